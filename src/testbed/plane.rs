@@ -30,6 +30,7 @@ static ONE_START_AT_A_TIME: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_n
 pub struct ControlPlaneBuilder {
     audit: audit::Policy,
     api_server_args: Vec<String>,
+    memory_gib: u32,
     progress: Box<dyn Fn(Progress) + Send + Sync>,
 }
 
@@ -49,6 +50,13 @@ impl ControlPlaneBuilder {
     /// Adds an argument after the testbed's own, such as `--feature-gates=…`.
     pub fn api_server_arg(mut self, arg: impl Into<String>) -> Self {
         self.api_server_args.push(arg.into());
+        self
+    }
+
+    /// How much memory each server tries to stay within, by collecting garbage more often. The
+    /// default, 1 GiB, suits some thousands of objects.
+    pub fn memory_gib(mut self, gib: u32) -> Self {
+        self.memory_gib = gib;
         self
     }
 
@@ -72,7 +80,8 @@ impl ControlPlaneBuilder {
         let credential = Credential::Token(token);
         let config = endpoint.config(&credential, "default");
 
-        let etcd = servers::etcd(&binaries, &dir, ports.etcd.addr(), ports.peer.addr());
+        let mut etcd = servers::etcd(&binaries, &dir, ports.etcd.addr(), ports.peer.addr());
+        servers::limit_memory(&mut etcd, self.memory_gib);
         let etcd = Process::spawn(etcd, dir.path().join("etcd.log"))?;
         wait_for(&etcd, || async { TcpStream::connect(ports.etcd.addr()).await.map(drop) }).await?;
 
@@ -81,6 +90,7 @@ impl ControlPlaneBuilder {
             etcd,
             binaries,
             api_server_args: self.api_server_args,
+            memory_gib: self.memory_gib,
             client: Client::try_from(config.clone()).cannot("make a client")?,
             config,
             kubeconfig: dir.write("admin.kubeconfig", endpoint.kubeconfig(&credential, "default"))?,
@@ -121,6 +131,7 @@ pub struct ControlPlane {
     etcd: Process,
     binaries: Binaries,
     api_server_args: Vec<String>,
+    memory_gib: u32,
     client: Client,
     config: kube::Config,
     kubeconfig: PathBuf,
@@ -141,6 +152,7 @@ impl ControlPlane {
         ControlPlaneBuilder {
             audit: audit::Policy::default(),
             api_server_args: Vec::new(),
+            memory_gib: 1,
             progress: Box::new(drop),
         }
     }
@@ -178,6 +190,11 @@ impl ControlPlane {
         self.audit.lock().read(&requests)
     }
 
+    /// The API server's process id, while it runs.
+    pub fn api_server_pid(&self) -> Option<u32> {
+        self.api_server.lock().as_ref().map(Process::pid)
+    }
+
     /// Kills the API server with SIGKILL. etcd keeps the data.
     pub fn kill_api_server(&self) {
         self.api_server.lock().take();
@@ -188,7 +205,7 @@ impl ControlPlane {
         self.kill_api_server();
         let mut command =
             servers::api_server(&self.binaries, &self.dir, self.ports.api.addr(), self.ports.etcd.addr());
-        command.args(&self.api_server_args);
+        servers::limit_memory(command.args(&self.api_server_args), self.memory_gib);
         let server = Process::spawn(command, self.dir().join("kube-apiserver.log"))?;
         let ready = wait_for(&server, || async {
             let request = http::Request::get("/readyz").body(Vec::new()).map_err(kube::Error::HttpError)?;

@@ -34,9 +34,12 @@ fn go_program(binary: &Path, dir: &Scratch) -> Command {
     let mut command = Command::new(binary);
     // Both servers read settings from the environment, and etcd refuses to start on a conflict.
     command.env_clear().current_dir(dir.path());
-    // Collect garbage seldom while the heap is small: start-up is mostly allocation.
-    command.env("GOGC", "400").env("GOMEMLIMIT", "1GiB");
     command
+}
+
+/// Garbage is collected seldom while the heap is well under the limit: start-up is mostly allocation.
+pub(super) fn limit_memory(server: &mut Command, gib: u32) {
+    server.env("GOGC", "400").env("GOMEMLIMIT", format!("{gib}GiB"));
 }
 
 pub(super) fn etcd(binaries: &Binaries, dir: &Scratch, client: SocketAddr, peer: SocketAddr) -> Command {
