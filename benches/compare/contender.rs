@@ -1,0 +1,75 @@
+//! The operators that are compared, and how to start a replica of each.
+
+use std::fmt;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::Result;
+use dogwatch::testbed::Process;
+
+use crate::usage::Usage;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Contender {
+    Dogwatch,
+    KubeRs,
+    Kopf,
+    Floor,
+}
+
+pub const OPERATORS: [Contender; 3] = [Contender::Dogwatch, Contender::KubeRs, Contender::Kopf];
+
+impl Contender {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Dogwatch => "dogwatch",
+            Self::KubeRs => "kube-rs",
+            Self::Kopf => "kopf",
+            Self::Floor => "floor",
+        }
+    }
+
+    pub fn command(self, index: usize, kubeconfig: &Path) -> Command {
+        let identity = format!("replica-{index}");
+        let mut command = match self {
+            Self::Dogwatch => Command::new(env!("CARGO_BIN_EXE_dogwatch")),
+            Self::KubeRs | Self::Floor => peer(self.name()),
+            Self::Kopf => Command::new("kopf"),
+        };
+        match self {
+            Self::Dogwatch => {
+                command.args(["run", "--kinds=notebook", "--admin-addr=127.0.0.1:0", "--identity", &identity])
+            }
+            Self::KubeRs | Self::Floor => command.arg(identity),
+            // Of replicas with the same priority, none works.
+            Self::Kopf => command
+                .args(["run", "--quiet", "--all-namespaces", "--peering=default"])
+                .arg(format!("--priority={}", 100 - index))
+                .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/benches/peers/kopf_operator.py")),
+        };
+        command.env("KUBECONFIG", kubeconfig);
+        command
+    }
+}
+
+impl fmt::Display for Contender {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(self.name())
+    }
+}
+
+/// A program of `benches/peers`.
+pub fn peer(name: &str) -> Command {
+    Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("benches/peers/target/release").join(name))
+}
+
+pub fn usage(process: &Process) -> Usage {
+    Usage(process.pid())
+}
+
+/// Ends a replica as a rollout would, so that it leaves no Lease behind.
+pub async fn stop(process: Process) -> Result<()> {
+    process.terminate();
+    process.wait(std::time::Duration::from_secs(60)).await?;
+    Ok(())
+}

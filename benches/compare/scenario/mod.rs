@@ -1,0 +1,79 @@
+//! What is measured. Each scenario takes samples, and turns samples into its part of the page.
+
+mod flood;
+mod race;
+mod rest;
+mod scale;
+mod start;
+mod takeover;
+pub mod throughput;
+
+use anyhow::Result;
+use clap::ValueEnum;
+
+use crate::page::Section;
+use crate::samples::Samples;
+
+/// dogwatch's default, and what the peers are given.
+const LEASE_SECONDS: f64 = 15.0;
+const SHARDS: u16 = 12;
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum Scenario {
+    Takeover,
+    Race,
+    Start,
+    Scale,
+    Throughput,
+    Flood,
+    Rest,
+}
+
+#[derive(Clone, Copy)]
+pub enum Effort {
+    Full,
+    Quick,
+}
+
+impl Effort {
+    fn pick<T>(self, full: T, quick: T) -> T {
+        match self {
+            Self::Full => full,
+            Self::Quick => quick,
+        }
+    }
+
+    fn runs(self) -> usize {
+        self.pick(3, 1)
+    }
+}
+
+impl Scenario {
+    pub fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+
+    pub async fn measure(self, effort: Effort) -> Result<Samples> {
+        match self {
+            Self::Takeover => takeover::measure(effort).await,
+            Self::Race => race::measure(effort).await,
+            Self::Start => start::measure(effort).await,
+            Self::Scale => scale::measure(effort).await,
+            Self::Throughput => throughput::measure(effort).await,
+            Self::Flood => flood::measure(effort).await,
+            Self::Rest => rest::measure(effort).await,
+        }
+    }
+
+    pub fn describe(self, samples: &Samples) -> Result<Section> {
+        match self {
+            Self::Takeover => takeover::describe(samples),
+            Self::Race => race::describe(samples),
+            Self::Start => start::describe(samples),
+            Self::Scale => scale::describe(samples),
+            Self::Throughput => throughput::describe(samples),
+            Self::Flood => flood::describe(samples),
+            Self::Rest => rest::describe(samples),
+        }
+    }
+}

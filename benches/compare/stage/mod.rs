@@ -1,0 +1,196 @@
+//! A control plane with Notebooks in it, and its audit log as the one clock for every contender.
+
+pub mod objects;
+
+use std::collections::HashMap;
+use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use dogwatch::inspect;
+use dogwatch::testbed::{AuditEntry, ControlPlane, ControlPlaneBuilder, Process, Requests, Rights, User};
+use futures::{StreamExt, TryStreamExt, stream};
+use http::Method;
+use jiff::Timestamp;
+use serde_json::Value;
+
+use self::objects::Name;
+use crate::contender::Contender;
+
+/// What an operator owes each Notebook, as the audit log calls it.
+pub const OWED: [&str; 3] = ["statefulsets", "services", "notebooks"];
+const AT_ONCE: usize = 16;
+
+pub struct Stage {
+    pub plane: ControlPlane,
+    /// One for each replica.
+    pub users: Vec<User>,
+    processes: AtomicUsize,
+}
+
+impl Stage {
+    pub async fn new(builder: ControlPlaneBuilder, replicas: usize) -> Result<Self> {
+        let plane = builder.start().await?;
+        let crds = Command::new(env!("CARGO_BIN_EXE_dogwatch")).arg("crds").output()?;
+        plane.apply(&String::from_utf8(crds.stdout)?).await?;
+        plane.apply(include_str!("peering.yaml")).await?;
+        let mut users = Vec::new();
+        for index in 0..replicas {
+            let user = plane.user(&format!("replica-{index}")).await?;
+            user.grant(Rights::all()).await?;
+            users.push(user);
+        }
+        Ok(Self { plane, users, processes: AtomicUsize::new(0) })
+    }
+
+    pub fn spawn(&self, command: Command) -> Result<Process> {
+        let log = format!("process-{}.log", self.processes.fetch_add(1, Ordering::Relaxed));
+        Ok(Process::spawn(command, self.plane.dir().join(log))?)
+    }
+
+    /// Starts a replica that reaches the API server directly.
+    pub fn start(&self, contender: Contender, index: usize) -> Result<Process> {
+        self.spawn(contender.command(index, self.users[index].kubeconfig()))
+    }
+
+    /// A request by the administrator. A PATCH is a merge patch.
+    pub async fn send(&self, method: Method, path: &str, body: &Value) -> Result<String> {
+        let media = if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
+        let request = http::Request::builder().method(method).uri(path).header("content-type", media);
+        let (client, request) = (self.plane.client(), request.body(body.to_string().into_bytes())?);
+        let answer = tokio::time::timeout(Duration::from_secs(60), client.request_text(request)).await;
+        answer.with_context(|| format!("no answer for {path}"))?.with_context(|| format!("refused: {path}"))
+    }
+
+    pub async fn add_namespaces(&self, names: &[Name]) -> Result<()> {
+        let namespaces: std::collections::BTreeSet<_> = names.iter().map(|name| &name.namespace).collect();
+        Ok(self.plane.create_namespaces(namespaces).await?)
+    }
+
+    pub async fn add_notebook(&self, name: &Name) -> Result<()> {
+        let path = format!("/apis/kubeflow.org/v1/namespaces/{}/notebooks", name.namespace);
+        self.send(Method::POST, &path, &objects::notebook(name)).await.map(drop)
+    }
+
+    pub async fn add_notebooks(&self, names: &[Name]) -> Result<()> {
+        for_all(names, async |name| self.add_notebook(name).await).await
+    }
+
+    /// No controller or kubelet runs, so the benchmark makes the pods and says that they run.
+    pub async fn add_pods(&self, names: &[Name]) -> Result<()> {
+        for_all(names, async |name| {
+            let path = format!("/api/v1/namespaces/{}/pods", name.namespace);
+            self.send(Method::POST, &path, &objects::pod(name)).await?;
+            self.report_pod(name, true).await
+        })
+        .await
+    }
+
+    pub async fn report_pod(&self, name: &Name, is_ready: bool) -> Result<()> {
+        let path = format!("/api/v1/namespaces/{}/pods/{}-0/status", name.namespace, name.name);
+        self.send(Method::PATCH, &path, &objects::pod_status(name, is_ready)).await.map(drop)
+    }
+
+    /// What operators have written to Notebooks and their children since then, refused or not.
+    pub fn writes(&self, since: Timestamp) -> Result<Vec<AuditEntry>> {
+        let mut writes = self.plane.audit(Requests::writes().except_leases())?;
+        writes.retain(|it| it.received >= since && it.user != "admin" && OWED.contains(&&*it.resource));
+        Ok(writes)
+    }
+
+    /// For each of `names`, the first write to `resource` since then, if there has been one. For a
+    /// Notebook, only its status counts.
+    pub fn first_writes(
+        &self,
+        resource: &str,
+        names: &[Name],
+        since: Timestamp,
+    ) -> Result<Vec<Option<AuditEntry>>> {
+        let audited = if resource == "notebooks" { "notebooks/status" } else { resource };
+        let mut first = HashMap::new();
+        for write in self.plane.audit(Requests::writes().resource(audited))? {
+            if write.received >= since && write.user != "admin" && write.succeeded() {
+                first
+                    .entry(Name { namespace: write.namespace.clone(), name: write.name.clone() })
+                    .or_insert(write);
+            }
+        }
+        Ok(names.iter().map(|name| first.remove(name)).collect())
+    }
+
+    /// When the last of those first writes was answered, if all have been.
+    pub fn done_at(&self, resource: &str, names: &[Name], since: Timestamp) -> Result<Option<Timestamp>> {
+        let writes: Option<Vec<_>> = self.first_writes(resource, names, since)?.into_iter().collect();
+        Ok(writes.and_then(|writes| writes.iter().map(|write| write.answered).max()))
+    }
+
+    /// Waits until each of `names` has had all that it is owed since then, and says when that was.
+    pub async fn served(&self, names: &[Name], since: Timestamp) -> Result<Timestamp> {
+        // Reading the log takes processor time from the contenders.
+        let pause = Duration::from_millis(250 + names.len() as u64 / 2);
+        let mut last = since;
+        for resource in OWED.into_iter().rev() {
+            let what = format!("{resource} of {} Notebooks", names.len());
+            last = last.max(until(&what, pause, async || self.done_at(resource, names, since)).await?);
+        }
+        Ok(last)
+    }
+
+    /// Seconds from each Notebook's create to its StatefulSet's, as the API server saw them.
+    pub fn latencies(&self, names: &[Name], since: Timestamp) -> Result<Vec<Option<f64>>> {
+        let creates = self.plane.audit(Requests::verb("create").resource("notebooks"))?.into_iter();
+        let created: HashMap<_, _> =
+            creates.map(|it| (Name { namespace: it.namespace, name: it.name }, it.received)).collect();
+        let served = names.iter().zip(self.first_writes("statefulsets", names, since)?);
+        Ok(served.map(|(name, write)| Some(seconds(*created.get(name)?, write?.answered))).collect())
+    }
+
+    /// Waits until the ring's shards are shared evenly among that many replicas.
+    pub async fn balanced(&self, replicas: usize) -> Result<()> {
+        until("a balanced ring", Duration::from_millis(500), async || {
+            let Ok(ring) = inspect::status(&self.plane.client(), "default", "dogwatch").await else {
+                return Ok(None);
+            };
+            let in_scope: Vec<_> = ring.shards.iter().filter(|shard| shard.in_scope).collect();
+            let are_held =
+                in_scope.iter().all(|it| it.holder.is_some() && !it.expired && it.faults.is_empty());
+            let have_share =
+                ring.members.iter().filter(|it| it.live && it.shards.len() >= in_scope.len() / replicas);
+            Ok((are_held && !in_scope.is_empty() && have_share.count() == replicas).then_some(()))
+        })
+        .await
+    }
+
+    /// Removes what replicas that were killed have left, so that the next ones need not wait it out.
+    pub async fn forget_leaders(&self) -> Result<()> {
+        let leases = "/apis/coordination.k8s.io/v1/namespaces/default/leases";
+        self.send(Method::DELETE, leases, &serde_json::json!({})).await?;
+        let peering = "/apis/kopf.dev/v1/clusterkopfpeerings/default";
+        self.send(Method::PATCH, peering, &serde_json::json!({"status": null})).await.map(drop)
+    }
+}
+
+pub fn seconds(from: Timestamp, to: Timestamp) -> f64 {
+    to.duration_since(from).as_secs_f64()
+}
+
+/// Asks until there is an answer.
+pub async fn until<T>(
+    what: &str,
+    pause: Duration,
+    mut ask: impl AsyncFnMut() -> Result<Option<T>>,
+) -> Result<T> {
+    let started = Instant::now();
+    loop {
+        if let Some(answer) = ask().await? {
+            return Ok(answer);
+        }
+        ensure!(started.elapsed() < Duration::from_secs(180) + pause * 200, "gave up waiting for {what}");
+        tokio::time::sleep(pause).await;
+    }
+}
+
+pub async fn for_all<T>(items: &[T], work: impl AsyncFn(&T) -> Result<()>) -> Result<()> {
+    stream::iter(items).map(Ok).try_for_each_concurrent(AT_ONCE, |item| work(item)).await
+}
