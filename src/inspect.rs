@@ -163,7 +163,7 @@ impl Fault {
 /// # Errors
 /// If the Leases cannot be listed within 15 seconds.
 pub async fn rings(client: &Client, namespace: Option<&str>) -> kube::Result<Vec<RingName>> {
-    let leases = list(client, namespace, format::RING_LABEL).await?;
+    let leases = ring_leases(client, namespace).await?;
     let name = |lease: &Lease| {
         Some(RingName { namespace: lease.namespace()?, name: format::ring_of(lease)?.to_owned() })
     };
@@ -175,7 +175,7 @@ pub async fn rings(client: &Client, namespace: Option<&str>) -> kube::Result<Vec
 /// # Errors
 /// If its Leases cannot be listed within 15 seconds.
 pub async fn status(client: &Client, namespace: &str, ring: &str) -> kube::Result<RingStatus> {
-    let leases = list(client, Some(namespace), format::RING_LABEL).await?;
+    let leases = ring_leases(client, Some(namespace)).await?;
     Ok(describe(namespace, ring, &leases, Timestamp::now()))
 }
 
@@ -198,10 +198,10 @@ pub async fn set_draining(
     in_time(leases.patch(&name, &PatchParams::default(), &patch)).await.map(drop)
 }
 
-async fn list(client: &Client, namespace: Option<&str>, selector: &str) -> kube::Result<Vec<Lease>> {
+async fn ring_leases(client: &Client, namespace: Option<&str>) -> kube::Result<Vec<Lease>> {
     let leases = namespace
         .map_or_else(|| Api::all(client.clone()), |it| Api::namespaced(client.clone(), &in_path(it)));
-    Ok(in_time(leases.list(&ListParams::default().labels(selector))).await?.items)
+    Ok(in_time(leases.list(&ListParams::default().labels(format::RING_LABEL))).await?.items)
 }
 
 /// kube puts names into paths as they are.
