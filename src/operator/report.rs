@@ -95,8 +95,7 @@ pub struct Session {
 }
 
 /// One RBAC rule, needed in every namespace served.
-#[derive(Clone, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Debug)]
 pub struct Right {
     pub kind: Kind,
     /// The API group; empty for the core group.
@@ -109,10 +108,8 @@ pub struct Right {
 }
 
 /// A controller that dogwatch replaces and that is still running.
-#[derive(Clone, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Debug)]
 pub struct Incumbent {
-    pub kind: Kind,
     /// How it shows, as a sentence.
     pub evidence: String,
     pub fix: String,
@@ -125,7 +122,6 @@ impl Incumbent {
         let replicas = wanted.max(deployment.status.as_ref().and_then(|status| status.replicas))?;
         let (namespace, name) = (deployment.namespace()?, deployment.name_any());
         (replicas > 0).then(|| Self {
-            kind,
             evidence: format!("{title} is running as Deployment {namespace}/{name}"),
             fix: format!(
                 "kubectl -n {namespace} scale deployment {name} --replicas=0 \
