@@ -113,7 +113,7 @@ pub struct Decision {
     pub verdict: Verdict,
     /// The last activity to record, if the recorded one has fallen a whole step behind.
     pub record: Option<Timestamp>,
-    /// Why the observation told nothing, also when another limit is counting.
+    /// Why the observation of a running session told nothing, also when another limit is counting.
     pub unknown: Option<Unknown>,
 }
 

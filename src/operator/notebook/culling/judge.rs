@@ -88,8 +88,7 @@ pub fn judge(
     };
     let decision = decide(limits, &facts, now);
     record.idle_limit = Some(show_limit(limits.idle));
-    record.unknown =
-        decision.unknown.filter(|_| matches!(phase, Phase::Running { .. })).map(|why| why.to_string());
+    record.unknown = decision.unknown.map(|why| why.to_string());
     record.stops_at = match decision.verdict {
         Verdict::Due { at, .. } => Some(at),
         // The same forecast busy or quiet, so that a kernel's every pause is not a write.

@@ -122,7 +122,7 @@ impl Culler {
         let now = Timestamp::now();
         let mut judgement = judge(&limits, notebook, &pod, started, sighting, now);
         judgement.record.dry_run = shared.settings.dry_run;
-        let unknown = judgement.decision.unknown.filter(|_| matches!(judgement.phase, Phase::Running { .. }));
+        let unknown = judgement.decision.unknown;
         if let Phase::Running { .. } = judgement.phase {
             shared.count_probe(Kind::Notebook, &unknown.map_or(found, Activity::Unknown));
         }
