@@ -23,6 +23,7 @@ use super::{
     settings::Settings,
     workload,
 };
+use crate::operator::children::owner_reference;
 
 const MAX_CHILDREN: usize = 32;
 
@@ -162,14 +163,7 @@ fn finish(keyed: Value, server: &JupyterServer, settings: &Settings) -> Result<V
 fn complete(manifest: &mut Manifest, server: &JupyterServer, settings: &Settings) -> Result<(), String> {
     validate::child(manifest, server.ns())?;
     let Manifest { key, body } = manifest;
-    let owner = json!({
-        "apiVersion": format!("{GROUP}/{VERSION}"),
-        "kind": KIND,
-        "name": server.name(),
-        "uid": server.id(),
-        "controller": true,
-        "blockOwnerDeletion": true,
-    });
+    let owner = owner_reference(&format!("{GROUP}/{VERSION}"), KIND, &server.metadata);
     let metadata = json!({
         "name": name(body, key, server),
         "namespace": server.ns(),
