@@ -186,8 +186,7 @@ async fn look_and_act(context: &Context, namespace: &str, name: &str, lane: &mut
     }
     let mut status = server.status.clone();
     json_patch::merge(&mut status, &json!({IDLENESS_UNKNOWN: unknown}));
-    let mut update =
-        Update { status: Some(status).filter(|status| *status != server.status), ..Update::default() };
+    let mut update = Update::of_status(&server, status);
     if let Some(date) = judgement.last_activity {
         update.annotate(&server, LAST_ACTIVITY, date);
     }

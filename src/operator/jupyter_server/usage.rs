@@ -54,8 +54,7 @@ pub async fn check(context: Arc<Context>, namespace: String, name: String) {
     let Some(server) = context.servers.get(&namespace, &name).filter(same_pod) else { return };
     let mut status = server.status.clone();
     status["mainPod"]["resourceUsage"] = usage;
-    let update =
-        Update { status: Some(status).filter(|status| *status != server.status), ..Update::default() };
+    let update = Update::of_status(&server, status);
     match context.update(&server, update).await.map_err(Error::from) {
         Ok(_) | Err(Error::Stale) => {}
         Err(error) => {

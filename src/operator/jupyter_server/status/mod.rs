@@ -43,6 +43,11 @@ pub struct Update {
 }
 
 impl Update {
+    /// Sets the status unless `server` has it already.
+    pub fn of_status(server: &JupyterServer, status: Value) -> Self {
+        Self { status: Some(status).filter(|status| *status != server.status), ..Self::default() }
+    }
+
     /// `server` with this status and these annotations.
     pub fn applied_to(self, server: &JupyterServer) -> JupyterServer {
         let mut server = server.clone();
@@ -129,9 +134,8 @@ pub fn next(
             status.insert(field.into(), value)
         };
     }
-    let status = Some(Value::Object(status)).filter(|status| status != old);
 
-    let mut update = Update { status, ..Update::default() };
+    let mut update = Update::of_status(server, Value::Object(status));
     let is_new = server.state().is_none();
     if state == State::Hibernated {
         if server.annotation(LAST_ACTIVITY).is_some() {
