@@ -6,6 +6,7 @@ use reqwest::Url;
 use serde::Serialize;
 
 use super::{
+    idle::Prober,
     jupyter_server, notebook,
     setting::{self, Setting},
 };
@@ -87,6 +88,13 @@ pub struct Common {
     pub max_stops_per_minute: usize,
     pub probe_via: Option<Url>,
     pub probe_timeout: Duration,
+}
+
+impl Common {
+    /// A prober only with `--probe-via`: from outside the cluster, a session's address leads nowhere.
+    pub(super) fn prober_from_outside(&self) -> reqwest::Result<Option<Prober>> {
+        self.probe_via.clone().map(|via| Prober::new(Some(via), self.probe_timeout)).transpose()
+    }
 }
 
 impl Args {

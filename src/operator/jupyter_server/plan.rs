@@ -33,7 +33,6 @@ struct Planner<'a> {
     common: &'a Common,
     settings: &'a Settings,
     extras: Extras,
-    /// Only with `--probe-via`: from outside the cluster, a pod's address leads nowhere.
     prober: Option<Prober>,
 }
 
@@ -48,11 +47,7 @@ pub async fn plan(
         common,
         settings,
         extras: Extras::new(client.clone(), settings),
-        prober: common
-            .probe_via
-            .clone()
-            .map(|via| Prober::new(Some(via), common.probe_timeout))
-            .transpose()?,
+        prober: common.prober_from_outside()?,
     };
     let sessions = snapshot::read(client, namespaces, &family::child_kinds()).await?;
     let plans: Vec<_> =

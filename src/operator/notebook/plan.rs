@@ -36,7 +36,6 @@ struct Planner<'a> {
     services: Index<Service>,
     /// `None` if there is no routing, or no CRD for it.
     routes: Option<Index<DynamicObject>>,
-    /// Only with `--probe-via`: from outside the cluster, a Service's name leads nowhere.
     prober: Option<Prober>,
     namespaces: Namespaces,
 }
@@ -62,11 +61,7 @@ pub async fn plan(
             Some(routing) => Index::read(client, &route::resource(routing.api), namespaces, &all).await?,
             None => None,
         },
-        prober: common
-            .probe_via
-            .clone()
-            .map(|via| Prober::new(Some(via), common.probe_timeout))
-            .transpose()?,
+        prober: common.prober_from_outside()?,
         namespaces: Namespaces::new(client.clone(), std::time::Duration::from_secs(3600)),
     };
     let sessions: Vec<_> =
