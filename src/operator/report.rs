@@ -28,6 +28,11 @@ pub struct SessionPlan {
 }
 
 impl SessionPlan {
+    /// A session with nothing to do.
+    pub(super) fn new(kind: Kind, namespace: &str, name: &str) -> Self {
+        Self { kind, namespace: namespace.into(), name: name.into(), changes: Vec::new(), cannot_cull: None }
+    }
+
     /// Whether a running pod would be restarted, stopped or deleted.
     pub fn disrupts(&self) -> bool {
         self.changes

@@ -58,13 +58,7 @@ pub async fn plan(
 impl Planner<'_> {
     async fn session(&self, server: JupyterServer, mut family: Family) -> Result<SessionPlan, Error> {
         let name = server.name();
-        let mut plan = SessionPlan {
-            kind: Kind::JupyterServer,
-            namespace: server.ns().into(),
-            name: name.into(),
-            changes: Vec::new(),
-            cannot_cull: None,
-        };
+        let mut plan = SessionPlan::new(Kind::JupyterServer, server.ns(), name);
         if server.is_deleted() {
             if server.finalizers().iter().any(|finalizer| finalizer == KOPF_FINALIZER) {
                 plan.changes.push(Change::new(

@@ -71,13 +71,7 @@ pub async fn plan(
 
 impl Planner<'_> {
     async fn session(&self, notebook: &Notebook) -> anyhow::Result<SessionPlan> {
-        let mut plan = SessionPlan {
-            kind: Kind::Notebook,
-            namespace: notebook.namespace().into(),
-            name: notebook.name().into(),
-            changes: Vec::new(),
-            cannot_cull: None,
-        };
+        let mut plan = SessionPlan::new(Kind::Notebook, notebook.namespace(), notebook.name());
         if notebook.metadata.deletion_timestamp.is_none() {
             plan.changes = self.changes(notebook);
             if let Some(settings) = &self.settings.culling {
