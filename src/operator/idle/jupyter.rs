@@ -49,8 +49,7 @@ pub async fn observe(prober: &Prober, target: &Target, required: Required, lane:
         Required::Kernels => ["kernels", "terminals", "status"],
         Required::Status | Required::StatusAndKernels => ["status", "kernels", "terminals"],
     };
-    let mut seen =
-        Observation { at: Timestamp::now(), activity: Activity::Quiet { last: None }, server_started: None };
+    let mut seen = Observation::quiet(Timestamp::now());
     let mut must_see_kernels = false;
     for (index, endpoint) in order.into_iter().enumerate() {
         let signal = match endpoint {

@@ -11,6 +11,13 @@ pub struct Observation {
     pub server_started: Option<Timestamp>,
 }
 
+impl Observation {
+    /// No sign of activity, past or present.
+    pub fn quiet(at: Timestamp) -> Self {
+        Self { at, activity: Activity::Quiet { last: None }, server_started: None }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Activity {
     /// Something is at work right now.

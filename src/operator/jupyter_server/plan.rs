@@ -22,7 +22,7 @@ use super::{
 use crate::operator::{
     Kind,
     args::Common,
-    idle::{Activity, Lane, Observation, Prober},
+    idle::{Lane, Observation, Prober},
     report::{Change, Effect, SessionPlan},
 };
 
@@ -96,14 +96,7 @@ impl Planner<'_> {
             };
             let (seen, proviso) = match &self.prober {
                 Some(prober) => (signals.jupyter(prober, &mut Lane::default()).await?, ""),
-                None => {
-                    let assumed = Observation {
-                        at: now,
-                        activity: Activity::Quiet { last: None },
-                        server_started: None,
-                    };
-                    (assumed, "if a probe confirms it: ")
-                }
+                None => (Observation::quiet(now), "if a probe confirms it: "),
             };
             let cpu = signals.cpu(&seen).await;
             let judgement = culling::judge(

@@ -22,7 +22,7 @@ use crate::operator::{
     Kind,
     args::Common,
     children::Claim,
-    idle::{Activity, Lane, Observation, Prober, Verdict},
+    idle::{Lane, Observation, Prober, Verdict},
     report::{Change, Effect, SessionPlan},
 };
 
@@ -165,8 +165,7 @@ impl Planner<'_> {
                     );
                     return Ok(());
                 }
-                let activity = Activity::Quiet { last: None };
-                let observation = Observation { at: Timestamp::now(), activity, server_started: None };
+                let observation = Observation::quiet(Timestamp::now());
                 (Sighting { observation, by_cpu_alone }, "if a probe finds no later activity: ")
             }
         };
