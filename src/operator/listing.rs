@@ -3,6 +3,7 @@
 use std::fmt::Debug;
 
 use anyhow::Context;
+use k8s_openapi::api::core::v1::Event;
 use kube::{
     Client, Resource,
     api::{ListParams, ObjectList},
@@ -46,4 +47,10 @@ where
         }
     }
     Ok(Some(objects))
+}
+
+/// The Events that match `fields`. They only add detail, so it is no error to lack the right to read them.
+pub async fn events(client: &Client, namespaces: &[String], fields: &str) -> Vec<Event> {
+    let matching = ListParams::default().fields(fields);
+    list::<Event>(client, &(), namespaces, &matching).await.ok().flatten().unwrap_or_default()
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use k8s_openapi::api::core::v1::{Event, Pod};
+use k8s_openapi::api::core::v1::Pod;
 use kube::{
     Client, ResourceExt,
     api::{ApiResource, DynamicObject, ListParams},
@@ -48,11 +48,8 @@ pub async fn read(
 
     let pods = labelled(&ApiResource::erase::<Pod>(&()), MAIN_POD).await?;
     let pods: HashMap<_, _> = pods.iter().map(|pod| ((pod.namespace(), pod.name_any()), pod)).collect();
-    // Events only add detail, so it is no error to lack the right to read them.
-    let events =
-        listing::list::<Event>(client, &(), namespaces, &ListParams::default().fields(STATEFULSET_EVENTS))
-            .await;
-    let events: Vec<_> = events.ok().flatten().into_iter().flatten().map(Arc::new).collect();
+    let events = listing::events(client, namespaces, STATEFULSET_EVENTS).await;
+    let events: Vec<_> = events.into_iter().map(Arc::new).collect();
     for (server, family) in &mut sessions {
         family.set_pod(server, pods.get(&(server.namespace(), family.pod_name(server))).copied());
         family.read_events(events.iter().cloned());

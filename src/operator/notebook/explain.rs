@@ -27,10 +27,7 @@ pub async fn explain(client: &Client, namespace: &str, name: Option<&str>) -> an
     let mut snapshot = Snapshot::read(client, &namespaces, &ListParams::default()).await?;
     let mut notebooks = std::mem::take(&mut snapshot.notebooks);
     notebooks.retain(|notebook| name.is_none_or(|name| name == notebook.name()));
-    let warnings = ListParams::default().fields("involvedObject.kind=Notebook,type=Warning");
-    // Events only add detail, so it is no error to lack the right to read them.
-    let warnings =
-        listing::list::<Event>(client, &(), &namespaces, &warnings).await.ok().flatten().unwrap_or_default();
+    let warnings = listing::events(client, &namespaces, "involvedObject.kind=Notebook,type=Warning").await;
     Ok(notebooks.iter().map(|notebook| session(notebook, &snapshot, &warnings)).collect())
 }
 
