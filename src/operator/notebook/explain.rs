@@ -6,7 +6,7 @@ use k8s_openapi::{
     api::core::v1::{Event, Pod},
     jiff::Timestamp,
 };
-use kube::{Client, api::ListParams};
+use kube::Client;
 
 use super::{
     culling::{LAST_ACTIVITY, Record},
@@ -24,7 +24,7 @@ use crate::operator::{
 
 pub async fn explain(client: &Client, namespace: &str, name: Option<&str>) -> anyhow::Result<Vec<Session>> {
     let namespaces = [namespace.to_owned()];
-    let mut snapshot = Snapshot::read(client, &namespaces, &ListParams::default()).await?;
+    let mut snapshot = Snapshot::read(client, &namespaces).await?;
     let mut notebooks = std::mem::take(&mut snapshot.notebooks);
     notebooks.retain(|notebook| name.is_none_or(|name| name == notebook.name()));
     let warnings = listing::events(client, &namespaces, "involvedObject.kind=Notebook,type=Warning").await;

@@ -47,7 +47,7 @@ pub async fn plan(
     namespaces: &[String],
 ) -> anyhow::Result<Vec<SessionPlan>> {
     let all = ListParams::default();
-    let snapshot = Snapshot::read(client, namespaces, &all).await?;
+    let snapshot = Snapshot::read(client, namespaces).await?;
     if snapshot.notebooks.is_empty() {
         return Ok(Vec::new());
     }

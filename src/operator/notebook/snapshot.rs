@@ -64,13 +64,13 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// Reads the Notebooks that `params` selects in `namespaces`, or everywhere if none is named.
-    pub async fn read(client: &Client, namespaces: &[String], params: &ListParams) -> anyhow::Result<Self> {
-        let notebooks = listing::list::<Notebook>(client, &(), namespaces, params).await?.unwrap_or_default();
+    /// Reads the Notebooks in `namespaces`, or everywhere if none is named.
+    pub async fn read(client: &Client, namespaces: &[String]) -> anyhow::Result<Self> {
+        let all = ListParams::default();
+        let notebooks = listing::list::<Notebook>(client, &(), namespaces, &all).await?.unwrap_or_default();
         if notebooks.is_empty() {
             return Ok(Self::default());
         }
-        let all = ListParams::default();
         Ok(Self {
             notebooks,
             statefulsets: Index::read(client, &(), namespaces, &all).await?.unwrap_or_default(),
