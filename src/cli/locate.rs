@@ -22,11 +22,11 @@ pub struct Which {
 impl Which {
     /// The status of the one ring that fits.
     pub async fn status(&self, client: &Client) -> anyhow::Result<RingStatus> {
-        let ring = self.find(client).await?.with_context(|| self.nothing_found())?;
-        status_of(client, &ring.namespace, &ring.name).await
+        self.find(client).await?.with_context(|| self.nothing_found())
     }
 
-    pub async fn find(&self, client: &Client) -> anyhow::Result<Option<RingName>> {
+    /// As [`Self::status`], where having no ring is no error.
+    pub async fn find(&self, client: &Client) -> anyhow::Result<Option<RingStatus>> {
         let namespace = self.lease_namespace.as_deref();
         let found = match (inspect::rings(client, namespace).await, namespace) {
             // Someone without cluster-wide rights may still be able to read their own namespace.
@@ -37,7 +37,10 @@ impl Which {
             }
             (found, _) => found.context("cannot search for a ring"),
         };
-        choose(found?, self.ring.as_deref(), client.default_namespace())
+        match choose(found?, self.ring.as_deref(), client.default_namespace())? {
+            Some(ring) => status_of(client, &ring.namespace, &ring.name).await.map(Some),
+            None => Ok(None),
+        }
     }
 
     pub fn nothing_found(&self) -> String {

@@ -14,7 +14,7 @@ use super::{
     Verdict,
     cluster::Cluster,
     describe,
-    locate::{Which, status_of},
+    locate::Which,
     names,
     output::Output,
     replica_pod::{self, ReplicaPod},
@@ -97,15 +97,11 @@ pub async fn run(mut args: Args) -> anyhow::Result<Verdict> {
 
 /// No ring is no problem: `doctor` is also for the day before installing.
 async fn find_ring(client: &Client, which: &Which, findings: &mut Findings) -> Option<RingStatus> {
-    let found = match which.find(client).await {
-        Ok(Some(ring)) => status_of(client, &ring.namespace, &ring.name).await,
-        Ok(None) => {
-            findings.warning("ring", which.nothing_found(), "install the chart, or start `dogwatch run`");
-            return None;
-        }
-        Err(error) => Err(error),
-    };
-    found.map_err(|error| findings.unchecked("ring", error)).ok()
+    let found = which.find(client).await.map_err(|error| findings.unchecked("ring", error)).ok()?;
+    if found.is_none() {
+        findings.warning("ring", which.nothing_found(), "install the chart, or start `dogwatch run`");
+    }
+    found
 }
 
 /// The settings to check and where they are from; from nowhere if they are only a guess.
