@@ -13,7 +13,6 @@ use super::{
     names,
     output::{BAD, GOOD, Output, PLAIN, Table, Text, WARN, ago, plain, problem_list, short, styled},
     scope::Scope,
-    status::describe_move,
 };
 use crate::operator::{self, report::Session};
 
@@ -133,7 +132,7 @@ impl Report {
             table.pair("Watches", watches);
         }
         if let Some(moved) = &shard.last_move {
-            table.pair("Last move", plain(describe_move(moved, now)));
+            table.pair("Last move", plain(health::describe_move(moved, now)));
         }
         table
     }

@@ -1,11 +1,11 @@
-//! What a ring's Leases say is wrong with it.
+//! What a ring's Leases say of it, in words: its problems, states and moves.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use dogwatch::inspect::{Fault, Member, RingStatus, Shard};
+use dogwatch::inspect::{Fault, Member, Move, RingStatus, Shard};
 use jiff::Timestamp;
 
-use super::output::{BAD, DIM, GOOD, Text, WARN, list, styled};
+use super::output::{BAD, DIM, GOOD, Text, WARN, ago, list, styled};
 
 /// One sentence for each thing that is wrong; none for a healthy ring.
 pub fn problems(ring: &RingStatus) -> Vec<String> {
@@ -88,6 +88,18 @@ pub fn member_state(member: &Member) -> Text {
         Member { shards, .. } if shards.is_empty() => styled(GOOD, "standby"),
         _ => styled(GOOD, "serving"),
     }
+}
+
+/// `12s ago from b (fault: …)`.
+pub fn describe_move(moved: &Move, now: Timestamp) -> String {
+    let from = moved.from.as_ref().map(|from| format!(" from {from}")).unwrap_or_default();
+    let detail = if ["", "drained"].contains(&moved.detail.as_str()) {
+        String::new()
+    } else {
+        format!(": {}", moved.detail)
+    };
+    let when = moved.at.map_or("once".into(), |time| ago(time, now));
+    format!("{when}{from} ({}{detail})", moved.reason)
 }
 
 #[cfg(test)]

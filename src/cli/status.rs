@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use dogwatch::inspect::{Move, RingStatus};
+use dogwatch::inspect::RingStatus;
 use jiff::Timestamp;
 use kube::Client;
 
@@ -135,20 +135,8 @@ fn shards(ring: &RingStatus, now: Timestamp) -> Table {
             plain(shard.holder.as_deref().unwrap_or("-")),
             health::shard_state(shard),
             plain(shard.transitions),
-            plain(shard.last_move.as_ref().map_or("-".into(), |it| describe_move(it, now))),
+            plain(shard.last_move.as_ref().map_or("-".into(), |it| health::describe_move(it, now))),
         ]);
     }
     table
-}
-
-/// `12s ago from b (fault: …)`.
-pub fn describe_move(moved: &Move, now: Timestamp) -> String {
-    let from = moved.from.as_ref().map(|from| format!(" from {from}")).unwrap_or_default();
-    let detail = if ["", "drained"].contains(&moved.detail.as_str()) {
-        String::new()
-    } else {
-        format!(": {}", moved.detail)
-    };
-    let when = moved.at.map_or("once".into(), |time| ago(time, now));
-    format!("{when}{from} ({}{detail})", moved.reason)
 }
