@@ -11,7 +11,7 @@ use super::{
     describe, health,
     locate::Which,
     names,
-    output::{BAD, GOOD, Output, PLAIN, Table, Text, WARN, ago, plain, problem_list, short, styled},
+    output::{BAD, GOOD, Output, PLAIN, Table, Text, WARN, ago, or_dash, plain, problem_list, short, styled},
     scope::Scope,
 };
 use crate::operator::{self, report::Session};
@@ -180,9 +180,9 @@ fn overview(sessions: &[Session], now: Timestamp) -> Table {
         table.row([
             plain(title(session)),
             state(session),
-            plain(session.last_activity.map_or("-".into(), |time| ago(time, now))),
-            plain(session.stops_at.map_or("-".into(), |time| until(time, now))),
-            plain(session.reason.as_deref().unwrap_or("-")),
+            or_dash(session.last_activity.map(|time| ago(time, now))),
+            or_dash(session.stops_at.map(|time| until(time, now))),
+            or_dash(session.reason.as_deref()),
         ]);
     }
     table

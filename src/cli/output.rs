@@ -70,6 +70,11 @@ pub fn plain(text: impl fmt::Display) -> Text {
     styled(PLAIN, text)
 }
 
+/// A table's cell for something that may be absent.
+pub fn or_dash(text: Option<impl fmt::Display>) -> Text {
+    text.map_or_else(|| plain("-"), plain)
+}
+
 impl Text {
     fn width(&self) -> usize {
         self.text.chars().count()

@@ -14,7 +14,9 @@ use super::{
     cluster::Cluster,
     health,
     locate::{Which, status_of},
-    output::{BAD, DIM, Format, GOOD, Output, Table, ago, count, list, plain, print, problem_list, styled},
+    output::{
+        BAD, DIM, Format, GOOD, Output, Table, ago, count, list, or_dash, plain, print, problem_list, styled,
+    },
     scope::Scope,
 };
 
@@ -120,7 +122,7 @@ fn replicas(ring: &RingStatus, now: Timestamp) -> Table {
             plain(&member.identity),
             health::member_state(member),
             plain(&member.version),
-            plain(member.renewed.map_or("-".into(), |time| ago(time, now))),
+            or_dash(member.renewed.map(|time| ago(time, now))),
             plain(if member.shards.is_empty() { "-".into() } else { list(&member.shards) }),
         ]);
     }
@@ -132,10 +134,10 @@ fn shards(ring: &RingStatus, now: Timestamp) -> Table {
     for shard in health::in_scope(ring) {
         table.row([
             plain(shard.index),
-            plain(shard.holder.as_deref().unwrap_or("-")),
+            or_dash(shard.holder.as_deref()),
             health::shard_state(shard),
             plain(shard.transitions),
-            plain(shard.last_move.as_ref().map_or("-".into(), |it| health::describe_move(it, now))),
+            or_dash(shard.last_move.as_ref().map(|it| health::describe_move(it, now))),
         ]);
     }
     table
