@@ -11,7 +11,6 @@ mod locate;
 mod names;
 mod output;
 mod plan;
-mod replica_pod;
 mod run;
 mod scope;
 mod status;

@@ -2,6 +2,7 @@
 
 mod apis;
 mod finding;
+mod replica_pod;
 mod rights;
 mod ring;
 
@@ -10,19 +11,10 @@ use dogwatch::{Ring, inspect::RingStatus};
 use k8s_openapi::api::core::v1::Namespace;
 use kube::{Api, Client};
 
-use super::{
-    Verdict,
-    cluster::Cluster,
-    describe,
-    locate::Which,
-    names,
-    output::Output,
-    replica_pod::{self, ReplicaPod},
-    run,
-    scope::Scope,
-};
+use super::{Verdict, cluster::Cluster, describe, locate::Which, names, output::Output, run, scope::Scope};
 use crate::operator;
 use finding::{Findings, Severity};
+use replica_pod::ReplicaPod;
 use rights::Subject;
 
 #[derive(Debug, clap::Args)]

@@ -1,11 +1,11 @@
-//! What a replica's Pod says about how it runs, so that the tools need not be told again.
+//! What a replica's Pod says about how it runs, so that `doctor` need not be told again.
 
 use clap::{Args as _, Command, FromArgMatches};
 use dogwatch::inspect::RingStatus;
 use k8s_openapi::api::core::v1::{Container, Pod};
 use kube::{Api, Client};
 
-use super::{names, run};
+use crate::cli::{arguments, names, run};
 
 pub struct ReplicaPod {
     pub name: String,
@@ -57,7 +57,7 @@ fn run_command() -> Command {
 
 /// What `dogwatch run` would make of these flags and this process's variables.
 pub fn settings_from(flags: &[String]) -> anyhow::Result<run::Args> {
-    parse(run_command().mut_args(super::arguments::ignore_empty_variable), flags)
+    parse(run_command().mut_args(arguments::ignore_empty_variable), flags)
 }
 
 fn parse(command: Command, flags: &[String]) -> anyhow::Result<run::Args> {
