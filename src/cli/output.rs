@@ -163,13 +163,12 @@ pub fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
 }
 
 #[cfg(test)]
-pub fn without_colour(text: impl ToString) -> String {
-    anstream::adapter::strip_str(&text.to_string()).to_string()
-}
-
-#[cfg(test)]
 mod tests {
     use super::*;
+
+    fn without_colour(text: impl ToString) -> String {
+        anstream::adapter::strip_str(&text.to_string()).to_string()
+    }
 
     #[test]
     fn columns_align_whatever_their_colour_and_lines_end_without_padding() {

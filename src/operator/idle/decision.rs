@@ -11,7 +11,7 @@ use super::{Activity, Observation, Unknown};
 /// An observation older than this proves nothing about the present.
 pub(super) const FRESH: Duration = Duration::from_secs(60);
 /// How far another machine's clock may run ahead of ours before its timestamps are disbelieved.
-pub(super) const SKEW: Duration = Duration::from_secs(120);
+const SKEW: Duration = Duration::from_secs(120);
 
 /// How long each state may last. `None` is for ever.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
