@@ -58,6 +58,7 @@ mod ring;
 mod selector;
 mod settings;
 mod shard;
+mod site;
 mod supervisor;
 #[cfg(feature = "testbed")]
 pub mod testbed;

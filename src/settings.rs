@@ -4,9 +4,8 @@ use std::time::Duration;
 
 use crate::Error;
 use crate::clock::secs;
+use crate::shard::MOST_SHARDS;
 use crate::timing::LEASE_PERIODS;
-
-pub(crate) const MOST_SHARDS: u16 = 256;
 
 /// How to join a ring. [`Ring::new`](crate::Ring::new) checks the values.
 ///

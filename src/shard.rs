@@ -4,6 +4,8 @@ use sha2::{Digest, Sha256};
 
 pub(crate) type Shard = u16;
 
+pub(crate) const MOST_SHARDS: u16 = 256;
+
 /// The shard of a namespace, or of a cluster-scoped object's name, in a ring of `shards` shards:
 /// the first eight bytes of its SHA-256, big-endian, modulo the count.
 ///

@@ -27,10 +27,11 @@ use self::queue::Queue;
 pub use self::watch::{Watch, Watchable};
 use crate::clock::Moment;
 use crate::events::Events;
-use crate::feed::{Key, Kind, Object, Presence, Site};
+use crate::feed::{Key, Kind, Object, Presence};
 use crate::gate::{Gate, Pass, Tenure};
 use crate::health::{Check, Report};
 use crate::shard::Shard;
+use crate::site::Site;
 
 /// What this replica serves, and the means to act on it.
 pub(crate) struct Estate {

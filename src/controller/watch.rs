@@ -9,7 +9,8 @@ use kube::core::{ApiResource, ClusterResourceScope};
 use kube::runtime::watcher;
 use serde::de::DeserializeOwned;
 
-use crate::feed::{Identity, Kind, Object, Site};
+use crate::feed::{Identity, Kind, Object};
+use crate::site::Site;
 
 /// A type that a ring can watch. Every Kubernetes resource type that can be deserialised is one.
 pub trait Watchable: Resource<DynamicType: Clone> + DeserializeOwned + Send + Sync + 'static {}

@@ -8,11 +8,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use kube::core::{ApiResource, ObjectMeta};
 use parking_lot::{Mutex, RwLock};
 
+use super::Feed;
 use super::partition::{Change, Decoded, Entry, Key, Object, home};
-use super::{Feed, Site};
 use crate::clock::Moment;
 use crate::health::Check;
 use crate::shard::Shard;
+use crate::site::Site;
 
 /// Watches with equal identities share their feeds.
 #[derive(Clone, PartialEq, Eq)]

@@ -14,8 +14,9 @@ use tracing::{Instrument, Span, field};
 
 use super::{Gate, NotOwner, Pass, Rights, Target, Tenure, Written};
 use crate::clock::{Moment, secs};
-use crate::feed::{Site, home, skim};
+use crate::feed::{home, skim};
 use crate::health::Check;
+use crate::site::Site;
 use crate::transport::{Failure, Pool};
 
 const GET_DEADLINE: Duration = secs(10);

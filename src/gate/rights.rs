@@ -13,8 +13,8 @@ use serde_json::{Value, json};
 use tokio::sync::Notify;
 
 use crate::clock::{Moment, millis, secs};
-use crate::feed::Site;
 use crate::health::{Cause, Check, Report};
+use crate::site::Site;
 use crate::transport::{Pool, request};
 
 const MOST_CHECKS: usize = 64;

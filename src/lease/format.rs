@@ -79,7 +79,7 @@ pub(crate) fn decode(ring: &str, leases: &[Lease], period: Duration) -> Snapshot
         match identify(ring, lease) {
             Some(LeaseId::Config) => {
                 let shards =
-                    json(lease, SHARDS).filter(|count| (1..=crate::settings::MOST_SHARDS).contains(count));
+                    json(lease, SHARDS).filter(|count| (1..=crate::shard::MOST_SHARDS).contains(count));
                 snapshot.config = Some(stored(lease, ConfigRecord { shards }));
             }
             Some(LeaseId::Shard(shard)) => {

@@ -23,7 +23,6 @@ use shared::Shared;
 
 /// Adds the controllers of the selected kinds to `ring`. Each sleeps until its CRD is installed.
 pub fn register(ring: &Ring, args: &Args) -> anyhow::Result<()> {
-    args.check()?;
     let shared = Shared::new(ring, args.common()?)?;
     if args.serves(Kind::Notebook) {
         notebook::register(ring, &shared, args.notebook.resolve()?)?;

@@ -8,15 +8,15 @@ use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
 use tokio_util::sync::CancellationToken;
 
+use super::board::{Board, Posture};
 use super::machine::{Machine, Note};
 use super::narrator::Narrator;
 use super::traces::Traces;
 use super::watchers::Watchers;
-use crate::admin::{Board, Posture};
 use crate::clock::{Moment, millis};
-use crate::feed::Site;
 use crate::lease::api::{Refusal, RingLeases};
 use crate::lease::record::{LeaseId, Outcome, Snapshot};
+use crate::site::Site;
 
 pub(super) struct Driver {
     pub(super) machine: Machine,

@@ -1,5 +1,6 @@
 //! The ring: replicas that share out shards by Leases.
 
+pub(crate) mod board;
 mod driver;
 pub(crate) mod machine;
 mod narrator;
@@ -14,20 +15,20 @@ use std::sync::{Arc, OnceLock};
 
 use tokio_util::sync::CancellationToken;
 
+use self::board::Board;
 use self::driver::Driver;
 use self::machine::Machine;
 use self::narrator::Narrator;
 use self::watchers::Watchers;
-use crate::admin::Board;
 use crate::clock::{Moment, secs};
 use crate::controller::{Catalog, Contents, Estate};
 use crate::events::Events;
-use crate::feed::Site;
 use crate::gate::{Gate, GatedClient, Rights};
 use crate::lease::api::{Leases, RingLeases};
 use crate::lease::predecessor;
 use crate::lease::record::Profile;
 use crate::metrics::Metrics;
+use crate::site::Site;
 use crate::timing::Timing;
 use crate::transport::Transport;
 use crate::{Cache, ControllerBuilder, Error, Settings, Tenure, Watch, Watchable};

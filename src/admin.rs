@@ -1,7 +1,5 @@
 //! The admin routes. They only read what the rest of the replica publishes.
 
-mod board;
-
 use std::fmt::Write;
 use std::sync::Arc;
 
@@ -10,10 +8,7 @@ use axum::routing::get;
 use axum::{Json, Router};
 use http::{StatusCode, header};
 
-pub(crate) use self::board::{Board, Posture};
-
-/// Each check's name, and its problem if it has one.
-type Checks = Vec<(&'static str, Option<String>)>;
+use crate::ring::board::{Board, Checks};
 
 type Shared = State<Arc<Board>>;
 

@@ -6,14 +6,16 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::{Mutex, RwLock};
 use serde_json::{Value, json};
 
-use super::Checks;
+use super::machine::{Health, Summary};
 use crate::Settings;
 use crate::clock::Moment;
 use crate::controller::{Controller, Estate};
 use crate::feed::Kind;
 use crate::health::{Fault, Report};
 use crate::metrics::UNLABELLED;
-use crate::ring::machine::{Health, Summary};
+
+/// Each check's name, and its problem if it has one.
+pub(crate) type Checks = Vec<(&'static str, Option<String>)>;
 
 type Render = Box<dyn Fn() -> String + Send + Sync>;
 
@@ -64,7 +66,7 @@ impl Board {
     }
 
     /// Fails only for what a restart would mend.
-    pub(super) fn liveness(&self) -> Checks {
+    pub(crate) fn liveness(&self) -> Checks {
         vec![("tasks", self.estate.site.supervisor.fault().map(str::to_owned))]
     }
 
@@ -100,7 +102,7 @@ impl Board {
         example
     }
 
-    pub(super) fn metrics(&self) -> String {
+    pub(crate) fn metrics(&self) -> String {
         let (metrics, now) = (&self.estate.site.metrics, Moment::now());
         let (summary, held) = (&self.posture().summary, self.estate.gate.held());
         for shard in &summary.profile.shards {
@@ -123,7 +125,7 @@ impl Board {
         self.extra_metrics.read().iter().fold(metrics.render(), |text, render| text + &render())
     }
 
-    pub(super) fn shards(&self) -> Value {
+    pub(crate) fn shards(&self) -> Value {
         let (now, timing) = (Moment::now(), self.estate.site.timing);
         let (Posture { health, summary }, held) = (&*self.posture(), self.estate.gate.held());
         let check = |report: &Report| {
