@@ -67,6 +67,7 @@ impl<'ring, K: Watchable> ControllerBuilder<'ring, K> {
             primary,
             concurrency: 16,
             timeout: secs(300),
+            may_block: true,
         };
         Self { catalog, spec, relations: Vec::new(), triggers: Vec::new(), kind: std::marker::PhantomData }
     }
@@ -131,6 +132,16 @@ impl<'ring, K: Watchable> ControllerBuilder<'ring, K> {
     /// How long one reconcile may take before it is cancelled, reported and retried. Default: 5 minutes.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.spec.timeout = timeout;
+        self
+    }
+
+    /// Runs reconciles as tasks on the runtime, which takes much less processor time than the
+    /// thread that each gets by default.
+    ///
+    /// Only for a reconciler that makes no blocking call and no long computation. One that does
+    /// can hold up the replica's watches and renewals, and so cost it its shards.
+    pub fn never_blocks(mut self) -> Self {
+        self.spec.may_block = false;
         self
     }
 

@@ -63,6 +63,7 @@ struct Spec {
     essential: Vec<Arc<Kind>>,
     concurrency: usize,
     timeout: Duration,
+    may_block: bool,
 }
 
 impl Spec {

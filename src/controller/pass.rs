@@ -45,8 +45,8 @@ impl Verdict {
 }
 
 impl Controller {
-    /// Each reconcile gets a thread. One that blocks, as a synchronous call or a long computation
-    /// does, then holds up no feed, no renewal and no other object.
+    /// A reconcile that may block, as a synchronous call or a long computation does, gets a thread.
+    /// It then holds up no feed, no renewal and no other object.
     pub(super) fn spawn_pass(&self, pass: Arc<Pass>, object: Object) -> JoinHandle<Verdict> {
         let span = tracing::info_span!(
             parent: None,
@@ -64,6 +64,7 @@ impl Controller {
         }
         let (reconcile, timeout) =
             (AssertUnwindSafe((self.reconciler)(object)).catch_unwind(), self.spec.timeout);
+        let failures = Arc::clone(&self.failure_log);
         let work = async move {
             let verdict = tokio::select! {
                 biased;
@@ -77,16 +78,17 @@ impl Controller {
             if let Verdict::Failed(..) | Verdict::Panicked | Verdict::TimedOut = verdict {
                 Span::current().record("otel.status_code", "ERROR");
             }
-            (verdict, Span::current())
-        };
-        let (runtime, failures) = (tokio::runtime::Handle::current(), Arc::clone(&self.failure_log));
-        tokio::task::spawn_blocking(move || {
-            let (verdict, span) = runtime.block_on(work.instrument(span));
             if let Verdict::Failed(error, _) = &verdict {
-                span.in_scope(|| failures.log(error));
+                failures.log(error);
             }
             verdict
-        })
+        };
+        let (work, runtime) = (work.instrument(span), tokio::runtime::Handle::current());
+        if self.spec.may_block {
+            tokio::task::spawn_blocking(move || runtime.block_on(work))
+        } else {
+            runtime.spawn(work)
+        }
     }
 }
 

@@ -14,7 +14,6 @@ use crate::page::{Section, row};
 use crate::samples::Samples;
 use crate::stage::objects::{Name, namespace};
 use crate::stage::{Stage, seconds};
-use crate::usage::Usage;
 
 const REPLICAS: usize = 3;
 const REQUESTS: &str = "Requests a second";
@@ -68,8 +67,9 @@ pub async fn measure(effort: Effort) -> Result<Samples> {
         // Each setup's API server, then its replicas.
         let mut watched = Vec::new();
         for (stage, replicas) in stages.iter().zip(&rings) {
-            let server = Usage(stage.plane.api_server_pid().context("the API server has ended")?);
-            watched.push([server].into_iter().chain(replicas.iter().map(usage)).collect::<Vec<_>>());
+            watched.push(
+                [stage.api_server()?].into_iter().chain(replicas.iter().map(usage)).collect::<Vec<_>>(),
+            );
         }
         let cpu = || -> Result<Vec<Vec<f64>>> {
             watched.iter().map(|all| all.iter().map(|process| process.cpu_seconds()).collect()).collect()

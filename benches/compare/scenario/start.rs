@@ -17,6 +17,7 @@ use crate::stage::{Stage, seconds};
 const CONTENDERS: [Contender; 4] = [Dogwatch, KubeRs, Kopf, Floor];
 const CONVERGED: &str = "Cold start to converged, s";
 const CPU: &str = "Operator CPU, s";
+const SERVER_CPU: &str = "API server CPU, s";
 const MEMORY: &str = "Peak memory, MiB";
 const WRITES: &str = "Writes per Notebook";
 const REWRITES: &str = "Writes on restart";
@@ -38,11 +39,13 @@ async fn run(contender: Contender, count: usize, samples: &mut Samples) -> Resul
     stage.add_namespaces(&names).await?;
     stage.add_notebooks(&names).await?;
 
-    let started = Timestamp::now();
+    let server = stage.api_server()?;
+    let (started, server_cpu) = (Timestamp::now(), server.cpu_seconds()?);
     let replica = stage.start(contender, 0)?;
     samples.add(CONVERGED, contender, seconds(started, stage.served(&names, started).await?));
     usage(&replica).quiet().await?;
     samples.add(CPU, contender, usage(&replica).cpu_seconds()?);
+    samples.add(SERVER_CPU, contender, server.cpu_seconds()? - server_cpu);
     samples.add(MEMORY, contender, usage(&replica).peak_mib()?);
     samples.add(WRITES, contender, stage.writes(started)?.len() as f64 / count as f64);
     if contender == Floor {
@@ -75,7 +78,16 @@ async fn run(contender: Contender, count: usize, samples: &mut Samples) -> Resul
 
 pub fn describe(samples: &Samples) -> Result<Section> {
     let mut section = Section::default();
-    let rows = [(CONVERGED, 1), (CPU, 2), (MEMORY, 0), (WRITES, 2), (REWRITES, 0), (P50, 1), (P99, 1)];
+    let rows = [
+        (CONVERGED, 1),
+        (CPU, 2),
+        (SERVER_CPU, 1),
+        (MEMORY, 0),
+        (WRITES, 2),
+        (REWRITES, 0),
+        (P50, 1),
+        (P99, 1),
+    ];
     section.table(
         &[&[""], &CONTENDERS.map(Contender::name)[..]].concat(),
         rows.map(|(what, decimals)| row(what, CONTENDERS.map(|of| samples.cell(what, of, decimals)))),

@@ -17,6 +17,7 @@ use serde_json::Value;
 
 use self::objects::Name;
 use crate::contender::Contender;
+use crate::usage::Usage;
 
 /// What an operator owes each Notebook, as the audit log calls it.
 pub const OWED: [&str; 3] = ["statefulsets", "services", "notebooks"];
@@ -42,6 +43,10 @@ impl Stage {
             users.push(user);
         }
         Ok(Self { plane, users, processes: AtomicUsize::new(0) })
+    }
+
+    pub fn api_server(&self) -> Result<Usage> {
+        self.plane.api_server_pid().map(Usage).context("the API server has ended")
     }
 
     pub fn spawn(&self, command: Command) -> Result<Process> {

@@ -1,6 +1,9 @@
 //! What is watched for Notebooks, and how little of it is kept.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering},
+};
 
 use dogwatch::{Cache, Ring, Watch};
 use k8s_openapi::{
@@ -15,7 +18,7 @@ use kube::{
 
 use super::{
     mark, pod,
-    resource::{KIND, NAME_LABEL, Notebook, Packed, Service, StatefulSet},
+    resource::{KIND, NAME_LABEL, Notebook, Packed, PackedPod, Service, StatefulSet},
     rival, route,
     settings::Settings,
 };
@@ -26,10 +29,11 @@ pub struct Watches {
     /// Unfiltered, like Services: the ones that Kubeflow's controller made have no label to select by.
     pub statefulsets: Watch<StatefulSet>,
     pub services: Watch<Service>,
-    pub pods: Watch<Pod>,
+    pub pods: Watch<PackedPod>,
     pub routes: Option<Watch<DynamicObject>>,
     /// About StatefulSets, and about Pods.
     pub events: [Watch<Event>; 2],
+    has_odd_names: Arc<AtomicBool>,
 }
 
 impl Watches {
@@ -38,9 +42,14 @@ impl Watches {
             let about = Config::default().fields(&format!("involvedObject.kind={kind}"));
             Watch::new(about).auxiliary().trim(trim_event)
         };
+        let has_odd_names = Arc::<AtomicBool>::default();
         Self {
+            has_odd_names: has_odd_names.clone(),
             notebooks: Watch::new(Config::default()).trim(trim_notebook),
-            statefulsets: Watch::new(Config::default()).trim(|child: &mut StatefulSet| {
+            statefulsets: Watch::new(Config::default()).trim(move |child: &mut StatefulSet| {
+                if child.owner_references().iter().any(|it| it.kind == KIND && it.name != child.name()) {
+                    has_odd_names.store(true, Ordering::Relaxed);
+                }
                 if !trim_child(&mut child.metadata) {
                     (child.spec, child.status) = Default::default();
                 }
@@ -72,9 +81,12 @@ pub struct Caches {
     pub notebooks: Cache<Notebook>,
     pub statefulsets: Cache<StatefulSet>,
     pub services: Cache<Service>,
-    pub pods: Cache<Pod>,
+    pub pods: Cache<PackedPod>,
     pub routes: Option<Cache<DynamicObject>>,
     pub events: [Cache<Event>; 2],
+    /// Whether any StatefulSet has been seen that is not named after its Notebook. Until then, a
+    /// new Notebook need not search its namespace for one, which in a flood takes quadratic time.
+    has_odd_names: Arc<AtomicBool>,
 }
 
 impl Caches {
@@ -86,12 +98,16 @@ impl Caches {
             pods: ring.cache(watches.pods.clone()),
             routes: watches.routes.clone().map(|watch| ring.cache(watch)),
             events: watches.events.clone().map(|watch| ring.cache(watch)),
+            has_odd_names: watches.has_odd_names.clone(),
         }
     }
 
     /// The StatefulSet that the Notebook owns, under any name, or else the one that has its name.
     pub fn statefulset(&self, notebook: &Notebook) -> Option<Arc<StatefulSet>> {
         let named = self.statefulsets.get(notebook.namespace(), notebook.name());
+        if !self.has_odd_names.load(Ordering::Relaxed) {
+            return named;
+        }
         find_child::<StatefulSet, _, _>(&notebook.metadata, named, || {
             self.statefulsets.list(notebook.namespace())
         })
@@ -101,9 +117,9 @@ impl Caches {
         self.statefulset(notebook).filter(|child| is_owned_by(&child.metadata, &notebook.metadata))
     }
 
-    pub fn pod(&self, statefulset: &StatefulSet) -> Option<Arc<Pod>> {
+    pub fn pod(&self, statefulset: &StatefulSet) -> Option<Pod> {
         let pod = self.pods.get(statefulset.metadata.namespace.as_deref()?, &statefulset.pod_name());
-        pod.filter(|pod| pod::belongs_to(pod, statefulset))
+        pod.map(|pod| pod.unpack()).filter(|pod| pod::belongs_to(pod, statefulset))
     }
 
     /// The Notebook behind the StatefulSet or pod called `name`.
@@ -140,7 +156,7 @@ fn trim_child(metadata: &mut ObjectMeta) -> bool {
     is_child
 }
 
-fn trim_pod(pod: &mut Pod) {
+fn trim_pod(pod: &mut PackedPod) {
     let states = |containers: Option<Vec<ContainerStatus>>| {
         let slim = |ContainerStatus { name, state, last_state, .. }| ContainerStatus {
             name,
@@ -150,16 +166,16 @@ fn trim_pod(pod: &mut Pod) {
         };
         containers.map(|containers| containers.into_iter().map(slim).collect())
     };
-    pod.labels_mut().retain(|key, _| key == pod::REVISION_LABEL || key == NAME_LABEL);
-    (pod.spec, pod.metadata.annotations, pod.metadata.managed_fields) = (None, None, None);
-    pod.status = pod.status.take().map(|status| PodStatus {
+    pod.labels_mut().retain(|key, _| key == pod::REVISION_LABEL);
+    (pod.spec, pod.metadata.annotations) = Default::default();
+    pod.status = Packed::of(&pod.status.read::<Option<PodStatus>>().map(|status| PodStatus {
         phase: status.phase,
         start_time: status.start_time,
         conditions: status.conditions,
         init_container_statuses: states(status.init_container_statuses),
         container_statuses: states(status.container_statuses),
         ..PodStatus::default()
-    });
+    }));
 }
 
 fn trim_event(event: &mut Event) {

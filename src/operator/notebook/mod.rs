@@ -10,6 +10,7 @@ mod feeds;
 mod fixtures;
 mod incumbent;
 mod mark;
+mod metadata;
 mod metrics;
 mod plan;
 mod pod;
@@ -32,7 +33,7 @@ use std::{sync::Arc, time::Duration};
 use dogwatch::{Action, Ring};
 pub use explain::explain;
 pub use incumbent::incumbents;
-use k8s_openapi::api::core::v1::{Event, Pod};
+use k8s_openapi::api::core::v1::Event;
 use kube::ResourceExt;
 pub use plan::plan;
 pub use rights::rights;
@@ -41,7 +42,7 @@ pub use settings::Args;
 use self::{
     feeds::{Caches, Watches, owner_or_namesake},
     metrics::Metrics,
-    resource::{Notebook, Service, StatefulSet},
+    resource::{Notebook, PackedPod, Service, StatefulSet},
     rival::Rivals,
     settings::Settings,
 };
@@ -81,9 +82,10 @@ pub fn register(ring: &Ring, shared: &Arc<Shared>, settings: Settings) -> anyhow
     let mut notebooks = ring
         .controller::<Notebook>(watches.notebooks.clone())
         .named("notebook")
+        .never_blocks()
         .watches(watches.statefulsets.clone(), |child: &StatefulSet| owner_or_namesake(child))
         .watches(watches.services, |child: &Service| owner_or_namesake(child))
-        .watches(watches.pods, move |pod: &Pod| {
+        .watches(watches.pods, move |pod: &PackedPod| {
             caches.notebook_behind(&pod.namespace()?, "Pod", &pod.name_any())
         });
     if let Some(routes) = watches.routes {
@@ -95,6 +97,7 @@ pub fn register(ring: &Ring, shared: &Arc<Shared>, settings: Settings) -> anyhow
     let mut relay = ring
         .controller::<Notebook>(watches.notebooks)
         .named("notebook-events")
+        .never_blocks()
         .concurrency(4)
         .watches(watches.statefulsets, |_: &StatefulSet| None);
     for events in watches.events {

@@ -201,8 +201,7 @@ impl Pass<'_> {
         let pod = statefulset.as_ref().and_then(|statefulset| context.caches.pod(statefulset));
 
         let mut written = None;
-        if let Some(patch) = status::patch(notebook, &self.spec, statefulset.as_deref(), pod.as_deref(), now)
-        {
+        if let Some(patch) = status::patch(notebook, &self.spec, statefulset.as_deref(), pod.as_ref(), now) {
             let reply = children::patch_status(&self.api(), notebook, patch).await;
             context
                 .caches

@@ -4,12 +4,13 @@
 
 use k8s_openapi::{
     NamespaceResourceScope,
-    api::core::v1::ObjectReference,
+    api::core::v1::{ObjectReference, Pod},
     apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference},
 };
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, value::RawValue};
 
+use super::metadata::{with_writers, without_writers};
 use crate::operator::{children, events};
 
 pub const KIND: &str = "Notebook";
@@ -25,6 +26,10 @@ const REFERENCE_VERSION: &str = "kubeflow.org/v1beta1";
 pub struct Packed(Option<Box<RawValue>>);
 
 impl Packed {
+    pub fn of(value: &impl Serialize) -> Self {
+        Self(serde_json::value::to_raw_value(value).ok())
+    }
+
     pub fn unpack(&self) -> Value {
         self.read()
     }
@@ -36,10 +41,11 @@ impl Packed {
 }
 
 macro_rules! packed_resource {
-    ($name:ident, $api_version:literal, $group:literal, $plural:literal) => {
+    ($name:ident, $kind:expr, $api_version:literal, $group:literal, $plural:literal, $metadata:literal) => {
         #[derive(Clone, Debug, Default, Serialize, Deserialize)]
         #[serde(default)]
         pub struct $name {
+            #[serde(deserialize_with = $metadata)]
             pub metadata: ObjectMeta,
             pub spec: Packed,
             pub status: Packed,
@@ -48,7 +54,7 @@ macro_rules! packed_resource {
         impl k8s_openapi::Resource for $name {
             const API_VERSION: &'static str = $api_version;
             const GROUP: &'static str = $group;
-            const KIND: &'static str = stringify!($name);
+            const KIND: &'static str = $kind;
             const VERSION: &'static str = "v1";
             const URL_PATH_SEGMENT: &'static str = $plural;
             type Scope = NamespaceResourceScope;
@@ -68,9 +74,17 @@ macro_rules! packed_resource {
     };
 }
 
-packed_resource!(Notebook, "kubeflow.org/v1", "kubeflow.org", "notebooks");
-packed_resource!(StatefulSet, "apps/v1", "apps", "statefulsets");
-packed_resource!(Service, "v1", "", "services");
+packed_resource!(Notebook, KIND, "kubeflow.org/v1", "kubeflow.org", "notebooks", "with_writers");
+packed_resource!(StatefulSet, "StatefulSet", "apps/v1", "apps", "statefulsets", "without_writers");
+packed_resource!(Service, "Service", "v1", "", "services", "without_writers");
+packed_resource!(PackedPod, "Pod", "v1", "", "pods", "without_writers");
+
+impl PackedPod {
+    /// Without its spec.
+    pub fn unpack(&self) -> Pod {
+        Pod { metadata: self.metadata.clone(), spec: None, status: self.status.read() }
+    }
+}
 
 impl Notebook {
     pub fn name(&self) -> &str {

@@ -105,7 +105,6 @@ pub fn keep_telling_writers(notebook: &mut Notebook) {
     let checked = format!("f:{CHECKED}");
     entries.retain_mut(|entry| {
         let fields = entry.fields_v1.take().map(|fields| fields.0).unwrap_or_default();
-        (entry.api_version, entry.fields_type) = (None, None);
         // A culler writes the time of writing. An old one is an exported manifest being applied again.
         let is_live_check = !fields["f:metadata"]["f:annotations"][&checked].is_null()
             && (checked_at.zip(entry.time.as_ref()))

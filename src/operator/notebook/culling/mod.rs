@@ -88,7 +88,7 @@ impl Culler {
         }
     }
 
-    fn present_run(&self, notebook: &Notebook) -> Option<(Arc<Pod>, Timestamp)> {
+    fn present_run(&self, notebook: &Notebook) -> Option<(Pod, Timestamp)> {
         let statefulset = self.context.caches.owned_statefulset(notebook)?;
         let pod = self.context.caches.pod(&statefulset)?;
         run_started(notebook, &statefulset, &pod).map(|started| (pod, started))
