@@ -28,7 +28,7 @@ pub struct Args {
     undo: bool,
 
     /// How long to wait for the shards to move; 0s does not wait
-    #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = crate::operator::setting::duration)]
     timeout: Duration,
 
     #[command(flatten)]

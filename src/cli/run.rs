@@ -32,12 +32,12 @@ pub struct Args {
 
     /// The longest that a faulty replica keeps a shard from a healthy one, 12s to 5m
     #[arg(long, env = "DOGWATCH_LEASE_DURATION", value_name = "DURATION", default_value = "15s")]
-    #[arg(value_parser = humantime::parse_duration)]
+    #[arg(value_parser = operator::setting::duration)]
     lease_duration: Duration,
 
     /// How often each cache is compared with a consistent list
     #[arg(long, env = "DOGWATCH_AUDIT_PERIOD", value_name = "DURATION", default_value = "5m")]
-    #[arg(value_parser = humantime::parse_duration)]
+    #[arg(value_parser = operator::setting::duration)]
     audit_period: Duration,
 
     /// The leader-election Lease of the operator being replaced; nothing is served while it holds it
@@ -116,4 +116,19 @@ pub async fn run(mut args: Args) -> anyhow::Result<Verdict> {
     // From here on a failure is a log line, in the log's format.
     let outcome = ring.run().await.inspect_err(|error| error!(%error, "replica failed"));
     Ok(Verdict::fine_if(outcome.is_ok()))
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::{Args as _, Command, FromArgMatches};
+
+    use super::*;
+
+    #[test]
+    fn a_capital_m_means_minutes_and_not_months() {
+        let given = ["run", "--audit-period=5M", "--lease-duration=1M"];
+        let args =
+            Args::from_arg_matches(&Args::augment_args(Command::new("run")).get_matches_from(given)).unwrap();
+        assert_eq!((args.audit_period.as_secs(), args.lease_duration.as_secs()), (300, 60));
+    }
 }

@@ -12,7 +12,7 @@ mod listing;
 mod notebook;
 pub mod report;
 mod retry;
-mod setting;
+pub mod setting;
 mod shared;
 
 pub use args::{Args, Kind};
