@@ -6,7 +6,8 @@ use kube::ResourceExt;
 
 use super::{Estate, Watch, Watchable};
 use crate::clock::Moment;
-use crate::feed::{Entry, Key, Kind, Presence};
+use crate::feed::{Entry, Key, Kind, Presence, revision};
+use crate::gate::{MOST_REMEMBERED, Pass};
 
 /// The objects of one [`Watch`], from [`Ring::cache`](crate::Ring::cache).
 ///
@@ -65,10 +66,20 @@ impl<K: Watchable> Cache<K> {
     /// Stores the reply to a write without waiting for the watch to bring it. The next reconcile
     /// then sees the write, and the one that made it is not run again because of it.
     ///
-    /// The object must match the watch's selectors.
+    /// The object must match the watch's selectors. An update should have had a resourceVersion as
+    /// its precondition, as those of [`apply`](crate::apply) have: without one, the reply may show
+    /// someone else's change, which the reconcile then counts as seen.
     pub fn record(&self, reply: K) {
         let key = Key::new(reply.meta().namespace.as_deref().unwrap_or_default(), &reply.name_any());
         let resource_version = reply.resource_version().unwrap_or_default();
+        let cached = self.kind.get(&key.namespace, &key.name);
+        let echo =
+            cached.filter(|entry| entry.revision != 0 && entry.revision == revision(&resource_version));
+        if let Some((Ok(echo), pass)) = echo.map(|entry| entry.decoded).zip(Pass::current()) {
+            let mut echoes = pass.echoes.lock();
+            echoes.push(echo);
+            return echoes.truncate(MOST_REMEMBERED);
+        }
         self.kind.record(key, &resource_version, Arc::new(self.watch.trimmed(reply)));
     }
 }

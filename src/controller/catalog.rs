@@ -110,7 +110,7 @@ impl Catalog {
                     controllers.iter().filter(|_| change.old.is_none()).filter_map(|it| it.upgrade())
                 {
                     let objects = controller.spec.primary.in_namespace(&change.key.name);
-                    objects.into_iter().for_each(|(key, _)| controller.enqueue_in(shard, key));
+                    objects.into_iter().for_each(|(key, _)| controller.enqueue_in(shard, key, None));
                 }
             }));
             let _ = self.estate.selected_namespaces.set(selected);

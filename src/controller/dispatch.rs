@@ -15,10 +15,10 @@ use tokio::task::JoinHandle;
 use super::Controller;
 use super::loops::{Fingerprint, LoopGuard, Stroke};
 use super::pass::Verdict;
-use super::rival::WithMeta;
+use super::reply;
 use crate::clock::{Moment, secs};
 use crate::events::Notice;
-use crate::feed::{Key, Object, revision, skim};
+use crate::feed::{Key, Object, revision};
 use crate::gate::{Pass, Target, Tenure, Written};
 
 /// A reconcile that has not come back this long after its time-out is blocking its thread.
@@ -122,7 +122,7 @@ impl Dispatcher {
                 if wake_at.is_none() {
                     self.failures.remove(&key);
                 }
-                controller.queue.lock().finish(key, wake_at, now);
+                controller.finish(key, wake_at, now);
             }
         }
         true
@@ -157,6 +157,7 @@ impl Dispatcher {
             controller: Arc::clone(&spec.name),
             key: key.clone(),
             writes: Default::default(),
+            echoes: Default::default(),
         });
         let thread = self.controller.spawn_pass(Arc::clone(&pass), Arc::clone(&object));
         let mut running = Running { pass, object, started: now, thread };
@@ -172,6 +173,10 @@ impl Dispatcher {
         let Running { pass, object, started, thread } = running;
         let (controller, key, now) = (Arc::clone(&self.controller), pass.key.clone(), Moment::now());
         controller.count(verdict.as_ref().unwrap_or(&Verdict::TimedOut), now.since(started));
+        // An unguarded write that changes nothing is answered with whatever someone else has just written.
+        if pass.writes.lock().iter().all(|written| written.is_guarded) {
+            controller.queue.lock().acquit(&key, &pass.echoes.lock());
+        }
         self.look_for_loops(&pass, &object, now);
 
         let timeout = controller.spec.timeout;
@@ -203,7 +208,7 @@ impl Dispatcher {
             })),
             Some(verdict @ (Verdict::Done(_) | Verdict::Cancelled)) => {
                 self.failures.remove(&key);
-                controller.queue.lock().finish(key, verdict.requeue_after().map(|delay| now + delay), now);
+                controller.finish(key, verdict.requeue_after().map(|delay| now + delay), now);
             }
             Some(verdict @ Verdict::Failed(..)) => self.retry(key, Some(verdict.requeue_after())),
             Some(Verdict::Panicked | Verdict::TimedOut) => self.retry(key, None),
@@ -215,26 +220,23 @@ impl Dispatcher {
         let in_a_row = self.failures.entry(key.clone()).or_default();
         *in_a_row = in_a_row.saturating_add(1);
         let delay = chosen.unwrap_or(Some(secs(1 << (*in_a_row).min(8))));
-        let (Controller { spec, estate, queue, .. }, now) = (&*self.controller, Moment::now());
+        let (Controller { spec, estate, .. }, now) = (&*self.controller, Moment::now());
         estate
             .site
             .metrics
             .queue_retries
             .with_label_values(&[&*spec.name; 2])
             .inc_by(u64::from(delay.is_some()));
-        queue.lock().finish(key, delay.map(|delay| now + delay), now);
+        self.controller.finish(key, delay.map(|delay| now + delay), now);
     }
 
     fn look_for_loops(&mut self, pass: &Pass, object: &Object, now: Moment) {
         let controller = &self.controller;
         let writes = std::mem::take(&mut *pass.writes.lock());
-        let meta_of = |written: &Written| {
-            serde_json::from_slice(&written.reply).map(|it: WithMeta| it.metadata).unwrap_or_default()
-        };
         let stroke = |written: &Written| {
-            let reply = skim(&written.reply).unwrap_or_default();
+            let reply = reply::identity(&written.reply);
             let name = if written.target.name.is_empty() {
-                reply.name.into_owned()
+                reply.name.clone().unwrap_or_default()
             } else {
                 written.target.name.clone()
             };
@@ -244,8 +246,8 @@ impl Dispatcher {
                 == (&api.group, &api.plural, &*pass.key.namespace, &*pass.key.name);
             Stroke {
                 target,
-                revision: revision(&reply.resource_version),
-                own: is_own.then(|| Fingerprint::of(&meta_of(written))),
+                revision: reply.resource_version.as_deref().map_or(0, revision),
+                own: is_own.then(|| Fingerprint::of(&reply)),
             }
         };
         let strokes: Vec<_> = writes.iter().map(stroke).collect();
@@ -258,7 +260,7 @@ impl Dispatcher {
                 .with_label_values(&[&*controller.spec.name])
                 .inc();
             let notice = self.notice(&pass.key, Some(object), "WriteLoop", String::new());
-            let (target, ours) = (strokes[index].target.clone(), meta_of(&writes[index]));
+            let (target, ours) = (strokes[index].target.clone(), reply::metadata(&writes[index].reply));
             tokio::spawn(Arc::clone(controller).report_loop(pass.tenure.clone(), notice, target, ours));
         }
     }

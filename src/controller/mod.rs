@@ -7,6 +7,7 @@ mod dispatch;
 mod loops;
 mod pass;
 mod queue;
+mod reply;
 mod rival;
 mod watch;
 
@@ -163,15 +164,18 @@ impl Controller {
 
     fn enqueue(&self, key: Key) {
         if let Some(shard) = self.estate.site.shard_of(key.home()) {
-            self.enqueue_in(shard, key);
+            self.enqueue_in(shard, key, None);
         }
     }
 
-    fn enqueue_in(&self, shard: Shard, key: Key) {
+    /// `changed` is the new version of the object whose change is the cause, if there is one.
+    fn enqueue_in(&self, shard: Shard, key: Key, changed: Option<&Object>) {
         // A reconcile that records its own write knows of it already.
         let is_own_write =
             Pass::current().is_some_and(|pass| pass.controller == self.spec.name && pass.key == key);
-        if !is_own_write && self.estate.gate.tenure(shard).is_some() {
+        // The watch often brings that write before its reply does, and then only the run's end tells.
+        let may_be_echo = || changed.is_some_and(|changed| self.queue.lock().suspect(&key, changed));
+        if !is_own_write && !may_be_echo() && self.estate.gate.tenure(shard).is_some() {
             // A key that names nothing is kept only to clear what its object left behind.
             let exists = self.spec.primary.get(&key.namespace, &key.name).is_some();
             if exists || self.queue.lock().depth() < 10_000 {
@@ -186,6 +190,12 @@ impl Controller {
         drop(queue);
         self.estate.site.metrics.queue_adds.with_label_values(&[&*self.spec.name; 2]).inc_by(added);
         self.has_work.notify_one();
+    }
+
+    fn finish(&self, key: Key, wake_at: Option<Moment>, now: Moment) {
+        if self.queue.lock().finish(key, wake_at, now) {
+            self.estate.site.metrics.queue_adds.with_label_values(&[&*self.spec.name; 2]).inc();
+        }
     }
 
     fn fingerprint(&self, object: &Object) -> Fingerprint {

@@ -5,7 +5,10 @@ use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 
 use crate::clock::Moment;
-use crate::feed::Key;
+use crate::feed::{Key, Object};
+
+/// Beyond this many changes during one run, the object simply runs again.
+const MOST_SUSPECTS: usize = 8;
 
 #[derive(Default)]
 pub(super) struct Queue {
@@ -17,6 +20,8 @@ pub(super) struct Queue {
     paused: Vec<Arc<str>>,
     timers: BTreeSet<(Moment, Key)>,
     waiting: usize,
+    /// For running objects, the changes that may be only the echoes of their own writes.
+    suspects: HashMap<Key, Vec<Object>>,
 }
 
 #[derive(Clone, Copy)]
@@ -46,6 +51,24 @@ impl Queue {
         true
     }
 
+    /// Notes a change that concerns an object while it runs. Returns whether it did; if not, the
+    /// object is to be added.
+    pub(super) fn suspect(&mut self, key: &Key, changed: &Object) -> bool {
+        let Some(State::Running { again: false, .. }) = self.states.get(key) else { return false };
+        let suspects = self.suspects.entry(key.clone()).or_default();
+        if !suspects.iter().any(|suspect| Arc::ptr_eq(suspect, changed)) {
+            suspects.push(Arc::clone(changed));
+        }
+        suspects.len() <= MOST_SUSPECTS
+    }
+
+    /// Forgets the changes that the object's run made itself.
+    pub(super) fn acquit(&mut self, key: &Key, echoes: &[Object]) {
+        if let Some(suspects) = self.suspects.get_mut(key) {
+            suspects.retain(|suspect| !echoes.iter().any(|echo| Arc::ptr_eq(echo, suspect)));
+        }
+    }
+
     /// Starts the next object whose home is not paused, and says since when it has waited.
     pub(super) fn start(&mut self, is_paused: impl Fn(&str) -> bool, now: Moment) -> Option<(Key, Moment)> {
         while self.timers.first().is_some_and(|(until, _)| *until <= now) {
@@ -73,13 +96,17 @@ impl Queue {
     }
 
     /// Ends an object's run. A change that came meanwhile goes before `wake_at`.
-    pub(super) fn finish(&mut self, key: Key, wake_at: Option<Moment>, now: Moment) {
-        if let Some(State::Running { again: true, .. }) = self.states.remove(&key) {
+    /// Returns whether that change had not been counted as an addition yet.
+    pub(super) fn finish(&mut self, key: Key, wake_at: Option<Moment>, now: Moment) -> bool {
+        let has_changed = self.suspects.remove(&key).is_some_and(|suspects| !suspects.is_empty());
+        let was_added = matches!(self.states.remove(&key), Some(State::Running { again: true, .. }));
+        if was_added || has_changed {
             self.add(key, now);
         } else if let Some(until) = wake_at {
             self.timers.insert((until, key.clone()));
             self.states.insert(key, State::Sleeping { until });
         }
+        has_changed && !was_added
     }
 
     /// Gives the paused homes another turn.
@@ -131,6 +158,21 @@ mod tests {
         assert_eq!(queue.depth(), 2);
         queue.resume();
         assert_eq!(drain(&mut queue, "", NOW), ["stuck/1", "stuck/2"]);
+    }
+
+    #[test]
+    fn a_change_during_a_run_calls_for_another_unless_the_run_made_it() {
+        let [ours, theirs] = [1, 1].map(|content| Arc::new(content) as Object);
+        for (changes, runs_again) in [([&ours, &ours], false), ([&theirs, &ours], true)] {
+            let mut queue = Queue::default();
+            queue.add(key("a/1"), NOW);
+            assert!(!queue.suspect(&key("a/1"), &theirs), "it is not running yet");
+            drain(&mut queue, "", NOW);
+            assert!(changes.iter().all(|changed| queue.suspect(&key("a/1"), changed)));
+            queue.acquit(&key("a/1"), std::slice::from_ref(&ours));
+            assert_eq!(queue.finish(key("a/1"), None, NOW), runs_again);
+            assert_eq!(drain(&mut queue, "", NOW).len(), usize::from(runs_again));
+        }
     }
 
     #[test]

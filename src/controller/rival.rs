@@ -6,16 +6,11 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ManagedFieldsEntry, ObjectM
 use serde::Deserialize;
 
 use super::Controller;
+use super::reply::WithMeta;
 use crate::clock::{Moment, secs};
 use crate::events::Notice;
 use crate::gate::{Target, Tenure};
 use crate::transport::{get, with_query};
-
-#[derive(Deserialize)]
-pub(super) struct WithMeta {
-    #[serde(default)]
-    pub(super) metadata: ObjectMeta,
-}
 
 impl Controller {
     /// `ours` is the object as our last write left it. While we hold off, a rival writes again, and
@@ -58,7 +53,7 @@ impl Controller {
     async fn managed_fields(&self, target: &Target) -> Option<Vec<ManagedFieldsEntry>> {
         #[derive(Deserialize)]
         struct List {
-            items: Vec<WithMeta>,
+            items: Vec<WithMeta<ObjectMeta>>,
         }
         let path = with_query(
             &target.collection_path(),

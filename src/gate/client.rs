@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{HeaderValue, Request, Response, StatusCode, header};
+use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use http_body_util::{Either, Full};
 use hyper::body::Incoming;
 use kube::core::Status;
 use tower::BoxError;
 use tracing::{Instrument, Span, field};
 
-use super::{Gate, NotOwner, Pass, Rights, Target, Tenure, Written};
+use super::{Gate, MOST_REMEMBERED, NotOwner, Pass, Rights, Target, Tenure, Written};
 use crate::clock::{Moment, secs};
 use crate::feed::{home, skim};
 use crate::health::Check;
@@ -23,9 +23,6 @@ const GET_DEADLINE: Duration = secs(10);
 
 /// The API server's own limit.
 const LIST_DEADLINE: Duration = secs(60);
-
-/// How many of one pass's writes are remembered for finding write loops.
-const MOST_REMEMBERED: usize = 64;
 
 type Answer = Response<Either<Full<Bytes>, Incoming>>;
 
@@ -92,11 +89,13 @@ impl GatedClient {
             None => self.site.shard_of(&home_of(&request, &target)).and_then(|shard| self.gate.tenure(shard)),
         };
         let counts = !target.is_event() && query(&request).all(|(key, _)| key != "dryRun");
+        let is_guarded = request.method() == Method::POST
+            || skim(request.body()).is_some_and(|meta| !meta.resource_version.is_empty());
         let answer = self.write(tenure.as_ref(), request).await?;
         if let Some(pass) = pass.filter(|_| counts && answer.status().is_success()) {
             let mut writes = pass.writes.lock();
             if writes.len() < MOST_REMEMBERED {
-                writes.push(Written { target, reply: answer.body().clone() });
+                writes.push(Written { target, reply: answer.body().clone(), is_guarded });
             }
         }
         Ok(answer.map(|body| Either::Left(Full::new(body))))

@@ -17,7 +17,7 @@ pub(crate) use self::rights::Rights;
 pub(crate) use self::target::Target;
 pub use self::tenure::{NotOwner, Tenure};
 use crate::clock::Moment;
-use crate::feed::Key;
+use crate::feed::{Key, Object};
 use crate::shard::Shard;
 use crate::timing::Timing;
 
@@ -126,18 +126,25 @@ impl Drop for Permit {
     }
 }
 
+/// How many of one pass's writes are remembered.
+pub(crate) const MOST_REMEMBERED: usize = 64;
+
 /// One run of a reconciler on one object.
 pub(crate) struct Pass {
     pub(crate) tenure: Tenure,
     pub(crate) controller: Arc<str>,
     pub(crate) key: Key,
     pub(crate) writes: Mutex<Vec<Written>>,
+    /// The cached objects that its writes made, where the watch was faster than the reply.
+    pub(crate) echoes: Mutex<Vec<Object>>,
 }
 
 /// A write that a pass made, with the server's reply.
 pub(crate) struct Written {
     pub(crate) target: Target,
     pub(crate) reply: Bytes,
+    /// It was a create, or had a resourceVersion as its precondition.
+    pub(crate) is_guarded: bool,
 }
 
 tokio::task_local! {

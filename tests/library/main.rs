@@ -7,6 +7,7 @@
 mod common;
 
 mod adoption;
+mod echoes;
 mod isolation;
 mod ownership;
 mod predecessor;
