@@ -4,7 +4,7 @@ mod cli;
 mod operator;
 mod telemetry;
 
-/// It takes less processor time than glibc's, and gives back the memory of shards that have moved.
+/// With glibc's, a sixth of the operator's processor time goes to allocating.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

@@ -17,6 +17,13 @@ pub struct Spread {
     pub most: f64,
 }
 
+impl Spread {
+    pub fn of(values: &[f64]) -> Option<Self> {
+        let at = |fraction| quantile(values, fraction);
+        Some(Self { least: at(0.0)?, median: at(0.5)?, most: at(1.0)? })
+    }
+}
+
 impl Samples {
     pub fn add(&mut self, what: &str, of: impl Display, value: f64) {
         eprintln!("{of}: {what} = {value:.3}");
@@ -28,9 +35,7 @@ impl Samples {
     }
 
     pub fn spread(&self, what: &str, of: impl Display) -> Result<Spread> {
-        let at = |fraction| quantile(self.values(what, &of), fraction);
-        let spread = || Some(Spread { least: at(0.0)?, median: at(0.5)?, most: at(1.0)? });
-        spread().with_context(|| format!("no sample of {what} for {of}"))
+        Spread::of(self.values(what, &of)).with_context(|| format!("no sample of {what} for {of}"))
     }
 
     pub fn median(&self, what: &str, of: impl Display) -> Result<f64> {

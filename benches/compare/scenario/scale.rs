@@ -13,7 +13,7 @@ use crate::contender::Contender::{Dogwatch, KubeRs};
 use crate::contender::usage;
 use crate::page::{Section, row};
 use crate::plot::Bars;
-use crate::samples::{Samples, figure};
+use crate::samples::{Samples, Spread, figure};
 use crate::stage::objects::{Name, namespace, population};
 use crate::stage::{Stage, seconds, until};
 use crate::usage::Usage;
@@ -24,15 +24,23 @@ const LOADED: &str = "One replica: start to first write, s";
 const LOADING: &str = "One replica: CPU to start and check all, s";
 const ALONE: &str = "One replica: peak memory, MiB";
 const SETTLED: &str = "Largest of three: memory settled, MiB";
+const SMALLEST: &str = "Smallest of three: memory settled, MiB";
 const TAKING: &str = "Largest of three: peak memory in a takeover, MiB";
 const TAKEOVER: &str = "Takeover of silent watches, s";
 const SINGLETON: &str = "kube-rs: memory, MiB";
 
 pub async fn measure(effort: Effort) -> Result<Samples> {
-    let stage = Stage::new(ControlPlane::builder().memory_gib(6), REPLICAS).await?;
+    let plane = ControlPlane::builder()
+        .memory_gib(10)
+        .api_server_arg("--feature-gates=MutatingAdmissionPolicy=true")
+        .api_server_arg("--runtime-config=admissionregistration.k8s.io/v1beta1=true");
+    let stage = Stage::new(plane, REPLICAS).await?;
+    stage.plane.apply(include_str!("../stage/headless.yaml")).await?;
     let (mut samples, mut reached, mut cpu_so_far) = (Samples::default(), 0, 0.0);
-    for &size in effort.pick(&[2000, 5000, 10_000, 20_000][..], &[200, 400]) {
-        cpu_so_far += grow(&stage, &population(reached..size)).await?;
+    for &size in effort.pick(&[2000, 5000, 20_000][..], &[200, 400]) {
+        // Each step's replica also reads those of the earlier steps, which are counted already.
+        let rereading = if reached == 0 { 0.0 } else { samples.median(LOADING, reached)? };
+        cpu_so_far += grow(&stage, &population(reached..size)).await? - rereading;
         samples.add(CREATING, size, cpu_so_far);
         reached = size;
         for _ in 0..effort.runs() {
@@ -87,7 +95,9 @@ async fn ring(stage: &Stage, size: usize, samples: &mut Samples) -> Result<()> {
     let replicas = [victim, stage.start(Dogwatch, 1)?, stage.start(Dogwatch, 2)?];
     stage.balanced(REPLICAS).await?;
     try_join_all(replicas.iter().map(|replica| usage(replica).quiet())).await?;
-    samples.add(SETTLED, size, largest(&replicas, Usage::resident_mib)?);
+    let settled = spread(&replicas, Usage::resident_mib)?;
+    samples.add(SETTLED, size, settled.most);
+    samples.add(SMALLEST, size, settled.least);
 
     tokio::time::sleep(Duration::from_millis(fastrand::u64(0..4000))).await;
     replicas.iter().try_for_each(|replica| usage(replica).reset_peak())?;
@@ -97,13 +107,14 @@ async fn ring(stage: &Stage, size: usize, samples: &mut Samples) -> Result<()> {
     let done = async || stage.done_at("statefulsets", &probes, struck);
     samples.add(TAKEOVER, size, seconds(struck, until("a takeover", Duration::from_secs(2), done).await?));
     try_join_all(replicas.iter().map(|replica| usage(replica).quiet())).await?;
-    samples.add(TAKING, size, largest(&replicas, Usage::peak_mib)?);
+    samples.add(TAKING, size, spread(&replicas, Usage::peak_mib)?.most);
     drop(replicas);
     stage.forget_leaders().await
 }
 
-fn largest(replicas: &[Process], read: fn(Usage) -> Result<f64>) -> Result<f64> {
-    replicas.iter().try_fold(0.0, |most, replica| Ok(read(usage(replica))?.max(most)))
+fn spread(replicas: &[Process], read: fn(Usage) -> Result<f64>) -> Result<Spread> {
+    let values: Vec<_> = replicas.iter().map(usage).map(read).collect::<Result<_>>()?;
+    Spread::of(&values).context("no replica")
 }
 
 /// It goes on to apply every child again, which takes minutes and no more memory.
@@ -130,6 +141,7 @@ pub fn describe(samples: &Samples) -> Result<Section> {
         (LOADED, 1),
         (LOADING, 1),
         (ALONE, 0),
+        (SMALLEST, 0),
         (SETTLED, 0),
         (TAKING, 0),
         (SINGLETON, 0),

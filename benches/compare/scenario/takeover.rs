@@ -65,7 +65,7 @@ pub async fn measure(effort: Effort) -> Result<Samples> {
     }
     // Trials mostly wait, so several run at once, each on a control plane of its own.
     let lanes =
-        try_join_all((0..effort.pick(12, 8)).map(|_| Stage::new(ControlPlane::builder(), REPLICAS))).await?;
+        try_join_all((0..effort.pick(16, 8)).map(|_| Stage::new(ControlPlane::builder(), REPLICAS))).await?;
     let (trials, samples) = (RefCell::new(trials), RefCell::new(Samples::default()));
     let next = || trials.borrow_mut().pop();
     try_join_all(lanes.iter().zip(0..).map(async |(stage, lane)| {

@@ -16,7 +16,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut double_wins = 0;
     for race in 0..races {
         let name = format!("race-{}-{race}", std::process::id());
-        let spec = json!({"holderIdentity": "gone", "leaseDurationSeconds": 1, "renewTime": "2020-01-01T00:00:00.000000Z"});
+        let spec = json!({"holderIdentity": "gone", "leaseDurationSeconds": 1, "leaseTransitions": 0, "renewTime": "2020-01-01T00:00:00.000000Z"});
         let expired: Lease = serde_json::from_value(json!({"metadata": {"name": name}, "spec": spec}))?;
         Api::namespaced(client.clone(), "default").create(&PostParams::default(), &expired).await?;
         let wins = async |holder: &str| {
