@@ -181,8 +181,8 @@ grafana:
     labels:
       grafana_dashboard: "1"
 
-# One replica may come to hold every shard, so size memory for all the sessions. There is no CPU
-# limit, because throttling delays Lease renewals.
+# For up to 5,000 Notebooks, all on one replica; docs/performance.md has other sizes. There is no
+# CPU limit, because throttling delays Lease renewals.
 resources:
   requests:
     cpu: 100m

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use dogwatch::shard_of;
 use dogwatch::testbed::{ControlPlane, Fault, Process, Requests};
 use futures::future::try_join_all;
@@ -28,6 +28,18 @@ const SMALLEST: &str = "Smallest of three: memory settled, MiB";
 const TAKING: &str = "Largest of three: peak memory in a takeover, MiB";
 const TAKEOVER: &str = "Takeover of silent watches, s";
 const SINGLETON: &str = "kube-rs: memory, MiB";
+const ROWS: [(&str, usize); 9] = [
+    (CREATING, 1),
+    (LOADED, 1),
+    (LOADING, 1),
+    (ALONE, 0),
+    (SMALLEST, 0),
+    (SETTLED, 0),
+    (TAKING, 0),
+    (SINGLETON, 0),
+    (TAKEOVER, 1),
+];
+const ON_PAPER: usize = 100_000;
 
 pub async fn measure(effort: Effort) -> Result<Samples> {
     let plane = ControlPlane::builder()
@@ -130,27 +142,36 @@ async fn singleton(stage: &Stage, size: usize, samples: &mut Samples) -> Result<
     stage.forget_leaders().await
 }
 
+/// Continues the line through the medians at the two largest sizes.
+fn extrapolate(samples: &Samples, what: &str) -> Result<f64> {
+    let [.., near, far] = samples.sizes(what)[..] else {
+        bail!("{what} was measured at fewer than two sizes")
+    };
+    let slope = (samples.median(what, far)? - samples.median(what, near)?) / (far - near) as f64;
+    Ok(samples.median(what, far)? + slope * (ON_PAPER - far) as f64)
+}
+
+/// A quarter more than the peak, in steps of 64 MiB.
+fn request_mib(peak: f64) -> f64 {
+    (peak * 1.25 / 64.0).ceil() * 64.0
+}
+
 pub fn describe(samples: &Samples) -> Result<Section> {
     let sizes = samples.sizes(SETTLED);
     let (&small, &large) = sizes.first().zip(sizes.last()).context("no size was measured")?;
     let label = |size: usize| figure(size as f64, 0);
     let mut section = Section::default();
-    let header = row("Notebooks", sizes.iter().copied().map(label));
-    let rows = [
-        (CREATING, 1),
-        (LOADED, 1),
-        (LOADING, 1),
-        (ALONE, 0),
-        (SMALLEST, 0),
-        (SETTLED, 0),
-        (TAKING, 0),
-        (SINGLETON, 0),
-        (TAKEOVER, 1),
-    ];
-    section.table(
-        &header.iter().map(String::as_str).collect::<Vec<_>>(),
-        rows.map(|(what, decimals)| row(what, sizes.iter().map(|size| samples.cell(what, size, decimals)))),
-    );
+    let columns = sizes.iter().copied().map(label).chain([format!("{}, on paper", label(ON_PAPER))]);
+    let mut rows = Vec::new();
+    for (what, decimals) in ROWS {
+        let measured = sizes.iter().map(|size| samples.cell(what, size, decimals));
+        rows.push(row(what, measured.chain([format!("*{}*", figure(extrapolate(samples, what)?, 0))])));
+    }
+    let peaks: Vec<_> = sizes.iter().map(|size| samples.median(ALONE, size)).collect::<Result<_>>()?;
+    let requests = peaks.into_iter().map(|peak| format!("{}Mi", request_mib(peak)));
+    let on_paper = format!("*{}Mi*", request_mib(extrapolate(samples, ALONE)?));
+    rows.push(row("**Memory to request**", requests.chain([on_paper])));
+    section.table(&row("Notebooks", columns).iter().map(String::as_str).collect::<Vec<_>>(), rows);
 
     let mut groups = Vec::new();
     for &size in &sizes {

@@ -22,6 +22,7 @@ use crate::stage::{Stage, seconds, until};
 
 const REPLICAS: usize = 3;
 const NAMESPACES: usize = 6;
+const LANES: usize = 10;
 const CUT_OFF: f64 = 120.0;
 const OUTAGE: Duration = Duration::from_secs(20);
 /// On SIGTERM, being this much slower still counts as level.
@@ -56,30 +57,40 @@ const TROUBLES: [(Trouble, &str); 11] = [
     (Trouble::ServerDown, "The API server is down for 20 s"),
 ];
 
+type Trial = (Contender, (Trouble, &'static str));
+
 pub async fn measure(effort: Effort) -> Result<Samples> {
-    // Taken from the end. The peers' trials are the long ones, and go first.
+    // Mixed, so that every contender meets the same load.
     let mut trials = Vec::new();
-    for contender in OPERATORS {
-        let count = effort.pick(if contender == Dogwatch { 10 } else { 3 }, 1);
-        trials.extend((0..count).flat_map(|_| TROUBLES.map(|trouble| (contender, trouble))));
+    for round in 0..effort.pick(10, 1) {
+        let contenders = if [0, 3, 6].contains(&round) { &OPERATORS[..] } else { &[Dogwatch] };
+        trials.extend(TROUBLES.iter().flat_map(|&trouble| contenders.iter().map(move |&it| (it, trouble))));
     }
-    // Trials mostly wait, so several run at once, each on a control plane of its own.
-    let lanes =
-        try_join_all((0..effort.pick(16, 8)).map(|_| Stage::new(ControlPlane::builder(), REPLICAS))).await?;
-    let (trials, samples) = (RefCell::new(trials), RefCell::new(Samples::default()));
-    let next = || trials.borrow_mut().pop();
+    // Trials mostly wait, so several run at once, each on a control plane of its own. Starting an
+    // API server takes the whole machine, so those trials run apart.
+    let lanes = try_join_all((0..LANES).map(|_| Stage::new(ControlPlane::builder(), REPLICAS))).await?;
+    let (heavy, light) = trials.into_iter().partition(|(_, (trouble, _))| *trouble == Trouble::ServerDown);
+    let (samples, cut_off) = (RefCell::default(), effort.pick(CUT_OFF, 25.0));
+    run(&lanes, light, cut_off, &samples).await?;
+    run(&lanes[..LANES / 2], heavy, cut_off, &samples).await?;
+    Ok(samples.into_inner())
+}
+
+async fn run(lanes: &[Stage], trials: Vec<Trial>, cut_off: f64, samples: &RefCell<Samples>) -> Result<()> {
+    let trials = RefCell::new(trials.into_iter());
+    let next = || trials.borrow_mut().next();
+    let stagger = OUTAGE * 2 / u32::try_from(lanes.len())?;
     try_join_all(lanes.iter().zip(0..).map(async |(stage, lane)| {
-        // Or the first replicas of all lanes would start together.
-        sleep(Duration::from_secs(3 * lane)).await;
+        sleep(stagger * lane).await;
         while let Some((contender, (trouble, label))) = next() {
-            let took = trial(stage, contender, trouble, effort.pick(CUT_OFF, 25.0)).await;
+            let took = trial(stage, contender, trouble, cut_off).await;
             let took = took.with_context(|| format!("{contender}: {label}"))?;
             samples.borrow_mut().add(label, contender, took.unwrap_or(CUT_OFF));
         }
         anyhow::Ok(())
     }))
-    .await?;
-    Ok(samples.into_inner())
+    .await
+    .map(drop)
 }
 
 struct Replicas<'a> {
@@ -94,6 +105,14 @@ struct Replicas<'a> {
 impl Replicas<'_> {
     fn start(&self, index: usize) -> Result<Process> {
         self.stage.spawn(self.contender.command(index, self.proxies[index].kubeconfig()))
+    }
+
+    /// The control plane's files go with it, so an error quotes them.
+    fn evidence(&self, since: Timestamp) -> String {
+        let writes = self.stage.writes(since).unwrap_or_default().into_iter();
+        let writes =
+            writes.map(|it| format!("{} {} {} {}: {}\n", it.received, it.user, it.verb, it.uri, it.code));
+        writes.chain(self.processes.iter().map(Process::log)).collect()
     }
 
     /// Does a kubelet's job, without its back-off.
@@ -173,12 +192,12 @@ async fn trial(stage: &Stage, contender: Contender, trouble: Trouble, cut_off: f
     let began = Timestamp::now();
     stage.add_pods(&old).await?;
     stage.add_notebooks(&old).await?;
-    stage.served(&old, began).await?;
+    stage.served(&old, began).await.with_context(|| replicas.evidence(began))?;
     let write = stage.first_writes("statefulsets", &old[..1], began)?.pop().flatten();
     let writer = write.context("no StatefulSet")?.user;
     let victim = stage.users.iter().position(|user| user.name() == writer).context("an unknown writer")?;
     // At any point between two renewals, and of a watch's window.
-    sleep(Duration::from_millis(fastrand::u64(1000..9000))).await;
+    sleep(Duration::from_millis(fastrand::u64(1000..5000))).await;
 
     replicas.suffer(trouble, victim).await?;
     let struck = Timestamp::now();
