@@ -1,6 +1,5 @@
 //! The words in which watchers tell the ring what works, and replicas tell each other.
 
-use std::fmt;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -112,12 +111,6 @@ impl Fault {
         failing.sort_by_key(|report| (!report.essential, &report.check));
         failing.dedup_by_key(|report| &report.check);
         failing.into_iter().take(Self::MOST_PUBLISHED).map(Report::fault).collect()
-    }
-}
-
-impl fmt::Display for Fault {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(&crate::inspect::Fault::of(self), out)
     }
 }
 

@@ -146,6 +146,13 @@ impl fmt::Display for Fault {
     }
 }
 
+/// Logs and Leases word a fault as users are shown it.
+impl fmt::Display for health::Fault {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&Fault::of(self), out)
+    }
+}
+
 impl Fault {
     pub(crate) fn of(fault: &health::Fault) -> Self {
         Self {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use dogwatch::inspect::{Fault, Member, Move, RingStatus, Shard};
 use jiff::Timestamp;
 
-use super::output::{BAD, DIM, GOOD, Text, WARN, ago, list, styled};
+use super::output::{BAD, GOOD, Text, WARN, ago, list, styled};
 
 /// One sentence for each thing that is wrong; none for a healthy ring.
 pub fn problems(ring: &RingStatus) -> Vec<String> {
@@ -68,7 +68,6 @@ pub fn shard_list(shards: &[u16]) -> String {
 
 pub fn shard_state(shard: &Shard) -> Text {
     match shard {
-        Shard { in_scope: false, .. } => styled(DIM, "unused"),
         _ if is_moving(shard) => styled(WARN, "moving"),
         Shard { holder: None, .. } => styled(BAD, "unowned"),
         Shard { expired: true, .. } => styled(BAD, "expired"),

@@ -16,6 +16,8 @@ use sha2::{Digest, Sha256};
 
 /// Our name in `managedFields`, whatever the ring is called.
 pub const FIELD_MANAGER: &str = "dogwatch";
+/// Names the revision of its StatefulSet that a pod was made from.
+pub const REVISION_LABEL: &str = "controller-revision-hash";
 
 /// What stands where a session's child belongs.
 #[derive(Debug)]
@@ -92,7 +94,7 @@ pub fn service_name_problem(name: &str) -> Option<&'static str> {
 
 /// Why no session, with its Service and its pod, can have this name.
 pub fn name_problem(name: &str) -> Option<String> {
-    /// A pod's `controller-revision-hash` label is the name and 11 more characters, and may have 63.
+    /// A pod's [`REVISION_LABEL`] is the name and 11 more characters, and may have 63.
     const LONGEST: usize = 52;
     if name.len() > LONGEST {
         return Some(format!("it has {} characters, and a pod allows {LONGEST}", name.len()));

@@ -6,7 +6,7 @@ use kube::{ResourceExt, api::DynamicObject};
 use serde_json::{Value, json};
 
 use super::{health, quantity, resource::JupyterServer};
-use crate::operator::children::fingerprint;
+use crate::operator::children::{REVISION_LABEL, fingerprint};
 
 /// The fingerprint of the `spec.jupyterServer.resources` that were last acted on. Comparing with the
 /// template instead would undo direct edits, and the generation moves with every status write.
@@ -103,8 +103,7 @@ fn is_unobserved(set: &DynamicObject) -> bool {
 }
 
 fn has_old_revision(set: &DynamicObject, pod: &Pod) -> bool {
-    let revisions =
-        set.data["status"]["updateRevision"].as_str().zip(pod.labels().get("controller-revision-hash"));
+    let revisions = set.data["status"]["updateRevision"].as_str().zip(pod.labels().get(REVISION_LABEL));
     revisions.is_some_and(|(wanted, has)| wanted != has)
 }
 

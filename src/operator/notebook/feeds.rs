@@ -22,7 +22,7 @@ use super::{
     rival, route,
     settings::Settings,
 };
-use crate::operator::children::{find_child, is_owned_by, owner_name};
+use crate::operator::children::{REVISION_LABEL, find_child, is_owned_by, owner_name};
 
 pub struct Watches {
     pub notebooks: Watch<Notebook>,
@@ -166,7 +166,7 @@ fn trim_pod(pod: &mut PackedPod) {
         };
         containers.map(|containers| containers.into_iter().map(slim).collect())
     };
-    pod.labels_mut().retain(|key, _| key == pod::REVISION_LABEL);
+    pod.labels_mut().retain(|key, _| key == REVISION_LABEL);
     (pod.spec, pod.metadata.annotations) = Default::default();
     pod.status = Packed::of(&pod.status.read::<Option<PodStatus>>().map(|status| PodStatus {
         phase: status.phase,

@@ -14,12 +14,11 @@ use super::{
     resource::{Notebook, StatefulSet},
 };
 use crate::operator::{
-    children::{is_owned_by, owner_name},
+    children::{REVISION_LABEL, is_owned_by, owner_name},
     events::Note,
     idle::run,
 };
 
-pub const REVISION_LABEL: &str = "controller-revision-hash";
 /// Open Data Hub's request for a restart.
 pub const RESTART: &str = "notebooks.opendatahub.io/notebook-restart";
 /// A pod remembers its last kill for ever. Past this age, the Event that told of it may have expired.
