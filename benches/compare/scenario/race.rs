@@ -28,7 +28,7 @@ pub async fn measure(effort: Effort) -> Result<Samples> {
         let user = stage.plane.user(name).await?;
         let kinds = ["notebooks.kubeflow.org", "statefulsets.apps", "services", "pods", "events"];
         let rights = Rights::none().allow(&["list", "watch"], &kinds);
-        user.grant(rights.allow(&["list", "update"], &["leases.coordination.k8s.io"])).await?;
+        user.grant(rights.allow(&["get", "list", "update"], &["leases.coordination.k8s.io"])).await?;
         strangers.push(user);
     }
     let (mut samples, wanted) = (Samples::default(), effort.pick(100, 10));
