@@ -218,6 +218,9 @@ impl Claim {
 
         let mut as_good = offers().filter(|&(_, offered)| offered <= score).map(|(member, _)| member);
         let is_eligible = post.scene.member(me).is_none_or(|myself| myself.standing.eligible);
+        // Ready or not: an offer stops being ready for a moment whenever the trouble grows.
+        let may_be_bettered =
+            line.iter().filter_map(|it| it.offers.get(&post.shard)).any(|it| it.score < score);
         match post.wish {
             Wish::Barred => closing(None, Reason::Drain, "the predecessor's Lease is held by another".into()),
             Wish::Leave { since } => {
@@ -230,7 +233,7 @@ impl Claim {
             }
             Wish::Stay => None,
             // Placement wants the shard moved because the same fault has benched this replica.
-            Wish::Rebalance if better.is_some() && !is_eligible => None,
+            Wish::Rebalance if may_be_bettered && !is_eligible => None,
             Wish::Rebalance => closing(
                 Some(as_good.find(|it| Some(&*it.holder) == planned)?),
                 Reason::Rebalance,
@@ -285,4 +288,63 @@ pub(super) fn trouble(failing: &[&Report], quarantined: &BTreeSet<Arc<Check>>) -
         quarantined: failing.iter().all(|report| quarantined.contains(&report.check)),
         faults: Fault::summarise(failing.iter().copied()),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::health::Cause;
+    use crate::lease::record::{Offer, Profile, Standing};
+    use crate::lease::slot::Slot;
+    use crate::ring::machine::sight::Sight;
+    use crate::ring::placement::affinity;
+    use crate::timing::Timing;
+
+    const NOW: Moment = Moment(secs(100));
+    const DEAF: Score = Score { essential: 1, auxiliary: 0 };
+
+    fn member(holder: &str, offer: Option<Offer>) -> Arc<MemberRecord> {
+        Arc::new(MemberRecord {
+            holder: holder.into(),
+            profile: Arc::new(Profile { shards: [0].into(), ..Profile::default() }),
+            standing: Standing { eligible: offer.is_some(), ..Standing::default() },
+            offers: offer.map(|offer| (0, offer)).into_iter().collect(),
+            ..MemberRecord::default()
+        })
+    }
+
+    /// Why a benched, deaf holder yields, if it does, when the member that placement picks is deaf
+    /// too and a third has not finished warming.
+    fn reason_with_third(score: Score) -> Option<Reason> {
+        let mut others = ["a", "b"];
+        others.sort_by_key(|id| affinity(0, id));
+        let [third, planned] = others;
+        let offer = |score, ready| Some(Offer { score, ready, traceparent: None });
+        let members =
+            [member("me", None), member(planned, offer(DEAF, true)), member(third, offer(score, false))];
+        let (timing, me, mut sight) = (Timing::new(secs(15)), "me".into(), Sight::default());
+        sight.send(NOW);
+        sight.succeed(NOW, timing.period);
+        let scene = Scene::new(NOW, timing, &me, &sight, &members, [Slot::absent(NOW)].iter());
+        assert_eq!(scene.planned(0), Some(planned));
+
+        let silent = Report {
+            check: Arc::default(),
+            essential: true,
+            loaded: true,
+            proven_until: NOW,
+            attempted: Some(NOW),
+            failure: Some(Cause::new("silent")),
+        };
+        let health = ShardHealth::default();
+        let post = Post { scene: &scene, shard: 0, health: &health, wish: Wish::Rebalance, beat: NOW };
+        let mut claim = Claim::new(Arc::default(), NOW, NOW + secs(10), BTreeSet::new());
+        claim.reason_to_yield(&post, &[&silent]).map(|closing| closing.cause.reason)
+    }
+
+    #[test]
+    fn a_shard_goes_from_one_deaf_replica_to_another_only_if_all_are_deaf() {
+        assert_eq!(reason_with_third(Score::PERFECT), None);
+        assert_eq!(reason_with_third(DEAF), Some(Reason::Rebalance));
+    }
 }
