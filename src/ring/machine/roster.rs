@@ -89,7 +89,9 @@ impl Roster {
             if has_twin && !std::mem::replace(&mut self.warned_of_twin, true) {
                 step.notes.push(Note::DuplicateIdentity);
             }
-            if *sent >= beat && **published == record && slot.record().is_some() {
+            // Placement goes by what is stored, so a Lease that someone has garbled cannot wait for the beat.
+            let is_intact = has_twin || slot.record() == Some(&record);
+            if *sent >= beat && **published == record && is_intact {
                 return;
             }
         }
@@ -132,4 +134,35 @@ impl Roster {
 
 fn delete(identity: &str, slot: &mut Slot<MemberRecord>) -> Write {
     Write { id: LeaseId::Member(identity.to_owned()), expected: slot.send(None), change: Change::Delete }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::clock::secs;
+    use crate::lease::record::{Standing, Stored, Version};
+
+    fn version(number: u8) -> Version {
+        Version { uid: "uid".into(), resource_version: number.to_string().into() }
+    }
+
+    #[test]
+    fn a_garbled_lease_of_our_own_is_repaired_at_once_but_a_twin_is_not_fought() {
+        let (beat, later) = (Moment(secs(100)), Moment(secs(101)));
+        let standing = Standing { eligible: true, ..Standing::default() };
+        let ours = MemberRecord { holder: "a_1".into(), standing, ..MemberRecord::default() };
+        let garbled = MemberRecord { standing: Standing::default(), ..ours.clone() };
+        let twin = MemberRecord { holder: "a_2".into(), ..ours.clone() };
+        for (found, writes) in [(ours.clone(), 0), (garbled, 1), (twin, 0)] {
+            let mut roster = Roster::new("a_1".into(), beat);
+            roster.publish(ours.clone(), beat, beat, &mut Step::default());
+            roster.answer("a", Outcome::Written(version(1)), beat);
+            let members = [("a".to_owned(), Stored { version: version(2), record: Arc::new(found) })].into();
+            roster.observe(&Snapshot { members, ..Snapshot::default() }, later, later);
+
+            let mut step = Step::default();
+            roster.publish(ours.clone(), beat, later, &mut step);
+            assert_eq!(step.writes.len(), writes);
+        }
+    }
 }
