@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use super::holder::{oldest_proof, trouble};
 use super::io::{Health, Note, ShardOrder};
+use super::roster::Arrivals;
 use super::scene::{Scene, ready_offer};
-use crate::clock::{Moment, secs};
+use super::sight::POLL_EVERY;
+use crate::clock::{Moment, millis, secs};
 use crate::health::{Check, Fault, Report, Score};
 use crate::lease::record::{MemberRecord, Move, Offer, Reason, ShardRecord, Trouble, identity_of};
 use crate::lease::slot::Slot;
@@ -15,6 +17,9 @@ use crate::shard::Shard;
 
 /// How long each member in line has before the next one joins in.
 const TURN: Duration = secs(2);
+
+/// How long a member's bid may take to arrive once it finds a Lease free.
+const BID_TAKES: Duration = millis(500);
 
 /// How long a slow auxiliary feed may hold up an offer before it is counted against it instead.
 const AUXILIARY_PATIENCE: Duration = secs(3);
@@ -39,6 +44,7 @@ pub(super) struct Prospect<'a> {
     pub(super) shard: Shard,
     pub(super) slot: &'a Slot<ShardRecord>,
     pub(super) health: &'a Health,
+    pub(super) arrivals: &'a Arrivals,
     /// The Lease names this process although it has no claim: an acquisition went unanswered.
     pub(super) is_mine: bool,
 }
@@ -116,6 +122,13 @@ impl<'a> Prospect<'a> {
         let my_place = ahead.iter().position(|member| member.holder == *self.scene.me);
         let behind = my_place.map(|place| ahead.drain(place..).skip(1).collect()).unwrap_or_default();
         (ahead, behind)
+    }
+
+    /// How long after this replica `member` may come to bid. It counts the expiry from its own poll,
+    /// up to one later than ours. A newcomer counts from its start, and waiting for that could outlast L.
+    fn patience_with(&self, member: &MemberRecord) -> Duration {
+        let saw_last_renewal = self.arrivals.get(&member.holder).is_some_and(|&at| at <= self.slot.since());
+        if saw_last_renewal { POLL_EVERY + BID_TAKES } else { BID_TAKES }
     }
 
     fn cause(&self) -> Move {
@@ -211,9 +224,11 @@ impl Candidacy {
             Need::Unattended | Need::Planned => true,
             Need::Drain { leaving } => leaving || myself.is_some_and(MemberRecord::takes_share),
             // A check that this replica does not even have, such as the holder's loop, cannot fail here.
+            // A holder may quarantine before it has every answer, so a warm under way needs no new proof.
             Need::Trouble(trouble) if trouble.quarantined => probes().any(|probe| {
                 probe.is_none_or(|report| {
-                    report.attempted >= Some(self.since) && !report.is_unproven(now, timing)
+                    (self.is_warm() || report.attempted >= Some(self.since))
+                        && !report.is_unproven(now, timing)
                 })
             }),
             Need::Trouble(trouble) => {
@@ -297,11 +312,9 @@ impl Candidacy {
             || (mine > Score::PERFECT && everyone.any(|score| score.is_none()))
         {
             TURN
-        } else if ahead.iter().filter_map(offered).any(|score| score == mine) {
-            // No longer: that member may have started late, and be counting the expiry from then.
-            TURN / 4
         } else {
-            Duration::ZERO
+            let equals = ahead.iter().filter(|member| offered(member) == Some(mine));
+            equals.map(|member| prospect.patience_with(member)).max().unwrap_or_default()
         }
     }
 }
@@ -328,4 +341,58 @@ fn is_my_turn(prospect: &Prospect<'_>, need: Need<'_>, willing_since: Moment) ->
     // When a shared fault ends, the holder will notice within a turn as well.
     let extra = u32::from(matches!(need, Need::Trouble(trouble) if trouble.quarantined));
     now >= willing_since + TURN * (hopeful.count().min(2) as u32 + extra)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::lease::record::{Profile, Standing, Stored, Version};
+    use crate::ring::machine::sight::Sight;
+    use crate::timing::Timing;
+
+    const LAST_RENEWAL: Moment = Moment(secs(100));
+
+    /// How long the first and the second in line leave a dead holder's Lease alone, when both are
+    /// warm and each first saw the other at `arrived`.
+    fn deferences(arrived: Moment) -> [Duration; 2] {
+        let offer = Offer { score: Score::PERFECT, ready: true, traceparent: None };
+        let members = ["a", "b"].map(|holder| {
+            Arc::new(MemberRecord {
+                holder: holder.into(),
+                profile: Arc::new(Profile { shards: [0].into(), ..Profile::default() }),
+                standing: Standing { eligible: true, ..Standing::default() },
+                offers: [(0, offer.clone())].into(),
+                ..MemberRecord::default()
+            })
+        });
+        let arrivals = members.iter().map(|member| (Arc::clone(&member.holder), arrived)).collect();
+        let record =
+            ShardRecord { holder: Some("dead".into()), duration: secs(12), ..ShardRecord::default() };
+        let version = Version { uid: "uid".into(), resource_version: "1".into() };
+        let mut slot = Slot::absent(LAST_RENEWAL);
+        slot.observe(Some(&Stored { version, record: Arc::new(record) }), LAST_RENEWAL, LAST_RENEWAL);
+
+        let (now, timing) = (LAST_RENEWAL + secs(12), Timing::new(secs(15)));
+        let (sight, health) = (Sight::default(), Health::default());
+        let mut waits = members.each_ref().map(|member| {
+            let scene = &Scene::new(now, timing, &member.holder, &sight, &members, [&slot].into_iter());
+            let prospect = Prospect {
+                scene,
+                shard: 0,
+                slot: &slot,
+                health: &health,
+                arrivals: &arrivals,
+                is_mine: false,
+            };
+            Candidacy::new(now).deference(&prospect)
+        });
+        waits.sort();
+        waits
+    }
+
+    #[test]
+    fn the_second_in_line_waits_out_the_poll_of_the_first_unless_that_is_a_newcomer() {
+        assert_eq!(deferences(LAST_RENEWAL), [Duration::ZERO, millis(1500)]);
+        assert_eq!(deferences(LAST_RENEWAL + millis(1)), [Duration::ZERO, millis(500)]);
+    }
 }

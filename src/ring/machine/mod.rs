@@ -205,6 +205,7 @@ impl Machine {
         let round = Round {
             scene: &scene,
             health,
+            arrivals: self.roster.arrivals(),
             wish,
             beat: self.beat,
             may_campaign: is_known && matches!(wish, Wish::Stay | Wish::Rebalance | Wish::Drain),

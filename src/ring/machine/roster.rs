@@ -9,10 +9,14 @@ use crate::lease::record::{Change, Holder, LeaseId, MemberRecord, Outcome, Snaps
 use crate::lease::slot::Slot;
 use crate::timing::Timing;
 
+/// When each member's process was first seen.
+pub(super) type Arrivals = BTreeMap<Holder, Moment>;
+
 #[derive(Debug)]
 pub(super) struct Roster {
     me: Holder,
     slots: BTreeMap<String, Slot<MemberRecord>>,
+    arrivals: Arrivals,
     /// What the last acknowledged write of our own Lease said, and when it was sent.
     published: Option<(Arc<MemberRecord>, Moment)>,
     sending: Option<(Arc<MemberRecord>, Moment)>,
@@ -22,7 +26,7 @@ pub(super) struct Roster {
 impl Roster {
     pub(super) fn new(me: Holder, now: Moment) -> Self {
         let slots = BTreeMap::from([(identity_of(&me).to_owned(), Slot::absent(now))]);
-        Self { me, slots, published: None, sending: None, warned_of_twin: false }
+        Self { me, slots, arrivals: Arrivals::new(), published: None, sending: None, warned_of_twin: false }
     }
 
     pub(super) fn observe(&mut self, snapshot: &Snapshot, sent: Moment, now: Moment) {
@@ -35,6 +39,12 @@ impl Roster {
             slot.observe(snapshot.members.get(identity), sent, now);
             slot.record().is_some() || slot.is_in_flight() || identity == identity_of(&self.me)
         });
+        let holders = self.slots.values().filter_map(|slot| Some(&slot.record()?.holder));
+        self.arrivals = holders.map(|it| (Arc::clone(it), *self.arrivals.get(it).unwrap_or(&now))).collect();
+    }
+
+    pub(super) fn arrivals(&self) -> &Arrivals {
+        &self.arrivals
     }
 
     pub(super) fn answer(&mut self, identity: &str, outcome: Outcome, now: Moment) {

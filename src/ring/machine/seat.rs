@@ -7,6 +7,7 @@ use super::bench::Bench;
 use super::candidate::{Bid, Candidacy, Need, Prospect};
 use super::holder::{Claim, Decision, Post, Wish};
 use super::io::{Health, Note, ShardHealth, Step};
+use super::roster::Arrivals;
 use super::scene::Scene;
 use crate::clock::Moment;
 use crate::health::Check;
@@ -47,6 +48,7 @@ enum Purpose {
 pub(super) struct Round<'a> {
     pub(super) scene: &'a Scene<'a>,
     pub(super) health: &'a Health,
+    pub(super) arrivals: &'a Arrivals,
     pub(super) wish: Wish,
     pub(super) beat: Moment,
     pub(super) may_campaign: bool,
@@ -191,6 +193,7 @@ impl Seat {
             shard: self.shard,
             slot: &self.slot,
             health: round.health,
+            arrivals: round.arrivals,
             is_mine,
         };
         if self.slot.is_in_flight() || (allowed && !sight.can_judge(now) && !prospect.is_meant_for_me()) {

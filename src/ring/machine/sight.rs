@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::clock::{Moment, millis, secs};
 
-const POLL_EVERY: Duration = secs(1);
+pub(super) const POLL_EVERY: Duration = secs(1);
 const POLL_DURING_HANDOVER: Duration = millis(200);
 
 /// One lost poll and the wait for the next fit in this; a longer gap is blindness.
