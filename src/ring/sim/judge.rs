@@ -1,9 +1,10 @@
 //! The promises, checked against the truth after every event.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::script::{CALM_UNTIL, Harm, Time};
-use super::world::{Event, World};
+use super::script::{CALM_UNTIL, Harm, Script, Time};
+use super::world::{Event, Moved, World};
 use crate::clock::{Moment, millis, secs};
 use crate::shard::Shard;
 
@@ -28,10 +29,17 @@ pub(super) fn run(world: &mut World) -> Result<Duration, String> {
         world.advance();
         let now = world.now;
         if now < first_fault {
-            moves_before_faults = world.moves;
+            moves_before_faults = world.moves.len();
         }
-        if promise.stays_put && world.moves > moves_before_faults {
+        let moves = &world.moves[moves_before_faults..];
+        if promise.stays_put && !moves.is_empty() {
             return Err("a shard moved, although no replica could do better".into());
+        }
+        if promise.moves_sparingly
+            && now < script.first_repair()
+            && let Some(Moved { shard, to, .. }) = moves.iter().find(|it| is_needless(&script, it))
+        {
+            return Err(format!("shard {shard} moved to r{to} without need"));
         }
         // A gate shuts by the passing of time, which is no event.
         if now >= next_look {
@@ -71,16 +79,25 @@ pub(super) fn run(world: &mut World) -> Result<Duration, String> {
                 && unserved_since.iter().all(Option::is_none)
                 && is_even(world) =>
             {
-                settled = Some((now, world.moves));
+                settled = Some((now, world.moves.len()));
             }
             None if now > repaired_at + settling_time(script.period) => {
                 return Err("the shares never became even".into());
             }
-            Some((_, moves)) if world.moves > moves => return Err("a shard moved in a settled ring".into()),
+            Some((_, moves)) if world.moves.len() > moves => {
+                return Err("a shard moved in a settled ring".into());
+            }
             Some((at, _)) if now > at + script.period + secs(5) => return Ok(longest),
             _ => {}
         }
     }
+}
+
+/// A shard should go from a replica with a fault to one without, and stay there. Only when two
+/// replicas fail may the others have to even out their shares afterwards.
+fn is_needless(script: &Script, moved: &Moved) -> bool {
+    let victims: BTreeSet<_> = script.faults.iter().filter_map(|fault| fault.victim).collect();
+    victims.contains(&moved.to) || (victims.len() == 1 && moved.from.is_none_or(|it| !victims.contains(&it)))
 }
 
 fn is_struck(world: &World, shard: Shard) -> bool {

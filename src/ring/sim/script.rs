@@ -67,6 +67,8 @@ pub(super) struct Promise {
     pub(super) after_repair: Duration,
     /// No shard changes holder.
     pub(super) stays_put: bool,
+    /// While the faults last, no shard moves without need.
+    pub(super) moves_sparingly: bool,
     /// The shards that the first fault does not strike are served throughout.
     pub(super) spares_the_rest: bool,
 }
@@ -76,6 +78,8 @@ pub(super) struct Script {
     pub(super) replicas: usize,
     pub(super) shards: u16,
     pub(super) is_listed: bool,
+    /// Each process has an identity of its own, as the pods of a Deployment do.
+    pub(super) renames: bool,
     pub(super) period: Duration,
     pub(super) list_takes: Duration,
     pub(super) faults: Vec<Fault>,
@@ -94,6 +98,7 @@ impl Script {
             replicas: rng.usize(1..=7),
             shards: rng.u16(2..=8),
             is_listed: rng.bool(),
+            renames: false,
             period,
             list_takes: between(rng, 10, 400),
             faults: Vec::new(),
@@ -102,13 +107,15 @@ impl Script {
                 longest_gap: None,
                 after_repair,
                 stays_put: false,
+                moves_sparingly: false,
                 spares_the_rest: false,
             },
         };
-        match rng.u8(..10) {
+        match rng.u8(..11) {
             0..4 => script.one_replica_fails(rng),
-            4 | 5 => script.every_replica_fails(rng),
-            6 => script.rolling_update(rng),
+            4 => script.two_replicas_go_deaf(rng),
+            5 | 6 => script.every_replica_fails(rng),
+            7 => script.rolling_update(rng),
             _ => script.storm(rng),
         }
         script
@@ -116,6 +123,10 @@ impl Script {
 
     pub(super) fn repaired_at(&self) -> Time {
         self.faults.iter().map(|fault| fault.until).max().unwrap_or(CALM_UNTIL)
+    }
+
+    pub(super) fn first_repair(&self) -> Time {
+        self.faults.iter().map(|fault| fault.until).min().unwrap_or(CALM_UNTIL)
     }
 
     fn add(&mut self, harm: Harm, victim: Option<usize>, from: Time, lasts: Duration) {
@@ -162,6 +173,7 @@ impl Script {
                 ("stuck watch, slow LIST", Harm::Stuck(Feeds::All), period)
             }
         };
+        self.renames = rng.bool();
         let is_alone = self.replicas == 1;
         let stays_put = harm == Harm::OpenWatchesStuck;
         self.add(harm, victim, from + self.list_takes * 3, lasts);
@@ -171,7 +183,23 @@ impl Script {
             name,
             longest_gap: (!is_alone).then_some(gap),
             stays_put,
+            moves_sparingly: true,
             after_repair,
+            ..self.promise
+        };
+    }
+
+    /// P1, when the next in line may be no better than the holder and not know it yet.
+    fn two_replicas_go_deaf(&mut self, rng: &mut Rng) {
+        self.replicas = self.replicas.max(3);
+        let (from, lasts) = (CALM_UNTIL + between(rng, 1200, 12_000), between(rng, 15_000, 40_000));
+        for victim in 0..2 {
+            self.add(Harm::Stuck(Feeds::All), Some(victim), from, lasts);
+        }
+        self.promise = Promise {
+            name: "stuck watches on two replicas",
+            longest_gap: Some(self.period),
+            moves_sparingly: true,
             ..self.promise
         };
     }
@@ -193,12 +221,14 @@ impl Script {
             longest_gap: None,
             after_repair: secs(4) + unnoticed,
             stays_put: true,
+            moves_sparingly: false,
             spares_the_rest: true,
         };
     }
 
     fn rolling_update(&mut self, rng: &mut Rng) {
         self.replicas = self.replicas.max(2);
+        self.renames = rng.bool();
         let mut from = CALM_UNTIL;
         for victim in 0..self.replicas {
             let lasts = between(rng, 5100, 7000);

@@ -14,7 +14,7 @@ use crate::health::Check;
 use crate::lease::api::DEADLINE;
 use crate::lease::record::{Change, LeaseId, Outcome, Profile, Snapshot, Write};
 use crate::ring::machine::{Machine, Orders};
-use crate::shard::shard_of;
+use crate::shard::{Shard, shard_of};
 use crate::timing::Timing;
 
 /// A defence to take away, to show that the checks notice.
@@ -51,6 +51,14 @@ pub(super) enum Input {
     Feed { index: usize, serial: u64 },
 }
 
+/// A shard was acquired by another process than its last holder.
+pub(super) struct Moved {
+    pub(super) shard: Shard,
+    /// The last holder's replica, if there was one.
+    pub(super) from: Option<usize>,
+    pub(super) to: usize,
+}
+
 pub(super) struct World {
     pub(super) script: Script,
     pub(super) rng: Rng,
@@ -58,11 +66,11 @@ pub(super) struct World {
     pub(super) store: Store,
     pub(super) specs: Vec<FeedSpec>,
     pub(super) processes: Vec<Process>,
-    /// How often a shard has been acquired by another than its last holder.
-    pub(super) moves: usize,
+    pub(super) moves: Vec<Moved>,
     /// Kept only when a failure is run again to be shown.
     pub(super) timeline: Option<Vec<String>>,
-    last_holders: BTreeMap<u16, Arc<str>>,
+    /// The process that last held each shard.
+    last_holders: BTreeMap<Shard, usize>,
     sabotage: Option<Sabotage>,
     is_changed: bool,
     events: BTreeMap<(Time, u64), Event>,
@@ -99,7 +107,7 @@ impl World {
             store,
             specs,
             processes,
-            moves: 0,
+            moves: Vec::new(),
             timeline: None,
             last_holders,
             sabotage,
@@ -185,7 +193,7 @@ impl World {
             }
             Event::Arrive { process, write, answer_takes } => {
                 let answer = match write {
-                    Some(write) => Input::Written(write.id.clone(), self.apply(&write)),
+                    Some(write) => Input::Written(write.id.clone(), self.apply(process, &write)),
                     None => Input::Polled(Some(self.store.leases.clone())),
                 };
                 answer_takes.map(|takes| self.schedule(at + takes, Event::To(process, answer)));
@@ -222,10 +230,10 @@ impl World {
         let mut namespaces: Vec<_> =
             self.specs.iter().filter_map(|spec| spec.check.namespace.clone()).collect();
         namespaces.dedup();
-        let (holder, now) = (
-            format!("r{replica}_{}", self.processes.len()),
-            crate::clock::Moment(self.now.mul_f64(clock.0) + clock.1),
-        );
+        let id = self.processes.len();
+        let holder =
+            if self.script.renames { format!("r{replica}-{id}_{id}") } else { format!("r{replica}_{id}") };
+        let now = crate::clock::Moment(self.now.mul_f64(clock.0) + clock.1);
         let machine = Machine::new(
             holder.into(),
             Profile { namespaces, ..Profile::default() },
@@ -245,7 +253,7 @@ impl World {
             orders,
             in_doubt_until,
         });
-        self.deliver(self.processes.len() - 1, Input::Wake);
+        self.deliver(id, Input::Wake);
     }
 
     fn end(&mut self, id: usize) {
@@ -254,14 +262,16 @@ impl World {
         process.take_orders(Orders::default(), process.local(self.now), true);
     }
 
-    fn apply(&mut self, write: &Write) -> Outcome {
+    fn apply(&mut self, id: usize, write: &Write) -> Outcome {
         let outcome = self.store.apply(write);
         if let (&LeaseId::Shard(shard), Change::Shard(record), Outcome::Written(_)) =
             (&write.id, &write.change, &outcome)
-            && let Some(holder) = &record.holder
-            && self.last_holders.insert(shard, Arc::clone(holder)).as_ref() != Some(holder)
+            && record.holder.is_some()
+            && let last = self.last_holders.insert(shard, id)
+            && last != Some(id)
         {
-            self.moves += 1;
+            let replica = |id: usize| self.processes[id].replica;
+            self.moves.push(Moved { shard, from: last.map(replica), to: replica(id) });
             self.is_changed = true;
         }
         outcome
