@@ -30,8 +30,8 @@ pub(super) struct Driver {
 }
 
 enum Answer {
-    Poll(Result<Snapshot, Refusal>),
-    Write(LeaseId, Result<Outcome, Refusal>),
+    Poll { sent: Moment, snapshot: Result<Snapshot, Refusal> },
+    Write { sent: Moment, id: LeaseId, outcome: Result<Outcome, Refusal> },
 }
 
 /// The machine sends at most one request per Lease, and one poll, at a time.
@@ -92,14 +92,14 @@ impl Driver {
 
         if step.poll {
             let leases = Arc::clone(&self.leases);
-            requests.push(Box::pin(async move { Answer::Poll(leases.poll().await) }));
+            requests.push(Box::pin(async move { Answer::Poll { sent: now, snapshot: leases.poll().await } }));
         }
         for mut write in step.writes {
             traces.stamp(&mut write);
             let leases = Arc::clone(&self.leases);
             requests.push(Box::pin(async move {
                 let outcome = leases.write(&write).await;
-                Answer::Write(write.id, outcome)
+                Answer::Write { sent: now, id: write.id, outcome }
             }));
         }
         wake_at
@@ -107,12 +107,12 @@ impl Driver {
 
     fn take(&mut self, answer: Answer) {
         match answer {
-            Answer::Poll(snapshot) => {
-                self.narrator.lease_request("read", snapshot.as_ref().err().map(|error| error as _));
+            Answer::Poll { sent, snapshot } => {
+                self.narrator.lease_request("read", sent, snapshot.as_ref().err());
                 self.machine.polled(snapshot.ok(), Moment::now());
             }
-            Answer::Write(id, outcome) => {
-                self.narrator.lease_request("write", outcome.as_ref().err().map(|error| error as _));
+            Answer::Write { sent, id, outcome } => {
+                self.narrator.lease_request("write", sent, outcome.as_ref().err());
                 self.machine.written(&id, outcome.unwrap_or(Outcome::Failed), Moment::now());
             }
         }

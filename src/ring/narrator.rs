@@ -1,14 +1,16 @@
 //! Turns the machine's notes into log lines, metrics and Events.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::ObjectReference;
 
 use super::machine::Note;
+use crate::clock::Moment;
 use crate::controller::Estate;
 use crate::events::Notice;
 use crate::health::Fault;
+use crate::lease::api::Refusal;
 use crate::lease::format;
 use crate::lease::record::{LeaseId, Move, Reason, identity_of};
 use crate::metrics::UNLABELLED;
@@ -19,8 +21,26 @@ pub(super) struct Narrator {
     ring: String,
     identity: String,
     lease_namespace: String,
-    /// The kinds of Lease request that are failing, so that a lasting fault is said once.
-    failing: BTreeSet<&'static str>,
+    /// For each kind of Lease request, so that a lasting fault is said once.
+    said: BTreeMap<&'static str, LastSaid>,
+}
+
+#[derive(Default)]
+struct LastSaid {
+    is_failing: bool,
+    at: Moment,
+}
+
+impl LastSaid {
+    /// Whether an answer is news. Requests overlap, and one that was sent before the last news
+    /// tells of the time before it.
+    fn update(&mut self, has_failed: bool, sent: Moment, now: Moment) -> bool {
+        let is_news = has_failed != self.is_failing && sent >= self.at;
+        if is_news {
+            *self = Self { is_failing: has_failed, at: now };
+        }
+        is_news
+    }
 }
 
 impl Narrator {
@@ -31,18 +51,18 @@ impl Narrator {
             .iter()
             .for_each(|reason| _ = metrics.refused_writes.with_label_values(&[reason]));
         metrics.takeover_time.with_label_values(UNLABELLED);
-        Self { estate, ring, identity, lease_namespace, failing: BTreeSet::new() }
+        Self { estate, ring, identity, lease_namespace, said: BTreeMap::new() }
     }
 
     /// `action` is "read" or "write".
-    pub(super) fn lease_request(&mut self, action: &'static str, error: Option<&dyn std::fmt::Display>) {
+    pub(super) fn lease_request(&mut self, action: &'static str, sent: Moment, error: Option<&Refusal>) {
+        if !self.said.entry(action).or_default().update(error.is_some(), sent, Moment::now()) {
+            return;
+        }
         let namespace = &self.lease_namespace;
         match error {
-            Some(error) if self.failing.insert(action) => {
-                tracing::warn!(namespace, %error, "cannot {action} Leases; retrying")
-            }
-            None if self.failing.remove(action) => tracing::info!(namespace, "can {action} Leases again"),
-            _ => {}
+            Some(error) => tracing::warn!(namespace, %error, "cannot {action} Leases; retrying"),
+            None => tracing::info!(namespace, "can {action} Leases again"),
         }
     }
 
@@ -157,4 +177,27 @@ fn summary(faults: &[Fault]) -> String {
     let mut parts: Vec<_> = faults.iter().take(3).map(Fault::to_string).collect();
     parts.extend((faults.len() > 3).then(|| "and more".to_owned()));
     parts.join("; ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::clock::millis;
+
+    #[test]
+    fn a_late_answer_neither_ends_a_fault_nor_starts_one() {
+        let mut said = LastSaid::default();
+        for (has_failed, sent, answered, is_news) in [
+            (false, 0, 10, false),
+            (true, 105, 110, true),
+            (false, 100, 150, false),
+            (true, 500, 510, false),
+            (false, 1000, 1010, true),
+            (true, 600, 2600, false),
+            (true, 3000, 3010, true),
+        ] {
+            let found = said.update(has_failed, Moment(millis(sent)), Moment(millis(answered)));
+            assert_eq!(found, is_news, "the request sent at {sent} ms");
+        }
+    }
 }
