@@ -2,36 +2,41 @@
 
 use std::time::Duration;
 
-use dogwatch::testbed::{Fault, Requests};
+use dogwatch::testbed::{Fault, Requests, Rule};
+use futures::future::join_all;
 use jiff::Timestamp;
 
-use crate::rig::{Chore, Fleet, L, SHARDS, Scope, Work, first_hit, secs, watches_closed};
+use crate::{
+    common::eventually,
+    rig::{Chore, Fleet, L, SHARDS, Scope, Work, first_hit, secs, watches_closed},
+};
 
 scopes!(a_proxy_that_loses_its_upstream_drops_events_or_ends_watches: cluster, full listed);
 async fn a_proxy_that_loses_its_upstream_drops_events_or_ends_watches(scope: Scope) {
     let mut fleet = Fleet::prepare(scope, 0..SHARDS).await.serve(3, &["--audit-period=10s"]).await;
 
     let incident = fleet.incident("single events are dropped", 0);
-    let resources = ["notebooks", "services", "pods"];
-    let drop_events = |it| incident.victim.proxy.inject(Requests::watches().resource(it), Fault::DropEvents);
+    let victim = incident.victim;
+    let drop_events = |it| victim.proxy.inject(Requests::watches().resource(it), Fault::DropEvents);
     // The echoes of the first work must not be what is dropped.
     incident.window_opens().await;
-    let rules = resources.map(drop_events);
+    let rules = ["notebooks", "services", "pods"].map(drop_events);
     let chores =
         [Chore::Create("unseen".into()), Chore::DeleteChild("Service"), Chore::ChangePod("unseen".into())];
     let work = Work::make_in(&fleet, &incident.namespaces[..1], &chores).await;
-    // An event lost after its window's bookmark comes again in the next window, and must be lost there too.
-    tokio::time::sleep(secs(3)).await;
-    for rule in rules {
+    // A lost event comes again in each window until a bookmark passes it, so the fault lasts until it is found.
+    let lift_when_found = async |(rule, resource): (&Rule, &str)| {
+        let labels = [("resource", resource), ("reason", "audit")];
+        eventually(&format!("an audit of {resource} lists again"), async || {
+            victim.metric("dogwatch_relists_total", &labels).await > 0.0
+        })
+        .await;
         rule.lift();
         assert!(rule.hits() > 0);
-    }
+    };
+    join_all(rules.iter().zip(["notebooks.kubeflow.org", "services", "pods"]).map(lift_when_found)).await;
     // An audit may just have listed, so it takes the next.
     fleet.expect_served("single events are dropped", &work, work.made, secs(20) + L).await;
-    for resource in ["notebooks.kubeflow.org", "services", "pods"] {
-        let labels = [("resource", resource), ("reason", "audit")];
-        assert!(incident.victim.metric("dogwatch_relists_total", &labels).await > 0.0, "{resource}");
-    }
     fleet.ledger().assert_no_hand_over_since(incident.began);
 
     let incident = fleet.incident("watches end at once with 200", 1);
