@@ -5,6 +5,7 @@ use std::ops::RangeFrom;
 use dogwatch::testbed::{Grant, Requests};
 use futures::future::join_all;
 use jiff::Timestamp;
+use tokio::sync::Mutex;
 
 use crate::rig::{Chore, Fleet, Incident, Scope, Work, secs, sleep_until};
 
@@ -12,6 +13,9 @@ const OUTAGE: std::time::Duration = secs(20);
 
 scopes!(lost_rights_and_an_api_outage_move_nothing: cluster, listed);
 async fn lost_rights_and_an_api_outage_move_nothing(scope: Scope) {
+    // Three replicas that retry every feed take most of a core, so the scopes take turns.
+    static TURN: Mutex<()> = Mutex::const_new(());
+    let _turn = TURN.lock().await;
     let fleet = Fleet::start(scope).await;
     let began = Timestamp::now();
     lose_rights(&fleet, "every replica loses all rights", 0..).await;

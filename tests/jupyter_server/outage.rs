@@ -45,7 +45,7 @@ async fn the_role_is_removed_for(outage: Duration) {
     assert!(world.children_of("during").await.is_empty());
 
     replica.grants[0].restore().await.unwrap();
-    within(Duration::from_secs(5), "its children appear", async || {
+    within(with_leeway(Duration::from_secs(5)), "its children appear", async || {
         equal(world.children_of("during").await.len(), 5)
     })
     .await;

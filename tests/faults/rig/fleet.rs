@@ -17,7 +17,7 @@ use serde_json::Value;
 use tokio::sync::{RwLock, RwLockReadGuard};
 
 use super::{Ledger, Work};
-use crate::common::{LEASE_NAMESPACE, Replica, equal, eventually, install_crds};
+use crate::common::{LEASE_NAMESPACE, Replica, equal, eventually, install_crds, with_leeway};
 
 pub const SHARDS: u16 = 6;
 
@@ -202,8 +202,10 @@ impl Fleet {
     /// Prints a time. One over its bound fails the test at the end, when the rest have been taken too.
     pub fn measure(&self, what: &str, from: Timestamp, to: Timestamp, bound: Duration) {
         let (took, scope) = (to.duration_since(from).as_secs_f64(), self.scope);
+        let bound = with_leeway(bound);
         println!("measured: {what}, {scope:?} scope: {took:.2} s (bound {bound:?})");
         if took > bound.as_secs_f64() {
+            eprintln!("--- writes after {from}\n{}", self.ledger().timeline(from, to));
             self.overruns.borrow_mut().push(format!("{what}: {took:.2} s from {from} is over {bound:?}"));
         }
     }

@@ -95,6 +95,17 @@ impl Ledger {
         changes.iter().map(|it| format!("{} shard {} -> {:?}\n", it.from, it.shard, it.holder)).collect()
     }
 
+    /// The replicas' writes between two times, to tell a late one from a slow server.
+    pub fn timeline(&self, from: Timestamp, to: Timestamp) -> String {
+        let line = |it: &AuditEntry| {
+            let [sent, answered] = [it.received, it.answered].map(|at| at.duration_since(from).as_secs_f64());
+            let AuditEntry { verb, resource, namespace, name, code, .. } = it;
+            let sender = sender(it).unwrap();
+            format!("{sent:.2} to {answered:.2} s: {sender}: {verb} {resource} {namespace}/{name}: {code}\n")
+        };
+        self.writes.iter().filter(|it| (from..=to).contains(&it.received)).map(line).collect()
+    }
+
     /// Every write arrived while its shard's Lease named its sender and had not run out.
     pub fn assert_single_writer(&self) {
         assert!(!self.writes.is_empty(), "the audit log shows no write by a replica");
