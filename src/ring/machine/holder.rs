@@ -232,6 +232,7 @@ impl Claim {
                 closing(Some(as_good.find(|it| !it.is_draining())?), Reason::Drain, "drained".into())
             }
             Wish::Stay => None,
+            Wish::Rebalance if !post.scene.is_plan_firm(post.shard) => None,
             // Placement wants the shard moved because the same fault has benched this replica.
             Wish::Rebalance if may_be_bettered && !is_eligible => None,
             Wish::Rebalance => closing(

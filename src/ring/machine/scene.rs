@@ -62,6 +62,12 @@ impl<'a> Scene<'a> {
         self.plan.get(usize::from(shard)).copied().flatten()
     }
 
+    /// Whether the shard's place stays the same if the holders in difficulty lose theirs. They give
+    /// them up one Lease at a time, and a poll can fall in between.
+    pub(super) fn is_plan_firm(&self, shard: Shard) -> bool {
+        self.plan.get(usize::from(shard)) == self.succession.get(usize::from(shard))
+    }
+
     /// Those who could take a shard from `holder`, most suitable first. Benched and drained members
     /// come last, but they do come: being served matters more than by whom.
     pub(super) fn line(&self, shard: Shard, holder: Option<&str>) -> Vec<&'a MemberRecord> {
@@ -80,4 +86,43 @@ impl<'a> Scene<'a> {
 
 pub(super) fn ready_offer(member: &MemberRecord, shard: Shard) -> Option<&Offer> {
     member.offers.get(&shard).filter(|offer| offer.ready)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::clock::secs;
+    use crate::lease::record::{Profile, Standing, Stored, Trouble, Version};
+
+    /// Of the shards that the plan takes from `a`, whether each move is firm. `c` has just given it one.
+    fn moves_from_a(trouble_of_c: Option<Trouble>) -> Vec<bool> {
+        let now = Moment(secs(100));
+        let members = ["a", "b", "c"].map(|holder| {
+            Arc::new(MemberRecord {
+                holder: holder.into(),
+                profile: Arc::new(Profile { shards: (0..6).collect(), ..Profile::default() }),
+                standing: Standing { eligible: true, ..Standing::default() },
+                ..MemberRecord::default()
+            })
+        });
+        let slots = ["a", "a", "a", "b", "b", "c"].map(|holder| {
+            let trouble = trouble_of_c.clone().filter(|_| holder == "c");
+            let record = ShardRecord { holder: Some(holder.into()), trouble, ..ShardRecord::default() };
+            let version = Version { uid: "uid".into(), resource_version: "1".into() };
+            let mut slot = Slot::absent(now);
+            slot.observe(Some(&Stored { version, record: Arc::new(record) }), now, now);
+            slot
+        });
+        let sight = Sight::default();
+        let scene =
+            Scene::new(now, Timing::new(secs(15)), &members[0].holder, &sight, &members, slots.iter());
+        (0..3).filter(|&it| scene.planned(it) != Some("a")).map(|it| scene.is_plan_firm(it)).collect()
+    }
+
+    #[test]
+    fn shares_are_not_evened_out_in_the_middle_of_a_takeover() {
+        assert_eq!(moves_from_a(None), [true]);
+        assert_eq!(moves_from_a(Some(Trouble::default())), [false]);
+        assert_eq!(moves_from_a(Some(Trouble { quarantined: true, ..Trouble::default() })), [true]);
+    }
 }
