@@ -346,7 +346,7 @@ fn is_my_turn(prospect: &Prospect<'_>, need: Need<'_>, willing_since: Moment) ->
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::lease::record::{Profile, Standing, Stored, Version};
+    use crate::ring::machine::fixtures::{eligible_member, seen_lease};
     use crate::ring::machine::sight::Sight;
     use crate::timing::Timing;
 
@@ -357,20 +357,12 @@ mod tests {
     fn deferences(arrived: Moment) -> [Duration; 2] {
         let offer = Offer { score: Score::PERFECT, ready: true, traceparent: None };
         let members = ["a", "b"].map(|holder| {
-            Arc::new(MemberRecord {
-                holder: holder.into(),
-                profile: Arc::new(Profile { shards: [0].into(), ..Profile::default() }),
-                standing: Standing { eligible: true, ..Standing::default() },
-                offers: [(0, offer.clone())].into(),
-                ..MemberRecord::default()
-            })
+            Arc::new(MemberRecord { offers: [(0, offer.clone())].into(), ..eligible_member(holder, 1) })
         });
         let arrivals = members.iter().map(|member| (Arc::clone(&member.holder), arrived)).collect();
         let record =
             ShardRecord { holder: Some("dead".into()), duration: secs(12), ..ShardRecord::default() };
-        let version = Version { uid: "uid".into(), resource_version: "1".into() };
-        let mut slot = Slot::absent(LAST_RENEWAL);
-        slot.observe(Some(&Stored { version, record: Arc::new(record) }), LAST_RENEWAL, LAST_RENEWAL);
+        let slot = seen_lease(record, LAST_RENEWAL);
 
         let (now, timing) = (LAST_RENEWAL + secs(12), Timing::new(secs(15)));
         let (sight, health) = (Sight::default(), Health::default());

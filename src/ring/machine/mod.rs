@@ -3,6 +3,8 @@
 
 mod bench;
 mod candidate;
+#[cfg(test)]
+mod fixtures;
 mod founding;
 mod holder;
 mod io;

@@ -92,26 +92,16 @@ pub(super) fn ready_offer(member: &MemberRecord, shard: Shard) -> Option<&Offer>
 mod tests {
     use super::*;
     use crate::clock::secs;
-    use crate::lease::record::{Profile, Standing, Stored, Trouble, Version};
+    use crate::lease::record::Trouble;
+    use crate::ring::machine::fixtures::{eligible_member, seen_lease};
 
     /// Of the shards that the plan takes from `a`, whether each move is firm. `c` has just given it one.
     fn moves_from_a(trouble_of_c: Option<Trouble>) -> Vec<bool> {
         let now = Moment(secs(100));
-        let members = ["a", "b", "c"].map(|holder| {
-            Arc::new(MemberRecord {
-                holder: holder.into(),
-                profile: Arc::new(Profile { shards: (0..6).collect(), ..Profile::default() }),
-                standing: Standing { eligible: true, ..Standing::default() },
-                ..MemberRecord::default()
-            })
-        });
+        let members = ["a", "b", "c"].map(|holder| Arc::new(eligible_member(holder, 6)));
         let slots = ["a", "a", "a", "b", "b", "c"].map(|holder| {
             let trouble = trouble_of_c.clone().filter(|_| holder == "c");
-            let record = ShardRecord { holder: Some(holder.into()), trouble, ..ShardRecord::default() };
-            let version = Version { uid: "uid".into(), resource_version: "1".into() };
-            let mut slot = Slot::absent(now);
-            slot.observe(Some(&Stored { version, record: Arc::new(record) }), now, now);
-            slot
+            seen_lease(ShardRecord { holder: Some(holder.into()), trouble, ..ShardRecord::default() }, now)
         });
         let sight = Sight::default();
         let scene =
