@@ -76,3 +76,7 @@ pub use self::gate::{NotOwner, Tenure};
 pub use self::ring::{Handle, Ring};
 pub use self::settings::Settings;
 pub use self::shard::shard_of;
+// For the binary alone.
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub use self::transport::tool::tool_client;

@@ -41,7 +41,9 @@ impl Cluster {
         let path = path.unwrap_or_else(|| "~/.kube/config".into());
         let unusable = |error| anyhow!("cannot use the kubeconfig {}: {}", path.display(), describe(&error));
         let options = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
-        Config::from_custom_kubeconfig(kubeconfig.map_err(unusable)?, &options).await.map_err(unusable)
+        let mut kubeconfig = kubeconfig.map_err(unusable)?;
+        set_named_proxies_apart(&mut kubeconfig);
+        Config::from_custom_kubeconfig(kubeconfig, &options).await.map_err(unusable)
     }
 
     /// A client for the tools: a person is waiting, so it fails soon rather than retry for minutes.
@@ -50,9 +52,20 @@ impl Cluster {
         config.connect_timeout = Some(CONNECT_DEADLINE);
         config.read_timeout = Some(READ_DEADLINE);
         config.write_timeout = Some(READ_DEADLINE);
-        config.default_retry = false;
-        Client::try_from(config).context("cannot use the kubeconfig's credentials")
+        match dogwatch::tool_client(&config) {
+            Err(dogwatch::Error::Client(cause)) => {
+                Err(*cause).context("cannot use the kubeconfig's credentials")
+            }
+            other => Ok(other?),
+        }
     }
+}
+
+/// kube puts `proxy-url` and `HTTPS_PROXY` into one field, and the ring takes a value that equals the
+/// variable for the variable, to which `NO_PROXY` applies. A path, which a proxy never sees, tells them apart.
+fn set_named_proxies_apart(kubeconfig: &mut Kubeconfig) {
+    let urls = kubeconfig.clusters.iter_mut().filter_map(|it| it.cluster.as_mut()?.proxy_url.as_mut());
+    urls.filter(|url| url.contains("://")).for_each(|url| url.push_str("/proxy-url"));
 }
 
 fn is_absent(error: &KubeconfigError) -> bool {
@@ -71,6 +84,7 @@ fn describe(error: &KubeconfigError) -> String {
             Some(at) => format!("it is malformed at line {}, column {}", at.line(), at.column()),
             None => "it is malformed".into(),
         },
+        KubeconfigError::ParseProxyUrl(_) => "its proxy-url, or else HTTPS_PROXY, is not a URL".into(),
         other => other.to_string(),
     }
 }

@@ -17,7 +17,7 @@ use crate::clock::{Moment, secs};
 use crate::feed::{home, skim};
 use crate::health::Check;
 use crate::site::Site;
-use crate::transport::{Failure, Pool};
+use crate::transport::{Failure, LIST_LIMIT, Pool};
 
 const GET_DEADLINE: Duration = secs(10);
 
@@ -78,7 +78,11 @@ impl GatedClient {
         if is_stream {
             return Ok(self.pool.open(request, deadline).await?.map(Either::Right));
         }
-        Ok(self.pool.call(request, deadline).await?.map(|body| Either::Left(Full::new(body))))
+        Ok(self
+            .pool
+            .call_up_to(LIST_LIMIT, request, deadline)
+            .await?
+            .map(|body| Either::Left(Full::new(body))))
     }
 
     /// Inside a reconcile a write needs that reconcile's tenure; outside one, its target's.

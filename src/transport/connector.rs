@@ -1,47 +1,98 @@
-//! TCP connections to the API server.
+//! Connections to the API server: TCP, a proxy if there is one, and TLS.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::Uri;
+use hyper_rustls::{
+    DefaultServerNameResolver, FixedServerNameResolver, HttpsConnector, MaybeHttpsStream, ResolveServerName,
+};
 use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::client::legacy::connect::proxy::Tunnel;
+use hyper_util::client::legacy::connect::proxy::{SocksV5, Tunnel};
+use hyper_util::client::proxy::matcher::Intercept;
 use hyper_util::rt::TokioIo;
-use kube::client::ConfigExt;
+use rustls::ClientConfig;
+use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
 use tower::util::BoxCloneSyncService;
-use tower::{BoxError, ServiceExt};
+use tower::{BoxError, ServiceExt, service_fn};
 
+use super::credentials::Credentials;
+use super::proxy;
 use crate::Error;
 
 type Tcp = BoxCloneSyncService<Uri, TokioIo<TcpStream>, BoxError>;
-pub(super) type Connector = hyper_rustls::HttpsConnector<Tcp>;
+/// Bytes to and from the API server. They are in TLS of their own on the way to an `https://` proxy.
+type Stream = MaybeHttpsStream<TokioIo<TcpStream>>;
+type Route = BoxCloneSyncService<Uri, Stream, BoxError>;
+pub(super) type Connector = BoxCloneSyncService<Uri, MaybeHttpsStream<Stream>, BoxError>;
 
-pub(super) fn connector(config: &kube::Config) -> Result<Connector, Error> {
-    let mut direct = HttpConnector::new();
-    direct.enforce_http(false);
-    direct.set_nodelay(true);
-    direct.set_keepalive(Some(Duration::from_secs(15)));
-    direct.set_connect_timeout(config.connect_timeout);
+/// `protocols` are offered by ALPN, the preferred one first. With none the server speaks HTTP/1.1.
+pub(super) fn connector(
+    config: &kube::Config,
+    credentials: &Arc<Credentials>,
+    protocols: &'static [&'static str],
+) -> Result<Connector, Error> {
+    let route = match proxy::choose(config)? {
+        None => Route::new(tcp(config).map_response(Stream::Http)),
+        Some(proxy) => through(&proxy, tcp(config), credentials.tls()),
+    };
+    let (names, credentials) = (server_names(config)?, Arc::clone(credentials));
+    // Put together for each connection, because a plugin may have renewed the certificate.
+    Ok(Connector::new(service_fn(move |server| {
+        let mut tls = ClientConfig::clone(&credentials.tls());
+        tls.alpn_protocols = protocols.iter().map(|name| name.as_bytes().to_vec()).collect();
+        HttpsConnector::new(route.clone(), tls, false, Arc::clone(&names)).oneshot(server)
+    })))
+}
+
+fn tcp(config: &kube::Config) -> Tcp {
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    tcp.set_keepalive(Some(Duration::from_secs(15)));
+    tcp.set_connect_timeout(config.connect_timeout);
     // Closing resets the socket. A request still in its buffer is then dropped, where an orderly
     // close would deliver it whenever a partition heals, long after the Lease has passed on.
-    let direct = direct.map_response(|stream: TokioIo<TcpStream>| {
+    let tcp = tcp.map_response(|stream: TokioIo<TcpStream>| {
         let _ = stream.inner().set_zero_linger();
         stream
     });
-    let tcp = match &config.proxy_url {
-        None => Tcp::new(direct.map_err(BoxError::from)),
-        Some(proxy) if is_plain_http(proxy) => {
-            Tcp::new(Tunnel::new(proxy.clone(), direct).map_err(BoxError::from))
-        }
-        // The URL may hold a password, so it is not repeated.
-        Some(_) => {
-            let problem = "only an http:// proxy without credentials can stand before the API server".into();
-            return Err(Error::Setting { setting: "proxy URL", problem });
-        }
-    };
-    Ok(config.rustls_https_connector_with_connector(tcp)?)
+    Tcp::new(tcp.map_err(BoxError::from))
 }
 
-fn is_plain_http(proxy: &Uri) -> bool {
-    proxy.scheme_str() == Some("http") && proxy.authority().is_some_and(|it| !it.as_str().contains('@'))
+fn through(proxy: &Intercept, tcp: Tcp, tls: Arc<ClientConfig>) -> Route {
+    let address = proxy.uri().clone();
+    let name = address.authority().map(ToString::to_string).unwrap_or_default();
+    // Flat, because messages show only an error's last cause.
+    let blame = move |error: BoxError| {
+        let causes = std::iter::successors(Some(&*error as &dyn std::error::Error), |cause| cause.source());
+        BoxError::from(format!("the proxy {name}: {}", causes.last().unwrap_or(&*error)))
+    };
+    if matches!(address.scheme_str(), Some("http" | "https")) {
+        let mut tunnel = Tunnel::new(address, HttpsConnector::from((tcp, tls)));
+        if let Some(header) = proxy.basic_auth() {
+            tunnel = tunnel.with_auth(header.clone());
+        }
+        return Route::new(tunnel.map_err(BoxError::from).map_err(blame));
+    }
+    let with_port =
+        format!("socks5://{}:{}", address.host().unwrap_or_default(), address.port_u16().unwrap_or(1080));
+    let tcp = tcp.map_err(std::io::Error::other);
+    let mut socks = SocksV5::new(with_port.parse().unwrap_or(address), tcp);
+    if let Some((user, password)) = proxy.raw_auth() {
+        socks = socks.with_auth(user.into(), password.into());
+    }
+    Route::new(socks.map_response(Stream::Http).map_err(BoxError::from).map_err(blame))
+}
+
+fn server_names(config: &kube::Config) -> Result<Arc<dyn ResolveServerName + Send + Sync>, Error> {
+    let Some(name) = &config.tls_server_name else {
+        return Ok(Arc::new(DefaultServerNameResolver::default()));
+    };
+    let name = ServerName::try_from(name.clone()).map_err(|_| Error::Setting {
+        setting: "TLS server name",
+        problem: format!("{name:?} is neither a DNS name nor an IP address"),
+    })?;
+    Ok(Arc::new(FixedServerNameResolver::new(name)))
 }

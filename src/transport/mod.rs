@@ -1,7 +1,12 @@
 //! Requests to the API server: no retries, no logging of bodies, and connection pools that can be
 //! kept apart and thrown away.
 
+mod body;
 mod connector;
+mod credentials;
+mod proxy;
+#[cfg(feature = "cli")]
+pub(crate) mod tool;
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -12,28 +17,27 @@ use futures::TryFutureExt;
 use futures::future::BoxFuture;
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use http_body::{Frame, SizeHint};
-use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper_util::client::legacy::Client;
 use hyper_util::rt::{TokioExecutor, TokioTimer};
 use kube::client::ConfigExt;
-use kube::client::middleware::{AuthLayer, BaseUriLayer, ExtraHeadersLayer};
+use kube::client::middleware::{BaseUriLayer, ExtraHeadersLayer};
 use parking_lot::Mutex;
 use tower::{BoxError, ServiceBuilder, ServiceExt};
 
+pub(crate) use self::body::{LIST_LIMIT, PAGE_LIMIT};
 use self::connector::{Connector, connector};
+use self::credentials::Credentials;
 use crate::Error;
 use crate::clock::{Moment, secs};
 use crate::metrics::Metrics;
 
 /// What all of a replica's requests share: the address, TLS and credentials.
 pub(crate) struct Transport {
-    config: kube::Config,
     connector: Connector,
     base_uri: BaseUriLayer,
     headers: ExtraHeadersLayer,
-    /// With the time it was loaded.
-    auth: Mutex<(Option<Arc<AuthLayer>>, Moment)>,
+    credentials: Arc<Credentials>,
     /// When a request last met silence.
     silence_at: Mutex<Moment>,
     user_agent: HeaderValue,
@@ -50,6 +54,9 @@ pub(crate) enum Failure {
     Connect(String),
     #[error("the connection failed: {0}")]
     Broken(String),
+    /// With the limit, in bytes.
+    #[error("the answer is larger than {} MiB", .0 >> 20)]
+    TooLarge(usize),
 }
 
 impl Transport {
@@ -57,15 +64,15 @@ impl Transport {
         // The API server takes the default field manager from the part before the slash.
         let user_agent = format!("{ring}/dogwatch-{}", env!("CARGO_PKG_VERSION"));
         let url = &config.cluster_url;
+        let credentials = Credentials::load(&config)?;
         Ok(Arc::new(Self {
-            connector: connector(&config)?,
+            connector: connector(&config, &credentials, &[])?,
             base_uri: config.base_uri_layer(),
             headers: config.extra_headers_layer()?,
-            auth: Mutex::new((config.auth_layer()?.map(Arc::new), Moment::now())),
             user_agent: HeaderValue::try_from(user_agent).unwrap_or(HeaderValue::from_static("dogwatch")),
             host: format!("{}:{}", url.host().unwrap_or_default(), url.port_u16().unwrap_or(443)),
             silence_at: Mutex::default(),
-            config,
+            credentials,
             metrics,
         }))
     }
@@ -89,17 +96,6 @@ impl Transport {
             .pool_timer(TokioTimer::new())
             .pool_idle_timeout(secs(30))
             .build(self.connector.clone())
-    }
-
-    /// kube rereads a token file about once a minute, whatever the server says of the old token.
-    fn reload_token_file(&self) {
-        let mut auth = self.auth.lock();
-        if self.config.auth_info.token_file.is_some() && Moment::now().since(auth.1) >= secs(1) {
-            auth.1 = Moment::now();
-            if let Ok(layer) = self.config.auth_layer() {
-                auth.0 = layer.map(Arc::new);
-            }
-        }
     }
 }
 
@@ -133,9 +129,10 @@ impl Pool {
         &self,
         mut request: Request<Outgoing>,
     ) -> BoxFuture<'static, Result<Response<Incoming>, Failure>> {
-        let Transport { base_uri, headers, auth, user_agent, .. } = &*self.transport;
+        let Transport { base_uri, headers, credentials, user_agent, .. } = &*self.transport;
         request.headers_mut().entry(header::USER_AGENT).or_insert_with(|| user_agent.clone());
-        let auth = auth.lock().0.clone();
+        self.forget_connections(credentials.certificate_renewed_at());
+        let auth = credentials.layer();
         let service = ServiceBuilder::new()
             .layer(base_uri)
             .option_layer(auth.as_deref())
@@ -168,23 +165,31 @@ impl Pool {
             .observe(Moment::now().since(sent).as_secs_f64());
         match &answer {
             Err(failure) => self.note_failure(failure, sent),
-            Ok(_) if status == Some(StatusCode::UNAUTHORIZED) => self.transport.reload_token_file(),
+            Ok(_) if status == Some(StatusCode::UNAUTHORIZED) => self.transport.credentials.note_refusal(),
             Ok(_) => {}
         }
         answer
     }
 
-    /// Sends a request and reads its whole answer by `deadline`.
+    /// Sends a request and reads its whole answer, of at most [`PAGE_LIMIT`] bytes, by `deadline`.
     pub(crate) async fn call(
         &self,
         request: Request<Bytes>,
         deadline: Moment,
     ) -> Result<Response<Bytes>, Failure> {
+        self.call_up_to(PAGE_LIMIT, request, deadline).await
+    }
+
+    /// As [`call`](Self::call), for an answer of at most `limit` bytes.
+    pub(crate) async fn call_up_to(
+        &self,
+        limit: usize,
+        request: Request<Bytes>,
+        deadline: Moment,
+    ) -> Result<Response<Bytes>, Failure> {
         let (head, body) = self.open(request, deadline).await?.into_parts();
         let answered = Moment::now();
-        let body = within(deadline, body.collect())
-            .await
-            .and_then(|body| Ok(body.map_err(Failure::from_error)?.to_bytes()));
+        let body = within(deadline, body::read(body, limit)).await.flatten();
         body.map(|body| Response::from_parts(head, body))
             .inspect_err(|failure| self.note_failure(failure, answered))
     }
@@ -276,6 +281,8 @@ impl http_body::Body for Outgoing {
 
 #[cfg(test)]
 mod tests {
+    use http_body_util::BodyExt;
+
     use super::*;
 
     #[tokio::test]
