@@ -25,11 +25,12 @@ use parking_lot::Mutex;
 use serde::Deserialize;
 use tokio::signal::unix::{SignalKind, signal};
 
-const FAULTS: [(&str, Fault); 14] = [
+const SECOND: Duration = Duration::from_secs(1);
+const FAULTS: [(&str, Fault); 19] = [
     ("forbidden", Fault::Forbidden),
     ("unauthorized", Fault::Unauthorized),
     ("gone", Fault::Gone),
-    ("too-many-requests", Fault::TooManyRequests(Duration::from_secs(1))),
+    ("too-many-requests", Fault::TooManyRequests(SECOND)),
     ("internal-error", Fault::InternalError),
     ("silence", Fault::Silence),
     ("silence-open", Fault::SilenceOpen),
@@ -40,6 +41,11 @@ const FAULTS: [(&str, Fault); 14] = [
     ("end-watch", Fault::EndWatch),
     ("drop-events", Fault::DropEvents),
     ("reset-after-forward", Fault::ResetAfterForward),
+    ("not-found", Fault::NotFound),
+    ("drip", Fault::Drip),
+    ("endless-body", Fault::EndlessBody),
+    ("latency", Fault::Latency(SECOND)),
+    ("slow-request", Fault::SlowRequest(SECOND)),
 ];
 
 #[derive(Deserialize)]
@@ -52,6 +58,9 @@ struct Selector {
     #[serde(default)]
     except_leases: bool,
     times: Option<u64>,
+    percent: Option<u8>,
+    /// For a fault that has a duration, in place of one second.
+    millis: Option<u64>,
 }
 
 impl Selector {
@@ -60,6 +69,7 @@ impl Selector {
         requests = self.resource.into_iter().fold(requests, Requests::resource);
         requests = self.namespace.into_iter().fold(requests, Requests::namespace);
         requests = self.times.into_iter().fold(requests, Requests::times);
+        requests = self.percent.into_iter().fold(requests, Requests::percent);
         if self.except_leases { requests.except_leases() } else { requests }
     }
 }
@@ -80,6 +90,13 @@ async fn inject(
     let Some((_, fault)) = FAULTS.into_iter().find(|(known, _)| *known == name) else {
         let known = FAULTS.map(|(name, _)| name).join(", ");
         return Err((StatusCode::NOT_FOUND, format!("no fault is called {name:?}; there are: {known}\n")));
+    };
+    let fault = match (fault, selector.millis.map(Duration::from_millis)) {
+        (fault, None) => fault,
+        (Fault::TooManyRequests(_), Some(span)) => Fault::TooManyRequests(span),
+        (Fault::Latency(_), Some(span)) => Fault::Latency(span),
+        (Fault::SlowRequest(_), Some(span)) => Fault::SlowRequest(span),
+        (_, Some(_)) => return Err((StatusCode::BAD_REQUEST, format!("{name} takes no millis\n"))),
     };
     let mut rules = control.rules.lock();
     rules.push(control.proxy.inject(selector.requests(), fault));

@@ -139,6 +139,7 @@ struct ObjectRef {
 impl Event {
     fn into_entry(self) -> (Attributes, AuditEntry) {
         let ObjectRef { api_group: group, resource, subresource, namespace, name } = self.object_ref;
+        let path = self.uri.split('?').next().filter(|_| resource.is_empty()).unwrap_or_default().to_owned();
         let entry = AuditEntry {
             user: self.user.username,
             user_agent: self.user_agent,
@@ -154,7 +155,7 @@ impl Event {
             request_object: self.request_object,
             response_object: self.response_object,
         };
-        (Attributes { verb: self.verb, group, resource, subresource, namespace, name }, entry)
+        (Attributes { verb: self.verb, group, resource, subresource, namespace, name, path }, entry)
     }
 }
 

@@ -13,6 +13,8 @@ pub(super) struct Attributes {
     pub(super) subresource: String,
     pub(super) namespace: String,
     pub(super) name: String,
+    /// Only for a request that names no resource.
+    pub(super) path: String,
 }
 
 impl Attributes {
@@ -31,7 +33,8 @@ impl Attributes {
         };
         let [resource, name, subresource] = [0, 1, 2].map(|i| rest.get(i).copied().unwrap_or_default());
         if resource.is_empty() {
-            return Self { verb: method.as_str().to_lowercase(), ..Self::default() };
+            let (verb, path) = (method.as_str().to_lowercase(), uri.path().to_owned());
+            return Self { verb, path, ..Self::default() };
         }
         let watch = form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes())
             .any(|(key, value)| key == "watch" && value != "0" && !value.eq_ignore_ascii_case("false"));
@@ -47,7 +50,11 @@ impl Attributes {
         };
         let [verb, group, resource, subresource, namespace, name] =
             [verb, group, resource, subresource, namespace, name].map(str::to_owned);
-        Self { verb, group, resource, subresource, namespace, name }
+        Self { verb, group, resource, subresource, namespace, name, path: String::new() }
+    }
+
+    fn is_discovery(&self) -> bool {
+        matches!(self.path.split('/').nth(1), Some("api" | "apis"))
     }
 
     pub(super) fn is_watch(&self) -> bool {
@@ -77,14 +84,32 @@ pub struct Requests {
     resource: Option<String>,
     namespace: Option<String>,
     name: Option<String>,
+    path: Option<String>,
+    discovery: bool,
     except_leases: bool,
     pub(super) times: Option<u64>,
+    pub(super) percent: u8,
 }
 
 impl Requests {
     /// Every request, discovery included.
     pub fn all() -> Self {
-        Self { verbs: None, resource: None, namespace: None, name: None, except_leases: false, times: None }
+        Self {
+            verbs: None,
+            resource: None,
+            namespace: None,
+            name: None,
+            path: None,
+            discovery: false,
+            except_leases: false,
+            times: None,
+            percent: 100,
+        }
+    }
+
+    /// Questions about which kinds are served: `/api`, `/apis`, and each group and version below them.
+    pub fn discovery() -> Self {
+        Self { discovery: true, ..Self::all() }
     }
 
     /// Watches.
@@ -130,6 +155,12 @@ impl Requests {
         self
     }
 
+    /// Only this path, which names no resource: `/apis/apps/v1`, say, or `/version`.
+    pub fn path(mut self, path: impl Into<String>) -> Self {
+        self.path = Some(path.into());
+        self
+    }
+
     /// Spares Leases, so that a replica can go on renewing while the rest is broken.
     pub fn except_leases(mut self) -> Self {
         self.except_leases = true;
@@ -142,11 +173,20 @@ impl Requests {
         self
     }
 
+    /// Lets a fault strike this share of the requests, picked by a pseudo-random sequence that is the
+    /// same in every run. From 100 up, that is all of them. Counts and the audit log ignore it.
+    pub fn percent(mut self, percent: u8) -> Self {
+        self.percent = percent.min(100);
+        self
+    }
+
     pub(super) fn matches(&self, request: &Attributes) -> bool {
         self.verbs.as_ref().is_none_or(|verbs| verbs.contains(&request.verb))
             && self.resource.as_ref().is_none_or(|r| *r == request.resource || *r == request.full_resource())
             && self.namespace.as_ref().is_none_or(|namespace| *namespace == request.namespace)
             && self.name.as_ref().is_none_or(|name| *name == request.name)
+            && self.path.as_ref().is_none_or(|path| *path == request.path)
+            && (!self.discovery || request.is_discovery())
             && !(self.except_leases && request.resource == "leases")
     }
 }
@@ -202,9 +242,14 @@ mod tests {
             Requests::all().resource("pods/exec"),
             Requests::all().namespace("b"),
             Requests::all().name("q"),
+            Requests::discovery(),
         ] {
             assert!(!other.matches(&status), "{other:?}");
         }
+        let apps = parse("GET /apis/apps/v1?timeout=32s");
+        assert!(Requests::discovery().path("/apis/apps/v1").matches(&apps));
+        assert!(!Requests::discovery().path("/apis/apps").matches(&apps));
+        assert!(!Requests::discovery().matches(&parse("GET /version")));
         let renewal = parse("PUT /apis/coordination.k8s.io/v1/namespaces/a/leases/l");
         assert!(Requests::writes().matches(&renewal));
         assert!(!Requests::writes().except_leases().matches(&renewal));

@@ -13,6 +13,8 @@ use super::{
 };
 
 pub(super) const ADMIN: &str = "admin";
+/// On one HTTP/2 connection, at a proxy and at the API server behind it.
+pub(super) const MAX_STREAMS: u32 = 250;
 
 pub(super) fn write_files(
     dir: &Scratch,
@@ -86,6 +88,7 @@ pub(super) fn api_server(binaries: &Binaries, dir: &Scratch, addr: SocketAddr, e
         &format!("--audit-log-path={}", audit::FILE),
         // Megabytes: the reader follows one file, which must never rotate.
         "--audit-log-maxsize=1000000",
+        &format!("--http2-max-streams-per-connection={MAX_STREAMS}"),
         "--profiling=false",
         "--etcd-count-metric-poll-period=0",
         "--etcd-db-metric-poll-interval=0",

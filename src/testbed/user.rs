@@ -15,7 +15,7 @@ use kube::{
 use parking_lot::Mutex;
 
 use super::{
-    Grant, Proxy, Rights,
+    Grant, Proxy, ProxyBuilder, Rights,
     error::{Context, Error, Result},
     guard::Scratch,
     kubeconfig::{Credential, Endpoint},
@@ -85,7 +85,12 @@ impl User {
 
     /// Starts a fault proxy whose clients act as this user.
     pub fn proxy(&self) -> Result<Proxy> {
-        Proxy::builder(self.config()).user_name(&self.name).start()
+        self.proxy_builder().start()
+    }
+
+    /// Begins such a proxy, to set its options.
+    pub fn proxy_builder(&self) -> ProxyBuilder {
+        Proxy::builder(self.config()).user_name(&self.name)
     }
 
     /// Grants rights through RBAC, and waits until the API server honours them.

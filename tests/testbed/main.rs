@@ -7,6 +7,8 @@
 mod cleanup;
 #[path = "../common/mod.rs"]
 mod common;
+mod connections;
+mod delays;
 #[allow(dead_code)]
 #[path = "../../examples/fault_proxy.rs"]
 mod example;

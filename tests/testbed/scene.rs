@@ -5,14 +5,21 @@ use std::{fmt::Debug, path::Path, time::Duration};
 use dogwatch::testbed::{ControlPlane, Proxy, Rights, User};
 use futures::{StreamExt, stream::BoxStream};
 use http::Request;
+use hyper_rustls::HttpsConnector;
+use hyper_util::{
+    client::legacy::{self, connect::HttpConnector},
+    rt::TokioExecutor,
+};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{
     Api, Client, Config, ResourceExt,
     api::{ListParams, ObjectMeta, PostParams, WatchEvent, WatchParams},
+    client::ConfigExt,
     config::Kubeconfig,
     core::Status,
 };
 use tokio::time::timeout;
+use tower::{BoxError, ServiceBuilder};
 
 use crate::common::PATIENCE;
 
@@ -41,6 +48,30 @@ pub fn refusal<T>(result: kube::Result<T>) -> Status {
 pub fn client(mut config: Config) -> Client {
     config.default_retry = false;
     Client::try_from(config).unwrap()
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Protocol {
+    Http1,
+    /// Where it is offered.
+    Http2,
+}
+
+impl Protocol {
+    pub fn client(self, config: Config) -> Client {
+        if self == Self::Http1 {
+            return client(config);
+        }
+        let mut tls = config.rustls_client_config().unwrap();
+        tls.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+        let mut tcp = HttpConnector::new();
+        tcp.enforce_http(false);
+        tcp.set_nodelay(true);
+        let http = legacy::Client::builder(TokioExecutor::new()).build(HttpsConnector::from((tcp, tls)));
+        let stack =
+            ServiceBuilder::new().layer(config.base_uri_layer()).option_layer(config.auth_layer().unwrap());
+        Client::new(stack.map_err(BoxError::from).service(http), config.default_namespace)
+    }
 }
 
 pub async fn client_from_file(path: &Path) -> Client {
@@ -82,6 +113,7 @@ impl Events {
 }
 
 pub struct Scene {
+    pub protocol: Protocol,
     pub namespace: String,
     pub user: User,
     pub proxy: Proxy,
@@ -93,16 +125,35 @@ pub struct Scene {
 
 impl Scene {
     pub async fn new(plane: &ControlPlane, name: &str) -> Self {
+        Self::over(Protocol::Http1, plane, name).await
+    }
+
+    pub async fn over(protocol: Protocol, plane: &ControlPlane, name: &str) -> Self {
+        let name = &if protocol == Protocol::Http2 { format!("{name}-h2") } else { name.to_owned() };
         plane.create_namespaces([name]).await.unwrap();
         let user = plane.user(name).await.unwrap();
         user.grant(Rights::all()).await.unwrap();
         let proxy = user.proxy().unwrap();
-        let api = Api::namespaced(client_from_file(proxy.kubeconfig()).await, name);
-        Self { namespace: name.to_owned(), user, proxy, api, direct: Api::namespaced(plane.client(), name) }
+        let api = match protocol {
+            Protocol::Http1 => Api::namespaced(client_from_file(proxy.kubeconfig()).await, name),
+            Protocol::Http2 => Api::namespaced(protocol.client(proxy.config()), name),
+        };
+        Self {
+            protocol,
+            namespace: name.to_owned(),
+            user,
+            proxy,
+            api,
+            direct: Api::namespaced(plane.client(), name),
+        }
+    }
+
+    pub fn fresh_client(&self) -> Client {
+        self.protocol.client(self.proxy.config())
     }
 
     pub fn fresh_api(&self) -> Api<ConfigMap> {
-        Api::namespaced(client(self.proxy.config()), &self.namespace)
+        Api::namespaced(self.fresh_client(), &self.namespace)
     }
 
     pub fn path(&self) -> String {

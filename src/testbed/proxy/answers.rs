@@ -1,16 +1,25 @@
-//! The API server's refusals, word for word.
+//! What the proxy answers by itself. Refusals are the API server's, word for word.
 
-use std::{convert::Infallible, time::Duration};
+use std::time::Duration;
 
 use bytes::Bytes;
+use futures::{Stream, StreamExt, stream};
 use http::{HeaderValue, Response, StatusCode, header};
-use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
+use http_body::Frame;
+use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
 use serde_json::{Value, json};
 
 use crate::testbed::requests::Attributes;
 
-/// Failures are acted out on the socket, so a body has none to report.
-pub(super) type Body = UnsyncBoxBody<Bytes, Infallible>;
+/// An error resets one HTTP/2 stream. Other failures are acted out on the socket.
+pub(super) type Body = UnsyncBoxBody<Bytes, hyper::Error>;
+
+const DRIP_INTERVAL: Duration = Duration::from_millis(200);
+const ENDLESS_ITEM_BYTES: usize = 32 << 10;
+
+pub(super) fn body(chunks: impl Stream<Item = hyper::Result<Bytes>> + Send + 'static) -> Body {
+    StreamBody::new(chunks.map(|chunk| chunk.map(Frame::data))).boxed_unsync()
+}
 
 pub(super) fn forbidden(user: &str, request: &Attributes, path: &str) -> Response<Body> {
     let Attributes { verb, group, resource, namespace, name, .. } = request;
@@ -43,6 +52,10 @@ pub(super) fn internal_error() -> Response<Body> {
     refusal(StatusCode::INTERNAL_SERVER_ERROR, "InternalError", "Internal error occurred: injected fault")
 }
 
+pub(super) fn not_found() -> Response<Body> {
+    refusal(StatusCode::NOT_FOUND, "NotFound", "the server could not find the requested resource")
+}
+
 pub(super) fn too_large() -> Response<Body> {
     refusal(StatusCode::PAYLOAD_TOO_LARGE, "RequestEntityTooLarge", "Request entity too large")
 }
@@ -68,6 +81,32 @@ pub(super) fn empty_watch() -> Response<Body> {
     response(StatusCode::OK, "application/json", String::new())
 }
 
+pub(super) fn dripping_watch() -> Response<Body> {
+    let newlines = stream::repeat(()).then(|()| async {
+        tokio::time::sleep(DRIP_INTERVAL).await;
+        Ok(Bytes::from_static(b"\n"))
+    });
+    empty_watch().map(|_| body(newlines))
+}
+
+pub(super) fn endless_list(request: &Attributes) -> Response<Body> {
+    let start = r#"{"kind":"List","apiVersion":"v1","metadata":{"resourceVersion":"1"},"items":["#;
+    let namespace = json!(if request.namespace.is_empty() { "default" } else { &request.namespace });
+    let padding = "x".repeat(ENDLESS_ITEM_BYTES);
+    let items = (0_u64..).map(move |n| {
+        let identity = format!(r#""name":"endless-{n}","namespace":{namespace},"uid":"{n}""#);
+        format!(
+            r#"{{"metadata":{{{identity},"resourceVersion":"1","annotations":{{"padding":"{padding}"}}}}}},"#
+        )
+    });
+    let chunks = stream::iter(std::iter::once(start.to_owned()).chain(items)).then(|text| async {
+        // The proxy has one thread, and other responses need their turn.
+        tokio::task::yield_now().await;
+        Ok(Bytes::from(text))
+    });
+    empty_watch().map(|_| body(chunks))
+}
+
 fn status(code: StatusCode, reason: &str, message: &str) -> Value {
     json!({
         "kind": "Status",
@@ -89,7 +128,7 @@ fn json_response(code: StatusCode, body: &Value) -> Response<Body> {
 }
 
 fn response(code: StatusCode, content_type: &'static str, body: String) -> Response<Body> {
-    let mut response = Response::new(Full::from(body).boxed_unsync());
+    let mut response = Response::new(Full::from(body).map_err(|never| match never {}).boxed_unsync());
     *response.status_mut() = code;
     response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
     response

@@ -43,6 +43,18 @@ pub enum Fault {
     DropEvents,
     /// The request is carried out, and the connection is reset in place of the answer.
     ResetAfterForward,
+    /// 404, as for a kind that is not served.
+    NotFound,
+    /// A new watch gets a newline every 200 ms, and neither an event nor an end.
+    Drip,
+    /// A list gets made-up items for ever, as fast as it reads them.
+    EndlessBody,
+    /// Every part of a response, open or new, arrives this much late: its head, each event, its end.
+    /// Throughput stays as it was. It adds to every other rule, and each response is one hit.
+    Latency(Duration),
+    /// The request is held this long, and dropped if the client hangs up meanwhile. It adds to every
+    /// other rule.
+    SlowRequest(Duration),
 }
 
 /// A fault that was injected. It lasts until it is lifted, even if this value is dropped.
@@ -54,6 +66,9 @@ struct Tally {
     hits: u64,
     limit: u64,
     first_hit: Option<Instant>,
+    lifted: bool,
+    percent: u8,
+    dice: fastrand::Rng,
 }
 
 impl Rule {
@@ -62,6 +77,9 @@ impl Rule {
             hits: 0,
             limit: requests.times.unwrap_or(u64::MAX),
             first_hit: None,
+            lifted: false,
+            percent: requests.percent,
+            dice: fastrand::Rng::with_seed(1),
         })))
     }
 
@@ -77,19 +95,17 @@ impl Rule {
 
     /// Ends the fault. Its hits can still be read.
     pub fn lift(&self) {
-        let mut tally = self.0.lock();
-        tally.limit = tally.hits;
+        self.0.lock().lifted = true;
     }
 
-    pub(super) fn is_spent(&self) -> bool {
-        let tally = self.0.lock();
-        tally.hits >= tally.limit
+    pub(super) fn is_lifted(&self) -> bool {
+        self.0.lock().lifted
     }
 
-    /// Counts a hit, unless the rule is spent.
+    /// Counts a hit, unless the rule is lifted, is spent or spares this one.
     pub(super) fn strike(&self) -> bool {
         let mut tally = self.0.lock();
-        let strikes = tally.hits < tally.limit;
+        let strikes = !tally.lifted && tally.hits < tally.limit && tally.dice.u8(..100) < tally.percent;
         if strikes {
             tally.hits += 1;
             tally.first_hit.get_or_insert_with(Instant::now);

@@ -1,10 +1,14 @@
 //! A proxy in front of the API server that breaks chosen requests.
 
 mod answers;
+mod delay;
+mod download;
 mod fault;
+mod link;
 mod relay;
 mod rules;
 mod server;
+mod socket;
 mod upstream;
 
 use std::{
@@ -24,6 +28,7 @@ use super::{
     error::{Context, Error, Result},
     guard::Scratch,
     kubeconfig::Endpoint,
+    servers::MAX_STREAMS,
 };
 
 /// Options for a [`Proxy`].
@@ -33,6 +38,8 @@ pub struct ProxyBuilder {
     upstream: kube::Config,
     listen: SocketAddr,
     user_name: String,
+    http2: bool,
+    max_streams: u32,
 }
 
 impl ProxyBuilder {
@@ -48,6 +55,19 @@ impl ProxyBuilder {
         self
     }
 
+    /// Offers clients no HTTP/2, like some load balancers.
+    pub fn http1_only(mut self) -> Self {
+        self.http2 = false;
+        self
+    }
+
+    /// How many requests one HTTP/2 connection may have open, in place of 250. An API server at its
+    /// defaults allows 100, and a testbed's 250: requests beyond the upstream's limit wait.
+    pub fn max_streams(mut self, streams: u32) -> Self {
+        self.max_streams = streams;
+        self
+    }
+
     /// Starts the proxy, with no fault.
     pub fn start(self) -> Result<Proxy> {
         let action = format!("listen on {}", self.listen);
@@ -56,14 +76,19 @@ impl ProxyBuilder {
         let addr = reachable(listener.local_addr().cannot(&action)?);
 
         let endpoint = Endpoint::new(addr)?;
-        let tls = server::acceptor(&endpoint)?;
+        let tls = server::acceptor(&endpoint, self.http2)?;
         let (upstream, credential) = Upstream::new(&self.upstream)?;
         let namespace = &self.upstream.default_namespace;
         let dir = Scratch::new()?;
         let kubeconfig = dir.write("kubeconfig", endpoint.kubeconfig(&credential, namespace))?;
 
         let rules = Rules::default();
-        let relay = Arc::new(Relay { rules: rules.clone(), upstream, user_name: self.user_name });
+        let relay = Arc::new(Relay {
+            rules: rules.clone(),
+            upstream,
+            user_name: self.user_name,
+            max_streams: self.max_streams,
+        });
         let stop = CancellationToken::new();
         let thread =
             run_on_own_thread(listener, stop.clone(), |listener| server::serve(listener, tls, relay))?;
@@ -97,7 +122,7 @@ fn run_on_own_thread<F: Future>(
         match started {
             Ok((runtime, listener)) => {
                 drop(report_failure);
-                runtime.block_on(stop.run_until_cancelled(serve(listener)));
+                tokio::task::LocalSet::new().block_on(&runtime, stop.run_until_cancelled(serve(listener)));
             }
             Err(error) => drop(report_failure.send(error)),
         }
@@ -108,8 +133,9 @@ fn run_on_own_thread<F: Future>(
 
 /// An HTTPS proxy in front of an API server, into which faults can be injected.
 ///
-/// It streams, passes WebSockets through, and runs on a thread of its own. Dropping it closes every
-/// connection. [`User::proxy`](super::User::proxy) starts one for a testbed's user.
+/// It speaks HTTP/2 and HTTP/1.1, streams, passes WebSockets through, and runs on a thread of its own.
+/// Each client connection has its own connection to the API server, and ends when that does. Dropping
+/// the proxy closes them all. [`User::proxy`](super::User::proxy) starts one for a testbed's user.
 pub struct Proxy {
     addr: SocketAddr,
     config: kube::Config,
@@ -126,7 +152,13 @@ impl Proxy {
     /// If that user has a token or a token file, clients present it themselves. Otherwise the proxy
     /// authenticates for them, and admits only those who have the token in its [kubeconfig](Self::kubeconfig).
     pub fn builder(upstream: kube::Config) -> ProxyBuilder {
-        ProxyBuilder { upstream, listen: (Ipv4Addr::LOCALHOST, 0).into(), user_name: "unknown".to_owned() }
+        ProxyBuilder {
+            upstream,
+            listen: (Ipv4Addr::LOCALHOST, 0).into(),
+            user_name: "unknown".to_owned(),
+            http2: true,
+            max_streams: MAX_STREAMS,
+        }
     }
 
     /// Where clients connect.
@@ -144,7 +176,8 @@ impl Proxy {
         &self.kubeconfig
     }
 
-    /// Injects `fault` into `requests`, from the moment this returns. Where rules overlap, the oldest wins.
+    /// Injects `fault` into `requests`, from the moment this returns. Where rules overlap, the oldest
+    /// wins, but delays add to whatever else strikes.
     pub fn inject(&self, requests: Requests, fault: Fault) -> Rule {
         self.rules.inject(requests, fault)
     }
@@ -167,6 +200,16 @@ impl Proxy {
     /// How many such requests are open now.
     pub fn count_open(&self, requests: Requests) -> usize {
         self.rules.count_open(&requests)
+    }
+
+    /// How many connections it has accepted since the start.
+    pub fn connections(&self) -> u64 {
+        self.rules.connections()
+    }
+
+    /// How many of them are open now.
+    pub fn open_connections(&self) -> usize {
+        self.rules.open_connections()
     }
 }
 

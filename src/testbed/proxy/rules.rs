@@ -2,7 +2,11 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
 };
 
 use parking_lot::Mutex;
@@ -18,6 +22,8 @@ pub(super) struct Connection {
     serial: u64,
     /// Cancelling this resets the socket.
     pub(super) reset: CancellationToken,
+    /// Something was lost on it, so that it carries nothing ever again.
+    severed: Arc<AtomicBool>,
 }
 
 /// What has become of a response that is under way.
@@ -37,12 +43,23 @@ struct Injected {
 }
 
 impl Injected {
+    /// Whether the fault takes the whole connection, with HTTP/2's pings, rather than some requests.
+    fn severs(&self, connection: &Connection) -> bool {
+        let reaches = match self.fault {
+            Fault::Partition => true,
+            Fault::LoseUpstream => connection.serial <= self.last_old_connection,
+            _ => false,
+        };
+        reaches && self.requests == Requests::all() && !self.rule.is_lifted()
+    }
+
     fn applies_to_new(&self, request: &Attributes, connection: &Connection) -> bool {
         self.requests.matches(request)
             && match self.fault {
-                Fault::SilenceOpen | Fault::DropEvents => false,
+                Fault::SilenceOpen | Fault::DropEvents | Fault::Latency(_) | Fault::SlowRequest(_) => false,
                 Fault::LoseUpstream => connection.serial <= self.last_old_connection,
-                Fault::EndWatch => request.is_watch(),
+                Fault::EndWatch | Fault::Drip => request.is_watch(),
+                Fault::EndlessBody => request.verb == "list",
                 _ => true,
             }
     }
@@ -55,12 +72,29 @@ impl Injected {
         };
         self.requests.matches(request).then_some(flow)
     }
+
+    fn delay(&self, open: &mut Open) {
+        if let Fault::Latency(latency) = self.fault
+            && self.requests.matches(&open.request)
+            && self.rule.strike()
+        {
+            open.latencies.push((self.rule.clone(), latency));
+        }
+    }
+
+    fn hold(&self, request: &Attributes) -> Duration {
+        match self.fault {
+            Fault::SlowRequest(hold) if self.requests.matches(request) && self.rule.strike() => hold,
+            _ => Duration::ZERO,
+        }
+    }
 }
 
 struct Open {
     request: Attributes,
     connection: Connection,
     flow: watch::Sender<Flow>,
+    latencies: Vec<(Rule, Duration)>,
 }
 
 #[derive(Default)]
@@ -69,12 +103,20 @@ struct State {
     injected: Vec<Injected>,
     open: BTreeMap<u64, Open>,
     counts: HashMap<Attributes, u64>,
+    connections: u64,
+    open_connections: usize,
 }
 
 impl State {
     fn next_serial(&mut self) -> u64 {
         self.serial += 1;
         self.serial
+    }
+
+    /// Asked when something is to pass over the connection. An idle one thus outlasts a fault.
+    fn loses(&self, connection: &Connection) -> bool {
+        let lost = self.injected.iter().any(|injected| injected.severs(connection));
+        connection.severed.fetch_or(lost, Relaxed) || lost
     }
 
     /// The oldest rule that applies and is not spent takes the hit.
@@ -92,14 +134,16 @@ impl Rules {
         let mut state = self.0.lock();
         let rule = Rule::new(&requests);
         let injected = Injected { requests, fault, rule: rule.clone(), last_old_connection: state.serial };
-        for open in state.open.values().filter(|open| *open.flow.borrow() == Flow::Relayed) {
+        for open in state.open.values_mut().filter(|open| *open.flow.borrow() == Flow::Relayed) {
+            injected.delay(open);
+            open.connection.severed.fetch_or(injected.severs(&open.connection), Relaxed);
             if let Some(flow) = injected.effect_on_open(&open.request)
                 && rule.strike()
             {
                 open.flow.send_replace(flow);
             }
         }
-        state.injected.retain(|injected| !injected.rule.is_spent());
+        state.injected.retain(|injected| !injected.rule.is_lifted());
         state.injected.push(injected);
         rule
     }
@@ -128,13 +172,36 @@ impl Rules {
         self.0.lock().open.values().filter(|open| requests.matches(&open.request)).count()
     }
 
-    /// Registers a new connection, unless a full partition swallows it.
+    pub(super) fn connections(&self) -> u64 {
+        self.0.lock().connections
+    }
+
+    pub(super) fn open_connections(&self) -> usize {
+        self.0.lock().open_connections
+    }
+
+    /// Whether what the proxy sends on this connection now is lost.
+    pub(super) fn loses(&self, connection: &Connection) -> bool {
+        self.0.lock().loses(connection)
+    }
+
+    pub(super) fn disconnect(&self) {
+        self.0.lock().open_connections -= 1;
+    }
+
+    /// Counts a new connection, and returns it unless a full partition swallows it.
     pub(super) fn connect(&self) -> Option<Connection> {
         let mut state = self.0.lock();
+        state.connections += 1;
+        state.open_connections += 1;
         let everything = Requests::all();
         match state.strike(|injected| injected.fault == Fault::Partition && injected.requests == everything) {
             Some(_) => None,
-            None => Some(Connection { serial: state.next_serial(), reset: CancellationToken::new() }),
+            None => Some(Connection {
+                serial: state.next_serial(),
+                reset: CancellationToken::new(),
+                severed: Arc::default(),
+            }),
         }
     }
 
@@ -143,10 +210,22 @@ impl Rules {
         let mut state = self.0.lock();
         *state.counts.entry(request.clone()).or_default() += 1;
         let fault = state.strike(|injected| injected.applies_to_new(&request, connection));
+        let fault = if state.loses(connection) { Some(Fault::Partition) } else { fault };
+        let hold = state
+            .injected
+            .iter()
+            .map(|rule| rule.hold(&request))
+            .fold(Duration::ZERO, Duration::saturating_add);
         let (serial, flow) = (state.next_serial(), watch::Sender::new(Flow::Relayed));
-        let open = Open { request: request.clone(), connection: connection.clone(), flow: flow.clone() };
+        let mut open = Open {
+            request: request.clone(),
+            connection: connection.clone(),
+            flow: flow.clone(),
+            latencies: Vec::new(),
+        };
+        state.injected.iter().for_each(|injected| injected.delay(&mut open));
         state.open.insert(serial, open);
-        (Exchange { rules: self.clone(), serial, request, connection: connection.clone(), flow }, fault)
+        (Exchange { rules: self.clone(), serial, request, hold, connection: connection.clone(), flow }, fault)
     }
 }
 
@@ -155,6 +234,8 @@ pub(super) struct Exchange {
     rules: Rules,
     serial: u64,
     pub(super) request: Attributes,
+    /// How long the request waits before anything is done with it.
+    pub(super) hold: Duration,
     connection: Connection,
     flow: watch::Sender<Flow>,
 }
@@ -162,6 +243,14 @@ pub(super) struct Exchange {
 impl Exchange {
     pub(super) fn flow(&self) -> Flow {
         *self.flow.borrow()
+    }
+
+    /// How late a part of the response arrives if it sets out now.
+    pub(super) fn latency(&self) -> Duration {
+        let state = self.rules.0.lock();
+        let latencies = state.open.get(&self.serial).into_iter().flat_map(|open| &open.latencies);
+        let in_force = latencies.filter(|(rule, _)| !rule.is_lifted());
+        in_force.fold(Duration::ZERO, |sum, (_, latency)| sum.saturating_add(*latency))
     }
 
     pub(super) fn silence(&self) {

@@ -1,25 +1,32 @@
 //! The proxy's way to the API server.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use bytes::Bytes;
+use futures::{FutureExt, TryFutureExt, future::BoxFuture};
 use http::{HeaderValue, Request, Response, header};
 use http_body_util::Full;
 use hyper::body::Incoming;
-use hyper_util::{
-    client::legacy::{Client, connect::HttpConnector},
-    rt::{TokioExecutor, TokioTimer},
+use hyper_rustls::{DefaultServerNameResolver, FixedServerNameResolver, ResolveServerName};
+use hyper_util::client::legacy::connect::HttpConnector;
+use kube::client::{
+    ConfigExt,
+    middleware::{AuthLayer, BaseUriLayer, ExtraHeadersLayer},
 };
-use kube::client::ConfigExt;
-use tower::{BoxError, ServiceBuilder, ServiceExt, util::BoxCloneSyncService};
+use tower::{BoxError, ServiceBuilder, ServiceExt};
 
+use super::link::{Connector, Link};
 use crate::testbed::{
     error::{Context, Error, Result},
     kubeconfig::{Credential, random_token},
 };
 
 pub(super) struct Upstream {
-    service: BoxCloneSyncService<Request<Full<Bytes>>, Response<Incoming>, BoxError>,
+    http1: Connector,
+    http2: Connector,
+    base: BaseUriLayer,
+    auth: Option<AuthLayer>,
+    headers: ExtraHeadersLayer,
     /// What a client must show, if the proxy authenticates in its place.
     admission: Option<HeaderValue>,
 }
@@ -51,20 +58,29 @@ impl Upstream {
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
         tcp.set_connect_timeout(config.connect_timeout);
-        let client = Client::builder(TokioExecutor::new())
-            .pool_timer(TokioTimer::new())
-            // Well under the API server's own limit, so that it never closes one that is being reused.
-            .pool_idle_timeout(Duration::from_secs(30))
-            .build(config.rustls_https_connector_with_connector(tcp).cannot(action)?);
-        let base = config.base_uri_layer();
-        let auth = Arc::new(config.auth_layer().cannot(action)?);
-        let headers = config.extra_headers_layer().cannot(action)?;
-        let service = tower::service_fn(move |request| {
-            let stack =
-                ServiceBuilder::new().layer(&base).option_layer(Option::as_ref(&auth)).layer(&headers);
-            stack.map_err(BoxError::from).service(client.clone()).oneshot(request)
-        });
-        Ok((Self { service: BoxCloneSyncService::new(service), admission }, credential))
+        let connector = |protocols: &[&str]| -> Result<Connector> {
+            let mut tls = config.rustls_client_config().cannot(action)?;
+            tls.alpn_protocols = protocols.iter().map(|name| name.as_bytes().to_vec()).collect();
+            let names: Arc<dyn ResolveServerName + Send + Sync> = match config.tls_server_name.clone() {
+                Some(name) => Arc::new(FixedServerNameResolver::new(name.try_into().cannot(action)?)),
+                None => Arc::new(DefaultServerNameResolver::default()),
+            };
+            Ok(Connector::new(tcp.clone(), tls, false, names))
+        };
+        let upstream = Self {
+            http1: connector(&["http/1.1"])?,
+            http2: connector(&["h2", "http/1.1"])?,
+            base: config.base_uri_layer(),
+            auth: config.auth_layer().cannot(action)?,
+            headers: config.extra_headers_layer().cannot(action)?,
+            admission,
+        };
+        Ok((upstream, credential))
+    }
+
+    /// For one client connection, in its protocol.
+    pub(super) fn link(&self, http2: bool) -> Arc<Link> {
+        Arc::new(Link::new(if http2 { &self.http2 } else { &self.http1 }.clone(), http2))
     }
 
     pub(super) fn admits<B>(&self, request: &Request<B>) -> bool {
@@ -74,15 +90,23 @@ impl Upstream {
     }
 
     /// The client's patience is the deadline: when it hangs up, this future is dropped.
-    pub(super) async fn send(&self, mut request: Request<Full<Bytes>>) -> Option<Response<Incoming>> {
+    pub(super) fn send(
+        &self,
+        mut request: Request<Full<Bytes>>,
+        link: &Arc<Link>,
+    ) -> BoxFuture<'static, std::result::Result<Response<Incoming>, BoxError>> {
         let headers = request.headers_mut();
         headers.remove(header::HOST);
         headers.remove(header::TRANSFER_ENCODING);
         if self.admission.is_some() {
             headers.remove(header::AUTHORIZATION);
         }
-        let sent = self.service.clone().oneshot(request).await;
-        sent.inspect_err(|error| tracing::debug!(?error, "the fault proxy cannot reach its upstream")).ok()
+        let link = link.clone();
+        let service = tower::service_fn(move |request| link.clone().send(request).boxed());
+        let stack =
+            ServiceBuilder::new().layer(&self.base).option_layer(self.auth.as_ref()).layer(&self.headers);
+        let sent = stack.service(service).oneshot(request);
+        sent.inspect_err(|error| tracing::debug!(?error, "the fault proxy cannot reach its upstream")).boxed()
     }
 }
 
