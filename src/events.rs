@@ -12,8 +12,9 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 use tokio::sync::Semaphore;
 
-use crate::clock::{Moment, secs};
+use crate::clock::Moment;
 use crate::gate::{GatedClient, Tenure};
+use crate::latency::LONGEST_REQUEST;
 use crate::transport::{Pool, request};
 
 const MOST_AT_ONCE: usize = 64;
@@ -54,7 +55,7 @@ impl Events {
     pub(crate) fn post_about_ring(&self, notice: &Notice) {
         let (pool, request) =
             (Arc::clone(&self.ungated), self.request(notice, &Timestamp::now().to_string()));
-        self.detach(async move { _ = pool.call(request, Moment::now() + secs(5)).await });
+        self.detach(async move { _ = pool.call(request, Moment::now() + LONGEST_REQUEST).await });
     }
 
     fn detach(&self, post: impl Future<Output = ()> + Send + 'static) {

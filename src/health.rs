@@ -1,6 +1,7 @@
 //! The words in which watchers tell the ring what works, and replicas tell each other.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -21,6 +22,9 @@ pub(crate) struct Check {
     /// Tells two feeds of one resource apart.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub(crate) selector: String,
+    /// The object of a write, since RBAC rules can name objects.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub(crate) name: String,
 }
 
 impl Check {
@@ -68,11 +72,34 @@ pub(crate) struct Report {
     /// When the latest attempt that ended in a proof or a failure was opened.
     pub(crate) attempted: Option<Moment>,
     pub(crate) failure: Option<Cause>,
+    /// Since when the server has kept it waiting: with a 429, in a queue, or for a new LIST.
+    pub(crate) waiting_since: Option<Moment>,
+    /// The latency of reads when its latest attempts were opened. They are still under way, and as
+    /// slow, when the server has become quick again.
+    pub(crate) latency: Duration,
 }
 
 impl Report {
+    /// An essential check that has not been tried yet.
+    pub(crate) fn new(check: Arc<Check>, proven_until: Moment) -> Self {
+        let (attempted, failure, waiting_since, latency) = Default::default();
+        Self {
+            check,
+            essential: true,
+            loaded: true,
+            proven_until,
+            attempted,
+            failure,
+            waiting_since,
+            latency,
+        }
+    }
+
     pub(crate) fn is_unproven(&self, now: Moment, timing: Timing) -> bool {
-        self.failure.is_some() || now.since(self.proven_until) > timing.stale_after()
+        let timing = Timing { latency: timing.latency.with_read_of_at_least(self.latency), ..timing };
+        let limit =
+            if self.waiting_since.is_some() { timing.stale_after_waiting() } else { timing.stale_after() };
+        self.failure.is_some() || now.since(self.proven_until) > limit
     }
 
     /// Whether it works now, as shown by an attempt opened at `since` or later.
@@ -111,6 +138,23 @@ impl Fault {
         failing.sort_by_key(|report| (!report.essential, &report.check));
         failing.dedup_by_key(|report| &report.check);
         failing.into_iter().take(Self::MOST_PUBLISHED).map(Report::fault).collect()
+    }
+}
+
+/// The objects whose reconciles keep failing on one replica, as published on its member Lease.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct FailingWork {
+    pub(crate) objects: u32,
+    /// One of them, and what the API server said of it. Never the reconciler's own error, which
+    /// may quote the object.
+    pub(crate) example: String,
+}
+
+impl FailingWork {
+    pub(crate) fn and(self, other: Self) -> Self {
+        let example = if self.objects > 0 { self.example } else { other.example };
+        Self { objects: self.objects.saturating_add(other.objects), example }
     }
 }
 

@@ -16,14 +16,17 @@ use std::fmt;
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::api::{ListParams, Patch, PatchParams};
-use kube::{Api, Client, ResourceExt};
+use kube::{Client, ResourceExt};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::clock::secs;
 use crate::health;
-use crate::lease::format;
-use crate::lease::record::{LeaseId, ShardRecord, identity_of};
+use crate::latency::Latency;
+use crate::lease::listing::{Listed, Listing};
+use crate::lease::record::{Holder, LeaseId, ShardRecord, identity_of};
+use crate::lease::{api, format};
+use crate::timing::Timing;
 
 /// Where a ring lives.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -54,6 +57,50 @@ pub struct RingStatus {
     pub members: Vec<Member>,
     /// Every shard, in order.
     pub shards: Vec<Shard>,
+    /// Set while the API server is slow for every replica.
+    pub slowness: Option<Slowness>,
+    /// The names of its Leases that hold a time which cannot be read.
+    pub damaged_leases: Vec<String>,
+}
+
+/// How slow the API server is, and what that does to takeovers.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Slowness {
+    /// How long a read of the Leases takes; zero if under half a second.
+    pub read_seconds: f64,
+    /// The same for a write.
+    pub write_seconds: f64,
+    /// It keeps requests waiting: with 429s, in its queues, or for long LISTs.
+    pub throttled: bool,
+    /// The lease period now in force.
+    pub lease_period_seconds: u64,
+}
+
+impl Slowness {
+    pub(crate) fn of(timing: Timing) -> Self {
+        Self {
+            read_seconds: timing.latency.read().as_secs_f64(),
+            write_seconds: timing.latency.write().as_secs_f64(),
+            throttled: timing.latency.held_up,
+            lease_period_seconds: timing.period_in_force().as_secs(),
+        }
+    }
+}
+
+impl fmt::Display for Slowness {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let takes = |what, seconds: f64| (seconds > 0.0).then(|| format!("{what} take {seconds} s"));
+        let waits = self.throttled.then(|| "requests are kept waiting".to_owned());
+        let parts = [takes("reads", self.read_seconds), takes("writes", self.write_seconds), waits];
+        let parts = parts.into_iter().flatten().collect::<Vec<_>>().join(", ");
+        write!(
+            out,
+            "the API server is slow: {parts}; the lease period in force is {} s",
+            self.lease_period_seconds
+        )
+    }
 }
 
 /// One replica.
@@ -77,6 +124,18 @@ pub struct Member {
     pub faults: Vec<Fault>,
     /// When it last wrote its member Lease, by its own clock.
     pub renewed: Option<Timestamp>,
+    /// The identity that it was given, if another process has that too and `identity` is a stand-in.
+    pub shared_identity: Option<String>,
+    /// The names of its controllers; empty if its release does not say.
+    pub controllers: Vec<String>,
+    /// The lease period that it was given.
+    pub lease_period_seconds: u64,
+    /// How long its Lease requests take; zero if under half a second.
+    pub latency_seconds: f64,
+    /// How many objects its reconcilers keep failing on.
+    pub failing_objects: u32,
+    /// One of them, with what the API server said.
+    pub failing_example: Option<String>,
 }
 
 /// One shard.
@@ -174,7 +233,7 @@ pub async fn rings(client: &Client, namespace: Option<&str>) -> kube::Result<Vec
     let name = |lease: &Lease| {
         Some(RingName { namespace: lease.namespace()?, name: format::ring_of(lease)?.to_owned() })
     };
-    Ok(leases.iter().filter_map(name).collect::<BTreeSet<_>>().into_iter().collect())
+    Ok(leases.iter().filter_map(|listed| name(&listed.lease)).collect::<BTreeSet<_>>().into_iter().collect())
 }
 
 /// The state of one ring.
@@ -183,7 +242,10 @@ pub async fn rings(client: &Client, namespace: Option<&str>) -> kube::Result<Vec
 /// If its Leases cannot be listed within 15 seconds.
 pub async fn status(client: &Client, namespace: &str, ring: &str) -> kube::Result<RingStatus> {
     let leases = ring_leases(client, Some(namespace)).await?;
-    Ok(describe(namespace, ring, &leases, Timestamp::now()))
+    let damaged = leases.iter().filter(|it| it.is_damaged && format::ring_of(&it.lease) == Some(ring));
+    let damaged_leases = damaged.map(|it| it.lease.name_any()).collect();
+    let leases: Vec<_> = leases.into_iter().map(|it| it.lease).collect();
+    Ok(RingStatus { damaged_leases, ..describe(namespace, ring, &leases, Timestamp::now()) })
 }
 
 /// Asks a replica to hand its shards to the others and take no share, or takes that back. It keeps
@@ -201,14 +263,18 @@ pub async fn set_draining(
     let name = in_path(&format::name(ring, &LeaseId::Member(identity.to_owned())));
     let patch =
         Patch::Merge(json!({"metadata": {"annotations": {format::DRAIN: draining.then_some("true")}}}));
-    let leases = Api::<Lease>::namespaced(client.clone(), &in_path(namespace));
-    in_time(leases.patch(&name, &PatchParams::default(), &patch)).await.map(drop)
+    let request = leases(Some(namespace)).patch(&name, &PatchParams::default(), &patch);
+    in_time(client.request_text(request.map_err(kube::Error::BuildRequest)?)).await.map(drop)
 }
 
-async fn ring_leases(client: &Client, namespace: Option<&str>) -> kube::Result<Vec<Lease>> {
-    let leases = namespace
-        .map_or_else(|| Api::all(client.clone()), |it| Api::namespaced(client.clone(), &in_path(it)));
-    Ok(in_time(leases.list(&ListParams::default().labels(format::RING_LABEL))).await?.items)
+async fn ring_leases(client: &Client, namespace: Option<&str>) -> kube::Result<Vec<Listed>> {
+    let request = leases(namespace).list(&ListParams::default().labels(format::RING_LABEL));
+    Ok(in_time(client.request::<Listing>(request.map_err(kube::Error::BuildRequest)?)).await?.items)
+}
+
+/// Not an `Api`, which fails on a whole list for one Lease that it cannot decode.
+fn leases(namespace: Option<&str>) -> kube::core::Request {
+    kube::core::Request::new(api::path(namespace.map(in_path).as_deref()))
 }
 
 /// kube puts names into paths as they are.
@@ -245,13 +311,30 @@ pub(crate) fn describe(namespace: &str, ring: &str, leases: &[Lease], now: Times
             shards: held.map(|(&index, _)| index).collect(),
             faults: record.standing.faults.iter().map(Fault::of).collect(),
             renewed,
+            shared_identity: Some(identity_of(&record.holder).to_owned())
+                .filter(|given| given != identity && snapshot.members.contains_key(given)),
+            controllers: record.profile.controllers.iter().cloned().collect(),
+            lease_period_seconds: record.period().as_secs(),
+            latency_seconds: record.latency.worst().as_secs_f64(),
+            failing_objects: record.failing.objects,
+            failing_example: Some(record.failing.example.clone()).filter(|example| !example.is_empty()),
         }
     });
+    let members: Vec<_> = members.collect();
+    let live = || snapshot.members.values().zip(&members).filter(|(_, it)| it.live).map(|(it, _)| &it.record);
+    let latency = live().map(|record| record.latency).reduce(Latency::shared_with).filter(|it| it.is_slow());
+    let period = live().map(|record| record.period()).min();
+    let slowness =
+        latency.zip(period).map(|(latency, period)| Slowness::of(Timing { latency, ..Timing::new(period) }));
+    // A process that shares its identity goes by the name of its member Lease.
+    let identity = |holder: &Option<Holder>| {
+        let member = snapshot.members.iter().find(|(_, it)| Some(&it.record.holder) == holder.as_ref());
+        member.map(|(name, _)| name.clone()).or_else(|| Some(identity_of(holder.as_deref()?).to_owned()))
+    };
     let shard_count = snapshot.config.as_ref().and_then(|config| config.record.shards).unwrap_or(0);
     let shards = (0..shard_count).map(|index| {
         let missing = ShardRecord::default();
         let record = snapshot.shards.get(&index).map_or(&missing, |stored| &stored.record);
-        let identity = |holder: &Option<_>| holder.as_deref().map(|holder| identity_of(holder).to_owned());
         Shard {
             index,
             in_scope: snapshot.members.is_empty()
@@ -277,7 +360,9 @@ pub(crate) fn describe(namespace: &str, ring: &str, leases: &[Lease], now: Times
         shard_count,
         namespaces: namespaces.into_iter().collect(),
         namespace_selector: profiles().find_map(|profile| profile.selector.clone()),
-        members: members.collect(),
+        members,
         shards: shards.collect(),
+        slowness,
+        damaged_leases: Vec::new(),
     }
 }

@@ -52,6 +52,7 @@ mod feed;
 mod gate;
 mod health;
 pub mod inspect;
+mod latency;
 mod lease;
 mod metrics;
 mod ring;

@@ -4,19 +4,27 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use parking_lot::RwLock;
 use tokio::sync::watch;
 
+use crate::clock::Moment;
 use crate::metrics::Metrics;
 use crate::shard::{Shard, shard_of};
 use crate::supervisor::Supervisor;
 use crate::timing::Timing;
-use crate::transport::Transport;
+use crate::transport::{FeedPool, Transport};
 
 pub(crate) struct Site {
     pub(crate) transport: Arc<Transport>,
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) supervisor: Arc<Supervisor>,
-    pub(crate) timing: Timing,
+    pub(crate) feed_pool: FeedPool,
+    /// A small request that only an API server in touch with etcd can answer.
+    pub(crate) etcd_read_path: String,
+    /// As of the ring's last step.
+    pub(crate) timing: RwLock<Timing>,
+    /// Where etcd stood by the last poll of the Leases, and when that was sent.
+    pub(crate) revision: RwLock<(u64, Moment)>,
     pub(crate) audit_period: Duration,
     /// Known once the ring is joined.
     pub(crate) shard_count: OnceLock<u16>,
@@ -27,6 +35,10 @@ pub(crate) struct Site {
 }
 
 impl Site {
+    pub(crate) fn timing(&self) -> Timing {
+        *self.timing.read()
+    }
+
     pub(crate) fn shard_of(&self, home: &str) -> Option<Shard> {
         Some(shard_of(home, *self.shard_count.get()?))
     }

@@ -1,18 +1,22 @@
-//! Every span that follows from the lease period L.
+//! Every span that follows from the lease period L and the measured latency.
 
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use crate::clock::{Moment, secs};
+use crate::latency::{LONGEST_REQUEST, Latency};
 
 pub(crate) const LEASE_PERIODS: RangeInclusive<Duration> = secs(12)..=secs(300);
 
-/// How long a watch may stay silent past its deadline.
+/// How long a watch of a quick server may stay silent past its deadline.
 pub(crate) const SILENCE: Duration = secs(1);
 
 /// The part of L that is left to the others: one poll to see the last renewal, and a second to
 /// acquire the Lease and start work.
 const TAKEOVER_RESERVE: Duration = secs(2);
+
+/// A quick server has answered a small request by then.
+const ANSWER_EXPECTED: Duration = secs(2);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Timing {
@@ -20,11 +24,18 @@ pub(crate) struct Timing {
     pub(crate) period: Duration,
     /// How much sooner than its Lease a holder's validity ends. It absorbs clock drift.
     pub(crate) margin: Duration,
+    /// This replica's own, except that it is held up only if the whole ring is.
+    pub(crate) latency: Latency,
+    /// The shortest period in the ring. All renew often enough for it, so that none looks overdue.
+    pub(crate) shortest_period: Duration,
+    /// The longest period by which some member paces its renewals.
+    pub(crate) slowest_pace: Duration,
 }
 
 impl Timing {
     pub(crate) fn new(period: Duration) -> Self {
-        Self { period, margin: secs(1) }
+        let latency = Latency::default();
+        Self { period, margin: secs(1), latency, shortest_period: period, slowest_pace: period }
     }
 
     /// The length of a healthy feed's watches, in the whole seconds that the API takes. Windows
@@ -33,22 +44,74 @@ impl Timing {
         secs(((self.period.as_secs() + 2) / 4).max(3))
     }
 
-    /// A proof older than this counts as a fault, whatever its feed is busy with.
+    /// How long a watch may stay silent past its deadline.
+    pub(crate) fn silence(self) -> Duration {
+        SILENCE + self.latency.read()
+    }
+
+    /// A proof older than this counts as a fault, whatever its feed is busy with. On a slow server
+    /// each proof takes a read of etcd and a watch, so it is two round trips old on arrival.
     pub(crate) fn stale_after(self) -> Duration {
-        self.window() + SILENCE + secs(1)
+        self.window() + SILENCE + secs(1) + self.latency.read() * 4 + self.hold_up()
+    }
+
+    /// The same for a feed that the server keeps waiting. If it does so to every replica, a
+    /// successor would wait as long.
+    pub(crate) fn stale_after_waiting(self) -> Duration {
+        self.stale_after().max(if self.latency.held_up { self.period * 8 } else { Duration::ZERO })
+    }
+
+    /// The longest that a 429 may put off a Lease request.
+    pub(crate) fn longest_back_off(self) -> Duration {
+        self.period / 3
+    }
+
+    fn hold_up(self) -> Duration {
+        if self.latency.held_up { self.longest_back_off() } else { Duration::ZERO }
+    }
+
+    /// How much longer than in health it takes to write something and for another to read it.
+    pub(crate) fn exchange(self) -> Duration {
+        self.latency.write() + self.latency.read() * 2 + self.hold_up()
+    }
+
+    /// How much longer than in health the gap between two polls' findings is.
+    pub(crate) fn poll_gap(self) -> Duration {
+        self.latency.read() * 2 + self.hold_up()
+    }
+
+    /// When a small read is probably lost.
+    pub(crate) fn read_patience(self) -> Duration {
+        ANSWER_EXPECTED + self.latency.read() * 2
+    }
+
+    /// When a Lease write is probably lost.
+    pub(crate) fn write_patience(self) -> Duration {
+        ANSWER_EXPECTED + self.latency.worst() * 2
     }
 
     pub(crate) fn renew_every(self) -> Duration {
-        self.period / 5
+        self.shortest_period / 5
+    }
+
+    /// From sending one renewal to the answer to the next.
+    pub(crate) fn renewal_cycle(self) -> Duration {
+        self.renew_every().max(self.latency.write()) + self.latency.write()
+    }
+
+    /// A Lease unchanged for this long has missed a renewal, if the server is quick.
+    pub(crate) fn due_after(self) -> Duration {
+        self.slowest_pace / 5 + secs(2)
     }
 
     /// A Lease unchanged for this long has missed a renewal.
     pub(crate) fn overdue_after(self) -> Duration {
-        self.renew_every() + secs(2)
+        self.due_after() + self.exchange()
     }
 
+    /// The time that a reconciler's write gets, unless its like has needed more.
     pub(crate) fn write_deadline(self) -> Duration {
-        (self.period / 3).min(secs(30))
+        ((self.period / 3).min(secs(30)) + self.latency.write() * 2).min(LONGEST_REQUEST)
     }
 
     /// The `leaseDurationSeconds` that a proof earns: the Lease runs out within L of the proof,
@@ -56,6 +119,34 @@ impl Timing {
     pub(crate) fn earned(self, proof: Moment, now: Moment) -> Duration {
         secs(self.period.saturating_sub(TAKEOVER_RESERVE + now.since(proof)).as_secs())
     }
+
+    /// The shortest Lease that never lapses at this latency and always has room for one write.
+    /// Zero if the server is not slow.
+    pub(crate) fn stretch(self) -> Duration {
+        let needed = self.margin + self.renewal_cycle() + self.latency.write() + secs(2);
+        if self.latency.is_slow() { whole_seconds(needed.max(self.period * 3 / 5)) } else { Duration::ZERO }
+    }
+
+    /// The Lease that leaves room for a write of `span` once its renewal is answered.
+    pub(crate) fn covering(self, span: Duration) -> Duration {
+        whole_seconds(self.margin + self.latency.write() + span + secs(2))
+    }
+
+    /// How long past its end a replica that waits `latency` for answers leaves another's Lease
+    /// alone. The holder may be as slow, and needs a few round trips to learn that and stretch it.
+    pub(crate) fn grace(latency: Duration) -> Duration {
+        latency.saturating_sub(secs(1)) * 4
+    }
+
+    /// L as slowness has stretched it.
+    pub(crate) fn period_in_force(self) -> Duration {
+        whole_seconds(self.period.max(self.stretch() + TAKEOVER_RESERVE) + Self::grace(self.latency.worst()))
+    }
+}
+
+/// Rounds up.
+pub(crate) fn whole_seconds(span: Duration) -> Duration {
+    secs(span.as_secs() + u64::from(span.subsec_nanos() > 0))
 }
 
 #[cfg(test)]
@@ -67,6 +158,15 @@ mod tests {
     fn windows_are_a_quarter_of_the_period_and_at_least_three_seconds() {
         let window = |period| Timing::new(secs(period)).window().as_secs();
         assert_eq!([window(12), window(13), window(15), window(300)], [3, 3, 4, 75]);
+    }
+
+    #[test]
+    fn the_lease_outgrows_the_period_only_when_writes_take_over_three_seconds() {
+        let at =
+            |ms| Timing { latency: Latency::new(millis(ms), millis(ms), false), ..Timing::new(secs(15)) };
+        let latencies = [499, 1000, 2500, 3000, 8000];
+        assert_eq!(latencies.map(|ms| at(ms).stretch().as_secs()), [0, 9, 11, 12, 27]);
+        assert_eq!(latencies.map(|ms| at(ms).period_in_force().as_secs()), [15, 15, 21, 23, 57]);
     }
 
     #[test]

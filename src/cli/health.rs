@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use dogwatch::inspect::{Fault, Member, Move, RingStatus, Shard};
 use jiff::Timestamp;
 
-use super::output::{BAD, GOOD, Text, WARN, ago, list, styled};
+use super::output::{BAD, GOOD, Text, WARN, ago, count, list, styled};
 
 /// One sentence for each thing that is wrong; none for a healthy ring.
 pub fn problems(ring: &RingStatus) -> Vec<String> {
@@ -26,8 +26,46 @@ pub fn problems(ring: &RingStatus) -> Vec<String> {
         let place = if troubled.is_empty() { String::new() } else { format!(" ({})", shard_list(&troubled)) };
         let faults = summarise(on_shards.into_iter().flatten().chain(&member.faults));
         problems.extend(faults.iter().map(|fault| format!("{}{place}: {fault}", member.identity)));
+        problems.extend(own_problems(ring, member).map(|problem| format!("{}: {problem}", member.identity)));
     }
+    problems.extend(difference(ring, "run different controllers", |member| {
+        (!member.controllers.is_empty()).then(|| list(&member.controllers))
+    }));
+    problems.extend(difference(ring, "have different lease periods", |member| {
+        Some(format!("{} s", member.lease_period_seconds))
+    }));
+    problems.extend(
+        ring.damaged_leases.iter().map(|name| format!("Lease {name} has a time that cannot be read")),
+    );
     problems
+}
+
+fn own_problems(ring: &RingStatus, member: &Member) -> impl Iterator<Item = String> {
+    let failing = member.failing_example.as_ref().map(|example| {
+        format!(
+            "reconciles of {} keep failing, such as {example}",
+            count(member.failing_objects as usize, "object")
+        )
+    });
+    let twin =
+        member.shared_identity.as_ref().map(|it| format!("two running processes share the identity {it}"));
+    let is_slow_alone = !member.eligible && member.latency_seconds >= 1.0 && ring.slowness.is_none();
+    let slow =
+        is_slow_alone.then(|| format!("its requests take {} s, and others' do not", member.latency_seconds));
+    [failing, twin, slow].into_iter().flatten()
+}
+
+/// Names the replicas on each side, if they do not all say the same.
+fn difference(ring: &RingStatus, what: &str, setting: impl Fn(&Member) -> Option<String>) -> Option<String> {
+    let mut sides: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for member in ring.members.iter().filter(|member| member.live) {
+        if let Some(value) = setting(member) {
+            sides.entry(value).or_default().push(&member.identity);
+        }
+    }
+    let sides: Vec<_> =
+        sides.into_iter().map(|(value, members)| format!("{value} on {}", list(members))).collect();
+    (sides.len() > 1).then(|| format!("the replicas {what}: {}", sides.join("; ")))
 }
 
 /// One cause usually breaks many watches: `watch pods, services in team-a, team-b: 403 Forbidden`.

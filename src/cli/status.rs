@@ -15,7 +15,8 @@ use super::{
     health,
     locate::{Which, status_of},
     output::{
-        BAD, DIM, Format, GOOD, Output, Table, ago, count, list, or_dash, plain, print, problem_list, styled,
+        BAD, DIM, Format, GOOD, Output, Table, WARN, ago, count, list, or_dash, plain, print, problem_list,
+        styled,
     },
     scope::Scope,
 };
@@ -105,6 +106,9 @@ fn render(Report { ring, problems }: &Report, now: Timestamp) -> String {
         many => styled(BAD, count(many, "problem")),
     };
     summary.pair("Health", health);
+    if let Some(slowness) = &ring.slowness {
+        summary.pair("Latency", styled(WARN, slowness));
+    }
 
     let mut sections = vec![summary.to_string()];
     if !ring.members.is_empty() {

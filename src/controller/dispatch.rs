@@ -1,6 +1,5 @@
 //! A controller's loop: take objects from the queue, run them, and act on how that went.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -13,6 +12,7 @@ use kube::core::ObjectMeta;
 use tokio::task::JoinHandle;
 
 use super::Controller;
+use super::failures::Failures;
 use super::loops::{Fingerprint, LoopGuard, Stroke};
 use super::pass::Verdict;
 use super::reply;
@@ -38,8 +38,7 @@ struct Dispatcher {
     /// Threads that cannot be stopped. They keep their object, but not their place among the workers.
     blocked: FuturesUnordered<BoxFuture<'static, Key>>,
     loops: LoopGuard,
-    /// The objects whose last pass failed, and how many in a row have.
-    failures: HashMap<Key, u32>,
+    failures: Failures,
 }
 
 impl Controller {
@@ -54,14 +53,15 @@ impl Controller {
             running,
             blocked,
             loops: LoopGuard::default(),
-            failures: HashMap::new(),
+            failures: Failures::default(),
         };
         loop {
+            this.review_shards();
             let more_to_start = this.start_passes();
             let next_timer = self.queue.lock().next_timer().filter(|_| this.has_room());
             tokio::select! {
                 Some((running, verdict)) = this.running.next() => this.finish(running, verdict),
-                Some(key) = this.blocked.next() => this.retry(key, None),
+                Some(key) = this.blocked.next() => this.retry(key, None, Moment::now(), None),
                 () = self.has_work.notified() => {}
                 () = tokio::task::yield_now(), if more_to_start => {}
                 () = next_timer.unwrap_or_default().reached(), if next_timer.is_some() => {}
@@ -97,6 +97,8 @@ impl Dispatcher {
             .write_loops
             .with_label_values(&[&*controller.spec.name])
             .set(self.loops.sweep(now) as f64);
+        *controller.failing.lock() =
+            self.failures.summary(&controller.spec.name, site.timing().period / 3, now);
         if self.is_jammed() {
             site.supervisor.condemn(format!(
                 "{} reconciles of controller {} block their threads",
@@ -105,6 +107,23 @@ impl Dispatcher {
             ));
         } else {
             *controller.turned_at.lock() = now;
+        }
+    }
+
+    /// Queues the objects of shards that were gained, and those with a timer or a failure in shards
+    /// that were lost, which clears both.
+    fn review_shards(&mut self) {
+        let Controller { spec, estate, to_review, queue, .. } = &*self.controller;
+        let shards = std::mem::take(&mut *to_review.lock());
+        let (held, lost): (Vec<_>, Vec<_>) =
+            shards.into_iter().partition(|&it| estate.gate.tenure(it).is_some());
+        for shard in held {
+            self.controller.add(spec.primary.in_shard(shard).into_iter().map(|(key, _)| key));
+        }
+        if !lost.is_empty() {
+            let mut keys: Vec<_> = queue.lock().sleeping().chain(self.failures.keys()).cloned().collect();
+            keys.retain(|key| estate.site.shard_of(key.home()).is_some_and(|shard| lost.contains(&shard)));
+            self.controller.add(keys);
         }
     }
 
@@ -158,6 +177,7 @@ impl Dispatcher {
             key: key.clone(),
             writes: Default::default(),
             echoes: Default::default(),
+            refusal: Default::default(),
         });
         let thread = self.controller.spawn_pass(Arc::clone(&pass), Arc::clone(&object));
         let mut running = Running { pass, object, started: now, thread };
@@ -201,6 +221,7 @@ impl Dispatcher {
             ),
             Some(_) => {}
         }
+        let refusal = pass.refusal.lock().take();
         match verdict {
             None => self.blocked.push(Box::pin(async move {
                 let _ = thread.await;
@@ -210,16 +231,23 @@ impl Dispatcher {
                 self.failures.remove(&key);
                 controller.finish(key, verdict.requeue_after().map(|delay| now + delay), now);
             }
-            Some(verdict @ Verdict::Failed(..)) => self.retry(key, Some(verdict.requeue_after())),
-            Some(Verdict::Panicked | Verdict::TimedOut) => self.retry(key, None),
+            Some(verdict @ Verdict::Failed(..)) => {
+                self.retry(key, Some(verdict.requeue_after()), started, refusal)
+            }
+            Some(Verdict::Panicked | Verdict::TimedOut) => self.retry(key, None, started, refusal),
         }
     }
 
     /// Schedules a failed object as its error policy chose or, with no such choice, with back-off.
-    fn retry(&mut self, key: Key, chosen: Option<Option<Duration>>) {
-        let in_a_row = self.failures.entry(key.clone()).or_default();
-        *in_a_row = in_a_row.saturating_add(1);
-        let delay = chosen.unwrap_or(Some(secs(1 << (*in_a_row).min(8))));
+    fn retry(
+        &mut self,
+        key: Key,
+        chosen: Option<Option<Duration>>,
+        started: Moment,
+        refusal: Option<String>,
+    ) {
+        let in_a_row = self.failures.add(key.clone(), started, refusal);
+        let delay = chosen.unwrap_or(Some(secs(1 << in_a_row.min(8))));
         let (Controller { spec, estate, .. }, now) = (&*self.controller, Moment::now());
         estate
             .site

@@ -4,6 +4,7 @@ mod builder;
 mod cache;
 mod catalog;
 mod dispatch;
+mod failures;
 mod loops;
 mod pass;
 mod queue;
@@ -11,6 +12,7 @@ mod reply;
 mod rival;
 mod watch;
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Once, OnceLock};
 use std::time::Duration;
 
@@ -30,7 +32,7 @@ use crate::clock::Moment;
 use crate::events::Events;
 use crate::feed::{Key, Kind, Object, Presence};
 use crate::gate::{Gate, Pass, Tenure};
-use crate::health::{Check, Report};
+use crate::health::{Check, FailingWork, Report};
 use crate::shard::Shard;
 use crate::site::Site;
 
@@ -80,6 +82,9 @@ pub(crate) struct Controller {
     reconciler: Reconciler,
     estate: Arc<Estate>,
     queue: Mutex<Queue>,
+    /// The shards whose objects are all to be queued.
+    to_review: Mutex<BTreeSet<Shard>>,
+    failing: Mutex<FailingWork>,
     has_work: Notify,
     check: Arc<Check>,
     turned_at: Mutex<Moment>,
@@ -117,6 +122,8 @@ impl Controller {
             reconciler,
             estate,
             queue: Mutex::default(),
+            to_review: Mutex::default(),
+            failing: Mutex::default(),
             has_work: Notify::new(),
             turned_at: Mutex::new(Moment::now()),
             failure_log: Arc::default(),
@@ -152,14 +159,22 @@ impl Controller {
 
     /// The loop is part of each shard's proof: working feeds are no use if nothing acts on them.
     pub(crate) fn report(&self, now: Moment) -> Report {
-        let (check, proven_until) = (Arc::clone(&self.check), *self.turned_at.lock());
-        Report { check, essential: true, loaded: true, proven_until, attempted: Some(now), failure: None }
+        Report { attempted: Some(now), ..Report::new(Arc::clone(&self.check), *self.turned_at.lock()) }
     }
 
-    /// Queues every object of a shard. If the shard has gone, that clears their timers.
+    pub(crate) fn name(&self) -> &str {
+        &self.spec.name
+    }
+
+    pub(crate) fn failing(&self) -> FailingWork {
+        self.failing.lock().clone()
+    }
+
+    /// Has the loop queue every object of a shard. The caller renews the Leases, so it does no work
+    /// that grows with the shard.
     pub(crate) fn review(&self, shard: Shard) {
-        let keys = self.spec.primary.in_shard(shard).into_iter().map(|(key, _)| key);
-        self.add(keys);
+        self.to_review.lock().insert(shard);
+        self.has_work.notify_one();
     }
 
     fn enqueue(&self, key: Key) {

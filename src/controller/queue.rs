@@ -114,6 +114,10 @@ impl Queue {
         self.turns.extend(self.paused.drain(..));
     }
 
+    pub(super) fn sleeping(&self) -> impl Iterator<Item = &Key> {
+        self.timers.iter().map(|(_, key)| key)
+    }
+
     pub(super) fn next_timer(&self) -> Option<Moment> {
         self.timers.first().map(|&(until, _)| until)
     }

@@ -59,8 +59,14 @@ impl Controller {
             &target.collection_path(),
             [("fieldSelector", &*format!("metadata.name={}", target.name))],
         );
-        let answer =
-            self.estate.site.transport.pool().call(get(&path), Moment::now() + secs(2)).await.ok()?;
+        let answer = self
+            .estate
+            .site
+            .transport
+            .pool()
+            .call(get(&path), Moment::now() + self.estate.site.timing().read_patience())
+            .await
+            .ok()?;
         serde_json::from_slice::<List>(answer.body()).ok()?.items.pop()?.metadata.managed_fields
     }
 }

@@ -16,9 +16,12 @@ impl Driver {
             // A lossy feed pauses its controller, so it gets its next chance sooner.
             let is_lossy = self.feed.state.lock().is_lossy;
             let period =
-                if is_lossy { site.audit_period.min(site.timing.period * 2) } else { site.audit_period };
+                if is_lossy { site.audit_period.min(site.timing().period * 2) } else { site.audit_period };
             // Feeds start together, and should not all list together.
-            tokio::time::sleep(period.mul_f64(0.8 + fastrand::f64() / 5.0)).await;
+            tokio::select! {
+                () = tokio::time::sleep(period.mul_f64(0.8 + fastrand::f64() / 5.0)) => {}
+                () = self.outage_survived() => {}
+            }
 
             let missed = self.audit(&mut patience).await;
             let mut state = self.feed.state.lock();
@@ -34,7 +37,7 @@ impl Driver {
                     "the watch left out events: listing again"
                 );
                 site.metrics.relists.with_label_values(&[resource, "audit"]).inc();
-                self.demand_relist();
+                self.feed.demand_relist();
             } else if is_lossy {
                 tracing::info!(resource, namespace, "feed recovered");
                 site.announce_recovery();
@@ -42,23 +45,37 @@ impl Driver {
         }
     }
 
+    /// Returns a while after an outage through which the chain of watches has held. etcd may have been
+    /// restored meanwhile, too slightly for the Leases to show it.
+    async fn outage_survived(&self) {
+        loop {
+            self.feed.wants_audit.notified().await;
+            let (ended, timing) = (Moment::now(), self.kind.site.timing());
+            tokio::time::sleep(timing.period.mul_f64(0.4 + fastrand::f64() / 5.0)).await;
+            if self.feed.state.lock().listed_at + timing.window() < ended {
+                return;
+            }
+        }
+    }
+
     /// How many objects the cache has wrong, or `None` if that could not be told.
     async fn audit(&self, patience: &mut Patience) -> Option<usize> {
-        let (tickets, chain) = {
+        let (tickets, chain, cursor) = {
             let mut state = self.feed.state.lock();
-            state.cursor.as_ref()?;
+            let cursor = revision(state.cursor.as_ref()?);
             state.partitions.values_mut().for_each(|(_, partition)| partition.begin_audit());
-            (state.tickets(Partition::is_loaded), state.chain)
+            (state.tickets(Partition::is_loaded), state.chain, cursor)
         };
         if tickets.is_empty() {
             return Some(0);
         }
         let site = &self.kind.site;
-        let listing = self
-            .list(&site.transport.pool(), patience, &tickets, true, |_, revision, _| revision)
-            .await
-            .ok()?;
+        let listing = self.list(patience, &tickets, true, |_, revision, _| revision).await.ok()?;
         let listed_at = Some(revision(&listing.resource_version)).filter(|&revision| revision != 0)?;
+        if listed_at < cursor {
+            self.feed.distrust_cache();
+            return None;
+        }
 
         // The watch may simply be behind. It is judged after a whole window opened since the LIST.
         let received = Moment::now();
@@ -67,7 +84,7 @@ impl Driver {
             state.proof.attempted() >= Some(received) && state.proof.failure().is_none()
         };
         while !is_caught_up() {
-            if Moment::now().since(received) > site.timing.period {
+            if Moment::now().since(received) > site.timing().period_in_force() {
                 return None;
             }
             tokio::time::sleep(millis(250)).await;

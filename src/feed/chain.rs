@@ -6,18 +6,17 @@ use super::list::{Listing, Patience};
 use super::partition::{Partition, revision};
 use super::proof::{Attempt, Ending, Proof};
 use super::{Driver, Presence};
-use crate::clock::{Moment, secs};
-use crate::transport::Pool;
+use crate::clock::{Moment, millis, secs};
 
 impl Driver {
     pub(super) async fn watch_for_ever(&self) {
-        let pool = self.kind.site.transport.pool();
         let mut rechecks = self.feed.recheck_since.subscribe();
         let mut patience = Patience::default();
         loop {
             let (attempt, cursor) = {
-                let state = self.feed.state.lock();
-                (state.proof.open(*rechecks.borrow_and_update(), Moment::now()), state.cursor.clone())
+                let mut state = self.feed.state.lock();
+                let timing = self.kind.site.timing();
+                (state.proof.open(*rechecks.borrow_and_update(), Moment::now(), timing), state.cursor.clone())
             };
             let ending = if let Some(cursor) = cursor {
                 let interrupts = |&since: &Moment| {
@@ -32,11 +31,11 @@ impl Driver {
                     }
                 };
                 tokio::select! {
-                    ending = self.watch(&pool, attempt, &cursor) => ending,
+                    ending = self.watch(attempt, &cursor) => ending,
                     () = interruption => Ending::Interrupted,
                 }
             } else {
-                match self.relist(&pool, &mut patience).await {
+                match self.relist(&mut patience).await {
                     Ok(()) => continue,
                     Err(ending) => ending,
                 }
@@ -56,10 +55,11 @@ impl Driver {
     fn conclude(&self, attempt: Attempt, ending: Ending) -> Duration {
         let (site, resource, namespace) =
             (&self.kind.site, &self.kind.resource, self.feed.check.namespace.as_deref());
-        let is_routine = matches!(ending, Ending::Closed) && attempt.window == site.timing.window();
+        let is_routine = matches!(ending, Ending::Closed) && attempt.window == site.timing().window();
         let mut state = self.feed.state.lock();
         if matches!(ending, Ending::Gone) {
             state.restart_chain(None);
+            state.quiet.saw_gone();
             site.metrics.relists.with_label_values(&[resource, "gone"]).inc();
         }
         let was_failing = state.proof.failure().is_some();
@@ -85,29 +85,67 @@ impl Driver {
     }
 
     /// Fills every partition anew, and starts a chain of watches from there.
-    async fn relist(&self, pool: &Pool, patience: &mut Patience) -> Result<(), Ending> {
-        let tickets = self.feed.state.lock().tickets(|_| true);
-        let listing = self.list_objects(pool, patience, &tickets).await;
+    async fn relist(&self, patience: &mut Patience) -> Result<(), Ending> {
+        let (sent, (polled, _)) = (Moment::now(), *self.kind.site.revision.read());
+        let (tickets, chain) = {
+            let mut state = self.feed.state.lock();
+            if state.listed_at == Moment::default() {
+                state.proof.wait(sent);
+            }
+            (state.tickets(|_| true), state.chain)
+        };
+        let listing = self.list_objects(patience, &tickets).await;
         let may_be_missing = match &listing {
             Err(Ending::Failed(cause)) => cause.refused,
             other => matches!(other, Err(Ending::Stumbled(_))),
         };
-        if may_be_missing && self.is_kind_missing(pool).await == Some(true) {
-            self.await_installation(pool).await;
+        if !may_be_missing {
+            self.feed.state.lock().missing_since = None;
+        } else if self.is_uninstalled().await {
+            self.await_installation().await;
             return Ok(());
         }
         if self.kind.set_presence(Presence::Present) == Presence::Absent {
             tracing::info!(resource = self.kind.resource, "the kind has been installed");
         }
         let listing = listing?;
+        if self.feed.state.lock().chain != chain {
+            return Ok(());
+        }
         let cursor = listing.resource_version.clone();
         self.store(listing, Partition::replace);
-        self.feed.state.lock().restart_chain(Some(cursor));
+        let mut state = self.feed.state.lock();
+        if state.chain == chain {
+            state.quiet.listed(polled, revision(&cursor), Moment::now());
+            (state.listed_at, state.is_void) = (sent, false);
+            state.restart_chain(Some(cursor));
+        }
         self.feed.has_unloaded.notify_one();
         Ok(())
     }
 
-    async fn await_installation(&self, pool: &Pool) {
+    /// An API server that is starting, or one broken one among several, denies knowing kinds that
+    /// exist. So it must say so twice; and for a whole lease period if the kind was there, which
+    /// meanwhile counts as a fault and lets another replica try.
+    async fn is_uninstalled(&self) -> bool {
+        let (is_missing, now) = (self.is_kind_missing().await == Some(true), Moment::now());
+        let missing_for = {
+            let since = &mut self.feed.state.lock().missing_since;
+            *since = is_missing.then(|| since.unwrap_or(now));
+            since.map(|since| now.since(since))
+        };
+        let Some(missing_for) = missing_for else { return false };
+        match self.kind.presence() {
+            Presence::Absent => true,
+            Presence::Present => missing_for >= self.kind.site.timing().period,
+            Presence::Unknown => {
+                tokio::time::sleep(millis(100)).await;
+                self.is_kind_missing().await == Some(true)
+            }
+        }
+    }
+
+    async fn await_installation(&self) {
         if self.kind.set_presence(Presence::Absent) != Presence::Absent {
             tracing::info!(resource = self.kind.resource, "the kind is not installed: waiting for it");
         }
@@ -120,12 +158,13 @@ impl Driver {
         // Eagerly at first: an API server that has just started may not have looked at its CRDs yet.
         for looks in 0_u64.. {
             tokio::time::sleep(secs(if looks < 15 { 1 } else { 5 })).await;
-            if self.is_kind_missing(pool).await == Some(false) {
+            if self.is_kind_missing().await == Some(false) {
                 break;
             }
         }
         let mut state = self.feed.state.lock();
-        (state.is_absent, state.proof) = (false, Proof::new(self.kind.site.timing, Moment::now()));
+        state.missing_since = None;
+        (state.is_absent, state.proof) = (false, Proof::new(self.kind.site.timing(), Moment::now()));
     }
 
     /// Warms shards that join a running feed, all that are waiting with one LIST.
@@ -144,41 +183,34 @@ impl Driver {
             }
 
             let sent = Moment::now();
-            let pause =
-                match self.list_objects(&self.kind.site.transport.pool(), &mut patience, &tickets).await {
-                    Ok(_) if self.feed.state.lock().chain != chain => continue,
-                    // Versions that cannot be compared cannot be merged.
-                    Ok(listing) if revision(&listing.resource_version) == 0 => {
-                        self.demand_relist();
-                        continue;
+            let pause = match self.list_objects(&mut patience, &tickets).await {
+                Ok(_) if self.feed.state.lock().chain != chain => continue,
+                // Versions that cannot be compared cannot be merged.
+                Ok(listing) if revision(&listing.resource_version) == 0 => {
+                    self.feed.demand_relist();
+                    continue;
+                }
+                Ok(listing) => {
+                    self.feed.state.lock().load_failure = None;
+                    self.store(listing, Partition::merge);
+                    continue;
+                }
+                Err(Ending::Failed(cause) | Ending::Stumbled(cause)) => {
+                    if self.feed.state.lock().load_failure.replace((cause.clone(), sent)).is_none() {
+                        tracing::warn!(
+                            verb = "list",
+                            resource = self.kind.resource,
+                            cause = &*cause.text,
+                            "feed failed"
+                        );
                     }
-                    Ok(listing) => {
-                        self.feed.state.lock().load_failure = None;
-                        self.store(listing, Partition::merge);
-                        continue;
-                    }
-                    Err(Ending::Failed(cause) | Ending::Stumbled(cause)) => {
-                        if self.feed.state.lock().load_failure.replace((cause.clone(), sent)).is_none() {
-                            tracing::warn!(
-                                verb = "list",
-                                resource = self.kind.resource,
-                                cause = &*cause.text,
-                                "feed failed"
-                            );
-                        }
-                        self.kind.site.news.send_replace(());
-                        secs(1)
-                    }
-                    Err(Ending::Throttled(retry_after)) => retry_after.clamp(secs(1), secs(10)),
-                    Err(_) => secs(1),
-                };
+                    self.kind.site.news.send_replace(());
+                    secs(1)
+                }
+                Err(Ending::Throttled(retry_after)) => retry_after.clamp(secs(1), secs(10)),
+                Err(_) => secs(1),
+            };
             tokio::time::sleep(pause).await;
         }
-    }
-
-    /// Breaks the chain of watches, and cuts the present one short.
-    pub(super) fn demand_relist(&self) {
-        self.feed.state.lock().restart_chain(None);
-        self.feed.recheck_since.send_replace(Moment::now());
     }
 }

@@ -110,6 +110,7 @@ impl Kind {
             resource: self.resource.clone(),
             namespace: (!namespace.is_empty()).then(|| namespace.to_owned()),
             selector: selectors.into_iter().filter(|it| !it.is_empty()).collect::<Vec<_>>().join(";"),
+            ..Check::default()
         }
     }
 
@@ -150,7 +151,7 @@ impl Kind {
     /// Whether the cache for `home` is filled and its watch known to work.
     pub(crate) fn serves(&self, home: &str, now: Moment) -> bool {
         let report = self.locate(home).map(|(feed, shard)| feed.report(Some(shard), now));
-        report.is_some_and(|report| report.is_proven_since(Moment::default(), now, self.site.timing))
+        report.is_some_and(|report| report.is_proven_since(Moment::default(), now, self.site.timing()))
     }
 
     pub(crate) fn record(&self, key: Key, resource_version: &str, object: Object) {

@@ -13,17 +13,42 @@ use super::{Driver, Ticket};
 use crate::clock::{Moment, secs};
 use crate::health::Cause;
 use crate::shard::Shard;
-use crate::transport::{Failure, Pool, get};
+use crate::timing::Timing;
+use crate::transport::{Failure, get};
 
-/// How long one page may take. A stalled LIST is given up early, but the limit doubles each time,
-/// so one that is merely slow gets through.
-pub(super) struct Patience(Duration);
+/// The API server's own limit.
+const LONGEST_PAGE: Duration = secs(60);
 
-impl Default for Patience {
-    fn default() -> Self {
-        Self(secs(5))
+/// What a feed has learnt about its pages.
+#[derive(Default)]
+pub(super) struct Patience {
+    /// A stalled LIST is given up early, but the limit doubles each time, so one that is merely slow
+    /// gets through.
+    doublings: u32,
+    /// Pages of large objects must hold fewer.
+    divisions: u32,
+}
+
+impl Patience {
+    fn deadline(&self, timing: Timing) -> Duration {
+        ((timing.period.min(secs(15)) / 3 + timing.poll_gap()) * (1 << self.doublings)).min(LONGEST_PAGE)
+    }
+
+    fn learn(&mut self, failure: &Failure) {
+        match failure {
+            Failure::Deadline => self.doublings = (self.doublings + 1).min(4),
+            Failure::TooLarge { .. } => self.divisions = (self.divisions + 1).min(2),
+            _ => {}
+        }
     }
 }
+
+/// A LIST is refused past this many objects in one replica's shards, or this many pages.
+const MOST_OBJECTS: usize = 2_000_000;
+const MOST_PAGES: usize = 100_000;
+
+/// How often one page is asked for again after a 429.
+const MOST_THROTTLED: u32 = 10;
 
 pub(super) struct Listing<T> {
     pub(super) resource_version: String,
@@ -43,7 +68,6 @@ impl Driver {
     /// Lists the objects of the shards in `tickets`, making a `T` of each.
     pub(super) async fn list<T>(
         &self,
-        pool: &Pool,
         patience: &mut Patience,
         tickets: &BTreeMap<Shard, Ticket>,
         metadata_only: bool,
@@ -51,24 +75,36 @@ impl Driver {
     ) -> Result<Listing<T>, Ending> {
         let mut listing = Listing::empty(tickets);
         // A feed that keeps nothing needs only a version to watch from.
-        let limit = if tickets.is_empty() { 1 } else { self.kind.page_size }.to_string();
+        let page_size = self.kind.page_size.div_ceil(1 << (2 * patience.divisions));
+        let limit = if tickets.is_empty() { 1 } else { page_size }.to_string();
+        let (site, mut pages, mut throttled) = (&self.kind.site, 0, 0);
         let mut continuation = String::new();
         loop {
             let query = [("limit", limit.as_str()), ("continue", &continuation)];
             let request = self.request(&query, metadata_only.then_some("PartialObjectMetadataList"));
-            let answer = pool.call(request, Moment::now() + patience.0).await.inspect_err(|failure| {
-                if matches!(failure, Failure::Deadline) {
-                    patience.0 = (patience.0 * 2).min(secs(60));
-                }
-            })?;
+            let answer = site.feed_pool.call(request, Moment::now() + patience.deadline(site.timing())).await;
+            let answer = answer.inspect_err(|failure| patience.learn(failure))?;
             match answer.status() {
                 StatusCode::NOT_FOUND => {
                     return Err(Ending::Stumbled(Cause::new(answer.status().to_string())));
                 }
-                status if !status.is_success() => return Err(refusal(status, answer.headers())),
+                status if !status.is_success() => match refusal(status, answer.headers(), answer.body()) {
+                    // Starting over would waste the pages so far, and under steady throttling never end.
+                    Ending::Throttled(asked) if !continuation.is_empty() && throttled < MOST_THROTTLED => {
+                        throttled += 1;
+                        tokio::time::sleep(asked.clamp(secs(1), secs(10))).await;
+                        continue;
+                    }
+                    ending => return Err(ending),
+                },
                 _ => {}
             }
             let page: Page<'_> = serde_json::from_slice(answer.body()).map_err(|_| Garbled)?;
+            let kept: usize = listing.shards.values().map(|(_, objects)| objects.len()).sum();
+            (pages, throttled) = (pages + 1, 0);
+            if kept > MOST_OBJECTS || pages > MOST_PAGES {
+                return Err(Ending::Failed(Cause::new("the list does not end")));
+            }
             for item in page.items.unwrap_or_default() {
                 let meta = wire::skim(item.get().as_bytes()).ok_or(Garbled)?;
                 let shard = self.kind.site.shard_of(home(&meta.namespace, &meta.name));
@@ -83,7 +119,7 @@ impl Driver {
             continuation = page.metadata.continuation.into_owned();
             if continuation.is_empty() || tickets.is_empty() {
                 listing.resource_version = page.metadata.resource_version.into_owned();
-                *patience = Patience::default();
+                patience.doublings = 0;
                 return Ok(listing);
             }
         }
@@ -91,18 +127,18 @@ impl Driver {
 
     pub(super) async fn list_objects(
         &self,
-        pool: &Pool,
         patience: &mut Patience,
         tickets: &BTreeMap<Shard, Ticket>,
     ) -> Result<Listing<Entry>, Ending> {
+        let is_void = self.feed.state.lock().is_void;
         let read = |key: &Key, revision, json: &str| {
             let unchanged = self
                 .kind
                 .get(&key.namespace, &key.name)
-                .filter(|it| revision != 0 && it.revision == revision);
+                .filter(|it| !is_void && revision != 0 && it.revision == revision);
             Entry::new(revision, unchanged.map_or_else(|| self.decode(key, json), |entry| entry.decoded))
         };
-        let listing = self.list(pool, patience, tickets, self.kind.identity.metadata_only, read).await;
+        let listing = self.list(patience, tickets, self.kind.identity.metadata_only, read).await;
         listing.map_err(|ending| match ending {
             Ending::Failed(cause) => Ending::Failed(cause.while_listing()),
             Ending::Stumbled(cause) => Ending::Stumbled(cause.while_listing()),
@@ -127,7 +163,7 @@ impl Driver {
 
     /// Whether the server says that it has no such kind. A LIST cannot tell: RBAC answers 403 before
     /// anything looks for the kind.
-    pub(super) async fn is_kind_missing(&self, pool: &Pool) -> Option<bool> {
+    pub(super) async fn is_kind_missing(&self) -> Option<bool> {
         use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIResourceList;
 
         let api = &self.kind.identity.api;
@@ -135,7 +171,9 @@ impl Driver {
         if !api.group.contains('.') {
             return Some(false);
         }
-        let answer = pool.call(get(&self.kind.group_path()), Moment::now() + secs(2)).await.ok()?;
+        let site = &self.kind.site;
+        let deadline = Moment::now() + site.timing().read_patience();
+        let answer = site.feed_pool.call(get(&self.kind.group_path()), deadline).await.ok()?;
         if answer.status() == StatusCode::NOT_FOUND {
             return Some(true);
         }

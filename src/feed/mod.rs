@@ -3,10 +3,12 @@
 
 mod audit;
 mod chain;
+mod etcd;
 mod kind;
 mod list;
 mod partition;
 pub(crate) mod proof;
+mod quiet;
 mod window;
 mod wire;
 
@@ -18,8 +20,9 @@ use tokio::sync::{Notify, watch};
 
 pub(crate) use self::kind::{Identity, Kind, Presence};
 use self::partition::Partition;
-pub(crate) use self::partition::{Change, Entry, Key, Object, home, revision};
+pub(crate) use self::partition::{Change, Entry, Key, Object, revision};
 use self::proof::Proof;
+use self::quiet::QuietCursor;
 pub(crate) use self::wire::skim;
 use crate::clock::Moment;
 use crate::health::{Cause, Check, Report};
@@ -32,12 +35,22 @@ pub(crate) struct Feed {
     state: Mutex<State>,
     recheck_since: watch::Sender<Moment>,
     has_unloaded: Notify,
+    wants_audit: Notify,
+    /// Held by the one watch that has been given up and whose answer is still awaited.
+    late_answer: Arc<tokio::sync::Mutex<()>>,
 }
 
 struct State {
     proof: Proof,
     /// Where the next watch resumes. `None` until a LIST has said.
     cursor: Option<String>,
+    quiet: QuietCursor,
+    /// When the LIST was sent that the chain began with.
+    listed_at: Moment,
+    /// etcd was restored, so a cached object may differ from a listed one of the same version.
+    is_void: bool,
+    /// Since when the server has denied knowing the kind.
+    missing_since: Option<Moment>,
     /// Changes whenever the chain of watches breaks. A LIST made beside another chain may have a
     /// gap between it and this one.
     chain: u64,
@@ -63,8 +76,12 @@ impl Running {
     /// Starts the feed of `kind` in `namespace`, or in all if that is empty.
     pub(crate) fn start(kind: &Arc<Kind>, namespace: &str, shards: &[Shard]) -> Self {
         let state = State {
-            proof: Proof::new(kind.site.timing, Moment::now()),
+            proof: Proof::new(kind.site.timing(), Moment::now()),
             cursor: None,
+            quiet: QuietCursor::new(matches!(kind.resource.as_str(), "events" | "events.events.k8s.io")),
+            listed_at: Moment::default(),
+            is_void: false,
+            missing_since: None,
             chain: 0,
             partitions: BTreeMap::new(),
             tickets_issued: 0,
@@ -78,6 +95,8 @@ impl Running {
             state: Mutex::new(state),
             recheck_since: watch::Sender::default(),
             has_unloaded: Notify::new(),
+            wants_audit: Notify::new(),
+            late_answer: Arc::default(),
         });
         feed.direct(shards, Moment::default());
         kind.feeds.write().insert(namespace.to_owned(), Arc::clone(&feed));
@@ -109,7 +128,11 @@ impl Feed {
     /// Keeps the objects of exactly `shards`, and asks for an attempt opened at `recheck_since` or later.
     pub(crate) fn direct(&self, shards: &[Shard], recheck_since: Moment) {
         let state = &mut *self.state.lock();
-        state.partitions.retain(|shard, _| shards.contains(shard));
+        let dropped: Vec<_> = state.partitions.extract_if(.., |shard, _| !shards.contains(shard)).collect();
+        if !dropped.is_empty() {
+            // The caller renews the Leases, and freeing a shard takes as long as it is large.
+            tokio::task::spawn_blocking(move || drop(dropped));
+        }
         for &shard in shards {
             state.partitions.entry(shard).or_insert_with(|| {
                 state.tickets_issued += 1;
@@ -119,6 +142,26 @@ impl Feed {
         }
         self.recheck_since
             .send_if_modified(|since| std::mem::replace(since, recheck_since.max(*since)) < recheck_since);
+    }
+
+    /// Breaks the chain of watches, and cuts the present one short.
+    fn demand_relist(&self) {
+        self.state.lock().restart_chain(None);
+        self.recheck_since.send_replace(Moment::now());
+    }
+
+    /// Serves nothing until everything has been listed and decoded again.
+    pub(crate) fn distrust_cache(&self) {
+        let mut state = self.state.lock();
+        state.is_void = true;
+        state.partitions.values_mut().for_each(|(_, partition)| partition.void());
+        state.proof.wait(Moment::now());
+        drop(state);
+        self.demand_relist();
+    }
+
+    pub(crate) fn audit_soon(&self) {
+        self.wants_audit.notify_one();
     }
 
     /// The feed's health, for one shard or by itself.

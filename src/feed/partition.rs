@@ -77,11 +77,18 @@ pub(super) struct Partition {
     /// Deletes seen while a LIST is under way, which that LIST may not show.
     deleted: HashMap<Key, Revision>,
     is_audited: bool,
+    /// Its versions are from before a restore of etcd.
+    is_void: bool,
 }
 
 impl Partition {
     pub(super) fn is_loaded(&self) -> bool {
         self.listed_at.is_some()
+    }
+
+    /// Makes the next LIST replace every object, whatever its version.
+    pub(super) fn void(&mut self) {
+        (self.listed_at, self.is_void) = (None, true);
     }
 
     pub(super) fn get(&self, namespace: &str, name: &str) -> Option<&Entry> {
@@ -164,12 +171,13 @@ impl Partition {
         let mut changes: Vec<_> = unlisted.into_iter().map(|key| self.set(key, None)).collect();
         for (key, entry) in listed {
             let cached = self.get(&key.namespace, &key.name).map(|cached| cached.revision);
-            let is_same = entry.revision != 0 && cached == Some(entry.revision);
+            let is_same = !self.is_void && entry.revision != 0 && cached == Some(entry.revision);
             if !is_same && self.latest_revision(&key) <= overrules_up_to {
                 changes.push(self.set(key, Some(entry)));
             }
         }
         (self.listed_at, self.deleted, self.is_audited) = (Some(listed_at), HashMap::new(), false);
+        self.is_void = false;
         changes
     }
 
@@ -185,7 +193,11 @@ impl Partition {
 
     /// How many objects the watch has left behind a LIST made at `listed_at`, during this audit.
     pub(super) fn missed(&self, listed: &HashMap<Key, Revision>, listed_at: Revision) -> usize {
-        let behind = listed.iter().filter(|&(key, &revision)| self.latest_revision(key) < revision);
+        // Up to the LIST the two must agree. After a restore of etcd a higher version can be the wrong one.
+        let behind = listed.iter().filter(|&(key, &revision)| {
+            let cached = self.latest_revision(key);
+            cached != revision && cached <= listed_at
+        });
         let undead = self
             .entries(None)
             .filter(|(key, entry)| entry.revision <= listed_at && !listed.contains_key(key));
@@ -306,5 +318,16 @@ mod tests {
         partition.replace(entries(&world(90)), 100);
         assert_eq!(partition.replace(entries(&world(40)), 50).len(), 1);
         assert_eq!(contents(&partition), world(40));
+    }
+
+    #[test]
+    fn after_a_restore_neither_a_higher_nor_an_equal_version_is_trusted() {
+        let world = |revision| World::from([(Key::new("a", "x"), revision)]);
+        let mut partition = Partition::default();
+        partition.replace(entries(&world(90)), 100);
+        assert_eq!([90, 80].map(|listed| partition.missed(&world(listed), 120)), [0, 1]);
+        assert_eq!(partition.replace(entries(&world(90)), 120).len(), 0);
+        partition.void();
+        assert_eq!(partition.replace(entries(&world(90)), 120).len(), 1);
     }
 }

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use crate::clock::{Moment, millis, secs};
 use crate::health::{Cause, Check, Report};
+use crate::latency::LONGEST_REQUEST;
 use crate::timing::{SILENCE, Timing};
 
 /// The window of a new or suspect feed.
@@ -18,18 +19,38 @@ const FIRST_PAUSE: Duration = millis(125);
 const LONGEST_PAUSE: Duration = secs(1);
 const LONGEST_RETRY_AFTER: Duration = secs(10);
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Attempt {
     pub(crate) opened: Moment,
     pub(crate) window: Duration,
+    /// How long the server kept this feed's last watch queued.
+    queued: Duration,
 }
 
 impl Attempt {
-    /// When it counts as silent. The server's clock for the window starts about when it sends the
-    /// head of its answer, and bytes that keep coming are not silence.
-    pub(crate) fn silent_at(self, answered: Moment, last_bytes: Moment) -> Moment {
-        (answered + self.window).max(last_bytes) + SILENCE
+    /// The two clocks may differ in rate, so "on time" is a little generous.
+    pub(crate) fn has_run_its_course(self, now: Moment) -> bool {
+        now.since(self.opened) >= self.window - self.window / 50
     }
+
+    /// When a watch sent at `sent` counts as silent if the head of its answer has not come.
+    pub(crate) fn unanswered_at(self, sent: Moment, timing: Timing) -> Moment {
+        sent + self.window + timing.silence() + timing.latency.read() + (self.queued * 2).min(LONGEST_REQUEST)
+    }
+
+    /// When it counts as silent. The server's clock for the window starts about when it sends the
+    /// head of its answer. Events that keep coming are a backlog, up to a point; other bytes are nothing.
+    pub(crate) fn silent_at(self, answered: Moment, last_event: Moment, timing: Timing) -> Moment {
+        let due = answered + self.window;
+        last_event.clamp(due, due + timing.period) + timing.silence()
+    }
+}
+
+/// Whether a connection must read etcd before another window on it counts. One that many feeds share
+/// does so for every window; one that carries a single feed for every other, to spare requests.
+pub(crate) fn is_etcd_read_due(last: Option<Moment>, is_shared: bool, now: Moment, timing: Timing) -> bool {
+    let window = timing.window();
+    last.is_none_or(|last| now.since(last) >= if is_shared { window / 2 } else { window * 3 / 2 })
 }
 
 #[derive(Clone, Debug)]
@@ -49,18 +70,34 @@ pub(crate) enum Ending {
 
 #[derive(Debug)]
 pub(crate) struct Proof {
-    timing: Timing,
+    window: Duration,
     proven_until: Moment,
     attempted: Option<Moment>,
     failure: Option<Cause>,
     /// Attempts since the last proof.
     setbacks: u32,
     stumbled: bool,
+    was_gone: bool,
+    queued: Duration,
+    waiting_since: Option<Moment>,
+    /// The latency of reads at the last two attempts.
+    latencies: [Duration; 2],
 }
 
 impl Proof {
     pub(crate) fn new(timing: Timing, now: Moment) -> Self {
-        Self { timing, proven_until: now, attempted: None, failure: None, setbacks: 0, stumbled: false }
+        Self {
+            window: timing.window(),
+            proven_until: now,
+            attempted: None,
+            failure: None,
+            setbacks: 0,
+            stumbled: false,
+            was_gone: false,
+            queued: Duration::ZERO,
+            waiting_since: None,
+            latencies: Default::default(),
+        }
     }
 
     pub(crate) fn failure(&self) -> Option<&Cause> {
@@ -72,7 +109,7 @@ impl Proof {
     }
 
     pub(crate) fn report(&self, check: &Arc<Check>, essential: bool) -> Report {
-        let Self { proven_until, attempted, .. } = *self;
+        let Self { proven_until, attempted, waiting_since, .. } = *self;
         Report {
             check: Arc::clone(check),
             essential,
@@ -80,31 +117,52 @@ impl Proof {
             proven_until,
             attempted,
             failure: self.failure.clone(),
+            waiting_since,
+            latency: self.latencies[0].max(self.latencies[1]),
         }
     }
 
-    pub(crate) fn open(&self, recheck_since: Moment, now: Moment) -> Attempt {
-        let is_trusted = self.setbacks == 0
-            && self.attempted >= Some(recheck_since)
-            && now.since(self.proven_until) < SILENCE;
-        Attempt { opened: now, window: if is_trusted { self.timing.window() } else { SHORT_WINDOW } }
+    pub(crate) fn open(&mut self, recheck_since: Moment, now: Moment, timing: Timing) -> Attempt {
+        self.latencies = [self.latencies[1], timing.latency.read()];
+        // Short watches would only add to the load of a slow server.
+        let is_recent = now.since(self.proven_until) < SILENCE + timing.latency.read() * 2 + self.queued;
+        let is_trusted = self.setbacks == 0 && self.attempted >= Some(recheck_since) && is_recent;
+        Attempt {
+            opened: now,
+            window: if is_trusted { self.window } else { SHORT_WINDOW },
+            queued: self.queued,
+        }
+    }
+
+    /// Takes in that the head of a watch sent at `sent` has come, even if it was given up by now.
+    pub(crate) fn answered(&mut self, sent: Moment, now: Moment, timing: Timing) {
+        let is_queued = now.since(sent) > timing.silence() + timing.latency.read();
+        self.queued = if is_queued { now.since(sent) } else { Duration::ZERO };
+        if is_queued {
+            self.wait(sent);
+        }
+    }
+
+    /// Takes in that the feed has had to wait for the server since `since`, through no fault of its own.
+    pub(crate) fn wait(&mut self, since: Moment) {
+        self.waiting_since.get_or_insert(since);
     }
 
     /// Whether to abandon `attempt` for a recheck. Not if the proof would go stale for want of it.
     pub(crate) fn should_interrupt(&self, attempt: Attempt, recheck_since: Moment, now: Moment) -> bool {
         attempt.opened < recheck_since
-            && (self.failure.is_some() || now.since(self.proven_until) <= self.timing.window())
+            && (self.failure.is_some() || now.since(self.proven_until) <= self.window)
     }
 
     /// Takes in how an attempt ended, and returns how long to wait before the next.
     pub(crate) fn conclude(&mut self, attempt: Attempt, ending: Ending, now: Moment) -> Duration {
-        // The two clocks may differ in rate, so "on time" is a little generous.
-        let ran_its_course = now.since(attempt.opened) >= attempt.window - attempt.window / 50;
         let backoff = (FIRST_PAUSE * (1 << self.setbacks.min(8))).min(LONGEST_PAUSE);
         let pause = match ending {
-            Ending::Closed if ran_its_course => {
-                let proven_until = (attempt.opened + attempt.window).min(now);
-                *self = Self { proven_until, attempted: Some(attempt.opened), ..Self::new(self.timing, now) };
+            Ending::Closed if attempt.has_run_its_course(now) => {
+                self.proven_until = (attempt.opened + attempt.window).min(now);
+                (self.attempted, self.failure, self.setbacks) = (Some(attempt.opened), None, 0);
+                (self.stumbled, self.was_gone) = (false, false);
+                self.waiting_since.take_if(|_| self.queued.is_zero());
                 return Duration::ZERO;
             }
             Ending::Closed => {
@@ -119,12 +177,20 @@ impl Proof {
                 Duration::ZERO
             }
             Ending::Failed(cause) | Ending::Stumbled(cause) => {
-                (self.failure, self.attempted) = (Some(cause), Some(attempt.opened));
+                (self.failure, self.attempted, self.waiting_since) =
+                    (Some(cause), Some(attempt.opened), None);
                 // Time spent waiting for the server was pause enough.
                 backoff.saturating_sub(now.since(attempt.opened))
             }
-            Ending::Gone => backoff - FIRST_PAUSE,
-            Ending::Throttled(retry_after) => retry_after.clamp(backoff, LONGEST_RETRY_AFTER),
+            Ending::Gone => {
+                // One LIST is worth waiting for, since a successor needs one too. A second is a loop.
+                self.waiting_since = (!std::mem::replace(&mut self.was_gone, true)).then_some(now);
+                backoff - FIRST_PAUSE
+            }
+            Ending::Throttled(retry_after) => {
+                self.wait(now);
+                retry_after.clamp(backoff, LONGEST_RETRY_AFTER)
+            }
             Ending::Interrupted => Duration::ZERO,
         };
         self.setbacks = self.setbacks.saturating_add(1);
@@ -135,8 +201,13 @@ impl Proof {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::latency::Latency;
 
     const NO_RECHECK: Moment = Moment(Duration::ZERO);
+
+    fn timing() -> Timing {
+        Timing::new(secs(15))
+    }
 
     fn at(ms: u64) -> Moment {
         Moment(millis(100_000 + ms))
@@ -145,10 +216,10 @@ mod tests {
     /// A feed proven up to 1 s, and its first full window.
     fn proven() -> (Proof, Attempt) {
         let mut proof = Proof::new(Timing::new(secs(15)), at(0));
-        let first = proof.open(NO_RECHECK, at(0));
+        let first = proof.open(NO_RECHECK, at(0), timing());
         assert_eq!(first.window, secs(1));
         proof.conclude(first, Ending::Closed, at(1010));
-        let second = proof.open(NO_RECHECK, at(1010));
+        let second = proof.open(NO_RECHECK, at(1010), timing());
         assert_eq!((proof.proven_until, second.window), (at(1000), secs(4)));
         (proof, second)
     }
@@ -158,7 +229,7 @@ mod tests {
         let (mut proof, attempt) = proven();
         proof.conclude(attempt, Ending::Closed, at(60_000));
         assert_eq!(proof.proven_until, at(5010));
-        assert_eq!(proof.open(NO_RECHECK, at(60_000)).window, secs(1));
+        assert_eq!(proof.open(NO_RECHECK, at(60_000), timing()).window, secs(1));
     }
 
     #[test]
@@ -167,7 +238,10 @@ mod tests {
         proof.conclude(attempt, Ending::Closed, at(4000));
         assert_eq!((proof.proven_until, proof.failure()), (at(1000), None));
         let pauses: Vec<_> = (0..5)
-            .map(|_| proof.conclude(proof.open(NO_RECHECK, at(4000)), Ending::Closed, at(4000)))
+            .map(|_| {
+                let attempt = proof.open(NO_RECHECK, at(4000), timing());
+                proof.conclude(attempt, Ending::Closed, at(4000))
+            })
             .collect();
         assert_eq!(pauses, [250, 500, 1000, 1000, 1000].map(millis));
         assert_eq!(proof.failure(), Some(&Cause::new("the watch was ended early")));
@@ -178,7 +252,8 @@ mod tests {
         let (mut proof, attempt) = proven();
         proof.conclude(attempt, Ending::Failed(Cause::refusal("403")), at(1020));
         assert!(proof.failure().is_some());
-        proof.conclude(proof.open(NO_RECHECK, at(2000)), Ending::Closed, at(3000));
+        let attempt = proof.open(NO_RECHECK, at(2000), timing());
+        proof.conclude(attempt, Ending::Closed, at(3000));
         assert_eq!((proof.proven_until, proof.failure()), (at(3000), None));
     }
 
@@ -188,6 +263,27 @@ mod tests {
         assert_eq!(proof.conclude(attempt, Ending::Gone, at(1020)), Duration::ZERO);
         assert_eq!(proof.conclude(attempt, Ending::Throttled(secs(3)), at(1020)), secs(3));
         assert_eq!((proof.proven_until, proof.failure()), (at(1000), None));
+    }
+
+    #[test]
+    fn waiting_is_excused_only_if_the_whole_ring_is_held_up() {
+        let held_up = Timing { latency: Latency::new(Duration::ZERO, Duration::ZERO, true), ..timing() };
+        let is_unproven = |endings: &[Ending], timing| {
+            let (mut proof, attempt) = proven();
+            endings.iter().for_each(|ending| _ = proof.conclude(attempt, ending.clone(), at(1020)));
+            proof.report(&Arc::default(), true).is_unproven(at(60_000), timing)
+        };
+        for ending in [Ending::Gone, Ending::Throttled(secs(4))] {
+            assert!(is_unproven(&[ending.clone()], timing()) && !is_unproven(&[ending], held_up));
+        }
+        assert!(is_unproven(&[], held_up) && is_unproven(&[Ending::Gone, Ending::Gone], held_up));
+    }
+
+    #[test]
+    fn a_backlog_of_events_puts_off_silence_for_one_lease_period_at_most() {
+        let (_, attempt) = proven();
+        let silent_at = |last_event| attempt.silent_at(at(1000), at(last_event), timing());
+        assert_eq!([1000, 7000, 90_000].map(silent_at), [6000, 8000, 21_000].map(at));
     }
 
     #[test]

@@ -1,17 +1,26 @@
 //! One short watch, and what the API server's answers mean for a feed.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, Request, StatusCode, header};
-use http_body_util::BodyExt;
+use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, header};
+use http_body_util::{BodyExt, Limited};
+use hyper::body::Incoming;
 use kube::core::Status;
+use memchr::memmem;
 
 use super::Driver;
+use super::etcd::no_etcd;
 use super::partition::{Decoded, Key, home, revision};
 use super::proof::{Attempt, Ending};
 use super::wire::{self, EventType, Garbled, Splitter};
 use crate::clock::{Moment, secs};
 use crate::health::Cause;
-use crate::transport::{Failure, Pool, get, with_query, within};
+use crate::latency::LONGEST_REQUEST;
+use crate::timing::SILENCE;
+use crate::transport::{Connection, Failure, explain, get, retry_after, with_query, within};
+
+const LONGEST_REFUSAL: usize = 64 << 10;
 
 impl Driver {
     /// A GET of the feed's collection, with its selectors. `metadata_as` names the type to ask for
@@ -30,14 +39,35 @@ impl Driver {
         request
     }
 
-    pub(super) async fn watch(&self, pool: &Pool, attempt: Attempt, cursor: &str) -> Ending {
-        match self.read_window(pool, attempt, cursor).await {
+    pub(super) async fn watch(&self, attempt: Attempt, cursor: &str) -> Ending {
+        match self.prove_window(attempt, cursor).await {
             Ok(()) => Ending::Closed,
             Err(ending) => ending,
         }
     }
 
-    async fn read_window(&self, pool: &Pool, attempt: Attempt, cursor: &str) -> Result<(), Ending> {
+    async fn prove_window(&self, attempt: Attempt, cursor: &str) -> Result<(), Ending> {
+        let site = &self.kind.site;
+        let connection = site.feed_pool.lend(attempt.unanswered_at(attempt.opened, site.timing())).await?;
+        let window = self.read_window(&connection, attempt, cursor);
+        if !connection.is_shared() {
+            self.reach_etcd(&connection).await?;
+            return window.await;
+        }
+        tokio::select! {
+            biased;
+            both = async { tokio::try_join!(window, self.reach_etcd(&connection)) } => both.map(drop),
+            () = connection.abandoned() => Err(Ending::Stumbled(no_etcd())),
+        }
+    }
+
+    async fn read_window(
+        &self,
+        connection: &Arc<Connection>,
+        attempt: Attempt,
+        cursor: &str,
+    ) -> Result<(), Ending> {
+        let site = &self.kind.site;
         let seconds = attempt.window.as_secs().to_string();
         let query = [
             ("watch", "true"),
@@ -47,32 +77,74 @@ impl Driver {
         ];
         let request =
             self.request(&query, self.kind.identity.metadata_only.then_some("PartialObjectMetadata"));
-        let deadline = attempt.silent_at(attempt.opened, attempt.opened);
-        let (head, mut body) = pool.open(request, deadline).await?.into_parts();
+        let if_quiet = self.feed.state.lock().quiet.target(*site.revision.read());
+        let (head, mut body) = self.open(connection, attempt, request).await?.into_parts();
+        let (answered, mut splitter) = (Moment::now(), Splitter::default());
         if !head.status.is_success() {
-            // Read to the end, so that the connection can be used again.
-            let _ = within(deadline, body.collect()).await;
-            return Err(refusal(head.status, &head.headers));
+            let text = Limited::new(body, LONGEST_REFUSAL).collect();
+            let text = within(answered + site.timing().silence(), text).await.ok().and_then(Result::ok);
+            return Err(refusal(head.status, &head.headers, &text.unwrap_or_default().to_bytes()));
         }
 
-        let answered = Moment::now();
-        let mut splitter = Splitter::default();
-        let note = |failure: &Failure| pool.note_failure(failure, answered);
-        while let Some(frame) =
-            within(attempt.silent_at(answered, Moment::now()), body.frame()).await.inspect_err(note)?
-        {
+        let mut last_event = answered;
+        let note = |failure: &Failure| connection.note_failure(failure);
+        loop {
+            let deadline = attempt.silent_at(answered, last_event, site.timing());
+            let Some(frame) = within(deadline, body.frame()).await.inspect_err(note)? else { break };
             if let Some(chunk) = frame.map_err(Failure::from_error)?.data_ref() {
-                splitter.push(chunk, |line| self.take_event(line))?;
+                splitter.push(chunk, |line| {
+                    last_event = Moment::now();
+                    self.take_event(line)
+                })?;
+            }
+            // `within` never expires on a stream that always has something ready.
+            if Moment::now() > attempt.silent_at(answered, last_event, site.timing()) + SILENCE {
+                note(&Failure::Deadline);
+                return Err(Failure::Deadline.into());
             }
         }
-        if splitter.is_mid_line() { Err(Garbled.into()) } else { Ok(()) }
+        if splitter.is_mid_line() {
+            return Err(Garbled.into());
+        }
+        let is_whole = attempt.window == site.timing().window() && attempt.has_run_its_course(Moment::now());
+        if let Some(target) = if_quiet.filter(|&target| is_whole && target > revision(cursor))
+            && let Some(current) = self.feed.state.lock().cursor.as_mut().filter(|current| *current == cursor)
+        {
+            *current = target.to_string();
+        }
+        Ok(())
+    }
+
+    /// Waits for the head of a watch. If that is given up, the feed still learns how long it took: a
+    /// server that queues watches for longer than that would otherwise never get one through.
+    async fn open(
+        &self,
+        connection: &Arc<Connection>,
+        attempt: Attempt,
+        request: Request<Bytes>,
+    ) -> Result<Response<Incoming>, Failure> {
+        let (sent, site) = (Moment::now(), Arc::clone(&self.kind.site));
+        let deadline = attempt.unanswered_at(sent, site.timing());
+        let (lent, feed) = (Arc::clone(connection), Arc::clone(&self.feed));
+        let mut answer = Box::pin(async move {
+            let answer = lent.open(request, deadline.max(sent + LONGEST_REQUEST)).await?;
+            feed.state.lock().proof.answered(sent, Moment::now(), site.timing());
+            Ok(answer)
+        });
+        let in_time = within(deadline, &mut answer).await;
+        if let Err(failure) = &in_time {
+            connection.note_failure(failure);
+            if let Ok(turn) = Arc::clone(&self.feed.late_answer).try_lock_owned() {
+                tokio::spawn(async move { drop((answer.await, turn)) });
+            }
+        }
+        in_time.flatten()
     }
 
     fn take_event(&self, line: &[u8]) -> Result<(), Ending> {
         let (event_type, meta) = wire::skim_event(line)?;
         if event_type == EventType::Error {
-            let status = serde_json::from_str(wire::event_object(line)?.get()).map_err(|_| Garbled)?;
-            return Err(in_stream(&status));
+            return Err(in_stream(wire::event_object(line)?.get()));
         }
         let (key, revision) = (Key::new(&meta.namespace, &meta.name), revision(&meta.resource_version));
         let shard = self
@@ -93,6 +165,9 @@ impl Driver {
         };
 
         let mut state = self.feed.state.lock();
+        if event_type == EventType::Bookmark {
+            state.quiet.saw_bookmark();
+        }
         // An audit may have asked for a new LIST meanwhile.
         if let Some(cursor) = state.cursor.as_mut().filter(|_| !meta.resource_version.is_empty()) {
             *cursor = meta.resource_version.into_owned();
@@ -116,29 +191,30 @@ impl Driver {
 }
 
 /// What an HTTP error means.
-pub(super) fn refusal(status: StatusCode, headers: &HeaderMap) -> Ending {
+pub(super) fn refusal(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> Ending {
     match status {
         StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
             Ending::Failed(Cause::refusal(status.to_string()))
         }
         // After a 404 it is for a LIST to find out whether the kind is still there.
         StatusCode::GONE | StatusCode::NOT_FOUND => Ending::Gone,
-        StatusCode::TOO_MANY_REQUESTS => {
-            let retry_after =
-                headers.get(header::RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
-            Ending::Throttled(secs(retry_after.unwrap_or(1)))
+        // A kind whose storage cannot start, for want of its conversion webhook say, answers 429 too.
+        StatusCode::TOO_MANY_REQUESTS if memmem::find(body, b"initializing").is_none() => {
+            Ending::Throttled(retry_after(headers).unwrap_or(secs(1)))
         }
-        _ => Ending::Stumbled(Cause::new(status.to_string())),
+        _ => Ending::Stumbled(Cause::new(explain(status, body))),
     }
 }
 
 /// What an `ERROR` event means.
-fn in_stream(status: &Status) -> Ending {
+fn in_stream(object: &str) -> Ending {
+    let Ok(status) = serde_json::from_str::<Status>(object) else { return Garbled.into() };
     // The server is behind our cursor: etcd was restored, and waiting would lose events.
     if status.message.contains("Too large resource version") {
         return Ending::Gone;
     }
-    refusal(StatusCode::from_u16(status.code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR), &HeaderMap::new())
+    let code = StatusCode::from_u16(status.code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+    refusal(code, &HeaderMap::new(), object.as_bytes())
 }
 
 impl From<Failure> for Ending {

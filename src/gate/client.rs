@@ -5,19 +5,22 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures::future::OptionFuture;
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use http_body_util::{Either, Full};
 use hyper::body::Incoming;
 use kube::core::Status;
+use parking_lot::Mutex;
 use tower::BoxError;
 use tracing::{Instrument, Span, field};
 
-use super::{Gate, MOST_REMEMBERED, NotOwner, Pass, Rights, Target, Tenure, Written};
+use super::slow_writes::{SlowWrites, Timed};
+use super::{Gate, MOST_REMEMBERED, NotOwner, Pass, Permit, Rights, Target, Tenure, Written};
 use crate::clock::{Moment, secs};
-use crate::feed::{home, skim};
+use crate::feed::skim;
 use crate::health::Check;
 use crate::site::Site;
-use crate::transport::{Failure, LIST_LIMIT, Pool};
+use crate::transport::{Failure, LIST_LIMIT, Pool, explain, retry_after};
 
 const GET_DEADLINE: Duration = secs(10);
 
@@ -32,11 +35,12 @@ pub(crate) struct GatedClient {
     gate: Arc<Gate>,
     rights: Arc<Rights>,
     pool: Arc<Pool>,
+    slow_writes: Arc<Mutex<SlowWrites>>,
 }
 
 impl GatedClient {
     pub(crate) fn new(site: Arc<Site>, gate: Arc<Gate>, rights: Arc<Rights>) -> Self {
-        Self { pool: Arc::new(site.transport.wary_pool()), site, gate, rights }
+        Self { pool: Arc::new(site.transport.wary_pool()), site, gate, rights, slow_writes: Arc::default() }
     }
 
     pub(crate) fn for_kube(&self, default_namespace: &str) -> kube::Client {
@@ -70,19 +74,19 @@ impl GatedClient {
     }
 
     async fn read(&self, request: Request<Bytes>, target: &Target) -> Result<Answer, Failure> {
-        let deadline = Moment::now() + if target.name.is_empty() { LIST_DEADLINE } else { GET_DEADLINE };
+        let span =
+            if target.name.is_empty() { LIST_DEADLINE } else { GET_DEADLINE } + self.site.timing().poll_gap();
         // Watches, logs and upgraded connections end when their caller is done with them.
         let is_stream = request.headers().contains_key(header::UPGRADE)
             || matches!(target.subresource.as_str(), "log" | "proxy")
             || query(&request).any(|(key, value)| key == "watch" && value != "false");
         if is_stream {
-            return Ok(self.pool.open(request, deadline).await?.map(Either::Right));
+            return Ok(self.pool.open(request, Moment::now() + span).await?.map(Either::Right));
         }
-        Ok(self
-            .pool
-            .call_up_to(LIST_LIMIT, request, deadline)
-            .await?
-            .map(|body| Either::Left(Full::new(body))))
+        let answer = self
+            .unless_throttled(|| self.pool.call_up_to(LIST_LIMIT, request.clone(), Moment::now() + span))
+            .await?;
+        Ok(answer.map(|body| Either::Left(Full::new(body))))
     }
 
     /// Inside a reconcile a write needs that reconcile's tenure; outside one, its target's.
@@ -108,10 +112,47 @@ impl GatedClient {
     pub(crate) async fn write(
         &self,
         tenure: Option<&Tenure>,
+        request: Request<Bytes>,
+    ) -> Result<Response<Bytes>, BoxError> {
+        self.unless_throttled(|| self.write_once(tenure, request.clone())).await
+    }
+
+    /// Asks again when a 429 says so, as client-go does, for up to two lease periods.
+    async fn unless_throttled<E, F: Future<Output = Result<Response<Bytes>, E>>>(
+        &self,
+        ask: impl Fn() -> F,
+    ) -> Result<Response<Bytes>, E> {
+        let give_up_at = Moment::now() + self.site.timing().period * 2;
+        loop {
+            let answer = ask().await?;
+            let asked =
+                retry_after(answer.headers()).filter(|_| answer.status() == StatusCode::TOO_MANY_REQUESTS);
+            match asked.map(|asked| Moment::now() + asked.max(secs(1))) {
+                Some(again) if again < give_up_at => again.reached().await,
+                _ => return Ok(answer),
+            }
+        }
+    }
+
+    /// Leave to send a write, and the time that it would usually get. A write may never outlive the
+    /// tenure, so one that is expected to take long first waits for a renewal that covers it.
+    async fn permit(&self, tenure: &Tenure, target: &Target) -> Option<(Permit, Duration)> {
+        let timing = self.site.timing();
+        let (usual, learnt) = (timing.write_deadline(), self.slow_writes.lock().span(target, Moment::now()));
+        let needed = learnt.unwrap_or_default().max(timing.latency.write());
+        let covered = self.gate.covered(tenure, needed, || _ = self.site.news.send_replace(()));
+        let _ = tokio::time::timeout(timing.renewal_cycle() * 3, covered).await;
+        Some((self.gate.admit(tenure, usual.max(needed))?, usual))
+    }
+
+    async fn write_once(
+        &self,
+        tenure: Option<&Tenure>,
         mut request: Request<Bytes>,
     ) -> Result<Response<Bytes>, BoxError> {
         let target = Target::parse(request.uri().path());
-        let Some(permit) = tenure.and_then(|tenure| self.gate.admit(tenure)) else {
+        let permit = OptionFuture::from(tenure.map(|tenure| self.permit(tenure, &target))).await;
+        let Some((permit, usual)) = permit.flatten() else {
             self.site.metrics.refused_writes.with_label_values(&["not_owner"]).inc();
             return Err(NotOwner { home: home_of(&request, &target) }.into());
         };
@@ -127,18 +168,37 @@ impl GatedClient {
 
         // In a task of its own: if a cancelled reconcile dropped the request, its outcome would be
         // unknown, and the hand-over would have to wait out its deadline.
-        let pool = Arc::clone(&self.pool);
+        let (this, aimed_at) = (self.clone(), target.clone());
         let answer = tokio::spawn(async move {
-            let answer = pool.call(request, permit.deadline).await;
-            if answer
-                .as_ref()
-                .map_or_else(|it| matches!(it, Failure::Connect(_)), |it| !it.status().is_server_error())
-            {
+            let (sent, body) = (Moment::now(), request.body().clone());
+            let answer = this.pool.call(request, permit.deadline).await;
+            let is_settled = answer.as_ref().is_ok_and(|answer| !answer.status().is_server_error());
+            let now = Moment::now();
+            let timed =
+                Timed { usual, allowed: permit.deadline.since(sent), took: now.since(sent), is_settled };
+            if matches!(answer, Err(Failure::Connect(_))) {
+                permit.settle();
+                return answer;
+            }
+            this.slow_writes.lock().note(&aimed_at, &timed, || name_of(&body, &aimed_at), now);
+            if is_settled {
                 permit.settle();
             }
             answer
         });
-        let answer = answer.await??;
+        let answer = answer.await?;
+        if let Some(pass) = Pass::current().filter(|_| !target.is_event()) {
+            let refusal = match &answer {
+                Ok(answer) if answer.status().is_success() => None,
+                Ok(answer) => Some(explain(answer.status(), answer.body())),
+                Err(failure) => Some(failure.to_string()),
+            };
+            if let Some(refusal) = refusal {
+                *pass.refusal.lock() =
+                    Some(format!("{} {}: {refusal}", verb.unwrap_or_default(), target.resource()));
+            }
+        }
+        let answer = answer?;
 
         if let Some(verb) = verb.filter(|_| !target.is_event() && is_refused_by_rbac(&answer)) {
             self.site.metrics.refused_writes.with_label_values(&["rbac"]).inc();
@@ -147,6 +207,7 @@ impl GatedClient {
                 verb: verb.into(),
                 resource: target.resource(),
                 namespace,
+                name: target.name,
                 ..Check::default()
             });
         }
@@ -159,10 +220,14 @@ fn query(request: &Request<Bytes>) -> form_urlencoded::Parse<'_> {
 }
 
 fn home_of(request: &Request<Bytes>, target: &Target) -> String {
-    match home(&target.namespace, &target.name) {
-        // A cluster-scoped create has its name in the body.
-        "" => skim(request.body()).map(|meta| meta.name.into_owned()).unwrap_or_default(),
-        home => home.to_owned(),
+    if target.namespace.is_empty() { name_of(request.body(), target) } else { target.namespace.clone() }
+}
+
+fn name_of(body: &[u8], target: &Target) -> String {
+    match target.name.as_str() {
+        // A create has its name in the body.
+        "" => skim(body).map(|meta| meta.name.into_owned()).unwrap_or_default(),
+        name => name.to_owned(),
     }
 }
 

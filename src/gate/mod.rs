@@ -3,14 +3,17 @@
 
 mod client;
 mod rights;
+mod slow_writes;
 mod target;
 mod tenure;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 
 pub(crate) use self::client::GatedClient;
 pub(crate) use self::rights::Rights;
@@ -24,6 +27,7 @@ use crate::timing::Timing;
 pub(crate) struct Gate {
     timing: Timing,
     doors: Mutex<BTreeMap<Shard, Door>>,
+    renewed: Notify,
 }
 
 #[derive(Default)]
@@ -33,6 +37,15 @@ struct Door {
     in_flight: Vec<Moment>,
     /// The latest deadline of a write that ended without a clear answer.
     unanswered_until: Option<Moment>,
+    /// The spans of the writes that wait for a tenure long enough for them.
+    wanted: Vec<Duration>,
+}
+
+/// A write's place among those that wait.
+struct Wanted<'a> {
+    gate: &'a Gate,
+    shard: Shard,
+    span: Duration,
 }
 
 /// Leave to send one write. Unless it is [settled](Self::settle), the write counts as possibly
@@ -46,7 +59,7 @@ pub(crate) struct Permit {
 
 impl Gate {
     pub(crate) fn new(timing: Timing) -> Self {
-        Self { timing, doors: Mutex::default() }
+        Self { timing, doors: Mutex::default(), renewed: Notify::new() }
     }
 
     /// Opens the shard's gate until `valid_until`, or shuts it. Returns whether a tenure began or
@@ -58,9 +71,12 @@ impl Gate {
         takeover: impl FnOnce() -> Option<String>,
     ) -> bool {
         let mut doors = self.doors.lock();
-        let tenure = &mut doors.entry(shard).or_default().tenure;
+        let Door { tenure, wanted, .. } = doors.entry(shard).or_default();
         let ended = tenure.take_if(|tenure| !valid_until.is_some_and(|until| tenure.adjust(until)));
         ended.iter().for_each(Tenure::end);
+        if !wanted.is_empty() {
+            self.renewed.notify_waiters();
+        }
         let now = Moment::now();
         let Some(valid_until) = valid_until.filter(|&until| tenure.is_none() && now < until) else {
             return ended.is_some();
@@ -98,14 +114,48 @@ impl Gate {
             .then(|| last_deadline.map(|deadline| deadline + self.timing.margin).unwrap_or_default())
     }
 
-    fn admit(self: &Arc<Self>, tenure: &Tenure) -> Option<Permit> {
+    /// The longest span that a write is waiting to have covered.
+    pub(crate) fn wanted_cover(&self, shard: Shard) -> Option<Duration> {
+        self.doors.lock().get(&shard)?.wanted.iter().copied().max()
+    }
+
+    /// Waits until `tenure` has `span` left, or has ended. `ask` tells the ring that there is a wish.
+    async fn covered(&self, tenure: &Tenure, span: Duration, ask: impl FnOnce()) {
+        let is_settled = || !tenure.is_valid() || tenure.valid_until() >= Moment::now() + span;
+        if is_settled() {
+            return;
+        }
+        self.doors.lock().entry(tenure.shard()).or_default().wanted.push(span);
+        let _wanted = Wanted { gate: self, shard: tenure.shard(), span };
+        ask();
+        loop {
+            let renewed = self.renewed.notified();
+            if is_settled() {
+                return;
+            }
+            renewed.await;
+        }
+    }
+
+    /// The write gets `span`, or what is left of the tenure.
+    fn admit(self: &Arc<Self>, tenure: &Tenure, span: Duration) -> Option<Permit> {
         // Checked under the lock, so a write is either refused or seen by `quiet_from`.
         let mut doors = self.doors.lock();
         let now = Moment::now();
-        let deadline = tenure.valid_until().min(now + self.timing.write_deadline());
+        let deadline = tenure.valid_until().min(now + span);
         let door = doors.get_mut(&tenure.shard()).filter(|_| now < deadline)?;
         door.in_flight.push(deadline);
         Some(Permit { gate: Arc::clone(self), shard: tenure.shard(), deadline, is_settled: false })
+    }
+}
+
+impl Drop for Wanted<'_> {
+    fn drop(&mut self) {
+        if let Some(door) = self.gate.doors.lock().get_mut(&self.shard)
+            && let Some(index) = door.wanted.iter().position(|&span| span == self.span)
+        {
+            door.wanted.swap_remove(index);
+        }
     }
 }
 
@@ -137,6 +187,8 @@ pub(crate) struct Pass {
     pub(crate) writes: Mutex<Vec<Written>>,
     /// The cached objects that its writes made, where the watch was faster than the reply.
     pub(crate) echoes: Mutex<Vec<Object>>,
+    /// What became of its last write that the server did not take.
+    pub(crate) refusal: Mutex<Option<String>>,
 }
 
 /// A write that a pass made, with the server's reply.
@@ -176,12 +228,13 @@ mod tests {
     #[test]
     fn a_shut_gate_is_quiet_only_once_its_writes_are_answered_or_past_their_deadline() {
         let (gate, tenure) = open_gate(Moment::now() + secs(600));
-        let (answered, unanswered) = (gate.admit(&tenure).unwrap(), gate.admit(&tenure).unwrap());
+        let (answered, unanswered) =
+            (gate.admit(&tenure, secs(5)).unwrap(), gate.admit(&tenure, secs(5)).unwrap());
         let last_chance = unanswered.deadline + secs(1);
         assert_eq!(gate.quiet_from(3), None);
 
         gate.set(3, None, || None);
-        assert!(gate.admit(&tenure).is_none() && tenure.token().is_cancelled());
+        assert!(gate.admit(&tenure, secs(5)).is_none() && tenure.token().is_cancelled());
         assert_eq!(gate.quiet_from(3), Some(last_chance));
         answered.settle();
         drop(unanswered);
@@ -191,7 +244,7 @@ mod tests {
     #[test]
     fn answered_writes_leave_nothing_to_wait_for() {
         let (gate, tenure) = open_gate(Moment::now() + secs(600));
-        gate.admit(&tenure).unwrap().settle();
+        gate.admit(&tenure, secs(5)).unwrap().settle();
         gate.set(3, None, || None);
         assert_eq!(gate.quiet_from(3), Some(Moment::default()));
     }
@@ -200,7 +253,7 @@ mod tests {
     fn a_deadline_never_outlasts_the_tenure() {
         let valid_until = Moment::now() + secs(4);
         let (gate, tenure) = open_gate(valid_until);
-        assert_eq!(gate.admit(&tenure).unwrap().deadline, valid_until);
+        assert_eq!(gate.admit(&tenure, secs(5)).unwrap().deadline, valid_until);
     }
 
     #[test]
@@ -208,7 +261,7 @@ mod tests {
         let (gate, old) = open_gate(Moment::now() + secs(600));
         gate.set(3, Some(Moment::now()), || None);
         gate.set(3, Some(Moment::now() + secs(600)), || None);
-        assert!(gate.admit(&old).is_none() && old.token().is_cancelled());
-        assert!(gate.admit(&gate.tenure(3).unwrap()).is_some());
+        assert!(gate.admit(&old, secs(5)).is_none() && old.token().is_cancelled());
+        assert!(gate.admit(&gate.tenure(3).unwrap(), secs(5)).is_some());
     }
 }

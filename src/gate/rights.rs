@@ -17,7 +17,9 @@ use crate::health::{Cause, Check, Report};
 use crate::site::Site;
 use crate::transport::{Pool, request};
 
-const MOST_CHECKS: usize = 64;
+/// How many refused writes count for one shard. A Lease names only so many faults, and a successor
+/// that could not try them all would seem to do better.
+const MOST_FOR_A_SHARD: usize = 2;
 
 /// A right that no write has needed for this long no longer counts against this replica.
 const FORGET_AFTER: Duration = secs(1800);
@@ -43,9 +45,17 @@ impl Rights {
 
     /// Notes that RBAC refused a write. It becomes a fault once a review agrees.
     pub(super) fn suspect(&self, check: Check) {
-        self.update(&mut self.checks.lock(), &Arc::new(check), |right| {
-            right.refused_at = Some(Moment::now())
-        });
+        let shard = |check: &Check| check.namespace.as_deref().map(|namespace| self.site.shard_of(namespace));
+        let mut checks = self.checks.lock();
+        let refused = checks.iter().filter(|(_, right)| right.refused_at.is_some()).map(|(known, _)| known);
+        let in_shard: Vec<_> = refused.filter(|known| shard(known) == shard(&check)).cloned().collect();
+        // One object stands for all that are refused alike.
+        let like =
+            in_shard.iter().find(|known| Check { name: check.name.clone(), ..Check::clone(known) } == check);
+        if like.is_some() || in_shard.len() < MOST_FOR_A_SHARD {
+            let check = like.cloned().unwrap_or_else(|| Arc::new(check));
+            self.update(&mut checks, &check, |right| right.refused_at = Some(Moment::now()));
+        }
     }
 
     pub(crate) fn probe(&self, probes: &BTreeMap<Arc<Check>, Moment>) {
@@ -62,10 +72,8 @@ impl Rights {
         check: &Arc<Check>,
         change: impl FnOnce(&mut Right),
     ) {
-        if checks.len() < MOST_CHECKS && !checks.contains_key(check) {
-            let (check, proven_until) = (Arc::clone(check), Moment::now());
-            let report =
-                Report { check, essential: true, loaded: true, proven_until, attempted: None, failure: None };
+        if !checks.contains_key(check) {
+            let report = Report::new(Arc::clone(check), Moment::now());
             checks.insert(Arc::clone(&report.check), Right { report, refused_at: None, probed_since: None });
             self.has_news.notify_one();
         }
@@ -110,7 +118,12 @@ impl Rights {
 
     async fn review(&self, pool: &Pool, check: Arc<Check>) {
         let sent = Moment::now();
-        let verdict = is_allowed(pool, &check).await;
+        let verdict = is_allowed(
+            pool,
+            &check,
+            sent + self.site.timing().write_patience() + self.site.timing().poll_gap(),
+        )
+        .await;
         let mut checks = self.checks.lock();
         let Some(right) = checks.get_mut(&check) else { return };
         let Check { verb, resource, namespace, .. } = &*check;
@@ -135,14 +148,15 @@ impl Rights {
     }
 }
 
-async fn is_allowed(pool: &Pool, check: &Check) -> Option<bool> {
+async fn is_allowed(pool: &Pool, check: &Check, deadline: Moment) -> Option<bool> {
     let (resource, subresource) = check.resource.split_once('/').unwrap_or((&check.resource, ""));
     let (resource, group) = resource.split_once('.').unwrap_or((resource, ""));
     let attributes = json!({
-        "verb": check.verb, "group": group, "resource": resource, "subresource": subresource, "namespace": check.namespace,
+        "verb": check.verb, "group": group, "resource": resource, "subresource": subresource,
+        "namespace": check.namespace, "name": check.name,
     });
     let review = json!({"spec": {"resourceAttributes": attributes}}).to_string();
     let request = request(Method::POST, "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review);
-    let answer = pool.call(request, Moment::now() + secs(2)).await.ok()?;
+    let answer = pool.call(request, deadline).await.ok()?;
     serde_json::from_slice::<Value>(answer.body()).ok()?.pointer("/status/allowed")?.as_bool()
 }

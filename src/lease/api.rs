@@ -1,7 +1,7 @@
-//! Lease requests. They have short deadlines and connections of their own, so a renewal never
-//! queues behind a LIST.
+//! Lease requests. They have connections of their own, so a renewal never queues behind a LIST.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
 
@@ -10,16 +10,17 @@ use http::{Method, Response, StatusCode};
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::ResourceExt;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
 use super::format;
-use super::record::{Change, LeaseId, Outcome, Snapshot, Write};
+use super::listing::{Listed, Listing};
+use super::record::{Change, LeaseId, Outcome, Setback, Snapshot, Write};
 use crate::clock::{Moment, secs};
-use crate::transport::{Pool, request, with_query};
-
-pub(crate) const DEADLINE: Duration = secs(2);
+use crate::latency::LONGEST_REQUEST;
+use crate::transport::{Failure, Pool, request, retry_after, with_query};
 
 /// The Leases of one namespace.
 pub(crate) struct Leases {
@@ -32,36 +33,64 @@ pub(crate) enum Refusal {
     /// The Lease is not as the request expected: changed, gone, or there already.
     #[error("the Lease has changed")]
     Conflict,
+    #[error("no answer yet")]
+    Overdue,
+    #[error("429 Too Many Requests")]
+    Throttled(Duration),
     #[error("{0}")]
     Failed(String),
 }
 
+impl From<Refusal> for Setback {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::Overdue => Self::Overdue,
+            Refusal::Throttled(retry_after) => Self::Throttled(retry_after),
+            Refusal::Conflict | Refusal::Failed(_) => Self::Failed,
+        }
+    }
+}
+
+pub(crate) fn path(namespace: Option<&str>) -> String {
+    let within = namespace.map(|namespace| format!("/namespaces/{namespace}")).unwrap_or_default();
+    format!("/apis/coordination.k8s.io/v1{within}/leases")
+}
+
+/// A consistent read of one small object, which needs no right that polling does not.
+pub(crate) fn etcd_read_path(namespace: &str, ring: &str) -> String {
+    let selector = format!("metadata.name={}", format::name(ring, &LeaseId::Config));
+    with_query(&path(Some(namespace)), [("fieldSelector", selector.as_str())])
+}
+
 impl Leases {
     pub(crate) fn new(pool: Pool, namespace: &str) -> Self {
-        Self { pool, path: format!("/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases") }
+        Self { pool, path: path(Some(namespace)) }
     }
 
-    pub(crate) async fn get(&self, name: &str) -> Result<Option<Lease>, Refusal> {
-        match self.call(Method::GET, &format!("{}/{name}", self.path), Vec::new()).await {
+    pub(crate) async fn get(&self, name: &str, deadline: Moment) -> Result<Option<Lease>, Refusal> {
+        match self.call(Method::GET, &format!("{}/{name}", self.path), Vec::new(), deadline).await {
             Err(Refusal::Conflict) => Ok(None),
-            answer => answer.map(Some),
+            answer => answer.map(|Listed { lease, .. }| Some(lease)),
         }
     }
 
     /// Replaces the Lease if it has a version, else creates it.
-    pub(crate) async fn put(&self, lease: &Lease) -> Result<Lease, Refusal> {
+    pub(crate) async fn put(&self, lease: &Lease, deadline: Moment) -> Result<Lease, Refusal> {
         let (method, path) = match (&lease.metadata.resource_version, &lease.metadata.name) {
             (Some(_), Some(name)) => (Method::PUT, format!("{}/{name}", self.path)),
             _ => (Method::POST, self.path.clone()),
         };
         let body = serde_json::to_vec(lease).unwrap_or_default();
-        self.call(method, &format!("{path}?timeout={}s", DEADLINE.as_secs()), body).await
+        let path = format!("{path}?timeout={}ms", deadline.since(Moment::now()).as_millis().max(1));
+        self.call(method, &path, body, deadline).await.map(|Listed { lease, .. }| lease)
     }
 
-    async fn delete(&self, lease: &ObjectMeta) -> Result<(), Refusal> {
+    async fn delete(&self, lease: &ObjectMeta, deadline: Moment) -> Result<(), Refusal> {
         let options = json!({"preconditions": {"uid": lease.uid, "resourceVersion": lease.resource_version}});
         let path = format!("{}/{}", self.path, lease.name.as_deref().unwrap_or_default());
-        self.call(Method::DELETE, &path, options.to_string().into()).await.map(|serde::de::IgnoredAny| ())
+        self.call(Method::DELETE, &path, options.to_string().into(), deadline)
+            .await
+            .map(|serde::de::IgnoredAny| ())
     }
 
     async fn call<T: DeserializeOwned>(
@@ -69,14 +98,18 @@ impl Leases {
         method: Method,
         path: &str,
         body: Vec<u8>,
+        deadline: Moment,
     ) -> Result<T, Refusal> {
         // On a create, 404 is about the namespace.
         let may_be_gone = method != Method::POST;
-        let answer = self.pool.call(request(method, path, body), Moment::now() + DEADLINE).await;
+        let answer = self.pool.call(request(method, path, body), deadline).await;
         let answer = answer.map_err(|failure| Refusal::Failed(failure.to_string()))?;
         match answer.status() {
             StatusCode::CONFLICT => Err(Refusal::Conflict),
             StatusCode::NOT_FOUND if may_be_gone => Err(Refusal::Conflict),
+            StatusCode::TOO_MANY_REQUESTS => {
+                Err(Refusal::Throttled(retry_after(answer.headers()).unwrap_or(secs(1))))
+            }
             status if status.is_success() => serde_json::from_slice(answer.body())
                 .map_err(|_| Refusal::Failed("the answer is not a Lease".into())),
             _ => Err(Refusal::Failed(describe(&answer))),
@@ -101,28 +134,36 @@ pub(crate) struct RingLeases {
     /// A Lease that lost its label is missing from polls, yet cannot be created. For this many more
     /// polls the whole namespace is listed.
     wide_polls: AtomicU8,
+    /// The names of the Leases that the last poll could not read whole.
+    damaged: Mutex<BTreeSet<String>>,
 }
 
 impl RingLeases {
     pub(crate) fn new(leases: Leases, ring: String, period: Duration) -> Self {
-        Self { leases, ring, period, metadata: Mutex::default(), wide_polls: AtomicU8::new(0) }
+        Self {
+            leases,
+            ring,
+            period,
+            metadata: Mutex::default(),
+            wide_polls: AtomicU8::new(0),
+            damaged: Mutex::default(),
+        }
     }
 
-    pub(crate) async fn poll(&self) -> Result<Snapshot, Refusal> {
-        #[derive(serde::Deserialize)]
-        struct List {
-            items: Vec<Lease>,
-        }
+    pub(crate) async fn poll(self: &Arc<Self>, deadline: Moment) -> Result<Snapshot, Refusal> {
         let is_wide =
             self.wide_polls.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |n| n.checked_sub(1)).is_ok();
         let selector = if is_wide { String::new() } else { format!("{}={}", format::RING_LABEL, self.ring) };
         let path = with_query(&self.leases.path, [("labelSelector", selector.as_str())]);
-        let List { mut items } = self.leases.call(Method::GET, &path, Vec::new()).await?;
+        let Listing { metadata, items } = self.leases.call(Method::GET, &path, Vec::new(), deadline).await?;
+        self.see_to_damage(&items);
+        let mut items: Vec<_> = items.into_iter().map(|listed| listed.lease).collect();
         items.retain(|lease| format::identify(&self.ring, lease).is_some());
         if items.iter().any(|lease| format::ring_of(lease) != Some(&self.ring)) {
             self.widen();
         }
-        let snapshot = format::decode(&self.ring, &items, self.period);
+        let revision = metadata.resource_version.and_then(|version| version.parse().ok()).unwrap_or(0);
+        let snapshot = Snapshot { revision, ..format::decode(&self.ring, &items, self.period) };
         let identified = items
             .into_iter()
             .filter_map(|lease| Some((format::identify(&self.ring, &lease)?, lease.metadata)));
@@ -130,15 +171,39 @@ impl RingLeases {
         Ok(snapshot)
     }
 
-    pub(crate) async fn write(&self, write: &Write) -> Result<Outcome, Refusal> {
+    /// Names each damaged Lease once. One that is held is mended by its next renewal or its takeover,
+    /// and one of ours that is not is written back without its times.
+    fn see_to_damage(self: &Arc<Self>, listed: &[Listed]) {
+        let damaged = listed.iter().filter(|it| it.is_damaged).map(|it| &it.lease);
+        let known =
+            std::mem::replace(&mut *self.damaged.lock(), damaged.clone().map(Lease::name_any).collect());
+        for lease in damaged.filter(|lease| !known.contains(&lease.name_any())) {
+            tracing::warn!(lease = lease.name_any(), "a Lease has a time that cannot be read");
+            if format::holder(lease).is_none() && format::identify(&self.ring, lease).is_some() {
+                let (this, lease) = (Arc::clone(self), lease.clone());
+                tokio::spawn(async move { this.leases.put(&lease, Moment::now() + LONGEST_REQUEST).await });
+            }
+        }
+    }
+
+    /// Sends later requests on other connections than one that was sent at `sent` and is overdue.
+    pub(crate) fn suspect_connections(&self, sent: Moment) {
+        self.leases.pool.note_failure(&Failure::Deadline, sent);
+    }
+
+    pub(crate) async fn write(&self, write: &Write, deadline: Moment) -> Result<Outcome, Refusal> {
         let mut lease = format::encode(&self.ring, write, Timestamp::now());
         if let Some(earlier) = self.metadata.lock().get(&write.id) {
             keep_foreign(&earlier.labels, &mut lease.metadata.labels);
             keep_foreign(&earlier.annotations, &mut lease.metadata.annotations);
         }
         let answer = match write.change {
-            Change::Delete => self.leases.delete(&lease.metadata).await.map(|()| Outcome::Deleted),
-            _ => self.leases.put(&lease).await.map(|written| Outcome::Written(format::version(&written))),
+            Change::Delete => self.leases.delete(&lease.metadata, deadline).await.map(|()| Outcome::Deleted),
+            _ => self
+                .leases
+                .put(&lease, deadline)
+                .await
+                .map(|written| Outcome::Written(format::version(&written))),
         };
         match answer {
             Err(Refusal::Conflict) => {

@@ -31,6 +31,7 @@ fn meaning() -> (ConfigRecord, [ShardRecord; 2], MemberRecord) {
         resource: "pods".into(),
         namespace: Some("team-a".into()),
         selector: "notebook-name".into(),
+        ..Check::default()
     };
     let faults =
         vec![Fault { check: Arc::new(check), essential: true, listing: true, cause: "403 Forbidden".into() }];
@@ -57,6 +58,7 @@ fn meaning() -> (ConfigRecord, [ShardRecord; 2], MemberRecord) {
         shards: [0, 1].into(),
         namespaces: vec!["team-a".into()],
         selector: Some("tier=a".into()),
+        ..Profile::default()
     };
     let member = MemberRecord {
         holder,
@@ -65,12 +67,13 @@ fn meaning() -> (ConfigRecord, [ShardRecord; 2], MemberRecord) {
         profile: Arc::new(profile),
         standing: Standing { eligible: true, leaving: true, faults },
         offers: BTreeMap::from([(1, Offer { score, ready: true, traceparent })]),
+        ..MemberRecord::default()
     };
     (ConfigRecord { shards: Some(2) }, [held, released], member)
 }
 
 fn read(leases: &[Lease]) -> (ConfigRecord, [ShardRecord; 2], MemberRecord) {
-    let Snapshot { config, shards, members } = decode("ring", leases, secs(15));
+    let Snapshot { config, shards, members, .. } = decode("ring", leases, secs(15));
     let shard = |index| ShardRecord::clone(&shards[&index].record);
     (
         ConfigRecord::clone(&config.unwrap().record),

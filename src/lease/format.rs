@@ -28,6 +28,8 @@ const LAST_MOVE: &str = "dogwatch.dev/last-move";
 const TRACEPARENT: &str = "dogwatch.dev/traceparent";
 const PROFILE: &str = "dogwatch.dev/profile";
 const OFFERS: &str = "dogwatch.dev/offers";
+const LATENCY: &str = "dogwatch.dev/latency";
+const FAILING: &str = "dogwatch.dev/failing";
 
 pub(crate) fn name(ring: &str, id: &LeaseId) -> String {
     match id {
@@ -102,6 +104,8 @@ pub(crate) fn decode(ring: &str, leases: &[Lease], period: Duration) -> Snapshot
                     profile: json(lease, PROFILE).unwrap_or_default(),
                     standing: json(lease, HEALTH).unwrap_or_default(),
                     offers: json(lease, OFFERS).unwrap_or_default(),
+                    latency: json(lease, LATENCY).unwrap_or_default(),
+                    failing: json(lease, FAILING).unwrap_or_default(),
                 };
                 snapshot.members.insert(identity, stored(lease, record));
             }
@@ -163,6 +167,8 @@ pub(crate) fn encode(ring: &str, write: &Write, now: Timestamp) -> Lease {
                 (PROFILE, json(&record.profile)),
                 (HEALTH, json(&record.standing)),
                 (OFFERS, json(&record.offers).filter(|_| !record.offers.is_empty())),
+                (LATENCY, json(&record.latency).filter(|_| record.latency.is_slow())),
+                (FAILING, json(&record.failing).filter(|_| record.failing.objects > 0)),
             ],
         ),
         Change::Delete => Default::default(),

@@ -4,6 +4,7 @@ pub(crate) mod api;
 #[cfg(test)]
 mod fixtures;
 pub(crate) mod format;
+pub(crate) mod listing;
 pub(crate) mod predecessor;
 pub(crate) mod record;
 pub(crate) mod slot;

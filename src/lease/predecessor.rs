@@ -62,11 +62,17 @@ impl Vigil {
 }
 
 /// Keeps the Lease `name` for ever, and tells `allow` each time whether the ring may work.
-pub(crate) async fn keep(leases: Leases, name: String, ring_holder: String, allow: impl Fn(bool)) {
+pub(crate) async fn keep(
+    leases: Leases,
+    name: String,
+    ring_holder: String,
+    deadline: impl Fn() -> Moment,
+    allow: impl Fn(bool),
+) {
     let mut vigil = Vigil { ring_holder, seen: None, ours_since: None };
     let mut last_said = String::new();
     loop {
-        let (state, is_settled) = match tend(&leases, &name, &mut vigil, &allow).await {
+        let (state, is_settled) = match tend(&leases, &name, &mut vigil, &deadline, &allow).await {
             Ok(state) => state,
             Err(refusal) => (format!("cannot be read or written: {refusal}"), false),
         };
@@ -82,9 +88,10 @@ async fn tend(
     leases: &Leases,
     name: &str,
     vigil: &mut Vigil,
+    deadline: &impl Fn() -> Moment,
     allow: &impl Fn(bool),
 ) -> Result<(String, bool), Refusal> {
-    let found = leases.get(name).await?;
+    let found = leases.get(name, deadline()).await?;
     let finding = vigil.look(found.as_ref(), Moment::now());
     allow(finding.ring_may_work);
     let state = match found.as_ref().and_then(format::holder) {
@@ -101,8 +108,9 @@ async fn tend(
             spec.lease_transitions = Some(spec.lease_transitions.unwrap_or(0).saturating_add(1));
         }
         (spec.renew_time, spec.lease_duration_seconds) = (Some(now), Some(HELD_FOR_SECONDS));
-        if let Err(refusal @ Refusal::Failed(_)) = leases.put(&lease).await {
-            return Err(refusal);
+        match leases.put(&lease, deadline()).await {
+            Ok(_) | Err(Refusal::Conflict) => {}
+            Err(refusal) => return Err(refusal),
         }
     }
     Ok((state, finding.ring_may_work))

@@ -7,8 +7,10 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::health::{Fault, Score};
+use crate::health::{FailingWork, Fault, Score};
+use crate::latency::Latency;
 use crate::shard::Shard;
+use crate::timing::LEASE_PERIODS;
 
 /// One process: `<identity>_<random>`. A restarted replica is a stranger to its old Leases.
 pub(crate) type Holder = Arc<str>;
@@ -32,6 +34,13 @@ pub(crate) struct Version {
     pub(crate) resource_version: Arc<str>,
 }
 
+impl Version {
+    /// Zero if the version is not a number.
+    pub(crate) fn revision(&self) -> u64 {
+        self.resource_version.parse().unwrap_or(0)
+    }
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Stored<R> {
     pub(crate) version: Version,
@@ -41,6 +50,8 @@ pub(crate) struct Stored<R> {
 /// All of a ring's Leases, from one LIST.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Snapshot {
+    /// Where etcd stood; zero if that is not known.
+    pub(crate) revision: u64,
     pub(crate) config: Option<Stored<ConfigRecord>>,
     pub(crate) shards: BTreeMap<Shard, Stored<ShardRecord>>,
     pub(crate) members: BTreeMap<String, Stored<MemberRecord>>,
@@ -122,15 +133,24 @@ impl Reason {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct MemberRecord {
     pub(crate) holder: Holder,
+    /// The lease period, or more: no shard's Lease is stretched past the end of this one.
     pub(crate) duration: Duration,
     /// Set by an administrator, never by the member.
     pub(crate) drain_requested: bool,
     pub(crate) profile: Arc<Profile>,
     pub(crate) standing: Standing,
     pub(crate) offers: BTreeMap<Shard, Offer>,
+    pub(crate) latency: Latency,
+    pub(crate) failing: FailingWork,
 }
 
 impl MemberRecord {
+    /// Its lease period. A member that does not state it never stretches its Lease.
+    pub(crate) fn period(&self) -> Duration {
+        let period = self.profile.period_seconds.map_or(self.duration, Duration::from_secs);
+        period.clamp(*LEASE_PERIODS.start(), *LEASE_PERIODS.end())
+    }
+
     pub(crate) fn is_draining(&self) -> bool {
         self.drain_requested || self.standing.leaving
     }
@@ -152,6 +172,12 @@ pub(crate) struct Profile {
     pub(crate) namespaces: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) selector: Option<String>,
+    /// Empty if it does not say.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub(crate) controllers: BTreeSet<String>,
+    /// A member that states its period also renews often enough for any shorter one in the ring.
+    #[serde(rename = "periodSeconds", skip_serializing_if = "Option::is_none")]
+    pub(crate) period_seconds: Option<u64>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -186,6 +212,34 @@ pub(crate) struct Write {
     pub(crate) change: Change,
 }
 
+/// How long to wait for the answer to a Lease request.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Wait {
+    /// By then it is probably lost, and the machine wants to hear [`Setback::Overdue`].
+    pub(crate) patience: Duration,
+    /// If this is longer, an answer is still wanted until then, beside that to a second try.
+    pub(crate) deadline: Duration,
+}
+
+impl Wait {
+    /// Only the first of a run of unanswered requests is waited for to the end, which bounds the
+    /// connections that a dead server costs.
+    pub(crate) fn new(patience: Duration, deadline: Duration, is_first: bool) -> Self {
+        Self { patience, deadline: if is_first { deadline.max(patience) } else { patience } }
+    }
+}
+
+/// Why a Lease request has brought nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Setback {
+    /// No answer yet. One will follow, or a failure.
+    Overdue,
+    /// A 429, with its `Retry-After`.
+    Throttled(Duration),
+    /// Refused or unanswered. A write may still be applied.
+    Failed,
+}
+
 #[derive(Clone, Debug)]
 pub(crate) enum Change {
     Config(Arc<ConfigRecord>),
@@ -200,6 +254,4 @@ pub(crate) enum Outcome {
     Deleted,
     /// The Lease was not as expected.
     Conflict,
-    /// Refused or unanswered. It may still be applied.
-    Failed,
 }

@@ -12,7 +12,9 @@ use crate::clock::Moment;
 use crate::controller::{Controller, Estate};
 use crate::feed::Kind;
 use crate::health::{Fault, Report};
+use crate::inspect::Slowness;
 use crate::metrics::UNLABELLED;
+use crate::timing::Timing;
 
 /// Each check's name, and its problem if it has one.
 pub(crate) type Checks = Vec<(&'static str, Option<String>)>;
@@ -84,7 +86,7 @@ impl Board {
 
     /// One of the faults, if they pause every controller in every namespace that is being watched.
     fn total_stoppage(&self) -> Option<String> {
-        let (now, timing) = (Moment::now(), self.estate.site.timing);
+        let (now, timing) = (Moment::now(), self.estate.site.timing());
         let mut example = None;
         for controller in self.controllers.get()?.iter().filter(|controller| controller.is_active()) {
             let feeds: Vec<_> = controller.essential_kinds().flat_map(|kind| kind.running_feeds()).collect();
@@ -110,6 +112,16 @@ impl Board {
         }
         metrics.shards_held.with_label_values(UNLABELLED).set(held.len() as f64);
         metrics.quarantined.with_label_values(UNLABELLED).set(summary.quarantined.len() as f64);
+        let timing = self.estate.site.timing();
+        for (verb, latency) in [("read", timing.latency.read()), ("write", timing.latency.write())] {
+            metrics.api_latency.with_label_values(&[verb]).set(latency.as_secs_f64());
+        }
+        let in_force = summary.slowness.map_or(timing.period, Timing::period_in_force);
+        metrics.lease_period.with_label_values(UNLABELLED).set(in_force.as_secs_f64());
+        metrics.api_slow.with_label_values(UNLABELLED).set(f64::from(summary.slowness.is_some()));
+        for controller in self.controllers.get().into_iter().flatten() {
+            metrics.failing.with_label_values(&[controller.name()]).set(controller.failing().objects.into());
+        }
         let kinds = self.kinds.get().map_or(&[][..], Vec::as_slice);
         for resource in kinds.iter().map(|kind| &kind.resource) {
             let feeds =
@@ -126,7 +138,7 @@ impl Board {
     }
 
     pub(crate) fn shards(&self) -> Value {
-        let (now, timing) = (Moment::now(), self.estate.site.timing);
+        let (now, timing) = (Moment::now(), self.estate.site.timing());
         let (Posture { health, summary }, held) = (&*self.posture(), self.estate.gate.held());
         let check = |report: &Report| {
             json!({
@@ -149,6 +161,12 @@ impl Board {
             "shardCount": self.estate.site.shard_count.get(),
             "eligible": summary.eligible,
             "waitingForPredecessor": health.barred,
+            "slowness": summary.slowness.map(Slowness::of).map(|slowness| {
+                let mut described = json!(slowness);
+                described["message"] = slowness.to_string().into();
+                described
+            }),
+            "failingObjects": health.failing.objects,
             "shards": shards.collect::<Vec<_>>(),
             "probes": health.probes.values().map(check).collect::<Vec<_>>(),
         })

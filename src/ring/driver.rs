@@ -3,9 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use futures::StreamExt;
-use futures::future::BoxFuture;
-use futures::stream::FuturesUnordered;
+use futures::stream::{self, BoxStream, SelectAll};
+use futures::{FutureExt, StreamExt};
 use tokio_util::sync::CancellationToken;
 
 use super::board::{Board, Posture};
@@ -14,9 +13,11 @@ use super::narrator::Narrator;
 use super::traces::Traces;
 use super::watchers::Watchers;
 use crate::clock::{Moment, millis};
+use crate::feed::Feed;
 use crate::lease::api::{Refusal, RingLeases};
-use crate::lease::record::{LeaseId, Outcome, Snapshot};
+use crate::lease::record::{LeaseId, Outcome, Setback, Snapshot, Wait};
 use crate::site::Site;
+use crate::transport::within;
 
 pub(super) struct Driver {
     pub(super) machine: Machine,
@@ -34,8 +35,27 @@ enum Answer {
     Write { sent: Moment, id: LeaseId, outcome: Result<Outcome, Refusal> },
 }
 
-/// The machine sends at most one request per Lease, and one poll, at a time.
-type Requests = FuturesUnordered<BoxFuture<'static, Answer>>;
+/// The machine has at most one request per Lease, and one poll, under way, and one overdue.
+type Requests = SelectAll<BoxStream<'static, Answer>>;
+
+/// The answer to `request`, after word that it is overdue if the machine wants to wait on.
+fn awaited<T: Send + 'static>(
+    request: impl Future<Output = Result<T, Refusal>> + Send + 'static,
+    sent: Moment,
+    wait: Wait,
+) -> BoxStream<'static, Result<T, Refusal>> {
+    let first = async move {
+        let mut request = request.boxed();
+        if wait.deadline <= wait.patience {
+            return stream::once(request).boxed();
+        }
+        match within(sent + wait.patience, &mut request).await {
+            Ok(answer) => stream::iter([answer]).boxed(),
+            Err(_) => stream::iter([Err(Refusal::Overdue)]).chain(stream::once(request)).boxed(),
+        }
+    };
+    first.flatten_stream().boxed()
+}
 
 impl Driver {
     /// Takes part in the ring until `leave` is cancelled and the shards are handed over.
@@ -64,7 +84,7 @@ impl Driver {
                 () = wake_at.reached() => {}
                 () = leave.cancelled(), if !is_leaving => {}
             }
-            while let Some(Some(answer)) = futures::FutureExt::now_or_never(requests.next()) {
+            while let Some(Some(answer)) = requests.next().now_or_never() {
                 self.take(answer);
             }
         }
@@ -75,9 +95,13 @@ impl Driver {
         let mut health = self.watchers.health(now);
         health.barred = self.barred.load(Ordering::Relaxed);
         let step = self.machine.step(&health, now);
+        *self.site.timing.write() = self.machine.timing();
         for note in &step.notes {
-            if let Note::Joined { shards, .. } = *note {
-                let _ = self.site.shard_count.set(shards);
+            match *note {
+                Note::Joined { shards, .. } => _ = self.site.shard_count.set(shards),
+                Note::OutageEnded => self.watchers.feeds().for_each(Feed::audit_soon),
+                Note::Restored => self.watchers.feeds().for_each(Feed::distrust_cache),
+                _ => {}
             }
             let _in_step = traces.follow(note).entered();
             self.narrator.tell(note, |shard| self.leases.uid(&LeaseId::Shard(shard)));
@@ -88,32 +112,46 @@ impl Driver {
             step.orders.shards.values().filter_map(|order| order.valid_until).filter(|&until| until > now);
         let wake_at = lapses.fold(step.wake_at, Moment::min);
         self.watchers.obey(step.orders, |shard| traces.take_acquisition(shard));
-        self.board.post(Posture { health, summary: self.machine.summary(now) });
+        let summary = self.machine.summary(now);
+        self.narrator.slowness(summary.slowness, now);
+        self.board.post(Posture { health, summary });
 
-        if step.poll {
+        if let Some(wait) = step.poll {
             let leases = Arc::clone(&self.leases);
-            requests.push(Box::pin(async move { Answer::Poll { sent: now, snapshot: leases.poll().await } }));
+            let answers = awaited(async move { leases.poll(now + wait.deadline).await }, now, wait);
+            requests.push(answers.map(move |snapshot| Answer::Poll { sent: now, snapshot }).boxed());
         }
-        for mut write in step.writes {
+        for (mut write, wait) in step.writes {
             traces.stamp(&mut write);
-            let leases = Arc::clone(&self.leases);
-            requests.push(Box::pin(async move {
-                let outcome = leases.write(&write).await;
-                Answer::Write { sent: now, id: write.id, outcome }
-            }));
+            let (leases, id) = (Arc::clone(&self.leases), write.id.clone());
+            let answers = awaited(async move { leases.write(&write, now + wait.deadline).await }, now, wait);
+            requests.push(
+                answers.map(move |outcome| Answer::Write { sent: now, id: id.clone(), outcome }).boxed(),
+            );
         }
         wake_at
     }
 
     fn take(&mut self, answer: Answer) {
+        let (action, sent, refusal) = match &answer {
+            Answer::Poll { sent, snapshot } => ("read", *sent, snapshot.as_ref().err()),
+            Answer::Write { sent, outcome, .. } => ("write", *sent, outcome.as_ref().err()),
+        };
+        match refusal {
+            // The second try must not go the way of the first.
+            Some(Refusal::Overdue) => self.leases.suspect_connections(sent),
+            Some(Refusal::Throttled(_)) => {}
+            _ => self.narrator.lease_request(action, sent, refusal),
+        }
         match answer {
             Answer::Poll { sent, snapshot } => {
-                self.narrator.lease_request("read", sent, snapshot.as_ref().err());
-                self.machine.polled(snapshot.ok(), Moment::now());
+                if let Ok(snapshot) = &snapshot {
+                    *self.site.revision.write() = (snapshot.revision, sent);
+                }
+                self.machine.polled(sent, snapshot.map_err(Setback::from), Moment::now());
             }
             Answer::Write { sent, id, outcome } => {
-                self.narrator.lease_request("write", sent, outcome.as_ref().err());
-                self.machine.written(&id, outcome.unwrap_or(Outcome::Failed), Moment::now());
+                self.machine.written(&id, sent, outcome.map_err(Setback::from), Moment::now());
             }
         }
     }

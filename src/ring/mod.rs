@@ -24,13 +24,13 @@ use crate::clock::{Moment, secs};
 use crate::controller::{Catalog, Contents, Estate};
 use crate::events::Events;
 use crate::gate::{Gate, GatedClient, Rights};
-use crate::lease::api::{Leases, RingLeases};
+use crate::lease::api::{Leases, RingLeases, etcd_read_path};
 use crate::lease::predecessor;
 use crate::lease::record::Profile;
 use crate::metrics::Metrics;
 use crate::site::Site;
 use crate::timing::Timing;
-use crate::transport::Transport;
+use crate::transport::{FeedPool, Transport};
 use crate::{Cache, ControllerBuilder, Error, Settings, Tenure, Watch, Watchable};
 
 /// One replica's membership of a ring. Describe its controllers, then [`run`](Self::run) it; the
@@ -63,17 +63,21 @@ impl Ring {
             .map_err(|_| Error::Process("a ring needs a Tokio runtime".into()))?;
 
         let metrics = Arc::new(Metrics::new().map_err(|error| Error::Process(error.to_string()))?);
+        let transport = Transport::new(config, &settings.ring, Arc::clone(&metrics))?;
         let site = Arc::new(Site {
-            transport: Transport::new(config, &settings.ring, Arc::clone(&metrics))?,
+            feed_pool: FeedPool::new(Arc::clone(&transport)),
+            etcd_read_path: etcd_read_path(&lease_namespace, &settings.ring),
+            transport,
             metrics,
             supervisor: Arc::default(),
-            timing: Timing::new(settings.lease_duration),
+            timing: Timing::new(settings.lease_duration).into(),
+            revision: Default::default(),
             audit_period: settings.audit_period,
             shard_count: OnceLock::new(),
             news: Default::default(),
             recoveries: AtomicU64::new(0),
         });
-        let (gate, rights) = (Arc::new(Gate::new(site.timing)), Arc::new(Rights::new(Arc::clone(&site))));
+        let (gate, rights) = (Arc::new(Gate::new(site.timing())), Arc::new(Rights::new(Arc::clone(&site))));
         let gated = GatedClient::new(Arc::clone(&site), Arc::clone(&gate), Arc::clone(&rights));
         let client = gated.for_kube(&default_namespace);
         let events =
@@ -95,7 +99,8 @@ impl Ring {
     /// a reconcile that of the reconciled object, elsewhere that of the write's target. Otherwise the
     /// write fails with [`NotOwner`](crate::NotOwner).
     ///
-    /// Every request has a deadline, and none is retried.
+    /// Every request has a deadline. None is retried, except after a 429 with `Retry-After`, which
+    /// the server has not acted on.
     #[must_use]
     pub fn client(&self) -> kube::Client {
         self.client.clone()
@@ -168,7 +173,9 @@ impl Ring {
         if let Some((namespace, name)) = settings.predecessor {
             let (leases, barred) = (Leases::new(site.transport.pool(), &namespace), Arc::clone(&barred));
             let allow = move |may_work: bool| barred.store(!may_work, Ordering::Relaxed);
-            let keep = predecessor::keep(leases, name, format!("dogwatch/{lease_namespace}/{ring}"), allow);
+            let (site, holder) = (Arc::clone(&site), format!("dogwatch/{lease_namespace}/{ring}"));
+            let deadline = move || Moment::now() + site.timing().write_patience() + site.timing().poll_gap();
+            let keep = predecessor::keep(leases, name, holder, deadline, allow);
             tasks.push(("predecessor Lease".into(), Box::pin(keep)));
         }
 
@@ -177,6 +184,7 @@ impl Ring {
             version: env!("CARGO_PKG_VERSION").into(),
             namespaces: namespaces.clone(),
             selector: settings.namespace_selector,
+            controllers: controllers.iter().map(|controller| controller.name().to_owned()).collect(),
             ..Profile::default()
         };
         let leases = Leases::new(site.transport.pool(), &lease_namespace);
@@ -185,10 +193,10 @@ impl Ring {
                 format!("{identity}_{random:016x}").into(),
                 profile,
                 settings.shards,
-                site.timing,
+                site.timing(),
                 Moment::now(),
             ),
-            leases: Arc::new(RingLeases::new(leases, ring.clone(), site.timing.period)),
+            leases: Arc::new(RingLeases::new(leases, ring.clone(), site.timing().period)),
             watchers: Watchers::new(Arc::clone(&estate), rights, controllers, kinds, namespaces),
             narrator: Narrator::new(Arc::clone(&estate), ring, identity, lease_namespace),
             site: Arc::clone(&site),

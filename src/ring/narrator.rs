@@ -10,11 +10,13 @@ use crate::clock::Moment;
 use crate::controller::Estate;
 use crate::events::Notice;
 use crate::health::Fault;
+use crate::inspect::Slowness;
 use crate::lease::api::Refusal;
 use crate::lease::format;
 use crate::lease::record::{LeaseId, Move, Reason, identity_of};
 use crate::metrics::UNLABELLED;
 use crate::shard::Shard;
+use crate::timing::Timing;
 
 pub(super) struct Narrator {
     estate: Arc<Estate>,
@@ -23,6 +25,8 @@ pub(super) struct Narrator {
     lease_namespace: String,
     /// For each kind of Lease request, so that a lasting fault is said once.
     said: BTreeMap<&'static str, LastSaid>,
+    /// Since when the API server has been slow, and whether that has been said.
+    slow: Option<(Moment, bool)>,
 }
 
 #[derive(Default)]
@@ -51,7 +55,7 @@ impl Narrator {
             .iter()
             .for_each(|reason| _ = metrics.refused_writes.with_label_values(&[reason]));
         metrics.takeover_time.with_label_values(UNLABELLED);
-        Self { estate, ring, identity, lease_namespace, said: BTreeMap::new() }
+        Self { estate, ring, identity, lease_namespace, said: BTreeMap::new(), slow: None }
     }
 
     /// `action` is "read" or "write".
@@ -63,6 +67,20 @@ impl Narrator {
         match error {
             Some(error) => tracing::warn!(namespace, %error, "cannot {action} Leases; retrying"),
             None => tracing::info!(namespace, "can {action} Leases again"),
+        }
+    }
+
+    /// Says when the API server has been slow for a lease period, and when that is over.
+    pub(super) fn slowness(&mut self, slowness: Option<Timing>, now: Moment) {
+        let Some(timing) = slowness else {
+            if let Some((_, true)) = self.slow.take() {
+                tracing::info!("the API server is quick again");
+            }
+            return;
+        };
+        let (since, is_said) = self.slow.get_or_insert((now, false));
+        if now.since(*since) > timing.period && !std::mem::replace(is_said, true) {
+            tracing::warn!("{}", Slowness::of(timing));
         }
     }
 
@@ -159,10 +177,14 @@ impl Narrator {
                     .supervisor
                     .condemn(format!("the ring was founded again, with {shards} shards"));
             }
-            Note::DuplicateIdentity => {
-                tracing::warn!(identity = me, "another running replica has this identity")
+            Note::DuplicateIdentity { member } => {
+                tracing::warn!(identity = me, member, "another running replica has this identity")
             }
-            Note::Warming { .. }
+            Note::Restored => {
+                tracing::warn!("etcd has gone back to an earlier revision: listing everything again")
+            }
+            Note::OutageEnded
+            | Note::Warming { .. }
             | Note::Warm { .. }
             | Note::Abandoned { .. }
             | Note::Yielding { .. }

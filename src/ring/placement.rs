@@ -7,9 +7,9 @@ use std::collections::BTreeSet;
 use crate::shard::Shard;
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Candidate<'a> {
+pub(super) struct Candidate<'a, 's> {
     pub(super) id: &'a str,
-    pub(super) scope: &'a BTreeSet<Shard>,
+    pub(super) scope: &'s BTreeSet<Shard>,
 }
 
 /// Gives each shard (an index into `holders`) to one of `candidates`. Shares differ by at most one
@@ -17,7 +17,7 @@ pub(super) struct Candidate<'a> {
 ///
 /// Carrying out some of the moves leaves the others as they were, so a successor that has begun
 /// to warm is not told something else a moment later.
-pub(super) fn place<'a>(holders: &[Option<&str>], candidates: &[Candidate<'a>]) -> Vec<Option<&'a str>> {
+pub(super) fn place<'a>(holders: &[Option<&str>], candidates: &[Candidate<'a, '_>]) -> Vec<Option<&'a str>> {
     let serves = |member: usize, shard: usize| candidates[member].scope.contains(&(shard as Shard));
     let members = 0..candidates.len();
     let mut plan: Vec<Option<usize>> = (holders.iter().enumerate())
@@ -61,7 +61,7 @@ pub(super) fn place<'a>(holders: &[Option<&str>], candidates: &[Candidate<'a>]) 
 }
 
 /// Equal shares. The remainder goes first to those who hold that many already.
-fn quotas(shards: usize, load: &[usize], candidates: &[Candidate<'_>]) -> Vec<usize> {
+fn quotas(shards: usize, load: &[usize], candidates: &[Candidate<'_, '_>]) -> Vec<usize> {
     let count = candidates.len().max(1);
     let share = shards / count;
     let mut order: Vec<_> = (0..candidates.len()).collect();

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use super::machine::{Health, Orders, ShardHealth};
 use crate::clock::Moment;
 use crate::controller::{Controller, Estate};
-use crate::feed::{Kind, Presence, Running};
+use crate::feed::{Feed, Kind, Presence, Running};
 use crate::gate::Rights;
+use crate::health::FailingWork;
 use crate::shard::Shard;
 
 pub(super) struct Watchers {
@@ -115,7 +116,9 @@ impl Watchers {
             let rights =
                 lacking.iter().filter(|report| report.check.namespace.as_ref().is_none_or(is_concerned));
             let reports = loops.chain(rights.cloned()).collect();
-            shards.insert(shard, ShardHealth { reports, quiet_from: self.estate.gate.quiet_from(shard) });
+            let gate = &self.estate.gate;
+            let (quiet_from, wanted_cover) = (gate.quiet_from(shard), gate.wanted_cover(shard));
+            shards.insert(shard, ShardHealth { reports, quiet_from, wanted_cover });
         }
         let writes = self
             .orders
@@ -134,7 +137,12 @@ impl Watchers {
                 probes.insert(Arc::clone(&feed.check), feed.report(None, now));
             }
         }
-        Health { shards, probes, barred: false }
+        let failing = self.controllers.iter().map(|controller| controller.failing()).reduce(FailingWork::and);
+        Health { shards, probes, barred: false, failing: failing.unwrap_or_default() }
+    }
+
+    pub(super) fn feeds(&self) -> impl Iterator<Item = &Feed> {
+        self.kinds.iter().flat_map(|watched| watched.feeds.values()).map(|running| &*running.feed)
     }
 }
 

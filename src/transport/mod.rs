@@ -4,18 +4,20 @@
 mod body;
 mod connector;
 mod credentials;
+mod feed_pool;
 mod proxy;
+mod refusal;
 #[cfg(feature = "cli")]
 pub(crate) mod tool;
 
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use bytes::Bytes;
-use futures::TryFutureExt;
-use futures::future::BoxFuture;
-use http::{HeaderValue, Method, Request, Response, StatusCode, header};
+use futures::FutureExt;
+use http::{HeaderValue, Method, Request, Response, StatusCode, Uri, header};
 use http_body::{Frame, SizeHint};
 use hyper::body::Incoming;
 use hyper_util::client::legacy::Client;
@@ -23,18 +25,26 @@ use hyper_util::rt::{TokioExecutor, TokioTimer};
 use kube::client::ConfigExt;
 use kube::client::middleware::{BaseUriLayer, ExtraHeadersLayer};
 use parking_lot::Mutex;
-use tower::{BoxError, ServiceBuilder, ServiceExt};
+use tower::util::BoxCloneService;
+use tower::{BoxError, Service, ServiceBuilder, ServiceExt};
 
 pub(crate) use self::body::{LIST_LIMIT, PAGE_LIMIT};
 use self::connector::{Connector, connector};
 use self::credentials::Credentials;
+pub(crate) use self::feed_pool::{Connection, FeedPool};
+pub(crate) use self::refusal::{explain, retry_after};
 use crate::Error;
 use crate::clock::{Moment, secs};
 use crate::metrics::Metrics;
 
+const IDLE_TIMEOUT: Duration = secs(30);
+
 /// What all of a replica's requests share: the address, TLS and credentials.
 pub(crate) struct Transport {
+    /// HTTP/1.1 only: a write that is given up must take its socket with it.
     connector: Connector,
+    feed_connector: Connector,
+    server: Uri,
     base_uri: BaseUriLayer,
     headers: ExtraHeadersLayer,
     credentials: Arc<Credentials>,
@@ -67,6 +77,8 @@ impl Transport {
         let credentials = Credentials::load(&config)?;
         Ok(Arc::new(Self {
             connector: connector(&config, &credentials, &[])?,
+            feed_connector: connector(&config, &credentials, &["h2", "http/1.1"])?,
+            server: url.clone(),
             base_uri: config.base_uri_layer(),
             headers: config.extra_headers_layer()?,
             user_agent: HeaderValue::try_from(user_agent).unwrap_or(HeaderValue::from_static("dogwatch")),
@@ -94,8 +106,52 @@ impl Transport {
     fn client(&self) -> Client<Connector, Outgoing> {
         Client::builder(TokioExecutor::new())
             .pool_timer(TokioTimer::new())
-            .pool_idle_timeout(secs(30))
+            .pool_idle_timeout(IDLE_TIMEOUT)
             .build(self.connector.clone())
+    }
+
+    fn note_silence(&self, failure: &Failure) {
+        if matches!(failure, Failure::Deadline) {
+            *self.silence_at.lock() = Moment::now();
+        }
+    }
+
+    /// Sends a request through `connection`, with the address and credentials, and waits for the head
+    /// of its answer. No body is sent after `deadline`.
+    async fn send<S>(
+        &self,
+        connection: S,
+        mut request: Request<Bytes>,
+        deadline: Moment,
+    ) -> Result<Response<Incoming>, Failure>
+    where
+        S: Service<Request<Outgoing>, Response = Response<Incoming>, Error: Into<BoxError>, Future: Send>
+            + Clone
+            + Send
+            + 'static,
+    {
+        let Self { base_uri, headers, credentials, user_agent, host, metrics, .. } = self;
+        request.headers_mut().entry(header::USER_AGENT).or_insert_with(|| user_agent.clone());
+        let auth = credentials.layer();
+        let service = ServiceBuilder::new()
+            .layer(base_uri)
+            .option_layer(auth.as_deref())
+            .layer(headers)
+            .service(BoxCloneService::new(connection.map_err(Into::<BoxError>::into)));
+        let (method, sent) = (request.method().clone(), Moment::now());
+        let answer = service.oneshot(request.map(|data| Outgoing { data, deadline })).boxed();
+        let answer = within(deadline, answer).await.and_then(|answer| answer.map_err(Failure::from_error));
+        let status = answer.as_ref().ok().map(Response::status);
+        let code = status.as_ref().map_or("<error>", StatusCode::as_str);
+        metrics.requests.with_label_values(&[code, method.as_str(), host]).inc();
+        metrics
+            .request_time
+            .with_label_values(&[method.as_str(), host])
+            .observe(Moment::now().since(sent).as_secs_f64());
+        if status == Some(StatusCode::UNAUTHORIZED) {
+            credentials.note_refusal();
+        }
+        answer
     }
 }
 
@@ -120,26 +176,7 @@ impl Pool {
     /// Takes in that a request sent at `sent` has failed.
     pub(crate) fn note_failure(&self, failure: &Failure, sent: Moment) {
         self.forget_connections(sent);
-        if matches!(failure, Failure::Deadline) {
-            *self.transport.silence_at.lock() = Moment::now();
-        }
-    }
-
-    fn send(
-        &self,
-        mut request: Request<Outgoing>,
-    ) -> BoxFuture<'static, Result<Response<Incoming>, Failure>> {
-        let Transport { base_uri, headers, credentials, user_agent, .. } = &*self.transport;
-        request.headers_mut().entry(header::USER_AGENT).or_insert_with(|| user_agent.clone());
-        self.forget_connections(credentials.certificate_renewed_at());
-        let auth = credentials.layer();
-        let service = ServiceBuilder::new()
-            .layer(base_uri)
-            .option_layer(auth.as_deref())
-            .layer(headers)
-            .map_err(BoxError::from)
-            .service(self.client.lock().0.clone());
-        Box::pin(service.oneshot(request).map_err(Failure::from_error))
+        self.transport.note_silence(failure);
     }
 
     /// Sends a request and waits for the head of its answer. No body is sent after `deadline`.
@@ -148,24 +185,17 @@ impl Pool {
         request: Request<Bytes>,
         deadline: Moment,
     ) -> Result<Response<Incoming>, Failure> {
-        let Transport { host, metrics, .. } = &*self.transport;
         if self.is_wary {
             let silence_at = *self.transport.silence_at.lock();
             self.forget_connections(silence_at);
         }
-        let (method, sent) = (request.method().clone(), Moment::now());
-        let answer =
-            within(deadline, self.send(request.map(|data| Outgoing { data, deadline }))).await.flatten();
-        let status = answer.as_ref().ok().map(Response::status);
-        let code = status.as_ref().map_or("<error>", StatusCode::as_str);
-        metrics.requests.with_label_values(&[code, method.as_str(), host]).inc();
-        metrics
-            .request_time
-            .with_label_values(&[method.as_str(), host])
-            .observe(Moment::now().since(sent).as_secs_f64());
+        self.forget_connections(self.transport.credentials.certificate_renewed_at());
+        let (client, sent) = (self.client.lock().0.clone(), Moment::now());
+        let answer = self.transport.send(client, request, deadline).await;
         match &answer {
             Err(failure) => self.note_failure(failure, sent),
-            Ok(_) if status == Some(StatusCode::UNAUTHORIZED) => self.transport.credentials.note_refusal(),
+            // Another API server behind the same address may do better.
+            Ok(answer) if answer.status() == StatusCode::GATEWAY_TIMEOUT => self.forget_connections(sent),
             Ok(_) => {}
         }
         answer
@@ -218,13 +248,16 @@ impl Failure {
         if error.is::<kube::client::AuthError>() {
             return Self::Connect("the credentials could not be refreshed".into());
         }
-        let causes = std::iter::successors(Some(&*error as &dyn std::error::Error), |cause| cause.source());
-        let root = causes.last().map(ToString::to_string).unwrap_or_default();
+        let root = root_cause(&*error);
         match error.downcast_ref::<hyper_util::client::legacy::Error>() {
             Some(error) if error.is_connect() => Self::Connect(root),
             _ => Self::Broken(root),
         }
     }
+}
+
+fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
+    std::iter::successors(Some(error), |cause| cause.source()).last().unwrap_or(error).to_string()
 }
 
 /// A JSON request. `path` is built from checked names and encoded queries, so it always parses.

@@ -9,6 +9,7 @@ use super::io::{Health, Note, ShardOrder};
 use super::roster::Arrivals;
 use super::scene::{Scene, ready_offer};
 use super::sight::POLL_EVERY;
+use super::stretch::Stretch;
 use crate::clock::{Moment, millis, secs};
 use crate::health::{Check, Fault, Report, Score};
 use crate::lease::record::{MemberRecord, Move, Offer, Reason, ShardRecord, Trouble, identity_of};
@@ -47,6 +48,9 @@ pub(super) struct Prospect<'a> {
     pub(super) arrivals: &'a Arrivals,
     /// The Lease names this process although it has no claim: an acquisition went unanswered.
     pub(super) is_mine: bool,
+    /// The longest that any member may be valid for.
+    pub(super) longest_lease: Duration,
+    pub(super) announced_until: Moment,
 }
 
 #[derive(Debug)]
@@ -67,22 +71,28 @@ pub(super) struct Candidacy {
 pub(super) struct Bid {
     pub(super) record: ShardRecord,
     pub(super) quarantined: BTreeSet<Arc<Check>>,
+    pub(super) stretch: Stretch,
 }
 
 impl<'a> Prospect<'a> {
-    /// When the Lease may be taken. A missing one may have a holder who is valid for up to L.
+    /// When the Lease may be taken. A missing one may have a holder who is still valid.
     pub(super) fn free_at(&self) -> Moment {
         match self.slot.record() {
             Some(_) if self.is_mine => self.slot.since(),
-            Some(record) => self.slot.since() + record.duration,
-            None => self.slot.since() + self.scene.timing.period,
+            Some(record) if record.holder.is_none() => self.slot.since() + record.duration,
+            Some(record) => self.slot.since() + record.duration + self.scene.pace.grace,
+            None => self.slot.since() + self.longest_lease,
         }
     }
 
+    fn turn(&self) -> Duration {
+        TURN + self.scene.timing.exchange()
+    }
+
     pub(super) fn need(&self) -> Option<Need<'a>> {
-        let Scene { now, timing, me, sight, .. } = *self.scene;
+        let Scene { now, timing, pace, me, sight, .. } = *self.scene;
         let record = self.slot.record();
-        if sight.horizon(now).since(self.slot.since()) >= timing.overdue_after()
+        if sight.horizon(now).since(self.slot.since()) >= timing.overdue_after() + pace.grace
             || now >= self.free_at()
             || record.is_some_and(|record| record.holder.is_none())
         {
@@ -95,7 +105,8 @@ impl<'a> Prospect<'a> {
             (_, Some(holder)) if holder.is_draining() => {
                 Some(Need::Drain { leaving: holder.standing.leaving })
             }
-            _ if self.scene.planned(self.shard) == Some(me) => Some(Need::Planned),
+            // When slowness sets in, each replica first takes it for its own and asks to be relieved.
+            _ if self.scene.planned(self.shard) == Some(me) && !pace.is_unsettled => Some(Need::Planned),
             _ => trouble.map(Need::Trouble),
         }
     }
@@ -128,7 +139,7 @@ impl<'a> Prospect<'a> {
     /// up to one later than ours. A newcomer counts from its start, and waiting for that could outlast L.
     fn patience_with(&self, member: &MemberRecord) -> Duration {
         let saw_last_renewal = self.arrivals.get(&member.holder).is_some_and(|&at| at <= self.slot.since());
-        if saw_last_renewal { POLL_EVERY + BID_TAKES } else { BID_TAKES }
+        self.scene.timing.exchange() + if saw_last_renewal { POLL_EVERY + BID_TAKES } else { BID_TAKES }
     }
 
     fn cause(&self) -> Move {
@@ -258,7 +269,9 @@ impl Candidacy {
         let Scene { now, timing, .. } = *prospect.scene;
         let mut unproven = self.reports(prospect);
         unproven.retain(|report| !report.is_proven_since(self.fresh_since, now, timing));
-        let waited_enough = self.warm_since.is_some_and(|since| now.since(since) >= AUXILIARY_PATIENCE);
+        let waited_enough = self
+            .warm_since
+            .is_some_and(|since| now.since(since) >= AUXILIARY_PATIENCE + timing.poll_gap() * 2);
         let ready = self.is_warm()
             && prospect.health.shards.contains_key(&prospect.shard)
             && unproven.iter().all(|report| report.failure.is_some() || (!report.essential && waited_enough));
@@ -274,7 +287,7 @@ impl Candidacy {
     }
 
     pub(super) fn bid(&self, prospect: &Prospect<'_>) -> Option<Bid> {
-        let Scene { now, timing, me, .. } = *prospect.scene;
+        let Scene { now, timing, pace, me, .. } = *prospect.scene;
         let reports = &prospect.health.shards.get(&prospect.shard)?.reports;
         // A warm that never ends must not keep the rest of a shard from being served.
         let is_prepared =
@@ -284,16 +297,19 @@ impl Candidacy {
         }
         let failing: Vec<_> = reports.iter().filter(|report| report.is_unproven(now, timing)).collect();
         let quarantined = failing.iter().map(|report| Arc::clone(&report.check)).collect();
+        // Whoever bids is the best there is, however slow.
+        let mut stretch = Stretch { is_tolerated: pace.slow_alone_since.is_some(), ..Stretch::default() };
+        let proof = oldest_proof(reports, &quarantined, now);
         let transitions = prospect.slot.record().map_or(0, |record| record.transitions);
         let record = ShardRecord {
             holder: Some(Arc::clone(me)),
-            duration: timing.earned(oldest_proof(reports, &quarantined, now), now),
+            duration: stretch.duration(prospect.scene, proof, true, None, prospect.announced_until),
             transitions: transitions.saturating_add(i32::from(!prospect.is_mine)),
             trouble: trouble(&failing, &quarantined),
             last_move: Some(prospect.cause()),
             ..ShardRecord::default()
         };
-        Some(Bid { record, quarantined })
+        Some(Bid { record, quarantined, stretch })
     }
 
     /// How long a free Lease is left to others with a better right to it. The compare-and-swap
@@ -307,11 +323,11 @@ impl Candidacy {
         let offered = |member: &&MemberRecord| ready_offer(member, prospect.shard).map(|offer| offer.score);
         let mut everyone = ahead.iter().chain(&behind).map(offered);
         if everyone.clone().flatten().any(|score| score < mine) {
-            TURN * 2
+            prospect.turn() * 2
         } else if prospect.slot.record().is_some_and(|record| record.successor.is_some())
             || (mine > Score::PERFECT && everyone.any(|score| score.is_none()))
         {
-            TURN
+            prospect.turn()
         } else {
             let equals = ahead.iter().filter(|member| offered(member) == Some(mine));
             equals.map(|member| prospect.patience_with(member)).max().unwrap_or_default()
@@ -333,14 +349,14 @@ fn is_my_turn(prospect: &Prospect<'_>, need: Need<'_>, willing_since: Moment) ->
     };
     let (ahead, behind) = prospect.rivals();
     let mut ready = ahead.iter().chain(&behind).filter_map(|member| ready_offer(member, prospect.shard));
-    if ready.any(|offer| is_good(offer.score)) && now < prospect.free_at() + TURN {
+    if ready.any(|offer| is_good(offer.score)) && now < prospect.free_at() + prospect.turn() {
         return false;
     }
     let hopeful =
         ahead.iter().filter(|it| it.offers.get(&prospect.shard).is_none_or(|offer| is_good(offer.score)));
     // When a shared fault ends, the holder will notice within a turn as well.
     let extra = u32::from(matches!(need, Need::Trouble(trouble) if trouble.quarantined));
-    now >= willing_since + TURN * (hopeful.count().min(2) as u32 + extra)
+    now >= willing_since + prospect.turn() * (hopeful.count().min(2) as u32 + extra)
 }
 
 #[cfg(test)]
@@ -375,6 +391,8 @@ mod tests {
                 health: &health,
                 arrivals: &arrivals,
                 is_mine: false,
+                longest_lease: timing.period,
+                announced_until: now,
             };
             Candidacy::new(now).deference(&prospect)
         });

@@ -1,12 +1,13 @@
 //! Agreeing on the shard count, through the ring's config Lease.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::io::{Note, Step};
 use crate::clock::Moment;
-use crate::lease::record::{Change, ConfigRecord, LeaseId, Outcome, Snapshot, Write};
+use crate::latency::LONGEST_REQUEST;
+use crate::lease::record::{Change, ConfigRecord, LeaseId, Outcome, Setback, Snapshot, Write};
 use crate::lease::slot::Slot;
+use crate::timing::Timing;
 
 #[derive(Debug)]
 pub(super) struct Founding {
@@ -37,8 +38,8 @@ impl Founding {
         self.slot.get_or_insert(Slot::absent(now)).observe(snapshot.config.as_ref(), sent, now);
     }
 
-    pub(super) fn answer(&mut self, outcome: Outcome, now: Moment) {
-        let applied = self.slot.as_mut().is_some_and(|slot| slot.answer(outcome, now));
+    pub(super) fn answer(&mut self, sent: Moment, answer: Result<Outcome, Setback>, now: Moment) {
+        let applied = self.slot.as_mut().is_some_and(|slot| slot.answer(sent, answer, now, now));
         if applied && !self.ring_exists {
             self.founded_at = Some(now);
         }
@@ -55,7 +56,7 @@ impl Founding {
         self.slot.as_ref().is_some_and(Slot::awaits_poll)
     }
 
-    pub(super) fn step(&mut self, now: Moment, period: Duration, step: &mut Step) -> Count {
+    pub(super) fn step(&mut self, now: Moment, timing: Timing, step: &mut Step) -> Count {
         let Some(slot) = &mut self.slot else { return Count::Unknown };
         match (slot.record().and_then(|record| record.shards), self.agreed) {
             (Some(stored), Some(agreed)) if stored != agreed => return Count::Changed(stored),
@@ -66,14 +67,16 @@ impl Founding {
             (Some(_), Some(_)) => {}
             (None, agreed) => {
                 // A newcomer leaves a lost count to be restored by those who know it.
-                let must_wait = agreed.is_none() && self.ring_exists && now.since(slot.since()) < period;
+                let must_wait =
+                    agreed.is_none() && self.ring_exists && now.since(slot.since()) < timing.period;
                 if must_wait && !std::mem::replace(&mut self.complained, true) {
                     step.notes.push(Note::ConfigUnreadable);
                 }
                 if !must_wait && slot.is_writable(now) {
                     let record = Arc::new(ConfigRecord { shards: Some(agreed.unwrap_or(self.asked_for)) });
-                    let expected = slot.send(Some(Arc::clone(&record)));
-                    step.writes.push(Write { id: LeaseId::Config, expected, change: Change::Config(record) });
+                    let expected = slot.send(Some(Arc::clone(&record)), now);
+                    let write = Write { id: LeaseId::Config, expected, change: Change::Config(record) };
+                    step.writes.push((write, slot.wait(timing.write_patience(), LONGEST_REQUEST)));
                 }
             }
         }

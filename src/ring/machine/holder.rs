@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::io::{Note, ShardHealth, ShardOrder};
 use super::scene::{Scene, ready_offer};
+use super::stretch::Stretch;
 use crate::clock::{Moment, millis, secs};
 use crate::health::{Check, Fault, Report, Score};
 use crate::lease::record::{Holder, MemberRecord, Move, Reason, ShardRecord, Trouble, identity_of};
@@ -51,6 +52,9 @@ pub(super) struct Claim {
     /// What the Lease last said, in case it must be created again.
     pub(super) published: Arc<ShardRecord>,
     pub(super) quarantined: BTreeSet<Arc<Check>>,
+    pub(super) stretch: Stretch,
+    /// The latest end among all renewals that were sent.
+    may_last_until: Moment,
     troubled: bool,
     better_offer_since: Option<Moment>,
     closing: Option<Closing>,
@@ -77,6 +81,7 @@ pub(super) struct Post<'a> {
     pub(super) wish: Wish,
     /// A Lease not renewed since then is due.
     pub(super) beat: Moment,
+    pub(super) announced_until: Moment,
 }
 
 impl Claim {
@@ -86,14 +91,17 @@ impl Claim {
         sent: Moment,
         valid_until: Moment,
         quarantined: BTreeSet<Arc<Check>>,
+        stretch: Stretch,
     ) -> Self {
         Self {
             valid_until,
+            may_last_until: sent + published.duration,
             renewed_at: sent,
             recheck_since: Moment::default(),
             published,
             troubled: !quarantined.is_empty(),
             quarantined,
+            stretch,
             better_offer_since: None,
             closing: None,
         }
@@ -106,6 +114,10 @@ impl Claim {
 
     pub(super) fn is_troubled(&self) -> bool {
         self.troubled
+    }
+
+    pub(super) fn is_tolerated(&self) -> bool {
+        self.stretch.is_tolerated
     }
 
     pub(super) fn is_in_doubt(&self) -> bool {
@@ -130,6 +142,8 @@ impl Claim {
             });
         }
         self.review_quarantine(post, &failing, notes);
+        self.stretch.is_tolerated = post.scene.pace.slow_alone_since.is_some()
+            && (self.is_tolerated() || now >= self.may_last_until + UNCLAIMED);
 
         if self.closing.is_none() {
             self.closing = self.reason_to_yield(post, &failing);
@@ -178,7 +192,7 @@ impl Claim {
     }
 
     fn reason_to_yield(&mut self, post: &Post<'_>, failing: &[&Report]) -> Option<Closing> {
-        let Scene { now, me, sight, .. } = *post.scene;
+        let Scene { now, timing, pace, me, sight, .. } = *post.scene;
         let planned = post.scene.planned(post.shard).filter(|planned| *planned != &**me);
         if failing.is_empty() && planned.is_none() && matches!(post.wish, Wish::Stay | Wish::Rebalance) {
             self.better_offer_since = None;
@@ -206,7 +220,7 @@ impl Claim {
             // A successor tries a write only once it has read of the refusal, so its offer may be
             // older than that. It has until the last chance is over to take it back.
             let confirmed = confirmed.filter(|it| !it.check.is_write());
-            if offered < Score::of(confirmed) || now.since(since) >= LAST_CHANCE {
+            if offered < Score::of(confirmed) || now.since(since) >= LAST_CHANCE + timing.latency.read() * 3 {
                 let faults = Fault::summarise(failing.iter().copied());
                 return closing(
                     Some(successor),
@@ -225,7 +239,8 @@ impl Claim {
             Wish::Barred => closing(None, Reason::Drain, "the predecessor's Lease is held by another".into()),
             Wish::Leave { since } => {
                 let successor = as_good.next();
-                let is_time = successor.is_some() || line.is_empty() || now.since(since) >= LEAVE_PATIENCE;
+                let is_late = now.since(since) + timing.latency.write() * 2 >= LEAVE_PATIENCE;
+                let is_time = successor.is_some() || line.is_empty() || is_late;
                 closing(successor, Reason::Drain, "shutting down".into()).filter(|_| is_time)
             }
             Wish::Drain => {
@@ -235,11 +250,14 @@ impl Claim {
             Wish::Rebalance if !post.scene.is_plan_firm(post.shard) => None,
             // Placement wants the shard moved because the same fault has benched this replica.
             Wish::Rebalance if may_be_bettered && !is_eligible => None,
-            Wish::Rebalance => closing(
-                Some(as_good.find(|it| Some(&*it.holder) == planned)?),
-                Reason::Rebalance,
-                String::new(),
-            ),
+            Wish::Rebalance => {
+                let successor = as_good.find(|it| Some(&*it.holder) == planned)?;
+                if pace.slow_alone_since.is_none() {
+                    return closing(Some(successor), Reason::Rebalance, String::new());
+                }
+                let detail = format!("its requests take {:?}, and others' do not", pace.own.worst());
+                closing(Some(successor), Reason::Fault, detail)
+            }
         }
     }
 
@@ -258,23 +276,40 @@ impl Claim {
         })
     }
 
-    fn renewal(&self, post: &Post<'_>, failing: &[&Report]) -> Option<ShardRecord> {
+    fn renewal(&mut self, post: &Post<'_>, failing: &[&Report]) -> Option<ShardRecord> {
         let Scene { now, timing, .. } = *post.scene;
         let trouble = trouble(failing, &self.quarantined);
         let gist = |trouble: &Option<Trouble>| trouble.as_ref().map(|it| (it.score, it.quarantined));
-        if self.renewed_at >= post.beat && gist(&trouble) == gist(&self.published.trouble) {
+        let is_due = self.renewed_at < post.beat || gist(&trouble) != gist(&self.published.trouble);
+        let cover =
+            post.health.wanted_cover.filter(|&span| self.closing.is_none() && self.valid_until < now + span);
+        if !is_due && cover.is_none() && !timing.latency.is_slow() {
             return None;
         }
-        let duration = timing.earned(oldest_proof(&post.health.reports, &self.quarantined, now), now);
+        let is_proven = trouble.as_ref().is_none_or(|trouble| trouble.quarantined);
+        let proof = oldest_proof(&post.health.reports, &self.quarantined, now);
+        let mut stretch = self.stretch;
+        let duration = stretch.duration(post.scene, proof, is_proven, cover, post.announced_until);
+        // Between beats a renewal is sent only to cover a write, or to save a tenure that would lapse.
+        let valid_until = now + duration - timing.margin;
+        let helps = match cover {
+            Some(span) => valid_until >= now + timing.latency.write() + span,
+            None => {
+                self.valid_until < now + timing.renewal_cycle()
+                    && valid_until > self.valid_until + timing.renew_every()
+            }
+        };
+        if !is_due && !helps {
+            return None;
+        }
         // Writes already sent rely on the present end. Rounding may bring it forward by under a
         // second, which the margin covers; nothing else may.
         let keeps_promise = now + duration + secs(1) >= self.valid_until + timing.margin;
-        (duration > timing.margin && keeps_promise).then(|| ShardRecord {
-            duration,
-            trouble,
-            traceparent: None,
-            ..ShardRecord::clone(&self.published)
-        })
+        if duration <= timing.margin || !keeps_promise {
+            return None;
+        }
+        (self.stretch, self.may_last_until) = (stretch, self.may_last_until.max(now + duration));
+        Some(ShardRecord { duration, trouble, traceparent: None, ..ShardRecord::clone(&self.published) })
     }
 }
 
@@ -324,22 +359,26 @@ mod tests {
         let members =
             [member("me", None), member(planned, offer(DEAF, true)), member(third, offer(score, false))];
         let (timing, me, mut sight) = (Timing::new(secs(15)), "me".into(), Sight::default());
-        sight.send(NOW);
-        sight.succeed(NOW, timing.period);
+        sight.send(NOW, timing);
+        sight.succeed(NOW, NOW, timing.period);
         let scene = Scene::new(NOW, timing, &me, &sight, &members, [Slot::absent(NOW)].iter());
         assert_eq!(scene.planned(0), Some(planned));
 
         let silent = Report {
-            check: Arc::default(),
-            essential: true,
-            loaded: true,
-            proven_until: NOW,
             attempted: Some(NOW),
             failure: Some(Cause::new("silent")),
+            ..Report::new(Arc::default(), NOW)
         };
         let health = ShardHealth::default();
-        let post = Post { scene: &scene, shard: 0, health: &health, wish: Wish::Rebalance, beat: NOW };
-        let mut claim = Claim::new(Arc::default(), NOW, NOW + secs(10), BTreeSet::new());
+        let post = Post {
+            scene: &scene,
+            shard: 0,
+            health: &health,
+            wish: Wish::Rebalance,
+            beat: NOW,
+            announced_until: NOW,
+        };
+        let mut claim = Claim::new(Arc::default(), NOW, NOW + secs(10), BTreeSet::new(), Stretch::default());
         claim.reason_to_yield(&post, &[&silent]).map(|closing| closing.cause.reason)
     }
 

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::clock::Moment;
-use crate::health::{Check, Fault, Report};
-use crate::lease::record::{Holder, Move, Profile, Reason, Write};
+use crate::health::{Check, FailingWork, Fault, Report};
+use crate::lease::record::{Holder, Move, Profile, Reason, Wait, Write};
 use crate::shard::Shard;
+use crate::timing::Timing;
 
 /// What the watchers know at this moment.
 #[derive(Debug, Default)]
@@ -18,6 +19,7 @@ pub(crate) struct Health {
     pub(crate) probes: BTreeMap<Arc<Check>, Report>,
     /// An operator that we replace may be at work, so nothing may be held.
     pub(crate) barred: bool,
+    pub(crate) failing: FailingWork,
 }
 
 #[derive(Debug, Default)]
@@ -25,6 +27,8 @@ pub(crate) struct ShardHealth {
     pub(crate) reports: Vec<Report>,
     /// From when no write that was sent can be applied any more. `None` while the gate is open.
     pub(crate) quiet_from: Option<Moment>,
+    /// The longest span that a write is waiting to have covered by the tenure.
+    pub(crate) wanted_cover: Option<Duration>,
 }
 
 /// What the watchers should be doing. It must be in force before the step's writes are sent.
@@ -48,8 +52,8 @@ pub(crate) struct ShardOrder {
 pub(crate) struct Step {
     pub(crate) orders: Orders,
     /// List the ring's Leases.
-    pub(crate) poll: bool,
-    pub(crate) writes: Vec<Write>,
+    pub(crate) poll: Option<Wait>,
+    pub(crate) writes: Vec<(Write, Wait)>,
     pub(crate) notes: Vec<Note>,
     /// When to step again if nothing else happens.
     pub(crate) wake_at: Moment,
@@ -64,6 +68,8 @@ pub(crate) struct Summary {
     pub(crate) eligible: bool,
     pub(crate) leaving: bool,
     pub(crate) quarantined: BTreeSet<Arc<Check>>,
+    /// The spans in force, if the API server is slow for the whole ring.
+    pub(crate) slowness: Option<Timing>,
 }
 
 /// Something that people want to hear of. Each is said once.
@@ -129,5 +135,12 @@ pub(crate) enum Note {
     ShardCountChanged {
         shards: u16,
     },
-    DuplicateIdentity,
+    /// Another running process has this identity, so this one's member Lease has moved.
+    DuplicateIdentity {
+        member: String,
+    },
+    /// The API server answers again, after a time in which anything may have happened to it.
+    OutageEnded,
+    /// etcd has been restored from a snapshot: every version seen so far may be used again.
+    Restored,
 }

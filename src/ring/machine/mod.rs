@@ -3,15 +3,18 @@
 
 mod bench;
 mod candidate;
+mod coverage;
 #[cfg(test)]
 mod fixtures;
 mod founding;
 mod holder;
 mod io;
+mod pace;
 mod roster;
 mod scene;
 mod seat;
 mod sight;
+mod stretch;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,15 +23,16 @@ use self::bench::Bench;
 use self::founding::{Count, Founding};
 use self::holder::Wish;
 pub(crate) use self::io::{Health, Note, Orders, ShardHealth, Step, Summary};
+use self::pace::{Meter, Pace};
 use self::roster::Roster;
 use self::scene::Scene;
 use self::seat::{Round, Seat};
 use self::sight::Sight;
 use crate::clock::{Moment, millis, secs};
 use crate::health::Check;
-use crate::lease::record::{Holder, LeaseId, MemberRecord, Outcome, Profile, Snapshot, Standing};
+use crate::lease::record::{Holder, LeaseId, MemberRecord, Outcome, Profile, Setback, Snapshot, Standing};
 use crate::shard::{Shard, shard_of};
-use crate::timing::Timing;
+use crate::timing::{LEASE_PERIODS, Timing, whole_seconds};
 
 /// A leaving replica is done after this long, whatever has become of its Leases.
 const LEAVE_WITHIN: Duration = secs(5);
@@ -39,7 +43,14 @@ const FOUNDING: Duration = secs(5);
 #[derive(Debug)]
 pub(crate) struct Machine {
     me: Holder,
+    /// As of the last step.
     timing: Timing,
+    pace: Pace,
+    meter: Meter,
+    /// The highest revision of etcd that has been seen, and when.
+    revision: (u64, Moment),
+    /// After a restore the Leases name earlier holders, while the latest may still be valid.
+    bids_from: Moment,
     profile: Arc<Profile>,
     sight: Sight,
     founding: Founding,
@@ -66,7 +77,11 @@ impl Machine {
             roster: Roster::new(Arc::clone(&me), now),
             me,
             timing,
-            profile: Arc::new(profile),
+            pace: Pace::default(),
+            meter: Meter::default(),
+            revision: (0, now),
+            bids_from: now,
+            profile: Arc::new(Profile { period_seconds: Some(timing.period.as_secs()), ..profile }),
             sight: Sight::default(),
             founding: Founding::new(shards),
             bench: Bench::default(),
@@ -81,36 +96,83 @@ impl Machine {
         }
     }
 
-    /// The answer to [`Step::poll`]; `None` if it failed.
-    pub(crate) fn polled(&mut self, snapshot: Option<Snapshot>, now: Moment) {
-        let Some(snapshot) = snapshot else { return self.sight.fail() };
-        let polled = self.sight.succeed(now, self.timing.period);
+    /// What became of the [`Step::poll`] that was sent at `sent`.
+    pub(crate) fn polled(&mut self, sent: Moment, answer: Result<Snapshot, Setback>, now: Moment) {
+        let snapshot = match answer {
+            Ok(snapshot) => snapshot,
+            Err(setback) => {
+                self.note_setback(setback, now);
+                return self.sight.fail(sent, setback, now, self.timing);
+            }
+        };
+        let Some(polled) = self.sight.succeed(sent, now, self.timing.period) else { return };
+        self.meter.read(sent, now, self.timing);
         if polled.was_blind {
             self.bench.interrupt(now);
             self.seats.iter_mut().for_each(|seat| seat.slot.doubt_absence(now));
         }
-        self.founding.observe(&snapshot, polled.sent, now);
-        self.roster.observe(&snapshot, polled.sent, now);
-        self.observe_shards(&snapshot, polled.sent, now);
-        self.first_snapshot = self.seats.is_empty().then_some((snapshot, polled.sent));
+        if self.is_ahead_of(&snapshot, sent) {
+            self.revision = (0, now);
+            self.bids_from = now + self.roster.longest_lease(self.timing);
+            self.notes.push(Note::Restored);
+        } else if polled.ends_outage {
+            self.notes.push(Note::OutageEnded);
+        }
+        self.revision = self.revision.max((snapshot.revision, now));
+        self.founding.observe(&snapshot, sent, now);
+        self.roster.observe(&snapshot, sent, now);
+        self.observe_shards(&snapshot, sent, now);
+        self.first_snapshot = self.seats.is_empty().then_some((snapshot, sent));
     }
 
-    /// The answer to one of [`Step::writes`].
-    pub(crate) fn written(&mut self, id: &LeaseId, outcome: Outcome, now: Moment) {
+    /// Whether a poll finds etcd, or any Lease, at an earlier revision than was known when it was sent.
+    fn is_ahead_of(&self, snapshot: &Snapshot, sent: Moment) -> bool {
+        let (highest, seen_at) = self.revision;
+        (seen_at <= sent && (1..highest).contains(&snapshot.revision))
+            || self.roster.is_ahead_of(snapshot, sent)
+            || (0..)
+                .zip(&self.seats)
+                .any(|(shard, seat)| seat.slot.is_ahead_of(snapshot.shards.get(&shard), sent))
+    }
+
+    /// What became of the one of [`Step::writes`] that was sent at `sent`.
+    pub(crate) fn written(
+        &mut self,
+        id: &LeaseId,
+        sent: Moment,
+        answer: Result<Outcome, Setback>,
+        now: Moment,
+    ) {
+        match answer {
+            // A conflict can be answered before a slow admission webhook is asked.
+            Ok(Outcome::Conflict) if now.since(sent) < self.timing.latency.write() => {}
+            Ok(_) => self.meter.wrote(sent, now, self.timing),
+            Err(setback) => self.note_setback(setback, now),
+        }
         match id {
-            LeaseId::Config => self.founding.answer(outcome, now),
-            LeaseId::Member(identity) => self.roster.answer(identity, outcome, now),
+            LeaseId::Config => self.founding.answer(sent, answer, now),
+            LeaseId::Member(identity) => self.roster.answer(identity, sent, answer, now),
             LeaseId::Shard(shard) => {
                 if let Some(seat) = self.seats.get_mut(usize::from(*shard)) {
-                    seat.answer(outcome, now, self.timing, &mut self.notes);
+                    seat.answer(sent, answer, now, self.timing, &mut self.notes);
                 }
             }
+        }
+    }
+
+    fn note_setback(&mut self, setback: Setback, now: Moment) {
+        if let Setback::Throttled(_) = setback {
+            self.meter.throttled(now);
         }
     }
 
     /// Hands everything over and withdraws from the ring.
     pub(crate) fn leave(&mut self, now: Moment) {
         self.leaving_since.get_or_insert(now);
+    }
+
+    pub(crate) fn timing(&self) -> Timing {
+        self.timing
     }
 
     pub(crate) fn has_left(&self) -> bool {
@@ -122,16 +184,34 @@ impl Machine {
         Summary {
             profile: Arc::clone(&self.profile),
             in_touch: self.sight.is_current(now) && self.roster.is_renewed(now, self.timing),
-            eligible: self.bench.is_eligible(),
+            eligible: self.is_eligible(),
+            slowness: Some(Timing { latency: self.pace.shared, ..self.timing })
+                .filter(|it| it.latency.is_slow()),
             leaving: self.leaving_since.is_some(),
             quarantined: claims.flat_map(|claim| &claim.quarantined).cloned().collect(),
         }
     }
 
+    fn is_eligible(&self) -> bool {
+        self.bench.is_eligible() && self.pace.slow_alone_since.is_none()
+    }
+
+    fn keep_pace(&mut self, health: &Health, now: Moment) {
+        let others = self.roster.lowest_latency(self.sight.horizon(now), self.timing);
+        let unanswered =
+            self.roster.overdue_since().filter(|&sent| self.sight.has_polled_since(sent + secs(1)));
+        self.pace = self.meter.judge(health, others, now.since(unanswered.unwrap_or(now)), now, self.timing);
+        self.timing = self.roster.paced(self.timing);
+        self.timing.latency = self.pace.own;
+        self.timing.latency.held_up = self.pace.shared.held_up;
+        self.sight.allow_for(self.timing);
+    }
+
     pub(crate) fn step(&mut self, health: &Health, now: Moment) -> Step {
+        self.keep_pace(health, now);
         let mut step =
             Step { notes: std::mem::take(&mut self.notes), wake_at: now + secs(1), ..Step::default() };
-        match self.founding.step(now, self.timing.period, &mut step) {
+        match self.founding.step(now, self.timing, &mut step) {
             Count::Agreed(shards) if self.seats.is_empty() => self.join(shards, now),
             Count::Changed(shards) if self.leaving_since.is_none() => {
                 // The Leases now stand for other namespaces, so none of our claims means anything.
@@ -150,8 +230,7 @@ impl Machine {
         }
 
         if self.sight.next_poll(hurry).is_some_and(|due| due <= now) {
-            self.sight.send(now);
-            step.poll = true;
+            step.poll = Some(self.sight.send(now, self.timing));
         }
         let retries = self.seats.iter().map(|seat| seat.slot.retry_at()).chain([self.roster.retry_at()]);
         let timers = [
@@ -200,7 +279,8 @@ impl Machine {
         };
 
         let slots = self.seats.iter().map(|seat| &seat.slot);
-        let scene = Scene::new(now, self.timing, &self.me, &self.sight, &members, slots);
+        let mut scene = Scene::new(now, self.timing, &self.me, &self.sight, &members, slots);
+        scene.pace = self.pace;
         // Until the others can see this replica, it has no place in any line.
         let is_known =
             self.roster.has_published() || now.since(self.joined_at) >= self.timing.overdue_after();
@@ -210,8 +290,15 @@ impl Machine {
             arrivals: self.roster.arrivals(),
             wish,
             beat: self.beat,
-            may_campaign: is_known && matches!(wish, Wish::Stay | Wish::Rebalance | Wish::Drain),
-            is_founding: self.founding.founded_at().is_some_and(|at| now.since(at) < FOUNDING),
+            may_campaign: is_known
+                && now >= self.bids_from
+                && matches!(wish, Wish::Stay | Wish::Rebalance | Wish::Drain),
+            is_founding: self
+                .founding
+                .founded_at()
+                .is_some_and(|at| now.since(at) < FOUNDING + self.timing.exchange()),
+            longest_lease: self.roster.longest_lease(self.timing),
+            announced_until: self.roster.announced_until(),
         };
         let mut is_busy = false;
         for (shard, seat) in (0..).zip(&mut self.seats) {
@@ -250,15 +337,16 @@ impl Machine {
         if let Some(since) = self.leaving_since {
             let is_empty_handed =
                 self.seats.iter().all(|seat| seat.claim.is_none() && !seat.slot.is_in_flight());
-            self.has_left =
-                (is_empty_handed && self.roster.withdraw(now, step)) || now.since(since) >= LEAVE_WITHIN;
+            self.has_left = (is_empty_handed && self.roster.withdraw(now, self.timing, step))
+                || now.since(since) >= LEAVE_WITHIN;
             if is_empty_handed {
                 return;
             }
         }
         if self.sight.can_judge(now) {
-            self.roster.sweep(now, step);
-        } else {
+            self.roster.sweep(self.pace.grace, now, self.timing, step);
+        }
+        if !self.sight.can_judge(now) || self.pace.slow_alone_since.is_some() {
             self.bench.interrupt(now);
         }
         let is_shared = |check: &Check| {
@@ -269,11 +357,13 @@ impl Machine {
         let is_attending = |holder: &str| members.iter().any(|member| &*member.holder == holder);
         let record = MemberRecord {
             holder: Arc::clone(&self.me),
-            duration: self.timing.period,
+            duration: self.announcement(health, now),
+            latency: self.pace.own,
+            failing: health.failing.clone(),
             drain_requested: self.roster.drain_requested(),
             profile: Arc::clone(&self.profile),
             standing: Standing {
-                eligible: self.bench.is_eligible() && !health.barred,
+                eligible: self.is_eligible() && !health.barred,
                 leaving: self.leaving_since.is_some(),
                 faults,
             },
@@ -282,6 +372,20 @@ impl Machine {
                 .filter_map(|(shard, seat)| Some((shard, seat.offer(is_attending)?.clone())))
                 .collect(),
         };
-        self.roster.publish(record, self.beat, now, step);
+        self.roster.publish(record, self.beat, now, self.timing, step);
+    }
+
+    /// The duration of the member Lease: long enough for every stretch that a shard's Lease has, or
+    /// may be given before the next renewal is answered.
+    fn announcement(&self, health: &Health, now: Moment) -> Duration {
+        let timing = self.timing;
+        let covers =
+            health.shards.values().filter_map(|shard| shard.wanted_cover).map(|it| timing.covering(it));
+        let wanted = covers.fold(timing.stretch(), Duration::max);
+        let ahead = wanted + timing.renewal_cycle() + timing.renew_every();
+        let claims = self.seats.iter().filter_map(|seat| seat.claim.as_ref());
+        let remaining = claims.map(|claim| claim.stretch.until.since(now)).fold(timing.period, Duration::max);
+        let duration = if wanted > timing.period { remaining.max(ahead) } else { remaining };
+        if duration > timing.period { whole_seconds(duration).min(*LEASE_PERIODS.end()) } else { duration }
     }
 }

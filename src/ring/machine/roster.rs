@@ -2,10 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::io::{Note, Step};
 use crate::clock::Moment;
-use crate::lease::record::{Change, Holder, LeaseId, MemberRecord, Outcome, Snapshot, Write, identity_of};
+use crate::latency::{LONGEST_REQUEST, Latency};
+use crate::lease::record::{
+    Change, Holder, LeaseId, MemberRecord, Outcome, Setback, Snapshot, Write, identity_of,
+};
 use crate::lease::slot::Slot;
 use crate::timing::Timing;
 
@@ -15,21 +19,36 @@ pub(super) type Arrivals = BTreeMap<Holder, Moment>;
 #[derive(Debug)]
 pub(super) struct Roster {
     me: Holder,
+    /// What our own Lease goes by: the identity, unless another running process has it too.
+    name: String,
     slots: BTreeMap<String, Slot<MemberRecord>>,
     arrivals: Arrivals,
     /// What the last acknowledged write of our own Lease said, and when it was sent.
     published: Option<(Arc<MemberRecord>, Moment)>,
-    sending: Option<(Arc<MemberRecord>, Moment)>,
-    warned_of_twin: bool,
+    /// The end of the Lease that the last acknowledged write made.
+    announced_until: Moment,
+    /// Of the writes since the last acknowledged one: when the latest was sent, and the earliest end.
+    unconfirmed_end: Option<(Moment, Moment)>,
+    /// How often another process with our identity has replaced what we wrote.
+    overwritten: u8,
 }
 
 impl Roster {
     pub(super) fn new(me: Holder, now: Moment) -> Self {
-        let slots = BTreeMap::from([(identity_of(&me).to_owned(), Slot::absent(now))]);
-        Self { me, slots, arrivals: Arrivals::new(), published: None, sending: None, warned_of_twin: false }
+        let name = identity_of(&me).to_owned();
+        let slots = BTreeMap::from([(name.clone(), Slot::absent(now))]);
+        let (arrivals, published, announced_until, unconfirmed_end) = Default::default();
+        Self { me, name, slots, arrivals, published, announced_until, unconfirmed_end, overwritten: 0 }
+    }
+
+    /// Whether a poll found an older version of some member's Lease than was known.
+    pub(super) fn is_ahead_of(&self, snapshot: &Snapshot, sent: Moment) -> bool {
+        self.slots.iter().any(|(identity, slot)| slot.is_ahead_of(snapshot.members.get(identity), sent))
     }
 
     pub(super) fn observe(&mut self, snapshot: &Snapshot, sent: Moment, now: Moment) {
+        let is_ours = |roster: &Self| roster.own().and_then(Slot::record).map(|it| it.holder == roster.me);
+        let was_ours = is_ours(self);
         for identity in snapshot.members.keys() {
             if !self.slots.contains_key(identity) {
                 self.slots.insert(identity.clone(), Slot::absent(now));
@@ -37,20 +56,37 @@ impl Roster {
         }
         self.slots.retain(|identity, slot| {
             slot.observe(snapshot.members.get(identity), sent, now);
-            slot.record().is_some() || slot.is_in_flight() || identity == identity_of(&self.me)
+            slot.record().is_some() || slot.is_in_flight() || *identity == self.name
         });
+        if was_ours == Some(true) && self.has_twin() {
+            self.overwritten = self.overwritten.saturating_add(1);
+        }
         let holders = self.slots.values().filter_map(|slot| Some(&slot.record()?.holder));
         self.arrivals = holders.map(|it| (Arc::clone(it), *self.arrivals.get(it).unwrap_or(&now))).collect();
+    }
+
+    fn has_twin(&self) -> bool {
+        let holder = self.own().and_then(Slot::record).map(|record| &record.holder);
+        holder.is_some_and(|holder| *holder != self.me && identity_of(holder) == identity_of(&self.me))
     }
 
     pub(super) fn arrivals(&self) -> &Arrivals {
         &self.arrivals
     }
 
-    pub(super) fn answer(&mut self, identity: &str, outcome: Outcome, now: Moment) {
-        let applied = self.slots.get_mut(identity).is_some_and(|slot| slot.answer(outcome, now));
-        if applied && identity == identity_of(&self.me) {
-            self.published = self.sending.take();
+    pub(super) fn answer(
+        &mut self,
+        identity: &str,
+        sent: Moment,
+        answer: Result<Outcome, Setback>,
+        now: Moment,
+    ) {
+        let Some(slot) = self.slots.get_mut(identity) else { return };
+        if slot.answer(sent, answer, self.announced_until, now) && identity == self.name {
+            self.published = slot.shared().map(|record| (record, sent));
+            let end = sent + slot.record().map_or(Duration::ZERO, |record| record.duration);
+            let later = self.unconfirmed_end.take().filter(|&(last_sent, _)| last_sent > sent);
+            self.announced_until = later.map_or(end, |(_, earliest)| end.min(earliest));
         }
     }
 
@@ -60,12 +96,52 @@ impl Roster {
         on_time.filter_map(Slot::shared).collect()
     }
 
+    fn others(&self) -> impl Iterator<Item = (&MemberRecord, Moment)> + Clone {
+        let records = self.slots.values().filter_map(|slot| Some((slot.record()?, slot.since())));
+        records.filter(|(record, _)| record.holder != self.me)
+    }
+
+    /// The lowest latency among the others. One that claims to be quick, and yet has missed a
+    /// renewal, is dead or no longer quick.
+    pub(super) fn lowest_latency(&self, now: Moment, timing: Timing) -> Option<Latency> {
+        let believed = self.others().filter(|(record, since)| {
+            now.since(*since) < Timing { latency: record.latency, ..timing }.overdue_after()
+        });
+        believed.map(|(record, _)| record.latency).reduce(Latency::shared_with)
+    }
+
+    /// `timing`, paced so that members with different lease periods never find each other overdue.
+    pub(super) fn paced(&self, timing: Timing) -> Timing {
+        let others = self.others().map(|(record, _)| record);
+        let shortest_period = others.clone().map(MemberRecord::period).fold(timing.period, Duration::min);
+        let unpaced = others.filter(|record| record.profile.period_seconds.is_none());
+        let slowest_pace = unpaced.map(MemberRecord::period).fold(shortest_period, Duration::max);
+        Timing { shortest_period, slowest_pace, ..timing }
+    }
+
+    /// The longest that another member may be valid for a shard, from now.
+    pub(super) fn longest_lease(&self, timing: Timing) -> Duration {
+        self.others()
+            .map(|(record, _)| record.duration.max(record.period()))
+            .fold(timing.period, Duration::max)
+    }
+
+    /// A shard's Lease may be stretched up to here. Should it be deleted, the others know from the
+    /// member Lease how long to wait.
+    pub(super) fn announced_until(&self) -> Moment {
+        self.unconfirmed_end.map_or(self.announced_until, |(_, end)| end.min(self.announced_until))
+    }
+
+    pub(super) fn overdue_since(&self) -> Option<Moment> {
+        self.own()?.overdue_since()
+    }
+
     pub(super) fn len(&self) -> usize {
         self.slots.values().filter(|slot| slot.record().is_some()).count()
     }
 
     fn own(&self) -> Option<&Slot<MemberRecord>> {
-        self.slots.get(identity_of(&self.me))
+        self.slots.get(&self.name)
     }
 
     pub(super) fn has_published(&self) -> bool {
@@ -73,9 +149,9 @@ impl Roster {
     }
 
     pub(super) fn is_renewed(&self, now: Moment, timing: Timing) -> bool {
-        self.published
-            .as_ref()
-            .is_some_and(|&(_, sent)| now.since(sent) < timing.period - timing.renew_every())
+        (self.published.as_ref()).is_some_and(|(record, sent)| {
+            now.since(*sent) < record.duration.saturating_sub(timing.renew_every())
+        })
     }
 
     pub(super) fn drain_requested(&self) -> bool {
@@ -90,60 +166,89 @@ impl Roster {
         self.own()?.retry_at()
     }
 
+    /// Leaves the Lease of our identity to a twin. Once may have been a restore of etcd.
+    fn make_room_for_twin(&mut self, now: Moment, step: &mut Step) {
+        if self.overwritten >= 2 && self.has_twin() && self.name == identity_of(&self.me) {
+            self.name = self.me.replace('_', "-");
+            self.slots.insert(self.name.clone(), Slot::absent(now));
+            self.published = None;
+            step.notes.push(Note::DuplicateIdentity { member: self.name.clone() });
+        }
+    }
+
     /// Writes our own Lease if `record` is news or a renewal is due.
-    pub(super) fn publish(&mut self, record: MemberRecord, beat: Moment, now: Moment, step: &mut Step) {
-        let identity = identity_of(&self.me);
-        let Some(slot) = self.slots.get_mut(identity).filter(|slot| slot.is_writable(now)) else { return };
+    pub(super) fn publish(
+        &mut self,
+        record: MemberRecord,
+        beat: Moment,
+        now: Moment,
+        timing: Timing,
+        step: &mut Step,
+    ) {
+        self.make_room_for_twin(now, step);
+        let has_twin = self.has_twin();
+        let Some(slot) = self.slots.get_mut(&self.name).filter(|slot| slot.is_writable(now)) else { return };
         if let Some((published, sent)) = &self.published {
-            let has_twin = slot.record().is_some_and(|stored| stored.holder != self.me);
-            if has_twin && !std::mem::replace(&mut self.warned_of_twin, true) {
-                step.notes.push(Note::DuplicateIdentity);
-            }
             // Placement goes by what is stored, so a Lease that someone has garbled cannot wait for the beat.
-            let is_intact = has_twin || slot.record() == Some(&record);
-            if *sent >= beat && **published == record && is_intact {
+            let stored = if has_twin { Some(&**published) } else { slot.record() };
+            if *sent >= beat && !is_news(&record, published) && stored.is_some_and(|it| !is_news(&record, it))
+            {
                 return;
             }
         }
+        let end = now + record.duration;
+        self.unconfirmed_end = Some((now, self.unconfirmed_end.map_or(end, |(_, earlier)| earlier.min(end))));
         let record = Arc::new(record);
-        self.sending = Some((Arc::clone(&record), now));
-        let expected = slot.send(Some(Arc::clone(&record)));
-        step.writes.push(Write {
-            id: LeaseId::Member(identity.to_owned()),
-            expected,
-            change: Change::Member(record),
-        });
+        let expected = slot.send(Some(Arc::clone(&record)), now);
+        let write =
+            Write { id: LeaseId::Member(self.name.clone()), expected, change: Change::Member(record) };
+        // However late, the answer tells how slow writes are.
+        step.writes.push((write, slot.wait(timing.write_patience(), LONGEST_REQUEST)));
     }
 
     /// Deletes our own Lease. Returns whether it is gone.
-    pub(super) fn withdraw(&mut self, now: Moment, step: &mut Step) -> bool {
-        let identity = identity_of(&self.me);
-        let Some(slot) = self.slots.get_mut(identity) else { return true };
+    pub(super) fn withdraw(&mut self, now: Moment, timing: Timing, step: &mut Step) -> bool {
+        let Some(slot) = self.slots.get_mut(&self.name) else { return true };
         let is_ours = slot.record().is_some_and(|record| record.holder == self.me);
         if is_ours && slot.is_writable(now) {
-            self.sending = None;
-            step.writes.push(delete(identity, slot));
+            delete(&self.name, slot, now, timing, step);
         }
         !is_ours && !slot.is_in_flight()
     }
 
     /// Deletes the Leases of members that are gone. The first one present does it for all.
-    pub(super) fn sweep(&mut self, now: Moment, step: &mut Step) {
-        let is_expired =
-            |slot: &Slot<MemberRecord>| slot.record().is_some_and(|it| now >= slot.since() + it.duration);
+    pub(super) fn sweep(&mut self, grace: Duration, now: Moment, timing: Timing, step: &mut Step) {
+        let is_expired = |slot: &Slot<MemberRecord>| {
+            slot.record().is_some_and(|it| now >= slot.since() + it.duration + grace)
+        };
         let first = self.slots.values().find(|slot| slot.record().is_some() && !is_expired(slot));
         if first.and_then(Slot::record).is_some_and(|record| record.holder == self.me) {
             for (identity, slot) in &mut self.slots {
                 if is_expired(slot) && slot.is_writable(now) {
-                    step.writes.push(delete(identity, slot));
+                    delete(identity, slot, now, timing, step);
                 }
             }
         }
     }
 }
 
-fn delete(identity: &str, slot: &mut Slot<MemberRecord>) -> Write {
-    Write { id: LeaseId::Member(identity.to_owned()), expected: slot.send(None), change: Change::Delete }
+/// Whether `record` cannot wait for the next renewal. A shorter duration can, and so can failing work.
+fn is_news(record: &MemberRecord, known: &MemberRecord) -> bool {
+    let MemberRecord { holder, duration, drain_requested, profile, standing, offers, latency, failing: _ } =
+        record;
+    *duration > known.duration
+        || (holder, drain_requested, standing, offers, latency)
+            != (&known.holder, &known.drain_requested, &known.standing, &known.offers, &known.latency)
+        || *profile != known.profile
+}
+
+fn delete(identity: &str, slot: &mut Slot<MemberRecord>, now: Moment, timing: Timing, step: &mut Step) {
+    let write = Write {
+        id: LeaseId::Member(identity.to_owned()),
+        expected: slot.send(None, now),
+        change: Change::Delete,
+    };
+    step.writes.push((write, slot.wait(timing.write_patience(), Duration::ZERO)));
 }
 
 #[cfg(test)]
@@ -158,20 +263,20 @@ mod tests {
 
     #[test]
     fn a_garbled_lease_of_our_own_is_repaired_at_once_but_a_twin_is_not_fought() {
-        let (beat, later) = (Moment(secs(100)), Moment(secs(101)));
+        let (beat, later, timing) = (Moment(secs(100)), Moment(secs(101)), Timing::new(secs(15)));
         let standing = Standing { eligible: true, ..Standing::default() };
         let ours = MemberRecord { holder: "a_1".into(), standing, ..MemberRecord::default() };
         let garbled = MemberRecord { standing: Standing::default(), ..ours.clone() };
         let twin = MemberRecord { holder: "a_2".into(), ..ours.clone() };
         for (found, writes) in [(ours.clone(), 0), (garbled, 1), (twin, 0)] {
             let mut roster = Roster::new("a_1".into(), beat);
-            roster.publish(ours.clone(), beat, beat, &mut Step::default());
-            roster.answer("a", Outcome::Written(version(1)), beat);
+            roster.publish(ours.clone(), beat, beat, timing, &mut Step::default());
+            roster.answer("a", beat, Ok(Outcome::Written(version(1))), beat);
             let members = [("a".to_owned(), Stored { version: version(2), record: Arc::new(found) })].into();
             roster.observe(&Snapshot { members, ..Snapshot::default() }, later, later);
 
             let mut step = Step::default();
-            roster.publish(ours.clone(), beat, later, &mut step);
+            roster.publish(ours.clone(), beat, later, timing, &mut step);
             assert_eq!(step.writes.len(), writes);
         }
     }

@@ -3,6 +3,8 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
+use super::coverage::best_served;
+use super::pace::Pace;
 use super::sight::Sight;
 use crate::clock::Moment;
 use crate::lease::record::{Holder, MemberRecord, Offer, ShardRecord};
@@ -14,6 +16,7 @@ use crate::timing::Timing;
 pub(super) struct Scene<'a> {
     pub(super) now: Moment,
     pub(super) timing: Timing,
+    pub(super) pace: Pace,
     pub(super) me: &'a Holder,
     pub(super) sight: &'a Sight,
     /// The members that renew on time, this one included.
@@ -45,13 +48,20 @@ impl<'a> Scene<'a> {
                 in_difficulty.extend(record.holder.as_deref());
             }
         }
-        let mut candidates: Vec<_> = (members.iter().filter(|member| member.takes_share()))
-            .map(|member| Candidate { id: &member.holder, scope: &member.profile.shards })
-            .collect();
+        let sharing = || members.iter().filter(|member| member.takes_share());
+        let mut profiles: Vec<_> = sharing().map(|member| &*member.profile).collect();
+        profiles.dedup_by(|one, other| {
+            (&one.controllers, &one.namespaces) == (&other.controllers, &other.namespaces)
+        });
+        let others = if profiles.len() > 1 { profiles.as_slice() } else { &[] };
+        let scopes: Vec<_> =
+            sharing().map(|member| best_served(&member.profile, others, holders.len() as Shard)).collect();
+        let mut candidates: Vec<_> =
+            sharing().zip(&scopes).map(|(member, scope)| Candidate { id: &member.holder, scope }).collect();
         let plan = place(&holders, &candidates);
         candidates.retain(|candidate| !in_difficulty.contains(&candidate.id));
         let succession = if in_difficulty.is_empty() { plan.clone() } else { place(&holders, &candidates) };
-        Self { now, timing, me, sight, members, plan, succession }
+        Self { now, timing, pace: Pace::default(), me, sight, members, plan, succession }
     }
 
     pub(super) fn member(&self, holder: &str) -> Option<&'a MemberRecord> {

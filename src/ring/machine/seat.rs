@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::bench::Bench;
 use super::candidate::{Bid, Candidacy, Need, Prospect};
@@ -9,12 +10,16 @@ use super::holder::{Claim, Decision, Post, Wish};
 use super::io::{Health, Note, ShardHealth, Step};
 use super::roster::Arrivals;
 use super::scene::Scene;
-use crate::clock::Moment;
+use super::stretch::Stretch;
+use crate::clock::{Moment, millis};
 use crate::health::Check;
-use crate::lease::record::{Change, LeaseId, Offer, Outcome, Reason, ShardRecord, Write};
+use crate::lease::record::{Change, LeaseId, Offer, Outcome, Reason, Setback, ShardRecord, Write};
 use crate::lease::slot::Slot;
 use crate::shard::Shard;
 use crate::timing::Timing;
+
+/// How much longer an overdue write of a shard's Lease is waited for.
+const LATE_ANSWER: Duration = millis(1500);
 
 #[derive(Debug)]
 pub(super) struct Seat {
@@ -22,7 +27,10 @@ pub(super) struct Seat {
     pub(super) slot: Slot<ShardRecord>,
     pub(super) claim: Option<Claim>,
     candidacy: Option<Candidacy>,
-    sent: Option<Sent>,
+    /// The write under way, and before it one whose answer is overdue.
+    sent: Vec<Sent>,
+    /// The longest that a member has said it may be valid for, since the Lease was last seen.
+    longest_lease: Duration,
     ever_existed: bool,
     first_look: Moment,
 }
@@ -38,6 +46,7 @@ struct Sent {
 enum Purpose {
     Acquire {
         quarantined: BTreeSet<Arc<Check>>,
+        stretch: Stretch,
     },
     Renew,
     /// A release or a first, empty Lease. What follows is read off the Lease itself.
@@ -53,6 +62,8 @@ pub(super) struct Round<'a> {
     pub(super) beat: Moment,
     pub(super) may_campaign: bool,
     pub(super) is_founding: bool,
+    pub(super) longest_lease: Duration,
+    pub(super) announced_until: Moment,
 }
 
 impl Seat {
@@ -62,7 +73,8 @@ impl Seat {
             slot: Slot::absent(now),
             claim: None,
             candidacy: None,
-            sent: None,
+            sent: Vec::new(),
+            longest_lease: Duration::ZERO,
             ever_existed: false,
             first_look: now,
         }
@@ -77,19 +89,32 @@ impl Seat {
         self.candidacy.as_ref()?.offer.as_ref().filter(|_| !is_late)
     }
 
-    pub(super) fn answer(&mut self, outcome: Outcome, now: Moment, timing: Timing, notes: &mut Vec<Note>) {
-        let applied = self.slot.answer(outcome, now);
-        let Some(Sent { at, record, purpose }) = self.sent.take().filter(|_| applied) else { return };
-        let valid_until = at + record.duration - timing.margin;
+    pub(super) fn answer(
+        &mut self,
+        sent: Moment,
+        answer: Result<Outcome, Setback>,
+        now: Moment,
+        timing: Timing,
+        notes: &mut Vec<Note>,
+    ) {
+        let needed_by = self.claim.as_ref().map_or(now, |claim| claim.valid_until);
+        if !self.slot.answer(sent, answer, needed_by, now) {
+            return;
+        }
+        // Should the Lease be deleted, a later create that is still on its way can yet arrive.
+        let later = self.sent.iter().filter(|it| it.at >= sent && it.record.holder.is_some());
+        let valid_until =
+            later.map(|it| it.at + it.record.duration).min().unwrap_or_default() - timing.margin;
+        let Some(Sent { at, record, purpose }) = self.sent.drain(..).find(|it| it.at == sent) else { return };
         match (purpose, &mut self.claim) {
-            (Purpose::Acquire { quarantined }, claim) => {
+            (Purpose::Acquire { quarantined, stretch }, claim) => {
                 let took = now.since(self.candidacy.take().map_or(at, |candidacy| candidacy.since));
                 let cause = record.last_move.clone().unwrap_or_default();
                 notes.push(Note::Acquired { shard: self.shard, cause, took });
                 if let Some(trouble) = &record.trouble {
                     notes.push(Note::Quarantined { shard: self.shard, faults: trouble.faults.clone() });
                 }
-                *claim = Some(Claim::new(record, at, valid_until, quarantined));
+                *claim = Some(Claim::new(record, at, valid_until, quarantined, stretch));
             }
             (Purpose::Renew, Some(claim)) => {
                 (claim.valid_until, claim.renewed_at, claim.published) = (valid_until, at, record);
@@ -108,8 +133,10 @@ impl Seat {
     ) -> bool {
         let now = round.scene.now;
         self.ever_existed |= self.slot.record().is_some();
+        let remembered = if self.slot.record().is_none() { self.longest_lease } else { Duration::ZERO };
+        self.longest_lease = round.longest_lease.max(remembered);
         if round.is_founding && !self.ever_existed && self.slot.is_writable(now) {
-            self.send(ShardRecord::default(), Purpose::Clear, now, step);
+            self.send(ShardRecord::default(), Purpose::Clear, round.scene, step);
         }
         self.check_claim(round, bench, &mut step.notes);
         let is_busy = if self.claim.is_some() {
@@ -166,7 +193,14 @@ impl Seat {
         let health = round.health.shards.get(&shard).unwrap_or(&unwatched);
         let is_missing = self.slot.record().is_none();
         let beat = if is_missing { now } else { round.beat };
-        let post = Post { scene: round.scene, shard, health, wish: round.wish, beat };
+        let post = Post {
+            scene: round.scene,
+            shard,
+            health,
+            wish: round.wish,
+            beat,
+            announced_until: round.announced_until,
+        };
         let decision = claim.decide(&post, &mut step.notes);
         let is_busy =
             claim.is_in_doubt() || round.scene.planned(shard).is_some_and(|planned| planned != &**me);
@@ -174,11 +208,11 @@ impl Seat {
             Decision::Renew(record) if self.slot.is_writable(now) => {
                 // Others will count from this record if it arrives, answered or not.
                 claim.valid_until = claim.valid_until.min(now + record.duration - timing.margin);
-                self.send(record, Purpose::Renew, now, step);
+                self.send(record, Purpose::Renew, round.scene, step);
             }
             // A release never creates the Lease: arriving late, it would free another's shard.
             Decision::Release(record) if self.slot.is_writable(now) && !is_missing => {
-                self.send(record, Purpose::Clear, now, step);
+                self.send(record, Purpose::Clear, round.scene, step);
             }
             _ => {}
         }
@@ -195,6 +229,8 @@ impl Seat {
             health: round.health,
             arrivals: round.arrivals,
             is_mine,
+            longest_lease: self.longest_lease,
+            announced_until: round.announced_until,
         };
         if self.slot.is_in_flight() || (allowed && !sight.can_judge(now) && !prospect.is_meant_for_me()) {
             return self.candidacy.as_ref().is_some_and(Candidacy::is_warm);
@@ -217,20 +253,29 @@ impl Seat {
         let is_lasting = matches!(need, Need::Drain { leaving: false })
             || matches!(need, Need::Trouble(trouble) if trouble.quarantined);
         let is_busy = candidacy.is_warm() || !is_lasting;
-        if let Some(Bid { record, quarantined }) =
+        if let Some(Bid { record, quarantined, stretch }) =
             candidacy.bid(&prospect).filter(|_| self.slot.is_writable(now))
         {
             let traceparent = self.slot.record().and_then(|record| record.traceparent.clone());
             step.notes.push(Note::Acquiring { shard: self.shard, traceparent });
-            self.send(record, Purpose::Acquire { quarantined }, now, step);
+            self.send(record, Purpose::Acquire { quarantined, stretch }, round.scene, step);
         }
         is_busy
     }
 
-    fn send(&mut self, record: ShardRecord, purpose: Purpose, now: Moment, step: &mut Step) {
-        let record = Arc::new(record);
-        let expected = self.slot.send(Some(Arc::clone(&record)));
-        self.sent = Some(Sent { at: now, record: Arc::clone(&record), purpose });
-        step.writes.push(Write { id: LeaseId::Shard(self.shard), expected, change: Change::Shard(record) });
+    fn send(&mut self, record: ShardRecord, purpose: Purpose, scene: &Scene<'_>, step: &mut Step) {
+        let (now, timing, record) = (scene.now, scene.timing, Arc::new(record));
+        let expected = self.slot.send(Some(Arc::clone(&record)), now);
+        self.sent.retain(|earlier| Some(earlier.at) == self.slot.overdue_since());
+        self.sent.push(Sent { at: now, record: Arc::clone(&record), purpose });
+        // Others count from a renewal's arrival. Unless they are slow too, a late one would keep
+        // them waiting past L, so it is given up.
+        let is_alone =
+            scene.pace.slow_alone_since.is_some() && !self.claim.as_ref().is_some_and(Claim::is_tolerated);
+        let patience =
+            if is_alone { Timing { latency: scene.pace.shared, ..timing } } else { timing }.write_patience();
+        let wait = self.slot.wait(patience, patience + LATE_ANSWER);
+        step.writes
+            .push((Write { id: LeaseId::Shard(self.shard), expected, change: Change::Shard(record) }, wait));
     }
 }

@@ -3,6 +3,9 @@
 use std::time::Duration;
 
 use crate::clock::{Moment, millis, secs};
+use crate::latency::LONGEST_REQUEST;
+use crate::lease::record::{Setback, Wait};
+use crate::timing::Timing;
 
 pub(super) const POLL_EVERY: Duration = secs(1);
 const POLL_DURING_HANDOVER: Duration = millis(200);
@@ -17,47 +20,73 @@ const GRACE: Duration = secs(4);
 pub(super) struct Sight {
     in_flight: bool,
     last_sent: Option<Moment>,
+    /// When the poll was sent whose answer is overdue.
+    overdue: Option<Moment>,
+    throttled_until: Moment,
     /// When the last successful poll was sent.
     current_as_of: Option<Moment>,
     failed_since_then: bool,
     outage_ended: Option<Moment>,
     grace_began: Option<Moment>,
+    /// What slowness adds to the gap between polls.
+    allowance: Duration,
 }
 
 pub(super) struct Polled {
-    pub(super) sent: Moment,
     pub(super) was_blind: bool,
+    /// Blind because polls failed, and not because this process was paused.
+    pub(super) ends_outage: bool,
 }
 
 impl Sight {
-    pub(super) fn next_poll(&self, hurry: bool) -> Option<Moment> {
-        let gap = if hurry && !self.failed_since_then { POLL_DURING_HANDOVER } else { POLL_EVERY };
-        (!self.in_flight).then(|| self.last_sent.map_or(Moment::default(), |sent| sent + gap))
+    pub(super) fn allow_for(&mut self, timing: Timing) {
+        self.allowance = timing.poll_gap();
     }
 
-    pub(super) fn send(&mut self, now: Moment) {
+    pub(super) fn next_poll(&self, hurry: bool) -> Option<Moment> {
+        let is_quick = hurry && !self.failed_since_then && self.allowance.is_zero();
+        let gap = if is_quick { POLL_DURING_HANDOVER } else { POLL_EVERY };
+        let due = self.last_sent.map_or(Moment::default(), |sent| sent + gap);
+        (!self.in_flight).then_some(due.max(self.throttled_until))
+    }
+
+    pub(super) fn send(&mut self, now: Moment, timing: Timing) -> Wait {
         self.in_flight = true;
         self.last_sent = Some(now);
+        Wait::new(timing.read_patience(), LONGEST_REQUEST, self.overdue.is_none())
     }
 
-    pub(super) fn fail(&mut self) {
+    pub(super) fn fail(&mut self, sent: Moment, setback: Setback, now: Moment, timing: Timing) {
+        self.overdue.take_if(|overdue| *overdue == sent);
+        if !self.in_flight || self.last_sent != Some(sent) {
+            return;
+        }
         self.in_flight = false;
-        self.failed_since_then = true;
+        match setback {
+            Setback::Overdue => self.overdue = Some(sent),
+            Setback::Throttled(asked) => self.throttled_until = now + asked.min(timing.longest_back_off()),
+            Setback::Failed => self.failed_since_then = true,
+        }
     }
 
-    pub(super) fn succeed(&mut self, now: Moment, period: Duration) -> Polled {
+    /// `None` if a later poll has been answered already.
+    pub(super) fn succeed(&mut self, sent: Moment, now: Moment, period: Duration) -> Option<Polled> {
+        if Some(sent) < self.current_as_of {
+            return None;
+        }
         let was_blind = self.current_as_of.is_some() && !self.is_current(now);
-        if was_blind && self.failed_since_then {
+        let has_failed = self.failed_since_then || self.overdue.is_some_and(|overdue| overdue < sent);
+        let ends_outage = was_blind && has_failed;
+        if ends_outage {
             self.outage_ended = Some(now);
             // Rationed, or a flaky connection would put off a takeover for ever.
             if self.grace_began.is_none_or(|began| now.since(began) >= period) {
                 self.grace_began = Some(now);
             }
         }
-        self.in_flight = false;
-        self.failed_since_then = false;
-        self.current_as_of = self.last_sent;
-        Polled { sent: self.last_sent.unwrap_or_default(), was_blind }
+        (self.in_flight, self.overdue, self.failed_since_then) = (false, None, false);
+        self.current_as_of = Some(sent);
+        Some(Polled { was_blind, ends_outage })
     }
 
     /// `now`, but no later than the next poll should have been answered. A Lease is not overdue just
@@ -66,8 +95,12 @@ impl Sight {
         now.min(self.current_as_of.unwrap_or_default() + POLL_EVERY + POLL_DURING_HANDOVER)
     }
 
+    pub(super) fn has_polled_since(&self, moment: Moment) -> bool {
+        self.current_as_of >= Some(moment)
+    }
+
     pub(super) fn is_current(&self, now: Moment) -> bool {
-        self.current_as_of.is_some_and(|as_of| now.since(as_of) <= BLIND_AFTER)
+        self.current_as_of.is_some_and(|as_of| now.since(as_of) <= BLIND_AFTER + self.allowance)
     }
 
     /// Whether what the Leases say about others is a fair ground for acting against them.

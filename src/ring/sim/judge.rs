@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::script::{CALM_UNTIL, Harm, Script, Time};
+use super::script::{CALM_UNTIL, Harm, SLOW_ALONE, Script, Time};
 use super::world::{Event, Moved, World};
 use crate::clock::{Moment, millis, secs};
 use crate::shard::Shard;
@@ -114,12 +114,23 @@ fn serves(world: &World, id: usize, shard: Shard) -> bool {
     let now = process.local(world.now);
     let feed_works = |index: usize| {
         let report = process.report(&world.specs, index, Some(shard), world.now);
-        let opened = process.feeds.get(&index).and_then(|feed| feed.opened);
+        let Some(feed) = process.feeds.get(&index) else { return false };
+        let opened = feed.opened;
         report.is_some_and(|report| report.is_proven_since(Moment::default(), now, process.timing))
             && !opened.is_some_and(|opened| world.is_silenced(id, index, opened))
+            && !world.has_lost_etcd(process.replica, feed.connected_at)
+            && feed.relisted_at <= world.now
     };
+    // A write must fit into the tenure.
+    let delay = world.harms(process.replica).map(|harm| match *harm {
+        Harm::Slow { .. } if world.script.promise.name.starts_with(SLOW_ALONE) => Duration::MAX,
+        Harm::Slow { request, reply } => request + reply,
+        Harm::Webhook(hang) => hang,
+        _ => Duration::ZERO,
+    });
+    let answered = now + delay.max().unwrap_or_default();
     process.is_alive
-        && process.open_until(shard).is_some_and(|until| now < until)
+        && process.open_until(shard).is_some_and(|until| answered < until)
         && world
             .suffers(process.replica, world.now, |harm| {
                 matches!(harm, Harm::Pause | Harm::Partition | Harm::Outage)

@@ -4,6 +4,7 @@
 //! `SIM_SEEDS=100000` runs more seeds, and `SIM_SEED=7` runs one and prints its timeline.
 
 mod judge;
+mod network;
 mod process;
 mod script;
 mod store;
@@ -133,6 +134,21 @@ fn without_the_validity_margin_there_are_two_writers() {
 #[test]
 fn without_the_proof_condition_a_takeover_is_late() {
     assert_caught(Sabotage::ProofCondition, "stuck watch, then partition", judge::UNSERVED);
+}
+
+#[test]
+fn without_reading_etcd_a_false_proof_is_believed() {
+    assert_caught(Sabotage::EtcdRead, "API server without etcd", judge::UNSERVED);
+}
+
+#[test]
+fn without_published_latency_slowness_stops_work_or_moves_shards() {
+    assert_caught(Sabotage::PublishedLatency, "slow for every replica", "");
+}
+
+#[test]
+fn without_announcing_a_stretch_a_deleted_lease_has_two_writers() {
+    assert_caught(Sabotage::Announcement, "slow storm", judge::TWO_WRITERS);
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::script::{Feeds, Time};
 use crate::clock::Moment;
-use crate::feed::proof::{Attempt, Proof};
+use crate::feed::proof::{Attempt, Ending, Proof};
 use crate::health::{Check, Report};
 use crate::ring::machine::{Health, Machine, Orders, ShardHealth};
 use crate::shard::Shard;
@@ -47,6 +47,16 @@ pub(super) struct Feed {
     pub(super) recheck_since: Moment,
     /// When each shard's LIST is in.
     pub(super) loaded_at: BTreeMap<Shard, Time>,
+    /// When its connection was made, and when that last read etcd.
+    pub(super) connected_at: Time,
+    pub(super) read_etcd_at: Option<Moment>,
+    /// How the watch under way will end, if that is known already.
+    pub(super) ending: Option<Ending>,
+    /// When the head of the watch under way comes.
+    pub(super) answered: Time,
+    /// Its next watch gets 410, and then its LIST takes this long.
+    pub(super) gone: Option<Duration>,
+    pub(super) relisted_at: Time,
 }
 
 pub(super) struct Process {
@@ -60,8 +70,12 @@ pub(super) struct Process {
     /// By index into the world's specs.
     pub(super) feeds: BTreeMap<usize, Feed>,
     pub(super) orders: Orders,
-    /// The deadline of a write that was in flight when the shard's gate shut.
+    /// The deadline of a long write, or of one that was in flight when the shard's gate shut.
     pub(super) in_doubt_until: BTreeMap<Shard, Moment>,
+    /// When the connections of its Lease requests were made.
+    pub(super) connected_at: Time,
+    /// The span that its writes need, if that is longer than usual.
+    pub(super) long_write: Option<Duration>,
 }
 
 impl Process {
@@ -91,10 +105,27 @@ impl Process {
             if let (Some(valid_until), None) =
                 (order.valid_until, orders.shards.get(&shard).and_then(|it| it.valid_until))
             {
-                self.in_doubt_until.insert(shard, valid_until.min(now + self.timing.write_deadline()));
+                let until = self.in_doubt_until.entry(shard).or_default();
+                *until = valid_until.min(now + self.timing.write_deadline()).max(*until);
             }
         }
         self.orders = orders;
+    }
+
+    /// One after another in each shard, as soon as the tenure covers it.
+    pub(super) fn send_long_writes(&mut self, now: Moment) {
+        for (&shard, order) in &self.orders.shards {
+            if let Some(span) =
+                self.wanted_cover(shard, now).filter(|&span| order.valid_until >= Some(now + span))
+            {
+                self.in_doubt_until.insert(shard, now + span);
+            }
+        }
+    }
+
+    fn wanted_cover(&self, shard: Shard, now: Moment) -> Option<Duration> {
+        self.long_write
+            .filter(|_| self.open_until(shard) > Some(now) && self.in_doubt_until.get(&shard) < Some(&now))
     }
 
     pub(super) fn report(
@@ -117,6 +148,7 @@ impl Process {
             ShardHealth {
                 reports: covering.filter_map(|&index| self.report(specs, index, Some(shard), time)).collect(),
                 quiet_from: self.open_until(shard).is_none().then_some(quiet_from),
+                wanted_cover: self.wanted_cover(shard, self.local(time)),
             }
         };
         let probed = self.feeds.keys().filter(|&&index| self.orders.probes.contains_key(&specs[index].check));
@@ -126,7 +158,7 @@ impl Process {
                 .filter_map(|&index| self.report(specs, index, None, time))
                 .map(|it| (Arc::clone(&it.check), it))
                 .collect(),
-            barred: false,
+            ..Health::default()
         }
     }
 }

@@ -14,6 +14,8 @@ pub(super) type Time = Duration;
 /// By then a new ring has settled, and faults may begin.
 pub(super) const CALM_UNTIL: Time = secs(16);
 
+pub(super) const SLOW_ALONE: &str = "slow alone";
+
 /// Which feeds a fault strikes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Feeds {
@@ -38,6 +40,23 @@ pub(super) enum Harm {
     Outage,
     /// Lease requests are lost, delayed, or applied and not answered.
     BadNetwork,
+    /// Every request arrives late, and every answer.
+    Slow {
+        request: Duration,
+        reply: Duration,
+    },
+    /// Every write waits for an admission webhook that hangs.
+    Webhook(Duration),
+    /// Reconcilers' writes need this long.
+    LongWrites(Duration),
+    /// Three requests in ten get 429.
+    Throttled,
+    /// Every feed's version is too old, once.
+    Gone {
+        list_takes: Duration,
+    },
+    /// Connections from before lead to a server that ends watches on time and can do nothing else.
+    EtcdLost,
     Pause,
     /// Killed, and started again at the end.
     Crash,
@@ -80,6 +99,8 @@ pub(super) struct Script {
     pub(super) is_listed: bool,
     /// Each process has an identity of its own, as the pods of a Deployment do.
     pub(super) renames: bool,
+    /// The server speaks HTTP/2.
+    pub(super) shares_connections: bool,
     pub(super) period: Duration,
     pub(super) list_takes: Duration,
     pub(super) faults: Vec<Fault>,
@@ -99,6 +120,7 @@ impl Script {
             shards: rng.u16(2..=8),
             is_listed: rng.bool(),
             renames: false,
+            shares_connections: rng.bool(),
             period,
             list_takes: between(rng, 10, 400),
             faults: Vec::new(),
@@ -111,12 +133,16 @@ impl Script {
                 spares_the_rest: false,
             },
         };
-        match rng.u8(..11) {
+        match rng.u8(..16) {
             0..4 => script.one_replica_fails(rng),
             4 => script.two_replicas_go_deaf(rng),
             5 | 6 => script.every_replica_fails(rng),
             7 => script.rolling_update(rng),
-            _ => script.storm(rng),
+            8..11 => script.storm(rng),
+            11 | 12 => script.every_replica_is_slow(rng),
+            13 => script.one_replica_is_slow(rng),
+            14 => script.server_is_damaged(rng),
+            _ => script.slow_storm(rng),
         }
         script
     }
@@ -224,6 +250,91 @@ impl Script {
             moves_sparingly: false,
             spares_the_rest: true,
         };
+    }
+
+    /// A delay of up to `longest_ms` in all, and the harm that has it.
+    fn some_delay(rng: &mut Rng, shortest_ms: u64, longest_ms: u64) -> (Duration, Harm) {
+        let delay = between(rng, shortest_ms, longest_ms);
+        let request = delay * rng.u32(..3) / 2;
+        (delay, Harm::Slow { request, reply: delay - request })
+    }
+
+    /// P7.
+    fn every_replica_is_slow(&mut self, rng: &mut Rng) {
+        let (name, (delay, harm)) = match rng.u8(..5) {
+            0 | 1 => ("slow for every replica", Self::some_delay(rng, 200, 3000)),
+            2 => ("very slow for every replica", Self::some_delay(rng, 3000, 8000)),
+            3 => {
+                let hang = between(rng, 1000, 10_000);
+                ("hanging webhook", (hang, Harm::Webhook(hang)))
+            }
+            _ => ("429 for every replica", (secs(4), Harm::Throttled)),
+        };
+        let lasts = if rng.bool() { between(rng, 1000, 20_000) } else { secs(60) + delay * 10 };
+        self.add(harm, None, CALM_UNTIL + between(rng, 0, 12_000), lasts);
+        self.promise = Promise { name, longest_gap: Some(delay * 6), stays_put: true, ..self.promise };
+    }
+
+    /// P1: a replica that is slow alone counts as not serving.
+    fn one_replica_is_slow(&mut self, rng: &mut Rng) {
+        self.replicas = self.replicas.max(2);
+        let (_, harm) = Self::some_delay(rng, 1100, 12_000);
+        // A renewal that is under way still arrives, unless it is given up first.
+        let (name, late) = match harm {
+            Harm::Slow { request, .. } if (millis(1)..millis(3500)).contains(&request) => {
+                ("slow alone, requests too", request)
+            }
+            _ => (SLOW_ALONE, Duration::ZERO),
+        };
+        self.add(
+            harm,
+            Some(rng.usize(..self.replicas)),
+            CALM_UNTIL + between(rng, 0, 12_000),
+            between(rng, 20_000, 60_000),
+        );
+        self.promise =
+            Promise { name, longest_gap: Some(self.period + late), moves_sparingly: true, ..self.promise };
+    }
+
+    fn server_is_damaged(&mut self, rng: &mut Rng) {
+        let from = CALM_UNTIL + between(rng, 0, 12_000);
+        if rng.bool() {
+            self.add(Harm::EtcdLost, rng.bool().then(|| rng.usize(..self.replicas)), from, secs(40));
+            self.promise =
+                Promise { name: "API server without etcd", longest_gap: Some(self.period), ..self.promise };
+        } else {
+            let list_takes = between(rng, 100, 40_000);
+            self.list_takes = list_takes.min(secs(3));
+            // In listed scope a replica without shards has no feed that could get the 410.
+            self.replicas = self.replicas.min(self.shards.into());
+            self.add(Harm::Gone { list_takes }, None, from + secs(10), list_takes);
+            let longest_gap = Some(list_takes + secs(3));
+            self.promise =
+                Promise { name: "410 for every replica", longest_gap, stays_put: true, ..self.promise };
+        }
+    }
+
+    /// P2 again, with stretched Leases and late answers.
+    fn slow_storm(&mut self, rng: &mut Rng) {
+        self.storm(rng);
+        for _ in 0..rng.usize(1..5) {
+            let harm = match rng.u8(..6) {
+                0 => Self::some_delay(rng, 200, 8000).1,
+                1 => Harm::Webhook(between(rng, 1000, 10_000)),
+                2 => Harm::Throttled,
+                3 => Harm::Gone { list_takes: between(rng, 100, 10_000) },
+                _ => Harm::LongWrites(between(rng, 5000, 35_000)),
+            };
+            let victim = rng.bool().then(|| rng.usize(..self.replicas));
+            self.add(harm, victim, between(rng, 0, 50_000), between(rng, 1000, 40_000));
+        }
+        // The worst moment for a deletion: the holder cannot put the Lease back, and it may be stretched.
+        let deleted = self.faults.iter().filter(|it| matches!(it.harm, Harm::Delete(LeaseId::Shard(_))));
+        for at in deleted.map(|fault| fault.from).collect::<Vec<_>>() {
+            self.add(Harm::Partition, Some(rng.usize(..self.replicas)), at, secs(30));
+        }
+        // Leases stretched to a minute may have to run out twice, as in any storm.
+        self.promise = Promise { name: "slow storm", after_repair: secs(120), ..self.promise };
     }
 
     fn rolling_update(&mut self, rng: &mut Rng) {

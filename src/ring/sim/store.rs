@@ -23,6 +23,7 @@ impl Store {
             return Outcome::Conflict;
         }
         self.revision += 1;
+        self.leases.revision = self.revision;
         let resource_version: Arc<str> = self.revision.to_string().into();
         let uid = Arc::clone(current.map_or(&resource_version, |current| &current.uid));
         let version = Version { uid, resource_version };

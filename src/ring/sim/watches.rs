@@ -4,17 +4,19 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::network::RETRY_AFTER;
 use super::process::Feed;
 use super::script::{Harm, Time};
-use super::world::{Event, Input, World};
-use crate::clock::Moment;
-use crate::feed::proof::{Attempt, Ending, Proof};
+use super::world::{Event, Input, Sabotage, World};
+use crate::clock::{Moment, millis};
+use crate::feed::proof::{Attempt, Ending, Proof, is_etcd_read_due};
 use crate::health::Cause;
 use crate::timing::SILENCE;
 
 impl World {
     /// Starts, stops and hurries a process's feeds as its orders say.
     pub(super) fn direct_feeds(&mut self, id: usize) {
+        let (there, back) = self.delays(self.processes[id].replica, false);
         for index in 0..self.specs.len() {
             let (spec, process, time) = (&self.specs[index], &mut self.processes[id], self.now);
             let now = process.local(time);
@@ -30,13 +32,22 @@ impl World {
             let is_new = !process.feeds.contains_key(&index);
             let feed = process.feeds.entry(index).or_insert_with(|| Feed {
                 proof: Proof::new(process.timing, now),
-                attempt: Attempt { opened: now, window: Duration::ZERO },
+                attempt: Attempt::default(),
                 opened: None,
                 awaits: 0,
                 recheck_since,
                 loaded_at: BTreeMap::new(),
+                connected_at: time,
+                read_etcd_at: None,
+                ending: None,
+                answered: time,
+                gone: None,
+                relisted_at: Time::ZERO,
             });
-            let (listed_at, known) = (time + self.script.list_takes, feed.loaded_at.len());
+            let (listed_at, known) = (
+                time + self.script.list_takes + (there + back).saturating_sub(millis(50)),
+                feed.loaded_at.len(),
+            );
             wanted.keys().for_each(|&&shard| _ = feed.loaded_at.entry(shard).or_insert(listed_at));
             let is_listing = feed.loaded_at.len() > known;
             feed.loaded_at.retain(|shard, _| wanted.contains_key(shard));
@@ -54,7 +65,9 @@ impl World {
                 Some(_) if is_hurried && feed.proof.should_interrupt(feed.attempt, recheck_since, now) => {
                     self.conclude(id, index, Ending::Interrupted);
                 }
-                None if is_hurried && has_listed => self.await_feed(id, index, time),
+                None if is_hurried && has_listed && feed.relisted_at <= time => {
+                    self.await_feed(id, index, time)
+                }
                 _ => {}
             }
             if is_listing {
@@ -94,12 +107,17 @@ impl World {
             return serial == 0;
         };
         let Some(opened) = feed.opened else { return self.open(id, index, replica, now) };
-        let (attempt, is_routine) = (feed.attempt, feed.attempt.window > SILENCE);
+        let (attempt, is_routine, answered) = (feed.attempt, feed.attempt.window > SILENCE, feed.answered);
+        if let Some(ending) = feed.ending.clone() {
+            self.conclude(id, index, ending);
+            return true;
+        }
         if !self.is_silenced(id, index, opened) {
             self.conclude(id, index, Ending::Closed);
             return !is_routine;
         }
-        let silent_at = attempt.silent_at(attempt.opened, attempt.opened);
+        let answered = self.processes[id].local(answered);
+        let silent_at = attempt.silent_at(answered, answered, self.processes[id].timing);
         if now < silent_at {
             self.await_feed(id, index, self.processes[id].true_time(silent_at));
             return false;
@@ -115,28 +133,74 @@ impl World {
             time,
             |harm| matches!(*harm, Harm::Forbidden(feeds) if spec.is_among(feeds)),
         );
+        let (timing, is_shared) = (self.processes[id].timing, self.script.shares_connections);
+        let (there, back) = self.delays(replica, false);
         let feed = self.feed(id, index);
-        feed.attempt = feed.proof.open(feed.recheck_since, now);
-        let window = feed.attempt.window;
+        feed.attempt = feed.proof.open(feed.recheck_since, now, timing);
+        let (attempt, connected_at, gone) = (feed.attempt, feed.connected_at, feed.gone);
+        let reads_etcd = is_etcd_read_due(feed.read_etcd_at, is_shared, now, timing)
+            && self.sabotage != Some(Sabotage::EtcdRead);
         if self.suffers_now(replica, &Harm::Outage) {
             self.conclude(id, index, Ending::Stumbled(Cause::new("connection refused")));
-        } else if is_forbidden.is_some() && !self.is_silenced(id, index, time) {
-            self.conclude(id, index, Ending::Failed(Cause::refusal("403")));
-        } else {
-            self.feed(id, index).opened = Some(time);
-            let ends = time + window + self.latency();
-            self.await_feed(id, index, ends);
-            return false;
+            return true;
         }
-        true
+
+        let round_trip = there + back;
+        // On a connection of its own, a watch follows the read.
+        let before = if reads_etcd && !is_shared { round_trip } else { Duration::ZERO };
+        let head_patience = attempt.unanswered_at(now, timing).since(now);
+        let is_silenced = self.is_silenced(id, index, time);
+        let is_read_lost = self.has_lost_etcd(replica, connected_at) || round_trip >= timing.read_patience();
+        let (takes, ending) = if reads_etcd && is_read_lost {
+            (timing.read_patience(), Some(Ending::Stumbled(Cause::new("no etcd"))))
+        } else if round_trip >= head_patience {
+            (before + head_patience, Some(Ending::Failed(Cause::new("silent"))))
+        } else if is_forbidden.is_some() && !is_silenced {
+            (before + round_trip, Some(Ending::Failed(Cause::refusal("403"))))
+        } else if !is_silenced && self.is_throttled(replica) {
+            (before + round_trip, Some(Ending::Throttled(RETRY_AFTER)))
+        } else if !is_silenced && gone.is_some() {
+            (before + round_trip, Some(Ending::Gone))
+        } else {
+            (before + round_trip + attempt.window, None)
+        };
+        let feed = self.feed(id, index);
+        (feed.opened, feed.answered, feed.ending) = (Some(time), time + before + round_trip, ending);
+        if reads_etcd && !is_read_lost {
+            feed.read_etcd_at = Some(now);
+        }
+        self.await_feed(id, index, time + takes);
+        false
     }
 
     fn conclude(&mut self, id: usize, index: usize, ending: Ending) {
-        let (now, latency) = (self.processes[id].local(self.now), self.latency() / 10);
+        let (time, now, latency) = (self.now, self.processes[id].local(self.now), self.latency() / 10);
         let feed = self.feed(id, index);
-        feed.opened = None;
-        let pause = feed.proof.conclude(feed.attempt, ending, now);
-        self.await_feed(id, index, self.now + pause + latency);
+        (feed.opened, feed.ending) = (None, None);
+        match &ending {
+            Ending::Gone => feed.relisted_at = time + feed.gone.take().unwrap_or_default(),
+            Ending::Stumbled(_) => (feed.connected_at, feed.read_etcd_at) = (time, None),
+            Ending::Failed(cause) if !cause.refused => (feed.connected_at, feed.read_etcd_at) = (time, None),
+            _ => {}
+        }
+        let next = (time + feed.proof.conclude(feed.attempt, ending, now)).max(feed.relisted_at);
+        self.await_feed(id, index, next + latency);
+    }
+
+    /// The next watch of each feed gets 410, and its LIST takes anything up to the longest.
+    pub(super) fn compact(&mut self, victim: Option<usize>) {
+        for id in 0..self.processes.len() {
+            let replica = self.processes[id].replica;
+            let longest = self.harms(replica).find_map(|harm| match *harm {
+                Harm::Gone { list_takes } if victim.is_none_or(|victim| victim == replica) => {
+                    Some(list_takes)
+                }
+                _ => None,
+            });
+            for feed in self.processes[id].feeds.values_mut() {
+                feed.gone = longest.map(|longest| longest.mul_f64(0.5 + self.rng.f64() / 2.0)).or(feed.gone);
+            }
+        }
     }
 
     pub(super) fn break_watches(&mut self) {

@@ -9,10 +9,9 @@ use fastrand::Rng;
 use super::process::{FeedSpec, Process};
 use super::script::{Harm, Script, Time};
 use super::store::Store;
-use crate::clock::{millis, secs};
+use crate::clock::{Moment, millis, secs};
 use crate::health::Check;
-use crate::lease::api::DEADLINE;
-use crate::lease::record::{Change, LeaseId, Outcome, Profile, Snapshot, Write};
+use crate::lease::record::{Change, LeaseId, Outcome, Profile, Setback, Snapshot, Write};
 use crate::ring::machine::{Machine, Orders};
 use crate::shard::{Shard, shard_of};
 use crate::timing::Timing;
@@ -24,6 +23,12 @@ pub(super) enum Sabotage {
     ValidityMargin,
     /// Faults are still published, but a renewal is as long as if the proof were new.
     ProofCondition,
+    /// Every window that ends on time is proof.
+    EtcdRead,
+    /// Member Leases always say that the API server is quick.
+    PublishedLatency,
+    /// Member Leases never say that a shard's Lease may be stretched.
+    Announcement,
 }
 
 pub(super) enum Event {
@@ -35,6 +40,7 @@ pub(super) enum Event {
     /// A request reaches the server; `None` is a poll. It is answered after `answer_takes`, if ever.
     Arrive {
         process: usize,
+        sent: Moment,
         write: Option<Write>,
         answer_takes: Option<Duration>,
     },
@@ -45,8 +51,8 @@ pub(super) enum Event {
 
 pub(super) enum Input {
     Wake,
-    Polled(Option<Snapshot>),
-    Written(LeaseId, Outcome),
+    Polled(Moment, Result<Snapshot, Setback>),
+    Written(LeaseId, Moment, Result<Outcome, Setback>),
     Terminate,
     Feed { index: usize, serial: u64 },
 }
@@ -71,7 +77,7 @@ pub(super) struct World {
     pub(super) timeline: Option<Vec<String>>,
     /// The process that last held each shard.
     last_holders: BTreeMap<Shard, usize>,
-    sabotage: Option<Sabotage>,
+    pub(super) sabotage: Option<Sabotage>,
     is_changed: bool,
     events: BTreeMap<(Time, u64), Event>,
     serial: u64,
@@ -160,8 +166,20 @@ impl World {
         self.suffers(replica, self.now, |other| other == harm).is_some()
     }
 
-    pub(super) fn latency(&mut self) -> Duration {
-        millis(self.rng.u64(1..25))
+    /// What `replica` suffers now.
+    pub(super) fn harms(&self, replica: usize) -> impl Iterator<Item = &Harm> {
+        let mine =
+            self.script.faults.iter().filter(move |it| it.victim.is_none_or(|victim| victim == replica));
+        mine.filter(|fault| (fault.from..fault.until).contains(&self.now)).map(|fault| &fault.harm)
+    }
+
+    /// Whether a connection made at `connected_at` leads to an API server that has lost etcd.
+    pub(super) fn has_lost_etcd(&self, replica: usize, connected_at: Time) -> bool {
+        let mut faults =
+            self.script.faults.iter().filter(|it| it.victim.is_none_or(|victim| victim == replica));
+        faults.any(|it| {
+            it.harm == Harm::EtcdLost && connected_at < it.from && (it.from..it.until).contains(&self.now)
+        })
     }
 
     /// Runs up to and including the next event that can change a gate, a feed or a holder.
@@ -177,7 +195,7 @@ impl World {
         self.now = at;
         self.is_changed = !matches!(
             event,
-            Event::Arrive { .. } | Event::To(_, Input::Wake | Input::Polled(_) | Input::Written(..))
+            Event::Arrive { .. } | Event::To(_, Input::Wake | Input::Polled(..) | Input::Written(..))
         );
         match event {
             Event::Start { replica } => self.start(replica),
@@ -191,10 +209,10 @@ impl World {
                     _ => {}
                 }
             }
-            Event::Arrive { process, write, answer_takes } => {
+            Event::Arrive { process, sent, write, answer_takes } => {
                 let answer = match write {
-                    Some(write) => Input::Written(write.id.clone(), self.apply(process, &write)),
-                    None => Input::Polled(Some(self.store.leases.clone())),
+                    Some(write) => Input::Written(write.id.clone(), sent, Ok(self.apply(process, write))),
+                    None => Input::Polled(sent, Ok(self.store.leases.clone())),
                 };
                 answer_takes.map(|takes| self.schedule(at + takes, Event::To(process, answer)));
             }
@@ -213,6 +231,7 @@ impl World {
             (Harm::Drain, _) => self.store.set_draining(&format!("r{}", fault.victim.unwrap_or(0)), true),
             (Harm::Delete(id), _) => self.store.delete(&id),
             (Harm::Outage, _) => self.break_watches(),
+            (Harm::Gone { .. }, _) => self.compact(fault.victim),
             _ => {}
         }
     }
@@ -233,7 +252,7 @@ impl World {
         let id = self.processes.len();
         let holder =
             if self.script.renames { format!("r{replica}-{id}_{id}") } else { format!("r{replica}_{id}") };
-        let now = crate::clock::Moment(self.now.mul_f64(clock.0) + clock.1);
+        let now = Moment(self.now.mul_f64(clock.0) + clock.1);
         let machine = Machine::new(
             holder.into(),
             Profile { namespaces, ..Profile::default() },
@@ -252,6 +271,8 @@ impl World {
             feeds,
             orders,
             in_doubt_until,
+            connected_at: self.now,
+            long_write: None,
         });
         self.deliver(id, Input::Wake);
     }
@@ -262,8 +283,17 @@ impl World {
         process.take_orders(Orders::default(), process.local(self.now), true);
     }
 
-    fn apply(&mut self, id: usize, write: &Write) -> Outcome {
-        let outcome = self.store.apply(write);
+    fn apply(&mut self, id: usize, mut write: Write) -> Outcome {
+        match (&mut write.change, self.sabotage) {
+            (Change::Member(record), Some(Sabotage::PublishedLatency)) => {
+                Arc::make_mut(record).latency = Default::default()
+            }
+            (Change::Member(record), Some(Sabotage::Announcement)) => {
+                Arc::make_mut(record).duration = self.script.period
+            }
+            _ => {}
+        }
+        let outcome = self.store.apply(&write);
         if let (&LeaseId::Shard(shard), Change::Shard(record), Outcome::Written(_)) =
             (&write.id, &write.change, &outcome)
             && record.holder.is_some()
@@ -288,11 +318,14 @@ impl World {
             return;
         }
         let process = &mut self.processes[id];
+        if let Input::Polled(_, Err(_)) | Input::Written(.., Err(_)) = input {
+            process.connected_at = self.now;
+        }
         match input {
             Input::Wake if self.now < process.wake_at => return,
             Input::Wake => {}
-            Input::Polled(snapshot) => process.machine.polled(snapshot, now),
-            Input::Written(lease, outcome) => process.machine.written(&lease, outcome, now),
+            Input::Polled(sent, snapshot) => process.machine.polled(sent, snapshot, now),
+            Input::Written(lease, sent, outcome) => process.machine.written(&lease, sent, outcome, now),
             Input::Terminate => process.machine.leave(now),
             Input::Feed { index, serial } if self.feed_event(id, index, serial) => {}
             Input::Feed { .. } => return,
@@ -302,8 +335,13 @@ impl World {
 
     fn step(&mut self, id: usize) {
         // In a storm, a gate may shut on a write that then goes unanswered.
-        let leaves_a_write = self.script.promise.name == "storm" && self.rng.bool();
+        let leaves_a_write = self.script.promise.name.ends_with("storm") && self.rng.bool();
+        let long_write = self.harms(self.processes[id].replica).find_map(|harm| match *harm {
+            Harm::LongWrites(span) => Some(span),
+            _ => None,
+        });
         let process = &mut self.processes[id];
+        process.long_write = long_write;
         let (replica, now) = (process.replica, process.local(self.now));
         let mut health = process.health(&self.specs, self.now);
         if self.sabotage == Some(Sabotage::ProofCondition) {
@@ -316,7 +354,9 @@ impl World {
         let step = process.machine.step(&health, now);
         let is_new = step.orders != process.orders;
         self.is_changed |= is_new;
+        process.timing = process.machine.timing();
         process.take_orders(step.orders, now, leaves_a_write);
+        process.send_long_writes(now);
         let wake_at = process.true_time(step.wake_at);
         if process.wake_at <= self.now || wake_at < process.wake_at {
             process.wake_at = wake_at;
@@ -329,39 +369,10 @@ impl World {
         if is_new || self.processes[id].feeds.is_empty() {
             self.direct_feeds(id);
         }
-        for write in step.poll.then_some(None).into_iter().chain(step.writes.into_iter().map(Some)) {
-            self.send(id, write);
-        }
+        step.poll.into_iter().for_each(|wait| self.send(id, None, wait));
+        step.writes.into_iter().for_each(|(write, wait)| self.send(id, Some(write), wait));
         if self.processes[id].machine.has_left() {
             self.processes[id].is_alive = false;
-        }
-    }
-
-    fn send(&mut self, id: usize, write: Option<Write>) {
-        let replica = self.processes[id].replica;
-        let failure = write
-            .as_ref()
-            .map_or(Input::Polled(None), |write| Input::Written(write.id.clone(), Outcome::Failed));
-        let (mut there, mut back) = (self.latency(), self.latency());
-        if self.suffers_now(replica, &Harm::Outage) {
-            self.schedule(self.now + there, Event::To(id, failure));
-            return;
-        }
-        let mut arrives = !self.suffers_now(replica, &Harm::Partition);
-        if self.suffers_now(replica, &Harm::BadNetwork) {
-            match self.rng.u8(..6) {
-                0 => arrives = false,
-                1 => there = millis(self.rng.u64(..8000)),
-                2 => back = millis(self.rng.u64(..4000)),
-                _ => {}
-            }
-        }
-        let answer_takes = (arrives && there + back < DEADLINE).then_some(back);
-        if answer_takes.is_none() {
-            self.schedule(self.now + DEADLINE, Event::To(id, failure));
-        }
-        if arrives {
-            self.schedule(self.now + there, Event::Arrive { process: id, write, answer_takes });
         }
     }
 }

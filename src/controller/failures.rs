@@ -1,0 +1,64 @@
+//! The objects whose last reconcile failed. Pure.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use crate::clock::Moment;
+use crate::feed::Key;
+use crate::health::FailingWork;
+
+#[derive(Default)]
+pub(super) struct Failures(HashMap<Key, Run>);
+
+/// One object's failures in a row.
+struct Run {
+    count: u32,
+    since: Moment,
+    /// What the API server last said, if it refused a request.
+    refusal: Option<String>,
+}
+
+impl Failures {
+    /// Counts the failure of a pass that began at `started`. Returns how many there are in a row.
+    pub(super) fn add(&mut self, key: Key, started: Moment, refusal: Option<String>) -> u32 {
+        let run = self.0.entry(key).or_insert(Run { count: 0, since: started, refusal: None });
+        (run.count, run.refusal) = (run.count.saturating_add(1), refusal);
+        run.count
+    }
+
+    pub(super) fn remove(&mut self, key: &Key) {
+        self.0.remove(key);
+    }
+
+    pub(super) fn keys(&self) -> impl Iterator<Item = &Key> {
+        self.0.keys()
+    }
+
+    /// Those that have failed more than once, and for `lasting`.
+    pub(super) fn summary(&self, controller: &str, lasting: Duration, now: Moment) -> FailingWork {
+        let failing = self.0.iter().filter(|(_, run)| run.count > 1 && now.since(run.since) >= lasting);
+        let example = failing.clone().min_by_key(|&(key, run)| (run.refusal.is_none(), run.since, key));
+        let describe = |(key, run): (&Key, &Run)| match &run.refusal {
+            Some(refusal) => format!("{controller} {key} ({refusal})"),
+            None => format!("{controller} {key}"),
+        };
+        FailingWork { objects: failing.count() as u32, example: example.map(describe).unwrap_or_default() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::clock::secs;
+
+    #[test]
+    fn work_keeps_failing_when_it_has_failed_twice_and_for_a_while() {
+        let (mut failures, began) = (Failures::default(), Moment(secs(100)));
+        for (name, refusal) in [("once", None), ("a", None), ("a", None), ("b", None), ("b", Some("500"))] {
+            failures.add(Key::new("ns", name), began, refusal.map(String::from));
+        }
+        assert_eq!(failures.summary("c", secs(5), began + secs(4)), FailingWork::default());
+        let expected = FailingWork { objects: 2, example: "c ns/b (500)".into() };
+        assert_eq!(failures.summary("c", secs(5), began + secs(5)), expected);
+    }
+}

@@ -1,0 +1,36 @@
+//! An API server that has lost etcd goes on ending watches on time, from its cache. So a window is
+//! proof only on a connection that has lately carried a read which needs etcd.
+
+use super::Driver;
+use super::proof::{Ending, is_etcd_read_due};
+use crate::clock::Moment;
+use crate::health::Cause;
+use crate::transport::{Connection, Failure, get};
+
+impl Driver {
+    /// Reads etcd through `connection` if that is due. Feeds that share it share the read.
+    pub(super) async fn reach_etcd(&self, connection: &Connection) -> Result<(), Ending> {
+        let site = &self.kind.site;
+        let mut read_at = connection.read_etcd_at().lock().await;
+        let (sent, timing) = (Moment::now(), site.timing());
+        if !is_etcd_read_due(*read_at, connection.is_shared(), sent, timing) {
+            return Ok(());
+        }
+        let answer = connection.call(get(&site.etcd_read_path), sent + timing.read_patience()).await;
+        let ending = match answer {
+            // A refusal says nothing of etcd, and the Lease requests will report it.
+            Ok(answer) if !answer.status().is_server_error() => {
+                *read_at = Some(sent);
+                return Ok(());
+            }
+            Ok(_) | Err(Failure::Deadline) => Ending::Stumbled(no_etcd()),
+            Err(failure) => failure.into(),
+        };
+        connection.abandon();
+        Err(ending)
+    }
+}
+
+pub(super) fn no_etcd() -> Cause {
+    Cause::new("no read of etcd gets through its connection")
+}

@@ -1,0 +1,105 @@
+//! Which writes need more than the usual time, as they do behind a webhook that hangs. Pure.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use super::Target;
+use crate::clock::{Moment, secs};
+use crate::latency::LONGEST_REQUEST;
+
+const MOST_REMEMBERED: usize = 4096;
+
+/// Longer than the back-off of any sensible error policy, or each retry would start from nothing.
+const FORGET_AFTER: Duration = secs(1800);
+
+/// A webhook may select objects, so one quick write to another object does not show that it is gone.
+const QUICK_WRITES_TO_FORGET: u8 = 8;
+
+#[derive(Default)]
+pub(super) struct SlowWrites(HashMap<(String, String), Need>);
+
+struct Need {
+    span: Duration,
+    /// The object that was slow, and when.
+    name: String,
+    at: Moment,
+    quick_writes: u8,
+}
+
+/// How one write went.
+pub(super) struct Timed {
+    pub(super) usual: Duration,
+    pub(super) allowed: Duration,
+    pub(super) took: Duration,
+    /// The server gave its verdict, good or bad.
+    pub(super) is_settled: bool,
+}
+
+fn key(target: &Target) -> (String, String) {
+    (target.namespace.clone(), target.resource())
+}
+
+impl SlowWrites {
+    pub(super) fn span(&self, target: &Target, now: Moment) -> Option<Duration> {
+        let need = (!self.0.is_empty()).then(|| self.0.get(&key(target)))??;
+        (now.since(need.at) < FORGET_AFTER).then_some(need.span)
+    }
+
+    pub(super) fn note(&mut self, target: &Target, timed: &Timed, name: impl Fn() -> String, now: Moment) {
+        let Timed { usual, allowed, took, is_settled } = *timed;
+        let is_slow = took >= usual * 4 / 5;
+        if !is_slow {
+            let Some(need) =
+                (is_settled && !self.0.is_empty()).then(|| self.0.get_mut(&key(target))).flatten()
+            else {
+                return;
+            };
+            need.quick_writes += 1;
+            if need.quick_writes >= QUICK_WRITES_TO_FORGET || need.name == name() {
+                self.0.remove(&key(target));
+            }
+            return;
+        }
+        let has_timed_out = !is_settled && took >= allowed * 4 / 5;
+        let span = if has_timed_out { allowed * 3 } else { took * 3 / 2 + secs(1) }.min(LONGEST_REQUEST);
+        if self.0.len() >= MOST_REMEMBERED {
+            // Those that still matter find out again, at the price of one time-out each.
+            self.0.clear();
+        }
+        self.0.insert(key(target), Need { span, name: name(), at: now, quick_writes: 0 });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const NOW: Moment = Moment(secs(100));
+
+    /// Writes to `name` behind a webhook that hangs for `hang` seconds. Returns the span that it had.
+    fn write(slow: &mut SlowWrites, name: &str, hang: u64) -> u64 {
+        let target = Target::parse("/apis/apps/v1/namespaces/a/statefulsets");
+        let (usual, hang) = (secs(5), secs(hang));
+        let allowed = slow.span(&target, NOW).unwrap_or(usual);
+        let timed = Timed { usual, allowed, took: hang.min(allowed), is_settled: hang < allowed };
+        slow.note(&target, &timed, || name.into(), NOW);
+        allowed.as_secs()
+    }
+
+    #[test]
+    fn the_span_grows_until_any_hang_fits_and_shrinks_with_it() {
+        let mut slow = SlowWrites::default();
+        let spans = [30, 30, 30, 10, 10, 0, 0].map(|hang| write(&mut slow, "x", hang));
+        assert_eq!(spans, [5, 15, 35, 35, 16, 16, 5]);
+    }
+
+    #[test]
+    fn a_quick_write_to_another_object_does_not_starve_the_slow_one() {
+        let mut slow = SlowWrites::default();
+        assert_eq!(
+            [("x", 10), ("y", 0), ("x", 10)].map(|(name, hang)| write(&mut slow, name, hang)),
+            [5, 15, 15]
+        );
+        assert_eq!([0; 9].map(|hang| write(&mut slow, "y", hang)), [16, 16, 16, 16, 16, 16, 16, 16, 5]);
+    }
+}

@@ -1,0 +1,105 @@
+//! How slow the API server is for this replica, and whether it is so for the others too. Slowness
+//! that all share stretches the Leases; a replica that is slow alone gives way.
+
+use std::time::Duration;
+
+use super::io::Health;
+use crate::clock::{Moment, secs};
+use crate::latency::{Gauge, LONGEST_REQUEST, Latency};
+use crate::timing::Timing;
+
+/// A replica gives way only if it is at least this slow.
+const TOO_SLOW: Duration = secs(1);
+
+/// A feed that has waited this long is held up. One 410 or one short 429 is routine.
+const LONG_WAIT: Duration = secs(2);
+
+#[derive(Debug, Default)]
+pub(super) struct Meter {
+    reads: Gauge,
+    writes: Gauge,
+    held_up_at: Option<Moment>,
+    /// When the last request was sent that got a quick answer, for reads and for writes.
+    quick_at: (Moment, Moment),
+    slow_since: Option<Moment>,
+}
+
+/// What the measurements mean in one step.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Pace {
+    /// What this replica publishes.
+    pub(super) own: Latency,
+    /// As much of that as the others bear out.
+    pub(super) shared: Latency,
+    /// When it was last as quick as the others, if it no longer is.
+    pub(super) slow_alone_since: Option<Moment>,
+    /// How long past its end another's Lease is left alone.
+    pub(super) grace: Duration,
+    /// It has become slow too recently to know whether the others have.
+    pub(super) is_unsettled: bool,
+}
+
+impl Meter {
+    pub(super) fn read(&mut self, sent: Moment, now: Moment, timing: Timing) {
+        self.reads.record(sent, now, timing.period / 2);
+        if now.since(sent) < TOO_SLOW {
+            self.quick_at.0 = sent;
+        }
+    }
+
+    pub(super) fn wrote(&mut self, sent: Moment, now: Moment, timing: Timing) {
+        self.writes.record(sent, now, timing.period / 2);
+        if now.since(sent) < TOO_SLOW {
+            self.quick_at.1 = sent;
+        }
+    }
+
+    pub(super) fn throttled(&mut self, now: Moment) {
+        self.held_up_at = Some(now);
+    }
+
+    /// `others` is the lowest latency among the other members, if there are any. `unanswered` is
+    /// how long a write has been waiting although reads get through.
+    pub(super) fn judge(
+        &mut self,
+        health: &Health,
+        others: Option<Latency>,
+        unanswered: Duration,
+        now: Moment,
+        timing: Timing,
+    ) -> Pace {
+        let mut reports = health.shards.values().flat_map(|shard| &shard.reports);
+        if reports.any(|report| report.waiting_since.is_some_and(|since| now.since(since) >= LONG_WAIT)) {
+            self.held_up_at = Some(now);
+        }
+        let held_up = self.held_up_at.is_some_and(|at| now.since(at) < timing.period);
+        let own = Latency::new(self.reads.peak(), self.writes.peak(), held_up);
+        let tolerated = others.map_or(own, Latency::with_tolerance);
+
+        let exceeds =
+            |sustained: Duration, tolerated: Duration| sustained >= TOO_SLOW && sustained > tolerated;
+        // One slow read is a hiccup, unless it is very slow or a write was slow too.
+        let latest = self.reads.latest();
+        let reads = if latest >= TOO_SLOW * 2 {
+            latest
+        } else {
+            self.reads.sustained().max(latest.min(self.writes.latest()))
+        };
+        let slow_alone_since = [
+            exceeds(reads, tolerated.read()).then_some(self.quick_at.0),
+            exceeds(self.writes.sustained(), tolerated.write()).then_some(self.quick_at.1),
+        ];
+        // Not discounted: when slowness ends, the others' requests from before are still under way.
+        let worst = self.reads.slowest().max(self.writes.slowest()).max(unanswered).min(LONGEST_REQUEST);
+        self.slow_since = (worst >= TOO_SLOW).then(|| self.slow_since.unwrap_or(now));
+        Pace {
+            own,
+            shared: own.shared_with(tolerated),
+            slow_alone_since: slow_alone_since.into_iter().flatten().max().filter(|_| others.is_some()),
+            grace: Timing::grace(worst),
+            is_unsettled: self
+                .slow_since
+                .is_some_and(|since| now.since(since) < timing.period * 2 + worst * 4),
+        }
+    }
+}

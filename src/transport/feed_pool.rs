@@ -1,0 +1,242 @@
+//! The connections of a replica's feeds. Over HTTP/2 they share a few; over HTTP/1.1 each request has
+//! one to itself. Unlike a [`Pool`](super::Pool), this lends a caller one particular connection, so
+//! that a read and a watch are known to reach the same API server.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::uri::PathAndQuery;
+use http::{HeaderValue, Request, Response, header};
+use hyper::body::Incoming;
+use hyper::client::conn::{http1, http2};
+use hyper_util::client::legacy::connect::Connection as _;
+use hyper_util::rt::TokioExecutor;
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+use tower::{BoxError, ServiceExt, service_fn};
+
+use super::{Failure, IDLE_TIMEOUT, Outgoing, PAGE_LIMIT, Transport, body, root_cause, within};
+use crate::clock::{Moment, millis};
+
+/// Requests at once on one HTTP/2 connection. API servers allow at least 100.
+const MOST_STREAMS: usize = 64;
+
+/// An HTTP/1.1 connection whose last answer has been read is ready again at once.
+const READY_WITHIN: Duration = millis(100);
+
+pub(crate) struct FeedPool {
+    transport: Arc<Transport>,
+    /// Oldest first, and lent in that order, so that spare ones fall idle and are closed.
+    open: Mutex<Vec<Arc<Open>>>,
+    /// Held while connecting to a server that may speak HTTP/2, so that many feeds make one handshake.
+    connecting: tokio::sync::Mutex<()>,
+    speaks_http1: AtomicBool,
+}
+
+struct Open {
+    sender: Sender,
+    made_at: Moment,
+    returned_at: Mutex<Moment>,
+    read_etcd_at: tokio::sync::Mutex<Option<Moment>>,
+    /// It is lent no more.
+    is_retired: AtomicBool,
+    abandoned: CancellationToken,
+    _task: AbortOnDropHandle<hyper::Result<()>>,
+}
+
+enum Sender {
+    Http1(tokio::sync::Mutex<http1::SendRequest<Outgoing>>),
+    Http2(http2::SendRequest<Outgoing>),
+}
+
+/// A connection on loan.
+pub(crate) struct Connection {
+    transport: Arc<Transport>,
+    open: Arc<Open>,
+}
+
+impl FeedPool {
+    pub(crate) fn new(transport: Arc<Transport>) -> Self {
+        let (open, connecting, speaks_http1) = Default::default();
+        Self { transport, open, connecting, speaks_http1 }
+    }
+
+    /// Sends a request on any connection and reads its whole answer by `deadline`.
+    pub(crate) async fn call(
+        &self,
+        request: Request<Bytes>,
+        deadline: Moment,
+    ) -> Result<Response<Bytes>, Failure> {
+        self.lend(deadline).await?.call(request, deadline).await
+    }
+
+    pub(crate) async fn lend(&self, deadline: Moment) -> Result<Arc<Connection>, Failure> {
+        let open = async {
+            if let Some(open) = self.reuse().await {
+                return Ok(open);
+            }
+            if self.speaks_http1.load(Ordering::Relaxed) {
+                return self.connect().await;
+            }
+            let turn = self.connecting.lock().await;
+            if let Some(open) = self.reuse().await {
+                return Ok(open);
+            }
+            let _turn = (!self.speaks_http1.load(Ordering::Relaxed)).then_some(turn);
+            self.connect().await
+        };
+        let open = within(deadline, open)
+            .await
+            .flatten()
+            .inspect_err(|failure| self.transport.note_silence(failure))?;
+        Ok(Arc::new(Connection { transport: Arc::clone(&self.transport), open }))
+    }
+
+    async fn reuse(&self) -> Option<Arc<Open>> {
+        loop {
+            let open = self.pick()?;
+            let is_ready = match &open.sender {
+                Sender::Http2(sender) => !sender.is_closed(),
+                Sender::Http1(sender) => {
+                    let ready =
+                        within(Moment::now() + READY_WITHIN, async { sender.lock().await.ready().await });
+                    matches!(ready.await, Ok(Ok(())))
+                }
+            };
+            if is_ready {
+                return Some(open);
+            }
+            open.is_retired.store(true, Ordering::Relaxed);
+        }
+    }
+
+    fn pick(&self) -> Option<Arc<Open>> {
+        // One that lay idle while another met silence is probably dead too.
+        let idle_since = (Moment::now() - IDLE_TIMEOUT).max(*self.transport.silence_at.lock());
+        let certified_at = self.transport.credentials.certificate_renewed_at();
+        let loans = |open: &Arc<Open>| Arc::strong_count(open) - 1;
+        let mut all = self.open.lock();
+        all.retain(|open| {
+            !open.is_retired.load(Ordering::Relaxed)
+                && open.made_at > certified_at
+                && (loans(open) > 0 || *open.returned_at.lock() > idle_since)
+        });
+        all.iter().find(|open| loans(open) < if open.is_shared() { MOST_STREAMS } else { 1 }).cloned()
+    }
+
+    async fn connect(&self) -> Result<Arc<Open>, Failure> {
+        let cannot = |error: BoxError| Failure::Connect(root_cause(&*error));
+        let Transport { feed_connector, server, .. } = &*self.transport;
+        let made_at = Moment::now();
+        let stream = feed_connector.clone().oneshot(server.clone()).await.map_err(cannot)?;
+        let is_http2 = stream.connected().is_negotiated_h2();
+        self.speaks_http1.store(!is_http2, Ordering::Relaxed);
+        let (sender, task) = if is_http2 {
+            let (sender, task) =
+                http2::handshake(TokioExecutor::new(), stream).await.map_err(|it| cannot(it.into()))?;
+            (Sender::Http2(sender), tokio::spawn(task))
+        } else {
+            let (sender, task) = http1::handshake(stream).await.map_err(|it| cannot(it.into()))?;
+            (Sender::Http1(sender.into()), tokio::spawn(task))
+        };
+        let open = Arc::new(Open {
+            sender,
+            made_at,
+            returned_at: Mutex::new(made_at),
+            read_etcd_at: Default::default(),
+            is_retired: AtomicBool::new(false),
+            abandoned: CancellationToken::new(),
+            _task: AbortOnDropHandle::new(task),
+        });
+        self.open.lock().push(Arc::clone(&open));
+        Ok(open)
+    }
+}
+
+impl Open {
+    fn is_shared(&self) -> bool {
+        matches!(self.sender, Sender::Http2(_))
+    }
+
+    async fn send(&self, mut request: Request<Outgoing>) -> hyper::Result<Response<Incoming>> {
+        match &self.sender {
+            Sender::Http2(sender) => sender.clone().send_request(request).await,
+            Sender::Http1(sender) => {
+                let host =
+                    request.uri().authority().and_then(|host| HeaderValue::from_str(host.as_str()).ok());
+                request.headers_mut().extend(host.map(|host| (header::HOST, host)));
+                let path = request.uri().path_and_query().cloned();
+                *request.uri_mut() = path.unwrap_or(PathAndQuery::from_static("/")).into();
+                let mut sender = sender.lock().await;
+                sender.ready().await?;
+                sender.send_request(request).await
+            }
+        }
+    }
+}
+
+impl Connection {
+    /// Whether it carries several requests at once.
+    pub(crate) fn is_shared(&self) -> bool {
+        self.open.is_shared()
+    }
+
+    /// When the last read was sent that showed its API server to be in touch with etcd.
+    pub(crate) fn read_etcd_at(&self) -> &tokio::sync::Mutex<Option<Moment>> {
+        &self.open.read_etcd_at
+    }
+
+    /// Sends a request and waits for the head of its answer.
+    pub(crate) async fn open(
+        &self,
+        request: Request<Bytes>,
+        deadline: Moment,
+    ) -> Result<Response<Incoming>, Failure> {
+        let open = Arc::clone(&self.open);
+        let service = service_fn(move |request| {
+            let open = Arc::clone(&open);
+            async move { open.send(request).await }
+        });
+        self.transport
+            .send(service, request, deadline)
+            .await
+            .inspect_err(|failure| self.note_failure(failure))
+    }
+
+    /// Sends a request and reads its whole answer, of at most [`PAGE_LIMIT`] bytes, by `deadline`.
+    pub(crate) async fn call(
+        &self,
+        request: Request<Bytes>,
+        deadline: Moment,
+    ) -> Result<Response<Bytes>, Failure> {
+        let (head, body) = self.open(request, deadline).await?.into_parts();
+        let body = within(deadline, body::read(body, PAGE_LIMIT)).await.flatten();
+        body.map(|body| Response::from_parts(head, body)).inspect_err(|failure| self.note_failure(failure))
+    }
+
+    /// Later requests go elsewhere. Those under way stay, since one stream may have failed alone.
+    pub(crate) fn note_failure(&self, failure: &Failure) {
+        if !self.open.is_retired.swap(true, Ordering::Relaxed) {
+            self.transport.note_silence(failure);
+        }
+    }
+
+    /// Tells everyone who has it on loan that it is of no use.
+    pub(crate) fn abandon(&self) {
+        self.note_failure(&Failure::Deadline);
+        self.open.abandoned.cancel();
+    }
+
+    pub(crate) async fn abandoned(&self) {
+        self.open.abandoned.cancelled().await;
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        *self.open.returned_at.lock() = Moment::now();
+    }
+}
