@@ -15,9 +15,8 @@ use super::{
     error::{Context, Result},
     requests::{Attributes, Requests, WRITE_VERBS},
     servers::ADMIN,
+    webhook::PROBE_NAME,
 };
-
-pub(super) const FILE: &str = "audit.log";
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Policy {
@@ -71,6 +70,8 @@ pub struct AuditEntry {
     pub uri: String,
     /// The HTTP status of the answer.
     pub code: u16,
+    /// Which API server was asked: 1, or 2 for the second of [two](super::ControlPlaneBuilder::two_api_servers).
+    pub api_server: usize,
     /// When the API server received the request.
     pub received: Timestamp,
     /// When it had answered, or for a watch had begun to.
@@ -137,7 +138,12 @@ struct ObjectRef {
 }
 
 impl Event {
-    fn into_entry(self) -> (Attributes, AuditEntry) {
+    /// The testbed's own polling after a change of webhooks. A policy cannot select a create by name.
+    fn is_probe(&self) -> bool {
+        self.user.username == ADMIN && self.object_ref.name == PROBE_NAME
+    }
+
+    fn into_entry(self, api_server: usize) -> (Attributes, AuditEntry) {
         let ObjectRef { api_group: group, resource, subresource, namespace, name } = self.object_ref;
         let path = self.uri.split('?').next().filter(|_| resource.is_empty()).unwrap_or_default().to_owned();
         let entry = AuditEntry {
@@ -150,6 +156,7 @@ impl Event {
             name: name.clone(),
             uri: self.uri,
             code: self.response_status.code,
+            api_server,
             received: self.request_received_timestamp,
             answered: self.stage_timestamp,
             request_object: self.request_object,
@@ -159,31 +166,59 @@ impl Event {
     }
 }
 
-/// Follows the log, parsing each line once, so that a test can poll it.
+/// Follows the logs, parsing each line once, so that a test can poll it.
 pub(super) struct Reader {
-    path: PathBuf,
-    offset: u64,
+    dir: PathBuf,
+    logs: Vec<Log>,
     entries: Vec<(Attributes, AuditEntry)>,
 }
 
 impl Reader {
     pub(super) fn new(dir: &Path) -> Self {
-        Self { path: dir.join(FILE), offset: 0, entries: Vec::new() }
+        Self { dir: dir.to_owned(), logs: Vec::new(), entries: Vec::new() }
+    }
+
+    /// Names the file for one run of an API server. A server that was killed may have left half a line.
+    pub(super) fn add_log(&mut self, api_server: usize) -> String {
+        let name = match self.logs.len() {
+            0 => "audit.log".to_owned(),
+            earlier => format!("audit-{}.log", earlier + 1),
+        };
+        self.logs.push(Log { path: self.dir.join(&name), api_server, offset: 0 });
+        name
     }
 
     pub(super) fn read(&mut self, requests: &Requests) -> Result<Vec<AuditEntry>> {
-        let unread = self.unread().cannot("read the audit log")?;
-        for line in unread.split_inclusive(|&byte| byte == b'\n').filter(|line| line.ends_with(b"\n")) {
-            let event: Event = serde_json::from_slice(line).cannot("parse the audit log")?;
-            self.entries.push(event.into_entry());
-            self.offset += line.len() as u64;
+        for log in &mut self.logs {
+            let unread = log.unread().cannot("read the audit log")?;
+            for line in unread.split_inclusive(|&byte| byte == b'\n').filter(|line| line.ends_with(b"\n")) {
+                let event: Event = serde_json::from_slice(line).cannot("parse the audit log")?;
+                if !event.is_probe() {
+                    self.entries.push(event.into_entry(log.api_server));
+                }
+                log.offset += line.len() as u64;
+            }
+        }
+        if self.logs.len() > 1 {
+            self.entries.sort_by_key(|(_, entry)| entry.answered);
         }
         let selected = self.entries.iter().filter(|(attributes, _)| requests.matches(attributes));
         Ok(selected.map(|(_, entry)| entry.clone()).collect())
     }
+}
 
+struct Log {
+    path: PathBuf,
+    api_server: usize,
+    offset: u64,
+}
+
+impl Log {
     fn unread(&self) -> io::Result<Vec<u8>> {
-        let mut file = File::open(&self.path)?;
+        let mut file = match File::open(&self.path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+            opened => opened?,
+        };
         file.seek(SeekFrom::Start(self.offset))?;
         let mut bytes = Vec::new();
         file.read_to_end(&mut bytes)?;

@@ -1,10 +1,12 @@
 //! How a client finds and trusts one of the testbed's servers.
 
-use std::{net::SocketAddr, path::PathBuf};
+use std::{net::SocketAddr, path::PathBuf, sync::Arc};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use rcgen::{CertifiedKey, KeyPair};
+use rustls::{ServerConfig, pki_types::PrivatePkcs8KeyDer};
 use serde_json::json;
+use tokio_rustls::TlsAcceptor;
 
 use super::error::{Context, Error, Result};
 
@@ -20,18 +22,43 @@ pub(super) fn random_token() -> Result<String> {
     Ok(format!("{:032x}", u128::from_be_bytes(bytes)))
 }
 
+fn url(addr: SocketAddr) -> Result<http::Uri> {
+    format!("https://{addr}").parse().cannot(format!("make a URL of {addr}"))
+}
+
 /// An address with a self-signed certificate.
 pub(super) struct Endpoint {
     url: http::Uri,
-    pub(super) tls: CertifiedKey<KeyPair>,
+    pub(super) tls: Arc<CertifiedKey<KeyPair>>,
 }
 
 impl Endpoint {
     pub(super) fn new(addr: SocketAddr) -> Result<Self> {
         let tls = rcgen::generate_simple_self_signed([addr.ip().to_string(), "localhost".to_owned()])
             .cannot("make a certificate")?;
-        let url = format!("https://{addr}").parse().cannot(format!("make a URL of {addr}"))?;
-        Ok(Self { url, tls })
+        Ok(Self { url: url(addr)?, tls: Arc::new(tls) })
+    }
+
+    /// Another port of the same host.
+    pub(super) fn moved_to(&self, addr: SocketAddr) -> Result<Self> {
+        Ok(Self { url: url(addr)?, tls: self.tls.clone() })
+    }
+
+    pub(super) fn acceptor(&self, http2: bool) -> Result<TlsAcceptor> {
+        let key = PrivatePkcs8KeyDer::from(self.tls.signing_key.serialize_der());
+        #[allow(deprecated, reason = "ring is the provider that kube is built with")]
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        ServerConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()
+            .and_then(|config| {
+                config.with_no_client_auth().with_single_cert(vec![self.tls.cert.der().clone()], key.into())
+            })
+            .map(|mut config| {
+                config.alpn_protocols.extend(http2.then(|| b"h2".to_vec()));
+                config.alpn_protocols.push(b"http/1.1".to_vec());
+                TlsAcceptor::from(Arc::new(config))
+            })
+            .cannot("set up TLS")
     }
 
     pub(super) fn config(&self, credential: &Credential, namespace: &str) -> kube::Config {

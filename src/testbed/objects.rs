@@ -2,7 +2,7 @@
 
 use k8s_openapi::api::core::v1::Namespace;
 use kube::{
-    Api, ResourceExt,
+    Api,
     api::{DynamicObject, GroupVersionKind, ListParams, ObjectMeta, Patch, PatchParams, PostParams},
     discovery::{Scope, pinned_kind},
 };
@@ -80,25 +80,26 @@ impl ControlPlane {
         let params = PatchParams::apply("testbed").force();
         let stored = call(&action, api.patch(&name, &params, &Patch::Apply(&object))).await?;
         if kind.group == "apiextensions.k8s.io" {
-            self.wait_until_served(&stored).await?;
+            self.wait_until_served(&name, &stored.data["spec"]).await?;
         }
         Ok(stored)
     }
 
     /// `Established` is not enough: discovery and the kind's watch cache both come later.
-    async fn wait_until_served(&self, crd: &DynamicObject) -> Result<()> {
-        let spec = &crd.data["spec"];
+    pub(super) async fn wait_until_served(&self, crd: &str, spec: &Value) -> Result<()> {
         let versions = spec["versions"].as_array().into_iter().flatten();
         for version in versions.filter(|version| version["served"] == true) {
             let [group, version, kind] = [&spec["group"], &version["name"], &spec["names"]["kind"]]
                 .map(|v| v.as_str().unwrap_or_default());
             let kind = GroupVersionKind::gvk(group, version, kind);
-            until(format!("{} {version} to be served", crd.name_any()), || async {
-                let (resource, _) = pinned_kind(&self.client(), &kind).await?;
-                let api = Api::<DynamicObject>::all_with(self.client(), &resource);
-                api.list_metadata(&ListParams::default().match_any()).await.map(|_| true)
-            })
-            .await?;
+            for client in self.api_servers_in_service() {
+                until(format!("{crd} {version} to be served"), || async {
+                    let (resource, _) = pinned_kind(&client, &kind).await?;
+                    let api = Api::<DynamicObject>::all_with(client.clone(), &resource);
+                    api.list_metadata(&ListParams::default().match_any()).await.map(|_| true)
+                })
+                .await?;
+            }
         }
         Ok(())
     }

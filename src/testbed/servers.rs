@@ -13,6 +13,7 @@ use super::{
 };
 
 pub(super) const ADMIN: &str = "admin";
+pub(super) const ETCD_DATA: &str = "etcd";
 /// On one HTTP/2 connection, at a proxy and at the API server behind it.
 pub(super) const MAX_STREAMS: u32 = 250;
 
@@ -51,7 +52,7 @@ pub(super) fn etcd(binaries: &Binaries, dir: &Scratch, client: SocketAddr, peer:
         command.env("ETCD_UNSUPPORTED_ARCH", "arm64");
     }
     command.args([
-        "--data-dir=etcd",
+        &format!("--data-dir={ETCD_DATA}"),
         "--unsafe-no-fsync",
         "--logger=zap",
         "--log-level=warn",
@@ -64,7 +65,13 @@ pub(super) fn etcd(binaries: &Binaries, dir: &Scratch, client: SocketAddr, peer:
     command
 }
 
-pub(super) fn api_server(binaries: &Binaries, dir: &Scratch, addr: SocketAddr, etcd: SocketAddr) -> Command {
+pub(super) fn api_server(
+    binaries: &Binaries,
+    dir: &Scratch,
+    addr: SocketAddr,
+    etcd: SocketAddr,
+    audit_log: &str,
+) -> Command {
     let mut command = go_program(&binaries.api_server, dir);
     command.args([
         &format!("--etcd-servers=http://{etcd}"),
@@ -85,7 +92,7 @@ pub(super) fn api_server(binaries: &Binaries, dir: &Scratch, addr: SocketAddr, e
         // without a default ServiceAccount, and no claim could be deleted.
         "--disable-admission-plugins=ServiceAccount,StorageObjectInUseProtection",
         "--audit-policy-file=audit-policy.json",
-        &format!("--audit-log-path={}", audit::FILE),
+        &format!("--audit-log-path={audit_log}"),
         // Megabytes: the reader follows one file, which must never rotate.
         "--audit-log-maxsize=1000000",
         &format!("--http2-max-streams-per-connection={MAX_STREAMS}"),

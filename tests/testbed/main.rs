@@ -8,6 +8,7 @@ mod cleanup;
 #[path = "../common/mod.rs"]
 mod common;
 mod connections;
+mod damage;
 mod delays;
 #[allow(dead_code)]
 #[path = "../../examples/fault_proxy.rs"]

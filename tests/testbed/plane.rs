@@ -36,6 +36,11 @@ metadata: {name: first, namespace: elsewhere}
 #[tokio::test]
 async fn objects_rights_and_an_outage() {
     let plane = ControlPlane::start().await.unwrap();
+    if let Ok(wanted) = std::env::var("TESTBED_KUBERNETES_VERSION") {
+        let version = plane.client().apiserver_version().await.unwrap().git_version;
+        assert!(version.contains(&wanted), "{version}");
+    }
+    assert!(plane.cut_first_api_server().unwrap_err().to_string().contains("two_api_servers"));
     manifests_are_applied(&plane).await;
     rights_change_at_once(&plane).await;
     tokio::join!(a_rotated_token_gets_401(&plane), only_writes_are_audited(&plane));

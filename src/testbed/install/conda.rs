@@ -10,7 +10,7 @@ use super::{Progress, Report, which};
 use crate::testbed::{Process, error::Result, guard::Scratch};
 
 pub(super) const DIRECTORY: &str = "conda-1.34.3";
-const PACKAGES: [&str; 2] = ["kubernetes-server=1.34.3", "etcd"];
+pub(super) const PACKAGES: [&str; 2] = ["kubernetes-server=1.34.3", "etcd"];
 const LIMIT: Duration = Duration::from_secs(30 * 60);
 
 pub(super) struct Client {
@@ -25,7 +25,7 @@ impl Client {
             .find_map(|tool| Some(Self { tool, program: which(path, tool)? }))
     }
 
-    pub(super) async fn install(&self, prefix: &Path, report: Report<'_>) -> Result<()> {
+    pub(super) async fn install(&self, prefix: &Path, packages: &[&str], report: Report<'_>) -> Result<()> {
         let scratch = Scratch::new()?;
         let mut command = Command::new(&self.program);
         command.args([
@@ -37,7 +37,7 @@ impl Client {
             "conda-forge",
             "--prefix",
         ]);
-        command.arg(prefix).args(PACKAGES);
+        command.arg(prefix).args(packages);
         let installer = Process::spawn(command, scratch.path().join("install.log"))?;
 
         let started = Instant::now();

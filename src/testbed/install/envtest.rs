@@ -15,6 +15,7 @@ use super::{Progress, Report};
 use crate::testbed::error::{Context, Error, Result};
 
 pub(super) const DIRECTORY: &str = "envtest-1.34.1";
+pub(super) const VERSION: &str = "1.34.1";
 const RELEASE: &str = "https://github.com/kubernetes-sigs/controller-tools/releases/download/envtest-v1.34.1";
 const PROGRAMS: [&str; 3] = ["etcd", "kube-apiserver", "kubectl"];
 const REPORT_EVERY: u64 = 5_000_000;

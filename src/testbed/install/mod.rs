@@ -4,6 +4,7 @@ mod conda;
 mod envtest;
 #[cfg(test)]
 mod tests;
+mod version;
 
 use std::{
     env, fmt,
@@ -13,6 +14,8 @@ use std::{
     path::{Path, PathBuf},
     time::Duration,
 };
+
+pub(super) use version::Versions;
 
 use super::error::{Context, Error, Result};
 
@@ -132,14 +135,20 @@ impl Sources {
         let mut failures = Vec::new();
         match conda::Client::find(&self.path) {
             // conda-forge lacks these packages for some platforms, so a failure here is not the end.
-            Some(client) => match conda_slot.fill(client.install(&conda_slot.0, report)).await {
+            Some(client) => match conda_slot
+                .fill(client.install(&conda_slot.0, &conda::PACKAGES, report), || conda_slot.binaries())
+                .await
+            {
                 Ok(binaries) => return Ok(binaries),
                 Err(error) => failures.push(error.to_string()),
             },
             None => failures.push("micromamba, mamba and conda are not on PATH".to_owned()),
         }
         match &self.archive {
-            Some(archive) => match envtest_slot.fill(archive.install(&envtest_slot.0, report)).await {
+            Some(archive) => match envtest_slot
+                .fill(archive.install(&envtest_slot.0, report), || envtest_slot.binaries())
+                .await
+            {
                 Ok(binaries) => return Ok(binaries),
                 Err(error) => failures.push(error.to_string()),
             },
@@ -163,15 +172,23 @@ struct Slot(PathBuf);
 impl Slot {
     const MARKER: &str = ".complete";
 
-    fn binaries(&self) -> Option<Binaries> {
-        Binaries::find(&[self.0.join("bin")]).filter(|_| self.0.join(Self::MARKER).exists())
+    fn programs(&self) -> Option<PathBuf> {
+        self.0.join(Self::MARKER).exists().then(|| self.0.join("bin"))
     }
 
-    async fn fill(&self, install: impl Future<Output = Result<()>>) -> Result<Binaries> {
+    fn binaries(&self) -> Option<Binaries> {
+        Binaries::find(&[self.programs()?])
+    }
+
+    async fn fill<T>(
+        &self,
+        install: impl Future<Output = Result<()>>,
+        find: impl Fn() -> Option<T>,
+    ) -> Result<T> {
         self.clear()?;
         let filled = install.await.and_then(|()| {
             fs::write(self.0.join(Self::MARKER), "").cannot(format!("write to {}", self.0.display()))?;
-            self.binaries().ok_or_else(|| Error::new("the installation lacks etcd or kube-apiserver"))
+            find().ok_or_else(|| Error::new("the installation lacks etcd or kube-apiserver"))
         });
         if filled.is_err() {
             self.clear()?;

@@ -160,3 +160,32 @@ async fn full_micromamba_installs_the_pinned_version() {
     assert!(version(binaries.api_server).contains("v1.34.3"));
     assert!(version(binaries.etcd).starts_with("etcd Version: 3."));
 }
+
+#[tokio::test]
+async fn a_chosen_version_is_found_anywhere_on_path_or_installed() {
+    let home = tempdir().unwrap();
+    let [usual, other] = ["usual", "other"].map(|dir| home.path().join(dir));
+    script(&usual, "etcd", "echo etcd Version: 3.50.1");
+    script(&usual, "kube-apiserver", "echo Kubernetes v1.34.3");
+    script(&other, "etcd", "echo etcd Version: 3.5.16");
+    let create = r#"[ "$9" = kubernetes-server=1.29 ] || { echo nothing provides "$9"; exit 1; }
+        mkdir -p "$8/bin" && cd "$8/bin" && printf '#!/bin/sh\necho Kubernetes v1.29.4' > kube-apiserver && chmod +x ./*"#;
+    script(&other, "mamba", create);
+    let sources = Sources { path: vec![usual.clone(), other.clone()], ..only_cache(&home) };
+    let find = async |kubernetes: Option<&str>, etcd: Option<&str>| {
+        let versions = Versions { kubernetes: kubernetes.map(Into::into), etcd: etcd.map(Into::into) };
+        sources.find_versions(&versions, &drop).await
+    };
+
+    let expected = Binaries { etcd: other.join("etcd"), api_server: usual.join("kube-apiserver") };
+    assert_eq!(find(None, Some("3.5")).await.unwrap(), expected);
+    let old = find(Some("v1.29"), None).await.unwrap();
+    assert!(
+        old.api_server.starts_with(home.path().join("cache")) && old.etcd == usual.join("etcd"),
+        "{old:?}"
+    );
+    for (version, cause) in [("1.2", "nothing provides kubernetes-server=1.2"), ("../1", "is no version")] {
+        let error = find(Some(version), None).await.unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+}

@@ -13,21 +13,20 @@ mod upstream;
 
 use std::{
     fmt,
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener},
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
     path::{Path, PathBuf},
     sync::Arc,
-    thread::{self, JoinHandle},
 };
 
 pub use fault::{Fault, Rule};
-use tokio_util::sync::CancellationToken;
 
 use self::{relay::Relay, rules::Rules, upstream::Upstream};
 use super::{
     Requests,
-    error::{Context, Error, Result},
+    error::{Context, Result},
     guard::Scratch,
     kubeconfig::Endpoint,
+    listener::{Listener, bind},
     servers::MAX_STREAMS,
 };
 
@@ -70,13 +69,11 @@ impl ProxyBuilder {
 
     /// Starts the proxy, with no fault.
     pub fn start(self) -> Result<Proxy> {
-        let action = format!("listen on {}", self.listen);
-        let listener = TcpListener::bind(self.listen).cannot(&action)?;
-        listener.set_nonblocking(true).cannot(&action)?;
-        let addr = reachable(listener.local_addr().cannot(&action)?);
+        let socket = bind(self.listen)?;
+        let addr = reachable(socket.local_addr().cannot(format!("listen on {}", self.listen))?);
 
         let endpoint = Endpoint::new(addr)?;
-        let tls = server::acceptor(&endpoint, self.http2)?;
+        let tls = endpoint.acceptor(self.http2)?;
         let (upstream, credential) = Upstream::new(&self.upstream)?;
         let namespace = &self.upstream.default_namespace;
         let dir = Scratch::new()?;
@@ -89,11 +86,10 @@ impl ProxyBuilder {
             user_name: self.user_name,
             max_streams: self.max_streams,
         });
-        let stop = CancellationToken::new();
-        let thread =
-            run_on_own_thread(listener, stop.clone(), |listener| server::serve(listener, tls, relay))?;
+        let serve = move |socket| server::serve(socket, tls.clone(), relay.clone());
+        let listener = Listener::start("fault-proxy", socket, serve)?;
         let config = endpoint.config(&credential, namespace);
-        Ok(Proxy { addr, config, kubeconfig, rules, stop, thread: Some(thread), _dir: dir })
+        Ok(Proxy { addr, config, kubeconfig, rules, _listener: listener, _dir: dir })
     }
 }
 
@@ -103,32 +99,6 @@ fn reachable(mut addr: SocketAddr) -> SocketAddr {
         addr.set_ip(if addr.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
     }
     addr
-}
-
-/// On the test's runtime, a test that blocks or computes would be a partition that no one asked for.
-fn run_on_own_thread<F: Future>(
-    listener: TcpListener,
-    stop: CancellationToken,
-    serve: impl FnOnce(tokio::net::TcpListener) -> F + Send + 'static,
-) -> Result<JoinHandle<()>> {
-    let action = "start the proxy's thread";
-    let (report_failure, failure) = std::sync::mpsc::sync_channel(1);
-    let run = move || {
-        let started =
-            tokio::runtime::Builder::new_current_thread().enable_all().build().and_then(|runtime| {
-                let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) })?;
-                Ok((runtime, listener))
-            });
-        match started {
-            Ok((runtime, listener)) => {
-                drop(report_failure);
-                tokio::task::LocalSet::new().block_on(&runtime, stop.run_until_cancelled(serve(listener)));
-            }
-            Err(error) => drop(report_failure.send(error)),
-        }
-    };
-    let thread = thread::Builder::new().name("fault-proxy".to_owned()).spawn(run).cannot(action)?;
-    failure.recv().map_or(Ok(thread), |error| Err(Error::new(format!("cannot {action}: {error}"))))
 }
 
 /// An HTTPS proxy in front of an API server, into which faults can be injected.
@@ -141,8 +111,7 @@ pub struct Proxy {
     config: kube::Config,
     kubeconfig: PathBuf,
     rules: Rules,
-    stop: CancellationToken,
-    thread: Option<JoinHandle<()>>,
+    _listener: Listener,
     _dir: Scratch,
 }
 
@@ -216,14 +185,5 @@ impl Proxy {
 impl fmt::Debug for Proxy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Proxy").field("addr", &self.addr).finish_non_exhaustive()
-    }
-}
-
-impl Drop for Proxy {
-    fn drop(&mut self) {
-        self.stop.cancel();
-        if let Some(thread) = self.thread.take() {
-            let _ = thread.join();
-        }
     }
 }

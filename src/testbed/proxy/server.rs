@@ -1,10 +1,9 @@
-//! Accepts the clients' connections.
+//! Serves a client's connection.
 
 use std::{
     io,
     pin::{Pin, pin},
     sync::Arc,
-    time::Duration,
 };
 
 use futures::FutureExt;
@@ -13,55 +12,20 @@ use hyper::{
     service::service_fn,
 };
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use rustls::{ServerConfig, pki_types::PrivatePkcs8KeyDer};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpStream;
 use tokio_rustls::TlsAcceptor;
 
 use super::{relay::Relay, socket::Severable};
-use crate::testbed::{
-    error::{Context, Result},
-    kubeconfig::Endpoint,
-};
 
-pub(super) fn acceptor(endpoint: &Endpoint, http2: bool) -> Result<TlsAcceptor> {
-    let key = PrivatePkcs8KeyDer::from(endpoint.tls.signing_key.serialize_der());
-    #[allow(deprecated, reason = "ring is the provider that kube is built with")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    ServerConfig::builder_with_provider(provider)
-        .with_safe_default_protocol_versions()
-        .and_then(|config| {
-            config.with_no_client_auth().with_single_cert(vec![endpoint.tls.cert.der().clone()], key.into())
-        })
-        .map(|mut config| {
-            config.alpn_protocols.extend(http2.then(|| b"h2".to_vec()));
-            config.alpn_protocols.push(b"http/1.1".to_vec());
-            TlsAcceptor::from(Arc::new(config))
-        })
-        .cannot("set up TLS")
-}
-
-pub(super) async fn serve(listener: TcpListener, tls: TlsAcceptor, relay: Arc<Relay>) {
-    loop {
-        match listener.accept().await {
-            Ok((socket, _)) => {
-                let rules = relay.rules.clone();
-                tokio::task::spawn_local(
-                    serve_connection(socket, tls.clone(), relay.clone()).map(move |_| rules.disconnect()),
-                );
-            }
-            Err(error) => {
-                tracing::warn!(%error, "the fault proxy cannot accept a connection");
-                tokio::time::sleep(Duration::from_millis(100)).await;
-            }
-        }
-    }
+pub(super) async fn serve(socket: TcpStream, tls: TlsAcceptor, relay: Arc<Relay>) {
+    let _ = serve_connection(socket, tls, relay.clone()).await;
+    relay.rules.disconnect();
 }
 
 async fn serve_connection(mut socket: TcpStream, tls: TlsAcceptor, relay: Arc<Relay>) -> io::Result<()> {
     let Some(connection) = relay.rules.connect() else {
         return tokio::io::copy(&mut socket, &mut tokio::io::sink()).await.map(drop);
     };
-    socket.set_nodelay(true)?;
     // hyper takes the socket for good, and a reset needs a handle on it.
     let socket = socket.into_std()?;
     let handle = socket.try_clone()?;

@@ -1,0 +1,196 @@
+//! The servers of a control plane.
+
+mod builder;
+mod damage;
+mod network;
+
+use std::{
+    fmt,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+pub use builder::ControlPlaneBuilder;
+pub use damage::Snapshot;
+use futures::future::try_join_all;
+use kube::Client;
+use parking_lot::Mutex;
+use tokio::{
+    net::TcpStream,
+    time::{Instant, sleep, timeout},
+};
+
+use self::network::{FirstServer, Network};
+use super::{
+    AuditEntry, Port, Process, Requests, User, audit, error::Result, guard::Scratch, install::Binaries,
+    kubeconfig::Endpoint, servers, wait::PATIENCE,
+};
+
+struct ApiServer {
+    process: Mutex<Option<Process>>,
+    port: Port,
+    etcd: SocketAddr,
+    /// The administrator's, straight to this server.
+    client: Client,
+}
+
+impl ApiServer {
+    async fn ready(&self) -> kube::Result<()> {
+        let request = http::Request::get("/readyz").body(Vec::new()).map_err(kube::Error::HttpError)?;
+        self.client.request_text(request).await.map(drop)
+    }
+}
+
+/// A real `etcd` and `kube-apiserver` on loopback.
+///
+/// No controller, scheduler or kubelet runs: a StatefulSet gets no Pods, owned objects are not
+/// collected, and a deleted namespace stays.
+///
+/// The programs come from the directory in `KUBEBUILDER_ASSETS`, else from `PATH`, else from
+/// `dogwatch/` in the user's cache directory. That is filled on first use, from conda-forge if
+/// micromamba, mamba or conda is installed, else from the Kubernetes project's envtest archive.
+pub struct ControlPlane {
+    // The servers are declared first so that they end before their directory is removed.
+    api_servers: Vec<ApiServer>,
+    etcd: Mutex<Option<Process>>,
+    network: Option<Network>,
+    binaries: Binaries,
+    api_server_args: Vec<String>,
+    memory_gib: u32,
+    client: Client,
+    config: kube::Config,
+    kubeconfig: PathBuf,
+    audit: Mutex<audit::Reader>,
+    etcd_ports: [Port; 2],
+    /// Where users connect.
+    endpoint: Arc<Endpoint>,
+    dir: Arc<Scratch>,
+}
+
+impl ControlPlane {
+    /// Starts a control plane with the default options.
+    pub async fn start() -> Result<Self> {
+        Self::builder().start().await
+    }
+
+    /// Begins with the default options: writes are audited and progress is not reported.
+    pub fn builder() -> ControlPlaneBuilder {
+        ControlPlaneBuilder::new()
+    }
+
+    /// A client for the user `admin`, who may do anything. It passes through no proxy, and with two
+    /// API servers it talks to the second.
+    pub fn client(&self) -> Client {
+        self.client.clone()
+    }
+
+    /// The configuration of [`Self::client`].
+    pub fn config(&self) -> kube::Config {
+        self.config.clone()
+    }
+
+    /// A kubeconfig file for `admin`.
+    pub fn kubeconfig(&self) -> &Path {
+        &self.kubeconfig
+    }
+
+    /// The directory with the servers' data and logs. A test may keep its own files here.
+    pub fn dir(&self) -> &Path {
+        self.dir.path()
+    }
+
+    /// Creates a user with no rights. `name` must be new, and valid as a ServiceAccount's name.
+    pub async fn user(&self, name: &str) -> Result<User> {
+        self.create_namespaces([super::user::NAMESPACE]).await?;
+        User::create(name, self.client(), &self.endpoint, self.dir.clone()).await
+    }
+
+    /// The audited requests among `requests`, by every user but the API server, oldest first. It
+    /// covers every API server, and every run of each.
+    ///
+    /// A watch is entered when it opens, and any other request when it has been answered.
+    pub fn audit(&self, requests: Requests) -> Result<Vec<AuditEntry>> {
+        self.audit.lock().read(&requests)
+    }
+
+    /// The first API server's process id, while it runs.
+    pub fn api_server_pid(&self) -> Option<u32> {
+        self.api_servers[0].process.lock().as_ref().map(Process::pid)
+    }
+
+    /// Kills every API server with SIGKILL. etcd keeps the data.
+    pub fn kill_api_server(&self) {
+        self.api_servers.iter().for_each(|server| drop(server.process.lock().take()));
+    }
+
+    /// Kills every API server that runs, starts others on the same ports, and waits until they are ready.
+    /// That also ends a [cut](Self::cut_first_api_server).
+    pub async fn restart_api_server(&self) -> Result<()> {
+        self.kill_api_server();
+        if let Some(network) = &self.network {
+            network.first.send_replace(FirstServer::InService);
+        }
+        let starts =
+            (1..).zip(&self.api_servers).map(|(number, server)| self.start_api_server(number, server));
+        let started = try_join_all(starts).await;
+        self.etcd.lock().iter().try_for_each(Process::ensure_running)?;
+        started.map(drop)
+    }
+
+    async fn start_api_server(&self, number: usize, server: &ApiServer) -> Result<()> {
+        let audit_log = self.audit.lock().add_log(number);
+        let mut command =
+            servers::api_server(&self.binaries, &self.dir, server.port.addr(), server.etcd, &audit_log);
+        servers::limit_memory(command.args(&self.api_server_args), self.memory_gib);
+        let log = if number == 1 { "kube-apiserver.log" } else { "kube-apiserver-2.log" };
+        let process = Process::spawn(command, self.dir().join(log))?;
+        wait_for(&process, || server.ready()).await?;
+        *server.process.lock() = Some(process);
+        Ok(())
+    }
+
+    async fn start_etcd(&self) -> Result<()> {
+        let [client, peer] = self.etcd_ports.each_ref().map(Port::addr);
+        let mut command = servers::etcd(&self.binaries, &self.dir, client, peer);
+        servers::limit_memory(&mut command, self.memory_gib);
+        let process = Process::spawn(command, self.dir().join("etcd.log"))?;
+        wait_for(&process, || async { TcpStream::connect(client).await.map(drop) }).await?;
+        *self.etcd.lock() = Some(process);
+        Ok(())
+    }
+
+    /// The administrator's client for each API server that can learn of a change.
+    pub(super) fn api_servers_in_service(&self) -> Vec<Client> {
+        let is_cut = self.network.as_ref().is_some_and(|it| *it.first.borrow() == FirstServer::CutFromEtcd);
+        self.api_servers.iter().skip(is_cut.into()).map(|server| server.client.clone()).collect()
+    }
+}
+
+impl fmt::Debug for ControlPlane {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ControlPlane").field("kubeconfig", &self.kubeconfig).finish_non_exhaustive()
+    }
+}
+
+/// Repeats `probe` until it succeeds, but gives up at once if the server ends.
+async fn wait_for<F, E>(server: &Process, probe: impl Fn() -> F) -> Result<()>
+where
+    F: Future<Output = std::result::Result<(), E>>,
+    E: fmt::Display,
+{
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        server.ensure_running()?;
+        let cause = match timeout(Duration::from_secs(10), probe()).await {
+            Ok(Ok(())) => return Ok(()),
+            Ok(Err(error)) => error.to_string(),
+            Err(_) => "no answer".to_owned(),
+        };
+        if Instant::now() >= deadline {
+            return Err(server.failure(&format!("is not ready after {PATIENCE:?} ({cause})")));
+        }
+        sleep(Duration::from_millis(100)).await;
+    }
+}
