@@ -1,5 +1,6 @@
 //! The command line: one module for each subcommand, and what they share.
 
+mod admin_port;
 mod arguments;
 mod cluster;
 mod demo;
@@ -9,6 +10,7 @@ mod explain;
 mod health;
 mod locate;
 mod names;
+mod open_files;
 mod output;
 mod plan;
 mod run;

@@ -7,7 +7,7 @@ use dogwatch::{Ring, Settings};
 use tokio::net::TcpListener;
 use tracing::{error, info};
 
-use super::{Verdict, cluster::Cluster, names, scope::Scope};
+use super::{Verdict, admin_port, cluster::Cluster, names, open_files, scope::Scope};
 use crate::{operator, telemetry};
 
 #[derive(Debug, clap::Args)]
@@ -105,13 +105,10 @@ pub async fn run(mut args: Args) -> anyhow::Result<Verdict> {
     let identity = args.identity.clone().unwrap_or_else(|| gethostname::gethostname().display().to_string());
     let _telemetry = telemetry::Telemetry::install(&args.telemetry, &identity)?;
     operator::register(&ring, &args.operator)?;
+    let rights = operator::rights(&args.operator)?;
+    open_files::warn_if_short(open_files::raise_limit(), args.scope.namespaces.len(), &rights);
     info!(addr = %listener.local_addr()?, "admin server listening");
-    let routes = ring.admin_routes();
-    ring.spawn("admin", async move {
-        if let Err(error) = axum::serve(listener, routes).await {
-            error!(%error, "admin server failed");
-        }
-    });
+    ring.spawn("admin", admin_port::serve(listener, ring.admin_routes()));
 
     // From here on a failure is a log line, in the log's format.
     let outcome = ring.run().await.inspect_err(|error| error!(%error, "replica failed"));

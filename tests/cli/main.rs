@@ -7,8 +7,10 @@
 mod common;
 
 mod collector;
+mod connecting;
 mod demo;
 mod doctor;
+mod limits;
 mod manual;
 mod metrics;
 mod plan;
@@ -16,3 +18,4 @@ mod startup;
 mod support;
 mod tools;
 mod traces;
+mod tunnels;

@@ -15,12 +15,24 @@ use super::{PATIENCE, eventually};
 /// Where replicas keep their Leases, unless `--lease-namespace` says otherwise.
 pub const LEASE_NAMESPACE: &str = "dogwatch-system";
 
+/// For [`ReplicaBuilder::limits`]: 512 MiB of heap and stacks.
+pub const MEMORY_CAP: &str = "--data=536870912";
+
+/// The binary under test. `TEST_BINARY` names another, to see a test fail on an earlier build.
+fn program() -> PathBuf {
+    std::env::var_os("TEST_BINARY").map_or_else(|| env!("CARGO_BIN_EXE_dogwatch").into(), PathBuf::from)
+}
+
 /// The binary under test, deaf to the settings of whoever runs the tests.
 pub fn dogwatch() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_dogwatch"));
+    isolated(Command::new(program()))
+}
+
+fn isolated(mut command: Command) -> Command {
     let settings = ["DOGWATCH_", "OTEL_", "DD_", "KUBE", "RUST_LOG"];
     for (name, _) in std::env::vars_os() {
-        if settings.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+        let text = name.to_string_lossy();
+        if settings.iter().any(|prefix| text.starts_with(prefix)) || text.to_uppercase().ends_with("_PROXY") {
             command.env_remove(name);
         }
     }
@@ -73,6 +85,19 @@ impl ReplicaBuilder<'_> {
         self
     }
 
+    /// Runs another build.
+    pub fn program(mut self, path: impl Into<PathBuf>) -> Self {
+        self.launch.program = path.into();
+        self
+    }
+
+    /// Options of `prlimit`, such as `--nofile=1024`.
+    pub fn limits(mut self, limits: &[&str]) -> Self {
+        self.launch.limits = limits.iter().map(ToString::to_string).collect();
+        // Each thread's stack counts against a cap on memory.
+        self.env("TOKIO_WORKER_THREADS", "2")
+    }
+
     /// Replaces the default, which is every right.
     pub fn rights(mut self, rights: impl IntoIterator<Item = Rights>) -> Self {
         self.rights = rights.into_iter().collect();
@@ -108,6 +133,8 @@ impl ReplicaBuilder<'_> {
 
 struct Launch {
     identity: String,
+    program: PathBuf,
+    limits: Vec<String>,
     dir: PathBuf,
     args: Vec<OsString>,
     env: Vec<(String, OsString)>,
@@ -115,7 +142,11 @@ struct Launch {
 
 impl Launch {
     fn spawn(&self, kubeconfig: &Path, restarts: usize) -> Process {
-        let mut command = dogwatch();
+        let mut command = isolated(Command::new(&self.program));
+        if !self.limits.is_empty() {
+            command = isolated(Command::new("prlimit"));
+            command.args(&self.limits).arg(&self.program);
+        }
         // The defaults are variables, so that a test's own flags and variables both override them.
         command
             .env("KUBECONFIG", kubeconfig)
@@ -145,6 +176,8 @@ impl Replica {
     pub fn builder<'a>(plane: &'a ControlPlane, identity: &str) -> ReplicaBuilder<'a> {
         let launch = Launch {
             identity: identity.to_owned(),
+            program: program(),
+            limits: Vec::new(),
             dir: plane.dir().to_owned(),
             args: Vec::new(),
             env: Vec::new(),
@@ -227,9 +260,30 @@ impl Replica {
         .await;
     }
 
+    pub fn footprint(&self) -> Footprint {
+        self.assert_running();
+        let dir = format!("/proc/{}", self.process.pid());
+        let status = std::fs::read_to_string(format!("{dir}/status")).unwrap();
+        let kib = |key| {
+            let value = status.lines().find_map(|line| line.strip_prefix(key)?.strip_suffix("kB"));
+            value.unwrap().trim().parse().unwrap()
+        };
+        let files = std::fs::read_dir(format!("{dir}/fd")).unwrap().count();
+        Footprint { heap_kib: kib("RssAnon:"), peak_kib: kib("VmHWM:"), files }
+    }
+
     pub fn assert_running(&self) {
         assert_eq!(self.process.exit_status(), None, "{} has ended", self.identity());
     }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Footprint {
+    /// Resident memory that is not the program's own file.
+    pub heap_kib: u64,
+    /// The most that was ever resident.
+    pub peak_kib: u64,
+    pub files: usize,
 }
 
 /// A text field of a JSON log line, whether or not the format nests it.

@@ -33,7 +33,7 @@ async fn soak(scope: Scope, length: Duration) {
     let seed = std::env::var("SOAK_SEED").map_or_else(|_| fastrand::u64(..), |seed| seed.parse().unwrap());
     println!("SOAK_SEED={seed}");
     let fleet = Fleet::start(scope).await;
-    let before: Vec<_> = fleet.replicas.iter().map(Footprint::of).collect();
+    let before: Vec<_> = fleet.replicas.iter().map(Replica::footprint).collect();
 
     let (rng, is_over) = (&mut Rng::with_seed(seed), Cell::new(false));
     let faults = async {
@@ -55,7 +55,7 @@ async fn soak(scope: Scope, length: Duration) {
         // Holding every shard in listed scope takes a connection for each of 36 feeds.
         let most_files = before.files + if scope == Scope::Listed { 48 } else { 16 };
         let after = eventually("memory and file descriptors are as before", async || {
-            let after = Footprint::of(replica);
+            let after = replica.footprint();
             let is_flat = after.files <= most_files && after.heap_kib <= before.heap_kib + 8192;
             if is_flat { Ok(after) } else { Err((before, after)) }
         })
@@ -124,25 +124,6 @@ async fn churn(fleet: &Fleet, is_over: &Cell<bool>) -> Vec<Work> {
         sleep_until(next).await;
     }
     live.into_iter().map(|(_, _, work)| work).collect()
-}
-
-#[derive(Clone, Copy, Debug)]
-struct Footprint {
-    /// Resident memory that is not the program's own file.
-    heap_kib: u64,
-    files: usize,
-}
-
-impl Footprint {
-    fn of(replica: &Replica) -> Self {
-        let dir = format!("/proc/{}", replica.process.pid());
-        let status = std::fs::read_to_string(format!("{dir}/status")).unwrap();
-        let heap = status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.strip_suffix("kB")).unwrap();
-        Self {
-            heap_kib: heap.trim().parse().unwrap(),
-            files: std::fs::read_dir(format!("{dir}/fd")).unwrap().count(),
-        }
-    }
 }
 
 #[tokio::test]

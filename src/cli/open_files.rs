@@ -1,0 +1,35 @@
+//! The limit on open files, which each connection counts against.
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tracing::warn;
+
+use super::admin_port;
+use crate::operator::report::Right;
+
+/// For Leases, writes, probes of sessions and the process itself.
+const SPARE: usize = 128;
+
+/// Raises the soft limit to the hard one, as Go programs do, and returns the limit in force.
+pub fn raise_limit() -> Option<u64> {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    // macOS refuses "unlimited", and the limit then stays as it was.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    getrlimit(Resource::Nofile).current
+}
+
+/// A replica that is left alone watches every listed namespace.
+pub fn warn_if_short(limit: Option<u64>, namespaces: usize, rights: &[Right]) {
+    let watched = rights.iter().filter(|right| right.verbs.contains(&"watch"));
+    // Events have up to two feeds.
+    let feeds = namespaces * watched.map(|it| if it.resource == "events" { 2 } else { 1 }).sum::<usize>();
+    let needed = feeds + admin_port::MOST_CONNECTIONS + SPARE;
+    if let Some(limit) = limit.filter(|&limit| namespaces > 0 && limit < needed as u64) {
+        warn!(
+            limit,
+            needed,
+            namespaces,
+            "the limit on open files may be too low: if the API server is reached without HTTP/2, each feed \
+             takes a connection; raise the hard limit, or use --namespace-selector"
+        );
+    }
+}
