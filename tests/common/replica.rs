@@ -19,7 +19,7 @@ pub const LEASE_NAMESPACE: &str = "dogwatch-system";
 pub const MEMORY_CAP: &str = "--data=536870912";
 
 /// The binary under test. `TEST_BINARY` names another, to see a test fail on an earlier build.
-fn program() -> PathBuf {
+pub fn program() -> PathBuf {
     std::env::var_os("TEST_BINARY").map_or_else(|| env!("CARGO_BIN_EXE_dogwatch").into(), PathBuf::from)
 }
 
@@ -71,6 +71,7 @@ pub struct ReplicaBuilder<'a> {
     plane: &'a ControlPlane,
     launch: Launch,
     rights: Vec<Rights>,
+    is_http1_only: bool,
 }
 
 impl ReplicaBuilder<'_> {
@@ -82,6 +83,12 @@ impl ReplicaBuilder<'_> {
 
     pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
         self.launch.env.push((name.to_owned(), value.as_ref().to_owned()));
+        self
+    }
+
+    /// Its proxy offers no HTTP/2.
+    pub fn http1_only(mut self) -> Self {
+        self.is_http1_only = true;
         self
     }
 
@@ -117,7 +124,8 @@ impl ReplicaBuilder<'_> {
         for rights in self.rights {
             grants.push(user.grant(rights).await.unwrap());
         }
-        let proxy = user.proxy().unwrap();
+        let proxy = user.proxy_builder();
+        let proxy = if self.is_http1_only { proxy.http1_only() } else { proxy }.start().unwrap();
         inject(&proxy);
         let process = self.launch.spawn(proxy.kubeconfig(), 0);
         Replica { process, proxy, user, grants, launch: self.launch, earlier_logs: Vec::new() }
@@ -182,7 +190,7 @@ impl Replica {
             args: Vec::new(),
             env: Vec::new(),
         };
-        ReplicaBuilder { plane, launch, rights: vec![Rights::all()] }
+        ReplicaBuilder { plane, launch, rights: vec![Rights::all()], is_http1_only: false }
     }
 
     /// A ready replica with every right and the default settings.
@@ -206,6 +214,12 @@ impl Replica {
         self.process.kill();
         self.earlier_logs.push(self.process.log());
         self.process = self.launch.spawn(self.proxy.kubeconfig(), self.earlier_logs.len());
+    }
+
+    /// As [`Self::respawn`], with another build from now on.
+    pub fn respawn_as(&mut self, program: &Path) {
+        self.launch.program = program.to_owned();
+        self.respawn();
     }
 
     /// The JSON lines logged so far.

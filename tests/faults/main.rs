@@ -1,7 +1,7 @@
 //! Faults on real `dogwatch run` processes and a real API server, with a lease period of 15 s.
 //!
 //! Times come from the API server's audit log. `--show-output` prints each on a line that starts
-//! with `measured:`.
+//! with `measured:`. `TEST_BINARY=$(.ci/released)` runs the tests on the released build.
 
 #![cfg(feature = "cli")]
 #![allow(clippy::unwrap_used, clippy::expect_used)]
@@ -16,6 +16,9 @@ macro_rules! scopes {
     };
     ($scenario:ident: listed, full cluster) => {
         scopes!(@ $scenario: [] listed Listed, [#[ignore = "slow"]] full_cluster Cluster);
+    };
+    ($scenario:ident: full cluster, full listed) => {
+        scopes!(@ $scenario: [#[ignore = "slow"]] full_cluster Cluster, [#[ignore = "slow"]] full_listed Listed);
     };
     (@ $scenario:ident: $([$(#[$attribute:meta])?] $test:ident $scope:ident),+) => {
         mod $scenario {$(
@@ -34,12 +37,18 @@ mod rig;
 
 mod alone;
 mod at_rest;
+mod damaged;
 mod events;
+mod false_alarms;
 mod leases;
 mod load;
+mod mistakes;
 mod network;
 mod replicas;
+mod resources;
 mod rights;
+mod second_writer;
 mod shared;
+mod slow;
 mod start_up;
 mod watches;

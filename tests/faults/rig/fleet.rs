@@ -9,7 +9,7 @@ use std::{
 use dogwatch::{
     inspect::{self, RingStatus},
     shard_of,
-    testbed::{ControlPlane, Requests, Rights},
+    testbed::{ControlPlane, ControlPlaneBuilder, Requests, Rights, Snapshot},
 };
 use futures::future::join_all;
 use jiff::Timestamp;
@@ -17,7 +17,7 @@ use serde_json::Value;
 use tokio::sync::{RwLock, RwLockReadGuard};
 
 use super::{Ledger, Work};
-use crate::common::{LEASE_NAMESPACE, Replica, equal, eventually, install_crds, with_leeway};
+use crate::common::{LEASE_NAMESPACE, Replica, ReplicaBuilder, equal, eventually, install_crds, with_leeway};
 
 pub const SHARDS: u16 = 6;
 
@@ -38,6 +38,7 @@ pub struct Fleet {
     pub namespaces: Vec<String>,
     /// How many rounds of [`Work`] have been made.
     pub(super) rounds: Cell<usize>,
+    restores: RefCell<Vec<Timestamp>>,
     overruns: RefCell<Vec<String>>,
     share: Option<RwLockReadGuard<'static, ()>>,
 }
@@ -63,8 +64,16 @@ impl Fleet {
 
     /// A control plane with one namespace in each of `shards`, and no CRD or replica yet.
     pub async fn prepare(scope: Scope, shards: impl IntoIterator<Item = u16>) -> Self {
+        Self::prepare_on(ControlPlane::builder(), scope, shards).await
+    }
+
+    pub async fn prepare_on(
+        plane: ControlPlaneBuilder,
+        scope: Scope,
+        shards: impl IntoIterator<Item = u16>,
+    ) -> Self {
         let share = Some(PROCESSOR.read().await);
-        let plane = ControlPlane::builder().audit_lease_bodies().start().await.unwrap();
+        let plane = plane.audit_lease_bodies().start().await.unwrap();
         let mut names = (0..).map(|number| format!("team-{number}"));
         let in_shard = |shard| names.find(|name| shard_of(name, SHARDS) == shard).unwrap();
         let namespaces: Vec<_> = shards.into_iter().map(in_shard).collect();
@@ -75,15 +84,34 @@ impl Fleet {
             scope,
             namespaces,
             rounds: Cell::new(0),
+            restores: RefCell::default(),
             overruns: RefCell::default(),
             share,
         }
     }
 
     /// Starts the replicas, and waits until they have settled and served the first work.
-    pub async fn serve(mut self, replicas: usize, args: &[&str]) -> Self {
+    pub async fn serve(self, replicas: usize, args: &[&str]) -> Self {
+        self.serve_with(replicas, |replica| replica.args(args)).await
+    }
+
+    pub async fn serve_with(
+        self,
+        replicas: usize,
+        adjust: impl Fn(ReplicaBuilder) -> ReplicaBuilder,
+    ) -> Self {
         install_crds(&self.plane).await;
-        self.launch(replicas, args, self.rights()).await;
+        self.serve_installed(replicas, adjust).await
+    }
+
+    /// As [`Self::serve_with`], with the CRDs that are there.
+    pub async fn serve_installed(
+        mut self,
+        replicas: usize,
+        adjust: impl Fn(ReplicaBuilder) -> ReplicaBuilder,
+    ) -> Self {
+        let rights = self.rights();
+        self.launch_with(replicas, |replica| adjust(replica.rights(rights.clone()))).await;
         self.settle().await;
         Work::first(&self).await.served(&self).await;
         self
@@ -114,16 +142,18 @@ impl Fleet {
 
     /// Adds replicas, named `a`, `b` and so on, and waits for nothing.
     pub async fn launch(&mut self, count: usize, args: &[&str], rights: Vec<Rights>) {
+        self.launch_with(count, |replica| replica.args(args).rights(rights.clone())).await;
+    }
+
+    async fn launch_with(&mut self, count: usize, adjust: impl Fn(ReplicaBuilder) -> ReplicaBuilder) {
         let listed = self.namespaces.iter().filter(|_| self.scope == Scope::Listed);
         let listed: Vec<_> = listed.map(|name| format!("--namespace={name}")).collect();
         let spawn = |identity: char| {
-            Replica::builder(&self.plane, &identity.to_string())
+            let replica = Replica::builder(&self.plane, &identity.to_string())
                 .env("DOGWATCH_KINDS", "notebook")
                 .env("DOGWATCH_SHARDS", SHARDS.to_string())
-                .args(&listed)
-                .args(args)
-                .rights(rights.clone())
-                .spawn()
+                .args(&listed);
+            adjust(replica).spawn()
         };
         let launched = join_all(('a'..).skip(self.replicas.len()).take(count).map(spawn)).await;
         self.replicas.extend(launched);
@@ -185,7 +215,14 @@ impl Fleet {
     }
 
     pub fn ledger(&self) -> Ledger {
-        Ledger::read(&self.plane)
+        Ledger::read(&self.plane, &self.restores.borrow())
+    }
+
+    /// Restores etcd, and lets the ledger know that revisions start over.
+    pub async fn restore_etcd(&self, snapshot: &Snapshot) {
+        self.plane.kill_api_server();
+        self.restores.borrow_mut().push(Timestamp::now());
+        self.plane.restore_etcd(snapshot).await.unwrap();
     }
 
     /// Those of `requests` that concern `namespace`, as far as this scope's feeds tell them apart.

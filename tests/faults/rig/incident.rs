@@ -44,6 +44,19 @@ impl Incident<'_> {
         self.assert_moved_once();
     }
 
+    /// Others hold the victim's shards within `bound` of `struck`.
+    pub async fn expect_shards_lost(&self, struck: Timestamp, bound: Duration) {
+        let lost = eventually("the victim's shards move", async || {
+            let ledger = self.fleet.ledger();
+            self.shards
+                .iter()
+                .map(|&shard| ledger.acquired_since(shard, self.began))
+                .collect::<Option<Vec<_>>>()
+        });
+        let what = format!("{}, until others hold its shards", self.what);
+        self.fleet.measure(&what, struck, lost.await.into_iter().max().unwrap(), bound);
+    }
+
     pub fn assert_moved_once(&self) {
         assert_eq!(self.fleet.ledger().moves_since(self.began), self.shards, "{}: the moves", self.what);
     }

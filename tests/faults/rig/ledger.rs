@@ -15,9 +15,11 @@ use crate::common::LEASE_NAMESPACE;
 #[derive(Clone, Debug)]
 pub struct Term {
     pub shard: u16,
-    /// An identity, or empty.
+    /// The user that the holding process runs as, which is its identity unless two share one. Or empty.
     pub holder: String,
     pub from: Timestamp,
+    /// By when it was certainly stored.
+    stored: Timestamp,
     pub duration: Duration,
     revision: u64,
 }
@@ -35,25 +37,35 @@ pub fn sender(entry: &AuditEntry) -> Option<&str> {
 }
 
 /// A deleted Lease ends no term: its holder is good for as long as it last wrote.
-fn term(entry: &AuditEntry) -> Option<Term> {
+fn term(entry: &AuditEntry, users: &BTreeMap<&str, &str>) -> Option<Term> {
     let (holder, lease) = (entry.lease_holder()?, entry.response_object.as_ref()?);
     Some(Term {
         shard: lease["metadata"]["name"].as_str()?.strip_prefix("dogwatch-shard-")?.parse().unwrap(),
-        holder: holder.rsplit_once('_').map_or(holder, |(identity, _)| identity).to_owned(),
+        holder: users.get(holder).copied().unwrap_or(holder).to_owned(),
         from: entry.received,
+        stored: entry.answered,
         duration: secs(lease["spec"]["leaseDurationSeconds"].as_u64().unwrap_or(0)),
         revision: lease["metadata"]["resourceVersion"].as_str()?.parse().unwrap(),
     })
 }
 
 impl Ledger {
-    pub fn read(plane: &ControlPlane) -> Self {
+    /// `restores` are the times at which etcd's revision went back.
+    pub fn read(plane: &ControlPlane, restores: &[Timestamp]) -> Self {
         let mut writes = plane.audit(Requests::writes()).unwrap();
+        // A process is the first to write its own name.
+        let claims = writes
+            .iter()
+            .rev()
+            .filter_map(|it| it.lease_holder().filter(|it| !it.is_empty()).zip(sender(it)));
+        let mut users = BTreeMap::new();
+        users.extend(claims);
         let mut terms = BTreeMap::<_, Vec<_>>::new();
-        for term in writes.iter().filter_map(term) {
+        for term in writes.iter().filter_map(|entry| term(entry, &users)) {
             terms.entry(term.shard).or_default().push(term);
         }
-        terms.values_mut().for_each(|terms| terms.sort_by_key(|term| term.revision));
+        let order = |term: &Term| (restores.partition_point(|at| *at < term.from), term.revision);
+        terms.values_mut().for_each(|terms| terms.sort_by_key(order));
         writes.retain(|entry| {
             sender(entry).is_some()
                 && entry.namespace != LEASE_NAMESPACE
@@ -89,6 +101,13 @@ impl Ledger {
         self.changes().filter(|it| it.from >= time && !it.holder.is_empty()).map(|it| it.shard).collect()
     }
 
+    /// When a shard was first acquired since `time`.
+    pub fn acquired_since(&self, shard: u16, time: Timestamp) -> Option<Timestamp> {
+        self.changes()
+            .find(|it| it.shard == shard && it.from >= time && !it.holder.is_empty())
+            .map(|it| it.from)
+    }
+
     pub fn history(&self) -> String {
         let mut changes: Vec<_> = self.changes().collect();
         changes.sort_by_key(|term| term.from);
@@ -106,15 +125,23 @@ impl Ledger {
         self.writes.iter().filter(|it| (from..=to).contains(&it.received)).map(line).collect()
     }
 
-    /// Every write arrived while its shard's Lease named its sender and had not run out.
+    /// Every write arrived while its shard's Lease named its sender and had not run out. If it
+    /// succeeded, it did so before another replica had the shard.
     pub fn assert_single_writer(&self) {
         assert!(!self.writes.is_empty(), "the audit log shows no write by a replica");
         for write in &self.writes {
             let terms = self.terms.get(&shard_of(&write.namespace, SHARDS)).into_iter().flatten();
-            let term = terms.rev().find(|term| term.from <= write.received);
+            let term = terms.clone().rev().find(|term| term.from <= write.received);
             let is_held =
                 |it: &Term| Some(&*it.holder) == sender(write) && write.received < it.from + it.duration;
             assert!(term.is_some_and(is_held), "a write without the shard: {write:?}\nThe Lease: {term:?}");
+            let is_rival = |it: &&Term| !it.holder.is_empty() && Some(&*it.holder) != sender(write);
+            let rival =
+                terms.filter(is_rival).find(|it| write.received < it.from && it.stored < write.answered);
+            assert!(
+                rival.is_none() || !write.succeeded(),
+                "a write that outlasted the shard: {write:?}\nThe Lease: {rival:?}"
+            );
         }
     }
 

@@ -1,5 +1,6 @@
 //! What the scenarios are made of: a ring, work for it, and the audit log's account of both.
 
+mod everyone;
 mod fleet;
 mod incident;
 mod ledger;

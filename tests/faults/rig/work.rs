@@ -127,9 +127,25 @@ impl Chore {
 
 impl Work {
     pub async fn make(fleet: &Fleet, chores: impl IntoIterator<Item = (String, Chore)>) -> Self {
-        let work = Self { made: Timestamp::now(), chores: chores.into_iter().collect() };
+        let work = Self::expected(Timestamp::now(), chores);
         join_all(work.chores.iter().map(|(namespace, chore)| chore.make(fleet, namespace))).await;
         work
+    }
+
+    /// Chores that someone else has made.
+    pub fn expected(made: Timestamp, chores: impl IntoIterator<Item = (String, Chore)>) -> Self {
+        Self { made, chores: chores.into_iter().collect() }
+    }
+
+    /// The same, to be served once more.
+    pub fn again(self) -> Self {
+        Self::expected(Timestamp::now(), self.chores)
+    }
+
+    /// No two of `parts` may need the same write.
+    pub fn joined(parts: impl IntoIterator<Item = Self>) -> Self {
+        let (made, chores): (Vec<_>, Vec<_>) = parts.into_iter().map(|it| (it.made, it.chores)).unzip();
+        Self::expected(made.into_iter().min().unwrap(), chores.concat())
     }
 
     /// The same chores in each of `namespaces`.
@@ -205,6 +221,19 @@ impl Work {
             .await;
         }
         self.writes(fleet).unwrap().iter().map(|write| write.answered).max().unwrap()
+    }
+
+    /// When the new Notebook that waited longest was stored, and when its StatefulSet was.
+    pub fn longest_start(&self, fleet: &Fleet) -> (Timestamp, Timestamp) {
+        let notebooks = fleet.plane.audit(Requests::verb("create").resource("notebooks")).unwrap();
+        let writes = self.writes(fleet).unwrap();
+        let waits =
+            writes.iter().filter(|it| it.verb == "create" && it.resource == "statefulsets").map(|child| {
+                let notebook =
+                    notebooks.iter().rfind(|it| it.namespace == child.namespace && it.name == child.name);
+                (notebook.unwrap().answered, child.answered)
+            });
+        waits.max_by_key(|(created, started)| started.duration_since(*created)).unwrap()
     }
 
     /// Who finished the work in `namespace`.

@@ -1,0 +1,69 @@
+//! The audit log's check for one writer, on which every other test relies, fails when it must.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use dogwatch::testbed::Requests;
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::{Api, api::ObjectMeta};
+
+use crate::rig::{Chore, Fleet, SHARDS, Scope, Work, promptly, secs, sleep_until};
+
+#[tokio::test]
+async fn the_check_catches_a_late_write_an_expired_holder_and_a_second_ring() {
+    let mut fleet = Fleet::prepare(Scope::Cluster, 0..SHARDS).await.serve(2, &[]).await;
+    fleet.ledger().assert_single_writer();
+    let namespace = fleet.namespaces[0].clone();
+    let (first, second) = (fleet.holder_of(&namespace), 1 - fleet.holder_of(&namespace));
+    for replica in &fleet.replicas {
+        replica.user.grant(dogwatch::testbed::Rights::all()).await.unwrap();
+    }
+
+    // Sent by the holder, and stored when the shard has passed on.
+    let began = Timestamp::now();
+    let webhook = fleet.plane.hanging_webhook(&["configmaps"], secs(30)).await.unwrap();
+    let hits = webhook.hits();
+    tokio::join!(write_as(&fleet, first, &namespace, "late"), async {
+        promptly("the write hangs", || webhook.hits() > hits).await;
+        fleet.replicas[first].stop().await;
+        promptly("the shard passes on", || {
+            fleet.ledger().holder(0) == Some(fleet.replicas[second].identity())
+        })
+        .await;
+        webhook.lift().await.unwrap();
+    });
+    assert_caught(&fleet, began, "late", "a write that outlasted the shard").await;
+
+    // A real replica of another ring serves the same namespace.
+    fleet.replicas[second].process.kill();
+    fleet.launch(1, &["--ring=other"], fleet.rights()).await;
+    let work = Work::make(&fleet, [(namespace.clone(), Chore::Create("contested".into()))]).await;
+    work.served(&fleet).await;
+    assert_caught(&fleet, work.made, "contested", "a write without the shard").await;
+
+    // The Lease names the sender, and has run out.
+    let last = fleet.ledger().latest(0).unwrap().clone();
+    sleep_until(last.from + last.duration).await;
+    write_as(&fleet, second, &namespace, "expired").await;
+    assert_caught(&fleet, last.from, "expired", "a write without the shard").await;
+}
+
+async fn write_as(fleet: &Fleet, replica: usize, namespace: &str, name: &str) {
+    let client = kube::Client::try_from(fleet.replicas[replica].user.config()).unwrap();
+    let metadata = ObjectMeta { name: Some(name.into()), ..ObjectMeta::default() };
+    let object = ConfigMap { metadata, ..ConfigMap::default() };
+    Api::namespaced(client, namespace).create(&Default::default(), &object).await.unwrap();
+}
+
+/// The check fails on the writes to `name` alone.
+async fn assert_caught(fleet: &Fleet, since: Timestamp, name: &str, words: &str) {
+    let is_audited =
+        || fleet.plane.audit(Requests::writes().name(name)).unwrap().iter().any(|it| it.succeeded());
+    promptly("the write is in the audit log", is_audited).await;
+    let mut ledger = fleet.ledger();
+    ledger.writes.retain(|write| write.name == name && write.received >= since);
+    let panic =
+        catch_unwind(AssertUnwindSafe(|| ledger.assert_single_writer())).expect_err("the check passed");
+    let message = panic.downcast_ref::<String>().unwrap();
+    assert!(message.starts_with(words), "{message}");
+}
