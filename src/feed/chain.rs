@@ -113,7 +113,7 @@ impl Driver {
             return Ok(());
         }
         let cursor = listing.resource_version.clone();
-        self.store(listing, Partition::replace);
+        self.store(listing, Partition::replace).await;
         let mut state = self.feed.state.lock();
         if state.chain == chain {
             state.quiet.listed(polled, revision(&cursor), Moment::now());
@@ -154,7 +154,7 @@ impl Driver {
             state.is_absent = true;
             state.tickets(|_| true)
         };
-        self.store(Listing::empty(&tickets), Partition::replace);
+        self.store(Listing::empty(&tickets), Partition::replace).await;
         // Eagerly at first: an API server that has just started may not have looked at its CRDs yet.
         for looks in 0_u64.. {
             tokio::time::sleep(secs(if looks < 15 { 1 } else { 5 })).await;
@@ -192,7 +192,7 @@ impl Driver {
                 }
                 Ok(listing) => {
                     self.feed.state.lock().load_failure = None;
-                    self.store(listing, Partition::merge);
+                    self.store(listing, Partition::merge).await;
                     continue;
                 }
                 Err(Ending::Failed(cause) | Ending::Stumbled(cause)) => {

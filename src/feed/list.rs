@@ -147,7 +147,7 @@ impl Driver {
     }
 
     /// Puts a listing into the partitions that asked for it.
-    pub(super) fn store(&self, listing: Listing<Entry>, load: Load) {
+    pub(super) async fn store(&self, listing: Listing<Entry>, load: Load) {
         let listed_at = revision(&listing.resource_version);
         for (shard, (ticket, objects)) in listing.shards {
             let changes = self
@@ -156,7 +156,10 @@ impl Driver {
                 .lock()
                 .redeem(shard, ticket)
                 .map(|partition| load(partition, objects, listed_at));
-            changes.iter().flatten().for_each(|change| self.kind.announce(shard, change));
+            for change in changes.into_iter().flatten() {
+                self.kind.announce(shard, &change);
+                tokio::task::coop::consume_budget().await;
+            }
         }
         self.kind.site.news.send_replace(());
     }

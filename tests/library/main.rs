@@ -7,6 +7,7 @@
 mod common;
 
 mod adoption;
+mod bulk;
 mod echoes;
 mod isolation;
 mod ownership;

@@ -1,7 +1,8 @@
 //! A deterministic simulation of a whole ring. The production state machines run against a virtual
 //! clock, a virtual API server and seeded faults.
 //!
-//! `SIM_SEEDS=100000` runs more seeds, and `SIM_SEED=7` runs one and prints its timeline.
+//! `SIM_SEEDS=100000` runs more seeds, `SIM_FROM=100000` starts there, and `SIM_SEED=7` runs one and
+//! prints its timeline. `SIM_ONLY=webhook` keeps the seeds whose scenario has that in its name.
 
 mod judge;
 mod network;
@@ -62,18 +63,22 @@ fn every_seed_keeps_the_promises() {
             println!("{}", tell(seed));
             seed..seed + 1
         }
-        None => 0..variable("SIM_SEEDS").unwrap_or(100),
+        None => {
+            let first = variable("SIM_FROM").unwrap_or(0);
+            first..first + variable("SIM_SEEDS").unwrap_or(100)
+        }
     };
+    let only = std::env::var("SIM_ONLY").unwrap_or_default();
     let run = |seed| {
         let mut world = World::new(seed, None);
-        (seed, judge::run(&mut world), world.script)
+        world.script.promise.name.contains(&only).then(|| (seed, judge::run(&mut world), world.script))
     };
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
     let runs: Vec<_> = std::thread::scope(|scope| {
         let share = |thread| seeds.clone().skip(thread).step_by(threads);
         let workers: Vec<_> = (0..threads)
             .map(share)
-            .map(|seeds| scope.spawn(move || seeds.map(run).collect::<Vec<_>>()))
+            .map(|seeds| scope.spawn(move || seeds.filter_map(run).collect::<Vec<_>>()))
             .collect();
         workers.into_iter().flat_map(|worker| worker.join().unwrap()).collect()
     });

@@ -112,14 +112,20 @@ impl World {
             self.conclude(id, index, ending);
             return true;
         }
-        if !self.is_silenced(id, index, opened) {
+        // Latency that sets in strikes the watches that are open too.
+        let (_, back) = self.delays(replica, false);
+        let arrives = opened + attempt.window + back;
+        let is_late = arrives > self.now + millis(50);
+        let is_silenced = self.is_silenced(id, index, opened);
+        let answered = self.processes[id].local(answered);
+        let silent_at = attempt.silent_at(answered, answered, self.processes[id].timing);
+        if !is_silenced && !is_late {
             self.conclude(id, index, Ending::Closed);
             return !is_routine;
         }
-        let answered = self.processes[id].local(answered);
-        let silent_at = attempt.silent_at(answered, answered, self.processes[id].timing);
         if now < silent_at {
-            self.await_feed(id, index, self.processes[id].true_time(silent_at));
+            let given_up = self.processes[id].true_time(silent_at);
+            self.await_feed(id, index, if is_silenced { given_up } else { given_up.min(arrives) });
             return false;
         }
         self.conclude(id, index, Ending::Failed(Cause::new("silent")));
