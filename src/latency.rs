@@ -88,13 +88,14 @@ pub(crate) struct Gauge {
 }
 
 impl Gauge {
-    /// A peak counts until a request sent `memory` after it has been answered.
+    /// A peak counts for `memory`, and for about as long again as it took: other replicas' requests
+    /// may be under way that long. It ends only with the answer to a request sent after that.
     pub(crate) fn record(&mut self, sent: Moment, now: Moment, memory: Duration) {
         if sent >= self.answered_at {
             self.previous = self.latest;
         }
         (self.latest, self.answered_at) = (now.since(sent), now);
-        self.peaks.retain(|&(peak, at)| peak > self.latest && sent < at + memory);
+        self.peaks.retain(|&(peak, at)| peak > self.latest && sent < at + memory + peak.min(memory * 2));
         if self.latest >= NOTICEABLE {
             self.peaks.push_back((self.latest, now));
         }
@@ -136,8 +137,8 @@ mod tests {
     fn a_peak_counts_at_once_and_is_forgotten_after_quick_answers() {
         assert_eq!(gauge(&[(0, 499)]).peak(), Duration::ZERO);
         assert_eq!(gauge(&[(0, 1500)]).peak(), millis(1500));
-        assert_eq!(gauge(&[(0, 1500), (8499, 8500)]).peak(), millis(1500));
-        assert_eq!(gauge(&[(0, 1500), (8500, 8501)]).peak(), Duration::ZERO);
+        assert_eq!(gauge(&[(0, 1500), (9999, 10_000)]).peak(), millis(1500));
+        assert_eq!(gauge(&[(0, 1500), (10_000, 10_001)]).peak(), Duration::ZERO);
     }
 
     #[test]

@@ -30,12 +30,21 @@ pub(crate) struct Timing {
     pub(crate) shortest_period: Duration,
     /// The longest period by which some member paces its renewals.
     pub(crate) slowest_pace: Duration,
+    /// When the poll was sent that has not been answered yet.
+    pub(crate) awaited_poll: Option<Moment>,
 }
 
 impl Timing {
     pub(crate) fn new(period: Duration) -> Self {
         let latency = Latency::default();
-        Self { period, margin: secs(1), latency, shortest_period: period, slowest_pace: period }
+        Self {
+            period,
+            margin: secs(1),
+            latency,
+            shortest_period: period,
+            slowest_pace: period,
+            awaited_poll: None,
+        }
     }
 
     /// The length of a healthy feed's watches, in the whole seconds that the API takes. Windows
@@ -85,6 +94,12 @@ impl Timing {
         ANSWER_EXPECTED + self.latency.read() * 2
     }
 
+    /// When a connection that has not brought an answer from etcd is given up. It is longer than a
+    /// poll's patience, so that a poll can show first that everything has become slow.
+    pub(crate) fn etcd_patience(self) -> Duration {
+        self.read_patience() + secs(1)
+    }
+
     /// When a Lease write is probably lost.
     pub(crate) fn write_patience(self) -> Duration {
         ANSWER_EXPECTED + self.latency.worst() * 2
@@ -114,6 +129,12 @@ impl Timing {
         ((self.period / 3).min(secs(30)) + self.latency.write() * 2).min(LONGEST_REQUEST)
     }
 
+    /// What any write must find left of its tenure. Some are two in one: the API server stores a
+    /// Service's address first.
+    pub(crate) fn likely_write(self) -> Duration {
+        self.latency.write() * 2
+    }
+
     /// The `leaseDurationSeconds` that a proof earns: the Lease runs out within L of the proof,
     /// however late it is renewed.
     pub(crate) fn earned(self, proof: Moment, now: Moment) -> Duration {
@@ -123,7 +144,7 @@ impl Timing {
     /// The shortest Lease that never lapses at this latency and always has room for one write.
     /// Zero if the server is not slow.
     pub(crate) fn stretch(self) -> Duration {
-        let needed = self.margin + self.renewal_cycle() + self.latency.write() + secs(2);
+        let needed = self.margin + self.renewal_cycle() + self.likely_write() + secs(1);
         if self.latency.is_slow() { whole_seconds(needed.max(self.period * 3 / 5)) } else { Duration::ZERO }
     }
 
@@ -134,13 +155,16 @@ impl Timing {
 
     /// How long past its end a replica that waits `latency` for answers leaves another's Lease
     /// alone. The holder may be as slow, and needs a few round trips to learn that and stretch it.
-    pub(crate) fn grace(latency: Duration) -> Duration {
-        latency.saturating_sub(secs(1)) * 4
+    pub(crate) fn grace(self, latency: Duration, is_throttled: bool) -> Duration {
+        latency.saturating_sub(secs(1)) * 4 + self.longest_back_off() * 2 * u32::from(is_throttled)
     }
 
     /// L as slowness has stretched it.
     pub(crate) fn period_in_force(self) -> Duration {
-        whole_seconds(self.period.max(self.stretch() + TAKEOVER_RESERVE) + Self::grace(self.latency.worst()))
+        whole_seconds(
+            self.period.max(self.stretch() + TAKEOVER_RESERVE)
+                + self.grace(self.latency.worst(), self.latency.held_up),
+        )
     }
 }
 
@@ -161,12 +185,12 @@ mod tests {
     }
 
     #[test]
-    fn the_lease_outgrows_the_period_only_when_writes_take_over_three_seconds() {
+    fn the_lease_is_stretched_by_what_renewing_and_writing_take() {
         let at =
             |ms| Timing { latency: Latency::new(millis(ms), millis(ms), false), ..Timing::new(secs(15)) };
         let latencies = [499, 1000, 2500, 3000, 8000];
-        assert_eq!(latencies.map(|ms| at(ms).stretch().as_secs()), [0, 9, 11, 12, 27]);
-        assert_eq!(latencies.map(|ms| at(ms).period_in_force().as_secs()), [15, 15, 21, 23, 57]);
+        assert_eq!(latencies.map(|ms| at(ms).stretch().as_secs()), [0, 9, 13, 14, 34]);
+        assert_eq!(latencies.map(|ms| at(ms).period_in_force().as_secs()), [15, 15, 21, 24, 64]);
     }
 
     #[test]

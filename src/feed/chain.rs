@@ -88,10 +88,7 @@ impl Driver {
     async fn relist(&self, patience: &mut Patience) -> Result<(), Ending> {
         let (sent, (polled, _)) = (Moment::now(), *self.kind.site.revision.read());
         let (tickets, chain) = {
-            let mut state = self.feed.state.lock();
-            if state.listed_at == Moment::default() {
-                state.proof.wait(sent);
-            }
+            let state = self.feed.state.lock();
             (state.tickets(|_| true), state.chain)
         };
         let listing = self.list_objects(patience, &tickets).await;

@@ -11,16 +11,19 @@ impl Driver {
     /// Reads etcd through `connection` if that is due. Feeds that share it share the read.
     pub(super) async fn reach_etcd(&self, connection: &Connection) -> Result<(), Ending> {
         let site = &self.kind.site;
+        let asked = Moment::now();
         let mut read_at = connection.read_etcd_at().lock().await;
         let (sent, timing) = (Moment::now(), site.timing());
-        if !is_etcd_read_due(*read_at, connection.is_shared(), sent, timing) {
+        // Silence on any connection since then may be the first sign.
+        let last = read_at.filter(|&at| at > site.transport.silence_at());
+        if !is_etcd_read_due(last, connection.is_shared(), asked, timing) {
             return Ok(());
         }
-        let answer = connection.call(get(&site.etcd_read_path), sent + timing.read_patience()).await;
+        let answer = connection.call(get(&site.etcd_read_path), sent + timing.etcd_patience()).await;
         let ending = match answer {
             // A refusal says nothing of etcd, and the Lease requests will report it.
             Ok(answer) if !answer.status().is_server_error() => {
-                *read_at = Some(sent);
+                *read_at = Some(Moment::now());
                 return Ok(());
             }
             Ok(_) | Err(Failure::Deadline) => Ending::Stumbled(no_etcd()),

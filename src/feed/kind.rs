@@ -48,6 +48,8 @@ pub(crate) struct Kind {
     pub(super) site: Arc<Site>,
     essential: AtomicBool,
     presence: Mutex<Presence>,
+    /// Whether it is stored at another version than the watched one, and when that was asked.
+    pub(super) is_converted: tokio::sync::Mutex<Option<(bool, Moment)>>,
     listeners: RwLock<Vec<Listener>>,
     /// By namespace; the one feed of cluster scope is under the empty name.
     pub(super) feeds: RwLock<HashMap<String, Arc<Feed>>>,
@@ -71,6 +73,7 @@ impl Kind {
             site,
             essential: AtomicBool::new(false),
             presence: Mutex::new(Presence::Unknown),
+            is_converted: Default::default(),
             listeners: RwLock::default(),
             feeds: RwLock::default(),
         }

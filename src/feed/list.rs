@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use http::StatusCode;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIResource, APIResourceList};
 
 use super::partition::{Change, Entry, Key, Partition, Revision, home, revision};
 use super::proof::Ending;
@@ -167,21 +168,24 @@ impl Driver {
     /// Whether the server says that it has no such kind. A LIST cannot tell: RBAC answers 403 before
     /// anything looks for the kind.
     pub(super) async fn is_kind_missing(&self) -> Option<bool> {
-        use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIResourceList;
+        if self.is_custom() { Some(self.discover().await?.is_none()) } else { Some(false) }
+    }
 
-        let api = &self.kind.identity.api;
-        // The group of a custom resource has a dot.
-        if !api.group.contains('.') {
-            return Some(false);
-        }
+    /// The group of a custom resource has a dot.
+    pub(super) fn is_custom(&self) -> bool {
+        self.kind.identity.api.group.contains('.')
+    }
+
+    /// What discovery has on the kind, if it answers.
+    pub(super) async fn discover(&self) -> Option<Option<APIResource>> {
         let site = &self.kind.site;
         let deadline = Moment::now() + site.timing().read_patience();
         let answer = site.feed_pool.call(get(&self.kind.group_path()), deadline).await.ok()?;
         if answer.status() == StatusCode::NOT_FOUND {
-            return Some(true);
+            return Some(None);
         }
         let group: APIResourceList =
             serde_json::from_slice(answer.body()).ok().filter(|_| answer.status().is_success())?;
-        Some(group.resources.iter().all(|resource| resource.name != api.plural))
+        Some(group.resources.into_iter().find(|resource| resource.name == self.kind.identity.api.plural))
     }
 }

@@ -3,6 +3,7 @@
 
 mod audit;
 mod chain;
+mod conversion;
 mod etcd;
 mod kind;
 mod list;
@@ -57,6 +58,7 @@ struct State {
     partitions: BTreeMap<Shard, (Ticket, Partition)>,
     tickets_issued: u64,
     load_failure: Option<(Cause, Moment)>,
+    conversion_failure: Option<Cause>,
     /// Two audits in a row found events missing.
     is_lossy: bool,
     is_absent: bool,
@@ -86,6 +88,7 @@ impl Running {
             partitions: BTreeMap::new(),
             tickets_issued: 0,
             load_failure: None,
+            conversion_failure: None,
             is_lossy: false,
             is_absent: false,
         };
@@ -102,7 +105,12 @@ impl Running {
         kind.feeds.write().insert(namespace.to_owned(), Arc::clone(&feed));
         let driver = Driver { kind: Arc::clone(kind), feed: Arc::clone(&feed) };
         let task = kind.site.supervisor.spawn(format!("feed of {}", kind.resource), async move {
-            tokio::join!(driver.watch_for_ever(), driver.load_new_partitions(), driver.audit_for_ever());
+            tokio::join!(
+                driver.watch_for_ever(),
+                driver.load_new_partitions(),
+                driver.audit_for_ever(),
+                driver.try_conversion_for_ever()
+            );
         });
         Self { kind: Arc::clone(kind), feed, _task: task }
     }
@@ -176,6 +184,7 @@ impl Feed {
         if let (false, None, Some((cause, sent))) = (report.loaded, &report.failure, &state.load_failure) {
             (report.failure, report.attempted) = (Some(cause.clone()), Some(*sent));
         }
+        report.failure = report.failure.or_else(|| state.conversion_failure.clone());
         if state.is_lossy {
             report.failure.get_or_insert_with(|| Cause::new("the watch leaves out events"));
         }

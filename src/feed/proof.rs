@@ -15,6 +15,12 @@ use crate::timing::{SILENCE, Timing};
 /// The window of a new or suspect feed.
 const SHORT_WINDOW: Duration = secs(1);
 
+/// A poll that takes longer than this is no reason to doubt a watch's silence.
+const LATE_POLL: Duration = secs(4);
+
+/// How soon a watch that may be merely late is looked at again.
+pub(crate) const SECOND_LOOK: Duration = millis(100);
+
 const FIRST_PAUSE: Duration = millis(125);
 const LONGEST_PAUSE: Duration = secs(1);
 const LONGEST_RETRY_AFTER: Duration = secs(10);
@@ -43,6 +49,13 @@ impl Attempt {
     pub(crate) fn silent_at(self, answered: Moment, last_event: Moment, timing: Timing) -> Moment {
         let due = answered + self.window;
         last_event.clamp(due, due + timing.period) + timing.silence()
+    }
+
+    /// Whether to look again in a moment at a watch that seems silent since `silent_at`. A poll that
+    /// is unanswered too may be about to show that everything has become slow.
+    pub(crate) fn may_be_merely_late(self, silent_at: Moment, now: Moment, timing: Timing) -> bool {
+        self.window > SHORT_WINDOW
+            && timing.awaited_poll.is_some_and(|sent| sent <= silent_at && now < sent + LATE_POLL)
     }
 }
 
@@ -150,8 +163,13 @@ impl Proof {
 
     /// Whether to abandon `attempt` for a recheck. Not if the proof would go stale for want of it.
     pub(crate) fn should_interrupt(&self, attempt: Attempt, recheck_since: Moment, now: Moment) -> bool {
-        attempt.opened < recheck_since
-            && (self.failure.is_some() || now.since(self.proven_until) <= self.window)
+        // On a slow server, starting over again and again would keep a failed feed from ever recovering.
+        let is_spare = if self.failure.is_some() {
+            self.latencies[1] < SILENCE
+        } else {
+            now.since(self.proven_until) <= self.window
+        };
+        attempt.opened < recheck_since && is_spare
     }
 
     /// Takes in how an attempt ended, and returns how long to wait before the next.

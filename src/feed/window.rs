@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, header};
+use http_body::Frame;
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use kube::core::Status;
@@ -12,7 +13,7 @@ use memchr::memmem;
 use super::Driver;
 use super::etcd::no_etcd;
 use super::partition::{Decoded, Key, home, revision};
-use super::proof::{Attempt, Ending};
+use super::proof::{Attempt, Ending, SECOND_LOOK};
 use super::wire::{self, EventType, Garbled, Splitter};
 use crate::clock::{Moment, secs};
 use crate::health::Cause;
@@ -87,19 +88,27 @@ impl Driver {
         }
 
         let mut last_event = answered;
-        let note = |failure: &Failure| connection.note_failure(failure);
         loop {
-            let deadline = attempt.silent_at(answered, last_event, site.timing());
-            let Some(frame) = within(deadline, body.frame()).await.inspect_err(note)? else { break };
-            if let Some(chunk) = frame.map_err(Failure::from_error)?.data_ref() {
+            let look_at =
+                attempt.silent_at(answered, last_event, site.timing()).max(Moment::now() + SECOND_LOOK);
+            let frame = match within(look_at, body.frame()).await {
+                Ok(None) => break,
+                Ok(Some(frame)) => Some(frame.map_err(Failure::from_error)?),
+                Err(_) => None,
+            };
+            if let Some(chunk) = frame.as_ref().and_then(Frame::data_ref) {
                 splitter.push(chunk, |line| {
                     last_event = Moment::now();
                     self.take_event(line)
                 })?;
             }
-            // `within` never expires on a stream that always has something ready.
-            if Moment::now() > attempt.silent_at(answered, last_event, site.timing()) + SILENCE {
-                note(&Failure::Deadline);
+            // Bytes that were waiting to be read may have the end behind them, but bytes alone must
+            // not keep a watch open.
+            let (now, timing) = (Moment::now(), site.timing());
+            let silent_at = attempt.silent_at(answered, last_event, timing);
+            let limit = if frame.is_some() { silent_at + SILENCE } else { silent_at };
+            if now >= limit && !attempt.may_be_merely_late(silent_at, now, timing) {
+                connection.note_failure(&Failure::Deadline);
                 return Err(Failure::Deadline.into());
             }
         }

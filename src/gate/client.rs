@@ -134,15 +134,15 @@ impl GatedClient {
         }
     }
 
-    /// Leave to send a write, and the time that it would usually get. A write may never outlive the
+    /// Leave to send a write, and the time within which it counts as quick. A write may never outlive the
     /// tenure, so one that is expected to take long first waits for a renewal that covers it.
     async fn permit(&self, tenure: &Tenure, target: &Target) -> Option<(Permit, Duration)> {
         let timing = self.site.timing();
         let (usual, learnt) = (timing.write_deadline(), self.slow_writes.lock().span(target, Moment::now()));
-        let needed = learnt.unwrap_or_default().max(timing.latency.write());
+        let needed = learnt.unwrap_or_default().max(timing.likely_write());
         let covered = self.gate.covered(tenure, needed, || _ = self.site.news.send_replace(()));
         let _ = tokio::time::timeout(timing.renewal_cycle() * 3, covered).await;
-        Some((self.gate.admit(tenure, usual.max(needed))?, usual))
+        Some((self.gate.admit(tenure, usual.max(needed))?, timing.likely_write() + secs(2)))
     }
 
     async fn write_once(
@@ -152,7 +152,7 @@ impl GatedClient {
     ) -> Result<Response<Bytes>, BoxError> {
         let target = Target::parse(request.uri().path());
         let permit = OptionFuture::from(tenure.map(|tenure| self.permit(tenure, &target))).await;
-        let Some((permit, usual)) = permit.flatten() else {
+        let Some((permit, quick)) = permit.flatten() else {
             self.site.metrics.refused_writes.with_label_values(&["not_owner"]).inc();
             return Err(NotOwner { home: home_of(&request, &target) }.into());
         };
@@ -175,7 +175,7 @@ impl GatedClient {
             let is_settled = answer.as_ref().is_ok_and(|answer| !answer.status().is_server_error());
             let now = Moment::now();
             let timed =
-                Timed { usual, allowed: permit.deadline.since(sent), took: now.since(sent), is_settled };
+                Timed { quick, allowed: permit.deadline.since(sent), took: now.since(sent), is_settled };
             if matches!(answer, Err(Failure::Connect(_))) {
                 permit.settle();
                 return answer;

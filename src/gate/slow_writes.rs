@@ -28,7 +28,8 @@ struct Need {
 
 /// How one write went.
 pub(super) struct Timed {
-    pub(super) usual: Duration,
+    /// Any tenure has room for a write that takes less.
+    pub(super) quick: Duration,
     pub(super) allowed: Duration,
     pub(super) took: Duration,
     /// The server gave its verdict, good or bad.
@@ -46,9 +47,9 @@ impl SlowWrites {
     }
 
     pub(super) fn note(&mut self, target: &Target, timed: &Timed, name: impl Fn() -> String, now: Moment) {
-        let Timed { usual, allowed, took, is_settled } = *timed;
-        let is_slow = took >= usual * 4 / 5;
-        if !is_slow {
+        let Timed { quick, allowed, took, is_settled } = *timed;
+        let has_timed_out = !is_settled && took >= allowed * 4 / 5;
+        if took < quick && !has_timed_out {
             let Some(need) =
                 (is_settled && !self.0.is_empty()).then(|| self.0.get_mut(&key(target))).flatten()
             else {
@@ -60,8 +61,8 @@ impl SlowWrites {
             }
             return;
         }
-        let has_timed_out = !is_settled && took >= allowed * 4 / 5;
-        let span = if has_timed_out { allowed * 3 } else { took * 3 / 2 + secs(1) }.min(LONGEST_REQUEST);
+        let span =
+            if has_timed_out { allowed.max(quick) * 3 } else { took * 3 / 2 + secs(1) }.min(LONGEST_REQUEST);
         if self.0.len() >= MOST_REMEMBERED {
             // Those that still matter find out again, at the price of one time-out each.
             self.0.clear();
@@ -81,7 +82,7 @@ mod tests {
         let target = Target::parse("/apis/apps/v1/namespaces/a/statefulsets");
         let (usual, hang) = (secs(5), secs(hang));
         let allowed = slow.span(&target, NOW).unwrap_or(usual);
-        let timed = Timed { usual, allowed, took: hang.min(allowed), is_settled: hang < allowed };
+        let timed = Timed { quick: secs(2), allowed, took: hang.min(allowed), is_settled: hang < allowed };
         slow.note(&target, &timed, || name.into(), NOW);
         allowed.as_secs()
     }
@@ -91,6 +92,14 @@ mod tests {
         let mut slow = SlowWrites::default();
         let spans = [30, 30, 30, 10, 10, 0, 0].map(|hang| write(&mut slow, "x", hang));
         assert_eq!(spans, [5, 15, 35, 35, 16, 16, 5]);
+    }
+
+    #[test]
+    fn a_write_that_the_end_of_its_tenure_cut_short_gets_more_next_time() {
+        let (mut slow, target) = (SlowWrites::default(), Target::parse("/api/v1/namespaces/a/services"));
+        let timed = Timed { quick: secs(8), allowed: secs(4), took: secs(4), is_settled: false };
+        slow.note(&target, &timed, String::new, NOW);
+        assert_eq!(slow.span(&target, NOW), Some(secs(24)));
     }
 
     #[test]

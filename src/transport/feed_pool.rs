@@ -115,7 +115,7 @@ impl FeedPool {
 
     fn pick(&self) -> Option<Arc<Open>> {
         // One that lay idle while another met silence is probably dead too.
-        let idle_since = (Moment::now() - IDLE_TIMEOUT).max(*self.transport.silence_at.lock());
+        let idle_since = (Moment::now() - IDLE_TIMEOUT).max(self.transport.silence_at());
         let certified_at = self.transport.credentials.certificate_renewed_at();
         let loans = |open: &Arc<Open>| Arc::strong_count(open) - 1;
         let mut all = self.open.lock();
@@ -184,7 +184,7 @@ impl Connection {
         self.open.is_shared()
     }
 
-    /// When the last read was sent that showed its API server to be in touch with etcd.
+    /// When the last read was answered that showed its API server to be in touch with etcd.
     pub(crate) fn read_etcd_at(&self) -> &tokio::sync::Mutex<Option<Moment>> {
         &self.open.read_etcd_at
     }

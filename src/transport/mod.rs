@@ -110,6 +110,10 @@ impl Transport {
             .build(self.connector.clone())
     }
 
+    pub(crate) fn silence_at(&self) -> Moment {
+        *self.silence_at.lock()
+    }
+
     fn note_silence(&self, failure: &Failure) {
         if matches!(failure, Failure::Deadline) {
             *self.silence_at.lock() = Moment::now();
@@ -186,8 +190,7 @@ impl Pool {
         deadline: Moment,
     ) -> Result<Response<Incoming>, Failure> {
         if self.is_wary {
-            let silence_at = *self.transport.silence_at.lock();
-            self.forget_connections(silence_at);
+            self.forget_connections(self.transport.silence_at());
         }
         self.forget_connections(self.transport.credentials.certificate_renewed_at());
         let (client, sent) = (self.client.lock().0.clone(), Moment::now());

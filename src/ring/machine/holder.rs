@@ -255,6 +255,10 @@ impl Claim {
                 if pace.slow_alone_since.is_none() {
                     return closing(Some(successor), Reason::Rebalance, String::new());
                 }
+                // It may have offered for another reason, and be as slow.
+                if successor.latency.with_tolerance().worst() >= pace.own.worst() {
+                    return None;
+                }
                 let detail = format!("its requests take {:?}, and others' do not", pace.own.worst());
                 closing(Some(successor), Reason::Fault, detail)
             }

@@ -196,6 +196,12 @@ impl Machine {
         self.bench.is_eligible() && self.pace.slow_alone_since.is_none()
     }
 
+    /// Whether placement may rest on replicas that took slowness which all share for their own.
+    fn is_plan_misled(&self) -> bool {
+        let is_outdated = self.is_eligible() && self.roster.is_stored_as_ineligible();
+        is_outdated || (self.pace.is_unsettled && self.pace.slow_alone_since.is_none())
+    }
+
     fn keep_pace(&mut self, health: &Health, now: Moment) {
         let others = self.roster.lowest_latency(self.sight.horizon(now), self.timing);
         let unanswered =
@@ -232,6 +238,7 @@ impl Machine {
         if self.sight.next_poll(hurry).is_some_and(|due| due <= now) {
             step.poll = Some(self.sight.send(now, self.timing));
         }
+        self.timing.awaited_poll = self.sight.awaited();
         let retries = self.seats.iter().map(|seat| seat.slot.retry_at()).chain([self.roster.retry_at()]);
         let timers = [
             self.sight.next_poll(hurry),
@@ -273,6 +280,7 @@ impl Machine {
             Some(since) => Wish::Leave { since },
             None if health.barred => Wish::Barred,
             None if self.roster.drain_requested() => Wish::Drain,
+            None if self.is_plan_misled() => Wish::Stay,
             // A member that is late may be back in a moment, and want back what was moved.
             None if self.sight.can_judge(now) && self.roster.len() == members.len() => Wish::Rebalance,
             None => Wish::Stay,

@@ -12,16 +12,19 @@ use crate::timing::Timing;
 const TOO_SLOW: Duration = secs(1);
 
 /// A feed that has waited this long is held up. One 410 or one short 429 is routine.
-const LONG_WAIT: Duration = secs(2);
+const LONG_WAIT: Duration = secs(3);
 
 #[derive(Debug, Default)]
 pub(super) struct Meter {
     reads: Gauge,
     writes: Gauge,
     held_up_at: Option<Moment>,
+    throttled_at: Option<Moment>,
     /// When the last request was sent that got a quick answer, for reads and for writes.
     quick_at: (Moment, Moment),
     slow_since: Option<Moment>,
+    /// Slowness is ending, and until then others may still be waiting for late answers.
+    easing_until: Moment,
 }
 
 /// What the measurements mean in one step.
@@ -35,7 +38,7 @@ pub(super) struct Pace {
     pub(super) slow_alone_since: Option<Moment>,
     /// How long past its end another's Lease is left alone.
     pub(super) grace: Duration,
-    /// It has become slow too recently to know whether the others have.
+    /// Its latency has changed too recently to be compared with what the others have published.
     pub(super) is_unsettled: bool,
 }
 
@@ -55,7 +58,7 @@ impl Meter {
     }
 
     pub(super) fn throttled(&mut self, now: Moment) {
-        self.held_up_at = Some(now);
+        (self.held_up_at, self.throttled_at) = (Some(now), Some(now));
     }
 
     /// `others` is the lowest latency among the other members, if there are any. `unanswered` is
@@ -92,14 +95,16 @@ impl Meter {
         // Not discounted: when slowness ends, the others' requests from before are still under way.
         let worst = self.reads.slowest().max(self.writes.slowest()).max(unanswered).min(LONGEST_REQUEST);
         self.slow_since = (worst >= TOO_SLOW).then(|| self.slow_since.unwrap_or(now));
+        if worst > own.worst() * 2 && worst >= TOO_SLOW {
+            self.easing_until = now + worst;
+        }
+        let is_new = self.slow_since.is_some_and(|since| now.since(since) < timing.period * 2 + worst * 4);
         Pace {
             own,
             shared: own.shared_with(tolerated),
             slow_alone_since: slow_alone_since.into_iter().flatten().max().filter(|_| others.is_some()),
-            grace: Timing::grace(worst),
-            is_unsettled: self
-                .slow_since
-                .is_some_and(|since| now.since(since) < timing.period * 2 + worst * 4),
+            grace: timing.grace(worst, self.throttled_at.is_some_and(|at| now.since(at) < timing.period)),
+            is_unsettled: is_new || now < self.easing_until,
         }
     }
 }

@@ -158,6 +158,10 @@ impl Roster {
         self.own().and_then(Slot::record).is_some_and(|record| record.drain_requested)
     }
 
+    pub(super) fn is_stored_as_ineligible(&self) -> bool {
+        self.own().and_then(Slot::record).is_some_and(|record| !record.standing.eligible)
+    }
+
     pub(super) fn awaits_poll(&self) -> bool {
         self.own().is_some_and(Slot::awaits_poll)
     }

@@ -270,10 +270,9 @@ impl Seat {
         self.sent.push(Sent { at: now, record: Arc::clone(&record), purpose });
         // Others count from a renewal's arrival. Unless they are slow too, a late one would keep
         // them waiting past L, so it is given up.
-        let is_alone =
-            scene.pace.slow_alone_since.is_some() && !self.claim.as_ref().is_some_and(Claim::is_tolerated);
-        let patience =
-            if is_alone { Timing { latency: scene.pace.shared, ..timing } } else { timing }.write_patience();
+        let is_tolerated = self.claim.as_ref().is_none_or(Claim::is_tolerated);
+        let latency = if is_tolerated { timing.latency } else { scene.pace.shared };
+        let patience = Timing { latency, ..timing }.write_patience();
         let wait = self.slot.wait(patience, patience + LATE_ANSWER);
         step.writes
             .push((Write { id: LeaseId::Shard(self.shard), expected, change: Change::Shard(record) }, wait));

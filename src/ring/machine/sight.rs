@@ -95,6 +95,10 @@ impl Sight {
         now.min(self.current_as_of.unwrap_or_default() + POLL_EVERY + POLL_DURING_HANDOVER)
     }
 
+    pub(super) fn awaited(&self) -> Option<Moment> {
+        self.overdue.or(self.last_sent.filter(|_| self.in_flight))
+    }
+
     pub(super) fn has_polled_since(&self, moment: Moment) -> bool {
         self.current_as_of >= Some(moment)
     }

@@ -18,6 +18,7 @@ use std::time::Duration;
 use self::world::{Sabotage, World};
 use super::machine::Note;
 use crate::health::Fault;
+use crate::lease::record::{Change, Outcome, Write};
 
 fn describe(note: &Note) -> String {
     let list = |faults: &[Fault]| faults.iter().map(Fault::to_string).collect::<Vec<_>>().join("; ");
@@ -36,6 +37,18 @@ fn describe(note: &Note) -> String {
         Note::Benched { faults, proof_needed } => format!("benched for {proof_needed:?}: {}", list(faults)),
         other => format!("{other:?}"),
     }
+}
+
+fn describe_write(write: &Write, outcome: &Outcome) -> String {
+    let what = match &write.change {
+        Change::Shard(record) => format!("for {:?}", record.duration),
+        Change::Member(it) => {
+            format!("for {:?}, eligible: {}, {:?}", it.duration, it.standing.eligible, it.latency)
+        }
+        Change::Config(_) | Change::Delete => String::new(),
+    };
+    let verb = if matches!(outcome, Outcome::Conflict) { "cannot write" } else { "writes" };
+    format!("{verb} {:?} {what}", write.id)
 }
 
 /// Runs a seed again, keeping its timeline.

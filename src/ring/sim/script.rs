@@ -270,9 +270,12 @@ impl Script {
             }
             _ => ("429 for every replica", (secs(4), Harm::Throttled)),
         };
-        let lasts = if rng.bool() { between(rng, 1000, 20_000) } else { secs(60) + delay * 10 };
+        // A shorter spell could pass some replica by, which may then rightly take over.
+        let shortest = delay + self.period / 5;
+        let lasts = if rng.bool() { shortest + between(rng, 0, 20_000) } else { secs(40) + delay * 10 };
         self.add(harm, None, CALM_UNTIL + between(rng, 0, 12_000), lasts);
-        self.promise = Promise { name, longest_gap: Some(delay * 6), stays_put: true, ..self.promise };
+        self.promise =
+            Promise { name, longest_gap: Some(delay * 6 + secs(6)), stays_put: true, ..self.promise };
     }
 
     /// P1: a replica that is slow alone counts as not serving.

@@ -9,7 +9,7 @@ use super::process::Feed;
 use super::script::{Harm, Time};
 use super::world::{Event, Input, Sabotage, World};
 use crate::clock::{Moment, millis};
-use crate::feed::proof::{Attempt, Ending, Proof, is_etcd_read_due};
+use crate::feed::proof::{Attempt, Ending, Proof, SECOND_LOOK, is_etcd_read_due};
 use crate::health::Cause;
 use crate::timing::SILENCE;
 
@@ -123,8 +123,10 @@ impl World {
             self.conclude(id, index, Ending::Closed);
             return !is_routine;
         }
-        if now < silent_at {
-            let given_up = self.processes[id].true_time(silent_at);
+        let is_doubtful = attempt.may_be_merely_late(silent_at, now, self.processes[id].timing);
+        if now < silent_at || is_doubtful {
+            let given_up =
+                self.processes[id].true_time(if now < silent_at { silent_at } else { now + SECOND_LOOK });
             self.await_feed(id, index, if is_silenced { given_up } else { given_up.min(arrives) });
             return false;
         }
@@ -156,9 +158,9 @@ impl World {
         let before = if reads_etcd && !is_shared { round_trip } else { Duration::ZERO };
         let head_patience = attempt.unanswered_at(now, timing).since(now);
         let is_silenced = self.is_silenced(id, index, time);
-        let is_read_lost = self.has_lost_etcd(replica, connected_at) || round_trip >= timing.read_patience();
+        let is_read_lost = self.has_lost_etcd(replica, connected_at) || round_trip >= timing.etcd_patience();
         let (takes, ending) = if reads_etcd && is_read_lost {
-            (timing.read_patience(), Some(Ending::Stumbled(Cause::new("no etcd"))))
+            (timing.etcd_patience(), Some(Ending::Stumbled(Cause::new("no etcd"))))
         } else if round_trip >= head_patience {
             (before + head_patience, Some(Ending::Failed(Cause::new("silent"))))
         } else if is_forbidden.is_some() && !is_silenced {
@@ -173,7 +175,7 @@ impl World {
         let feed = self.feed(id, index);
         (feed.opened, feed.answered, feed.ending) = (Some(time), time + before + round_trip, ending);
         if reads_etcd && !is_read_lost {
-            feed.read_etcd_at = Some(now);
+            feed.read_etcd_at = Some(now + round_trip);
         }
         self.await_feed(id, index, time + takes);
         false

@@ -294,6 +294,8 @@ impl World {
             _ => {}
         }
         let outcome = self.store.apply(&write);
+        let replica = self.processes[id].replica;
+        self.say(|| format!("r{replica}_{id}    {}", super::describe_write(&write, &outcome)));
         if let (&LeaseId::Shard(shard), Change::Shard(record), Outcome::Written(_)) =
             (&write.id, &write.change, &outcome)
             && record.holder.is_some()

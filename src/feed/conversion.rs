@@ -1,0 +1,86 @@
+//! While a kind's conversion webhook is down, its watch cache stands still for half a minute and its
+//! watches go on ending on time. So a kind that is stored at another version than the watched one
+//! has one object read from etcd now and then.
+
+use std::time::Duration;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use sha2::{Digest, Sha256};
+
+use super::Driver;
+use crate::clock::{Moment, secs};
+use crate::health::Cause;
+use crate::transport::{Failure, explain};
+
+/// How long discovery's word on a kind's storage version is trusted.
+const RECHECK_STORAGE: Duration = secs(60);
+
+impl Driver {
+    pub(super) async fn try_conversion_for_ever(&self) {
+        let (site, resource) = (&self.kind.site, &self.kind.resource);
+        let mut failed_last_time = false;
+        while self.is_custom() {
+            tokio::time::sleep(if failed_last_time { secs(1) } else { site.timing().period / 3 }).await;
+            let failure = if self.is_converted().await { self.try_conversion().await.err() } else { None };
+            // One error is a hiccup, but one time-out has taken long enough.
+            let is_fault = failed_last_time || failure.as_ref().is_some_and(|&(_, is_silence)| is_silence);
+            failed_last_time = failure.is_some();
+            let cause = failure.filter(|_| is_fault).map(|(text, _)| Cause::new(text).while_listing());
+            let before = std::mem::replace(&mut self.feed.state.lock().conversion_failure, cause.clone());
+            match (before, cause) {
+                (None, Some(cause)) => {
+                    tracing::warn!(verb = "list", resource, cause = &*cause.text, "feed failed")
+                }
+                (Some(_), None) => {
+                    tracing::info!(resource, "feed recovered");
+                    site.announce_recovery();
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// An error has its text, and whether it was silence. What the watches notice too is left to them.
+    async fn try_conversion(&self) -> Result<(), (String, bool)> {
+        let (site, timing) = (&self.kind.site, self.kind.site.timing());
+        let request = self.request(&[("limit", "1")], Some("PartialObjectMetadataList"));
+        match site.feed_pool.call(request, Moment::now() + timing.period / 2 + timing.poll_gap()).await {
+            Ok(answer) if answer.status().is_server_error() => {
+                Err((explain(answer.status(), answer.body()), false))
+            }
+            Err(Failure::Deadline) => {
+                Err(("no answer in time; its conversion webhook may hang".into(), true))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    async fn is_converted(&self) -> bool {
+        let mut known = self.kind.is_converted.lock().await;
+        let now = Moment::now();
+        if known.is_none_or(|(_, at)| now.since(at) >= RECHECK_STORAGE)
+            && self.feed.state.lock().cursor.is_some()
+        {
+            let api = &self.kind.identity.api;
+            let stored = self.discover().await.flatten().and_then(|resource| resource.storage_version_hash);
+            let watched = storage_version_hash(&api.group, &api.version, &api.kind);
+            let before = known.is_some_and(|(is_converted, _)| is_converted);
+            *known = Some((stored.map_or(before, |stored| stored != watched), now));
+        }
+        known.is_some_and(|(is_converted, _)| is_converted)
+    }
+}
+
+/// As discovery gives it.
+fn storage_version_hash(group: &str, version: &str, kind: &str) -> String {
+    BASE64_STANDARD.encode(&Sha256::digest(format!("{group}/{version}/{kind}"))[..8])
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_hash_is_the_api_servers() {
+        assert_eq!(super::storage_version_hash("apps", "v1", "Deployment"), "8aSe+NMegvE=");
+    }
+}
