@@ -61,7 +61,7 @@ impl Demo {
 }
 
 #[tokio::test]
-async fn the_demo_shows_two_takeovers_and_stays_up_until_ctrl_c() {
+async fn the_demo_shows_three_acts_and_stays_up_until_ctrl_c() {
     let demo = Demo::start(&["--keep"]);
     demo.wait_for("Ctrl-C").await;
     let output = demo.process.log();
@@ -75,6 +75,12 @@ async fn the_demo_shows_two_takeovers_and_stays_up_until_ctrl_c() {
         assert!(has_line(act, &[" s ", "have their StatefulSets"]), "{output}");
     }
     assert!(has_line(frozen, &["charlie", "24"]) && frozen.contains("Takeovers took"), "{output}");
+    let (_, hanging) = frozen.split_once("3. A policy webhook hangs").unwrap();
+    for line in
+        ["the API server is slow", "all 24 new Notebooks have their StatefulSets", "no shard has moved"]
+    {
+        assert!(has_line(hanging, &[" s ", line]), "{output}");
+    }
 
     let kubeconfig = output.lines().find_map(|line| line.trim().strip_prefix("export KUBECONFIG=")).unwrap();
     let explained = finish(command(Path::new(kubeconfig), "explain team-01")).await;

@@ -1,7 +1,9 @@
-//! `dogwatch demo`: two takeovers on a real, throw-away control plane.
+//! `dogwatch demo`: two takeovers and a hanging webhook, on a real, throw-away control plane.
 
 mod stage;
+mod story;
 mod takeover;
+mod webhook;
 
 use std::time::Duration;
 
@@ -13,6 +15,7 @@ use super::{
     output::{BOLD, DIM, GOOD, Table, list, plain, print, styled},
 };
 use stage::Stage;
+use story::seconds;
 
 /// The default lease period, within which every takeover is promised.
 const LEASE_PERIOD: Duration = Duration::from_secs(15);
@@ -48,7 +51,6 @@ pub async fn run(args: Args) -> anyhow::Result<Verdict> {
         () = stopped() => anyhow::bail!("interrupted"),
     };
     if args.keep {
-        stage.lift_faults();
         print(&invitation(&stage)?)?;
         stopped().await;
     }
@@ -56,7 +58,7 @@ pub async fn run(args: Args) -> anyhow::Result<Verdict> {
 }
 
 async fn play() -> anyhow::Result<Stage> {
-    let stage = Stage::set_up().await?;
+    let mut stage = Stage::set_up().await?;
     print(&shard_table(&stage, &stage.status().await?))?;
 
     let mut times = Vec::new();
@@ -67,10 +69,23 @@ async fn play() -> anyhow::Result<Stage> {
     }
 
     print(&shard_table(&stage, &stage.status().await?))?;
+    print("\nBoth faults are lifted. A restart spares alpha and bravo half a minute of proof.\n")?;
+    stage.repair(ACTS.len()).await?;
+    print(&shard_table(&stage, &stage.status().await?))?;
+
+    let title = styled(BOLD, "3. A policy webhook hangs.");
+    let hang = webhook::HANG.as_secs();
+    print(&format!(
+        "\n{title} Every write waits {hang} s, for every replica, and so does every Lease renewal.\n\n"
+    ))?;
+    let wait = seconds(webhook::measure(&stage).await?);
+
     let times: Vec<_> = times.into_iter().map(seconds).collect();
     let verdict =
         format!("Takeovers took {}; the lease period is {} s.", times.join(" and "), LEASE_PERIOD.as_secs());
     print(&format!("\n{}\n", styled(GOOD.bold(), verdict)))?;
+    let verdict = format!("Behind the webhook, every Notebook was served within {wait}.");
+    print(&format!("{}\n", styled(GOOD.bold(), verdict)))?;
     Ok(stage)
 }
 
@@ -91,8 +106,7 @@ fn invitation(stage: &Stage) -> anyhow::Result<String> {
     let dogwatch = shell_word(&std::env::current_exe()?.to_string_lossy());
     let kubeconfig = shell_word(&stage.plane.kubeconfig().to_string_lossy());
     Ok(format!(
-        "\nThe faults are lifted, and both replicas get shards back after half a minute of proof.\n\
-         No kubelet runs here, so Notebooks get no pods. In another terminal:\n\n   \
+        "\nThe webhook is gone. No kubelet runs here, so Notebooks get no pods. In another terminal:\n\n   \
          export KUBECONFIG={kubeconfig}\n   \
          {dogwatch} status --watch\n   \
          {dogwatch} explain team-01\n   \
@@ -107,8 +121,4 @@ fn shell_word(path: &str) -> String {
         true => path.to_owned(),
         false => format!("'{}'", path.replace('\'', r"'\''")),
     }
-}
-
-fn seconds(duration: Duration) -> String {
-    format!("{:.1} s", duration.as_secs_f64())
 }

@@ -38,7 +38,7 @@ pub struct Stage {
     // First, so that the replicas end before the servers do.
     pub replicas: Vec<Replica>,
     pub plane: ControlPlane,
-    namespaces: Vec<String>,
+    pub namespaces: Vec<String>,
 }
 
 impl Stage {
@@ -61,12 +61,28 @@ impl Stage {
 
         print(&format!("Starting {} replicas of dogwatch\n", REPLICAS.len()))?;
         stage.replicas = try_join_all(REPLICAS.map(|name| Replica::start(&stage.plane, name))).await?;
+        stage.settle().await?;
+        Ok(stage)
+    }
+
+    /// Lifts the faults of the first `count` replicas, restarts them, and waits until they have their share.
+    pub async fn repair(&mut self, count: usize) -> anyhow::Result<()> {
+        for replica in self.replicas.iter_mut().take(count) {
+            replica.proxy.lift_all();
+            replica.process.terminate();
+            replica.process.wait(START_DEADLINE).await?;
+            replica.process = spawn(&self.plane, replica.name, &replica.proxy)?;
+        }
+        self.settle().await
+    }
+
+    async fn settle(&self) -> anyhow::Result<()> {
         let deadline = Instant::now() + START_DEADLINE;
-        while !stage.is_settled().await? {
+        while !self.is_settled().await? {
             ensure!(Instant::now() < deadline, "the replicas did not settle within {START_DEADLINE:?}");
             sleep(Duration::from_millis(200)).await;
         }
-        Ok(stage)
+        Ok(())
     }
 
     async fn is_settled(&self) -> anyhow::Result<bool> {
@@ -117,10 +133,6 @@ impl Stage {
         let found = Api::<StatefulSet>::all(self.plane.client()).list_metadata(&named).await;
         Ok(found.context("cannot list StatefulSets")?.items.len())
     }
-
-    pub fn lift_faults(&self) {
-        self.replicas.iter().for_each(|replica| replica.proxy.lift_all());
-    }
 }
 
 impl Replica {
@@ -128,14 +140,16 @@ impl Replica {
         let user = plane.user(name).await?;
         user.grant(Rights::all()).await?;
         let proxy = user.proxy()?;
-
-        let mut command = Command::new(std::env::current_exe().context("cannot find this program's file")?);
-        command.args(["run", "--identity", name, "--lease-namespace", LEASE_NAMESPACE]);
-        command.args(["--admin-addr", "127.0.0.1:0", "--kubeconfig"]).arg(proxy.kubeconfig());
-        // Settings and proxies meant for a real cluster must not apply. Tracing the demo is welcome.
-        let is_tracing = |name: &std::ffi::OsStr| name.as_encoded_bytes().starts_with(b"OTEL_");
-        command.env_clear().envs(std::env::vars_os().filter(|(name, _)| is_tracing(name)));
-        let process = Process::spawn(command, plane.dir().join(format!("{name}.log")))?;
-        Ok(Self { name, process, proxy })
+        Ok(Self { name, process: spawn(plane, name, &proxy)?, proxy })
     }
+}
+
+fn spawn(plane: &ControlPlane, name: &str, proxy: &Proxy) -> anyhow::Result<Process> {
+    let mut command = Command::new(std::env::current_exe().context("cannot find this program's file")?);
+    command.args(["run", "--identity", name, "--lease-namespace", LEASE_NAMESPACE]);
+    command.args(["--admin-addr", "127.0.0.1:0", "--kubeconfig"]).arg(proxy.kubeconfig());
+    // Settings and proxies meant for a real cluster must not apply. Tracing the demo is welcome.
+    let is_tracing = |name: &std::ffi::OsStr| name.as_encoded_bytes().starts_with(b"OTEL_");
+    command.env_clear().envs(std::env::vars_os().filter(|(name, _)| is_tracing(name)));
+    Ok(Process::spawn(command, plane.dir().join(format!("{name}.log")))?)
 }

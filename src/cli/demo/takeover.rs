@@ -2,24 +2,22 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use anstyle::Style;
 use anyhow::Context;
 use dogwatch::{
     inspect::RingStatus,
     testbed::{Fault, Requests},
 };
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 
 use super::{
-    LEASE_PERIOD, seconds,
+    LEASE_PERIOD,
     stage::{Replica, Stage},
+    story::{POLL_PERIOD, Story},
 };
 use crate::cli::{
     health,
-    output::{DIM, GOOD, PLAIN, WARN, count, print, styled},
+    output::{GOOD, PLAIN, WARN, count},
 };
-
-const POLL_PERIOD: Duration = Duration::from_millis(100);
 
 /// The time from the fault until others hold the victim's shards and have served work made meanwhile.
 pub async fn measure(stage: &Stage, victim: &Replica, fault: Fault, act: u32) -> anyhow::Result<Duration> {
@@ -29,7 +27,8 @@ pub async fn measure(stage: &Stage, victim: &Replica, fault: Fault, act: u32) ->
     let namespaces = stage.namespaces_in(&ring, &shards);
     let notebook = format!("during-fault-{act}");
 
-    let mut story = Story { started: Instant::now(), victim: victim.name, unmoved: shards, noticed: false };
+    let story = Story::begin();
+    let mut progress = Progress { victim: victim.name, unmoved: shards, noticed: false };
     victim.proxy.inject(Requests::watches(), fault);
     if fault == Fault::Forbidden {
         // Rights are checked only when a watch opens: one that is open would go on delivering.
@@ -43,8 +42,8 @@ pub async fn measure(stage: &Stage, victim: &Replica, fault: Fault, act: u32) ->
         )?;
         loop {
             stage.ensure_replicas_run()?;
-            story.follow(&stage.status().await?)?;
-            if story.unmoved.is_empty() && stage.count_served(&notebook).await? == namespaces.len() {
+            progress.follow(&story, &stage.status().await?)?;
+            if progress.unmoved.is_empty() && stage.count_served(&notebook).await? == namespaces.len() {
                 return story
                     .tell(GOOD, &format!("all {} new Notebooks have their StatefulSets", namespaces.len()));
             }
@@ -55,23 +54,15 @@ pub async fn measure(stage: &Stage, victim: &Replica, fault: Fault, act: u32) ->
     outcome.with_context(|| format!("the takeover from {} took over {LEASE_PERIOD:?}", victim.name))?
 }
 
-struct Story {
-    started: Instant,
+struct Progress {
     victim: &'static str,
     unmoved: Vec<u16>,
     noticed: bool,
 }
 
-impl Story {
-    /// Prints one line, and returns the time it gave.
-    fn tell(&self, style: Style, event: &str) -> anyhow::Result<Duration> {
-        let elapsed = self.started.elapsed();
-        print(&format!("{}  {}\n", styled(DIM, format!("{:>9}", seconds(elapsed))), styled(style, event)))?;
-        Ok(elapsed)
-    }
-
+impl Progress {
     /// Tells what has changed on the Leases.
-    fn follow(&mut self, ring: &RingStatus) -> anyhow::Result<()> {
+    fn follow(&mut self, story: &Story, ring: &RingStatus) -> anyhow::Result<()> {
         let member = ring.members.iter().find(|member| member.identity == self.victim);
         let shards: Vec<_> = ring.shards.iter().filter(|it| self.unmoved.contains(&it.index)).collect();
         let on_shards =
@@ -79,7 +70,7 @@ impl Story {
         let fault = on_shards.chain(member.into_iter().flat_map(|member| &member.faults)).next();
         if let Some(fault) = fault.filter(|_| !self.noticed) {
             self.noticed = true;
-            self.tell(WARN, &format!("{} reports: {fault}", self.victim))?;
+            story.tell(WARN, &format!("{} reports: {fault}", self.victim))?;
         }
 
         let mut taken: BTreeMap<&str, Vec<u16>> = BTreeMap::new();
@@ -90,7 +81,7 @@ impl Story {
         }
         for (holder, shards) in taken {
             self.unmoved.retain(|shard| !shards.contains(shard));
-            self.tell(PLAIN, &format!("{holder} takes {}", health::shard_list(&shards)))?;
+            story.tell(PLAIN, &format!("{holder} takes {}", health::shard_list(&shards)))?;
         }
         Ok(())
     }

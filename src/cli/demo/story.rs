@@ -1,0 +1,33 @@
+//! An act's lines, each with the time since its fault.
+
+use std::time::Duration;
+
+use anstyle::Style;
+use tokio::time::Instant;
+
+use crate::cli::output::{DIM, print, styled};
+
+pub const POLL_PERIOD: Duration = Duration::from_millis(100);
+
+pub struct Story(Instant);
+
+impl Story {
+    pub fn begin() -> Self {
+        Self(Instant::now())
+    }
+
+    pub fn elapsed(&self) -> Duration {
+        self.0.elapsed()
+    }
+
+    /// Prints one line, and returns the time it gave.
+    pub fn tell(&self, style: Style, event: &str) -> anyhow::Result<Duration> {
+        let elapsed = self.elapsed();
+        print(&format!("{}  {}\n", styled(DIM, format!("{:>9}", seconds(elapsed))), styled(style, event)))?;
+        Ok(elapsed)
+    }
+}
+
+pub fn seconds(duration: Duration) -> String {
+    format!("{:.1} s", duration.as_secs_f64())
+}
