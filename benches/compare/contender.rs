@@ -15,6 +15,8 @@ pub enum Contender {
     KubeRs,
     Kopf,
     Floor,
+    /// Kubernetes' own Deployment controller. It knows no Notebooks.
+    ClientGo,
 }
 
 pub const OPERATORS: [Contender; 3] = [Contender::Dogwatch, Contender::KubeRs, Contender::Kopf];
@@ -26,6 +28,7 @@ impl Contender {
             Self::KubeRs => "kube-rs",
             Self::Kopf => "kopf",
             Self::Floor => "floor",
+            Self::ClientGo => "client-go",
         }
     }
 
@@ -35,12 +38,16 @@ impl Contender {
             Self::Dogwatch => Command::new(env!("CARGO_BIN_EXE_dogwatch")),
             Self::KubeRs | Self::Floor => peer(self.name()),
             Self::Kopf => Command::new("kopf"),
+            Self::ClientGo => Command::new("kube-controller-manager"),
         };
         match self {
             Self::Dogwatch => {
                 command.args(["run", "--kinds=notebook", "--admin-addr=127.0.0.1:0", "--identity", &identity])
             }
             Self::KubeRs | Self::Floor => command.arg(identity),
+            Self::ClientGo => {
+                command.args(["--controllers=deployment", "--secure-port=0", "--kubeconfig"]).arg(kubeconfig)
+            }
             // Of replicas with the same priority, none works.
             Self::Kopf => command
                 .args(["run", "--quiet", "--all-namespaces", "--peering=default"])

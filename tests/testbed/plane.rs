@@ -10,7 +10,7 @@ use serde_json::json;
 
 use crate::{
     common::{equal, eventually},
-    scene::{Scene, client, client_from_file, create, in_time, names, refusal},
+    scene::{Protocol, Scene, client, client_from_file, create, in_time, names, refusal},
 };
 
 const WIDGETS: &str = "
@@ -160,6 +160,19 @@ async fn reads_and_lease_holders_are_audited_on_request() {
         &plane,
         &scene,
         &["list configmaps/ 200", "watch configmaps/ 200", "get configmaps/a 200"],
+    )
+    .await;
+
+    // The benchmark counts requests here, and HTTP/2 cancels a watch without closing its connection.
+    let shared = Scene::over(Protocol::Http2, &plane, "audit").await;
+    for proof in ["a", "b"] {
+        drop(shared.working_watch(proof).await);
+    }
+    shared.api.get("a").await.unwrap();
+    assert_audited(
+        &plane,
+        &shared,
+        &["watch configmaps/ 200", "watch configmaps/ 200", "get configmaps/a 200"],
     )
     .await;
 

@@ -1,5 +1,6 @@
 //! What is measured. Each scenario takes samples, and turns samples into its part of the page.
 
+mod damage;
 mod flood;
 mod race;
 mod rest;
@@ -22,6 +23,7 @@ const SHARDS: u16 = 12;
 pub enum Scenario {
     Takeover,
     Race,
+    Damage,
     Start,
     Scale,
     Throughput,
@@ -57,6 +59,7 @@ impl Scenario {
         match self {
             Self::Takeover => takeover::measure(effort).await,
             Self::Race => race::measure(effort).await,
+            Self::Damage => damage::measure(effort).await,
             Self::Start => start::measure(effort).await,
             Self::Scale => scale::measure(effort).await,
             Self::Throughput => throughput::measure(effort).await,
@@ -69,6 +72,7 @@ impl Scenario {
         match self {
             Self::Takeover => takeover::describe(samples),
             Self::Race => race::describe(samples),
+            Self::Damage => damage::describe(samples),
             Self::Start => start::describe(samples),
             Self::Scale => scale::describe(samples),
             Self::Throughput => throughput::describe(samples),

@@ -41,6 +41,12 @@ pub fn notebook(name: &Name) -> Value {
     })
 }
 
+pub fn deployment(name: &Name) -> Value {
+    let labels = json!({"app": name.name});
+    let template = json!({"metadata": {"labels": labels}, "spec": pod_spec(name)});
+    json!({"metadata": {"name": name.name}, "spec": {"selector": {"matchLabels": labels}, "template": template}})
+}
+
 pub fn pod(name: &Name) -> Value {
     let labels = json!({
         "app": name.name,

@@ -1,0 +1,108 @@
+//! One contender's replicas and their work: a Notebook needs a StatefulSet, and a Deployment a ReplicaSet.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::slice;
+use std::time::Duration;
+
+use anyhow::Result;
+use dogwatch::inspect;
+use dogwatch::testbed::{Process, Proxy, Requests, User};
+use http::Method;
+use jiff::Timestamp;
+use k8s_openapi::api::coordination::v1::Lease;
+use kube::Api;
+
+use crate::contender::Contender::{self, ClientGo};
+use crate::stage::objects::{self, Name};
+use crate::stage::{Stage, seconds, until};
+
+pub const CHILDREN: [&str; 2] = ["statefulsets", "replicasets"];
+pub const POLL: Duration = Duration::from_millis(500);
+
+pub struct Team<'a> {
+    stage: &'a Stage,
+    contender: Contender,
+    processes: RefCell<Vec<Process>>,
+    pub proxies: Vec<Proxy>,
+}
+
+impl<'a> Team<'a> {
+    /// One replica for each user.
+    pub fn start(stage: &'a Stage, contender: Contender, users: &[User]) -> Result<Self> {
+        let proxies = users.iter().map(User::proxy).collect::<Result<_, _>>()?;
+        let team = Self { stage, contender, processes: RefCell::default(), proxies };
+        team.processes.replace((0..users.len()).map(|index| team.spawn(index)).collect::<Result<_>>()?);
+        Ok(team)
+    }
+
+    fn spawn(&self, index: usize) -> Result<Process> {
+        self.stage.spawn(self.contender.command(index, self.proxies[index].kubeconfig()))
+    }
+
+    /// Does a kubelet's job, without its back-off. client-go exits when it loses its Lease.
+    pub fn restart_crashed(&self) -> Result<()> {
+        for (index, process) in self.processes.borrow_mut().iter_mut().enumerate() {
+            if process.exit_status().is_some() {
+                *process = self.spawn(index)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn create(&self, name: &Name) -> Result<()> {
+        if self.contender != ClientGo {
+            return self.stage.add_notebook(name).await;
+        }
+        let path = format!("/apis/apps/v1/namespaces/{}/deployments", name.namespace);
+        self.stage.send(Method::POST, &path, &objects::deployment(name)).await.map(drop)
+    }
+
+    /// Creates an object and waits for its child.
+    pub async fn serve(&self, name: &str) -> Result<()> {
+        let name = Name::new(0, name);
+        self.create(&name).await?;
+        let what = format!("{} to serve an object", self.contender);
+        until(&what, POLL, async || Ok(self.waits(slice::from_ref(&name))?[0])).await.map(drop)
+    }
+
+    /// Seconds from when each object was stored until its child was. No two may share a namespace.
+    pub fn waits(&self, names: &[Name]) -> Result<Vec<Option<f64>>> {
+        let stored = |resource| -> Result<HashMap<String, Timestamp>> {
+            let mut creates = self.stage.plane.audit(Requests::writes().resource(resource))?;
+            // A ReplicaSet's name has a suffix.
+            let is_for = |name: &Name, namespace: &str, object: &str| {
+                name.namespace == namespace && object.starts_with(&name.name)
+            };
+            creates.retain(|it| {
+                it.code == 201 && names.iter().any(|name| is_for(name, &it.namespace, &it.name))
+            });
+            // Reversed, so that the first create stays.
+            Ok(creates.into_iter().rev().map(|it| (it.namespace, it.answered)).collect())
+        };
+        let (parents, children) = match self.contender {
+            ClientGo => (stored("deployments")?, stored("replicasets")?),
+            _ => (stored("notebooks")?, stored("statefulsets")?),
+        };
+        let wait =
+            |name: &Name| Some(seconds(*parents.get(&name.namespace)?, *children.get(&name.namespace)?));
+        Ok(names.iter().map(wait).collect())
+    }
+
+    /// How often a shard, or the one leader's Lease, has been acquired.
+    pub async fn acquisitions(&self) -> Result<i32> {
+        let client = self.stage.plane.client();
+        if self.contender != ClientGo {
+            let ring = inspect::status(&client, "default", "dogwatch").await?;
+            return Ok(ring.shards.iter().map(|it| it.transitions).sum());
+        }
+        let lease = Api::<Lease>::namespaced(client, "kube-system").get("kube-controller-manager").await?;
+        Ok(lease.spec.and_then(|spec| spec.lease_transitions).unwrap_or_default())
+    }
+
+    /// The requests and the connections of all replicas so far.
+    pub fn traffic(&self) -> [u64; 2] {
+        let proxies = || self.proxies.iter();
+        [proxies().map(|it| it.count(Requests::all())).sum(), proxies().map(Proxy::connections).sum()]
+    }
+}
