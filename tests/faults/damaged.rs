@@ -25,6 +25,7 @@ async fn full_one_api_server_of_two_loses_etcd_without_http2() {
 async fn cut_from_etcd(scope: Scope, what: &str, adjust: fn(ReplicaBuilder) -> ReplicaBuilder) {
     let fleet = Fleet::prepare_on(ControlPlane::builder().two_api_servers(), scope, 0..SHARDS).await;
     let fleet = fleet.serve_with(3, adjust).await;
+    fleet.await_quick().await;
     let cut = Timestamp::now();
     fleet.plane.cut_first_api_server().unwrap();
     fleet.expect_served(what, &Work::round(&fleet).await, cut, L).await;

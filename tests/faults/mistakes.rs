@@ -15,6 +15,7 @@ use crate::{
 async fn an_unreadable_lease_costs_at_most_itself() {
     const NEVER: &str = "9999-12-31T23:59:59.000000Z";
     let fleet = Fleet::start(Scope::Cluster).await;
+    fleet.await_quick().await;
     let incident = fleet.incident("a replica is killed beside an unreadable Lease", 0);
     let leases = fleet.api(LEASE_NAMESPACE, "Lease");
     let labels = leases.get("dogwatch-member-a").await.unwrap().metadata.labels;

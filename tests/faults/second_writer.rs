@@ -7,7 +7,10 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Api, api::ObjectMeta};
 
-use crate::rig::{Chore, Fleet, SHARDS, Scope, Work, promptly, secs, sleep_until};
+use crate::{
+    common::eventually,
+    rig::{Chore, Fleet, SHARDS, Scope, Work, promptly, secs, sleep_until},
+};
 
 #[tokio::test]
 async fn the_check_catches_a_late_write_an_expired_holder_and_a_second_ring() {
@@ -26,7 +29,7 @@ async fn the_check_catches_a_late_write_an_expired_holder_and_a_second_ring() {
     tokio::join!(write_as(&fleet, first, &namespace, "late"), async {
         promptly("the write hangs", || webhook.hits() > hits).await;
         fleet.replicas[first].stop().await;
-        promptly("the shard passes on", || {
+        eventually("the shard passes on", async || {
             fleet.ledger().holder(0) == Some(fleet.replicas[second].identity())
         })
         .await;

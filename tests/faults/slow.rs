@@ -164,6 +164,7 @@ async fn a_replica_that_is_slow_alone_loses_its_shards(scope: Scope) {
     let mut fleet = Fleet::start(scope).await;
     for (victim, delay) in [LATE, secs(8)].into_iter().enumerate() {
         fleet.restart(0..victim).await;
+        fleet.await_quick().await;
         let what = format!("one replica's replies are {delay:?} late");
         let incident = fleet.incident(&what, victim);
         incident.lease_renewed().await;

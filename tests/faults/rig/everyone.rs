@@ -60,6 +60,15 @@ impl Fleet {
         ledger.assert_single_writer();
     }
 
+    /// Waits until the ring allows for no slowness, as it may after a start on a busy machine. Only then
+    /// is the lease period L.
+    pub async fn await_quick(&self) {
+        eventually("the API server counts as quick", async || {
+            self.status().await.slowness.map_or(Ok(()), Err)
+        })
+        .await;
+    }
+
     /// Waits for `dogwatch status` to say `text`, and returns when it did.
     pub async fn expect_status(&self, text: &str) -> Timestamp {
         self.await_status(text, |_, output| output.contains(text)).await
