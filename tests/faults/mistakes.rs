@@ -44,10 +44,17 @@ async fn an_unreadable_lease_costs_at_most_itself() {
     fleet.ledger().assert_single_writer();
 }
 
-/// The ring has had time to take in a newcomer. From now on it serves with no move and no LIST.
+/// The ring serves while it takes in a newcomer, and from then on with no move and no LIST.
 async fn expect_calm(fleet: &Fleet, what: &str, joined: Timestamp) {
     let meanwhile = fleet.trickle(2 * L).await;
     fleet.expect_started(what, &meanwhile, 2 * L).await;
+    eventually("every process has its share", async || {
+        let ledger = fleet.ledger();
+        let shares: Vec<_> = fleet.replicas.iter().map(|it| ledger.shards_of(it.identity()).len()).collect();
+        let is_even = shares.iter().all(|share| (1..=2).contains(share));
+        if is_even && shares.iter().sum::<usize>() == usize::from(SHARDS) { Ok(()) } else { Err(shares) }
+    })
+    .await;
     let (calm, lists) = (Timestamp::now(), fleet.lists());
     fleet.expect_started(&format!("{what}, later"), &fleet.trickle(2 * L).await, secs(5)).await;
     assert_eq!(fleet.lists() - lists, 0, "{what}: LISTs");
@@ -64,8 +71,6 @@ async fn full_two_processes_with_one_identity_settle_and_say_so() {
     fleet.launch(1, &["--identity=a"], fleet.rights()).await;
     expect_calm(&fleet, "two processes share an identity", joined).await;
     fleet.expect_problem("share the identity").await;
-    let ledger = fleet.ledger();
-    assert!(["a", "d"].iter().all(|twin| !ledger.shards_of(twin).is_empty()), "both serve");
 
     fleet.replicas[3].stop().await;
     fleet.expect_all_clear("share the identity").await;
@@ -87,7 +92,7 @@ async fn different_lease_periods_are_named_and_cost_nothing(scope: Scope) {
 async fn full_different_kinds_are_named_and_all_are_served() {
     let mut fleet = Fleet::prepare(Scope::Cluster, 0..SHARDS).await;
     install_crds(&fleet.plane).await;
-    let (fewer, more) = (["--kinds=jupyter-server"], ["--kinds=jupyter-server,notebook"]);
+    let (fewer, more) = (["--kinds=jupyterserver"], ["--kinds=jupyterserver,notebook"]);
     fleet.launch(2, &fewer, vec![Rights::all()]).await;
     fleet.settle().await;
 

@@ -23,7 +23,7 @@ async fn full_a_list_that_never_ends_is_refused_under_a_memory_cap() {
         lists.hits() > 4
     })
     .await;
-    incident.expect_logged("WARN", "larger than 64 MiB").await;
+    fleet.expect_problem("larger than 64 MiB").await;
     incident.expect_takeover(Timestamp::now(), L).await;
     let after = victim.footprint();
     println!("measured: a list that never ends: {before:?} to {after:?}");
