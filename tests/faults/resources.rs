@@ -48,12 +48,15 @@ async fn full_listed_scope_keeps_few_connections_through_faults() {
     ] {
         let connections = fleet.connections();
         let rules = fleet.inject_everywhere(&requests, fault);
-        let work = Work::round(&fleet).await;
         tokio::time::sleep(secs(8)).await;
         assert!(rules.iter().all(|rule| rule.hits() > 0), "{fault:?}");
         fleet.lift_everywhere();
-        work.served(&fleet).await;
+        for replica in &fleet.replicas {
+            replica.wait_ready().await;
+        }
+        // Before the work, whose writes have connections of their own.
         let made = fleet.connections() - connections;
+        Work::round(&fleet).await.served(&fleet).await;
         println!("measured: connections that 72 feeds make for {fault:?}: {made}");
         assert!(made < 72, "{fault:?} cost {made} connections");
         for (replica, before) in fleet.replicas.iter().zip(&before) {
