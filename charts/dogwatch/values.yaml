@@ -43,6 +43,9 @@ crds:
 clusterDomain: cluster.local
 
 # Culling settings that apply to every kind.
+# With next-start, an edit of a running session waits for its next start or restart.
+applyEdits: default
+
 culling:
   # Report what would be stopped or deleted, and leave it running.
   dryRun: false
@@ -104,6 +107,9 @@ jupyterServer:
   # Restarts after which a crashing container counts as failed.
   restartLimit: 3
   initRestartLimit: 1
+  # Let the starting and failed thresholds also delete a session that has run before, with its
+  # claim, as Amalthea does. Otherwise it is hibernated.
+  deleteUsedSessions: false
   # Labels or annotations of a session to put on the sessions_* metrics.
   metricsLabels: []
   # Sessions accept traffic only through their proxy, and reach only DNS and the internet.

@@ -157,12 +157,20 @@ fn until(time: Timestamp, now: Timestamp) -> String {
         .map_or("at the next check".into(), |left| format!("in {}", short(left)))
 }
 
+fn pending(session: &Session) -> Option<String> {
+    (!session.pending_edits.is_empty())
+        .then(|| format!("not in effect: {}", session.pending_edits.join(", ")))
+}
+
 fn details(session: &Session, now: Timestamp) -> Table {
     let mut table = Table::default();
     table.pair("Session", plain(title(session)));
     table.pair("State", state(session));
     if let Some(reason) = &session.reason {
         table.pair("Because", plain(reason));
+    }
+    if let Some(fields) = pending(session) {
+        table.pair("Edits", styled(WARN, fields));
     }
     if let Some(time) = session.last_activity {
         table.pair("Active", plain(format!("{} ({time:.0})", ago(time, now))));
@@ -182,7 +190,7 @@ fn overview(sessions: &[Session], now: Timestamp) -> Table {
             state(session),
             or_dash(session.last_activity.map(|time| ago(time, now))),
             or_dash(session.stops_at.map(|time| until(time, now))),
-            or_dash(session.reason.as_deref()),
+            or_dash(session.reason.clone().or_else(|| pending(session))),
         ]);
     }
     table

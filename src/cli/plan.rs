@@ -61,8 +61,14 @@ fn render(Plan { sessions }: &Plan) -> String {
     }
 
     let how_many = |test: fn(&SessionPlan) -> bool| sessions.iter().filter(|it| test(it)).count();
-    let (changed, blocked) = (how_many(|session| !session.changes.is_empty()), how_many(is_blocked));
-    let tables = [(changes, changed), (uncullable, how_many(|session| session.cannot_cull.is_some()))];
+    let (changed, blocked) = (
+        how_many(|session| session.changes.iter().any(|it| it.effect != Effect::Pending)),
+        how_many(is_blocked),
+    );
+    let tables = [
+        (changes, how_many(|session| !session.changes.is_empty())),
+        (uncullable, how_many(|session| session.cannot_cull.is_some())),
+    ];
     let tables: String =
         tables.iter().filter(|(_, rows)| *rows > 0).map(|(table, _)| format!("{table}\n")).collect();
     let totals = format!(
@@ -82,6 +88,6 @@ fn style(effect: Effect) -> Style {
     match effect {
         Effect::Adopt | Effect::Create | Effect::Change | Effect::Start => PLAIN,
         Effect::Stop | Effect::Restart | Effect::Delete => BAD,
-        Effect::Blocked => WARN,
+        Effect::Pending | Effect::Blocked => WARN,
     }
 }

@@ -6,6 +6,7 @@ use reqwest::Url;
 use serde::Serialize;
 
 use super::{
+    edits::Apply,
     idle::Prober,
     jupyter_server, notebook,
     setting::{self, Setting},
@@ -57,6 +58,10 @@ pub struct Args {
     #[arg(long, env = "DOGWATCH_CLUSTER_DOMAIN", value_name = "DOMAIN")]
     cluster_domain: Option<String>,
 
+    /// When an edit of a running session applies: default, or next-start [default: default]
+    #[arg(long, env = "DOGWATCH_APPLY_EDITS", value_name = "WHEN")]
+    apply_edits: Option<String>,
+
     /// Report what would be stopped or deleted, and leave it running
     #[arg(long, env = "DOGWATCH_CULL_DRY_RUN", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
     cull_dry_run: Option<String>,
@@ -84,6 +89,7 @@ pub struct Args {
 #[derive(Clone, Debug)]
 pub struct Common {
     pub cluster_domain: String,
+    pub apply_edits: Apply,
     pub dry_run: bool,
     pub max_stops_per_minute: usize,
     pub probe_via: Option<Url>,
@@ -129,6 +135,7 @@ impl Args {
             cluster_domain: Setting::flag("cluster-domain", &self.cluster_domain, setting::dns_name)?
                 .or_variable("CLUSTER_DOMAIN", setting::dns_name)?
                 .or("cluster.local".into()),
+            apply_edits: Setting::flag("apply-edits", &self.apply_edits, Apply::parse)?.or(Apply::Default),
             dry_run: Setting::flag("cull-dry-run", &self.cull_dry_run, setting::boolean)?.or(false),
             max_stops_per_minute: Setting::flag(
                 "cull-max-stops-per-minute",

@@ -2,43 +2,96 @@
 //!
 //! Bodies are JSON throughout: a round trip through typed structs would drop fields they don't know.
 
-use std::{borrow::Borrow, fmt::Debug};
+use std::{borrow::Borrow, fmt::Debug, time::Duration};
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
+use k8s_openapi::{
+    apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference},
+    jiff::Timestamp,
+};
 use kube::{
     Api, Resource, ResourceExt,
-    api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions, PropagationPolicy},
+    api::{DeleteParams, ListParams, Patch, PatchParams, PostParams, Preconditions, PropagationPolicy},
     core::Request,
 };
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 
+use super::namespaces;
+
 /// Our name in `managedFields`, whatever the ring is called.
 pub const FIELD_MANAGER: &str = "dogwatch";
 /// Names the revision of its StatefulSet that a pod was made from.
 pub const REVISION_LABEL: &str = "controller-revision-hash";
+/// How long the garbage collector gets to remove the children of a deleted session, before a new
+/// session of the same name takes them for its own.
+const COLLECTION: Duration = Duration::from_secs(10);
 
 /// What stands where a session's child belongs.
 #[derive(Debug)]
 pub enum Claim<'a, K> {
     Missing,
     Ours(&'a K),
-    /// Being deleted: it can be neither repaired nor made again yet.
+    /// Made for a session of this name, and without a live owner: restored from a backup, or orphaned.
+    Orphan(&'a K),
+    /// Being deleted, or about to be: it can be neither repaired nor made again yet.
     Leaving,
     /// Someone else's object of the same name, to be left alone and reported.
     Foreign,
 }
 
 impl<'a, K: Resource> Claim<'a, K> {
-    pub fn of(owner: &ObjectMeta, live: Option<&'a K>) -> Self {
-        match live {
-            None => Self::Missing,
-            Some(live) if !is_owned_by(live.meta(), owner) => Self::Foreign,
-            Some(live) if live.meta().deletion_timestamp.is_some() => Self::Leaving,
-            Some(live) => Self::Ours(live),
+    /// `owner` is a session of `kind`. `is_marked` says whether an object that nothing owns was made for it.
+    pub fn of(
+        kind: &str,
+        owner: &ObjectMeta,
+        live: Option<&'a K>,
+        is_marked: impl FnOnce(&K) -> bool,
+    ) -> Self {
+        let Some(live) = live else { return Self::Missing };
+        let (child, references) = (live.meta(), live.owner_references());
+        let is_owned = is_owned_by(child, owner);
+        // A name has one holder at a time, so a namesake with another uid is gone. Of any other owner
+        // there is no telling.
+        let is_namesake = |it: &OwnerReference| it.kind == kind && Some(&it.name) == owner.name.as_ref();
+        let is_orphan =
+            || if references.is_empty() { is_marked(live) } else { references.iter().all(is_namesake) };
+        let awaits_collection = || {
+            let created = owner.creation_timestamp.as_ref();
+            !references.is_empty()
+                && child.creation_timestamp.as_ref() < created
+                && created.is_some_and(|at| Timestamp::now().duration_since(at.0).unsigned_abs() < COLLECTION)
+        };
+        if !is_owned && !is_orphan() {
+            Self::Foreign
+        } else if child.deletion_timestamp.is_some() || (!is_owned && awaits_collection()) {
+            Self::Leaving
+        } else if is_owned {
+            Self::Ours(live)
+        } else {
+            Self::Orphan(live)
         }
     }
+}
+
+/// Whether the API server still has this very session, and is not deleting it. To be asked before an
+/// adoption: the caches may show an orphan before they show the deletion that made it one, and a
+/// reference to a deleted session has the garbage collector remove the child.
+pub async fn is_alive<K>(api: &Api<K>, session: &K) -> kube::Result<bool>
+where
+    K: Resource + Clone + Debug + DeserializeOwned,
+{
+    let live = read_metadata(api, &session.name_any()).await?;
+    Ok(live.is_some_and(|live| live.uid == session.uid() && live.deletion_timestamp.is_none()))
+}
+
+/// An object's metadata, past the cache. By a list, which needs no right beyond a watch's.
+pub async fn read_metadata<K>(api: &Api<K>, name: &str) -> kube::Result<Option<ObjectMeta>>
+where
+    K: Resource + Clone + Debug + DeserializeOwned,
+{
+    let named = ListParams::default().fields(&format!("metadata.name={name}"));
+    Ok(api.list_metadata(&named).await?.items.pop().map(|object| object.metadata))
 }
 
 /// Owners are matched by UID: the reference's `apiVersion` depends on who wrote it, and a name is reused.
@@ -53,18 +106,22 @@ pub fn owner_name<'a>(child: &'a ObjectMeta, kind: &str) -> Option<&'a str> {
 }
 
 /// The child of `owner`: `named` if it is that, else the oldest of `all` that is, whatever its name.
-/// Failing both, `named`, which is then in the way.
+/// Failing both, `named`, which may be in the way, or else the oldest that `is_orphan`.
 pub fn find_child<K: Resource, C: Borrow<K>, All: IntoIterator<Item = C>>(
     owner: &ObjectMeta,
     named: Option<C>,
-    all: impl FnOnce() -> All,
+    all: impl Fn() -> All,
+    is_orphan: impl Fn(&K) -> bool,
 ) -> Option<C> {
     let is_owned = |child: &C| is_owned_by(child.borrow().meta(), owner);
     if named.as_ref().is_some_and(is_owned) {
         return named;
     }
-    let owned = all().into_iter().filter(is_owned);
-    owned.min_by_key(|child| (child.borrow().creation_timestamp(), child.borrow().name_any())).or(named)
+    let oldest = |is_wanted: &dyn Fn(&C) -> bool| {
+        let wanted = all().into_iter().filter(|child| is_wanted(child));
+        wanted.min_by_key(|child| (child.borrow().creation_timestamp(), child.borrow().name_any()))
+    };
+    oldest(&is_owned).or(named).or_else(|| oldest(&|child| is_orphan(child.borrow())))
 }
 
 /// The reference that has a child garbage-collected with its session.
@@ -149,11 +206,11 @@ where
     api.patch_status(&live.name_any(), &patch_params(), &guarded(live.meta(), patch)).await
 }
 
-fn patch_params() -> PatchParams {
+pub fn patch_params() -> PatchParams {
     PatchParams { field_manager: Some(FIELD_MANAGER.into()), ..PatchParams::default() }
 }
 
-fn guarded(live: &ObjectMeta, mut patch: Value) -> Patch<Value> {
+pub fn guarded(live: &ObjectMeta, mut patch: Value) -> Patch<Value> {
     let preconditions = json!({"metadata": {"uid": live.uid, "resourceVersion": live.resource_version}});
     json_patch::merge(&mut patch, &preconditions);
     Patch::Merge(patch)
@@ -181,12 +238,22 @@ pub fn is_stale(error: &kube::Error) -> bool {
 /// validation, admission, quota or RBAC.
 pub fn refusal(error: &kube::Error) -> Option<&str> {
     match error {
+        _ if namespaces::is_terminating(error) => None,
         // A webhook that cannot be reached is a 500.
         kube::Error::Api(status) if matches!(status.code, 400 | 403 | 413 | 422 | 500) => {
             Some(&status.message)
         }
         _ => None,
     }
+}
+
+/// Whether a refusal is for what the session's owner wrote, and so no fault of the cluster.
+pub fn is_invalid(error: &kube::Error) -> bool {
+    matches!(error, kube::Error::Api(status) if match status.code {
+413 | 422 => true,
+// Unless a webhook chose the code, the body could not be decoded.
+400 => !status.message.contains("admission webhook"),
+_ => false })
 }
 
 #[cfg(test)]
@@ -202,6 +269,35 @@ mod tests {
         let mut patched = from;
         json_patch::merge(&mut patched, &patch);
         assert_eq!(patched, to);
+    }
+
+    #[test]
+    fn only_what_was_made_for_this_name_and_has_no_live_owner_is_an_orphan() {
+        let claim = |age: u64, owners: &[(&str, &str)], is_marked: bool| {
+            let created = Timestamp::now() - Duration::from_secs(age);
+            let session = json!({"name": "lab", "uid": "new", "creationTimestamp": created});
+            let owners: Vec<_> = owners
+                .iter()
+                .map(|(kind, name)| json!({"apiVersion": "v1", "kind": kind, "name": name, "uid": "old"}))
+                .collect();
+            let child =
+                json!({"metadata": {"ownerReferences": owners, "creationTimestamp": "2020-01-01T00:00:00Z"}});
+            let child: kube::api::DynamicObject = serde_json::from_value(child).unwrap();
+            match Claim::of("Notebook", &serde_json::from_value(session).unwrap(), Some(&child), |_| {
+                is_marked
+            }) {
+                Claim::Orphan(_) => "orphan",
+                Claim::Leaving => "leaving",
+                Claim::Foreign => "foreign",
+                Claim::Missing | Claim::Ours(_) => "other",
+            }
+        };
+        assert_eq!([claim(0, &[], true), claim(0, &[], false)], ["orphan", "foreign"]);
+        let namesake = ("Notebook", "lab");
+        assert_eq!([claim(0, &[namesake], true), claim(60, &[namesake], false)], ["leaving", "orphan"]);
+        for other in [("Notebook", "other"), ("Deployment", "lab")] {
+            assert_eq!([claim(60, &[other], true), claim(60, &[namesake, other], true)], ["foreign"; 2]);
+        }
     }
 
     #[test]

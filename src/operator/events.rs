@@ -3,7 +3,7 @@
 //! An Event's name is a digest of its subject and its cause, so the API server itself remembers
 //! what has been said. Once it lets the Event expire, a cause that still holds is reported again.
 
-use std::{collections::HashMap, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use k8s_openapi::{
     api::core::v1::{Event, EventSource, ObjectReference},
@@ -18,7 +18,11 @@ use parking_lot::Mutex;
 use serde_json::json;
 use tokio::time::Instant;
 
-use super::children::fingerprint;
+use super::{
+    children::fingerprint,
+    namespaces::{self, Namespaces},
+    retry::make_room,
+};
 
 /// How long the server is trusted to still hold an Event before it is asked again.
 const REMEMBER: Duration = Duration::from_secs(600);
@@ -63,26 +67,46 @@ impl Note {
 pub struct Events {
     client: Client,
     component: &'static str,
-    /// By Event name: the count last posted, and until when that is enough.
-    posted: Mutex<HashMap<String, (i32, Instant)>>,
+    namespaces: Arc<Namespaces>,
+    /// By Event name.
+    posted: Mutex<HashMap<String, Attempt>>,
     logged: Mutex<Option<Instant>>,
 }
 
+#[derive(Clone, Copy)]
+struct Attempt {
+    count: i32,
+    succeeded: bool,
+    /// Until when there is no need for another.
+    until: Instant,
+}
+
 impl Events {
-    pub fn new(client: Client, component: &'static str) -> Self {
-        Self { client, component, posted: Mutex::default(), logged: Mutex::default() }
+    pub fn new(client: Client, component: &'static str, namespaces: Arc<Namespaces>) -> Self {
+        Self { client, component, namespaces, posted: Mutex::default(), logged: Mutex::default() }
     }
 
     /// Posts `note` about `subject` unless it has been posted, and says whether it was news.
     /// A failure is logged and holds nothing up.
     pub async fn post(&self, subject: &ObjectReference, note: &Note) -> bool {
+        self.try_post(subject, note).await.unwrap_or(false)
+    }
+
+    /// As [`Self::post`], but `None` if it is still to be posted.
+    pub async fn try_post(&self, subject: &ObjectReference, note: &Note) -> Option<bool> {
         let name = event_name(subject, note);
         let known = self.posted.lock().get(&name).copied();
-        if known.is_some_and(|(count, until)| count >= note.count && Instant::now() < until) {
-            return false;
+        if let Some(known) = known.filter(|known| known.count >= note.count && Instant::now() < known.until) {
+            return known.succeeded.then_some(false);
         }
-        let outcome = self.send(&name, subject, note).await;
-        let now = Instant::now();
+        let outcome = match self.send(&name, subject, note).await {
+            Err(error) if namespaces::is_terminating(&error) => {
+                self.namespaces.close(subject.uid.as_deref());
+                Ok(false)
+            }
+            outcome => outcome,
+        };
+        let (now, succeeded) = (Instant::now(), outcome.is_ok());
         if let Err(error) = &outcome
             && self.may_log(now)
         {
@@ -90,11 +114,10 @@ impl Events {
             tracing::warn!(namespace, name, reason = note.reason, %error, "cannot post an Event");
         }
         let mut posted = self.posted.lock();
-        if posted.len() == posted.capacity() {
-            posted.retain(|_, (_, until)| now < *until);
-        }
-        posted.insert(name, (note.count, now + if outcome.is_ok() { REMEMBER } else { RETRY }));
-        outcome.unwrap_or(false)
+        make_room(&mut posted, |attempt| now < attempt.until);
+        let until = now + if succeeded { REMEMBER } else { RETRY };
+        posted.insert(name, Attempt { count: note.count, succeeded, until });
+        outcome.ok()
     }
 
     /// A missing right fails every Event, and one line now and then says enough.
@@ -110,10 +133,12 @@ impl Events {
             Api::<Event>::namespaced(self.client.clone(), subject.namespace.as_deref().unwrap_or_default());
         let now = Time(Timestamp::now());
         // Looking first keeps a restart free of writes. If the look fails, the create decides.
-        if let Ok(Some(posted)) = api.get_opt(name).await {
-            if posted.count.unwrap_or(1) >= note.count {
-                return Ok(false);
-            }
+        let posted = api.get_opt(name).await.ok().flatten();
+        if posted.as_ref().is_some_and(|posted| posted.count.unwrap_or(1) >= note.count) {
+            return Ok(false);
+        }
+        self.namespaces.admit_event(subject.namespace.as_deref(), subject.uid.as_deref()).await?;
+        if let Some(posted) = posted {
             let patch = json!({
                 "metadata": {"resourceVersion": posted.metadata.resource_version},
                 "count": note.count,

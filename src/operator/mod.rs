@@ -1,16 +1,23 @@
 //! The session operators, built on the library's public API alone.
 //!
 //! Each kind has a folder with the same entry points, which this module fans out to. What the
-//! kinds share lives beside them: [`children`], [`events`], [`idle`], [`retry`] and [`setting`].
+//! kinds share lives beside them: [`children`], [`edits`], [`events`], [`idle`], [`namespaces`],
+//! [`restart`], [`retry`] and [`setting`].
 
 mod args;
 mod children;
+mod edits;
 mod events;
 mod idle;
+mod index;
 mod jupyter_server;
 mod listing;
+mod metadata;
+mod namespaces;
 mod notebook;
+mod packed;
 pub mod report;
+mod restart;
 mod retry;
 pub mod setting;
 mod shared;
@@ -94,5 +101,13 @@ pub fn rights(args: &Args) -> anyhow::Result<Vec<Right>> {
     if args.serves(Kind::JupyterServer) {
         rights.extend(jupyter_server::rights(&args.jupyter_server.resolve()?));
     }
+    rights.extend(args.selected_kinds().into_iter().map(|kind| Right {
+        kind,
+        group: "",
+        resource: "namespaces",
+        verbs: &["get"],
+        purpose: "read a namespace's annotations, and see that it is being deleted",
+        is_optional: true,
+    }));
     Ok(rights)
 }

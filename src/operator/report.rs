@@ -69,6 +69,8 @@ pub enum Effect {
     Stop,
     Restart,
     Delete,
+    /// An edit that is not in effect, and restarts nothing now.
+    Pending,
     /// Nothing is written, and a Warning Event says why.
     Blocked,
 }
@@ -95,6 +97,8 @@ pub struct Session {
     pub stops_at: Option<Timestamp>,
     /// One sentence on what culling will or cannot do.
     pub culling: String,
+    /// The fields that were edited and are not in effect.
+    pub pending_edits: Vec<String>,
     /// What is wrong with it. Empty for a healthy session, also a stopped one.
     pub problems: Vec<String>,
 }
@@ -110,6 +114,8 @@ pub struct Right {
     pub verbs: &'static [&'static str],
     /// What it is needed for, to follow the word "to".
     pub purpose: &'static str,
+    /// Sessions are served without it too.
+    pub is_optional: bool,
 }
 
 /// A controller that dogwatch replaces and that is still running.

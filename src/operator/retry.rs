@@ -23,10 +23,8 @@ impl Backoff {
     pub fn failed(&self, object: &impl Resource, longest: Duration) -> Duration {
         let now = Instant::now();
         let mut failures = self.failures.lock();
-        if failures.len() == failures.capacity() {
-            // Whatever has stopped failing without a success was deleted, or went to another replica.
-            failures.retain(|_, (_, last)| now - *last < 2 * PATIENT);
-        }
+        // Whatever has stopped failing without a success was deleted, or went to another replica.
+        make_room(&mut failures, |(_, last)| now - *last < 2 * PATIENT);
         let (count, last) = failures.entry(object.uid().unwrap_or_default()).or_insert((0, now));
         let delay = FIRST.saturating_mul(2_u32.saturating_pow(*count)).min(longest);
         (*count, *last) = (count.saturating_add(1), now);
@@ -37,6 +35,15 @@ impl Backoff {
         if let Some(uid) = &object.meta().uid {
             self.failures.lock().remove(uid);
         }
+    }
+}
+
+/// Before a full map grows, drops the entries that are no longer needed. It leaves as much room as
+/// it keeps, so that an insertion costs constant time on average.
+pub fn make_room<V>(map: &mut HashMap<String, V>, is_needed: impl Fn(&V) -> bool) {
+    if map.len() == map.capacity() {
+        map.retain(|_, value| is_needed(value));
+        map.reserve(map.len());
     }
 }
 

@@ -10,6 +10,7 @@ use super::{
     Kind,
     args::Common,
     idle::{Activity, Prober, StopBudget},
+    namespaces::Namespaces,
     setting::show,
 };
 
@@ -18,6 +19,7 @@ pub struct Shared {
     pub client: Client,
     pub handle: Handle,
     pub settings: Common,
+    pub namespaces: Arc<Namespaces>,
     pub prober: Prober,
     pub budget: StopBudget,
     /// Whatever is registered here appears in `/metrics`.
@@ -29,6 +31,7 @@ impl Shared {
     pub fn new(ring: &Ring, settings: Common) -> anyhow::Result<Arc<Self>> {
         tracing::info!(
             cluster_domain = settings.cluster_domain,
+            apply_edits = ?settings.apply_edits,
             cull_dry_run = settings.dry_run,
             cull_max_stops_per_minute = settings.max_stops_per_minute,
             probe_via = settings.probe_via.as_ref().map(|url| url.origin().ascii_serialization()),
@@ -48,6 +51,7 @@ impl Shared {
         Ok(Arc::new(Self {
             client: ring.client(),
             handle: ring.handle(),
+            namespaces: Arc::new(Namespaces::new(ring.client())),
             prober: Prober::new(settings.probe_via.clone(), settings.probe_timeout)?,
             budget: StopBudget::new(settings.max_stops_per_minute),
             settings,

@@ -3,12 +3,14 @@
 // Each test binary uses a different part.
 #![allow(dead_code, unused_imports, clippy::unwrap_used, clippy::expect_used)]
 
+mod cases;
 #[cfg(feature = "cli")]
 mod replica;
 mod wait;
 
 use std::path::{Path, PathBuf};
 
+pub use cases::*;
 #[cfg(feature = "cli")]
 pub use replica::*;
 pub use wait::*;

@@ -8,6 +8,7 @@ use axum::{
     http::{HeaderMap, StatusCode},
     routing::get,
 };
+use futures::FutureExt;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
@@ -28,13 +29,19 @@ async fn stand_in() -> (String, Probes) {
             let authorization = headers.get("authorization").map_or("", |value| value.to_str().unwrap());
             (*count, *request) = (*count + 1, format!("{authorization} ?{}", query.unwrap_or_default()));
         }
-        let kernel_state = if matches!(name.as_str(), "computing" | "old") { "busy" } else { "idle" };
+        let kernel_state = match name.as_str() {
+            "computing" | "old" => "busy",
+            "dead" => "dead",
+            _ => "idle",
+        };
+        let behind = jiff::Timestamp::now() - std::time::Duration::from_secs(36_000);
         Ok(Json(match (name.as_str(), endpoint.as_str()) {
             ("booting", _) => return Err(StatusCode::SERVICE_UNAVAILABLE),
             (_, "status") => {
                 json!({"started": LONG_AGO, "last_activity": LONG_AGO, "kernels": 1, "connections": u8::from(name == "connected")})
             }
             ("behind-login", _) => return Err(StatusCode::FOUND),
+            ("behind", "kernels") => json!([{"execution_state": "idle", "last_activity": behind}]),
             (_, "kernels") => json!([{"execution_state": kernel_state, "last_activity": LONG_AGO}]),
             _ => json!([]),
         }))
@@ -75,7 +82,7 @@ async fn only_what_is_seen_idle_or_too_old_is_hibernated() {
         .env("CPU_USAGE_MILLICORES_IDLE_THRESHOLD", "500")
         .start()
         .await;
-    let in_use = ["computing", "connected", "crunching", "booting", "unmeasured"];
+    let in_use = ["computing", "connected", "crunching", "booting", "unmeasured", "behind"];
     for name in in_use.into_iter().chain(["idle", "behind-login"]) {
         if name != "unmeasured" {
             world.set_cpu(name, if name == "crunching" { "600m" } else { "400m" }).await;
@@ -142,4 +149,36 @@ async fn only_what_is_seen_idle_or_too_old_is_hibernated() {
     );
     assert_contains(&world.event("behind-login", "IdlenessUnknown").await["message"], "redirected");
     assert_survive(&world, &probes, &["unmeasured"]).await;
+}
+
+#[tokio::test]
+async fn a_limit_is_kept_to_the_second_between_checks_and_a_wrong_clock_is_not_idleness() {
+    let (world, (via, probes)) = (World::start().await, stand_in().await);
+    // No check comes in its turn during this test.
+    let flags = [&via, "--jupyter-idle-check-period=1000h", "--jupyter-cpu-threshold=off"];
+    let _replica = world.replica("a").args(flags).start().await;
+    let ends = async |name, threshold: &str| {
+        let began = jiff::Timestamp::now().as_second();
+        world.create_server(name, json!({"spec": {"culling": {threshold: 4}}})).await;
+        world.run_pod(name, pod_status(true, &now())).await;
+        let server = world.until_state(name, "hibernated").await;
+        let date: jiff::Timestamp =
+            text(&server["metadata"]["annotations"]["renku.io/hibernationDate"]).parse().unwrap();
+        assert!(date.as_second() >= began + 4, "{name} was stopped early");
+    };
+    let behind = async {
+        run(&world, "behind", json!({"idleSecondsThreshold": 1})).await;
+        eventually("it is probed again and again", async || {
+            probes.lock().get("behind").is_some_and(|it| it.0 >= 4)
+        })
+        .await;
+        assert_eq!(world.get(SERVERS, "behind").await["spec"]["jupyterServer"]["hibernated"], false);
+    };
+    side_by_side([
+        ("idle", ends("idle", "idleSecondsThreshold").boxed_local()),
+        ("dead", ends("dead", "idleSecondsThreshold").boxed_local()),
+        ("age", ends("old", "maxAgeSecondsThreshold").boxed_local()),
+        ("behind", behind.boxed_local()),
+    ])
+    .await;
 }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use crate::{common::*, world::*};
 
 /// With no garbage collector here, a foreground deletion stays visible.
-async fn is_deleted(world: &World, name: &str) -> bool {
+pub async fn is_deleted(world: &World, name: &str) -> bool {
     world.get(SERVERS, name).await["metadata"]["finalizers"] == json!(["foregroundDeletion"])
 }
 

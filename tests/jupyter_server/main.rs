@@ -11,7 +11,9 @@ mod bad_input;
 #[path = "../common/mod.rs"]
 mod common;
 mod culling;
+mod edits;
 mod expiry;
+mod keeping;
 mod lifecycle;
 mod outage;
 mod real_jupyter;

@@ -21,7 +21,7 @@ pub const LONG_AGO: &str = "2020-01-01T00:00:00+00:00";
 /// Long enough for a write loop, or a one-second threshold, to show.
 pub const A_WHILE: Duration = Duration::from_secs(3);
 
-/// The rights that the manual lists for this kind, and no more.
+/// The rights that the manual lists as required for this kind, and no more.
 pub fn rights() -> Rights {
     let children =
         ["statefulsets.apps", "services", "ingresses.networking.k8s.io", "configmaps", "secrets", CLAIMS];

@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use dogwatch::testbed::ControlPlane;
+use futures::FutureExt;
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 
 use crate::{
-    common::{ReplicaBuilder, equal, eventually, plane_with_crds},
+    common::{ReplicaBuilder, equal, eventually, plane_with_crds, side_by_side},
     servers::{Answer, Servers},
     team::*,
 };
@@ -116,6 +117,56 @@ async fn unknown_is_not_idle_and_every_signal_counts() {
     }
     let forecast = team.explain("types").await;
     assert_eq!(time(&forecast["stopsAt"]), time(&forecast["lastActivity"]) + HOUR + HOUR / 20);
+}
+
+#[tokio::test]
+async fn wrong_clocks_redirects_and_dead_kernels_are_judged_rightly() {
+    let plane = plane_with_crds().await;
+    let (team, servers) = (Team::new(&plane, "team").await, Servers::start().await);
+    let first = culler(&plane, "first", &servers.url).start().await;
+    let serve = async |name, answer| {
+        servers.kernels(name, answer);
+        team.old_notebook(name, stale()).await;
+    };
+    let behind = async {
+        serve("behind", Answer::Behind).await;
+        servers.checked("behind", 6).await;
+        assert!(!team.is_stopped("behind").await);
+    };
+    let stopped = async |name, answer| {
+        serve(name, answer).await;
+        team.until_stopped(name).await;
+    };
+    let unknown = async |name, answer, why| {
+        serve(name, answer).await;
+        team.event(name, "IdlenessUnknown", why).await;
+        servers.checked(name, 3).await;
+    };
+    side_by_side([
+        ("behind", behind.boxed_local()),
+        ("slash", stopped("slash", Answer::RedirectTo("kernels/")).boxed_local()),
+        ("dead", stopped("dead", Answer::kernel("dead", &ago(10 * HOUR))).boxed_local()),
+        (
+            "odd state",
+            unknown("odd", Answer::kernel("unknown", &ago(10 * HOUR)), "a kernel is in a state")
+                .boxed_local(),
+        ),
+        ("login", unknown("login", Answer::RedirectTo("../login?next=api"), "redirected").boxed_local()),
+        (
+            "neighbour",
+            unknown("nosy", Answer::RedirectTo("../../slash/api/kernels/"), "redirected").boxed_local(),
+        ),
+        ("loop", unknown("loop", Answer::RedirectTo("kernels"), "redirected").boxed_local()),
+    ])
+    .await;
+
+    // It is used once while no replica looks, for longer than its limit.
+    first.stop().await;
+    servers.kernels("behind", Answer::kernel("idle", &ago(9 * HOUR)));
+    team.patch("Notebook", "behind", stale()).await;
+    let _second = culler(&plane, "second", &servers.url).start().await;
+    servers.checked("behind", 6).await;
+    assert!(!team.is_stopped("behind").await);
 }
 
 #[tokio::test]

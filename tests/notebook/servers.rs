@@ -9,11 +9,12 @@ use axum::{
     response::{IntoResponse, Response},
     routing::get,
 };
+use k8s_openapi::jiff::Timestamp;
 use kube::api::{Api, DynamicObject, Patch, PatchParams};
 use parking_lot::Mutex;
 use serde_json::json;
 
-use crate::common::eventually;
+use crate::{common::eventually, team::HOUR};
 
 #[derive(Clone)]
 pub enum Answer {
@@ -21,6 +22,10 @@ pub enum Answer {
     Status(u16),
     /// To an idle server, so that following it would get the notebook stopped.
     Redirect,
+    /// To this location.
+    RedirectTo(&'static str),
+    /// A kernel that is used between any two probes, by a clock that is ten hours behind.
+    Behind,
     Hang,
     /// No kernels, but the Notebook is edited first.
     AfterTouching(Box<Api<DynamicObject>>),
@@ -56,6 +61,8 @@ impl Servers {
             Self { url: format!("http://{}", listener.local_addr().unwrap()), script: Arc::default() };
         let routes = Router::new()
             .route("/notebook/{namespace}/{name}/api/{endpoint}", get(serve))
+            .route("/notebook/{namespace}/{name}/api/kernels/", get(async || "[]"))
+            .route("/notebook/{namespace}/{name}/login", get(async || "[]"))
             .route("/elsewhere", get(async || "[]"))
             .with_state(servers.clone());
         tokio::spawn(axum::serve(listener, routes).into_future());
@@ -94,6 +101,11 @@ async fn serve(
         Answer::Body(body) => body.into_response(),
         Answer::Status(code) => (StatusCode::from_u16(code).unwrap(), "[]").into_response(),
         Answer::Redirect => (StatusCode::FOUND, [(LOCATION, "/elsewhere")]).into_response(),
+        Answer::RedirectTo(location) => (StatusCode::FOUND, [(LOCATION, location)]).into_response(),
+        Answer::Behind => {
+            let last_activity = Timestamp::now() - 10 * HOUR;
+            json!([{"execution_state": "idle", "last_activity": last_activity}]).to_string().into_response()
+        }
         Answer::AfterTouching(api) => {
             let touch =
                 Patch::Merge(json!({"metadata": {"labels": {"touched": fastrand::u64(..).to_string()}}}));

@@ -23,10 +23,10 @@ pub const IDLE_TIME: &str = "notebooks.dogwatch.dev/idle-time";
 pub const MARK: &str = "dogwatch.dev/template";
 pub const HOUR: Duration = Duration::from_secs(3600);
 
-/// A replica with the rights that the manual lists and no others.
-pub fn replica<'a>(plane: &'a ControlPlane, identity: &str) -> ReplicaBuilder<'a> {
+/// The rights that the manual lists as required.
+pub fn required_rights() -> Rights {
     let routes = ["virtualservices.networking.istio.io", "httproutes.gateway.networking.k8s.io"];
-    let rights = Rights::none()
+    Rights::none()
         .allow(&["get", "list", "create", "update", "delete"], &["leases.coordination.k8s.io"])
         .allow(&["list", "watch", "patch"], &["notebooks.kubeflow.org"])
         .allow(&["patch"], &["notebooks.kubeflow.org/status"])
@@ -36,7 +36,12 @@ pub fn replica<'a>(plane: &'a ControlPlane, identity: &str) -> ReplicaBuilder<'a
         )
         .allow(&["list", "watch", "delete"], &["pods"])
         .allow(&["get", "list", "watch", "create", "patch"], &["events"])
-        .allow(&["get"], &["namespaces", "pods.metrics.k8s.io"]);
+        .allow(&["get"], &["pods.metrics.k8s.io"])
+}
+
+/// A replica with the rights that the manual lists and no others.
+pub fn replica<'a>(plane: &'a ControlPlane, identity: &str) -> ReplicaBuilder<'a> {
+    let rights = required_rights().allow(&["get"], &["namespaces"]);
     Replica::builder(plane, identity).rights([rights]).args(["--kinds", "notebook"])
 }
 
@@ -138,6 +143,15 @@ impl<'a> Team<'a> {
 
     pub async fn exists(&self, kind: &str, name: &str) -> Value {
         self.until(kind, name, "/metadata/name", name).await
+    }
+
+    /// Takes a child's owner away, and waits for that same object to have it back.
+    pub async fn assert_adopted_again(&self, kind: &str, name: &str) {
+        let before = self.get(kind, name).await["metadata"].take();
+        self.patch(kind, name, json!({"metadata": {"ownerReferences": null}})).await;
+        let after =
+            self.until(kind, name, "/metadata/ownerReferences", before["ownerReferences"].clone()).await;
+        assert_eq!(after["metadata"]["uid"], before["uid"]);
     }
 
     /// Creates a Notebook whose one container is called `server`, with `patch` on top.
@@ -243,15 +257,23 @@ impl<'a> Team<'a> {
 
     /// What `dogwatch explain` says about a Notebook.
     pub async fn explain(&self, name: &str) -> Value {
+        self.report(&["explain", &format!("{}/{name}", self.name)]).await["sessions"][0].take()
+    }
+
+    /// What `dogwatch plan` would do to a Notebook, as `effect Kind/name`.
+    pub async fn planned(&self, name: &str) -> Vec<String> {
+        let plan = self.report(&["plan", "--kinds=notebook", "-n", &self.name]).await;
+        let session = plan["sessions"].as_array().unwrap().iter().find(|it| it["name"] == name).unwrap();
+        let text = |change: &Value, field: &str| change[field].as_str().unwrap().to_owned();
+        let changes = session["changes"].as_array().unwrap().iter();
+        changes.map(|change| format!("{} {}", text(change, "effect"), text(change, "object"))).collect()
+    }
+
+    async fn report(&self, args: &[&str]) -> Value {
         let mut command = dogwatch();
-        command.env("KUBECONFIG", self.plane.kubeconfig()).args([
-            "explain",
-            &format!("{}/{name}", self.name),
-            "-o",
-            "json",
-        ]);
+        command.env("KUBECONFIG", self.plane.kubeconfig()).args(args).arg("-ojson");
         let output = tokio::process::Command::from(command).output().await.unwrap();
-        serde_json::from_slice::<Value>(&output.stdout).unwrap()["sessions"][0].take()
+        serde_json::from_slice(&output.stdout).unwrap()
     }
 }
 

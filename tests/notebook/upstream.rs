@@ -150,6 +150,7 @@ async fn routes_are_made_on_the_real_crds_whenever_those_arrive() {
     team.patch("VirtualService", "notebook-team-lab", json!({"spec": {"hosts": ["x"], "exportTo": ["."]}}))
         .await;
     team.until("VirtualService", "notebook-team-lab", "/spec", plain).await;
+    team.assert_adopted_again("VirtualService", "notebook-team-lab").await;
     istio.stop().await;
 
     plane.apply(&read_shared("crds/httproutes.gateway.networking.k8s.io.yaml")).await.unwrap();
@@ -170,6 +171,7 @@ async fn routes_are_made_on_the_real_crds_whenever_those_arrive() {
     team.delete("HTTPRoute", "notebook-team-lab").await;
     eventually("it is made again", async || !team.get("HTTPRoute", "notebook-team-lab").await.is_null())
         .await;
+    team.assert_adopted_again("HTTPRoute", "notebook-team-lab").await;
 
     // What the server defaults is no reason to write again.
     team.annotate("r", "touched", "yes").await;

@@ -15,6 +15,7 @@
 {{- if .Values.scope.namespaceSelector }}
 - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
 {{- end }}
+- {apiGroups: [""], resources: [namespaces], verbs: [get]}
 {{- if .Values.notebook.enabled }}
 {{- include "dogwatch.rules.notebook" .Values.notebook }}
 {{- end }}
@@ -36,11 +37,8 @@
 {{- else if eq .routing.mode "gateway-api" }}
 - {apiGroups: [gateway.networking.k8s.io], resources: [httproutes], verbs: [list, watch, create, patch]}
 {{- end }}
-{{- if .culling.enabled }}
-- {apiGroups: [""], resources: [namespaces], verbs: [get]}
-{{- if .culling.cpuThreshold }}
+{{- if and .culling.enabled .culling.cpuThreshold }}
 - {apiGroups: [metrics.k8s.io], resources: [pods], verbs: [get]}
-{{- end }}
 {{- end }}
 {{- end -}}
 
@@ -61,6 +59,6 @@
 - {apiGroups: [""], resources: [pods/exec], verbs: [get, create]}
 {{- end }}
 {{- range .extraChildResources }}
-- {apiGroups: [{{ .group | default "" | quote }}], resources: [{{ quote .name }}], verbs: [get, create]}
+- {apiGroups: [{{ .group | default "" | quote }}], resources: [{{ quote .name }}], verbs: [get, create, patch]}
 {{- end }}
 {{- end -}}

@@ -6,6 +6,7 @@ run with `kubectl exec` finds the ring of the replica that it runs in.
 {{- $values := .Values }}
 {{- $common := dict
   "DOGWATCH_ADMIN_ADDR" (printf "%s:%d" $values.admin.host (int $values.admin.port))
+  "DOGWATCH_APPLY_EDITS" $values.applyEdits
   "DOGWATCH_AUDIT_PERIOD" $values.ring.auditPeriod
   "DOGWATCH_CLUSTER_DOMAIN" $values.clusterDomain
   "DOGWATCH_CULL_DRY_RUN" $values.culling.dryRun
@@ -53,6 +54,7 @@ run with `kubectl exec` finds the ring of the replica that it runs in.
 {{- with $values.jupyterServer }}{{ if .enabled }}
 {{- $groups = append $groups (dict
   "DOGWATCH_JUPYTER_CPU_THRESHOLD" (.cpuThreshold | default "off")
+  "DOGWATCH_JUPYTER_DELETE_USED_SESSIONS" .deleteUsedSessions
   "DOGWATCH_JUPYTER_EXTRA_CHILD_RESOURCES" (toJson .extraChildResources)
   "DOGWATCH_JUPYTER_IDLE_CHECK_PERIOD" .idleCheckPeriod
   "DOGWATCH_JUPYTER_INIT_RESTART_LIMIT" (int .initRestartLimit)

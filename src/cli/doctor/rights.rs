@@ -26,6 +26,7 @@ pub struct Need {
     resource: &'static str,
     verbs: Vec<&'static str>,
     purpose: &'static str,
+    is_optional: bool,
     /// `None` is the whole cluster.
     namespace: Option<String>,
     name: Option<String>,
@@ -44,6 +45,7 @@ pub fn needs(
         resource,
         verbs: verbs.to_vec(),
         purpose,
+        is_optional: false,
         namespace: namespace.map(str::to_owned),
         name: None,
     };
@@ -62,10 +64,17 @@ pub fn needs(
     }
     let listed = scope.namespaces.iter().map(|namespace| Some(namespace.as_str()));
     let places: Vec<_> = listed.chain(scope.namespaces.is_empty().then_some(None)).collect();
-    for right in operator {
-        needs.extend(
-            places.iter().map(|at| need(right.group, right.resource, right.verbs, right.purpose, *at)),
-        );
+    for (index, right) in operator.iter().enumerate() {
+        let is_same = |other: &Right| {
+            (other.resource, other.purpose) == (right.resource, right.purpose) && other.group == right.group
+        };
+        // The kinds share some.
+        if !operator[..index].iter().any(is_same) {
+            needs.extend(places.iter().map(|at| Need {
+                is_optional: right.is_optional,
+                ..need(right.group, right.resource, right.verbs, right.purpose, *at)
+            }));
+        }
     }
     needs
 }
@@ -88,7 +97,9 @@ pub async fn check(client: &Client, subject: &Subject, needs: Vec<Need>, finding
     // One finding for a rule that is missing in several namespaces.
     for same in unmet.chunk_by(|a, b| (a.resource, &a.verbs, a.purpose) == (b.resource, &b.verbs, b.purpose))
     {
-        let Some(Need { group, resource, verbs, purpose, namespace, .. }) = same.first() else { continue };
+        let Some(Need { group, resource, verbs, purpose, is_optional, namespace, .. }) = same.first() else {
+            continue;
+        };
         let (place, role) = match namespace {
             Some(_) => {
                 (format!("in {}", list(same.iter().flat_map(|it| &it.namespace))), "a Role of it there")
@@ -96,7 +107,9 @@ pub async fn check(client: &Client, subject: &Subject, needs: Vec<Need>, finding
             None => ("cluster-wide".into(), "a ClusterRole of it"),
         };
         let verbs = list(verbs);
-        findings.problem(
+        let report = if *is_optional { Findings::warning } else { Findings::problem };
+        report(
+            findings,
             "rights",
             format!("{who} may not {verbs} {resource} {place} (needed to {purpose})"),
             format!("add to {role}: {{apiGroups: [{group:?}], resources: [{resource}], verbs: [{verbs}]}}"),

@@ -1,6 +1,6 @@
 //! The one decision to end a session: facts and the time in, a verdict out.
 //!
-//! Nothing here depends on what a replica remembers, so a hand-over cannot move a clock.
+//! No clock is among what a replica remembers, so a hand-over cannot move one.
 
 use std::time::Duration;
 

@@ -6,6 +6,9 @@ use serde_json::Value;
 
 use super::{Activity, Lane, Observation, Prober, Target, Unknown};
 
+/// How many of a server's timestamps are remembered from one look to the next.
+const MOST_REPORTED: usize = 32;
+
 /// The signal that a kind's network rules let through. The others are read where they are offered.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Required {
@@ -21,7 +24,7 @@ pub enum Required {
 
 #[derive(Deserialize)]
 struct Kernel {
-    execution_state: String,
+    execution_state: Option<String>,
     #[serde(default)]
     last_activity: Value,
 }
@@ -50,13 +53,20 @@ pub async fn observe(prober: &Prober, target: &Target, required: Required, lane:
         Required::Status | Required::StatusAndKernels => ["status", "kernels", "terminals"],
     };
     let mut seen = Observation::quiet(Timestamp::now());
-    let mut must_see_kernels = false;
+    let (mut must_see_kernels, mut reported) = (false, Vec::new());
     for (index, endpoint) in order.into_iter().enumerate() {
         let signal = match endpoint {
-            "kernels" => prober.get(target, endpoint, lane).await.map(kernels),
-            "terminals" => prober.get(target, endpoint, lane).await.map(terminals),
+            "kernels" => prober.get(target, endpoint, lane).await.map(|all: Vec<Kernel>| {
+                reported.extend(all.iter().filter_map(|it| timestamp(&it.last_activity)));
+                kernels(all)
+            }),
+            "terminals" => prober.get(target, endpoint, lane).await.map(|all: Vec<Terminal>| {
+                reported.extend(all.iter().filter_map(|it| timestamp(&it.last_activity)));
+                terminals(all)
+            }),
             _ => prober.get(target, endpoint, lane).await.map(|status: Status| {
                 seen.server_started = timestamp(&status.started);
+                reported.extend(timestamp(&status.last_activity));
                 must_see_kernels = required == Required::StatusAndKernels && status.kernels > 0;
                 let connected = required != Required::Kernels && status.connections > 0;
                 if connected { Activity::Busy } else { quiet_since(&status.last_activity) }
@@ -72,17 +82,23 @@ pub async fn observe(prober: &Prober, target: &Target, required: Required, lane:
             Err(why) => seen.activity = Activity::Unknown(why),
         }
         if !matches!(seen.activity, Activity::Quiet { .. }) {
-            break;
+            return seen;
         }
     }
+    reported.sort_unstable_by(|one, other| other.cmp(one));
+    reported.dedup();
+    seen.reported = Some(reported.iter().copied().take(MOST_REPORTED).collect());
     seen
 }
 
 /// A kernel that computes in silence has a frozen `last_activity`, so its state decides first.
 fn kernels(kernels: Vec<Kernel>) -> Activity {
-    together(kernels.iter().map(|kernel| match kernel.execution_state.as_str() {
-        "idle" => quiet_since(&kernel.last_activity),
-        _ => Activity::Busy,
+    together(kernels.iter().map(|kernel| match kernel.execution_state.as_deref() {
+        Some("idle") => quiet_since(&kernel.last_activity),
+        // These will never work again, so it does not matter if they cannot say when they last did.
+        Some("dead" | "terminating") => Activity::Quiet { last: timestamp(&kernel.last_activity) },
+        Some("busy" | "starting" | "restarting" | "autorestarting") => Activity::Busy,
+        _ => Activity::Unknown(Unknown::KernelState),
     }))
 }
 
@@ -122,9 +138,16 @@ mod tests {
         assert_eq!(judge(json!([])), Activity::Quiet { last: None });
         assert_eq!(judge(json!([idle(new), idle(old)])), Activity::Quiet { last: new.parse().ok() });
         assert_eq!(judge(json!([idle(old), idle("noon")])), Activity::Unknown(Unknown::BadTimestamp));
-        for state in ["busy", "starting", "restarting"] {
+        for state in ["busy", "starting", "restarting", "autorestarting"] {
             let working = json!({"execution_state": state, "last_activity": old});
             assert_eq!(judge(json!([idle("noon"), working])), Activity::Busy);
+        }
+        let only = |state: Value| judge(json!([{"execution_state": state, "last_activity": old}]));
+        for state in ["dead", "terminating"] {
+            assert_eq!(only(json!(state)), Activity::Quiet { last: old.parse().ok() });
+        }
+        for state in [json!("unknown"), json!("novel"), Value::Null] {
+            assert_eq!(only(state), Activity::Unknown(Unknown::KernelState));
         }
     }
 }

@@ -9,12 +9,14 @@ pub struct Observation {
     pub activity: Activity,
     /// When the server says it started.
     pub server_started: Option<Timestamp>,
+    /// The latest times of activity that it named, if it was asked about everything and is not at work.
+    pub reported: Option<Vec<Timestamp>>,
 }
 
 impl Observation {
     /// No sign of activity, past or present.
     pub fn quiet(at: Timestamp) -> Self {
-        Self { at, activity: Activity::Quiet { last: None }, server_started: None }
+        Self { at, activity: Activity::Quiet { last: None }, server_started: None, reported: None }
     }
 }
 
@@ -68,6 +70,8 @@ pub enum Unknown {
     BadTimestamp,
     #[error("the answer holds a timestamp in the future")]
     FutureTimestamp,
+    #[error("a kernel is in a state that says nothing of its use")]
+    KernelState,
     #[error("the session's address or token cannot be put in a request")]
     BadTarget,
     #[error("the metrics API has no CPU usage for the pod")]

@@ -6,7 +6,11 @@
 
 use std::time::Duration;
 
-use reqwest::{Client, Url, header::HeaderValue, redirect};
+use reqwest::{
+    Client, Response, Url,
+    header::{HeaderValue, LOCATION},
+    redirect,
+};
 use serde::de::DeserializeOwned;
 use tokio::{
     sync::Semaphore,
@@ -20,6 +24,9 @@ use super::Unknown;
 const LANE_WIDTH: usize = 256;
 const QUICK: Duration = Duration::from_secs(1);
 const MAX_BODY: usize = 1 << 20;
+const MAX_REDIRECTS: usize = 3;
+/// Keeps Jupyter from counting a request as activity.
+const UNTRACKED: &str = "no_track_activity=1";
 
 /// Where a session's server answers.
 #[derive(Clone)]
@@ -99,37 +106,78 @@ impl Prober {
     }
 
     async fn fetch(&self, target: &Target, endpoint: &str) -> Result<Vec<u8>, Unknown> {
-        let mut request = self.client.get(self.url(target, endpoint).ok_or(Unknown::BadTarget)?);
+        let base = self.base(target).ok_or(Unknown::BadTarget)?;
+        let mut response = self.send(target, url(&base, endpoint).ok_or(Unknown::BadTarget)?).await?;
+        for _ in 0..MAX_REDIRECTS {
+            let location = response.headers().get(LOCATION).filter(|_| response.status().is_redirection());
+            let Some(next) =
+                location.and_then(|to| redirect_within(&base, response.url(), to.to_str().ok()?))
+            else {
+                break;
+            };
+            response = self.send(target, next).await?;
+        }
+        read(response).await
+    }
+
+    async fn send(&self, target: &Target, url: Url) -> Result<Response, Unknown> {
+        let mut request = self.client.get(url);
         if let Some(token) = target.token.as_ref().filter(|token| !token.is_empty()) {
             let mut value =
                 HeaderValue::try_from(format!("token {token}")).map_err(|_| Unknown::BadTarget)?;
             value.set_sensitive(true);
             request = request.header(reqwest::header::AUTHORIZATION, value);
         }
-        let mut response = request.send().await.map_err(|_| Unknown::NoConnection)?;
-        match response.status().as_u16() {
-            200 => {}
-            code @ 300..=399 => return Err(Unknown::Redirect(code)),
-            code => return Err(Unknown::Status(code)),
-        }
-        let mut body = Vec::new();
-        while let Some(chunk) = response.chunk().await.map_err(|_| Unknown::NoConnection)? {
-            if body.len() + chunk.len() > MAX_BODY {
-                return Err(Unknown::TooLarge);
-            }
-            body.extend_from_slice(&chunk);
-        }
-        Ok(body)
+        request.send().await.map_err(|_| Unknown::NoConnection)
     }
 
-    fn url(&self, target: &Target, endpoint: &str) -> Option<Url> {
+    /// The URL that everything of the session's lies under. It ends in a slash.
+    fn base(&self, target: &Target) -> Option<Url> {
         let mut url = self.via.clone().or_else(|| format!("http://{}", target.authority).parse().ok())?;
         // Segment by segment, so that a user's path can neither climb out nor start a query.
         let prefix = target.prefix.split('/').filter(|segment| !segment.is_empty());
-        url.path_segments_mut().ok()?.pop_if_empty().extend(prefix).extend(["api", endpoint]);
-        url.set_query(Some("no_track_activity=1"));
+        url.path_segments_mut().ok()?.pop_if_empty().extend(prefix).push("");
         Some(url)
     }
+}
+
+fn url(base: &Url, endpoint: &str) -> Option<Url> {
+    base.join(&format!("api/{endpoint}?{UNTRACKED}")).ok()
+}
+
+/// Where a redirect leads, if that is still the session's own server and not its login page. The
+/// session's user chooses the location, and the request carries a token and dogwatch's identity.
+fn redirect_within(base: &Url, from: &Url, location: &str) -> Option<Url> {
+    let mut next = from.join(location).ok()?;
+    let rest = next.path().strip_prefix(base.path())?.to_lowercase();
+    // A proxy may decode an escape, or drop a parameter, and so make a path that climbs out.
+    let is_plain = !rest.contains(['%', ';']);
+    let is_login = rest.split('/').any(|segment| {
+        ["login", "signin", "sign_in", "oauth", "auth"].iter().any(|word| segment.starts_with(word))
+    });
+    let is_own = next.origin() == base.origin()
+        && (next.username(), next.password()) == (base.username(), base.password());
+    if !next.query().is_some_and(|query| query.split('&').any(|pair| pair == UNTRACKED)) {
+        let query = next.query().map_or(UNTRACKED.into(), |query| format!("{query}&{UNTRACKED}"));
+        next.set_query(Some(&query));
+    }
+    (is_own && is_plain && !is_login).then_some(next)
+}
+
+async fn read(mut response: Response) -> Result<Vec<u8>, Unknown> {
+    match response.status().as_u16() {
+        200 => {}
+        code @ 300..=399 => return Err(Unknown::Redirect(code)),
+        code => return Err(Unknown::Status(code)),
+    }
+    let mut body = Vec::new();
+    while let Some(chunk) = response.chunk().await.map_err(|_| Unknown::NoConnection)? {
+        if body.len() + chunk.len() > MAX_BODY {
+            return Err(Unknown::TooLarge);
+        }
+        body.extend_from_slice(&chunk);
+    }
+    Ok(body)
 }
 
 #[cfg(test)]
@@ -144,7 +192,7 @@ mod tests {
         let prober = Prober::new(via.map(|via| via.parse().unwrap()), QUICK).unwrap();
         let target =
             Target { authority: "n.ns.svc.cluster.local".into(), prefix: prefix.into(), token: None };
-        prober.url(&target, "kernels").unwrap().into()
+        super::url(&prober.base(&target).unwrap(), "kernels").unwrap().into()
     }
 
     #[test]
@@ -163,6 +211,31 @@ mod tests {
             url(Some("http://127.0.0.1:1/p"), "/../a?b#c"),
             "http://127.0.0.1:1/p/a%3Fb%23c/api/kernels?no_track_activity=1"
         );
+    }
+
+    #[test]
+    fn a_redirect_is_followed_only_within_the_session() {
+        let base: Url = "http://n.ns/notebook/ns/n/".parse().unwrap();
+        let follow =
+            |to| redirect_within(&base, &super::url(&base, "kernels").unwrap(), to).map(String::from);
+        let slashed = "http://n.ns/notebook/ns/n/api/kernels/?no_track_activity=1";
+        for to in ["kernels/", "/notebook/ns/n/api/kernels/", slashed] {
+            assert_eq!(follow(to).as_deref(), Some(slashed), "{to}");
+        }
+        for to in [
+            "//other/notebook/ns/n/api/kernels",
+            "https://n.ns/notebook/ns/n/api/kernels",
+            "http://n.ns:81/notebook/ns/n/api/kernels",
+            "http://user@n.ns/notebook/ns/n/api/kernels",
+            "/notebook/ns/n2/api/kernels",
+            "../../m/api/kernels",
+            "%2e%2e/%2e%2e/m/api/kernels",
+            "..%2f..%2fm/api/kernels",
+            "../login?next=x",
+            "../oauth2/start",
+        ] {
+            assert_eq!(follow(to), None, "{to}");
+        }
     }
 
     #[tokio::test]

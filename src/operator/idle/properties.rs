@@ -64,6 +64,7 @@ fn case(rng: &mut Rng) -> (Limits, Facts) {
             at,
             activity,
             server_started: maybe(rng, time),
+            reported: None,
         }),
     };
     (limits, facts)
@@ -141,7 +142,7 @@ fn a_run_is_stopped_after_its_idle_limit_and_at_most_a_step_later() {
                 phase: Phase::Running { since: NOW },
                 last_activity: recorded,
                 unreachable_since: None,
-                observation: Some(Observation { at: now, activity, server_started: None }),
+                observation: Some(Observation { activity, ..Observation::quiet(now) }),
             };
             let decision = decide(&limits, &facts, now);
             recorded = decision.record.map_or(recorded, Recorded::At);

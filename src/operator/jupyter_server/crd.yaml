@@ -30,7 +30,7 @@ spec:
             spec:
               description: >-
                 Once the session exists, only jupyterServer.hibernated, jupyterServer.resources
-                and culling have any effect on it.
+                and culling take effect at once. Other edits are named in status.pendingEdits.
               type: object
               properties:
                 jupyterServer:
@@ -164,12 +164,12 @@ spec:
                       minimum: 0
                       default: 0
                     startingSecondsThreshold:
-                      description: Delete the session and its claim when it has been starting this long.
+                      description: After starting this long, hibernate the session, or delete it and its claim if it never ran.
                       type: integer
                       minimum: 0
                       default: 0
                     failedSecondsThreshold:
-                      description: Delete the session and its claim when it has been failing this long.
+                      description: After failing this long, hibernate the session, or delete it and its claim if it never ran.
                       type: integer
                       minimum: 0
                       default: 0

@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
+use serde::Deserialize;
 use serde_json::json;
 use tracing::Instrument;
 
@@ -16,13 +17,14 @@ use super::{
         LAST_ACTIVITY,
     },
     signals::Signals,
-    status::{IDLENESS_UNKNOWN, Update, in_seconds},
+    status::{IDLENESS_UNKNOWN, REPORTED_ACTIVITY, Update, in_seconds},
 };
 use crate::operator::{
     Kind,
     events::Note,
     idle::{
-        Activity, Cause, Facts, Lane, Limits, Observation, Phase, Recorded, Unknown, Verdict, decide, run,
+        Activity, Cause, Facts, Limits, Looks, Observation, Phase, Recorded, SOON, Unknown, Verdict, decide,
+        run,
     },
     setting::{self, show_limit},
 };
@@ -62,27 +64,31 @@ pub struct Judgement {
     pub last_activity: Option<String>,
     /// Why to hibernate it now.
     pub hibernate: Option<String>,
+    /// Idleness is the reason, rather than age.
+    pub is_idle: bool,
     pub unknown: Option<Unknown>,
 }
 
-/// `seen` is Jupyter's word and `cpu` the metrics API's. Looks are `period` apart.
+/// `seen` is Jupyter's word and `cpu` the metrics API's. `previous` is when it was last seen, if
+/// that is known. Looks are at most `period` apart.
 pub fn judge(
     server: &JupyterServer,
     started: Timestamp,
     seen: &Observation,
     cpu: Activity,
-    period: Duration,
+    (previous, period): (Option<Timestamp>, Duration),
     now: Timestamp,
 ) -> Judgement {
     let limits = limits(server);
     let recorded = Recorded::read(server.annotation(LAST_ACTIVITY), now);
-    let previous_look = now.checked_sub(period).unwrap_or(now);
+    // Blank means in use at the previous look, perhaps in a way that Jupyter does not remember.
+    let was_in_use = recorded == Recorded::Absent;
+    let in_use_after = previous.or(now.checked_sub(period).ok().filter(|_| was_in_use));
     let activity = match seen.activity.clone().and(cpu) {
-        Activity::Quiet { last: Some(last) } if previous_look < last && last <= now => Activity::Busy,
-        // Blank means in use at the previous look, perhaps in a way that Jupyter does not remember.
-        Activity::Quiet { last } if recorded == Recorded::Absent => {
-            Activity::Quiet { last: last.max(Some(previous_look)) }
+        Activity::Quiet { last: Some(last) } if in_use_after.is_some_and(|at| at < last && last <= now) => {
+            Activity::Busy
         }
+        Activity::Quiet { last } if was_in_use => Activity::Quiet { last: last.max(previous.or(Some(now))) },
         activity => activity,
     };
     let decide_on = |limits: Limits, activity| {
@@ -119,23 +125,46 @@ pub fn judge(
         Activity::Busy => Some(String::new()),
         _ => idleness.record.filter(|_| idleness.unknown.is_none()).map(in_seconds),
     };
-    Judgement { last_activity, hibernate, unknown: idleness.unknown }
+    let is_idle = idleness.verdict.expired(now).is_some();
+    Judgement { last_activity, hibernate, is_idle, unknown: idleness.unknown }
+}
+
+/// When to look at a session out of turn, because a limit passes.
+pub fn alarm(context: &Context, namespace: &str, name: &str, looks: &Looks) -> Option<Timestamp> {
+    let server = context.servers.get(namespace, name).filter(|server| applies_to(server))?;
+    let (limits, started) = (limits(&server), running_since(&context.family(&server))?);
+    let idle = match Recorded::read(server.annotation(LAST_ACTIVITY), Timestamp::now()).time() {
+        Some(recorded) => limits.idle_deadline(recorded.max(started)),
+        // However short the limit, a session in use is not probed without pause.
+        None => {
+            looks.answered().and_then(|at| Some(limits.idle_deadline(at)?.max(at.checked_add(SOON).ok()?)))
+        }
+    };
+    let began = looks.server_started().map_or(started, |reported| reported.max(started));
+    looks.alarm(idle.into_iter().chain(limits.max_age.and_then(|age| began.checked_add(age).ok())))
 }
 
 /// One round of the patrol for one session.
-pub async fn check(context: Arc<Context>, namespace: String, name: String, mut lane: Lane) -> Lane {
+pub async fn check(context: Arc<Context>, namespace: String, name: String, mut looks: Looks) -> Looks {
+    looks.begin(Timestamp::now());
     if !context.servers.get(&namespace, &name).is_some_and(|server| applies_to(&server)) {
-        return lane;
+        return looks;
     }
     let span = tracing::info_span!("idleness check", kind = KIND, namespace, name);
-    match look_and_act(&context, &namespace, &name, &mut lane).instrument(span).await {
-        Ok(()) | Err(Error::Stale) => {}
+    match look_and_act(&context, &namespace, &name, &mut looks).instrument(span).await {
+        Ok(()) | Err(Error::Terminating) => {}
+        Err(Error::Stale) => looks.again_soon(Timestamp::now()),
         Err(error) => tracing::warn!(namespace, name, %error, "cannot check whether a JupyterServer is idle"),
     }
-    lane
+    looks
 }
 
-async fn look_and_act(context: &Context, namespace: &str, name: &str, lane: &mut Lane) -> Result<(), Error> {
+async fn look_and_act(
+    context: &Context,
+    namespace: &str,
+    name: &str,
+    looks: &mut Looks,
+) -> Result<(), Error> {
     let running = || {
         let server = context
             .servers
@@ -151,7 +180,7 @@ async fn look_and_act(context: &Context, namespace: &str, name: &str, lane: &mut
         family: &family,
         cpu_millicores: context.settings.cpu_millicores,
     };
-    let seen = signals.jupyter(&context.shared.prober, lane).await?;
+    let mut seen = signals.jupyter(&context.shared.prober, &mut looks.lane).await?;
     let cpu = signals.cpu(&seen).await;
     // A probe takes time, in which the session may have been edited or have started again.
     let Some((_, server, _)) =
@@ -161,7 +190,10 @@ async fn look_and_act(context: &Context, namespace: &str, name: &str, lane: &mut
     };
 
     let now = Timestamp::now();
-    let judgement = judge(&server, started, &seen, cpu.clone(), context.settings.idle_check_period, now);
+    let stored = Vec::deserialize(&server.status[REPORTED_ACTIVITY]).unwrap_or_default();
+    let compared = looks.compare(started, &mut seen, stored);
+    let pace = (compared.previous, context.settings.idle_check_period);
+    let judgement = judge(&server, started, &seen, cpu.clone(), pace, now);
     context.shared.count_probe(
         Kind::JupyterServer,
         &judgement.unknown.map_or(seen.activity.and(cpu), Activity::Unknown),
@@ -172,25 +204,33 @@ async fn look_and_act(context: &Context, namespace: &str, name: &str, lane: &mut
         context.post(&server, &Note::warning("IdlenessUnknown", message)).await;
     }
     match judgement.hibernate {
+        // One answer cannot show that the server's times stand still.
+        Some(_) if judgement.is_idle && compared.previous.is_none() => looks.again_soon(now),
         Some(why) if context.shared.settings.dry_run => {
             context.post(&server, &Note::normal("CullDryRun", format!("Would be hibernated: {why}"))).await;
         }
-        Some(why) if context.shared.budget.try_spend() => {
-            let hibernated = context.update(&server, hibernation(&server, now)).await;
-            hibernated.inspect_err(|error| context.shared.budget.refund_if_refused(error))?;
-            tracing::info!(namespace, name, why, "hibernated a JupyterServer");
-            context.post(&server, &Note::normal("Culled", format!("Hibernated: {why}"))).await;
-            return Ok(());
-        }
+        Some(why) if context.shared.budget.try_spend() => return hibernate(&server, &why, context).await,
         _ => {}
     }
     let mut status = server.status.clone();
-    json_patch::merge(&mut status, &json!({IDLENESS_UNKNOWN: unknown}));
+    json_patch::merge(
+        &mut status,
+        &json!({IDLENESS_UNKNOWN: unknown, REPORTED_ACTIVITY: Some(compared.store).filter(|it| !it.is_empty())}),
+    );
     let mut update = Update::of_status(&server, status);
     if let Some(date) = judgement.last_activity {
         update.annotate(&server, LAST_ACTIVITY, date);
     }
     context.update(&server, update).await?;
+    Ok(())
+}
+
+/// Hibernates the session, for which a stop has been taken from the budget.
+pub async fn hibernate(server: &JupyterServer, why: &str, context: &Context) -> Result<(), Error> {
+    let hibernated = context.update(server, hibernation(server, Timestamp::now())).await;
+    hibernated.inspect_err(|error| context.shared.budget.refund_if_refused(error))?;
+    tracing::info!(namespace = server.ns(), name = server.name(), why, "hibernated a JupyterServer");
+    context.post(server, &Note::normal("Culled", format!("Hibernated: {why}"))).await;
     Ok(())
 }
 
@@ -236,8 +276,8 @@ mod tests {
             "metadata": {"annotations": {LAST_ACTIVITY: recorded.map(ago).map(in_seconds).unwrap_or_default()}},
             "spec": {"culling": {"idleSecondsThreshold": 1000, "maxAgeSecondsThreshold": 9000}},
         }));
-        let seen = Observation { at: ago(0), activity: jupyter, server_started: None };
-        judge(&server, ago(age), &seen, cpu, Duration::from_secs(100), ago(0))
+        let seen = Observation { activity: jupyter, ..Observation::quiet(ago(0)) };
+        judge(&server, ago(age), &seen, cpu, (Some(ago(100)), Duration::from_secs(100)), ago(0))
     }
 
     fn quiet_for(seconds: i64) -> Activity {

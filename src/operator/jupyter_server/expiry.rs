@@ -1,4 +1,4 @@
-//! The three thresholds that delete a session, and with it the user's volume.
+//! The three thresholds that can delete a session, and with it the user's volume.
 
 use std::{sync::Arc, time::Duration};
 
@@ -10,9 +10,10 @@ use super::{
     context::Context,
     culling,
     family::Family,
-    health::{self, RestartLimits},
+    health,
     problem::Error,
     resource::{JupyterServer, STATEFULSET, State},
+    settings::Settings,
     status::{self, Progress},
 };
 use crate::operator::{
@@ -30,24 +31,31 @@ pub struct Expiry {
     pub state: State,
     pub since: Timestamp,
     pub at: Timestamp,
+    /// Otherwise it is hibernated, because it has run before.
+    pub deletes: bool,
 }
 
 impl Expiry {
     pub fn describe(&self) -> String {
-        let Self { state, since, at } = self;
+        let Self { state, since, at, .. } = self;
         let limit = show(at.duration_since(*since).unsigned_abs());
         format!("{state} since {since:.0}, and {state}SecondsThreshold allows {limit}")
     }
+
+    pub fn verb(&self) -> &'static str {
+        if self.deletes { "deleted" } else { "hibernated" }
+    }
 }
 
-/// When the session is to be deleted if it stays as it is. `server` must have its status up to date.
+/// When the session is to be ended if it stays as it is. `server` must have its status up to date.
 pub fn of(server: &JupyterServer, family: &Family, now: Timestamp) -> Option<Expiry> {
-    let state = server.state()?;
+    // It is not the session that fails if dogwatch cannot or will not serve it.
+    let state = server.state().filter(|_| !server.is_blocked())?;
     let recorded = |field: &str| server.status[field].as_str()?.parse::<Timestamp>().ok();
     let pod = family.pod.as_ref().map(|pod| &pod.typed);
     // A clock may have been left running while no operator looked. The pod knows better.
     let troubled = pod.and_then(health::unready_since);
-    let seen = server.since(state)?;
+    let seen = server.since(state)?.max(family.restored.unwrap_or(Timestamp::MIN));
     let latest = |times: [Option<Timestamp>; 2]| times.into_iter().flatten().fold(seen, Timestamp::max);
     let phase = match state {
         State::Hibernated
@@ -70,8 +78,10 @@ pub fn of(server: &JupyterServer, family: &Family, now: Timestamp) -> Option<Exp
         unreachable_since: None,
         observation: None,
     };
+    let deletes =
+        state == State::Hibernated || server.never_ran() || server.status["dogwatch"]["deletesUsed"] == true;
     match decide(&culling::limits(server), &facts, now).verdict {
-        Verdict::Due { since, at, .. } => Some(Expiry { state, since, at }),
+        Verdict::Due { since, at, .. } => Some(Expiry { state, since, at, deletes }),
         Verdict::Keep | Verdict::Unknown(_) => None,
     }
 }
@@ -81,13 +91,13 @@ pub fn afresh(
     server: &JupyterServer,
     family: &Family,
     progress: &Progress,
-    limits: RestartLimits,
+    settings: &Settings,
     now: Timestamp,
 ) -> Option<Expiry> {
-    of(&status::next(server, family, progress, limits, now).applied_to(server), family, now)
+    of(&status::next(server, family, progress, settings, now).applied_to(server), family, now)
 }
 
-/// Deletes the session if its time has come. Otherwise returns how long it has.
+/// Ends the session if its time has come. Returns when to look again.
 pub async fn enforce(
     server: &JupyterServer,
     family: &Family,
@@ -102,15 +112,22 @@ pub async fn enforce(
     }
     let why = expiry.describe();
     if context.shared.settings.dry_run {
-        context.post(server, &Note::normal("CullDryRun", format!("Would be deleted: {why}"))).await;
+        context.post(server, &Note::normal("CullDryRun", format!("Would be {}: {why}", expiry.verb()))).await;
         return Ok(None);
     }
+    context.admit(server).await?;
     let live = observe(server, family, context).await?;
-    let confirmed = afresh(server, &live, progress, context.settings.restart_limits, now);
-    if !confirmed.is_some_and(|it| it.state == expiry.state && it.at <= now)
+    let confirmed = afresh(server, &live, progress, &context.settings, now);
+    if !confirmed.is_some_and(|it| (it.state, it.deletes) == (expiry.state, expiry.deletes) && it.at <= now)
         || !context.shared.budget.try_spend()
     {
         return Ok(Some(RECONSIDER));
+    }
+    if !expiry.deletes {
+        culling::hibernate(server, &format!("{why}. It may hold work, so it is not deleted"), context)
+            .await?;
+        // Its own write does not bring the reconciler back to scale it down.
+        return Ok(Some(Duration::from_millis(10)));
     }
     // The preconditions make this the fresh look at the session itself: a resume is a conflict.
     let deleted = children::delete(&context.server_api(server), server, PropagationPolicy::Foreground).await;
@@ -123,8 +140,13 @@ pub async fn enforce(
 /// The family again, with the StatefulSet and the pod read from the API server.
 async fn observe(server: &JupyterServer, cached: &Family, context: &Context) -> Result<Family, Error> {
     let (sets, pods) = (ApiResource::erase::<StatefulSet>(&()), ApiResource::erase::<Pod>(&()));
-    let mut live =
-        Family { children: cached.children.clone(), creation: cached.creation.clone(), ..Family::default() };
+    let mut live = Family {
+        children: cached.children.clone(),
+        creation: cached.creation.clone(),
+        restored: cached.restored,
+        built: cached.built,
+        ..Family::default()
+    };
     let set = context.api(server, &sets).get_opt(cached.name_of(STATEFULSET, server)).await?;
     live.statefulset = set.filter(|set| children::is_owned_by(&set.metadata, &server.metadata)).map(Arc::new);
     live.set_pod(server, context.api(server, &pods).get_opt(&cached.pod_name(server)).await?.as_ref());
@@ -161,6 +183,19 @@ mod tests {
         let deadlines = ["starting", "failed", "hibernated", "running", "stopping"]
             .map(|state| deadline(state, &family::example(0, None)));
         assert_eq!(deadlines, [Some(10), Some(20), Some(30), None, None]);
+    }
+
+    #[test]
+    fn no_clock_runs_while_it_is_blocked_or_from_before_a_restore() {
+        let restored = Family { restored: Some(at(500)), ..family::example(0, None) };
+        assert_eq!(deadline("hibernated", &restored), Some(530));
+        for (reason, counts) in [("NameTaken", false), ("InvalidSpec", false), ("FailedCreate", true)] {
+            let server = example(json!({
+                "spec": {"culling": {"failedSecondsThreshold": 20}},
+                "status": {"state": "failed", "dogwatch": {"state": "failed", "since": at(0)}, "error": "x", "errorReason": reason},
+            }));
+            assert_eq!(of(&server, &family::example(1, None), at(1000)).is_some(), counts, "{reason}");
+        }
     }
 
     #[test]

@@ -7,20 +7,34 @@ use kube::{Client, api::ApiResource};
 use serde_json::Value;
 
 use super::{
-    culling, expiry,
+    culling, edits, expiry,
     family::Family,
     health,
     resource::{JupyterServer, LAST_ACTIVITY, State},
     snapshot,
     status::IDLENESS_UNKNOWN,
 };
-use crate::operator::{Kind, idle::Recorded, report::Session, setting::show};
+use crate::operator::{
+    Kind,
+    idle::Recorded,
+    namespaces::{Namespaces, TERMINATING},
+    report::Session,
+    setting::show,
+};
 
 pub async fn explain(client: &Client, namespace: &str, name: Option<&str>) -> anyhow::Result<Vec<Session>> {
     let sessions =
         snapshot::read(client, &[namespace.to_owned()], &[ApiResource::erase::<StatefulSet>(&())]).await?;
     let wanted = sessions.into_iter().filter(|(server, _)| name.is_none_or(|name| name == server.name()));
-    Ok(wanted.map(|(server, family)| session(&server, family, Timestamp::now())).collect())
+    let wanted: Vec<_> = wanted.collect();
+    let homes = wanted.iter().map(|(server, _)| server.ns());
+    let is_terminating = !Namespaces::new(client.clone()).terminating(homes).await.is_empty();
+    let explained = wanted.into_iter().map(|(server, family)| {
+        let mut session = session(&server, family, Timestamp::now());
+        session.problems.extend((is_terminating && !server.is_deleted()).then(|| TERMINATING.to_owned()));
+        session
+    });
+    Ok(explained.collect())
 }
 
 fn session(server: &JupyterServer, mut family: Family, now: Timestamp) -> Session {
@@ -59,6 +73,7 @@ fn session(server: &JupyterServer, mut family: Family, now: Timestamp) -> Sessio
         last_activity,
         stops_at,
         culling,
+        pending_edits: edits::current(server).into_iter().map(str::to_owned).collect(),
         problems,
     }
 }
@@ -74,10 +89,14 @@ fn forecast(
         return (None, "dogwatch has not looked at it yet".into());
     }
     if let Some(expiry) = expiry::of(server, family, now) {
+        let fate = if expiry.deletes { "deleted, with its files," } else { "hibernated" };
         return (
             Some(expiry.at),
-            format!("it is due to be deleted, with its files, at {:.0}: {}", expiry.at, expiry.describe()),
+            format!("it is due to be {fate} at {:.0}: {}", expiry.at, expiry.describe()),
         );
+    }
+    if server.is_blocked() && server.state() != Some(State::Running) {
+        return (None, "no threshold counts while it is blocked".into());
     }
     let Some(started) = culling::running_since(family).filter(|_| culling::applies_to(server)) else {
         return (None, "no threshold applies in this state".into());

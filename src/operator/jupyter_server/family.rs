@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use jiff::Timestamp;
 use k8s_openapi::api::{
     apps::v1::StatefulSet,
     core::v1::{ConfigMap, Event, PersistentVolumeClaim, Pod, Secret, Service},
@@ -9,16 +10,16 @@ use k8s_openapi::api::{
 };
 use kube::{
     Api, Client, ResourceExt,
-    api::{ApiResource, DynamicObject},
+    api::{ApiResource, DynamicObject, ObjectMeta},
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
-    resource::{CHILD_KEY, JupyterServer, PARENT_UID, STATEFULSET},
+    resource::{ADOPTED, CHILD_KEY, JupyterServer, KIND, PARENT_NAME, PARENT_UID, STATEFULSET},
     workload,
 };
-use crate::operator::{children, events};
+use crate::operator::{children, edits, events};
 
 pub const STATEFULSET_EVENTS: &str = "involvedObject.kind=StatefulSet";
 
@@ -38,19 +39,30 @@ pub fn child_kinds() -> [ApiResource; 6] {
 /// its tokens.
 pub fn trim(object: &mut DynamicObject) {
     let spec = &object.data["spec"];
-    let resources = &spec["template"]["spec"]["containers"][0]["resources"];
+    let jupyter = &spec["template"]["spec"]["containers"][0];
     let mut kept = json!({"status": object.data["status"]});
     if spec["replicas"].is_number() {
         kept["spec"] = json!({
             "replicas": spec["replicas"],
             "podManagementPolicy": spec["podManagementPolicy"],
             "updateStrategy": spec["updateStrategy"],
-            "template": {"spec": {"containers": [{"resources": resources}]}},
+            "template": {
+                "metadata": {"labels": {PARENT_UID: spec["template"]["metadata"]["labels"][PARENT_UID]}},
+                "spec": {"containers": [{"image": jupyter["image"], "resources": jupyter["resources"]}]},
+            },
         });
     }
     object.data = kept;
-    object.annotations_mut().retain(|key, _| key == workload::RESOURCES_ANNOTATION);
+    object.annotations_mut().retain(|key, _| key == workload::RESOURCES_ANNOTATION || key == ADOPTED);
     object.managed_fields_mut().iter_mut().for_each(|entry| entry.fields_v1 = None);
+}
+
+/// The names of the sessions that `child` may belong to: by its owner, and by its label.
+pub fn parent_names(child: &DynamicObject) -> Vec<&str> {
+    let labelled = child.labels().get(PARENT_NAME).map(String::as_str);
+    let mut names: Vec<_> = children::owner_name(&child.metadata, KIND).into_iter().chain(labelled).collect();
+    names.dedup();
+    names
 }
 
 /// A whole child, past the cache; null if the session owns none of that name.
@@ -73,6 +85,19 @@ pub struct Family {
     pub pod: Option<MainPod>,
     /// The StatefulSet controller's latest word on creating the pod.
     pub creation: Option<Arc<Event>>,
+    /// Objects that are labelled as its children, and that it does not own.
+    pub strays: Vec<Stray>,
+    /// When it took over children that were made for an earlier session.
+    pub restored: Option<Timestamp>,
+    /// When its oldest child was made.
+    pub built: Option<Timestamp>,
+}
+
+#[derive(Clone)]
+pub struct Stray {
+    pub key: String,
+    pub kind: ApiResource,
+    pub object: Arc<DynamicObject>,
 }
 
 pub struct MainPod {
@@ -84,10 +109,17 @@ pub struct MainPod {
 impl Family {
     /// Takes `object` in if it is a child of `server`.
     pub fn admit(&mut self, server: &JupyterServer, kind: &ApiResource, object: &Arc<DynamicObject>) {
+        let Some(key) = object.labels().get(CHILD_KEY) else { return };
         if !children::is_owned_by(&object.metadata, &server.metadata) {
+            if object.labels().get(PARENT_NAME).is_some_and(|name| name == server.name()) {
+                self.strays.push(Stray { key: key.clone(), kind: kind.clone(), object: object.clone() });
+            }
             return;
         }
-        let Some(key) = object.labels().get(CHILD_KEY) else { return };
+        // A restore that corrects owner references leaves the label as it was.
+        if object.labels().get(PARENT_UID).is_some_and(|uid| uid != server.id()) {
+            self.restored = self.restored.max(server.creation_timestamp().map(|time| time.0));
+        }
         // Someone's copy of a child, such as a backup of the Secret, carries its labels too.
         let recorded = server.created().and_then(|created| created.get(key)?.as_str());
         let rank = |uid: &Value| (uid.as_str() != recorded, uid.as_str().map(str::to_owned));
@@ -98,6 +130,9 @@ impl Family {
 
     pub fn insert(&mut self, key: &str, kind: &ApiResource, object: &Arc<DynamicObject>) {
         self.children.insert(key.to_owned(), entry(&kind.api_version, &kind.kind, object));
+        self.restored =
+            self.restored.max(object.annotations().get(ADOPTED).and_then(|time| time.parse().ok()));
+        self.built = self.built.into_iter().chain(object.creation_timestamp().map(|time| time.0)).min();
         if key == STATEFULSET {
             self.statefulset = Some(object.clone());
         }
@@ -112,16 +147,21 @@ impl Family {
         format!("{}-0", self.name_of(STATEFULSET, server))
     }
 
-    /// Takes `pod` as the session's, unless an earlier session of the same name left it behind.
+    /// False for a pod that an earlier session of the same name left behind.
+    pub fn is_own_pod(&self, server: &JupyterServer, pod: &ObjectMeta) -> bool {
+        // An adopted StatefulSet goes on labelling its pods with a uid that is gone.
+        let uid = pod.labels.as_ref().and_then(|labels| labels.get(PARENT_UID));
+        uid.is_some_and(|uid| uid == server.id())
+            || self.statefulset.as_ref().is_some_and(|set| {
+                children::is_owned_by(pod, &set.metadata)
+                    || uid.is_some_and(|uid| {
+                        set.data["spec"]["template"]["metadata"]["labels"][PARENT_UID] == *uid
+                    })
+            })
+    }
+
     pub fn set_pod(&mut self, server: &JupyterServer, pod: Option<&DynamicObject>) {
-        // Either sign will do: a restore from backup keeps the label of a uid that is gone.
-        let own = pod.filter(|pod| {
-            pod.labels().get(PARENT_UID).is_some_and(|uid| uid == server.id())
-                || self
-                    .statefulset
-                    .as_ref()
-                    .is_some_and(|set| children::is_owned_by(&pod.metadata, &set.metadata))
-        });
+        let own = pod.filter(|pod| self.is_own_pod(server, &pod.metadata));
         self.pod = own.map(|pod| MainPod {
             entry: entry("v1", "Pod", pod),
             typed: Pod {
@@ -134,11 +174,9 @@ impl Family {
 
     pub fn read_events(&mut self, events: impl IntoIterator<Item = Arc<Event>>) {
         let uid = self.statefulset.as_ref().and_then(|set| set.uid());
-        let about_the_pod = events.into_iter().filter(|event| {
-            uid.is_some()
-                && event.involved_object.uid == uid
-                && matches!(event.reason.as_deref(), Some("FailedCreate" | "SuccessfulCreate"))
-        });
+        let about_the_pod = events
+            .into_iter()
+            .filter(|event| uid.is_some() && event.involved_object.uid == uid && is_about_creation(event));
         self.creation = about_the_pod.max_by_key(|event| (events::last_seen(event), event.reason.clone()));
     }
 
@@ -147,6 +185,13 @@ impl Family {
         let pod = &self.pod.as_ref()?.typed;
         let outdated = self.statefulset.as_ref().is_some_and(|set| workload::is_outdated(set, pod));
         (pod.metadata.deletion_timestamp.is_none() && !outdated).then_some(pod)
+    }
+
+    /// Whether it is awake, with a pod in which someone may have work.
+    pub fn is_in_use(&self, server: &JupyterServer) -> bool {
+        !server.is_hibernated()
+            && self.statefulset.as_ref().is_some_and(|set| set.data["spec"]["replicas"] != 0)
+            && self.pod.as_ref().is_some_and(|pod| edits::may_hold_work(&pod.typed))
     }
 
     pub fn has_claim(&self) -> bool {
@@ -158,6 +203,11 @@ impl Family {
     pub fn is_whole(&self, server: &JupyterServer) -> bool {
         server.created().is_some_and(|created| created.keys().all(|key| self.children.contains_key(key)))
     }
+}
+
+/// Whether an Event on a StatefulSet tells of an attempt to create its pod.
+pub fn is_about_creation(event: &Event) -> bool {
+    matches!(event.reason.as_deref(), Some("FailedCreate" | "SuccessfulCreate"))
 }
 
 fn entry(api_version: &str, kind: &str, object: &DynamicObject) -> Value {

@@ -104,6 +104,17 @@ pub fn hindrance(pod: &Pod) -> Option<String> {
     waiting.or(status.message.clone()).or_else(unmet).or_else(|| Some(format!("its pod is {}", phase(pod)?)))
 }
 
+/// Whether the pod has been ready at some time, also while no operator looked.
+pub fn has_served(pod: &Pod) -> bool {
+    // The kubelet first says "not ready" as it starts the pod.
+    let started = pod.status.as_ref().and_then(|status| status.start_time.as_ref());
+    let changed = condition(pod, "Ready").and_then(|ready| ready.last_transition_time.as_ref());
+    is_serving(pod)
+        || started
+            .zip(changed)
+            .is_some_and(|(started, changed)| changed.0.duration_since(started.0).as_secs() > 5)
+}
+
 /// The earliest time at which this pod's present trouble can have begun.
 pub fn unready_since(pod: &Pod) -> Option<Timestamp> {
     let transition = condition(pod, "Ready").and_then(|ready| ready.last_transition_time.as_ref());

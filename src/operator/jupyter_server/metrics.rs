@@ -117,8 +117,8 @@ impl Metrics {
         self.changes.with_label_values(&[&labels[..], &[&from_label, &to_label]].concat()).inc();
         if from.is_none() {
             self.created.with_label_values(&labels).inc();
-            let requests = after.spec.jupyter_server.resources.get("requests");
-            let requested = |resource| quantity::of(&requests?[resource]);
+            let resources = after.spec.jupyter_server.resources();
+            let requested = |resource| quantity::of(&resources["requests"][resource]);
             for (histogram, amount) in [
                 (&self.cpu, requested("cpu").map(|cores| cores * 1e3)),
                 (&self.memory, requested("memory")),

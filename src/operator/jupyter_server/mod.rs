@@ -1,11 +1,12 @@
 //! Amalthea's JupyterServer.
 //!
-//! [`render`], [`workload`] and [`status`] decide from plain values. [`reconcile`] sends what they
+//! [`render`], [`edits`], [`workload`] and [`status`] decide from plain values. [`reconcile`] sends what they
 //! decide, and [`plan`] prints it. [`culling`] and [`usage`] run beside them on their own clocks.
 
 mod context;
 mod credentials;
 mod culling;
+mod edits;
 mod expiry;
 mod explain;
 mod extras;
@@ -13,14 +14,17 @@ mod family;
 mod health;
 mod incumbent;
 mod metrics;
+mod orphans;
 mod plan;
 mod problem;
 mod quantity;
+mod rebuild;
 mod reconcile;
 mod redact;
 mod render;
 mod repair;
 mod resource;
+mod restart;
 mod rights;
 mod settings;
 mod signals;
@@ -46,7 +50,10 @@ use self::{
     resource::{JupyterServer, PARENT_NAME},
     settings::Settings,
 };
-use super::{idle::patrol, shared::Shared};
+use super::{
+    idle::{Looks, patrol},
+    shared::Shared,
+};
 
 pub const CRD: &str = include_str!("crd.yaml");
 
@@ -64,8 +71,15 @@ pub fn register(ring: &Ring, shared: &Arc<Shared>, settings: Settings) -> anyhow
         .watches(feeds.events, |event: &Event| {
             Some(ObjectRef::new(event.involved_object.name.as_ref()?).within(&event.namespace()?))
         });
-    for (_, children) in feeds.children {
-        controller = controller.owns(children);
+    for (_, children, _) in feeds.children {
+        // Also by label, since an orphan has no owner.
+        controller = controller.watches(children, |child: &DynamicObject| {
+            let namespace = child.namespace().unwrap_or_default();
+            family::parent_names(child)
+                .into_iter()
+                .map(|name| ObjectRef::new(name).within(&namespace))
+                .collect::<Vec<_>>()
+        });
     }
     controller.reconcile(reconcile::reconcile, reconcile::error_policy, context.clone());
 
@@ -74,19 +88,23 @@ pub fn register(ring: &Ring, shared: &Arc<Shared>, settings: Settings) -> anyhow
         move || servers.all().into_iter().filter(|server| wanted(server)).collect()
     };
     let (culler, period) = (context.clone(), context.settings.idle_check_period);
-    let check = move |namespace, name, lane| culling::check(culler.clone(), namespace, name, lane);
+    let check = move |namespace, name, looks| culling::check(culler.clone(), namespace, name, looks);
+    let timer = context.clone();
+    let alarm =
+        move |namespace: &str, name: &str, looks: &Looks| culling::alarm(&timer, namespace, name, looks);
     ring.spawn(
         "jupyterserver-culler",
-        patrol(ring.handle(), period, sessions_where(culling::is_patrolled), check),
+        patrol(ring.handle(), period, sessions_where(culling::is_patrolled), check, alarm),
     );
     if let Some(period) = context.settings.usage_period {
         let meter = context.clone();
         let check = move |namespace, name, ()| usage::check(meter.clone(), namespace, name);
         ring.spawn(
             "jupyterserver-usage",
-            patrol(ring.handle(), period, sessions_where(usage::applies_to), check),
+            patrol(ring.handle(), period, sessions_where(usage::applies_to), check, |_, _, ()| None),
         );
     }
+    ring.spawn("jupyterserver-housekeeping", context.clone().keep_house());
     ring.spawn("jupyterserver-deletions", metrics::count_deletions(context));
     Ok(())
 }

@@ -3,7 +3,7 @@
 use kube::core::Status;
 
 use super::redact::Redactor;
-use crate::operator::children;
+use crate::operator::{children, namespaces};
 
 /// Goes into `status.error` and a Warning Event, so its message must hold no secret.
 #[derive(Clone, Debug, PartialEq)]
@@ -11,6 +11,8 @@ pub struct Problem {
     pub reason: &'static str,
     pub message: String,
     pub outlook: Outlook,
+    /// The cluster refused something that is valid: by quota, admission or RBAC.
+    pub is_refusal: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -25,7 +27,7 @@ pub enum Outlook {
 
 impl Problem {
     pub fn new(reason: &'static str, outlook: Outlook, message: impl Into<String>) -> Self {
-        Self { reason, message: message.into(), outlook }
+        Self { reason, message: message.into(), outlook, is_refusal: false }
     }
 }
 
@@ -35,6 +37,8 @@ pub enum Error {
     Problem(Problem),
     #[error("the object changed meanwhile")]
     Stale,
+    #[error("{}", namespaces::TERMINATING)]
+    Terminating,
     #[error("no random bytes for a token: {0}")]
     Random(#[from] getrandom::Error),
     #[error("{0}")]
@@ -51,12 +55,9 @@ impl Error {
                     404 | 500 => Outlook::Passing,
                     _ => Outlook::Lasting,
                 };
-                Problem::new(
-                    "ChildRefused",
-                    outlook,
-                    format!("cannot {attempt}: {}", redactor.refusal(status)),
-                )
-                .into()
+                let message = format!("cannot {attempt}: {}", redactor.refusal(status));
+                let is_refusal = !children::is_invalid(&error);
+                Problem { is_refusal, ..Problem::new("ChildRefused", outlook, message) }.into()
             }
             _ => error.into(),
         }
@@ -74,7 +75,7 @@ impl From<kube::Error> for Error {
     fn from(error: kube::Error) -> Self {
         match &error {
             _ if children::is_stale(&error) => Self::Stale,
-
+            _ if namespaces::is_terminating(&error) => Self::Terminating,
             kube::Error::Api(status) if is_rbac(status) => Self::Failed(status.message.clone()),
             kube::Error::Api(status) => {
                 Self::Failed(format!("the API server answered {} {}", status.code, status.reason))

@@ -13,43 +13,62 @@ use serde_json::{Value, json};
 
 use super::{
     context::Context,
+    edits::{self, Record},
     expiry,
     family::{self, Family},
     problem::{Error, Outlook, Problem, set_aside},
+    rebuild,
     redact::Redactor,
     repair,
     resource::{JupyterServer, KOPF_FINALIZER, STATEFULSET},
+    restart,
     status::{self, Progress, Update},
     workload::{self, Resources},
 };
-use crate::operator::{children, events::Note, retry::EAGER};
+use crate::operator::{
+    children,
+    edits::Apply,
+    events::Note,
+    namespaces,
+    restart::{AFTERWARDS, Restart},
+    retry::EAGER,
+};
 
 /// How often children of extra kinds are read, since they are not watched.
 const EXTRAS_PERIOD: Duration = Duration::from_secs(60);
+/// How old a namespace's annotation may be when it decides only the wording of an Event.
+const FOR_WORDING: Duration = Duration::from_secs(60);
 
 pub async fn reconcile(server: Arc<JupyterServer>, context: Arc<Context>) -> Result<Action, Error> {
     context.metrics.expect_deletion_of(&server);
     match converge(&server, &context).await {
         Ok(next) => Ok(next.map_or_else(Action::await_change, Action::requeue)),
         Err(Error::Stale) => Ok(Action::requeue(context.backoff.failed(&*server, EAGER))),
+        Err(Error::Terminating) => {
+            context.shared.namespaces.close(server.metadata.uid.as_deref());
+            Ok(Action::requeue(namespaces::RECHECK))
+        }
         Err(error) => Err(error),
     }
 }
 
-pub fn error_policy(server: Arc<JupyterServer>, _: &Error, context: Arc<Context>) -> Action {
-    Action::requeue(context.backoff.failed(&*server, EAGER))
+pub fn error_policy(server: Arc<JupyterServer>, error: &Error, context: Arc<Context>) -> Action {
+    let problem = if let Error::Problem(problem) = error { Some(problem) } else { None };
+    Action::requeue(retry_delay(&server, problem, &context))
+}
+
+fn retry_delay(server: &JupyterServer, problem: Option<&Problem>, context: &Context) -> Duration {
+    let is_patient = problem.is_some_and(|problem| problem.outlook != Outlook::Forbidden);
+    context.backoff.failed(server, if is_patient { context.settings.retry_period } else { EAGER })
 }
 
 /// Returns how soon to come back even if nothing changes.
 async fn converge(server: &JupyterServer, context: &Context) -> Result<Option<Duration>, Error> {
     let mut family = context.family(server);
     let mut progress = Progress::default();
-    let next_status = |family: &Family, progress: &Progress| {
-        status::next(server, family, progress, context.settings.restart_limits, Timestamp::now())
-    };
     if server.is_deleted() {
-        let update = Update { finalizers: without_kopf(server), ..next_status(&family, &progress) };
-        context.update(server, update).await?;
+        let status = status::next(server, &family, &progress, &context.settings, Timestamp::now());
+        context.update(server, Update { finalizers: without_kopf(server), ..status }).await?;
         return Ok(None);
     }
 
@@ -58,21 +77,45 @@ async fn converge(server: &JupyterServer, context: &Context) -> Result<Option<Du
         let repaired = repair::repair(server, &mut family, &mut progress, context).await;
         set_aside(repaired, &mut progress.problem)?;
     }
+    // A restart that cannot be served holds up nothing else.
+    let (mut asked, mut unserved) = (Restart::of(&server.metadata), None);
+    if let Some(asked) = asked.take_if(|asked| !asked.is_tied()) {
+        match restart::tie(asked, server, &family, context).await {
+            Err(error @ Error::Failed(_)) => unserved = Some(error),
+            tied => return tied.map(|()| Some(AFTERWARDS)),
+        }
+    }
+    let is_in_use = family.is_in_use(server) && asked.is_none();
+    let mut edited = None;
+    if !is_in_use && !server.is_hibernated() && progress.created.is_none() {
+        let generation =
+            |family: &Family| family.statefulset.as_ref().and_then(|set| set.metadata.generation);
+        let before = generation(&family);
+        edited = rebuild::apply_edits(server, &mut family, context).await?;
+        progress.resized = generation(&family) != before;
+    }
+    let server = edited.as_ref().unwrap_or(server);
     // Each by itself: new resources that are refused must not keep a session from hibernating.
-    let resized = resize(server, &mut family, &mut progress.resized, context).await;
+    let resized = resize(server, &mut family, is_in_use, &mut progress, context).await;
     set_aside(resized, &mut progress.problem)?;
     set_aside(scale(server, &mut family, context).await, &mut progress.problem)?;
+    if let Some(asked) = asked {
+        match restart::serve(asked, server, &family, context).await {
+            Err(error @ Error::Failed(_)) => unserved = Some(error),
+            served => return served.map(|()| Some(AFTERWARDS)),
+        }
+    }
     set_aside(tend_pod(server, &family, context).await, &mut progress.problem)?;
 
-    let updated = context.update(server, next_status(&family, &progress)).await?;
+    let status = status::next(server, &family, &progress, &context.settings, Timestamp::now());
+    let updated = context.update(server, status).await?;
     let server = updated.as_ref().unwrap_or(server);
-    if let Some(problem) = &progress.problem {
-        context.post(server, &Note::warning(problem.reason, &problem.message)).await;
-    }
+    tell(server, &progress, context).await;
     let deadline = expiry::enforce(server, &family, &progress, context).await?;
-    let retry = match progress.problem.map(|problem| problem.outlook) {
-        Some(Outlook::Forbidden) => Some(context.backoff.failed(server, EAGER)),
-        Some(_) => Some(context.backoff.failed(server, context.settings.retry_period)),
+    unserved.map_or(Ok(()), Err)?;
+    let retry = match progress.problem {
+        Some(problem) if problem.is_refusal => return Err(problem.into()),
+        Some(problem) => Some(retry_delay(server, Some(&problem), context)),
         None => {
             context.backoff.succeeded(server);
             None
@@ -81,7 +124,26 @@ async fn converge(server: &JupyterServer, context: &Context) -> Result<Option<Du
     let has_extras =
         has_extras || (progress.created.is_some() && !context.settings.extra_resources.is_empty());
     let poll = has_extras.then(|| EXTRAS_PERIOD.min(context.settings.retry_period));
-    Ok([deadline, retry, poll].into_iter().flatten().min())
+    // Edits are applied only to a session that was whole when the pass began.
+    let has_edits = retry.is_none() && progress.created.is_some() && !edits::reported(server).is_empty();
+    Ok([deadline, retry, poll, has_edits.then_some(EAGER)].into_iter().flatten().min())
+}
+
+/// Posts what the status says, and what is too large to be read at all.
+async fn tell(server: &JupyterServer, progress: &Progress, context: &Context) {
+    if let Some(problem) = &progress.problem {
+        context.post(server, &Note::warning(problem.reason, &problem.message)).await;
+    }
+    if let Some(problem) = server.spec.size_problem() {
+        context.post(server, &Note::warning("InvalidSpec", problem)).await;
+    }
+    let pending = edits::reported(server);
+    if !pending.is_empty()
+        && let Some(record) = Record::stored(server)
+        && let Ok(apply) = context.apply_edits(server, FOR_WORDING).await
+    {
+        context.post(server, &record.note(server, &pending, apply)).await;
+    }
 }
 
 /// The finalizers less kopf's, if it is among them. It guards nothing, and stays until the deletion
@@ -94,7 +156,8 @@ fn without_kopf(server: &JupyterServer) -> Option<Vec<String>> {
 async fn resize(
     server: &JupyterServer,
     family: &mut Family,
-    resized: &mut bool,
+    is_in_use: bool,
+    progress: &mut Progress,
     context: &Context,
 ) -> Result<(), Error> {
     let Some(set) = family.statefulset.clone() else { return Ok(()) };
@@ -103,6 +166,15 @@ async fn resize(
     match workload::resources(server, &set) {
         Resources::Unchanged => return Ok(()),
         Resources::Unrecorded => {}
+        // Once deferred they stay so, whatever the setting says by now.
+        Resources::Changed
+            if is_in_use
+                && (edits::reported(server).contains(&edits::RESOURCES)
+                    || context.apply_edits(server, Duration::ZERO).await? == Apply::NextStart) =>
+        {
+            progress.defers_resources = true;
+            return Ok(());
+        }
         Resources::Changed => {
             // A merge patch replaces a list whole, and the cache does not hold the containers.
             whole = family::read_child(
@@ -123,7 +195,7 @@ async fn resize(
     edit(server, family, &set, patch, context).await.map_err(|error| {
         Error::of_write(error, "apply spec.jupyterServer.resources", &Redactor::of([&whole]))
     })?;
-    *resized =
+    progress.resized |=
         family.statefulset.as_ref().is_some_and(|now| now.metadata.generation != set.metadata.generation);
     Ok(())
 }
@@ -149,6 +221,7 @@ async fn edit(
     context: &Context,
 ) -> kube::Result<()> {
     let kind = ApiResource::erase::<StatefulSet>(&());
+    context.admit(server).await?;
     let edited = children::patch(&context.api(server, &kind), set, patch).await?;
     context.record(family, STATEFULSET, &kind, edited);
     Ok(())
@@ -163,6 +236,7 @@ async fn tend_pod(server: &JupyterServer, family: &Family, context: &Context) ->
     }
     match family.statefulset.as_ref().zip(family.pod.as_ref()) {
         Some((set, pod)) if workload::is_stuck(set, &pod.typed) => {
+            context.admit(server).await?;
             let pods = Api::<Pod>::namespaced(context.shared.client.clone(), server.ns());
             Ok(children::delete(&pods, &pod.typed, PropagationPolicy::Background).await?)
         }

@@ -1,4 +1,4 @@
-//! Creates the children that a session lacks. Those that exist are never rewritten.
+//! Creates the children that a session lacks. Those that exist are not rewritten here.
 
 use k8s_openapi::api::{apps::v1::StatefulSet, core::v1::Secret};
 use kube::{
@@ -11,7 +11,9 @@ use serde_json::{Map, Value, json};
 use super::{
     context::Context,
     credentials::Credentials,
+    edits::{self, Record},
     family::{self, Family},
+    orphans,
     problem::{Error, Outlook, Problem, set_aside},
     redact::Redactor,
     render::{self, Manifest},
@@ -37,7 +39,7 @@ pub fn missing(
     {
         return Err(invalid(format!("the name cannot work: {problem}")));
     }
-    let mut manifests = render::children(server, credentials, settings).map_err(invalid)?;
+    let mut manifests = render::children(&edits::as_built(server), credentials, settings).map_err(invalid)?;
     manifests.retain(|manifest| {
         !family.children.contains_key(&manifest.key)
             && server.created().is_none_or(|keys| keys.contains_key(&manifest.key))
@@ -45,14 +47,14 @@ pub fn missing(
     Ok(manifests)
 }
 
-/// `live`, the object of the manifest's name, if it is the session's. Anything else is in the way.
+/// `live`, the object of the manifest's name, if it is the session's or an orphan of it. Anything else is in the way.
 pub fn own(
     server: &JupyterServer,
     manifest: &Manifest,
     live: Option<DynamicObject>,
 ) -> Result<Option<DynamicObject>, Problem> {
-    let why = match Claim::of(&server.metadata, live.as_ref()) {
-        Claim::Missing | Claim::Ours(_) => return Ok(live),
+    let why = match orphans::claim(server, live.as_ref()) {
+        Claim::Missing | Claim::Ours(_) | Claim::Orphan(_) => return Ok(live),
         Claim::Leaving => "is still being deleted",
         Claim::Foreign => "exists and does not belong to this JupyterServer; it is left alone",
     };
@@ -79,18 +81,19 @@ pub async fn repair(
 ) -> Result<(), Error> {
     let is_complete = server.created().is_some();
     // The garbage collector's work can reach the caches before the deletion that caused it.
-    if is_complete
-        && context
-            .server_api(server)
-            .get_opt(server.name())
-            .await?
-            .is_none_or(|live| live.is_deleted() || live.id() != server.id())
-    {
+    if is_complete && !children::is_alive(&context.server_api(server), server).await? {
         return Err(Error::Stale);
     }
+    context.admit(server).await?;
+    orphans::adopt_all(server, family, context).await?;
+    let had_statefulset = family.statefulset.is_some();
     let [secret, set] = read_credentials(server, family, context).await?;
     let credentials = Credentials::recover(&server.spec.auth, &secret, &set)?;
-    let missing = missing(server, family, &credentials, &context.settings)?;
+    let missing = if family.is_whole(server) {
+        Vec::new()
+    } else {
+        missing(server, family, &credentials, &context.settings)?
+    };
     let redactor = Redactor::of(missing.iter().map(|manifest| &manifest.body).chain([&secret, &set]));
     let creator = Creator { server, context, redactor, knows_secret: !secret.is_null() };
 
@@ -112,6 +115,12 @@ pub async fn repair(
         return Ok(());
     }
 
+    if !had_statefulset && family.statefulset.is_some() && family.restored.is_none() && !is_complete {
+        progress.built_from = Some(Record::of(&server.spec));
+    } else if !had_statefulset && family.statefulset.is_some() {
+        progress.built_from = Record::stored(server).map(|record| record.after_new_statefulset(&server.spec));
+    }
+
     let mut created: Map<_, _> = missing
         .into_iter()
         .filter_map(|it| Some((it.key.clone(), server.created()?.get(&it.key)?.clone())))
@@ -121,16 +130,16 @@ pub async fn repair(
     Ok(())
 }
 
-struct Creator<'a> {
-    server: &'a JupyterServer,
-    context: &'a Context,
-    redactor: Redactor,
+pub struct Creator<'a> {
+    pub server: &'a JupyterServer,
+    pub context: &'a Context,
+    pub redactor: Redactor,
     /// Whether the manifests were rendered from the live Secret's values.
-    knows_secret: bool,
+    pub knows_secret: bool,
 }
 
 impl Creator<'_> {
-    async fn rehearse(&self, manifest: &Manifest) -> Result<(), Error> {
+    pub async fn rehearse(&self, manifest: &Manifest) -> Result<(), Error> {
         let kind = self.context.extras.allowed(manifest).await?;
         // Extra kinds may need one another to exist, as a RoleBinding needs its Role.
         if !family::child_kinds().contains(&kind) {
@@ -149,17 +158,22 @@ impl Creator<'_> {
         }
     }
 
-    async fn create(&self, manifest: &Manifest, family: &mut Family) -> Result<(), Error> {
+    pub async fn create(&self, manifest: &Manifest, family: &mut Family) -> Result<(), Error> {
         let Self { server, context, .. } = *self;
         let kind = context.extras.allowed(manifest).await?;
         let api = context.api(server, &kind);
         let (child, is_new) = match children::create(&api, &manifest.body).await {
             Ok(child) => (child, true),
             Err(error) => {
-                (self.relabel(&api, self.existing(error, &api, manifest).await?, manifest).await?, false)
+                let child = self.existing(error, &api, manifest).await?;
+                if children::is_owned_by(&child.metadata, &server.metadata) {
+                    (self.relabel(&api, child, manifest).await?, false)
+                } else {
+                    (orphans::adopt(server, &manifest.key, &kind, &child, context).await?, false)
+                }
             }
         };
-        if is_new && server.created().is_some() {
+        if is_new && server.created().is_some_and(|keys| keys.contains_key(&manifest.key)) {
             let message = format!("{} {} was missing and has been created again", kind.kind, manifest.name());
             context
                 .post(server, &Note::warning("Recreated", message).caused_by(child.uid().unwrap_or_default()))

@@ -1,14 +1,19 @@
 //! The `JupyterServer` resource, and the names that Amalthea's clients rely on.
 
-use std::{borrow::Cow, fmt};
+use std::{borrow::Cow, collections::BTreeMap, fmt};
 
 use jiff::Timestamp;
-use k8s_openapi::NamespaceResourceScope;
+use k8s_openapi::{NamespaceResourceScope, apimachinery::pkg::apis::meta::v1::OwnerReference};
 use kube::{Resource, ResourceExt, api::ObjectMeta};
-use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::{Map, Value, json, value::RawValue};
 
 use super::spec::Spec;
+use crate::operator::{
+    children,
+    metadata::without_writers,
+    packed::{Packed, count_values},
+};
 
 pub const GROUP: &str = "amalthea.dev";
 pub const VERSION: &str = "v1alpha1";
@@ -19,6 +24,8 @@ pub const PARENT_UID: &str = "amalthea.dev/parent-uid";
 pub const PARENT_NAME: &str = "amalthea.dev/parent-name";
 pub const CHILD_KEY: &str = "amalthea.dev/child-key";
 pub const MAIN_POD: &str = "amalthea.dev/main-pod";
+/// On a child, when it was adopted.
+pub const ADOPTED: &str = "dogwatch.dev/adopted";
 
 pub const LAST_ACTIVITY: &str = "renku.io/lastActivityDate";
 pub const HIBERNATION: &str = "renku.io/hibernation";
@@ -45,14 +52,37 @@ pub const JUPYTER_PORT: u16 = 8888;
 /// The only port that Amalthea's NetworkPolicy admits.
 pub const PROXY_PORT: u16 = 4180;
 
+/// Many times what a real status has.
+const MOST_STATUS_VALUES: usize = 5000;
+
 #[derive(Clone, Deserialize)]
 pub struct JupyterServer {
+    #[serde(deserialize_with = "without_writers")]
     pub metadata: ObjectMeta,
     #[serde(default)]
     pub spec: Spec,
     /// Free-form in the schema, so no shape is assumed.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "bounded")]
     pub status: Value,
+}
+
+/// The session's user can write the status too. Its largest fields are left out until the rest fits.
+fn bounded<'de, D: Deserializer<'de>>(input: D) -> Result<Value, D::Error> {
+    let status = Packed::deserialize(input)?;
+    if count_values(status.text()) <= MOST_STATUS_VALUES {
+        return Ok(status.unpack());
+    }
+    let fields = status.read::<BTreeMap<String, &RawValue>>().into_iter();
+    let mut fields: Vec<_> = fields.map(|(key, raw)| (count_values(raw.get()), key, raw)).collect();
+    fields.sort_by_key(|(count, ..)| *count);
+    let mut total = 0;
+    let fitting = fields.into_iter().take_while(|(count, ..)| {
+        total += count;
+        total <= MOST_STATUS_VALUES
+    });
+    Ok(fitting
+        .map(|(_, key, raw)| (key, serde_json::from_str::<Value>(raw.get()).unwrap_or_default()))
+        .collect())
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
@@ -96,6 +126,21 @@ impl JupyterServer {
         self.annotations().get(key).map(String::as_str)
     }
 
+    pub fn owner_reference(&self) -> OwnerReference {
+        children::owner_reference(&format!("{GROUP}/{VERSION}"), KIND, &self.metadata)
+    }
+
+    /// Whether a child cannot be made or changed. The StatefulSet's controller failing to make the pod
+    /// is not that.
+    pub fn is_blocked(&self) -> bool {
+        self.status["error"].is_string() && self.status["errorReason"] != "FailedCreate"
+    }
+
+    /// Whether dogwatch has watched it from its creation, and never seen it run or hibernate.
+    pub fn never_ran(&self) -> bool {
+        self.status["dogwatch"]["neverRan"] == true
+    }
+
     /// The state as last written, by whichever operator.
     pub fn state(&self) -> Option<State> {
         State::deserialize(&self.status["state"]).ok()
@@ -111,7 +156,7 @@ impl JupyterServer {
         self.annotation(HIBERNATION_DATE)?.parse().ok()
     }
 
-    /// The URL prefix that Jupyter was started with; later edits of the spec never reach it.
+    /// The URL prefix that Jupyter was started with, whatever the spec says by now.
     pub fn prefix(&self) -> String {
         match self.status["create_fn"]["fullServerURL"].as_str() {
             Some(url) => url.splitn(4, '/').nth(3).map(|path| format!("/{path}")).unwrap_or_default(),
@@ -126,8 +171,11 @@ impl JupyterServer {
 
     /// `jupyterServer.resources` as Amalthea last acted on them.
     pub fn resources_handled_by_kopf(&self) -> Option<Value> {
-        let mut handled: Value = serde_json::from_str(self.annotation(KOPF_LAST_HANDLED)?).ok()?;
-        handled.pointer_mut("/spec/jupyterServer/resources").map(Value::take)
+        let field =
+            |json: &str, key: &str| serde_json::from_str::<BTreeMap<String, Packed>>(json).ok()?.remove(key);
+        let spec = field(self.annotation(KOPF_LAST_HANDLED)?, "spec")?;
+        let resources = field(field(spec.text(), "jupyterServer")?.text(), "resources")?;
+        (!resources.is_too_large()).then(|| resources.unpack())
     }
 
     /// Cuts kopf's copy of the spec, which doubles a cached object, down to the part that is read.
@@ -139,7 +187,6 @@ impl JupyterServer {
         if let Some(annotations) = &mut self.metadata.annotations {
             annotations.remove("kubectl.kubernetes.io/last-applied-configuration");
         }
-        self.managed_fields_mut().iter_mut().for_each(|entry| entry.fields_v1 = None);
     }
 }
 
@@ -209,6 +256,14 @@ mod tests {
             let routing = example(json!({"spec": {"routing": {"path": path}}})).spec.routing;
             assert_eq!((routing.base_path().as_str(), routing.url().as_str()), (base, url));
         }
+    }
+
+    #[test]
+    fn a_bloated_status_keeps_its_ordinary_fields() {
+        let server = example(
+            json!({"status": {"state": "running", "junk": vec![json!({"a": 1}); MOST_STATUS_VALUES]}}),
+        );
+        assert_eq!(server.status, json!({"state": "running", "children": {}, "mainPod": {}}));
     }
 
     #[test]

@@ -14,6 +14,7 @@ pub fn rights(settings: &Settings) -> Vec<Right> {
         resource,
         verbs,
         purpose,
+        is_optional: false,
     };
     let mut rights = vec![
         right(GROUP, PLURAL, &["get", "list", "watch", "patch", "delete"], "serve and cull JupyterServers"),
@@ -40,12 +41,10 @@ pub fn rights(settings: &Settings) -> Vec<Right> {
     }
     for extra in settings.extra_resources.iter().cloned() {
         // Leaked, because rules are otherwise constants and a process asks for them once.
-        rights.push(right(
-            extra.group.leak(),
-            extra.name.leak(),
-            &["get", "create"],
-            "create what patches add",
-        ));
+        let (group, resource) = (&*extra.group.leak(), &*extra.name.leak());
+        rights.push(right(group, resource, &["get", "create"], "create what patches add"));
+        let adopt = right(group, resource, &["patch"], "adopt what patches added, after a restore");
+        rights.push(Right { is_optional: true, ..adopt });
     }
     rights
 }

@@ -79,6 +79,10 @@ pub struct Args {
     #[arg(long, env = "DOGWATCH_JUPYTER_INIT_RESTART_LIMIT", value_name = "COUNT")]
     jupyter_init_restart_limit: Option<String>,
 
+    /// Let the starting and failed thresholds also delete a session that has run before, as Amalthea does
+    #[arg(long, env = "DOGWATCH_JUPYTER_DELETE_USED_SESSIONS", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    jupyter_delete_used_sessions: Option<String>,
+
     /// Labels or annotations of a session to put on the sessions_* metrics, as a JSON list
     /// [default: $METRICS_EXTRA_LABELS]
     #[arg(long, env = "DOGWATCH_JUPYTER_METRICS_LABELS", value_name = "LIST")]
@@ -98,6 +102,7 @@ pub struct Settings {
     /// `None` if usage is not reported.
     pub usage_period: Option<Duration>,
     pub restart_limits: RestartLimits,
+    pub deletes_used: bool,
     pub metrics_labels: Vec<String>,
 }
 
@@ -189,6 +194,12 @@ impl Args {
                     .or_variable("JUPYTER_SERVER_INIT_CONTAINER_RESTART_LIMIT", count)?
                     .or(1),
             },
+            deletes_used: Setting::flag(
+                "jupyter-delete-used-sessions",
+                &self.jupyter_delete_used_sessions,
+                setting::boolean,
+            )?
+            .or(false),
             metrics_labels: Setting::flag("jupyter-metrics-labels", &self.jupyter_metrics_labels, key_list)?
                 .or_variable("METRICS_EXTRA_LABELS", key_list)?
                 .or(Vec::new()),
@@ -210,6 +221,7 @@ impl Settings {
             resource_usage_period = setting::show_limit(self.usage_period),
             restart_limit = self.restart_limits.regular,
             init_restart_limit = self.restart_limits.init,
+            delete_used_sessions = self.deletes_used,
             metrics_labels = ?self.metrics_labels,
             "JupyterServer settings"
         );

@@ -35,11 +35,17 @@ pub async fn read(
         anyhow::Ok(objects)
     };
     let mut sessions: Vec<_> = servers.into_iter().map(|server| (server, Family::default())).collect();
-    let by_uid: HashMap<_, _> =
-        sessions.iter().enumerate().map(|(index, (server, _))| (server.id().to_owned(), index)).collect();
+    let by_name: HashMap<_, _> = sessions
+        .iter()
+        .enumerate()
+        .map(|(index, (server, _))| ((server.namespace(), server.name_any()), index))
+        .collect();
     for kind in kinds {
         for child in labelled(kind, PARENT_UID).await?.into_iter().map(Arc::new) {
-            for index in child.owner_references().iter().filter_map(|owner| by_uid.get(&owner.uid)) {
+            let parents = family::parent_names(&child);
+            for index in
+                parents.iter().filter_map(|name| by_name.get(&(child.namespace(), (*name).to_owned())))
+            {
                 let (server, family) = &mut sessions[*index];
                 family.admit(server, kind, &child);
             }
@@ -48,11 +54,15 @@ pub async fn read(
 
     let pods = labelled(&ApiResource::erase::<Pod>(&()), MAIN_POD).await?;
     let pods: HashMap<_, _> = pods.iter().map(|pod| ((pod.namespace(), pod.name_any()), pod)).collect();
-    let events = listing::events(client, namespaces, STATEFULSET_EVENTS).await;
-    let events: Vec<_> = events.into_iter().map(Arc::new).collect();
+    let mut events = HashMap::<_, Vec<_>>::new();
+    for event in listing::events(client, namespaces, STATEFULSET_EVENTS).await {
+        events.entry(event.involved_object.uid.clone()).or_default().push(Arc::new(event));
+    }
     for (server, family) in &mut sessions {
         family.set_pod(server, pods.get(&(server.namespace(), family.pod_name(server))).copied());
-        family.read_events(events.iter().cloned());
+        family.read_events(
+            events.remove(&family.statefulset.as_ref().and_then(|set| set.uid())).unwrap_or_default(),
+        );
     }
     Ok(sessions)
 }

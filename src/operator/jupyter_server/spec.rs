@@ -1,7 +1,11 @@
 //! What a JupyterServer asks for. Nothing here is `Debug`: tokens and patches hold credentials.
+//!
+//! What the schema leaves free-form is kept as text, whatever its size.
 
 use serde::Deserialize;
-use serde_json::{Map, Value};
+use serde_json::{Value, json};
+
+use crate::operator::packed::Packed;
 
 /// The API server fills in the schema's defaults; those here cover only an absent `spec`.
 #[derive(Clone, Default, Deserialize)]
@@ -12,7 +16,8 @@ pub struct Spec {
     pub auth: Auth,
     pub storage: Storage,
     pub culling: Thresholds,
-    pub patches: Vec<Patch>,
+    /// A list of [`Patch`].
+    pub patches: Packed,
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -21,7 +26,7 @@ pub struct Container {
     pub image: String,
     pub default_url: String,
     pub root_dir: String,
-    pub resources: Map<String, Value>,
+    pub resources: Packed,
     pub hibernated: bool,
 }
 
@@ -30,7 +35,7 @@ pub struct Container {
 pub struct Routing {
     pub host: String,
     pub path: String,
-    pub ingress_annotations: Map<String, Value>,
+    pub ingress_annotations: Packed,
     pub tls: Tls,
 }
 
@@ -105,7 +110,35 @@ pub struct Patch {
     pub patch: Value,
 }
 
+impl Spec {
+    /// Why the spec is too large to render, if it is.
+    pub fn size_problem(&self) -> Option<String> {
+        (self.patches.size_problem("spec.patches"))
+            .or_else(|| self.jupyter_server.resources.size_problem("spec.jupyterServer.resources"))
+            .or_else(|| self.routing.ingress_annotations.size_problem("spec.routing.ingressAnnotations"))
+    }
+}
+
+impl Container {
+    pub fn resources(&self) -> Value {
+        map(&self.resources)
+    }
+}
+
+/// Empty if it is absent or too large.
+fn map(packed: &Packed) -> Value {
+    Some(packed)
+        .filter(|it| !it.is_too_large())
+        .map(Packed::unpack)
+        .filter(Value::is_object)
+        .unwrap_or(json!({}))
+}
+
 impl Routing {
+    pub fn ingress_annotations(&self) -> Value {
+        map(&self.ingress_annotations)
+    }
+
     /// The path with a leading slash and no trailing one; empty for the root.
     pub fn prefix(&self) -> String {
         match self.path.trim_matches('/') {

@@ -56,7 +56,7 @@ pub async fn check(context: Arc<Context>, namespace: String, name: String) {
     status["mainPod"]["resourceUsage"] = usage;
     let update = Update::of_status(&server, status);
     match context.update(&server, update).await.map_err(Error::from) {
-        Ok(_) | Err(Error::Stale) => {}
+        Ok(_) | Err(Error::Stale | Error::Terminating) => {}
         Err(error) => {
             tracing::warn!(namespace, name, %error, "cannot report a JupyterServer's resource usage")
         }

@@ -1,5 +1,6 @@
 //! The only two things that change on a live StatefulSet: its replicas and Jupyter's resources.
-//! Everything else stays as it is found, because Renku edits it directly.
+//! Everything else stays as it is found, because Renku edits it directly, unless the session asks
+//! for [its edits to be applied](super::rebuild).
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::{ResourceExt, api::DynamicObject};
@@ -33,8 +34,9 @@ pub fn needs_scaling(server: &JupyterServer, set: &DynamicObject) -> bool {
 pub fn resources(server: &JupyterServer, set: &DynamicObject) -> Resources {
     let by_kopf = || server.resources_handled_by_kopf().map(|handled| fingerprint(&handled));
     match set.annotations().get(RESOURCES_ANNOTATION).cloned().or_else(by_kopf) {
+        _ if server.spec.jupyter_server.resources.is_too_large() => Resources::Unchanged,
         None => Resources::Unrecorded,
-        Some(handled) if handled == fingerprint(&json!(server.spec.jupyter_server.resources)) => {
+        Some(handled) if handled == fingerprint(&server.spec.jupyter_server.resources()) => {
             Resources::Unchanged
         }
         Some(_) => Resources::Changed,
@@ -44,7 +46,7 @@ pub fn resources(server: &JupyterServer, set: &DynamicObject) -> Resources {
 /// Whether the template already asks for the spec's resources, however their amounts are spelt.
 pub fn has_resources(server: &JupyterServer, set: &DynamicObject) -> bool {
     let live = set.data.pointer(RESOURCES).map_or(&Value::Null, |container| &container["resources"]);
-    let wanted = json!(server.spec.jupyter_server.resources);
+    let wanted = server.spec.jupyter_server.resources();
     let amounts = |list: &Value| -> Vec<_> {
         list.as_object()
             .into_iter()
@@ -64,13 +66,13 @@ pub fn initialise(set: &mut Value, server: &JupyterServer) {
 
 pub fn apply_resources(set: &mut Value, server: &JupyterServer) {
     if let Some(container) = set.pointer_mut(RESOURCES).and_then(Value::as_object_mut) {
-        container.insert("resources".into(), json!(server.spec.jupyter_server.resources));
+        container.insert("resources".into(), server.spec.jupyter_server.resources());
     }
 }
 
 /// The merge patch that records the spec's resources as acted on.
 pub fn record(server: &JupyterServer) -> Value {
-    let handled = fingerprint(&json!(server.spec.jupyter_server.resources));
+    let handled = fingerprint(&server.spec.jupyter_server.resources());
     json!({"metadata": {"annotations": {RESOURCES_ANNOTATION: handled}}})
 }
 
@@ -96,7 +98,7 @@ fn rolls(set: &DynamicObject) -> bool {
     strategy["type"] != "OnDelete" && strategy["rollingUpdate"]["partition"].as_u64().unwrap_or(0) == 0
 }
 
-fn is_unobserved(set: &DynamicObject) -> bool {
+pub fn is_unobserved(set: &DynamicObject) -> bool {
     set.data["status"]["observedGeneration"]
         .as_i64()
         .is_some_and(|observed| Some(observed) < set.metadata.generation)

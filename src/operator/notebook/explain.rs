@@ -2,43 +2,80 @@
 //!
 //! The culler's forecast is read from its record, so it holds whatever flags the asker has.
 
-use k8s_openapi::{
-    api::core::v1::{Event, Pod},
-    jiff::Timestamp,
+use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
+use kube::{
+    Client,
+    api::{DynamicObject, ListParams},
 };
-use kube::Client;
 
 use super::{
     culling::{LAST_ACTIVITY, Record},
     pod,
+    preview::Preview,
     resource::{Notebook, STOPPED},
-    snapshot::Snapshot,
+    route,
+    settings::{RouteApi, Routing},
+    snapshot::{Index, Snapshot},
 };
 use crate::operator::{
     Kind,
-    events::last_seen,
     idle::{Recorded, run::stamp},
-    listing,
-    report::Session,
+    report::{Change, Effect, Session},
 };
+
+/// Each way of routing, and its routes if their CRD is installed.
+type Routes = Vec<(Routing, Option<Index<DynamicObject>>)>;
 
 pub async fn explain(client: &Client, namespace: &str, name: Option<&str>) -> anyhow::Result<Vec<Session>> {
     let namespaces = [namespace.to_owned()];
     let mut snapshot = Snapshot::read(client, &namespaces).await?;
     let mut notebooks = std::mem::take(&mut snapshot.notebooks);
     notebooks.retain(|notebook| name.is_none_or(|name| name == notebook.name()));
-    let warnings = listing::events(client, &namespaces, "involvedObject.kind=Notebook,type=Warning").await;
-    Ok(notebooks.iter().map(|notebook| session(notebook, &snapshot, &warnings)).collect())
+    let mut routes = Routes::new();
+    for api in [RouteApi::Istio, RouteApi::Gateway].into_iter().filter(|_| !notebooks.is_empty()) {
+        // Routes that the asker may not read are left out.
+        if let Ok(found) =
+            Index::read(client, &route::resource(api), &namespaces, &ListParams::default()).await
+        {
+            routes.push((Routing { api, gateway: String::new(), host: String::new() }, found));
+        }
+    }
+    Ok(notebooks.iter().map(|notebook| session(notebook, &snapshot, &routes)).collect())
 }
 
-fn session(notebook: &Notebook, snapshot: &Snapshot, warnings: &[Event]) -> Session {
+/// What the reconciler decides. The replicas' flags are not known here, and but for the routing mode
+/// they do not bear on what is blocked. A mode is taken to be on if it has left a trace.
+fn decisions(notebook: &Notebook, snapshot: &Snapshot, routes: &Routes) -> Vec<Change> {
+    let in_use = routes.iter().filter(|(routing, found)| match found {
+        Some(found) => {
+            let refused = format!("Cannot create the {}", route::resource(routing.api).kind);
+            found.get(notebook.namespace(), &route::name(notebook)).is_some()
+                || snapshot.last_warning(notebook, &refused).is_some()
+        }
+        None => snapshot.last_warning(notebook, &route::not_installed(routing.api).message).is_some(),
+    });
+    let modes = in_use.map(|(routing, found)| Some((routing, found.as_ref())));
+    let mut changes = Vec::new();
+    for routing in [None].into_iter().chain(modes) {
+        let preview = Preview { snapshot, add_fs_group: true, cluster_domain: "", routing };
+        for change in preview.changes(notebook, false) {
+            if !changes.contains(&change) {
+                changes.push(change);
+            }
+        }
+    }
+    changes
+}
+
+fn session(notebook: &Notebook, snapshot: &Snapshot, routes: &Routes) -> Session {
     let workload = snapshot.workload(notebook);
     let pod = workload.and_then(|(_, pod)| pod);
-    let about_it = warnings.iter().filter(|event| event.involved_object.uid == notebook.metadata.uid);
-    let latest = |is_wanted: fn(&str) -> bool| {
-        let wanted = about_it.clone().filter(|event| event.reason.as_deref().is_some_and(is_wanted));
-        wanted.max_by_key(|event| last_seen(event)).and_then(|event| event.message.clone())
-    };
+    let is_served = notebook.metadata.deletion_timestamp.is_none();
+    let decisions = if is_served { decisions(notebook, snapshot, routes) } else { Vec::new() };
+    let details = |effect| decisions.iter().filter(move |it| it.effect == effect).map(|it| it.detail.clone());
+    let blockers: Vec<_> = details(Effect::Blocked)
+        .chain(snapshot.pod_refusal(notebook).filter(|_| is_served).map(str::to_owned))
+        .collect();
     let (state, reason) = match (notebook.annotation(STOPPED), pod) {
         _ if notebook.metadata.deletion_timestamp.is_some() => ("deleting", None),
         (Some(value), _) => {
@@ -49,9 +86,7 @@ fn session(notebook: &Notebook, snapshot: &Snapshot, warnings: &[Event]) -> Sess
             (if pod.is_some() { "stopping" } else { "stopped" }, Some(reason))
         }
         (None, Some(pod)) => state_of(notebook, pod),
-        (None, None) => match latest(|reason| {
-            matches!(reason, "FailedCreate" | "FailedUpdate" | "InvalidName" | "NameTaken")
-        }) {
+        (None, None) => match blockers.first().cloned() {
             Some(message) => ("failed", Some(message)),
             None if workload.is_some() => ("starting", Some("its StatefulSet has no pod yet".into())),
             None => ("starting", Some("it has no StatefulSet yet".into())),
@@ -61,6 +96,8 @@ fn session(notebook: &Notebook, snapshot: &Snapshot, warnings: &[Event]) -> Sess
     let record = Some(Record::of(notebook)).filter(|_| !notebook.is_stopped()).unwrap_or_default();
     let now = Timestamp::now();
     let mut problems: Vec<_> = reason.iter().filter(|_| state == "failed").cloned().collect();
+    problems.extend(blockers);
+    problems.dedup();
     problems.extend(pod.into_iter().flat_map(|pod| pod::oom_kills(pod, now)).map(|note| note.message));
     problems.extend(record.unknown.iter().map(|why| format!("its idleness is unknown: {why}")));
     Session {
@@ -72,6 +109,7 @@ fn session(notebook: &Notebook, snapshot: &Snapshot, warnings: &[Event]) -> Sess
         last_activity: Recorded::read(notebook.annotation(LAST_ACTIVITY), now).time(),
         stops_at: record.stops_at.filter(|_| !record.dry_run),
         culling: forecast(&record, pod.is_some() && !notebook.is_stopped()),
+        pending_edits: details(Effect::Pending).collect(),
         problems,
     }
 }

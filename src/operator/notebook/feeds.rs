@@ -17,12 +17,16 @@ use kube::{
 };
 
 use super::{
-    mark, pod,
-    resource::{KIND, NAME_LABEL, Notebook, Packed, PackedPod, Service, StatefulSet},
-    rival, route,
+    mark, orphan, pod, relay,
+    resource::{KIND, NAME_LABEL, Notebook, PackedPod, Service, StatefulSet},
+    rival, route, service,
     settings::Settings,
 };
-use crate::operator::children::{REVISION_LABEL, find_child, is_owned_by, owner_name};
+use crate::operator::{
+    children::{REVISION_LABEL, find_child, is_owned_by, owner_name},
+    index::Index,
+    packed::Packed,
+};
 
 pub struct Watches {
     pub notebooks: Watch<Notebook>,
@@ -32,7 +36,7 @@ pub struct Watches {
     pub pods: Watch<PackedPod>,
     pub routes: Option<Watch<DynamicObject>>,
     /// About StatefulSets, and about Pods.
-    pub events: [Watch<Event>; 2],
+    pub events: [(Watch<Event>, Index); 2],
     has_odd_names: Arc<AtomicBool>,
 }
 
@@ -40,23 +44,37 @@ impl Watches {
     pub fn new(settings: &Settings) -> Self {
         let events = |kind| {
             let about = Config::default().fields(&format!("involvedObject.kind={kind}"));
-            Watch::new(about).auxiliary().trim(trim_event)
+            let index = Index::default();
+            let unrelayed = index.clone();
+            let watch = Watch::new(about).auxiliary().trim(move |event: &mut Event| {
+                event.metadata.managed_fields = None;
+                match relay::statefulset_behind(event) {
+                    Some(statefulset) => unrelayed.add(statefulset, &event.metadata),
+                    None => {
+                        *event = Event { metadata: std::mem::take(&mut event.metadata), ..Event::default() }
+                    }
+                }
+            });
+            (watch, index)
         };
         let has_odd_names = Arc::<AtomicBool>::default();
         Self {
             has_odd_names: has_odd_names.clone(),
             notebooks: Watch::new(Config::default()).trim(trim_notebook),
             statefulsets: Watch::new(Config::default()).trim(move |child: &mut StatefulSet| {
-                if child.owner_references().iter().any(|it| it.kind == KIND && it.name != child.name()) {
+                let made_for =
+                    owner_name(&child.metadata, KIND).map(str::to_owned).or_else(|| orphan::made_for(child));
+                if made_for.as_ref().is_some_and(|name| name != child.name()) {
                     has_odd_names.store(true, Ordering::Relaxed);
                 }
-                if !trim_child(&mut child.metadata) {
+                trim_child(&mut child.metadata);
+                if made_for.is_none() {
                     (child.spec, child.status) = Default::default();
                 }
             }),
             services: Watch::new(Config::default()).trim(|child: &mut Service| {
                 child.status = Packed::default();
-                if !trim_child(&mut child.metadata) {
+                if !trim_child(&mut child.metadata) && !service::has_notebook_port(child) {
                     child.spec = Packed::default();
                 }
             }),
@@ -64,9 +82,10 @@ impl Watches {
             routes: settings.routing.as_ref().map(|routing| {
                 Watch::dynamic(Config::default(), route::resource(routing.api)).auxiliary().trim(
                     |child: &mut DynamicObject| {
-                        let is_child = trim_child(&mut child.metadata);
+                        let may_be_child =
+                            trim_child(&mut child.metadata) || child.name_any().starts_with("notebook-");
                         if let Some(fields) = child.data.as_object_mut() {
-                            fields.retain(|field, _| is_child && field == "spec");
+                            fields.retain(|field, _| may_be_child && field == "spec");
                         }
                     },
                 )
@@ -83,7 +102,8 @@ pub struct Caches {
     pub services: Cache<Service>,
     pub pods: Cache<PackedPod>,
     pub routes: Option<Cache<DynamicObject>>,
-    pub events: [Cache<Event>; 2],
+    /// Each with those of its Events that are still to be relayed, by StatefulSet.
+    pub events: [(Cache<Event>, Index); 2],
     /// Whether any StatefulSet has been seen that is not named after its Notebook. Until then, a
     /// new Notebook need not search its namespace for one, which in a flood takes quadratic time.
     has_odd_names: Arc<AtomicBool>,
@@ -97,7 +117,7 @@ impl Caches {
             services: ring.cache(watches.services.clone()),
             pods: ring.cache(watches.pods.clone()),
             routes: watches.routes.clone().map(|watch| ring.cache(watch)),
-            events: watches.events.clone().map(|watch| ring.cache(watch)),
+            events: watches.events.clone().map(|(watch, index)| (ring.cache(watch), index)),
             has_odd_names: watches.has_odd_names.clone(),
         }
     }
@@ -108,9 +128,8 @@ impl Caches {
         if !self.has_odd_names.load(Ordering::Relaxed) {
             return named;
         }
-        find_child::<StatefulSet, _, _>(&notebook.metadata, named, || {
-            self.statefulsets.list(notebook.namespace())
-        })
+        let all = || self.statefulsets.list(notebook.namespace());
+        find_child(&notebook.metadata, named, all, |child: &StatefulSet| orphan::is_own(notebook, child))
     }
 
     pub fn owned_statefulset(&self, notebook: &Notebook) -> Option<Arc<StatefulSet>> {
@@ -119,7 +138,7 @@ impl Caches {
 
     pub fn pod(&self, statefulset: &StatefulSet) -> Option<Pod> {
         let pod = self.pods.get(statefulset.metadata.namespace.as_deref()?, &statefulset.pod_name());
-        pod.map(|pod| pod.unpack()).filter(|pod| pod::belongs_to(pod, statefulset))
+        pod.map(|pod| pod.unpack()).filter(|pod| pod::belongs_to(&pod.metadata, statefulset))
     }
 
     /// The Notebook behind the StatefulSet or pod called `name`.
@@ -144,7 +163,7 @@ fn trim_notebook(notebook: &mut Notebook) {
     rival::keep_telling_writers(notebook);
 }
 
-/// Says whether the object is a Notebook's child. Of any other, only the name matters.
+/// Says whether the object is a Notebook's child. Of any other, little but the name matters.
 fn trim_child(metadata: &mut ObjectMeta) -> bool {
     let is_child = owner_name(metadata, KIND).is_some();
     (metadata.labels, metadata.managed_fields) = (None, None);
@@ -152,7 +171,8 @@ fn trim_child(metadata: &mut ObjectMeta) -> bool {
         annotations.retain(|key, _| key == mark::ANNOTATION);
         annotations.is_empty()
     });
-    metadata.owner_references.take_if(|_| !is_child);
+    // One other owner is enough to show that it is no orphan.
+    metadata.owner_references.iter_mut().filter(|_| !is_child).for_each(|owners| owners.truncate(1));
     is_child
 }
 
@@ -176,12 +196,4 @@ fn trim_pod(pod: &mut PackedPod) {
         container_statuses: states(status.container_statuses),
         ..PodStatus::default()
     }));
-}
-
-fn trim_event(event: &mut Event) {
-    event.metadata.managed_fields = None;
-    let about = &event.involved_object;
-    if about.kind.as_deref() == Some("Pod") && !about.name.as_ref().is_some_and(|name| name.ends_with("-0")) {
-        *event = Event { metadata: std::mem::take(&mut event.metadata), ..Event::default() };
-    }
 }

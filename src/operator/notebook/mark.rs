@@ -31,6 +31,9 @@ pub struct Mark {
     pub labels: Vec<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub annotations: Vec<String>,
+    /// The fingerprint of a pod spec that waits for the next start, whatever the setting says by then.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deferred: Option<String>,
     /// When it was last scaled up.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub started: Option<Timestamp>,

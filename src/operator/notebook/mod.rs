@@ -1,7 +1,8 @@
 //! Kubeflow's Notebook.
 //!
 //! [`workload`], [`service`], [`route`] and [`status`] decide what to write, from plain values.
-//! [`reconcile`] sends it, and [`plan`] prints it. [`culling`] runs beside them on its own clock.
+//! [`reconcile`] sends it, and [`preview`] shows it to [`plan`] and [`explain`].
+//! [`culling`] runs beside them on its own clock.
 
 mod culling;
 mod explain;
@@ -10,10 +11,12 @@ mod feeds;
 mod fixtures;
 mod incumbent;
 mod mark;
-mod metadata;
 mod metrics;
+mod orphan;
+mod pending;
 mod plan;
 mod pod;
+mod preview;
 mod reconcile;
 mod relay;
 mod resource;
@@ -72,7 +75,7 @@ pub fn register(ring: &Ring, shared: &Arc<Shared>, settings: Settings) -> anyhow
         shared: shared.clone(),
         settings,
         caches: Caches::new(ring, &watches),
-        events: Events::new(ring.client(), "notebook-controller"),
+        events: Events::new(ring.client(), "notebook-controller", shared.namespaces.clone()),
         backoff: Backoff::default(),
         rivals: Rivals::default(),
         metrics: Metrics::new(&shared.registry)?,
@@ -100,7 +103,7 @@ pub fn register(ring: &Ring, shared: &Arc<Shared>, settings: Settings) -> anyhow
         .never_blocks()
         .concurrency(4)
         .watches(watches.statefulsets, |_: &StatefulSet| None);
-    for events in watches.events {
+    for (events, _) in watches.events {
         let caches = context.caches.clone();
         relay = relay.watches(events, move |event: &Event| {
             let about = &event.involved_object;
@@ -123,6 +126,11 @@ impl Context {
         self.events.post(&notebook.event_subject(), note).await
     }
 
+    /// To be asked before each write but an Event's. Fails in a namespace that is being deleted.
+    async fn admit(&self, notebook: &Notebook) -> kube::Result<()> {
+        self.shared.namespaces.admit(&notebook.metadata, notebook.is_new()).await
+    }
+
     async fn look_for_rival(&self, notebook: &Notebook) {
         let statefulset = self.caches.owned_statefulset(notebook);
         if let Some(note) = self.rivals.look(notebook, statefulset.as_deref())
@@ -140,6 +148,7 @@ impl Context {
     async fn keep_house(self: Arc<Self>) {
         loop {
             tokio::time::sleep(HOUSEKEEPING).await;
+            self.caches.events.iter().for_each(|(cache, unrelayed)| unrelayed.prune(cache));
             let notebooks = &self.caches.notebooks;
             self.rivals.keep_only(&notebooks.all().iter().filter_map(|notebook| notebook.uid()).collect());
             self.metrics.forget(|namespace, name| {

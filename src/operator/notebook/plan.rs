@@ -1,5 +1,7 @@
 //! What the reconciler and the culler would do to each Notebook, from reads alone.
 
+use std::time::Duration;
+
 use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::jiff::Timestamp;
 use kube::{
@@ -8,22 +10,22 @@ use kube::{
 };
 
 use super::{
-    culling::{self, Namespaces, Sighting, Signals},
+    culling::{self, IDLE_TIME, Sighting, Signals},
     pod,
-    resource::{KIND, Notebook, Service},
-    route, service,
+    preview::Preview,
+    resource::{KIND, Notebook},
+    route,
     settings::{Culling, Settings},
     snapshot::{Index, Snapshot},
-    step::Step,
-    template,
-    workload::Workload,
 };
 use crate::operator::{
     Kind,
     args::Common,
-    children::Claim,
+    edits::Apply,
     idle::{Lane, Observation, Prober, Verdict},
+    namespaces::Namespaces,
     report::{Change, Effect, SessionPlan},
+    restart::{self, Restart},
 };
 
 const PROBES_AT_ONCE: usize = 64;
@@ -33,7 +35,6 @@ struct Planner<'a> {
     common: &'a Common,
     settings: &'a Settings,
     snapshot: Snapshot,
-    services: Index<Service>,
     /// `None` if there is no routing, or no CRD for it.
     routes: Option<Index<DynamicObject>>,
     prober: Option<Prober>,
@@ -47,22 +48,25 @@ pub async fn plan(
     namespaces: &[String],
 ) -> anyhow::Result<Vec<SessionPlan>> {
     let all = ListParams::default();
-    let snapshot = Snapshot::read(client, namespaces).await?;
+    let mut snapshot = Snapshot::read(client, namespaces).await?;
     if snapshot.notebooks.is_empty() {
         return Ok(Vec::new());
+    }
+    if snapshot.services.is_none() {
+        // A plan that left Services out would mislead, so this time the failure counts.
+        snapshot.services = Index::read(client, &(), namespaces, &all).await?;
     }
     let planner = Planner {
         client,
         common,
         settings,
         snapshot,
-        services: Index::read(client, &(), namespaces, &all).await?.unwrap_or_default(),
         routes: match &settings.routing {
             Some(routing) => Index::read(client, &route::resource(routing.api), namespaces, &all).await?,
             None => None,
         },
         prober: common.prober_from_outside()?,
-        namespaces: Namespaces::new(client.clone(), std::time::Duration::from_secs(3600)),
+        namespaces: Namespaces::new(client.clone()),
     };
     let sessions: Vec<_> =
         planner.snapshot.notebooks.iter().map(|notebook| planner.session(notebook)).collect();
@@ -73,7 +77,19 @@ impl Planner<'_> {
     async fn session(&self, notebook: &Notebook) -> anyhow::Result<SessionPlan> {
         let mut plan = SessionPlan::new(Kind::Notebook, notebook.namespace(), notebook.name());
         if notebook.metadata.deletion_timestamp.is_none() {
-            plan.changes = self.changes(notebook);
+            let apply =
+                self.common.apply_edits.of(&notebook.metadata, &self.namespaces, Duration::MAX).await?.0;
+            let preview = Preview {
+                snapshot: &self.snapshot,
+                add_fs_group: self.settings.add_fs_group,
+                cluster_domain: &self.common.cluster_domain,
+                routing: self.settings.routing.as_ref().map(|routing| (routing, self.routes.as_ref())),
+            };
+            plan.changes = preview.changes(notebook, apply == Apply::NextStart);
+            if self.snapshot.terminating.contains(notebook.namespace()) {
+                return Ok(plan);
+            }
+            plan.changes.extend(self.pod_change(notebook));
             if let Some(settings) = &self.settings.culling {
                 self.add_culling(settings, notebook, &mut plan).await?;
             }
@@ -81,57 +97,18 @@ impl Planner<'_> {
         Ok(plan)
     }
 
-    fn changes(&self, notebook: &Notebook) -> Vec<Change> {
-        let (namespace, name, owner) = (notebook.namespace(), notebook.name(), &notebook.metadata);
-        let (spec, live) = (notebook.pod_spec(), self.snapshot.statefulset(notebook));
-        let workload = Workload {
-            notebook,
-            spec: &spec,
-            add_fs_group: self.settings.add_fs_group,
-            now: Timestamp::now(),
-        };
-        let selector = live.map_or_else(|| template::default_selector(notebook), |live| live.selector());
-        let service = Claim::of(owner, self.services.get(namespace, name));
-        let mut steps = vec![
-            (
-                "StatefulSet".to_owned(),
-                live.map_or(name, |live| live.name()).to_owned(),
-                workload.next(&Claim::of(owner, live)),
-            ),
-            ("Service".to_owned(), name.to_owned(), service::next(notebook, &spec, &selector, &service)),
-        ];
-        if let Some(routing) = &self.settings.routing {
-            let name = route::name(notebook);
-            let step = match &self.routes {
-                Some(routes) => route::next(
-                    notebook,
-                    routing,
-                    &self.common.cluster_domain,
-                    &Claim::of(owner, routes.get(namespace, &name)),
-                ),
-                None => Step::Blocked(route::not_installed(routing.api)),
-            };
-            steps.push((route::resource(routing.api).kind, name, step));
-        }
-
-        let mut changes = Vec::new();
-        for (kind, name, step) in steps {
-            match step {
-                Step::Keep => {}
-                Step::Create(_) => changes.push(Change::new(Effect::Create, &kind, &name, "it is missing")),
-                Step::Patch { effect, why, .. } => changes.push(Change::new(effect, &kind, &name, why)),
-                Step::Blocked(note) => {
-                    changes.push(Change::new(Effect::Blocked, &kind, &name, note.message));
-                    break;
-                }
+    fn pod_change(&self, notebook: &Notebook) -> Option<Change> {
+        let (statefulset, pod) = self.snapshot.workload(notebook)?;
+        let (effect, why) = match pod {
+            None => (Effect::Blocked, self.snapshot.pod_refusal(notebook)?),
+            Some(_) if Restart::of(&notebook.metadata).is_some() && !notebook.is_stopped() => {
+                (Effect::Restart, restart::WHY)
             }
-        }
-        if let Some((statefulset, Some(pod))) = self.snapshot.workload(notebook)
-            && let Some(why) = pod::replacement(notebook, &spec, statefulset, pod)
-        {
-            changes.push(Change::new(Effect::Restart, "Pod", &pod.name_any(), why));
-        }
-        changes
+            Some(pod) => {
+                (Effect::Restart, pod::replacement(notebook, &notebook.pod_spec(), statefulset, pod)?)
+            }
+        };
+        Some(Change::new(effect, "Pod", &statefulset.pod_name(), why))
     }
 
     async fn add_culling(
@@ -142,7 +119,7 @@ impl Planner<'_> {
     ) -> anyhow::Result<()> {
         let Some((statefulset, Some(pod))) = self.snapshot.workload(notebook) else { return Ok(()) };
         let Some(started) = culling::run_started(notebook, statefulset, pod) else { return Ok(()) };
-        let of_namespace = self.namespaces.idle_time(notebook.namespace()).await?;
+        let of_namespace = self.namespaces.annotation(notebook.namespace(), IDLE_TIME, Duration::MAX).await?;
         let (limits, _) = culling::resolve(settings, notebook, of_namespace.as_deref());
 
         let (sighting, proviso) = match &self.prober {

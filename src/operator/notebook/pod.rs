@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use k8s_openapi::{
     api::core::v1::{ContainerStatus, Pod},
+    apimachinery::pkg::apis::meta::v1::ObjectMeta,
     jiff::Timestamp,
 };
 use kube::ResourceExt;
@@ -19,14 +20,12 @@ use crate::operator::{
     idle::run,
 };
 
-/// Open Data Hub's request for a restart.
-pub const RESTART: &str = "notebooks.opendatahub.io/notebook-restart";
 /// A pod remembers its last kill for ever. Past this age, the Event that told of it may have expired.
 const OOM_NEWS: Duration = Duration::from_secs(30 * 60);
 
 /// Whether a pod of the right name is not a leftover of an earlier StatefulSet.
-pub fn belongs_to(pod: &Pod, statefulset: &StatefulSet) -> bool {
-    owner_name(&pod.metadata, "StatefulSet").is_none() || is_owned_by(&pod.metadata, &statefulset.metadata)
+pub fn belongs_to(pod: &ObjectMeta, statefulset: &StatefulSet) -> bool {
+    owner_name(pod, "StatefulSet").is_none() || is_owned_by(pod, &statefulset.metadata)
 }
 
 /// The container named like the Notebook, or else the first in its spec.
@@ -60,7 +59,7 @@ pub fn failure(pod: &Pod, server: Option<&ContainerStatus>) -> Option<String> {
     })
 }
 
-/// Why the pod must be deleted, if it must.
+/// Why the pod must be deleted although nobody asked, if it must.
 pub fn replacement(
     notebook: &Notebook,
     pod_spec: &Value,
@@ -69,9 +68,6 @@ pub fn replacement(
 ) -> Option<&'static str> {
     if pod.metadata.deletion_timestamp.is_some() || notebook.is_stopped() {
         return None;
-    }
-    if wants_restart(notebook) {
-        return Some("a restart was asked for by annotation");
     }
     // A StatefulSet waits for its pod to be ready before it updates it, also when the update is the fix.
     let progress = statefulset.progress();
@@ -85,10 +81,6 @@ pub fn replacement(
             && server(notebook, pod_spec, pod).and_then(run::running_since).is_some()
     };
     (is_stuck && !may_hold_work()).then_some("it is not ready and runs an outdated spec")
-}
-
-pub fn wants_restart(notebook: &Notebook) -> bool {
-    notebook.annotation(RESTART) == Some("true")
 }
 
 /// Recent out-of-memory kills. The kubelet posts no Event for them.

@@ -19,20 +19,34 @@ pub async fn reconcile(notebook: Arc<Notebook>, context: Arc<Context>) -> Result
     if notebook.metadata.deletion_timestamp.is_some() {
         return Ok(Action::await_change());
     }
-    let mut events = context.caches.events.iter().flat_map(|cache| cache.list(notebook.namespace()));
-    let Some(statefulset) = context.caches.owned_statefulset(&notebook) else {
+    let statefulset = context.caches.owned_statefulset(&notebook);
+    let name = statefulset.as_deref().map_or(notebook.name(), StatefulSet::name);
+    let mut events = Vec::new();
+    for (cache, unrelayed) in &context.caches.events {
+        let found = unrelayed.find(cache, notebook.namespace(), name);
+        events.extend(found.into_iter().map(|event| (event, unrelayed)));
+    }
+    let Some(statefulset) = &statefulset else {
         // An Event can overtake the StatefulSet that it is about.
-        let is_early = events.any(|event| event.involved_object.name == notebook.metadata.name);
-        return Ok(if is_early { Action::requeue(CATCH_UP) } else { Action::await_change() });
+        return Ok(if events.is_empty() { Action::await_change() } else { Action::requeue(CATCH_UP) });
     };
-    let pod = statefulset.pod_name();
-    let mut events: Vec<_> = events.filter(|event| concerns(event, &statefulset, &pod)).collect();
     // The web app shows the one that was created last.
-    events.sort_by_key(|event| last_seen(event));
-    for event in events {
-        context.tell(&notebook, &reissue(&event)).await;
+    events.sort_by_key(|(event, _)| last_seen(event));
+    let (pod, subject) = (statefulset.pod_name(), notebook.event_subject());
+    for (event, unrelayed) in events {
+        if !concerns(&event, statefulset, &pod)
+            || context.events.try_post(&subject, &reissue(&event)).await.is_some()
+        {
+            unrelayed.remove(name, &event.metadata);
+        }
     }
     Ok(Action::await_change())
+}
+
+/// The name of the StatefulSet that `event` is about, or whose pod it could be about.
+pub fn statefulset_behind(event: &Event) -> Option<&str> {
+    let name = event.involved_object.name.as_deref()?;
+    if event.involved_object.kind.as_deref() == Some("Pod") { name.strip_suffix("-0") } else { Some(name) }
 }
 
 /// Events outlive their subjects, so those about an earlier Notebook of the same name are left out.

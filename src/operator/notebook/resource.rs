@@ -7,11 +7,15 @@ use k8s_openapi::{
     api::core::v1::{ObjectReference, Pod},
     apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference},
 };
-use serde::{Deserialize, Serialize};
-use serde_json::{Value, value::RawValue};
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::Value;
 
-use super::metadata::{with_writers, without_writers};
-use crate::operator::{children, events};
+use super::culling::CHECKED;
+use crate::operator::{
+    children, events,
+    metadata::{with_writers_of, without_writers},
+    packed::Packed,
+};
 
 pub const KIND: &str = "Notebook";
 /// Present, with any value, while the Notebook is to be stopped.
@@ -21,23 +25,9 @@ pub const NAME_LABEL: &str = "notebook-name";
 /// The version that Kubeflow's controller names in owner references and Events.
 const REFERENCE_VERSION: &str = "kubeflow.org/v1beta1";
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(transparent)]
-pub struct Packed(Option<Box<RawValue>>);
-
-impl Packed {
-    pub fn of(value: &impl Serialize) -> Self {
-        Self(serde_json::value::to_raw_value(value).ok())
-    }
-
-    pub fn unpack(&self) -> Value {
-        self.read()
-    }
-
-    /// The fields that `T` asks for, without building the others.
-    pub fn read<'a, T: Deserialize<'a> + Default>(&'a self) -> T {
-        self.0.as_ref().and_then(|text| serde_json::from_str(text.get()).ok()).unwrap_or_default()
-    }
+/// Keeps what may tell of a [rival](super::rival).
+fn with_writers<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D::Error> {
+    with_writers_of(input, CHECKED)
 }
 
 macro_rules! packed_resource {
@@ -103,8 +93,16 @@ impl Notebook {
         self.annotation(STOPPED).is_some()
     }
 
-    /// `spec.template.spec`, as the user wrote it.
+    /// Whether no controller has served it yet.
+    pub fn is_new(&self) -> bool {
+        self.status.text() == "null"
+    }
+
+    /// `spec.template.spec`, as the user wrote it. Null if the spec is too large to serve.
     pub fn pod_spec(&self) -> Value {
+        if self.spec.is_too_large() {
+            return Value::Null;
+        }
         self.spec.unpack().pointer_mut("/template/spec").map(Value::take).unwrap_or_default()
     }
 

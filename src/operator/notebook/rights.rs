@@ -5,8 +5,14 @@ use crate::operator::{Kind, report::Right};
 
 pub fn rights(settings: &Settings) -> Vec<Right> {
     const MANAGE: &[&str] = &["list", "watch", "create", "patch"];
-    let right =
-        |group, resource, verbs, purpose| Right { kind: Kind::Notebook, group, resource, verbs, purpose };
+    let right = |group, resource, verbs, purpose| Right {
+        kind: Kind::Notebook,
+        group,
+        resource,
+        verbs,
+        purpose,
+        is_optional: false,
+    };
     let mut rights = vec![
         right("kubeflow.org", "notebooks", &["list", "watch", "patch"], "serve and stop Notebooks"),
         right("kubeflow.org", "notebooks/status", &["patch"], "report a Notebook's state"),
@@ -20,11 +26,8 @@ pub fn rights(settings: &Settings) -> Vec<Right> {
         RouteApi::Istio => right("networking.istio.io", "virtualservices", MANAGE, "route to Notebooks"),
         RouteApi::Gateway => right("gateway.networking.k8s.io", "httproutes", MANAGE, "route to Notebooks"),
     }));
-    if let Some(culling) = &settings.culling {
-        rights.push(right("", "namespaces", &["get"], "read a namespace's idle limit"));
-        if culling.cpu_millicores.is_some() {
-            rights.push(right("metrics.k8s.io", "pods", &["get"], "count CPU use as activity"));
-        }
+    if settings.culling.as_ref().is_some_and(|culling| culling.cpu_millicores.is_some()) {
+        rights.push(right("metrics.k8s.io", "pods", &["get"], "count CPU use as activity"));
     }
     rights
 }

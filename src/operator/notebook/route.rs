@@ -6,7 +6,8 @@ use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
 use serde_json::{Value, json};
 
 use super::{
-    resource::Notebook,
+    orphan,
+    resource::{KIND, Notebook},
     service,
     settings::{RouteApi, Routing},
     step::{Step, child_metadata},
@@ -49,14 +50,22 @@ pub fn next(
     notebook: &Notebook,
     routing: &Routing,
     cluster_domain: &str,
-    claim: &Claim<DynamicObject>,
+    live: Option<&DynamicObject>,
 ) -> Step {
     let (resource, name) = (resource(routing.api), name(notebook));
     let spec = match routing.api {
         RouteApi::Istio => virtual_service(notebook, routing, cluster_domain),
         RouteApi::Gateway => http_route(notebook, routing),
     };
-    match claim {
+    // Routes bear no mark but the path that they send to the Notebook.
+    let path = match routing.api {
+        RouteApi::Istio => "/http/0/match/0/uri/prefix",
+        RouteApi::Gateway => "/rules/0/matches/0/path/value",
+    };
+    let is_marked = |live: &DynamicObject| live.data["spec"].pointer(path) == spec.pointer(path);
+    match Claim::of(KIND, &notebook.metadata, live, is_marked) {
+        Claim::Orphan(_) => Step::Adopt(orphan::adoption(notebook)),
+        Claim::Leaving => Step::Wait,
         Claim::Missing => Step::Create(json!({
             "apiVersion": resource.api_version,
             "kind": resource.kind,
@@ -68,7 +77,7 @@ pub fn next(
             let patch = json!({"spec": merge_patch(&live.data["spec"], &spec)});
             Step::Patch { patch, effect: Effect::Change, why: "its spec differs" }
         }
-        Claim::Ours(_) | Claim::Leaving => Step::Keep,
+        Claim::Ours(_) => Step::Keep,
     }
 }
 

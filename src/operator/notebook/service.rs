@@ -3,7 +3,8 @@
 use serde_json::{Value, json};
 
 use super::{
-    resource::{Notebook, Service},
+    orphan,
+    resource::{KIND, Notebook, Service},
     step::{Step, child_metadata},
     template,
 };
@@ -17,8 +18,25 @@ pub const PORT: u16 = 80;
 const SHORT_PORT_NAME: &str = "http-notebook";
 const LONGEST_LABEL: usize = 63;
 
-/// `selector` is the StatefulSet's.
-pub fn next(notebook: &Notebook, pod_spec: &Value, selector: &Value, claim: &Claim<Service>) -> Step {
+/// Whether `live` has the one port that a Notebook of its name is given. Services bear no other mark.
+pub fn has_notebook_port(live: &Service) -> bool {
+    let own = format!("http-{}", live.metadata.name.as_deref().unwrap_or_default());
+    let is_named =
+        |name: &str| live.spec.text().contains(name) && live.spec.unpack()["ports"][0]["name"] == name;
+    (is_named(&own) || is_named(SHORT_PORT_NAME)) && {
+        let ports = live.spec.unpack()["ports"].take();
+        ports[0]["port"] == PORT && ports[1].is_null()
+    }
+}
+
+/// `selector` is the StatefulSet's. While an edit `is_deferred`, the pod still listens where it did.
+pub fn next(
+    notebook: &Notebook,
+    pod_spec: &Value,
+    selector: &Value,
+    live: Option<&Service>,
+    is_deferred: bool,
+) -> Step {
     let name = notebook.name();
     let port_name = Some(format!("http-{name}")).filter(|name| name.len() <= LONGEST_LABEL);
     let mut port = json!({
@@ -27,9 +45,11 @@ pub fn next(notebook: &Notebook, pod_spec: &Value, selector: &Value, claim: &Cla
         "protocol": "TCP",
         "targetPort": template::server_port(pod_spec),
     });
-    let live = match claim {
+    let is_marked = |live: &Service| has_notebook_port(live) && live.spec.unpack()["selector"] == *selector;
+    let live = match Claim::of(KIND, &notebook.metadata, live, is_marked) {
         Claim::Ours(live) => live.spec.unpack(),
-        Claim::Leaving => return Step::Keep,
+        Claim::Orphan(_) => return Step::Adopt(orphan::adoption(notebook)),
+        Claim::Leaving => return Step::Wait,
         Claim::Foreign => return Step::foreign("Service", name),
         Claim::Missing => {
             return children::service_name_problem(name).map(Step::bad_name).unwrap_or_else(|| {
@@ -45,6 +65,9 @@ pub fn next(notebook: &Notebook, pod_spec: &Value, selector: &Value, claim: &Cla
     // Routes made by others may name the port.
     if live["ports"][0]["name"] == SHORT_PORT_NAME {
         port["name"] = SHORT_PORT_NAME.into();
+    }
+    if is_deferred && !live["ports"][0]["targetPort"].is_null() {
+        port["targetPort"] = live["ports"][0]["targetPort"].clone();
     }
     let has_port = live["ports"][1].is_null() && dogwatch::covers(&live["ports"][0], &port);
     if has_port && live["selector"] == *selector {

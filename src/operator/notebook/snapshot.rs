@@ -1,18 +1,23 @@
-//! Notebooks with their StatefulSets and pods, read once, for `plan` and `explain`.
+//! Notebooks with their children, pods and warnings, read once, for `plan` and `explain`.
 
-use std::{collections::HashMap, fmt::Debug};
+use std::{
+    collections::{HashMap, HashSet},
+    fmt::Debug,
+};
 
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Event, Pod};
 use kube::{Client, Resource, ResourceExt, api::ListParams};
 use serde::de::DeserializeOwned;
 
 use super::{
-    pod,
-    resource::{NAME_LABEL, Notebook, StatefulSet},
+    orphan, pod,
+    resource::{NAME_LABEL, Notebook, Service, StatefulSet},
 };
 use crate::operator::{
     children::{find_child, is_owned_by},
+    events::last_seen,
     listing,
+    namespaces::Namespaces,
 };
 
 /// Objects by namespace, then by name.
@@ -59,6 +64,12 @@ impl<K> Default for Index<K> {
 #[derive(Default)]
 pub struct Snapshot {
     pub notebooks: Vec<Notebook>,
+    /// `None` if they may not be read.
+    pub services: Option<Index<Service>>,
+    /// The namespaces that are being deleted, as far as they may be read.
+    pub terminating: HashSet<String>,
+    /// By the Notebook's uid.
+    warnings: HashMap<String, Vec<Event>>,
     statefulsets: Index<StatefulSet>,
     pods: Index<Pod>,
 }
@@ -71,7 +82,15 @@ impl Snapshot {
         if notebooks.is_empty() {
             return Ok(Self::default());
         }
+        let mut warnings = HashMap::<_, Vec<_>>::new();
+        for event in listing::events(client, namespaces, "involvedObject.kind=Notebook,type=Warning").await {
+            warnings.entry(event.involved_object.uid.clone().unwrap_or_default()).or_default().push(event);
+        }
+        let homes = notebooks.iter().map(Notebook::namespace);
         Ok(Self {
+            terminating: Namespaces::new(client.clone()).terminating(homes).await,
+            services: Index::read(client, &(), namespaces, &all).await.ok().flatten(),
+            warnings,
             notebooks,
             statefulsets: Index::read(client, &(), namespaces, &all).await?.unwrap_or_default(),
             pods: Index::read(client, &(), namespaces, &all.labels(NAME_LABEL)).await?.unwrap_or_default(),
@@ -81,16 +100,32 @@ impl Snapshot {
     /// The StatefulSet that the Notebook owns, under any name, or else the one that has its name.
     pub fn statefulset(&self, notebook: &Notebook) -> Option<&StatefulSet> {
         let named = self.statefulsets.get(notebook.namespace(), notebook.name());
-        find_child::<StatefulSet, _, _>(&notebook.metadata, named, || {
-            self.statefulsets.within(notebook.namespace())
-        })
+        let all = || self.statefulsets.within(notebook.namespace());
+        find_child(&notebook.metadata, named, all, |child: &StatefulSet| orphan::is_own(notebook, child))
     }
 
     /// The Notebook's own StatefulSet, and its pod.
     pub fn workload(&self, notebook: &Notebook) -> Option<(&StatefulSet, Option<&Pod>)> {
         let statefulset =
             self.statefulset(notebook).filter(|child| is_owned_by(&child.metadata, &notebook.metadata))?;
-        let pod = self.pods.get(notebook.namespace(), &statefulset.pod_name());
-        Some((statefulset, pod.filter(|pod| pod::belongs_to(pod, statefulset))))
+        Some((statefulset, self.pod(statefulset)))
+    }
+
+    pub fn pod(&self, statefulset: &StatefulSet) -> Option<&Pod> {
+        let pod = self.pods.get(statefulset.metadata.namespace.as_deref()?, &statefulset.pod_name());
+        pod.filter(|pod| pod::belongs_to(&pod.metadata, statefulset))
+    }
+
+    /// The message of the Notebook's latest Warning that begins with `prefix`.
+    pub fn last_warning(&self, notebook: &Notebook, prefix: &str) -> Option<&str> {
+        let warnings = self.warnings.get(notebook.metadata.uid.as_ref()?)?.iter();
+        let wanted = warnings.filter(|event| event.message.as_ref().is_some_and(|it| it.starts_with(prefix)));
+        wanted.max_by_key(|event| last_seen(event))?.message.as_deref()
+    }
+
+    /// Why its StatefulSet's controller could not make the pod, if it should have one and has none.
+    pub fn pod_refusal(&self, notebook: &Notebook) -> Option<&str> {
+        let is_podless = !notebook.is_stopped() && self.workload(notebook)?.1.is_none();
+        self.last_warning(notebook, "Reissued from statefulset/").filter(|_| is_podless)
     }
 }

@@ -5,10 +5,14 @@ use serde_json::{Value, json};
 use super::resource::Notebook;
 use crate::operator::{events::Note, report::Effect};
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Step {
     Keep,
+    /// The child is on its way out, and can be neither repaired nor made again yet.
+    Wait,
     Create(Value),
+    /// The patch that makes an orphan the Notebook's.
+    Adopt(Value),
     Patch {
         patch: Value,
         effect: Effect,
@@ -23,6 +27,11 @@ impl Step {
         let message =
             format!("{kind} {name} exists and does not belong to this Notebook, so it is left alone");
         Self::Blocked(Note::warning("NameTaken", message))
+    }
+
+    /// How the Event begins that tells of this step's refusal.
+    pub fn refusal_prefix(&self, kind: &str) -> String {
+        format!("Cannot {} the {kind}: ", if matches!(self, Self::Create(_)) { "create" } else { "update" })
     }
 
     pub fn bad_name(problem: &str) -> Self {

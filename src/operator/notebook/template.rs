@@ -6,6 +6,7 @@ use k8s_openapi::api::core::v1::PodSpec;
 use serde_json::{Value, json};
 
 use super::resource::{NAME_LABEL, Notebook, STOPPED};
+use crate::operator::{edits::APPLY_EDITS, restart};
 
 const DEFAULT_PORT: u16 = 8888;
 const FS_GROUP: u16 = 100;
@@ -69,7 +70,11 @@ pub fn inherited_labels(notebook: &Notebook) -> BTreeMap<String, String> {
 
 pub fn inherited_annotations(notebook: &Notebook) -> BTreeMap<String, String> {
     let mut annotations = notebook.metadata.annotations.clone().unwrap_or_default();
-    annotations.retain(|key, _| !key.contains("kubectl") && !key.contains("notebook") && key != STOPPED);
+    annotations.retain(|key, _| {
+        !key.contains("kubectl")
+            && !key.contains("notebook")
+            && ![STOPPED, APPLY_EDITS, restart::OWN].contains(&key.as_str())
+    });
     annotations
 }
 

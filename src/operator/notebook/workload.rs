@@ -2,18 +2,22 @@
 //!
 //! Any change to the pod template restarts the pod. So the template is rendered only when the
 //! Notebook starts, when its spec changes, or when someone else has changed the template's pod spec.
+//! A change of its spec may be deferred until it starts.
 
-use k8s_openapi::jiff::Timestamp;
+use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
 use serde_json::{Value, json};
 
 use super::{
     mark::Mark,
+    orphan,
     resource::{NAME_LABEL, Notebook, STOPPED, StatefulSet},
     step::{Step, child_metadata},
     template,
 };
 use crate::operator::{
     children::{Claim, fingerprint, merge_patch, name_problem},
+    edits,
+    events::Note,
     report::Effect,
 };
 
@@ -23,6 +27,8 @@ pub struct Workload<'a> {
     /// The Notebook's pod spec.
     pub spec: &'a Value,
     pub add_fs_group: bool,
+    /// An edit is to wait for the next start. Only where it [may](Self::may_defer).
+    pub defers: bool,
     pub now: Timestamp,
 }
 
@@ -37,12 +43,78 @@ enum Render {
 
 impl Workload<'_> {
     pub fn next(&self, claim: &Claim<StatefulSet>) -> Step {
-        match claim {
-            Claim::Missing => self.create(),
-            Claim::Leaving => Step::Keep,
-            Claim::Foreign => Step::foreign("StatefulSet", self.notebook.name()),
-            Claim::Ours(live) => self.update(live),
+        let too_large = self.notebook.spec.size_problem("spec");
+        match (claim, too_large) {
+            (Claim::Leaving, _) => Step::Wait,
+            (Claim::Foreign, _) => Step::foreign("StatefulSet", self.notebook.name()),
+            (Claim::Ours(live), _) if live.replicas() > 0 && live.replicas() != self.replicas() => {
+                self.scale_down(live, Mark::of(live))
+            }
+            (_, Some(problem)) => Step::Blocked(Note::warning("InvalidSpec", problem)),
+            (Claim::Missing, None) => self.create(),
+            (Claim::Orphan(live), None) => self.adopt(live),
+            (Claim::Ours(live), None) if self.defers => self.defer(live),
+            (Claim::Ours(live), None) => self.update(live),
         }
+    }
+
+    /// Whether the template is behind the Notebook's spec, and catching up could end someone's work.
+    pub fn may_defer(&self, claim: &Claim<StatefulSet>, pod: Option<&Pod>) -> bool {
+        let Claim::Ours(live) = claim else { return false };
+        // A pod without our label is not watched.
+        let is_in_use = || pod.map_or_else(|| live.progress().ready_replicas > 0, edits::may_hold_work);
+        let is_behind = || {
+            let old = || live.spec.unpack()["template"]["spec"].take();
+            match Mark::of(live) {
+                None => !template::honours(&old(), self.spec),
+                // Someone else's edit of the template has replaced the pod anyway.
+                Some(mark) => {
+                    self.was_edited_since(&mark)
+                        && (mark.generation == live.metadata.generation
+                            || mark.live.is_none_or(|known| known == fingerprint(&old())))
+                }
+            }
+        };
+        !self.notebook.is_stopped()
+            && !self.spec.is_null()
+            && live.replicas() > 0
+            && is_in_use()
+            && is_behind()
+    }
+
+    /// Whether the present spec has been deferred already.
+    pub fn is_deferred(&self, live: &StatefulSet) -> bool {
+        Mark::of(live).and_then(|mark| mark.deferred).is_some_and(|spec| spec == fingerprint(self.spec))
+    }
+
+    fn defer(&self, live: &StatefulSet) -> Step {
+        if self.is_deferred(live) {
+            return Step::Keep;
+        }
+        let old = live.spec.unpack()["template"]["spec"].take();
+        let mut mark = Mark::of(live).unwrap_or_else(|| Mark {
+            spec: fingerprint(&old),
+            notebook_generation: None,
+            ..self.adoption(live, &old)
+        });
+        (mark.live, mark.deferred) = (Some(fingerprint(&old)), Some(fingerprint(self.spec)));
+        let patch = json!({"metadata": {"annotations": mark.annotation()}});
+        Step::Patch { patch, effect: Effect::Adopt, why: "an edit waits for the next start" }
+    }
+
+    /// The generations in an orphan's mark are those of objects that are gone.
+    fn adopt(&self, live: &StatefulSet) -> Step {
+        let mut patch = orphan::adoption(self.notebook);
+        if let Some(mut mark) = Mark::of(live) {
+            let old = live.spec.unpack()["template"]["spec"].take();
+            let is_same_spec = mark.spec == fingerprint(self.spec);
+            let is_intact = !is_same_spec || template::honours(&old, self.spec);
+            mark.notebook_generation = self.notebook.metadata.generation.filter(|_| is_same_spec);
+            mark.generation = live.metadata.generation.filter(|_| is_intact);
+            mark.live = is_intact.then(|| fingerprint(&old));
+            patch["metadata"]["annotations"] = mark.annotation();
+        }
+        Step::Adopt(patch)
     }
 
     fn replicas(&self) -> i64 {
@@ -69,9 +141,6 @@ impl Workload<'_> {
 
     fn update(&self, live: &StatefulSet) -> Step {
         let (found, replicas) = (Mark::of(live), live.replicas());
-        if replicas != self.replicas() && replicas > 0 {
-            return self.scale_down(live, found);
-        }
         let untouched = found.as_ref().is_some_and(|mark| mark.generation == live.metadata.generation);
         let edited = found.as_ref().is_some_and(|mark| self.was_edited_since(mark));
         let starting = replicas != self.replicas();
@@ -141,6 +210,7 @@ impl Workload<'_> {
             fs_group: template::has_fs_group(live_spec),
             labels: template::inherited_labels(self.notebook).into_keys().collect(),
             annotations: template::inherited_annotations(self.notebook).into_keys().collect(),
+            deferred: None,
             started: None,
         }
     }
@@ -174,7 +244,7 @@ impl Workload<'_> {
         }
         mark.spec = fingerprint(self.spec);
         mark.notebook_generation = self.notebook.metadata.generation;
-        (mark.live, mark.adopted) = (None, false);
+        (mark.live, mark.deferred, mark.adopted) = (None, None, false);
         json!({"metadata": metadata, "spec": template::pod_spec(self.notebook, self.spec.clone(), mark.fs_group)})
     }
 }
@@ -203,8 +273,13 @@ mod tests {
     fn effect(notebook_patch: Value) -> Option<Effect> {
         let live = statefulset(json!({"metadata": {"annotations": {"dogwatch.dev/template": MARK}}}));
         let notebook = notebook(notebook_patch);
-        let workload =
-            Workload { notebook: &notebook, spec: &notebook.pod_spec(), add_fs_group: false, now: NOW };
+        let workload = Workload {
+            notebook: &notebook,
+            spec: &notebook.pod_spec(),
+            add_fs_group: false,
+            defers: false,
+            now: NOW,
+        };
         match workload.next(&Claim::Ours(&live)) {
             Step::Patch { effect, .. } => Some(effect),
             _ => None,

@@ -17,13 +17,11 @@ use super::{
     credentials::{Credentials, hex},
     redact::Redactor,
     resource::{
-        CHILD_KEY, GROUP, JupyterServer, KIND, MAIN_POD, PARENT_NAME, PARENT_UID, PROXY_PORT, SECRET,
-        SERVICE, STATEFULSET, VERSION,
+        CHILD_KEY, JupyterServer, MAIN_POD, PARENT_NAME, PARENT_UID, PROXY_PORT, SECRET, SERVICE, STATEFULSET,
     },
     settings::Settings,
     workload,
 };
-use crate::operator::children::owner_reference;
 
 const MAX_CHILDREN: usize = 32;
 
@@ -31,6 +29,8 @@ const MAX_CHILDREN: usize = 32;
 pub struct Manifest {
     pub key: String,
     pub body: Value,
+    /// Otherwise its name is derived from the session's uid, and an existing child may have another.
+    pub is_named: bool,
 }
 
 impl Manifest {
@@ -57,7 +57,7 @@ pub fn children(
     validate::spec(&server.spec)?;
     let mut keyed = unpatched(server, credentials, settings);
     let redactor = Redactor::of([&keyed[SECRET]]);
-    patches::apply(&mut keyed, &server.spec.patches)
+    patches::apply(&mut keyed, &server.spec.patches.read::<Vec<_>>())
         .and_then(|()| finish(keyed, server, settings))
         .map_err(|error| redactor.text(&error))
 }
@@ -84,7 +84,7 @@ fn unpatched(server: &JupyterServer, credentials: &Credentials, settings: &Setti
         "ingress": {
             "apiVersion": "networking.k8s.io/v1",
             "kind": "Ingress",
-            "metadata": {"name": name, "annotations": spec.routing.ingress_annotations},
+            "metadata": {"name": name, "annotations": spec.routing.ingress_annotations()},
             "spec": {"rules": [{"host": spec.routing.host, "http": {"paths": [route]}}]},
         },
         STATEFULSET: {
@@ -144,7 +144,8 @@ fn finish(keyed: Value, server: &JupyterServer, settings: &Settings) -> Result<V
     let mut manifests = Vec::new();
     let mut names = BTreeSet::new();
     for (key, body) in keyed {
-        let mut manifest = Manifest { key, body };
+        let is_named = body["metadata"]["name"].as_str().is_some_and(|name| !name.is_empty());
+        let mut manifest = Manifest { key, body, is_named };
         complete(&mut manifest, server, settings)
             .map_err(|why| format!("after spec.patches, /{} {why}", manifest.key))?;
         if !names.insert([manifest.api_version(), manifest.kind(), manifest.name()].map(str::to_owned)) {
@@ -162,12 +163,11 @@ fn finish(keyed: Value, server: &JupyterServer, settings: &Settings) -> Result<V
 
 fn complete(manifest: &mut Manifest, server: &JupyterServer, settings: &Settings) -> Result<(), String> {
     validate::child(manifest, server.ns())?;
-    let Manifest { key, body } = manifest;
-    let owner = owner_reference(&format!("{GROUP}/{VERSION}"), KIND, &server.metadata);
+    let Manifest { key, body, .. } = manifest;
     let metadata = json!({
         "name": name(body, key, server),
         "namespace": server.ns(),
-        "ownerReferences": [owner],
+        "ownerReferences": [server.owner_reference()],
         "labels": labels(body, (CHILD_KEY, key), server, settings),
     });
     json_patch::merge(body, &json!({"metadata": metadata}));

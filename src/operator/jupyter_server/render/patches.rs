@@ -5,7 +5,10 @@ use json_patch::PatchOperation;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::operator::jupyter_server::spec::Patch;
+use crate::operator::{
+    jupyter_server::spec::Patch,
+    packed::{MOST_VALUES, count_values},
+};
 
 const JSON_PATCH: &str = "application/json-patch+json";
 const MERGE_PATCH: &str = "application/merge-patch+json";
@@ -17,7 +20,7 @@ const MAX_BYTES: usize = 1 << 20;
 const MAX_DEPTH: usize = 64;
 
 pub fn apply(children: &mut Value, patches: &[Patch]) -> Result<(), String> {
-    let mut budget = Budget(MAX_BYTES);
+    let mut budget = Budget { bytes: MAX_BYTES, values: MOST_VALUES };
     for (index, Patch { media_type, patch }) in patches.iter().enumerate() {
         let at = format!("spec.patches[{index}]");
         match (media_type.as_str(), patch) {
@@ -71,7 +74,10 @@ fn operate(children: &mut Value, operation: &Value, budget: &mut Budget) -> Resu
         .map_err(|error| failed(&error.kind.to_string()))
 }
 
-struct Budget(usize);
+struct Budget {
+    bytes: usize,
+    values: usize,
+}
 
 impl Budget {
     /// Pays for placing `value` at `depth`.
@@ -79,8 +85,11 @@ impl Budget {
         if depth + nesting(value) > MAX_DEPTH {
             return Err(format!("the result would be nested more than {MAX_DEPTH} levels deep"));
         }
-        let left = self.0.checked_sub(value.to_string().len());
-        self.0 = left.ok_or_else(|| format!("the patches add more than {} MiB", MAX_BYTES >> 20))?;
+        let text = value.to_string();
+        let (bytes, values) =
+            (self.bytes.checked_sub(text.len()), self.values.checked_sub(count_values(&text)));
+        self.bytes = bytes.ok_or_else(|| format!("the patches add more than {} MiB", MAX_BYTES >> 20))?;
+        self.values = values.ok_or_else(|| format!("the patches add more than {MOST_VALUES} JSON values"))?;
         Ok(())
     }
 }
@@ -153,8 +162,11 @@ mod tests {
 
     #[test]
     fn copies_cannot_outgrow_memory_or_the_stack() {
-        let wide = (0..40).map(|n| json!({"op": "copy", "from": "/a", "path": format!("/a/{n}")})).collect();
-        assert!(patched(&[(JSON_PATCH, wide)]).unwrap_err().ends_with("add more than 1 MiB"));
+        let wide: Value =
+            (0..40).map(|n| json!({"op": "copy", "from": "/a", "path": format!("/a/{n}")})).collect();
+        assert!(patched(&[(JSON_PATCH, wide.clone())]).unwrap_err().ends_with("more than 20000 JSON values"));
+        let long = (MERGE_PATCH, json!({"a": {"text": "x".repeat(10_000)}}));
+        assert!(patched(&[long, (JSON_PATCH, wide)]).unwrap_err().ends_with("add more than 1 MiB"));
 
         let deep =
             (0..8).map(|n| json!({"op": "copy", "from": "/b", "path": "/b".repeat((1 << n) + 1)})).collect();

@@ -68,7 +68,7 @@ fn jupyter(server: &JupyterServer, token: &str) -> Value {
         "name": JUPYTER_CONTAINER,
         "image": spec.jupyter_server.image,
         "workingDir": spec.jupyter_server.root_dir,
-        "resources": spec.jupyter_server.resources,
+        "resources": spec.jupyter_server.resources(),
         "env": [
             from_secret(TOKEN_VARIABLE, json!({"name": server.name(), "key": TOKEN_KEY})),
             {"name": "JUPYTER_CONFIG_PATH", "value": unexpanded(&config_dir)},

@@ -4,6 +4,7 @@ use super::Manifest;
 use crate::operator::jupyter_server::{resource::STATEFULSET, spec::Spec};
 
 pub fn spec(spec: &Spec) -> Result<(), String> {
+    spec.size_problem().map_or(Ok(()), Err)?;
     let (routing, oidc) = (&spec.routing, &spec.auth.oidc);
     require(!routing.host.is_empty(), "spec.routing.host is required")?;
     require(

@@ -9,10 +9,12 @@ use serde_json::{Map, Value, json};
 
 use super::{
     culling,
+    edits::{self, BUILT_FROM, PENDING_EDITS, Record},
     family::Family,
-    health::{self, RestartLimits},
+    health,
     problem::{Outlook, Problem},
     resource::{HIBERNATION_DATE, HIBERNATION_NOTES, JupyterServer, LAST_ACTIVITY, State},
+    settings::Settings,
 };
 use crate::operator::events;
 
@@ -20,6 +22,10 @@ use crate::operator::events;
 pub const QUOTA_EXCEEDED: &str = "The resource quota has been exceeded.";
 /// The field in which the culler says why it cannot judge a running session.
 pub const IDLENESS_UNKNOWN: &str = "idlenessUnknown";
+/// The field in which it keeps the times that a server with a wrong clock last named.
+pub const REPORTED_ACTIVITY: &str = "reportedActivity";
+/// Children older than this may have been used by the time that their session has no status.
+const JUST_BUILT: Duration = Duration::from_secs(60);
 /// How long before the state was written an Event may lie, and still be about that state.
 const EVENT_LEAD: Duration = Duration::from_secs(5);
 
@@ -28,8 +34,12 @@ const EVENT_LEAD: Duration = Duration::from_secs(5);
 pub struct Progress {
     /// Child key to uid, if children were made or given up.
     pub created: Option<Map<String, Value>>,
-    /// The pod template got new resources.
+    /// The pod template has changed.
     pub resized: bool,
+    /// New resources wait for the next start.
+    pub defers_resources: bool,
+    /// What the children were made from, if that is news.
+    pub built_from: Option<Record>,
     pub problem: Option<Problem>,
 }
 
@@ -70,14 +80,17 @@ pub fn next(
     server: &JupyterServer,
     family: &Family,
     progress: &Progress,
-    limits: RestartLimits,
+    settings: &Settings,
     now: Timestamp,
 ) -> Update {
     let old = &server.status;
     let resumed = server.state() == Some(State::Hibernated) && !server.is_hibernated();
     let pod = family.current_pod().filter(|_| !server.is_hibernated() && !progress.resized);
-    let containers =
-        health::container_states(pod, if resumed { &Value::Null } else { &old["containerStates"] }, limits);
+    let containers = health::container_states(
+        pod,
+        if resumed { &Value::Null } else { &old["containerStates"] },
+        settings.restart_limits,
+    );
     let quota = quota(server, family, now);
     let unbuildable = family.statefulset.is_none()
         && progress.problem.as_ref().is_some_and(|it| it.outlook == Outlook::Lasting);
@@ -90,7 +103,29 @@ pub fn next(
         _ => State::Starting,
     };
 
-    let since = entered(server, state, now).filter(|_| !(progress.resized && state == State::Starting));
+    // No clock covers a time in which the session was blocked, or had other children.
+    let is_blocked = progress.problem.as_ref().is_some_and(|problem| problem.reason != "FailedCreate");
+    let is_repaired = progress.created.as_ref().zip(server.created()).is_some_and(|(new, old)| new != old);
+    let begins_again = (server.is_blocked() && !is_blocked) || is_repaired;
+    let since = entered(server, state, now)
+        .filter(|_| !(begins_again || progress.resized && state == State::Starting));
+    let mut seen = json!({"state": state, "since": in_seconds(since.unwrap_or(now))});
+    if never_ran(server, family, state, now) {
+        seen["neverRan"] = json!(true);
+    } else if settings.deletes_used {
+        // For `explain`, which does not know the flags.
+        seen["deletesUsed"] = json!(true);
+    }
+    let built_from = (progress.built_from.clone().or_else(|| Record::stored(server))).or_else(|| {
+        let is_built =
+            family.statefulset.is_some() && (server.created().is_some() || progress.created.is_some());
+        is_built.then(|| Record::guessed(server, family, settings))
+    });
+    let mut pending = built_from.as_ref().map(|record| record.pending(&server.spec)).unwrap_or_default();
+    pending.extend(progress.defers_resources.then_some(edits::RESOURCES));
+    let of_culler = |field: &str| {
+        if state == State::Running && culling::applies_to(server) { old[field].clone() } else { Value::Null }
+    };
     let clock = |field: &str, running: bool, restarted: bool, now: String| match &old[field] {
         _ if !running => Value::Null,
         kept if kept.is_string() && !restarted && server.state() == Some(state) => kept.clone(),
@@ -99,7 +134,7 @@ pub fn next(
     let mut status = old.as_object().cloned().unwrap_or_default();
     for (field, value) in [
         ("state", json!(state)),
-        ("dogwatch", json!({"state": state, "since": in_seconds(since.unwrap_or(now))})),
+        ("dogwatch", seen),
         (
             "startingSince",
             clock("startingSince", state == State::Starting, progress.resized, in_seconds(now)),
@@ -118,14 +153,11 @@ pub fn next(
         ("mainPod", main_pod(family, &old["mainPod"])),
         ("events", if quota.is_null() { Value::Null } else { json!({"statefulset": quota}) }),
         ("error", json!(progress.problem.as_ref().map(|problem| &problem.message))),
-        (
-            IDLENESS_UNKNOWN,
-            if state == State::Running && culling::applies_to(server) {
-                old[IDLENESS_UNKNOWN].clone()
-            } else {
-                Value::Null
-            },
-        ),
+        ("errorReason", json!(progress.problem.as_ref().map(|problem| problem.reason))),
+        (BUILT_FROM, json!(built_from.as_ref().map(Record::text))),
+        (PENDING_EDITS, json!(Some(pending).filter(|fields| !fields.is_empty()))),
+        (IDLENESS_UNKNOWN, of_culler(IDLENESS_UNKNOWN)),
+        (REPORTED_ACTIVITY, of_culler(REPORTED_ACTIVITY)),
         ("create_fn", create_fn(server, progress)),
     ] {
         if value.is_null() {
@@ -153,6 +185,18 @@ pub fn next(
         }
     }
     update
+}
+
+/// Whether the session is known to hold nobody's work. Where its past is not known, it may.
+///
+/// The mark is in the one field that earlier releases overwrite, so it does not outlast their turn.
+fn never_ran(server: &JupyterServer, family: &Family, state: State, now: Timestamp) -> bool {
+    let is_new = server.state().is_none()
+        && family.built.is_none_or(|built| now.duration_since(built).unsigned_abs() < JUST_BUILT);
+    (is_new || server.never_ran())
+        && matches!(state, State::Starting | State::Failed)
+        && family.restored.is_none()
+        && !family.pod.as_ref().is_some_and(|pod| health::has_served(&pod.typed))
 }
 
 /// Since when the session is known to have been in `state`, if that is not just now.

@@ -3,7 +3,6 @@ use std::sync::Arc;
 use super::*;
 use crate::operator::jupyter_server::{family, resource::example};
 
-const LIMITS: RestartLimits = RestartLimits { init: 1, regular: 3 };
 const LONG_AGO: &str = "2025-01-01T00:00:00+00:00";
 
 fn at(second: i64) -> Timestamp {
@@ -18,9 +17,12 @@ fn pod(ready: bool) -> Option<Value> {
 
 /// Applies the next update, and checks that a later pass would write nothing more.
 fn settle(server: &mut JupyterServer, family: &Family, progress: Progress, now: Timestamp) {
-    *server = next(server, family, &progress, LIMITS, now).applied_to(server);
+    *server = next(server, family, &progress, &Settings::example(), now).applied_to(server);
     let again = Progress { resized: false, ..progress };
-    assert_eq!(next(server, family, &again, LIMITS, now + Duration::from_secs(3600)), Update::default());
+    assert_eq!(
+        next(server, family, &again, &Settings::example(), now + Duration::from_secs(3600)),
+        Update::default()
+    );
 }
 
 #[test]
@@ -67,6 +69,26 @@ fn of_amaltheas_clocks_only_a_hibernation_under_way_is_believed() {
     assert_eq!(inherit("starting", false), Some(at(0)));
     assert_eq!(inherit("running", true), Some(at(0)));
     assert_eq!(inherit("hibernated", true), LONG_AGO.parse().ok());
+}
+
+#[test]
+fn only_a_session_that_was_watched_from_its_creation_is_known_never_to_have_run() {
+    let never_ran = |status: Value, families: &[Family]| {
+        let mut server = example(json!({"status": status}));
+        families.iter().for_each(|family| settle(&mut server, family, Progress::default(), at(0)));
+        server.never_ran()
+    };
+    let starting = || family::example(1, pod(false));
+    assert!(never_ran(json!({}), &[starting(), starting()]));
+    assert!(!never_ran(json!({}), &[starting(), family::example(1, pod(true)), starting()]));
+    assert!(!never_ran(json!({"state": "starting"}), &[starting()]), "another operator's");
+    assert!(
+        !never_ran(json!({}), &[Family { built: Some(at(-3600)), ..starting() }]),
+        "its status was erased"
+    );
+    assert!(!never_ran(json!({}), &[starting(), Family { restored: Some(at(0)), ..starting() }]));
+    let unready = json!({"startTime": at(-90), "conditions": [{"type": "Ready", "status": "False", "lastTransitionTime": at(-9)}]});
+    assert!(!never_ran(json!({}), &[starting(), family::example(1, Some(unready))]), "it ran unseen");
 }
 
 #[test]

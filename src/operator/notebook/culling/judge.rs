@@ -135,7 +135,7 @@ mod tests {
         let annotations = json!({RECORD: record.to_string(), LAST_ACTIVITY: NOW - 4 * HOUR});
         let server = json!({"name": "server", "image": "", "imageID": "", "ready": false, "restartCount": 0, "state": state});
         let sighting =
-            Sighting { observation: Observation { at: NOW, activity, server_started: None }, by_cpu_alone };
+            Sighting { observation: Observation { activity, ..Observation::quiet(NOW) }, by_cpu_alone };
         let (notebook, pod) = (
             notebook(json!({"metadata": {"annotations": annotations}})),
             pod(json!({"containerStatuses": [server]})),

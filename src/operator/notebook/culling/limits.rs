@@ -1,12 +1,8 @@
 //! Which idle limit applies to a Notebook: its own, its namespace's, or the administrator's.
 
-use std::{collections::HashMap, time::Duration};
+use std::time::Duration;
 
-use k8s_openapi::api::core::v1::Namespace;
-use kube::{Api, Client, ResourceExt};
-use parking_lot::Mutex;
 use serde_json::Value;
-use tokio::time::Instant;
 
 use crate::operator::{
     events::Note,
@@ -71,50 +67,6 @@ fn holds_gpu(pod_spec: &Value) -> bool {
     limits.any(|(name, amount)| {
         (name.contains("gpu") || name.starts_with("nvidia.com/mig-")) && *amount != "0" && *amount != 0
     })
-}
-
-/// Namespaces' annotations, each read at most once a period.
-///
-/// They are fetched, not watched: a Role can grant `get` on its own namespace, but no watch.
-pub struct Namespaces {
-    api: Api<Namespace>,
-    period: Duration,
-    known: Mutex<HashMap<String, (Instant, Option<String>)>>,
-    forbidden: std::sync::Once,
-}
-
-impl Namespaces {
-    pub fn new(client: Client, period: Duration) -> Self {
-        Self { api: Api::all(client), period, known: Mutex::default(), forbidden: std::sync::Once::new() }
-    }
-
-    /// Fails if the annotation may exist but could not be read, since it may hold a longer limit.
-    pub async fn idle_time(&self, namespace: &str) -> kube::Result<Option<String>> {
-        let known = self.known.lock().get(namespace).cloned();
-        let value = match known {
-            Some((read, value)) if read.elapsed() < self.period => return Ok(value),
-            _ => match self.api.get_metadata(namespace).await {
-                Ok(found) => found.annotations().get(IDLE_TIME).cloned(),
-                // The ServiceAccount of Kubeflow's controller has no such right, and must be enough.
-                Err(kube::Error::Api(status)) if status.code == 403 => {
-                    self.forbidden.call_once(|| {
-                        tracing::warn!(
-                            namespace,
-                            "may not get namespaces, so idle limits set on them are not seen"
-                        );
-                    });
-                    known.and_then(|(_, value)| value)
-                }
-                Err(error) => return Err(error),
-            },
-        };
-        let mut known = self.known.lock();
-        if known.len() == known.capacity() {
-            known.retain(|_, (read, _)| read.elapsed() < 10 * self.period);
-        }
-        known.insert(namespace.into(), (Instant::now(), value.clone()));
-        Ok(value)
-    }
 }
 
 #[cfg(test)]

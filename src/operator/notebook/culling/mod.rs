@@ -10,7 +10,7 @@ use std::sync::Arc;
 pub use judge::{judge, reason, run_started};
 use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
 use kube::{Api, ResourceExt};
-pub use limits::{Namespaces, resolve};
+pub use limits::{IDLE_TIME, resolve};
 pub use record::{CHECKED, LAST_ACTIVITY, RECORD, Record};
 use serde_json::json;
 pub use signals::{Sighting, Signals, is_declared_other_than_jupyter};
@@ -21,19 +21,19 @@ use super::{Context, resource::Notebook, settings::Culling};
 use crate::operator::{
     Kind, children,
     events::Note,
-    idle::{Activity, Lane, Limits, Phase, Verdict, patrol, run::stamp},
+    idle::{Activity, Cause, Limits, Looks, Phase, Verdict, patrol, run::stamp},
+    namespaces,
 };
 
 struct Culler {
     context: Arc<Context>,
     settings: Culling,
-    namespaces: Namespaces,
 }
 
 /// What one check leaves for the next. No clock is among it.
 #[derive(Default)]
 struct Memory {
-    lane: Lane,
+    looks: Looks,
     was_unknown: bool,
     had_failed: bool,
 }
@@ -41,17 +41,20 @@ struct Memory {
 pub async fn run(context: Arc<Context>, settings: Culling) {
     let (handle, notebooks, period) =
         (context.shared.handle.clone(), context.caches.notebooks.clone(), settings.period);
-    let culler = Arc::new(Culler {
-        namespaces: Namespaces::new(context.shared.client.clone(), period),
-        context,
-        settings,
-    });
+    let culler = Arc::new(Culler { context, settings });
+    let cache = notebooks.clone();
+    let alarm = move |namespace: &str, name: &str, memory: &Memory| {
+        memory.looks.alarm(cache.get(namespace, name).and_then(|notebook| Record::of(&notebook).stops_at))
+    };
     let check = move |namespace: String, name: String, mut memory: Memory| {
         let culler = culler.clone();
         async move {
+            memory.looks.begin(Timestamp::now());
             // A conflict means that the Notebook changed while we looked. The next check sees how.
             let checked = culler.check(&namespace, &name, &mut memory).await;
-            let error = checked.err().filter(|error| !children::is_stale(error));
+            let error = checked
+                .err()
+                .filter(|error| !children::is_stale(error) && !namespaces::is_terminating(error));
             if let Some(error) = error.as_ref().filter(|_| !memory.had_failed) {
                 tracing::warn!(namespace, name, %error, "an idleness check failed");
             }
@@ -59,7 +62,7 @@ pub async fn run(context: Arc<Context>, settings: Culling) {
             memory
         }
     };
-    patrol(handle, period, move || notebooks.all(), check).await;
+    patrol(handle, period, move || notebooks.all(), check, alarm).await;
 }
 
 impl Culler {
@@ -102,7 +105,8 @@ impl Culler {
         memory: &mut Memory,
     ) -> kube::Result<()> {
         let (context, shared) = (&self.context, &self.context.shared);
-        let of_namespace = self.namespaces.idle_time(notebook.namespace()).await?;
+        let of_namespace =
+            shared.namespaces.annotation(notebook.namespace(), IDLE_TIME, self.settings.period).await?;
         let (limits, mut notes) = resolve(&self.settings, notebook, of_namespace.as_deref());
         let signals = Signals {
             client: &shared.client,
@@ -110,8 +114,7 @@ impl Culler {
             cluster_domain: &shared.settings.cluster_domain,
             cpu_millicores: self.settings.cpu_millicores,
         };
-        let sighting = signals.look(notebook, &pod.name_any(), &mut memory.lane).await;
-        let found = sighting.observation.activity.clone();
+        let mut sighting = signals.look(notebook, &pod.name_any(), &mut memory.looks.lane).await;
         // What was seen of one pod says nothing about its successor.
         let Some((pod, _)) =
             self.present_run(notebook).filter(|(now, since)| now.uid() == pod.uid() && *since == started)
@@ -119,9 +122,15 @@ impl Culler {
             return Ok(());
         };
 
+        let stored = Some(Record::of(notebook)).filter(|record| record.run_started == Some(started));
+        let compared =
+            memory.looks.compare(started, &mut sighting.observation, stored.unwrap_or_default().reported);
+        let found = sighting.observation.activity.clone();
+
         let now = Timestamp::now();
         let mut judgement = judge(&limits, notebook, &pod, started, sighting, now);
         judgement.record.dry_run = shared.settings.dry_run;
+        judgement.record.reported = compared.store;
         let unknown = judgement.decision.unknown;
         if let Phase::Running { .. } = judgement.phase {
             shared.count_probe(Kind::Notebook, &unknown.map_or(found, Activity::Unknown));
@@ -146,7 +155,12 @@ impl Culler {
         for note in &notes {
             context.tell(notebook, note).await;
         }
-        if self.stop_if_due(notebook, &limits, judgement.decision.verdict, now).await? {
+        let verdict = judgement.decision.verdict;
+        // One answer cannot show that the server's times stand still.
+        let is_unconfirmed = compared.previous.is_none() && verdict.expired(now) == Some(Cause::Idle);
+        if is_unconfirmed {
+            memory.looks.again_soon(now);
+        } else if self.stop_if_due(notebook, &limits, verdict, now).await? {
             return Ok(());
         }
         let activity = judgement.decision.record.map_or(LastActivity::Keep, LastActivity::Set);
@@ -202,6 +216,7 @@ impl Culler {
 
     async fn store(&self, notebook: &Notebook, record: &Record, activity: LastActivity) -> kube::Result<()> {
         let Some(patch) = record.patch(notebook, activity) else { return Ok(()) };
+        self.context.admit(notebook).await?;
         let api = Api::namespaced(self.context.shared.client.clone(), notebook.namespace());
         // The reply is not put in the cache: its echo is what makes the reconciler act on a stop.
         children::patch(&api, notebook, patch).await.map(drop)

@@ -39,6 +39,9 @@ pub struct Record {
     /// Since when CPU, as the only signal, has been watched without a gap.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cpu_watched_since: Option<Timestamp>,
+    /// The times of activity that a server with a wrong clock last named.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub reported: Vec<Timestamp>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub dry_run: bool,
     #[serde(skip_serializing_if = "Option::is_none")]

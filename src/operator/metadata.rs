@@ -7,8 +7,6 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ManagedFieldsEntry, ObjectM
 use serde::{Deserialize, Deserializer, de::IgnoredAny};
 use serde_json::value::RawValue;
 
-use super::culling::CHECKED;
-
 /// The fields that the operator reads.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -20,6 +18,7 @@ struct Metadata<Managed> {
     generation: Option<i64>,
     creation_timestamp: Option<Time>,
     deletion_timestamp: Option<Time>,
+    finalizers: Option<Vec<String>>,
     labels: Option<BTreeMap<String, String>>,
     annotations: Option<BTreeMap<String, String>>,
     /// Boxed, so that it has no spare room.
@@ -46,6 +45,7 @@ impl<Managed> Metadata<Managed> {
             generation: self.generation,
             creation_timestamp: self.creation_timestamp,
             deletion_timestamp: self.deletion_timestamp,
+            finalizers: self.finalizers,
             labels: self.labels,
             annotations: self.annotations,
             owner_references: self.owner_references.map(Vec::from),
@@ -59,10 +59,10 @@ pub fn without_writers<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta
     Ok(Metadata::deserialize(input)?.finish(|IgnoredAny| None))
 }
 
-/// Keeps who wrote and when. It keeps what they wrote only if that may tell of a [rival](super::rival).
-pub fn with_writers<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D::Error> {
+/// Keeps who wrote and when. It keeps what they wrote only if that includes the field `telling`.
+pub fn with_writers_of<'de, D: Deserializer<'de>>(input: D, telling: &str) -> Result<ObjectMeta, D::Error> {
     let entry = |Writer { manager, subresource, time, fields_v1 }| {
-        let telling = fields_v1.filter(|fields| fields.get().contains(CHECKED));
+        let telling = fields_v1.filter(|fields| fields.get().contains(telling));
         let fields_v1 = telling.and_then(|fields| serde_json::from_str(fields.get()).ok());
         ManagedFieldsEntry { manager, subresource, time, fields_v1, ..ManagedFieldsEntry::default() }
     };

@@ -1,0 +1,123 @@
+//! What one look at a session leaves for the next: what its server reported, and when to look again.
+//!
+//! A server's clock may be wrong by hours. So a timestamp that was not there at the previous look is
+//! activity now, whatever time it names.
+
+use std::time::Duration;
+
+use k8s_openapi::jiff::Timestamp;
+
+use super::{Activity, Lane, Observation, decision::after};
+
+/// How far apart two looks are when the second only confirms the first.
+pub const SOON: Duration = Duration::from_secs(5);
+
+#[derive(Debug, Default)]
+pub struct Looks {
+    pub lane: Lane,
+    tried: Option<Timestamp>,
+    again: Option<Timestamp>,
+    run: Option<Timestamp>,
+    answered: Option<Timestamp>,
+    server_started: Option<Timestamp>,
+    reported: Option<Vec<Timestamp>>,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Comparison {
+    /// When this run last answered this replica. Without that, one answer cannot show that it is idle.
+    pub previous: Option<Timestamp>,
+    /// What to store on the session for a successor to compare with. Empty while its clock seems right.
+    pub store: Vec<Timestamp>,
+}
+
+impl Looks {
+    /// Called as each check begins, whatever comes of it.
+    pub fn begin(&mut self, now: Timestamp) {
+        (self.tried, self.again) = (Some(now), None);
+    }
+
+    pub fn again_soon(&mut self, now: Timestamp) {
+        self.again = Some(after(now, SOON));
+    }
+
+    pub fn answered(&self) -> Option<Timestamp> {
+        self.answered
+    }
+
+    pub fn server_started(&self) -> Option<Timestamp> {
+        self.server_started
+    }
+
+    /// When to look out of turn: once at each deadline, and just before if that would be the first look.
+    pub fn alarm(&self, deadlines: impl IntoIterator<Item = Timestamp>) -> Option<Timestamp> {
+        let due = deadlines.into_iter().filter_map(|deadline| match self.tried {
+            None => deadline.checked_sub(SOON).ok(),
+            Some(tried) => (deadline > tried).then_some(deadline),
+        });
+        due.chain(self.again).min()
+    }
+
+    /// Makes `seen` busy if it reports anything new. `stored` is the last [`Comparison::store`] of this run.
+    pub fn compare(&mut self, run: Timestamp, seen: &mut Observation, stored: Vec<Timestamp>) -> Comparison {
+        if self.run.replace(run) != Some(run) {
+            (self.answered, self.reported) = (None, None);
+        }
+        let previous = self.answered;
+        if !matches!(seen.activity, Activity::Unknown(_)) {
+            (self.answered, self.server_started) = (Some(seen.at), seen.server_started);
+        }
+        let Some(reported) = seen.reported.clone() else { return Comparison { previous, store: stored } };
+        let before = self.reported.replace(reported.clone());
+        let before = before.as_ref().or(Some(&stored).filter(|stored| !stored.is_empty()));
+        let news = before.and_then(|before| reported.iter().filter(|time| !before.contains(time)).max());
+        let is_behind = news.zip(previous).is_some_and(|(news, previous)| after(*news, SOON) < previous);
+        if news.is_some() {
+            seen.activity = Activity::Busy;
+        }
+        // A stored value is brought up to date only once it rests, or use would cost a write at each look.
+        let is_stored = if stored.is_empty() { is_behind } else { news.is_none() && !reported.is_empty() };
+        Comparison { previous, store: if is_stored { reported } else { stored } }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn at(second: i64) -> Timestamp {
+        Timestamp::from_second(1_800_000_000 + second).unwrap()
+    }
+
+    /// Whether the look counts as activity, and what it leaves stored.
+    fn look(looks: &mut Looks, now: i64, reported: &[i64], stored: &[i64]) -> (bool, Vec<Timestamp>) {
+        let times = |seconds: &[i64]| seconds.iter().copied().map(at).collect::<Vec<_>>();
+        let mut seen = Observation { reported: Some(times(reported)), ..Observation::quiet(at(now)) };
+        let store = looks.compare(at(0), &mut seen, times(stored)).store;
+        (seen.activity == Activity::Busy, store)
+    }
+
+    #[test]
+    fn only_a_new_timestamp_is_activity_and_only_a_wrong_clock_is_stored() {
+        let looks = &mut Looks::default();
+        assert_eq!(look(looks, 60, &[10, 50], &[]), (false, vec![]));
+        assert_eq!(look(looks, 120, &[10], &[]), (false, vec![]), "a kernel was shut down");
+        assert_eq!(look(looks, 180, &[170], &[]), (true, vec![]));
+        assert_eq!(look(looks, 240, &[170, -900], &[]), (true, vec![at(170), at(-900)]));
+        assert_eq!(look(looks, 300, &[-800], &[-900]), (true, vec![at(-900)]));
+        assert_eq!(look(looks, 360, &[-800], &[-900]), (false, vec![at(-800)]));
+
+        assert!(!look(&mut Looks::default(), 420, &[-800], &[-800]).0);
+        assert!(look(&mut Looks::default(), 420, &[-700], &[-800]).0, "used during a hand-over");
+    }
+
+    #[test]
+    fn a_deadline_rings_once() {
+        let mut looks = Looks::default();
+        assert_eq!(looks.alarm([at(100)]), Some(at(95)));
+        looks.begin(at(95));
+        assert_eq!(looks.alarm([at(200), at(100)]), Some(at(100)));
+        looks.begin(at(100));
+        assert_eq!(looks.alarm([at(100)]), None);
+    }
+}

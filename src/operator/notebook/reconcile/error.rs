@@ -1,0 +1,31 @@
+//! The ways in which a pass ends early. Only refusals and failed requests are errors of the ring.
+
+use crate::operator::{children, events::Note};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// Something that only the Notebook's owner can put right. An Event tells them.
+    #[error("{}", .0.message)]
+    Mistake(Note),
+    /// A refusal by the cluster: quota, admission or RBAC. An Event tells the Notebook's owner.
+    #[error("{}", .0.message)]
+    Refused(Note),
+    #[error("cannot {attempt}: {source}")]
+    Request { attempt: String, source: kube::Error },
+    #[error("a child is still being deleted")]
+    Leaving,
+    #[error("the Notebook changed meanwhile")]
+    Stale,
+}
+
+impl Error {
+    pub fn trying(attempt: &str) -> impl Fn(kube::Error) -> Self {
+        move |source| {
+            if children::is_stale(&source) {
+                Self::Stale
+            } else {
+                Self::Request { attempt: attempt.into(), source }
+            }
+        }
+    }
+}

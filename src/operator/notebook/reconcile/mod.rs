@@ -1,0 +1,314 @@
+//! One pass over one Notebook: its children, its pod, then its status.
+
+mod error;
+mod restart;
+
+use std::{fmt::Debug, sync::Arc, time::Duration};
+
+use dogwatch::{Cache, Watchable};
+use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
+use kube::{Api, Resource, ResourceExt, api::PropagationPolicy, runtime::controller::Action};
+use serde_json::{Value, json};
+
+use self::error::Error;
+use super::{
+    Context, culling, orphan, pending, pod,
+    resource::{Notebook, StatefulSet},
+    route, service, status,
+    step::Step,
+    workload::{self, Workload},
+};
+use crate::operator::{
+    children::{self, Claim},
+    edits::Apply,
+    events::Note,
+    namespaces,
+    report::Effect,
+    restart::{AFTERWARDS, Restart},
+    retry,
+};
+
+/// How often a Notebook looks whether its route's CRD or watch has come back.
+const ROUTE_RECHECK: Duration = Duration::from_secs(5);
+/// How soon it looks again at a child that is changing hands.
+const CHILD_RECHECK: Duration = Duration::from_secs(2);
+
+pub async fn reconcile(notebook: Arc<Notebook>, context: Arc<Context>) -> Result<Action, Error> {
+    // The web app deletes in the foreground, where making children again would never end.
+    if notebook.metadata.deletion_timestamp.is_some() {
+        return Ok(Action::await_change());
+    }
+    let delay = match converge(&notebook, &context).await {
+        Ok(next) => {
+            context.backoff.succeeded(&*notebook);
+            return Ok(next.map_or(Action::await_change(), Action::requeue));
+        }
+        Err(Error::Request { source, .. }) if namespaces::is_terminating(&source) => {
+            context.shared.namespaces.close(notebook.metadata.uid.as_deref());
+            namespaces::RECHECK
+        }
+        Err(Error::Stale) => context.backoff.failed(&*notebook, retry::EAGER),
+        Err(Error::Leaving) => context.backoff.failed(&*notebook, CHILD_RECHECK),
+        Err(Error::Mistake(_)) => context.backoff.failed(&*notebook, retry::PATIENT),
+        Err(error) => return Err(error),
+    };
+    Ok(Action::requeue(delay))
+}
+
+pub fn error_policy(notebook: Arc<Notebook>, error: &Error, context: Arc<Context>) -> Action {
+    let longest = if matches!(error, Error::Refused(_)) { retry::PATIENT } else { retry::EAGER };
+    Action::requeue(context.backoff.failed(&*notebook, longest))
+}
+
+/// Returns how soon to come back even if nothing changes.
+async fn converge(notebook: &Notebook, context: &Context) -> Result<Option<Duration>, Error> {
+    context.look_for_rival(notebook).await;
+    let pause = context.rivals.pause(notebook);
+    let restart = Restart::of(&notebook.metadata).filter(|_| pause.is_none());
+    let mut pass = Pass { spec: notebook.pod_spec(), notebook, context, paused: pause.is_some(), restart };
+    // A restart that cannot be served holds up nothing else.
+    let mut restarted = pass.tie_restart().await;
+    if matches!(restarted, Ok(true) | Err(Error::Stale)) {
+        return restarted.map(|_| Some(AFTERWARDS));
+    }
+
+    let children = pass.children().await;
+    match &children {
+        Err(Error::Mistake(note) | Error::Refused(note)) => drop(context.tell(notebook, note).await),
+        Err(Error::Request { source, .. }) if namespaces::is_terminating(source) => return children,
+        _ => {}
+    }
+    // A restart waits until the edits that it applies have been written, or refused.
+    if restarted.is_ok() && !matches!(children, Err(Error::Request { .. } | Error::Stale)) {
+        restarted = pass.serve_restart().await;
+    }
+    if let Ok(true) = restarted {
+        return Ok(Some(AFTERWARDS));
+    }
+    // The status is written whatever became of the children: it is where users look.
+    if !pass.paused {
+        pass.pod_and_status().await?;
+    }
+    restarted?;
+    Ok(children?.or(pause))
+}
+
+struct Pass<'a> {
+    notebook: &'a Notebook,
+    spec: Value,
+    context: &'a Context,
+    /// Another controller is at work, so only what the two agree on is written.
+    paused: bool,
+    restart: Option<Restart>,
+}
+
+impl Pass<'_> {
+    fn api<K: Resource<Scope = k8s_openapi::NamespaceResourceScope, DynamicType = ()>>(&self) -> Api<K> {
+        Api::namespaced(self.context.shared.client.clone(), self.notebook.namespace())
+    }
+
+    async fn admit(&self) -> Result<(), Error> {
+        self.context.admit(self.notebook).await.map_err(Error::trying("write"))
+    }
+
+    /// Returns when to look again, if no watch would say.
+    async fn children(&self) -> Result<Option<Duration>, Error> {
+        let (notebook, caches) = (self.notebook, &self.context.caches);
+        let Some((statefulset, is_deferred)) = self.statefulset().await? else { return Ok(None) };
+        if is_deferred {
+            let fields = pending::fields(notebook, &self.spec, &statefulset);
+            self.context.tell(notebook, &pending::note(notebook, &fields)).await;
+        }
+
+        let live = caches.services.get(notebook.namespace(), notebook.name());
+        let step = service::next(notebook, &self.spec, &statefulset.selector(), live.as_deref(), is_deferred);
+        self.take(&step, "Service", &self.api(), &caches.services, live.as_deref()).await?;
+        let recheck = self.route().await?;
+        // An adopted Service may still have to be corrected.
+        Ok(if matches!(step, Step::Adopt(_)) { Some(CHILD_RECHECK) } else { recheck })
+    }
+
+    /// Whether an edit is to wait for the next start.
+    async fn defers(&self, workload: &Workload<'_>, claim: &Claim<'_, StatefulSet>) -> Result<bool, Error> {
+        let (Claim::Ours(live), None) = (claim, &self.restart) else { return Ok(false) };
+        let shared = &self.context.shared;
+        if !workload.may_defer(claim, self.context.caches.pod(live).as_ref()) {
+            return Ok(false);
+        }
+        if workload.is_deferred(live) {
+            return Ok(true);
+        }
+        let asked =
+            shared.settings.apply_edits.of(&self.notebook.metadata, &shared.namespaces, Duration::ZERO);
+        let (apply, complaint) = asked.await.map_err(Error::trying("read the namespace"))?;
+        if let Some(note) = complaint {
+            self.context.tell(self.notebook, &note).await;
+        }
+        Ok(apply == Apply::NextStart)
+    }
+
+    /// Returns the Notebook's StatefulSet as it now is, and whether an edit waits for its next start.
+    async fn statefulset(&self) -> Result<Option<(Arc<StatefulSet>, bool)>, Error> {
+        let (notebook, context, api) = (self.notebook, self.context, self.api());
+        let add_fs_group = context.settings.add_fs_group;
+        let mut workload =
+            Workload { notebook, spec: &self.spec, add_fs_group, defers: false, now: Timestamp::now() };
+        let cache = &context.caches.statefulsets;
+        let mut live = context.caches.statefulset(notebook);
+        loop {
+            let claim = orphan::claim(notebook, live.as_deref());
+            workload.defers = self.defers(&workload, &claim).await?;
+            let step = workload.next(&claim);
+            let reply = self.take(&step, "StatefulSet", &api, cache, live.as_deref()).await;
+            let is_closed =
+                matches!(&reply, Err(Error::Request { source, .. }) if namespaces::is_terminating(source));
+            if matches!(step, Step::Create(_)) && !is_closed {
+                context.metrics.created.with_label_values(&[notebook.namespace()]).inc();
+                context
+                    .metrics
+                    .create_failed
+                    .with_label_values(&[notebook.namespace()])
+                    .inc_by(reply.is_err().into());
+            }
+            let Some(reply) = reply? else { return Ok(live.map(|live| (live, workload.defers))) };
+            context.rivals.wrote(notebook, &reply);
+            if let Step::Patch { patch, .. } = &step
+                && let Some(patch) = workload::correction(patch, &reply)
+            {
+                let corrected = children::patch(&api, &reply, patch).await;
+                cache.record(corrected.map_err(Error::trying("write the StatefulSet"))?);
+            }
+            // Adopting and scaling down go alone, and may leave the template still to be seen to.
+            let scaled_down = live.is_some_and(|before| reply.replicas() < before.replicas());
+            if !scaled_down && !matches!(step, Step::Adopt(_)) {
+                return Ok(Some((reply.into(), workload.defers)));
+            }
+            live = Some(reply.into());
+        }
+    }
+
+    async fn route(&self) -> Result<Option<Duration>, Error> {
+        let (notebook, context) = (self.notebook, self.context);
+        let Some((routing, cache)) = context.settings.routing.as_ref().zip(context.caches.routes.as_ref())
+        else {
+            return Ok(None);
+        };
+        if !cache.is_installed() {
+            context.tell(notebook, &route::not_installed(routing.api)).await;
+        }
+        if !cache.is_installed() || !cache.is_proven(notebook.namespace()) {
+            return Ok(Some(ROUTE_RECHECK));
+        }
+        if let Some(note) = route::bad_headers(notebook) {
+            context.tell(notebook, &note).await;
+        }
+        let (resource, live) =
+            (route::resource(routing.api), cache.get(notebook.namespace(), &route::name(notebook)));
+        let step = route::next(notebook, routing, &context.shared.settings.cluster_domain, live.as_deref());
+        let api = Api::namespaced_with(context.shared.client.clone(), notebook.namespace(), &resource);
+        self.take(&step, &resource.kind, &api, cache, live.as_deref()).await?;
+        Ok(matches!(step, Step::Adopt(_)).then_some(CHILD_RECHECK))
+    }
+
+    /// Sends the write that `step` asks for, and returns the reply.
+    async fn take<K>(
+        &self,
+        step: &Step,
+        kind: &str,
+        api: &Api<K>,
+        cache: &Cache<K>,
+        live: Option<&K>,
+    ) -> Result<Option<K>, Error>
+    where
+        K: Watchable + Clone + Debug,
+    {
+        let (reason, reply) = match (step, live) {
+            (Step::Blocked(note), _) => return Err(Error::Mistake(note.clone())),
+            (Step::Wait, _) => return Err(Error::Leaving),
+            (Step::Create(child), _) => {
+                self.admit().await?;
+                ("FailedCreate", children::create(api, child).await)
+            }
+            (Step::Adopt(patch), Some(live)) => {
+                self.admit().await?;
+                let is_alive = children::is_alive(&self.api(), self.notebook).await;
+                if !is_alive.map_err(Error::trying("read the Notebook"))? {
+                    return Err(Error::Stale);
+                }
+                ("FailedUpdate", children::patch(api, live, patch.clone()).await)
+            }
+            (Step::Patch { patch, effect, why }, Some(live))
+                if !self.paused || matches!(effect, Effect::Start | Effect::Stop) =>
+            {
+                self.admit().await?;
+                tracing::debug!(kind, %effect, why, "updating a child");
+                ("FailedUpdate", children::patch(api, live, patch.clone()).await)
+            }
+            _ => return Ok(None),
+        };
+        let reply = reply.map_err(|error| {
+            let Some(why) = children::refusal(&error) else {
+                return Error::trying(&format!("write the {kind}"))(error);
+            };
+            // Keyed without its figures, which for a quota change with everything else in the namespace.
+            let cause = json!([kind, self.notebook.metadata.generation, why.replace(char::is_numeric, "")]);
+            let note = Note::warning(reason, step.refusal_prefix(kind) + why).caused_by(cause);
+            if children::is_invalid(&error) { Error::Mistake(note) } else { Error::Refused(note) }
+        })?;
+        if let Step::Adopt(_) = step {
+            let message = format!("Adopted {kind} {}, which had no live owner", reply.name_any());
+            self.context.tell(self.notebook, &Note::normal("Adopted", message)).await;
+        }
+        cache.record(reply.clone());
+        Ok(Some(reply))
+    }
+
+    async fn pod_and_status(&self) -> Result<(), Error> {
+        let (notebook, context, now) = (self.notebook, self.context, Timestamp::now());
+        let statefulset = context.caches.owned_statefulset(notebook);
+        let pod = statefulset.as_ref().and_then(|statefulset| context.caches.pod(statefulset));
+
+        let mut written = None;
+        if let Some(patch) = status::patch(notebook, &self.spec, statefulset.as_deref(), pod.as_ref(), now) {
+            self.admit().await?;
+            let reply = children::patch_status(&self.api(), notebook, patch).await;
+            context
+                .caches
+                .notebooks
+                .record(written.insert(reply.map_err(Error::trying("write the status"))?).clone());
+        }
+        if let Some((statefulset, pod)) = statefulset.zip(pod) {
+            for note in pod::oom_kills(&pod, now) {
+                context.tell(notebook, &note).await;
+            }
+            if let Some(why) = pod::replacement(notebook, &self.spec, &statefulset, &pod) {
+                self.replace(&pod, why).await?;
+            }
+        }
+        self.drop_forecast(written.as_ref().unwrap_or(notebook)).await
+    }
+
+    async fn replace(&self, pod: &Pod, why: &str) -> Result<(), Error> {
+        self.admit().await?;
+        children::delete(&self.api(), pod, PropagationPolicy::Background)
+            .await
+            .map_err(Error::trying("delete the pod"))?;
+        let note = Note::normal("PodReplaced", format!("Deleted pod {} because {why}", pod.name_any()));
+        self.context.tell(self.notebook, &note.caused_by(json!(pod.uid()))).await;
+        Ok(())
+    }
+
+    /// Removes the forecast of a culler that has been switched off.
+    async fn drop_forecast(&self, notebook: &Notebook) -> Result<(), Error> {
+        if self.context.settings.culling.is_none()
+            && notebook.annotation(culling::RECORD).is_some()
+            && !notebook.is_stopped()
+        {
+            self.admit().await?;
+            let patch = json!({"metadata": {"annotations": {culling::RECORD: null}}});
+            let reply = children::patch(&self.api(), notebook, patch).await;
+            self.context.caches.notebooks.record(reply.map_err(Error::trying("write the Notebook"))?);
+        }
+        Ok(())
+    }
+}
