@@ -5,6 +5,7 @@ mod flood;
 mod race;
 mod rest;
 mod scale;
+mod sessions;
 mod start;
 mod takeover;
 pub mod throughput;
@@ -26,6 +27,7 @@ pub enum Scenario {
     Damage,
     Start,
     Scale,
+    Sessions,
     Throughput,
     Flood,
     Rest,
@@ -62,6 +64,7 @@ impl Scenario {
             Self::Damage => damage::measure(effort).await,
             Self::Start => start::measure(effort).await,
             Self::Scale => scale::measure(effort).await,
+            Self::Sessions => sessions::measure(effort).await,
             Self::Throughput => throughput::measure(effort).await,
             Self::Flood => flood::measure(effort).await,
             Self::Rest => rest::measure(effort).await,
@@ -75,6 +78,7 @@ impl Scenario {
             Self::Damage => damage::describe(samples),
             Self::Start => start::describe(samples),
             Self::Scale => scale::describe(samples),
+            Self::Sessions => sessions::describe(samples),
             Self::Throughput => throughput::describe(samples),
             Self::Flood => flood::describe(samples),
             Self::Rest => rest::describe(samples),
