@@ -292,7 +292,7 @@ mod tests {
             proof.report(&Arc::default(), true).is_unproven(at(60_000), timing)
         };
         for ending in [Ending::Gone, Ending::Throttled(secs(4))] {
-            assert!(is_unproven(&[ending.clone()], timing()) && !is_unproven(&[ending], held_up));
+            assert!(is_unproven(std::slice::from_ref(&ending), timing()) && !is_unproven(&[ending], held_up));
         }
         assert!(is_unproven(&[], held_up) && is_unproven(&[Ending::Gone, Ending::Gone], held_up));
     }

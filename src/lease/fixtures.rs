@@ -9,10 +9,12 @@ use serde_json::Value;
 
 use super::format::{decode, encode};
 use super::record::*;
-use crate::clock::secs;
-use crate::health::{Check, Fault, Score};
+use crate::clock::{millis, secs};
+use crate::health::{Check, FailingWork, Fault, Score};
+use crate::latency::Latency;
 
 const FORMAT_1: &str = include_str!("../../tests/fixtures/leases/format-1.json");
+const FORMAT_1_LATENCY: &str = include_str!("../../tests/fixtures/leases/format-1-latency.json");
 
 fn leases() -> Vec<Lease> {
     serde_json::from_str(FORMAT_1).unwrap()
@@ -100,6 +102,26 @@ fn format_1_is_what_is_written() {
     let written = written
         .map(|(id, change)| encode("ring", &Write { id, expected: expected.clone(), change }, written_at()));
     assert_eq!(written.as_slice(), leases());
+}
+
+#[test]
+fn what_a_slow_member_adds_to_format_1_is_written_and_read() {
+    let lease: Lease = serde_json::from_str(FORMAT_1_LATENCY).unwrap();
+    let check = Check { verb: "patch".into(), resource: "pods".into(), name: "x".into(), ..Check::default() };
+    let faults = vec![Fault { check: check.into(), essential: true, ..Fault::default() }];
+    let profile = Profile { controllers: ["notebook".into()].into(), period_seconds: Some(15), ..Profile::default() };
+    let member = MemberRecord {
+        holder: "a_1".into(),
+        duration: secs(53),
+        profile: profile.into(),
+        standing: Standing { faults, ..Standing::default() },
+        latency: Latency::new(millis(750), secs(8), true),
+        failing: FailingWork { objects: 2, example: "notebook team-a/x".into() },
+        ..MemberRecord::default()
+    };
+    assert_eq!(*decode("ring", std::slice::from_ref(&lease), secs(15)).members["a"].record, member);
+    let write = Write { id: LeaseId::Member("a".into()), expected: None, change: Change::Member(member.into()) };
+    assert_eq!(encode("ring", &write, written_at()), lease);
 }
 
 fn with_annotations(change: impl Fn(&str, &mut String)) -> Vec<Lease> {
