@@ -20,7 +20,12 @@ impl Driver {
             };
             let ending = if let Some(cursor) = cursor {
                 let interrupts = |&since: &Moment| {
-                    self.feed.state.lock().proof.should_interrupt(attempt, since, Moment::now())
+                    self.feed.state.lock().proof.should_interrupt(
+                        attempt,
+                        since,
+                        Moment::now(),
+                        self.kind.site.timing(),
+                    )
                 };
                 let interruption = async {
                     while rechecks.changed().await.is_ok() {

@@ -162,10 +162,16 @@ impl Proof {
     }
 
     /// Whether to abandon `attempt` for a recheck. Not if the proof would go stale for want of it.
-    pub(crate) fn should_interrupt(&self, attempt: Attempt, recheck_since: Moment, now: Moment) -> bool {
-        // On a slow server, starting over again and again would keep a failed feed from ever recovering.
+    pub(crate) fn should_interrupt(
+        &self,
+        attempt: Attempt,
+        recheck_since: Moment,
+        now: Moment,
+        timing: Timing,
+    ) -> bool {
+        // While the server stays slow, starting over again and again would keep a failed feed from ever recovering.
         let is_spare = if self.failure.is_some() {
-            self.latencies[1] < SILENCE
+            self.latencies[1] < SILENCE || timing.latency.read() < self.latencies[1]
         } else {
             now.since(self.proven_until) <= self.window
         };
@@ -307,8 +313,8 @@ mod tests {
     #[test]
     fn rechecks_cannot_starve_the_proof() {
         let (proof, attempt) = proven();
-        assert!(!proof.should_interrupt(attempt, at(1010), at(2000)));
-        assert!(proof.should_interrupt(attempt, at(5000), at(5000)));
-        assert!(!proof.should_interrupt(attempt, at(5001), at(5001)));
+        assert!(!proof.should_interrupt(attempt, at(1010), at(2000), timing()));
+        assert!(proof.should_interrupt(attempt, at(5000), at(5000), timing()));
+        assert!(!proof.should_interrupt(attempt, at(5001), at(5001), timing()));
     }
 }

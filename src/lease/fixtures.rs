@@ -109,7 +109,8 @@ fn what_a_slow_member_adds_to_format_1_is_written_and_read() {
     let lease: Lease = serde_json::from_str(FORMAT_1_LATENCY).unwrap();
     let check = Check { verb: "patch".into(), resource: "pods".into(), name: "x".into(), ..Check::default() };
     let faults = vec![Fault { check: check.into(), essential: true, ..Fault::default() }];
-    let profile = Profile { controllers: ["notebook".into()].into(), period_seconds: Some(15), ..Profile::default() };
+    let profile =
+        Profile { controllers: ["notebook".into()].into(), period_seconds: Some(15), ..Profile::default() };
     let member = MemberRecord {
         holder: "a_1".into(),
         duration: secs(53),
@@ -120,7 +121,8 @@ fn what_a_slow_member_adds_to_format_1_is_written_and_read() {
         ..MemberRecord::default()
     };
     assert_eq!(*decode("ring", std::slice::from_ref(&lease), secs(15)).members["a"].record, member);
-    let write = Write { id: LeaseId::Member("a".into()), expected: None, change: Change::Member(member.into()) };
+    let write =
+        Write { id: LeaseId::Member("a".into()), expected: None, change: Change::Member(member.into()) };
     assert_eq!(encode("ring", &write, written_at()), lease);
 }
 

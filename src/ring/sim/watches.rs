@@ -62,7 +62,10 @@ impl World {
             }
             let has_listed = feed.attempt.window > Duration::ZERO;
             match feed.opened {
-                Some(_) if is_hurried && feed.proof.should_interrupt(feed.attempt, recheck_since, now) => {
+                Some(_)
+                    if is_hurried
+                        && feed.proof.should_interrupt(feed.attempt, recheck_since, now, process.timing) =>
+                {
                     self.conclude(id, index, Ending::Interrupted);
                 }
                 None if is_hurried && has_listed && feed.relisted_at <= time => {
