@@ -22,9 +22,18 @@ pub(super) struct Meter {
     throttled_at: Option<Moment>,
     /// When the last request was sent that got a quick answer, for reads and for writes.
     quick_at: (Moment, Moment),
-    slow_since: Option<Moment>,
+    spell: Option<Spell>,
     /// Slowness is ending, and until then others may still be waiting for late answers.
     easing_until: Moment,
+}
+
+/// A time of slowness. Quick moments do not end it, or a ring on a busy machine would never even out.
+#[derive(Clone, Copy, Debug)]
+struct Spell {
+    /// When it began or last became twice as bad, and how bad that was.
+    since: Moment,
+    latency: Duration,
+    last_slow: Moment,
 }
 
 /// What the measurements mean in one step.
@@ -94,11 +103,16 @@ impl Meter {
         ];
         // Not discounted: when slowness ends, the others' requests from before are still under way.
         let worst = self.reads.slowest().max(self.writes.slowest()).max(unanswered).min(LONGEST_REQUEST);
-        self.slow_since = (worst >= TOO_SLOW).then(|| self.slow_since.unwrap_or(now));
         if worst > own.worst() * 2 && worst >= TOO_SLOW {
             self.easing_until = now + worst;
         }
-        let is_new = self.slow_since.is_some_and(|since| now.since(since) < timing.period * 2 + worst * 4);
+        let is_new = worst >= TOO_SLOW && {
+            let goes_on = |it: &Spell| worst < it.latency * 2 && now.since(it.last_slow) < timing.period * 2;
+            let spell =
+                self.spell.filter(goes_on).unwrap_or(Spell { since: now, latency: worst, last_slow: now });
+            self.spell = Some(Spell { last_slow: now, ..spell });
+            now.since(spell.since) < timing.period * 2 + worst * 4
+        };
         Pace {
             own,
             shared: own.shared_with(tolerated),

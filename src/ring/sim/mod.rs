@@ -161,7 +161,8 @@ fn without_reading_etcd_a_false_proof_is_believed() {
 
 #[test]
 fn without_published_latency_slowness_stops_work_or_moves_shards() {
-    assert_caught(Sabotage::PublishedLatency, "slow for every replica", "");
+    assert_caught(Sabotage::PublishedLatency, "very slow for every replica", judge::UNSERVED);
+    assert_caught(Sabotage::PublishedLatency, "410 for every replica", "a shard moved");
 }
 
 #[test]

@@ -211,6 +211,16 @@ impl Work {
         Ok(found)
     }
 
+    /// Whether each new Notebook has its StatefulSet.
+    pub fn starts(&self, fleet: &Fleet) -> Result<(), String> {
+        let created = fleet.plane.audit(Requests::verb("create").resource("statefulsets")).unwrap();
+        self.chores.iter().try_for_each(|(namespace, chore)| {
+            let is_it =
+                |it: &AuditEntry| it.succeeded() && it.namespace == *namespace && it.name == chore.writes().0;
+            created.iter().any(is_it).then_some(()).ok_or_else(|| format!("{chore:?} in {namespace}"))
+        })
+    }
+
     /// Waits until all of it is served, and returns when that was.
     pub async fn served(&self, fleet: &Fleet) -> Timestamp {
         eventually("the work is served", async || self.writes(fleet)).await;
