@@ -129,7 +129,7 @@ impl Timing {
         ((self.period / 3).min(secs(30)) + self.latency.write() * 2).min(LONGEST_REQUEST)
     }
 
-    /// What any write must find left of its tenure. Some are two in one: the API server stores a
+    /// What a stretched Lease always leaves for a write. Some are two in one: the API server stores a
     /// Service's address first.
     pub(crate) fn likely_write(self) -> Duration {
         self.latency.write() * 2

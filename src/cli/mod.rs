@@ -57,7 +57,7 @@ enum Command {
         #[arg(default_values = ["notebook", "jupyterserver"])]
         kinds: Vec<operator::Kind>,
     },
-    /// Watch two takeovers on a throw-away local control plane
+    /// Watch two takeovers and a hanging webhook on a throw-away local control plane
     Demo(demo::Args),
     /// Print a script that completes commands and flags in a shell
     Completions { shell: clap_complete::Shell },

@@ -139,8 +139,8 @@ impl GatedClient {
     async fn permit(&self, tenure: &Tenure, target: &Target) -> Option<(Permit, Duration)> {
         let timing = self.site.timing();
         let (usual, learnt) = (timing.write_deadline(), self.slow_writes.lock().span(target, Moment::now()));
-        let needed = learnt.unwrap_or_default().max(timing.likely_write());
-        let covered = self.gate.covered(tenure, needed, || _ = self.site.news.send_replace(()));
+        let needed = learnt.unwrap_or_default().max(timing.latency.write());
+        let covered = self.gate.covered(tenure, needed, || self.site.news.send_replace(()));
         let _ = tokio::time::timeout(timing.renewal_cycle() * 3, covered).await;
         Some((self.gate.admit(tenure, usual.max(needed))?, timing.likely_write() + secs(2)))
     }
