@@ -156,7 +156,7 @@ impl Timing {
     /// How long past its end a replica that waits `latency` for answers leaves another's Lease
     /// alone. The holder may be as slow, and needs a few round trips to learn that and stretch it.
     pub(crate) fn grace(self, latency: Duration, is_throttled: bool) -> Duration {
-        latency.saturating_sub(secs(1)) * 4 + self.longest_back_off() * 2 * u32::from(is_throttled)
+        latency.saturating_sub(ANSWER_EXPECTED) * 5 + self.longest_back_off() * 2 * u32::from(is_throttled)
     }
 
     /// L as slowness has stretched it.
@@ -190,7 +190,7 @@ mod tests {
             |ms| Timing { latency: Latency::new(millis(ms), millis(ms), false), ..Timing::new(secs(15)) };
         let latencies = [499, 1000, 2500, 3000, 8000];
         assert_eq!(latencies.map(|ms| at(ms).stretch().as_secs()), [0, 9, 13, 14, 34]);
-        assert_eq!(latencies.map(|ms| at(ms).period_in_force().as_secs()), [15, 15, 21, 24, 64]);
+        assert_eq!(latencies.map(|ms| at(ms).period_in_force().as_secs()), [15, 15, 18, 21, 66]);
     }
 
     #[test]

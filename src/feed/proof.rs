@@ -151,7 +151,7 @@ impl Proof {
     pub(crate) fn answered(&mut self, sent: Moment, now: Moment, timing: Timing) {
         let is_queued = now.since(sent) > timing.silence() + timing.latency.read();
         self.queued = if is_queued { now.since(sent) } else { Duration::ZERO };
-        if is_queued {
+        if is_queued && self.queued >= self.window {
             self.wait(sent);
         }
     }
@@ -186,7 +186,7 @@ impl Proof {
                 self.proven_until = (attempt.opened + attempt.window).min(now);
                 (self.attempted, self.failure, self.setbacks) = (Some(attempt.opened), None, 0);
                 (self.stumbled, self.was_gone) = (false, false);
-                self.waiting_since.take_if(|_| self.queued.is_zero());
+                self.waiting_since.take_if(|_| self.queued < self.window);
                 return Duration::ZERO;
             }
             Ending::Closed => {
