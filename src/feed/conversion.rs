@@ -20,7 +20,8 @@ impl Driver {
     pub(super) async fn try_conversion_for_ever(&self) {
         let (site, resource) = (&self.kind.site, &self.kind.resource);
         let mut failed_last_time = false;
-        while self.is_custom() {
+        // Kubernetes' own groups have no such webhooks, and an auxiliary feed is not worth the requests.
+        while self.is_custom() && self.feed.essential && !self.kind.identity.api.group.ends_with(".k8s.io") {
             tokio::time::sleep(if failed_last_time { secs(1) } else { site.timing().period / 3 }).await;
             let failure = if self.is_converted().await { self.try_conversion().await.err() } else { None };
             // One error is a hiccup, but one time-out has taken long enough.

@@ -160,14 +160,14 @@ fn without_reading_etcd_a_false_proof_is_believed() {
 }
 
 #[test]
-fn without_published_latency_slowness_stops_work_or_moves_shards() {
-    assert_caught(Sabotage::PublishedLatency, "very slow for every replica", judge::UNSERVED);
+fn without_published_latency_shared_slowness_moves_shards() {
+    assert_caught(Sabotage::PublishedLatency, "very slow for every replica", "a shard moved");
     assert_caught(Sabotage::PublishedLatency, "410 for every replica", "a shard moved");
 }
 
 #[test]
 fn without_announcing_a_stretch_a_deleted_lease_has_two_writers() {
-    assert_caught(Sabotage::Announcement, "slow storm", judge::TWO_WRITERS);
+    assert_caught(Sabotage::Announcement, "stretched Lease deleted", judge::TWO_WRITERS);
 }
 
 #[test]

@@ -142,6 +142,7 @@ impl Script {
             11 | 12 => script.every_replica_is_slow(rng),
             13 => script.one_replica_is_slow(rng),
             14 => script.server_is_damaged(rng),
+            _ if rng.u8(..4) == 0 => script.stretched_lease_is_deleted(rng),
             _ => script.slow_storm(rng),
         }
         script
@@ -317,6 +318,15 @@ impl Script {
         }
     }
 
+    /// P2, when the holder cannot put the Lease back and has a long write under way.
+    fn stretched_lease_is_deleted(&mut self, rng: &mut Rng) {
+        let at = CALM_UNTIL + between(rng, 0, 30_000);
+        self.add(Harm::LongWrites(between(rng, 5000, 35_000)), None, CALM_UNTIL, secs(40));
+        self.add(Harm::Delete(LeaseId::Shard(rng.u16(..self.shards))), None, at, Duration::ZERO);
+        self.add(Harm::Partition, Some(rng.usize(..self.replicas)), at, secs(30));
+        self.promise = Promise { name: "stretched Lease deleted", after_repair: secs(60), ..self.promise };
+    }
+
     /// P2 again, with stretched Leases and late answers.
     fn slow_storm(&mut self, rng: &mut Rng) {
         self.storm(rng);
@@ -330,11 +340,6 @@ impl Script {
             };
             let victim = rng.bool().then(|| rng.usize(..self.replicas));
             self.add(harm, victim, between(rng, 0, 50_000), between(rng, 1000, 40_000));
-        }
-        // The worst moment for a deletion: the holder cannot put the Lease back, and it may be stretched.
-        let deleted = self.faults.iter().filter(|it| matches!(it.harm, Harm::Delete(LeaseId::Shard(_))));
-        for at in deleted.map(|fault| fault.from).collect::<Vec<_>>() {
-            self.add(Harm::Partition, Some(rng.usize(..self.replicas)), at, secs(30));
         }
         // Leases stretched to a minute may have to run out twice, as in any storm.
         self.promise = Promise { name: "slow storm", after_repair: secs(120), ..self.promise };

@@ -45,7 +45,8 @@ impl ControlPlaneBuilder {
         self
     }
 
-    /// Keeps the result of every write to a Lease in the audit log: see [`AuditEntry::lease_holder`].
+    /// Keeps the result of every write to a Lease in the audit log: see
+    /// [`AuditEntry::lease_holder`](crate::testbed::AuditEntry::lease_holder).
     pub fn audit_lease_bodies(mut self) -> Self {
         self.audit.lease_bodies = true;
         self
