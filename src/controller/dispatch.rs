@@ -19,7 +19,7 @@ use super::reply;
 use crate::clock::{Moment, secs};
 use crate::events::Notice;
 use crate::feed::{Key, Object, revision};
-use crate::gate::{Pass, Target, Tenure, Written};
+use crate::gate::{Pass, Refused, Target, Tenure, Written};
 
 /// A reconcile that has not come back this long after its time-out is blocking its thread.
 const BLOCKED_AFTER: Duration = secs(1);
@@ -244,9 +244,10 @@ impl Dispatcher {
         key: Key,
         chosen: Option<Option<Duration>>,
         started: Moment,
-        refusal: Option<String>,
+        refusal: Option<Refused>,
     ) {
-        let in_a_row = self.failures.add(key.clone(), started, refusal);
+        let not_before = refusal.as_ref().and_then(|refusal| refusal.retry_at).unwrap_or_default();
+        let in_a_row = self.failures.add(key.clone(), started, refusal.map(|refusal| refusal.text));
         let delay = chosen.unwrap_or(Some(secs(1 << in_a_row.min(8))));
         let (Controller { spec, estate, .. }, now) = (&*self.controller, Moment::now());
         estate
@@ -255,7 +256,7 @@ impl Dispatcher {
             .queue_retries
             .with_label_values(&[&*spec.name; 2])
             .inc_by(u64::from(delay.is_some()));
-        self.controller.finish(key, delay.map(|delay| now + delay), now);
+        self.controller.finish(key, delay.map(|delay| not_before.max(now + delay)), now);
     }
 
     fn look_for_loops(&mut self, pass: &Pass, object: &Object, now: Moment) {

@@ -15,7 +15,7 @@ use tower::BoxError;
 use tracing::{Instrument, Span, field};
 
 use super::slow_writes::{SlowWrites, Timed};
-use super::{Gate, MOST_REMEMBERED, NotOwner, Pass, Permit, Rights, Target, Tenure, Written};
+use super::{Gate, MOST_REMEMBERED, NotOwner, Pass, Permit, Refused, Rights, Target, Tenure, Written};
 use crate::clock::{Moment, secs};
 use crate::feed::skim;
 use crate::health::Check;
@@ -83,9 +83,7 @@ impl GatedClient {
         if is_stream {
             return Ok(self.pool.open(request, Moment::now() + span).await?.map(Either::Right));
         }
-        let answer = self
-            .unless_throttled(|| self.pool.call_up_to(LIST_LIMIT, request.clone(), Moment::now() + span))
-            .await?;
+        let answer = self.read_whole(request, span).await?;
         Ok(answer.map(|body| Either::Left(Full::new(body))))
     }
 
@@ -109,25 +107,12 @@ impl GatedClient {
         Ok(answer.map(|body| Either::Left(Full::new(body))))
     }
 
-    pub(crate) async fn write(
-        &self,
-        tenure: Option<&Tenure>,
-        request: Request<Bytes>,
-    ) -> Result<Response<Bytes>, BoxError> {
-        self.unless_throttled(|| self.write_once(tenure, request.clone())).await
-    }
-
     /// Asks again when a 429 says so, as client-go does, for up to two lease periods.
-    async fn unless_throttled<E, F: Future<Output = Result<Response<Bytes>, E>>>(
-        &self,
-        ask: impl Fn() -> F,
-    ) -> Result<Response<Bytes>, E> {
+    async fn read_whole(&self, request: Request<Bytes>, span: Duration) -> Result<Response<Bytes>, Failure> {
         let give_up_at = Moment::now() + self.site.timing().period * 2;
         loop {
-            let answer = ask().await?;
-            let asked =
-                retry_after(answer.headers()).filter(|_| answer.status() == StatusCode::TOO_MANY_REQUESTS);
-            match asked.map(|asked| Moment::now() + asked.max(secs(1))) {
+            let answer = self.pool.call_up_to(LIST_LIMIT, request.clone(), Moment::now() + span).await?;
+            match throttled_until(&answer) {
                 Some(again) if again < give_up_at => again.reached().await,
                 _ => return Ok(answer),
             }
@@ -145,7 +130,7 @@ impl GatedClient {
         Some((self.gate.admit(tenure, usual.max(needed))?, timing.likely_write() + secs(2)))
     }
 
-    async fn write_once(
+    pub(crate) async fn write(
         &self,
         tenure: Option<&Tenure>,
         mut request: Request<Bytes>,
@@ -194,8 +179,9 @@ impl GatedClient {
                 Err(failure) => Some(failure.to_string()),
             };
             if let Some(refusal) = refusal {
-                *pass.refusal.lock() =
-                    Some(format!("{} {}: {refusal}", verb.unwrap_or_default(), target.resource()));
+                let text = format!("{} {}: {refusal}", verb.unwrap_or_default(), target.resource());
+                let retry_at = answer.as_ref().ok().and_then(throttled_until);
+                *pass.refusal.lock() = Some(Refused { text, retry_at });
             }
         }
         let answer = answer?;
@@ -213,6 +199,12 @@ impl GatedClient {
         }
         Ok(answer)
     }
+}
+
+/// When a 429 says to come back; at most a minute from now.
+fn throttled_until(answer: &Response<Bytes>) -> Option<Moment> {
+    let asked = retry_after(answer.headers()).filter(|_| answer.status() == StatusCode::TOO_MANY_REQUESTS)?;
+    Some(Moment::now() + asked.clamp(secs(1), secs(60)))
 }
 
 fn query(request: &Request<Bytes>) -> form_urlencoded::Parse<'_> {

@@ -187,8 +187,14 @@ pub(crate) struct Pass {
     pub(crate) writes: Mutex<Vec<Written>>,
     /// The cached objects that its writes made, where the watch was faster than the reply.
     pub(crate) echoes: Mutex<Vec<Object>>,
-    /// What became of its last write that the server did not take.
-    pub(crate) refusal: Mutex<Option<String>>,
+    pub(crate) refusal: Mutex<Option<Refused>>,
+}
+
+/// What became of a pass's last write that the server did not take.
+pub(crate) struct Refused {
+    pub(crate) text: String,
+    /// The server asked not to be tried again before then.
+    pub(crate) retry_at: Option<Moment>,
 }
 
 /// A write that a pass made, with the server's reply.

@@ -10,7 +10,12 @@ use std::{
 };
 
 use futures::{StreamExt, stream};
-use k8s_openapi::{api::core::v1::Namespace, apimachinery::pkg::apis::meta::v1::ObjectMeta, jiff::Timestamp};
+use k8s_openapi::{
+    api::authorization::v1::{ResourceAttributes, SelfSubjectAccessReview},
+    api::core::v1::Namespace,
+    apimachinery::pkg::apis::meta::v1::ObjectMeta,
+    jiff::Timestamp,
+};
 use kube::{Api, Client, core::Status};
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -24,7 +29,8 @@ pub const RECHECK: Duration = Duration::from_secs(300);
 const CAUSE: &str = "NamespaceTerminating";
 /// Kubernetes begins to empty a namespace five seconds after its deletion.
 const RECENT: Duration = Duration::from_secs(1);
-const NEWBORN: Duration = Duration::from_secs(3);
+/// Long enough for a slow API server, where a further read would add most to the wait.
+const NEWBORN: Duration = Duration::from_secs(20);
 /// How long a missing right is not asked for again, where that can cost only a refused write.
 const FORBIDDEN: Duration = Duration::from_secs(60);
 const FORGET: Duration = Duration::from_secs(3600);
@@ -42,6 +48,8 @@ pub struct Namespaces {
     api: Api<Namespace>,
     started: Timestamp,
     known: Mutex<HashMap<String, Known>>,
+    /// Whether each may be read, and when that was asked. The empty name stands for all.
+    readable: Mutex<HashMap<String, (bool, Instant)>>,
     /// By the session's uid, since a namespace's name is reused.
     closed: Mutex<HashMap<String, Instant>>,
     warned: Once,
@@ -53,6 +61,7 @@ impl Namespaces {
             api: Api::all(client),
             started: Timestamp::now(),
             known: Mutex::default(),
+            readable: Mutex::default(),
             closed: Mutex::default(),
             warned: Once::new(),
         }
@@ -118,12 +127,39 @@ impl Namespaces {
                 && known.read.elapsed() < if known.is_forbidden { FORBIDDEN } else { max_age }
         };
         // If the namespace cannot be read, the write itself finds out.
+        let namespace = namespace.unwrap_or_default();
         if self.is_closed(uid)
-            || self.read(namespace.unwrap_or_default(), will_do).await.is_ok_and(|known| known.is_terminating)
+            || ((self.may_read("").await || self.may_read(namespace).await)
+                && self.read(namespace, will_do).await.is_ok_and(|known| known.is_terminating))
         {
             return Err(kube::Error::Api(Status::failure(TERMINATING, CAUSE).with_code(403).boxed()));
         }
         Ok(())
+    }
+
+    /// The right is optional, so its absence must not fill the audit log and the metrics with 403s.
+    async fn may_read(&self, namespace: &str) -> bool {
+        let is_current =
+            |&(allowed, asked): &(bool, Instant)| asked.elapsed() < if allowed { FORGET } else { FORBIDDEN };
+        if let Some((allowed, _)) = self.readable.lock().get(namespace).copied().filter(is_current) {
+            return allowed;
+        }
+        let attributes = ResourceAttributes {
+            verb: Some("get".into()),
+            resource: Some("namespaces".into()),
+            namespace: Some(namespace.into()),
+            name: Some(namespace.into()),
+            ..Default::default()
+        };
+        let mut review = SelfSubjectAccessReview::default();
+        review.spec.resource_attributes = Some(attributes);
+        let reviews = Api::<SelfSubjectAccessReview>::all(self.api.clone().into_client());
+        let Ok(answer) = reviews.create(&Default::default(), &review).await else { return false };
+        let allowed = answer.status.is_some_and(|status| status.allowed);
+        let mut all = self.readable.lock();
+        make_room(&mut all, is_current);
+        all.insert(namespace.into(), (allowed, Instant::now()));
+        allowed
     }
 
     async fn read(&self, namespace: &str, will_do: impl Fn(&Known) -> bool) -> kube::Result<Known> {

@@ -99,8 +99,7 @@ impl Ring {
     /// a reconcile that of the reconciled object, elsewhere that of the write's target. Otherwise the
     /// write fails with [`NotOwner`](crate::NotOwner).
     ///
-    /// Every request has a deadline. None is retried, except after a 429 with `Retry-After`, which
-    /// the server has not acted on.
+    /// Every request has a deadline. No write is retried; a read is, after a 429 with `Retry-After`.
     #[must_use]
     pub fn client(&self) -> kube::Client {
         self.client.clone()
