@@ -1,6 +1,6 @@
 //! What all parts of one replica share.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -32,6 +32,8 @@ pub(crate) struct Site {
     pub(crate) news: watch::Sender<()>,
     /// Counts the times that a failing check began to work again.
     pub(crate) recoveries: AtomicU64,
+    /// A feed has found signs of a restore of etcd, which the ring has yet to act on.
+    pub(crate) is_restore_suspected: AtomicBool,
 }
 
 impl Site {
@@ -41,6 +43,13 @@ impl Site {
 
     pub(crate) fn shard_of(&self, home: &str) -> Option<Shard> {
         Some(shard_of(home, *self.shard_count.get()?))
+    }
+
+    /// Has all feeds list again at once. One that did so alone would show the reconciler objects
+    /// from before the restore without their children.
+    pub(crate) fn suspect_restore(&self) {
+        self.is_restore_suspected.store(true, Ordering::Relaxed);
+        self.news.send_replace(());
     }
 
     pub(crate) fn announce_recovery(&self) {

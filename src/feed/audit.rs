@@ -18,15 +18,19 @@ impl Driver {
             let period =
                 if is_lossy { site.audit_period.min(site.timing().period * 2) } else { site.audit_period };
             // Feeds start together, and should not all list together.
-            tokio::select! {
-                () = tokio::time::sleep(period.mul_f64(0.8 + fastrand::f64() / 5.0)) => {}
-                () = self.outage_survived() => {}
-            }
+            let follows_outage = tokio::select! {
+                () = tokio::time::sleep(period.mul_f64(0.8 + fastrand::f64() / 5.0)) => false,
+                () = self.outage_survived() => true,
+            };
 
             let missed = self.audit(&mut patience).await;
             let mut state = self.feed.state.lock();
             state.partitions.values_mut().for_each(|(_, partition)| partition.end_audit());
             let Some(missed) = missed else { continue };
+            if follows_outage && missed > 0 {
+                site.suspect_restore();
+                continue;
+            }
             state.is_lossy = std::mem::replace(&mut failed_last_time, missed > 0) && missed > 0;
             drop(state);
             if missed > 0 {
@@ -73,7 +77,7 @@ impl Driver {
         let listing = self.list(patience, &tickets, true, |_, revision, _| revision).await.ok()?;
         let listed_at = Some(revision(&listing.resource_version)).filter(|&revision| revision != 0)?;
         if listed_at < cursor {
-            self.feed.distrust_cache();
+            site.suspect_restore();
             return None;
         }
 

@@ -94,7 +94,9 @@ impl Driver {
         let now = Moment::now();
         let mut health = self.watchers.health(now);
         health.barred = self.barred.load(Ordering::Relaxed);
-        let step = self.machine.step(&health, now);
+        let mut step = self.machine.step(&health, now);
+        step.notes
+            .extend(self.site.is_restore_suspected.swap(false, Ordering::Relaxed).then_some(Note::Restored));
         *self.site.timing.write() = self.machine.timing();
         for note in &step.notes {
             match *note {

@@ -76,6 +76,7 @@ impl Ring {
             shard_count: OnceLock::new(),
             news: Default::default(),
             recoveries: AtomicU64::new(0),
+            is_restore_suspected: AtomicBool::new(false),
         });
         let (gate, rights) = (Arc::new(Gate::new(site.timing())), Arc::new(Rights::new(Arc::clone(&site))));
         let gated = GatedClient::new(Arc::clone(&site), Arc::clone(&gate), Arc::clone(&rights));

@@ -181,7 +181,7 @@ impl Narrator {
                 tracing::warn!(identity = me, member, "another running replica has this identity")
             }
             Note::Restored => {
-                tracing::warn!("etcd has gone back to an earlier revision: listing everything again")
+                tracing::warn!("etcd seems to have been restored: listing everything again")
             }
             Note::OutageEnded
             | Note::Warming { .. }
