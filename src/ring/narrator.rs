@@ -70,7 +70,8 @@ impl Narrator {
         }
     }
 
-    /// Says when the API server has been slow for a lease period, and when that is over.
+    /// Says when the API server has been slow for a lease period, and so slow that takeovers take
+    /// longer, and when that is over.
     pub(super) fn slowness(&mut self, slowness: Option<Timing>, now: Moment) {
         let Some(timing) = slowness else {
             if let Some((_, true)) = self.slow.take() {
@@ -79,7 +80,8 @@ impl Narrator {
             return;
         };
         let (since, is_said) = self.slow.get_or_insert((now, false));
-        if now.since(*since) > timing.period && !std::mem::replace(is_said, true) {
+        let is_stretched = timing.period_in_force() > timing.period;
+        if is_stretched && now.since(*since) > timing.period && !std::mem::replace(is_said, true) {
             tracing::warn!("{}", Slowness::of(timing));
         }
     }

@@ -66,7 +66,8 @@ pub fn needs(
     let places: Vec<_> = listed.chain(scope.namespaces.is_empty().then_some(None)).collect();
     for (index, right) in operator.iter().enumerate() {
         let is_same = |other: &Right| {
-            (other.resource, other.purpose) == (right.resource, right.purpose) && other.group == right.group
+            (other.group, other.resource, other.verbs, other.purpose)
+                == (right.group, right.resource, right.verbs, right.purpose)
         };
         // The kinds share some.
         if !operator[..index].iter().any(is_same) {
