@@ -16,7 +16,7 @@ const STEP_MS: u16 = 250;
 /// The API server works on no write for longer than 34 s, and this leaves a second to hear of it.
 pub(crate) const LONGEST_REQUEST: Duration = secs(35);
 
-/// What is left of a peak after a quick answer. One very late answer, after a pause or an outage,
+/// What is left of a peak after a quick answer. One very late answer, after an outage,
 /// must not stretch every deadline for long.
 const OUTLIER: Duration = secs(2);
 

@@ -14,8 +14,14 @@ const TOO_SLOW: Duration = secs(1);
 /// A feed that has waited this long is held up. One 410 or one short 429 is routine.
 const LONG_WAIT: Duration = secs(3);
 
+/// The machine is stepped every second. A gap this long means that the process was not running.
+const PAUSE: Duration = secs(4);
+
 #[derive(Debug, Default)]
 pub(super) struct Meter {
+    /// When the process was last known to run, and when it last woke from a pause.
+    ran_at: Moment,
+    woke_at: Moment,
     reads: Gauge,
     writes: Gauge,
     held_up_at: Option<Moment>,
@@ -52,7 +58,19 @@ pub(super) struct Pace {
 }
 
 impl Meter {
+    /// Whether the process has run all the time since `since`. If not, the time that an answer took
+    /// says nothing of the server.
+    fn has_run_since(&mut self, since: Moment, now: Moment) -> bool {
+        if now.since(std::mem::replace(&mut self.ran_at, now)) >= PAUSE {
+            self.woke_at = now;
+        }
+        since >= self.woke_at
+    }
+
     pub(super) fn read(&mut self, sent: Moment, now: Moment, timing: Timing) {
+        if !self.has_run_since(sent, now) {
+            return;
+        }
         self.reads.record(sent, now, timing.period / 2);
         if now.since(sent) < TOO_SLOW {
             self.quick_at.0 = sent;
@@ -60,6 +78,9 @@ impl Meter {
     }
 
     pub(super) fn wrote(&mut self, sent: Moment, now: Moment, timing: Timing) {
+        if !self.has_run_since(sent, now) {
+            return;
+        }
         self.writes.record(sent, now, timing.period / 2);
         if now.since(sent) < TOO_SLOW {
             self.quick_at.1 = sent;
@@ -80,6 +101,7 @@ impl Meter {
         now: Moment,
         timing: Timing,
     ) -> Pace {
+        let unanswered = if self.has_run_since(now - unanswered, now) { unanswered } else { Duration::ZERO };
         let mut reports = health.shards.values().flat_map(|shard| &shard.reports);
         if reports.any(|report| report.waiting_since.is_some_and(|since| now.since(since) >= LONG_WAIT)) {
             self.held_up_at = Some(now);
@@ -119,6 +141,24 @@ impl Meter {
             slow_alone_since: slow_alone_since.into_iter().flatten().max().filter(|_| others.is_some()),
             grace: timing.grace(worst, self.throttled_at.is_some_and(|at| now.since(at) < timing.period)),
             is_unsettled: is_new || now < self.easing_until,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_answer_that_waited_out_a_pause_is_no_latency() {
+        let (timing, health, at) =
+            (Timing::new(secs(15)), Health::default(), |seconds| Moment(secs(seconds)));
+        for (steps_until, latency) in [(108, 8), (101, 0)] {
+            let mut meter = Meter::default();
+            (100..steps_until)
+                .for_each(|now| _ = meter.judge(&health, None, Duration::ZERO, at(now), timing));
+            meter.read(at(100), at(108), timing);
+            assert_eq!(meter.judge(&health, None, Duration::ZERO, at(108), timing).own.read(), secs(latency));
         }
     }
 }
