@@ -20,13 +20,14 @@ use kube::{Client, ResourceExt};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::clock::secs;
-use crate::health;
-use crate::latency::Latency;
 use crate::lease::listing::{Listed, Listing};
-use crate::lease::record::{Holder, LeaseId, ShardRecord, identity_of};
 use crate::lease::{api, format};
-use crate::timing::Timing;
+pub use crate::observe::slowness::Slowness;
+use crate::protocol::checks;
+use crate::protocol::latency::Latency;
+use crate::protocol::record::{Holder, LeaseId, ShardRecord, identity_of};
+use crate::protocol::time::secs;
+use crate::protocol::timing::Timing;
 
 /// Where a ring lives.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -61,46 +62,6 @@ pub struct RingStatus {
     pub slowness: Option<Slowness>,
     /// The names of its Leases that hold a time which cannot be read.
     pub damaged_leases: Vec<String>,
-}
-
-/// How slow the API server is, and what that does to takeovers.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-#[non_exhaustive]
-pub struct Slowness {
-    /// How long a read of the Leases takes; zero if under half a second.
-    pub read_seconds: f64,
-    /// The same for a write.
-    pub write_seconds: f64,
-    /// It keeps requests waiting: with 429s, in its queues, or for long LISTs.
-    pub throttled: bool,
-    /// The lease period now in force.
-    pub lease_period_seconds: u64,
-}
-
-impl Slowness {
-    pub(crate) fn of(timing: Timing) -> Self {
-        Self {
-            read_seconds: timing.latency.read().as_secs_f64(),
-            write_seconds: timing.latency.write().as_secs_f64(),
-            throttled: timing.latency.held_up,
-            lease_period_seconds: timing.period_in_force().as_secs(),
-        }
-    }
-}
-
-impl fmt::Display for Slowness {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let takes = |what, seconds: f64| (seconds > 0.0).then(|| format!("{what} take {seconds} s"));
-        let waits = self.throttled.then(|| "requests are kept waiting".to_owned());
-        let parts = [takes("reads", self.read_seconds), takes("writes", self.write_seconds), waits];
-        let parts = parts.into_iter().flatten().collect::<Vec<_>>().join(", ");
-        write!(
-            out,
-            "the API server is slow: {parts}; the lease period in force is {} s",
-            self.lease_period_seconds
-        )
-    }
 }
 
 /// One replica.
@@ -197,25 +158,14 @@ pub struct Fault {
 
 impl fmt::Display for Fault {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{} {}", self.verb, self.resource)?;
-        if let Some(namespace) = &self.namespace {
-            write!(out, " in {namespace}")?;
-        }
-        write!(out, ": {}", self.cause)
-    }
-}
-
-/// Logs and Leases word a fault as users are shown it.
-impl fmt::Display for health::Fault {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(&Fault::of(self), out)
+        checks::word_fault(out, &self.verb, &self.resource, self.namespace.as_deref(), &self.cause)
     }
 }
 
 impl Fault {
-    pub(crate) fn of(fault: &health::Fault) -> Self {
+    pub(crate) fn of(fault: &checks::Fault) -> Self {
         Self {
-            verb: if fault.listing { "list".into() } else { fault.check.verb.clone() },
+            verb: fault.verb().into(),
             resource: fault.check.resource.clone(),
             namespace: fault.check.namespace.clone(),
             cause: fault.cause.clone(),

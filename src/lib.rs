@@ -42,42 +42,41 @@
 //!
 //! As with kube, the final binary chooses a Kubernetes version through a feature of `k8s-openapi`.
 
-mod admin;
-mod apply;
-mod clock;
+mod client;
 mod controller;
 mod error;
-mod events;
 mod feed;
 mod gate;
-mod health;
 pub mod inspect;
-mod latency;
 mod lease;
-mod metrics;
+mod membership;
+#[cfg_attr(not(feature = "cli"), allow(dead_code, reason = "some of it is for the binary alone"))]
+mod objects;
+mod observe;
+mod protocol;
 mod ring;
-mod selector;
+mod runtime;
 mod settings;
-mod shard;
-mod site;
-mod supervisor;
 #[cfg(feature = "testbed")]
 pub mod testbed;
-mod timing;
-mod trace;
-mod transport;
 
 #[doc(no_inline)]
 pub use kube::runtime::controller::Action;
 
-pub use self::apply::{apply, covers};
-pub use self::controller::{Cache, ControllerBuilder, Watch, Watchable};
-pub use self::error::Error;
-pub use self::gate::{NotOwner, Tenure};
-pub use self::ring::{Handle, Ring};
-pub use self::settings::Settings;
-pub use self::shard::shard_of;
 // For the binary alone.
 #[cfg(feature = "cli")]
 #[doc(hidden)]
-pub use self::transport::tool::tool_client;
+pub use self::client::tool::tool_client;
+pub use self::controller::{Cache, ControllerBuilder, Watch, Watchable, apply, covers};
+pub use self::error::Error;
+pub use self::gate::{NotOwner, Tenure};
+pub use self::membership::{Handle, Ring};
+pub use self::protocol::shard::shard_of;
+pub use self::settings::Settings;
+
+/// For the binary alone: no part of the API.
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::objects::{event, metadata, quantity};
+}

@@ -1,53 +1,25 @@
-//! The ring: replicas that share out shards by Leases.
+//! [`Ring`], the one place where a ring and its controllers are joined.
 
-pub(crate) mod board;
-mod driver;
-pub(crate) mod machine;
-mod narrator;
-mod placement;
-#[cfg(test)]
-mod sim;
-mod traces;
-mod watchers;
+use std::sync::Arc;
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
-
-use tokio_util::sync::CancellationToken;
-
-use self::board::Board;
-use self::driver::Driver;
-use self::machine::Machine;
-use self::narrator::Narrator;
-use self::watchers::Watchers;
-use crate::clock::{Moment, secs};
-use crate::controller::{Catalog, Contents, Estate};
-use crate::events::Events;
-use crate::gate::{Gate, GatedClient, Rights};
-use crate::lease::api::{Leases, RingLeases, etcd_read_path};
-use crate::lease::predecessor;
-use crate::lease::record::Profile;
-use crate::metrics::Metrics;
-use crate::site::Site;
-use crate::timing::Timing;
-use crate::transport::{FeedPool, Transport};
-use crate::{Cache, ControllerBuilder, Error, Settings, Tenure, Watch, Watchable};
+use crate::controller::{Cache, ControllerBuilder, Registry, Watch, Watchable};
+use crate::gate::Tenure;
+use crate::observe::admin;
+use crate::ring::{self, Replica};
+use crate::{Error, Settings};
 
 /// One replica's membership of a ring. Describe its controllers, then [`run`](Self::run) it; the
 /// [crate's front page](crate) has an example.
 pub struct Ring {
     settings: Settings,
-    lease_namespace: String,
-    estate: Arc<Estate>,
-    rights: Arc<Rights>,
+    replica: Arc<Replica>,
     client: kube::Client,
-    catalog: Catalog,
-    board: Arc<Board>,
+    registry: Registry,
 }
 
 /// What a running [`Ring`] can be asked.
 #[derive(Clone)]
-pub struct Handle(Arc<Board>);
+pub struct Handle(Arc<Replica>);
 
 impl Ring {
     /// Checks the settings and sets up the client. Nothing is sent to the API server yet.
@@ -62,38 +34,9 @@ impl Ring {
         tokio::runtime::Handle::try_current()
             .map_err(|_| Error::Process("a ring needs a Tokio runtime".into()))?;
 
-        let metrics = Arc::new(Metrics::new().map_err(|error| Error::Process(error.to_string()))?);
-        let transport = Transport::new(config, &settings.ring, Arc::clone(&metrics))?;
-        let site = Arc::new(Site {
-            feed_pool: FeedPool::new(Arc::clone(&transport)),
-            etcd_read_path: etcd_read_path(&lease_namespace, &settings.ring),
-            transport,
-            metrics,
-            supervisor: Arc::default(),
-            timing: Timing::new(settings.lease_duration).into(),
-            revision: Default::default(),
-            audit_period: settings.audit_period,
-            shard_count: OnceLock::new(),
-            news: Default::default(),
-            recoveries: AtomicU64::new(0),
-            is_restore_suspected: AtomicBool::new(false),
-        });
-        let (gate, rights) = (Arc::new(Gate::new(site.timing())), Arc::new(Rights::new(Arc::clone(&site))));
-        let gated = GatedClient::new(Arc::clone(&site), Arc::clone(&gate), Arc::clone(&rights));
-        let client = gated.for_kube(&default_namespace);
-        let events =
-            Events::new(settings.ring.clone(), settings.identity.clone(), gated, site.transport.pool());
-        let estate = Arc::new(Estate { site, gate, events, selected_namespaces: OnceLock::new() });
-        let board = Arc::new(Board::new(Arc::clone(&estate), &settings));
-        Ok(Self {
-            catalog: Catalog::new(Arc::clone(&estate)),
-            settings,
-            lease_namespace,
-            estate,
-            rights,
-            client,
-            board,
-        })
+        let replica = Arc::new(Replica::new(&settings, lease_namespace, config)?);
+        let client = replica.client.for_kube(&default_namespace);
+        Ok(Self { registry: Registry::new(Arc::clone(&replica)), settings, replica, client })
     }
 
     /// The client for reconcilers. It sends a write only while this replica holds the shard: inside
@@ -109,24 +52,24 @@ impl Ring {
     /// Starts describing a controller of `K`. If that kind is not installed, the controller waits
     /// until it is.
     pub fn controller<K: Watchable>(&self, watch: impl Into<Watch<K>>) -> ControllerBuilder<'_, K> {
-        ControllerBuilder::new(&self.catalog, &watch.into())
+        ControllerBuilder::new(&self.registry, &watch.into())
     }
 
     /// A reader of the objects of `watch`. It shares its feed with the controllers that name the same
     /// watch. If none does, the feed counts as one of every controller.
     pub fn cache<K: Watchable>(&self, watch: impl Into<Watch<K>>) -> Cache<K> {
-        self.catalog.cache(watch.into())
+        self.registry.cache(watch.into())
     }
 
     /// Runs `task` for as long as the ring runs. If it ends, panics or blocks its thread, the replica
     /// gives up its shards and fails `/livez`.
     pub fn spawn(&self, name: &str, task: impl Future<Output = ()> + Send + 'static) {
-        self.catalog.add_task(name.to_owned(), Box::pin(task));
+        self.registry.add_task(name.to_owned(), Box::pin(task));
     }
 
     /// Adds what `render` returns, in Prometheus's text format, to each answer of `/metrics`.
     pub fn extend_metrics(&self, render: impl Fn() -> String + Send + Sync + 'static) {
-        self.board.extend_metrics(Box::new(render));
+        self.replica.status.extend_metrics(Box::new(render));
     }
 
     /// `/livez`, `/healthz`, `/readyz`, `/metrics` and `/shards`, to serve or to merge with your own.
@@ -138,13 +81,13 @@ impl Ring {
     /// # Ok(()) }
     /// ```
     pub fn admin_routes(&self) -> axum::Router {
-        crate::admin::routes(Arc::clone(&self.board))
+        admin::routes(Arc::clone(&self.replica.status))
     }
 
     /// A handle that outlives the call of [`run`](Self::run).
     #[must_use]
     pub fn handle(&self) -> Handle {
-        Handle(Arc::clone(&self.board))
+        Handle(Arc::clone(&self.replica))
     }
 
     /// Takes part in the ring until SIGTERM or Ctrl-C, then hands its shards over within 5 seconds.
@@ -162,77 +105,8 @@ impl Ring {
     /// # Errors
     /// Only at the start, if a controller cannot be sharded.
     pub async fn run_until(self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
-        let Self { settings, lease_namespace, estate, rights, catalog, board, .. } = self;
-        let Contents { kinds, controllers, mut tasks } = catalog.close(&settings)?;
-        let Settings { ring, identity, namespaces, .. } = settings;
-        let site = Arc::clone(&estate.site);
-        board.show(controllers.clone(), kinds.clone());
-
-        tasks.push(("access reviews".into(), Box::pin(Arc::clone(&rights).review_for_ever())));
-        let barred = Arc::new(AtomicBool::new(settings.predecessor.is_some()));
-        if let Some((namespace, name)) = settings.predecessor {
-            let (leases, barred) = (Leases::new(site.transport.pool(), &namespace), Arc::clone(&barred));
-            let allow = move |may_work: bool| barred.store(!may_work, Ordering::Relaxed);
-            let (site, holder) = (Arc::clone(&site), format!("dogwatch/{lease_namespace}/{ring}"));
-            let deadline = move || Moment::now() + site.timing().write_patience() + site.timing().poll_gap();
-            let keep = predecessor::keep(leases, name, holder, deadline, allow);
-            tasks.push(("predecessor Lease".into(), Box::pin(keep)));
-        }
-
-        let random = getrandom::u64().map_err(|error| Error::Process(format!("no randomness: {error}")))?;
-        let profile = Profile {
-            version: env!("CARGO_PKG_VERSION").into(),
-            namespaces: namespaces.clone(),
-            selector: settings.namespace_selector,
-            controllers: controllers.iter().map(|controller| controller.name().to_owned()).collect(),
-            ..Profile::default()
-        };
-        let leases = Leases::new(site.transport.pool(), &lease_namespace);
-        let driver = Driver {
-            machine: Machine::new(
-                format!("{identity}_{random:016x}").into(),
-                profile,
-                settings.shards,
-                site.timing(),
-                Moment::now(),
-            ),
-            leases: Arc::new(RingLeases::new(leases, ring.clone(), site.timing().period)),
-            watchers: Watchers::new(Arc::clone(&estate), rights, controllers, kinds, namespaces),
-            narrator: Narrator::new(Arc::clone(&estate), ring, identity, lease_namespace),
-            site: Arc::clone(&site),
-            board,
-            barred,
-        };
-
-        let supervisor = &site.supervisor;
-        let (leave, left) = (CancellationToken::new(), CancellationToken::new());
-        let (driving, has_left) = (driver.run(leave.clone()), left.clone().drop_guard());
-        tasks.push((
-            "Leases".into(),
-            Box::pin(async move {
-                driving.await;
-                drop(has_left);
-                std::future::pending().await
-            }),
-        ));
-        let _tasks: Vec<_> = tasks.into_iter().map(|(name, task)| supervisor.spawn(name, task)).collect();
-
-        let give_up_if_broken = async {
-            supervisor.broken().await;
-            leave.cancel();
-            std::future::pending().await
-        };
-        tokio::select! {
-            () = shutdown => {}
-            () = supervisor.look_for_hung_tasks() => {}
-            () = give_up_if_broken => {}
-        }
-        tracing::info!("shutting down: handing over the shards");
-        leave.cancel();
-        // The machine is done within 5 seconds, unless it is the task that hangs.
-        let _ = tokio::time::timeout(secs(5) + crate::clock::millis(300), left.cancelled()).await;
-        estate.gate.shut_all();
-        Ok(())
+        let (controllers, tasks) = self.registry.close(&self.settings)?;
+        ring::run(self.replica, self.settings, Box::new(controllers), tasks, shutdown).await
     }
 }
 
@@ -241,13 +115,13 @@ impl Handle {
     /// object, pass its name.
     #[must_use]
     pub fn tenure(&self, namespace: &str) -> Option<Tenure> {
-        self.0.estate.tenure(namespace)
+        self.0.tenure(namespace)
     }
 
     /// Whether `/readyz` would succeed.
     #[must_use]
     pub fn is_ready(&self) -> bool {
-        self.0.readiness().iter().all(|(_, problem)| problem.is_none())
+        self.0.status.readiness().iter().all(|(_, problem)| problem.is_none())
     }
 }
 

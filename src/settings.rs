@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use crate::Error;
-use crate::clock::secs;
-use crate::shard::MOST_SHARDS;
-use crate::timing::LEASE_PERIODS;
+use crate::protocol::shard::MOST_SHARDS;
+use crate::protocol::time::secs;
+use crate::protocol::timing::LEASE_PERIODS;
 
 /// How to join a ring. [`Ring::new`](crate::Ring::new) checks the values.
 ///
@@ -120,7 +120,7 @@ impl Settings {
         require(self.namespaces.is_empty(), "namespace selector", || {
             "it narrows the whole cluster, so it cannot be combined with a list of namespaces".into()
         })?;
-        require(crate::selector::is_valid(selector), "namespace selector", || {
+        require(crate::objects::selector::is_valid(selector), "namespace selector", || {
             format!("{selector:?} is not a label selector such as team=data or tier in (a,b)")
         })
     }

@@ -18,7 +18,7 @@ use tower::util::BoxCloneSyncService;
 use tower::{BoxError, ServiceExt, service_fn};
 
 use super::credentials::Credentials;
-use super::proxy;
+use super::{proxy, root_cause};
 use crate::Error;
 
 type Tcp = BoxCloneSyncService<Uri, TokioIo<TcpStream>, BoxError>;
@@ -65,10 +65,7 @@ fn through(proxy: &Intercept, tcp: Tcp, tls: Arc<ClientConfig>) -> Route {
     let address = proxy.uri().clone();
     let name = address.authority().map(ToString::to_string).unwrap_or_default();
     // Flat, because messages show only an error's last cause.
-    let blame = move |error: BoxError| {
-        let causes = std::iter::successors(Some(&*error as &dyn std::error::Error), |cause| cause.source());
-        BoxError::from(format!("the proxy {name}: {}", causes.last().unwrap_or(&*error)))
-    };
+    let blame = move |error: BoxError| BoxError::from(format!("the proxy {name}: {}", root_cause(&*error)));
     if matches!(address.scheme_str(), Some("http" | "https")) {
         let mut tunnel = Tunnel::new(address, HttpsConnector::from((tcp, tls)));
         if let Some(header) = proxy.basic_auth() {

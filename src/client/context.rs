@@ -1,4 +1,4 @@
-//! What all parts of one replica share.
+//! What the feeds and the gate of one replica share: connections, deadlines, and a way to wake the ring.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -7,14 +7,15 @@ use std::time::Duration;
 use parking_lot::RwLock;
 use tokio::sync::watch;
 
-use crate::clock::Moment;
-use crate::metrics::Metrics;
-use crate::shard::{Shard, shard_of};
-use crate::supervisor::Supervisor;
-use crate::timing::Timing;
-use crate::transport::{FeedPool, Transport};
+use super::{FeedPool, Transport};
+use crate::observe::metrics::Metrics;
+use crate::protocol::shard::{Shard, shard_of};
+use crate::protocol::time::Moment;
+use crate::protocol::timing::Timing;
+use crate::runtime::supervisor::Supervisor;
+use crate::{Error, Settings};
 
-pub(crate) struct Site {
+pub(crate) struct Context {
     pub(crate) transport: Arc<Transport>,
     pub(crate) metrics: Arc<Metrics>,
     pub(crate) supervisor: Arc<Supervisor>,
@@ -36,7 +37,30 @@ pub(crate) struct Site {
     pub(crate) is_restore_suspected: AtomicBool,
 }
 
-impl Site {
+impl Context {
+    pub(crate) fn new(
+        settings: &Settings,
+        etcd_read_path: String,
+        config: kube::Config,
+    ) -> Result<Self, Error> {
+        let metrics = Arc::new(Metrics::new().map_err(|error| Error::Process(error.to_string()))?);
+        let transport = Transport::new(config, &settings.ring, Arc::clone(&metrics))?;
+        Ok(Self {
+            feed_pool: FeedPool::new(Arc::clone(&transport)),
+            etcd_read_path,
+            transport,
+            metrics,
+            supervisor: Arc::default(),
+            timing: Timing::new(settings.lease_duration).into(),
+            revision: Default::default(),
+            audit_period: settings.audit_period,
+            shard_count: OnceLock::new(),
+            news: Default::default(),
+            recoveries: AtomicU64::new(0),
+            is_restore_suspected: AtomicBool::new(false),
+        })
+    }
+
     pub(crate) fn timing(&self) -> Timing {
         *self.timing.read()
     }

@@ -1,8 +1,9 @@
-//! Requests to the API server: no retries, no logging of bodies, and connection pools that can be
+//! The way to the API server: no retries, no logging of bodies, and connection pools that can be
 //! kept apart and thrown away.
 
 mod body;
 mod connector;
+mod context;
 mod credentials;
 mod feed_pool;
 mod proxy;
@@ -12,7 +13,7 @@ pub(crate) mod tool;
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{self, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -30,12 +31,13 @@ use tower::{BoxError, Service, ServiceBuilder, ServiceExt};
 
 pub(crate) use self::body::{LIST_LIMIT, PAGE_LIMIT};
 use self::connector::{Connector, connector};
+pub(crate) use self::context::Context;
 use self::credentials::Credentials;
 pub(crate) use self::feed_pool::{Connection, FeedPool};
 pub(crate) use self::refusal::{explain, retry_after};
 use crate::Error;
-use crate::clock::{Moment, secs};
-use crate::metrics::Metrics;
+use crate::observe::metrics::Metrics;
+use crate::protocol::time::{Moment, secs};
 
 const IDLE_TIMEOUT: Duration = secs(30);
 
@@ -234,7 +236,7 @@ pub(crate) async fn within<T>(deadline: Moment, work: impl Future<Output = T>) -
     let expiry = async {
         deadline.reached().await;
         for _ in 0..3 {
-            tokio::time::sleep(crate::clock::millis(10)).await;
+            tokio::time::sleep(crate::protocol::time::millis(10)).await;
         }
     };
     tokio::select! {
@@ -297,7 +299,7 @@ impl http_body::Body for Outgoing {
 
     fn poll_frame(
         mut self: Pin<&mut Self>,
-        _: &mut Context<'_>,
+        _: &mut task::Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Failure>>> {
         Poll::Ready(match std::mem::take(&mut self.data) {
             data if data.is_empty() => None,

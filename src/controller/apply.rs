@@ -1,11 +1,7 @@
 //! Server-side apply that sends nothing when nothing would change.
 
-mod compare;
-mod quantity;
-
 use std::fmt::Debug;
 
-pub use compare::covers;
 use k8s_openapi::ByteString;
 use kube::{
     Api, Resource, ResourceExt,
@@ -14,6 +10,8 @@ use kube::{
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
+
+use super::compare::covers;
 
 /// Applies `desired` as the field manager `manager`, unless `live` already matches it.
 ///

@@ -10,11 +10,11 @@ use futures::{FutureExt, Stream, StreamExt, TryFuture, TryFutureExt};
 use kube::runtime::controller::Action;
 use kube::runtime::reflector::ObjectRef;
 
-use super::catalog::Catalog;
 use super::pass::Verdict;
+use super::registry::Registry;
 use super::{Controller, Spec, Watch, Watchable};
-use crate::clock::secs;
-use crate::feed::{Change, Key, Kind, Object};
+use crate::feed::{Change, Key, Object, WatchedKind};
+use crate::protocol::time::secs;
 
 /// The objects to reconcile because of one object of a related kind.
 type Mapper = Box<dyn Fn(&Object) -> Vec<Key> + Send + Sync>;
@@ -50,16 +50,16 @@ type Mapper = Box<dyn Fn(&Object) -> Vec<Key> + Send + Sync>;
 /// ```
 #[must_use = "a controller does nothing until `reconcile` is called"]
 pub struct ControllerBuilder<'ring, K: Watchable> {
-    catalog: &'ring Catalog,
+    registry: &'ring Registry,
     spec: Spec,
-    relations: Vec<(Arc<Kind>, Mapper)>,
+    relations: Vec<(Arc<WatchedKind>, Mapper)>,
     triggers: Vec<BoxStream<'static, Key>>,
     kind: std::marker::PhantomData<fn() -> K>,
 }
 
 impl<'ring, K: Watchable> ControllerBuilder<'ring, K> {
-    pub(crate) fn new(catalog: &'ring Catalog, watch: &Watch<K>) -> Self {
-        let primary = catalog.kind(&Watch { is_essential: true, ..watch.clone() });
+    pub(crate) fn new(registry: &'ring Registry, watch: &Watch<K>) -> Self {
+        let primary = registry.kind(&Watch { is_essential: true, ..watch.clone() });
         let spec = Spec {
             name: primary.identity.api.kind.to_lowercase().into(),
             essential: vec![Arc::clone(&primary)],
@@ -69,7 +69,7 @@ impl<'ring, K: Watchable> ControllerBuilder<'ring, K> {
             timeout: secs(300),
             may_block: true,
         };
-        Self { catalog, spec, relations: Vec::new(), triggers: Vec::new(), kind: std::marker::PhantomData }
+        Self { registry, spec, relations: Vec::new(), triggers: Vec::new(), kind: std::marker::PhantomData }
     }
 
     /// Its name in logs and metrics, unique in the ring. Default: the kind, in lower case.
@@ -108,7 +108,7 @@ impl<'ring, K: Watchable> ControllerBuilder<'ring, K> {
         watch: &Watch<Other>,
         mapper: impl Fn(&Other) -> Vec<Key> + Send + Sync + 'static,
     ) -> Self {
-        let kind = self.catalog.kind(watch);
+        let kind = self.registry.kind(watch);
         self.spec.essential.extend(watch.is_essential.then(|| Arc::clone(&kind)));
         self.spec.related.push(Arc::clone(&kind));
         self.relations
@@ -172,7 +172,7 @@ impl<'ring, K: Watchable> ControllerBuilder<'ring, K> {
             };
             pass.boxed()
         };
-        let controller = self.catalog.add(self.spec, Box::new(run), self.triggers);
+        let controller = self.registry.add(self.spec, Box::new(run), self.triggers);
 
         let weak = Arc::downgrade(&controller);
         controller.spec.primary.listen(Box::new(move |shard, change| {
@@ -182,7 +182,8 @@ impl<'ring, K: Watchable> ControllerBuilder<'ring, K> {
         for (kind, mapper) in self.relations {
             let weak = Arc::downgrade(&controller);
             kind.listen(Box::new(move |shard, change| {
-                if let Some(controller) = weak.upgrade().filter(|it| it.estate.gate.tenure(shard).is_some()) {
+                if let Some(controller) = weak.upgrade().filter(|it| it.replica.gate.tenure(shard).is_some())
+                {
                     related_keys(&controller, &mapper, change)
                         .for_each(|key| controller.enqueue_in(shard, key, change.new.as_ref()));
                 }

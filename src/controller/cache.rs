@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use kube::ResourceExt;
 
-use super::{Estate, Watch, Watchable};
-use crate::clock::Moment;
-use crate::feed::{Entry, Key, Kind, Presence, revision};
-use crate::gate::{MOST_REMEMBERED, Pass};
+use super::selection::Selection;
+use super::{Watch, Watchable};
+use crate::feed::{Entry, Key, Presence, WatchedKind, revision};
+use crate::gate::{Gate, MOST_REMEMBERED, Pass};
+use crate::protocol::time::Moment;
 
 /// The objects of one [`Watch`], from [`Ring::cache`](crate::Ring::cache).
 ///
@@ -22,8 +23,9 @@ use crate::gate::{MOST_REMEMBERED, Pass};
 /// }
 /// ```
 pub struct Cache<K: Watchable> {
-    pub(super) estate: Arc<Estate>,
-    pub(super) kind: Arc<Kind>,
+    pub(super) gate: Arc<Gate>,
+    pub(super) selection: Arc<Selection>,
+    pub(super) kind: Arc<WatchedKind>,
     pub(super) watch: Watch<K>,
 }
 
@@ -43,9 +45,9 @@ impl<K: Watchable> Cache<K> {
     /// The objects that this replica serves now. Over all replicas, each object counts once.
     #[must_use]
     pub fn all(&self) -> Vec<Arc<K>> {
-        let entries = self.estate.gate.held().into_iter().flat_map(|shard| self.kind.in_shard(shard));
+        let entries = self.gate.held().into_iter().flat_map(|shard| self.kind.in_shard(shard));
         entries
-            .filter(|(key, _)| self.estate.is_selected(&key.namespace))
+            .filter(|(key, _)| self.selection.includes(&key.namespace))
             .filter_map(|(_, entry)| typed(entry))
             .collect()
     }
@@ -90,6 +92,7 @@ fn typed<K: Watchable>(entry: Entry) -> Option<Arc<K>> {
 
 impl<K: Watchable> Clone for Cache<K> {
     fn clone(&self) -> Self {
-        Self { estate: Arc::clone(&self.estate), kind: Arc::clone(&self.kind), watch: self.watch.clone() }
+        let Self { gate, selection, kind, watch } = self;
+        Self { gate: gate.clone(), selection: selection.clone(), kind: kind.clone(), watch: watch.clone() }
     }
 }

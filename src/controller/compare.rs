@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::quantity::thousandths;
+use crate::objects::quantity::thousandths;
 
 /// Fields that hold a quantity, or a map of them.
 const QUANTITIES: [&str; 11] = [

@@ -13,13 +13,13 @@ use tokio::task::JoinHandle;
 
 use super::Controller;
 use super::failures::Failures;
-use super::loops::{Fingerprint, LoopGuard, Stroke};
+use super::loops::{Fingerprint, LoopGuard, LoopWrite};
 use super::pass::Verdict;
-use super::reply;
-use crate::clock::{Moment, secs};
-use crate::events::Notice;
 use crate::feed::{Key, Object, revision};
 use crate::gate::{Pass, Refused, Target, Tenure, Written};
+use crate::objects::event::Notice;
+use crate::objects::metadata;
+use crate::protocol::time::{Moment, secs};
 
 /// A reconcile that has not come back this long after its time-out is blocking its thread.
 const BLOCKED_AFTER: Duration = secs(1);
@@ -43,8 +43,8 @@ struct Dispatcher {
 
 impl Controller {
     pub(super) async fn dispatch_for_ever(self: Arc<Self>) {
-        let site = Arc::clone(&self.estate.site);
-        let (mut news, mut recoveries_seen) = (site.news.subscribe(), 0);
+        let context = Arc::clone(&self.replica.context);
+        let (mut news, mut recoveries_seen) = (context.news.subscribe(), 0);
         let mut tick = tokio::time::interval(secs(1));
         tick.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         let (running, blocked) = (FuturesUnordered::new(), FuturesUnordered::new());
@@ -68,12 +68,12 @@ impl Controller {
                 _ = news.changed() => {
                     self.queue.lock().resume();
                     // What failed during a fault should not wait for its error policy's delay.
-                    let recoveries = site.recoveries.load(Ordering::Relaxed);
+                    let recoveries = context.recoveries.load(Ordering::Relaxed);
                     if std::mem::replace(&mut recoveries_seen, recoveries) != recoveries {
                         this.failures.keys().for_each(|key| self.enqueue(key.clone()));
                     }
                 }
-                _ = tick.tick() => this.keep_house(),
+                _ = tick.tick() => this.tick(),
             }
         }
     }
@@ -89,18 +89,19 @@ impl Dispatcher {
         self.blocked.len() >= self.controller.spec.concurrency.max(16)
     }
 
-    fn keep_house(&mut self) {
+    fn tick(&mut self) {
         let (controller, now) = (&self.controller, Moment::now());
-        let site = &controller.estate.site;
+        let context = &controller.replica.context;
         controller.queue.lock().resume();
-        site.metrics
+        context
+            .metrics
             .write_loops
             .with_label_values(&[&*controller.spec.name])
             .set(self.loops.sweep(now) as f64);
         *controller.failing.lock() =
-            self.failures.summary(&controller.spec.name, site.timing().period / 3, now);
+            self.failures.summary(&controller.spec.name, context.timing().period / 3, now);
         if self.is_jammed() {
-            site.supervisor.condemn(format!(
+            context.supervisor.fail(format!(
                 "{} reconciles of controller {} block their threads",
                 self.blocked.len(),
                 controller.spec.name
@@ -113,16 +114,18 @@ impl Dispatcher {
     /// Queues the objects of shards that were gained, and those with a timer or a failure in shards
     /// that were lost, which clears both.
     fn review_shards(&mut self) {
-        let Controller { spec, estate, to_review, queue, .. } = &*self.controller;
+        let Controller { spec, replica, to_review, queue, .. } = &*self.controller;
         let shards = std::mem::take(&mut *to_review.lock());
         let (held, lost): (Vec<_>, Vec<_>) =
-            shards.into_iter().partition(|&it| estate.gate.tenure(it).is_some());
+            shards.into_iter().partition(|&it| replica.gate.tenure(it).is_some());
         for shard in held {
             self.controller.add(spec.primary.in_shard(shard).into_iter().map(|(key, _)| key));
         }
         if !lost.is_empty() {
             let mut keys: Vec<_> = queue.lock().sleeping().chain(self.failures.keys()).cloned().collect();
-            keys.retain(|key| estate.site.shard_of(key.home()).is_some_and(|shard| lost.contains(&shard)));
+            keys.retain(|key| {
+                replica.context.shard_of(key.home()).is_some_and(|shard| lost.contains(&shard))
+            });
             self.controller.add(keys);
         }
     }
@@ -134,7 +137,7 @@ impl Dispatcher {
             let now = Moment::now();
             // Work of a shard that has gone is not kept waiting: it is taken, and dropped.
             let is_paused =
-                |home: &str| controller.estate.tenure(home).is_some() && !controller.serves(home, now);
+                |home: &str| controller.replica.tenure(home).is_some() && !controller.serves(home, now);
             let next = self.has_room().then(|| controller.queue.lock().start(is_paused, now));
             let Some((key, queued_at)) = next.flatten() else { return false };
             if let Err(wake_at) = self.start(&key, queued_at, now) {
@@ -149,8 +152,8 @@ impl Dispatcher {
 
     /// Starts a pass, or says when to try again, if ever.
     fn start(&mut self, key: &Key, queued_at: Moment, now: Moment) -> Result<(), Option<Moment>> {
-        let Controller { spec, estate, .. } = &*self.controller;
-        let tenure = estate.tenure(key.home()).filter(|_| estate.is_selected(&key.namespace)).ok_or(None)?;
+        let Controller { spec, replica, selection, .. } = &*self.controller;
+        let tenure = replica.tenure(key.home()).filter(|_| selection.includes(&key.namespace)).ok_or(None)?;
         let object = spec.primary.get(&key.namespace, &key.name).ok_or(None)?.decoded.map_err(|problem| {
             self.warn(
                 &tenure,
@@ -165,8 +168,8 @@ impl Dispatcher {
             return Err(Some(until));
         }
 
-        estate
-            .site
+        replica
+            .context
             .metrics
             .queue_time
             .with_label_values(&[&*spec.name; 2])
@@ -249,9 +252,9 @@ impl Dispatcher {
         let not_before = refusal.as_ref().and_then(|refusal| refusal.retry_at).unwrap_or_default();
         let in_a_row = self.failures.add(key.clone(), started, refusal.map(|refusal| refusal.text));
         let delay = chosen.unwrap_or(Some(secs(1 << in_a_row.min(8))));
-        let (Controller { spec, estate, .. }, now) = (&*self.controller, Moment::now());
-        estate
-            .site
+        let (Controller { spec, replica, .. }, now) = (&*self.controller, Moment::now());
+        replica
+            .context
             .metrics
             .queue_retries
             .with_label_values(&[&*spec.name; 2])
@@ -262,8 +265,8 @@ impl Dispatcher {
     fn look_for_loops(&mut self, pass: &Pass, object: &Object, now: Moment) {
         let controller = &self.controller;
         let writes = std::mem::take(&mut *pass.writes.lock());
-        let stroke = |written: &Written| {
-            let reply = reply::identity(&written.reply);
+        let loop_write = |written: &Written| {
+            let reply = metadata::brief_of(&written.reply);
             let name = if written.target.name.is_empty() {
                 reply.name.clone().unwrap_or_default()
             } else {
@@ -273,24 +276,25 @@ impl Dispatcher {
             let api = &controller.spec.primary.identity.api;
             let is_own = (&target.group, &target.plural, &*target.namespace, &*target.name)
                 == (&api.group, &api.plural, &*pass.key.namespace, &*pass.key.name);
-            Stroke {
+            LoopWrite {
                 target,
                 revision: reply.resource_version.as_deref().map_or(0, revision),
                 own: is_own.then(|| Fingerprint::of(&reply)),
             }
         };
-        let strokes: Vec<_> = writes.iter().map(stroke).collect();
-        for index in self.loops.record(&pass.key, controller.fingerprint(object), &strokes, now) {
+        let loop_writes: Vec<_> = writes.iter().map(loop_write).collect();
+        for index in self.loops.record(&pass.key, controller.fingerprint(object), &loop_writes, now) {
             controller
-                .estate
-                .site
+                .replica
+                .context
                 .metrics
                 .write_loops_found
                 .with_label_values(&[&*controller.spec.name])
                 .inc();
-            let notice = self.notice(&pass.key, Some(object), "WriteLoop", String::new());
-            let (target, ours) = (strokes[index].target.clone(), reply::metadata(&writes[index].reply));
-            tokio::spawn(Arc::clone(controller).report_loop(pass.tenure.clone(), notice, target, ours));
+            let about = self.reference(&pass.key, Some(object));
+            let (target, ours) =
+                (loop_writes[index].target.clone(), metadata::whole_of(&writes[index].reply));
+            tokio::spawn(Arc::clone(controller).report_loop(pass.tenure.clone(), about, target, ours));
         }
     }
 
@@ -302,19 +306,19 @@ impl Dispatcher {
         reason: &'static str,
         message: String,
     ) {
-        self.controller.estate.events.post_once(tenure.clone(), &self.notice(key, object, reason, message));
+        let notice = Notice { is_warning: true, reason: reason.into(), message };
+        self.controller.replica.events.post_once(tenure.clone(), &self.reference(key, object), &notice);
     }
 
-    fn notice(&self, key: &Key, object: Option<&Object>, reason: &'static str, message: String) -> Notice {
+    fn reference(&self, key: &Key, object: Option<&Object>) -> ObjectReference {
         let primary = &self.controller.spec.primary;
-        let about = ObjectReference {
+        ObjectReference {
             api_version: Some(primary.identity.api.api_version.clone()),
             kind: Some(primary.identity.api.kind.clone()),
             namespace: (!key.namespace.is_empty()).then(|| key.namespace.to_string()),
             name: Some(key.name.to_string()),
             uid: object.and_then(primary.meta).and_then(|meta: &ObjectMeta| meta.uid.clone()),
             ..ObjectReference::default()
-        };
-        Notice { about, is_warning: true, reason, message }
+        }
     }
 }

@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use crate::clock::Moment;
 use crate::feed::Key;
-use crate::health::FailingWork;
+use crate::protocol::checks::FailingWork;
+use crate::protocol::time::Moment;
 
 #[derive(Default)]
 pub(super) struct Failures(HashMap<Key, Run>);
@@ -49,7 +49,7 @@ impl Failures {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::clock::secs;
+    use crate::protocol::time::secs;
 
     #[test]
     fn work_keeps_failing_when_it_has_failed_twice_and_for_a_while() {

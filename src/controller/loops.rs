@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use kube::core::ObjectMeta;
 
-use crate::clock::{Moment, secs};
 use crate::feed::{Key, revision};
 use crate::gate::Target;
+use crate::protocol::time::{Moment, secs};
 
 /// An object may be written 20 times in a row, and 12 times a minute for ever.
 const WRITES: Allowance = Allowance { burst: 20, every: secs(5) };
@@ -63,7 +63,7 @@ impl Fingerprint {
 }
 
 /// One write of a pass.
-pub(super) struct Stroke {
+pub(super) struct LoopWrite {
     pub(super) target: Target,
     pub(super) revision: u64,
     /// The reconciled object afterwards, if that is what was written.
@@ -104,16 +104,16 @@ impl LoopGuard {
         (!may_skip).then_some(history.held_until)
     }
 
-    /// Takes in a pass that began with the object as `seen`. Returns the indices of the strokes that
+    /// Takes in a pass that began with the object as `seen`. Returns the indices of the writes that
     /// reveal a new loop.
     pub(super) fn record(
         &mut self,
         key: &Key,
         seen: Fingerprint,
-        strokes: &[Stroke],
+        loop_writes: &[LoopWrite],
         now: Moment,
     ) -> Vec<usize> {
-        if strokes.is_empty() && !self.histories.contains_key(key) {
+        if loop_writes.is_empty() && !self.histories.contains_key(key) {
             return Vec::new();
         }
         let blank =
@@ -125,14 +125,14 @@ impl LoopGuard {
         }
 
         let (mut revealed, mut looping_writes) = (Vec::new(), 0);
-        for (index, stroke) in strokes.iter().enumerate() {
-            history.known = stroke.own.unwrap_or(history.known);
-            let object = Target { subresource: String::new(), ..stroke.target.clone() };
+        for (index, loop_write) in loop_writes.iter().enumerate() {
+            history.known = loop_write.own.unwrap_or(history.known);
+            let object = Target { subresource: String::new(), ..loop_write.target.clone() };
             let tally = history.targets.entry(object).or_default();
-            let changed_nothing = stroke.revision != 0
-                && std::mem::replace(&mut tally.revision, stroke.revision) == stroke.revision;
+            let changed_nothing = loop_write.revision != 0
+                && std::mem::replace(&mut tally.revision, loop_write.revision) == loop_write.revision;
             // Following a busy user is no loop. Writing back at them is.
-            let writes_back = stroke.own.is_some() && stroke.target.subresource.is_empty();
+            let writes_back = loop_write.own.is_some() && loop_write.target.subresource.is_empty();
             if changed_nothing || (answers_an_edit && !writes_back && !tally.is_looping) {
                 continue;
             }
@@ -164,7 +164,7 @@ impl LoopGuard {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::clock::millis;
+    use crate::protocol::time::millis;
 
     /// A reconciler that is triggered every `gap` and always writes.
     #[derive(Default)]
@@ -191,12 +191,12 @@ mod tests {
             }
             self.revision += 1;
             self.parts[1] += u64::from(writes_own_annotation);
-            let stroke = Stroke {
+            let loop_write = LoopWrite {
                 target: Target::default(),
                 revision: self.revision,
                 own: writes_own_annotation.then(|| self.fingerprint()),
             };
-            self.loops_found += self.guard.record(&key, seen, &[stroke], self.now).len();
+            self.loops_found += self.guard.record(&key, seen, &[loop_write], self.now).len();
             true
         }
     }

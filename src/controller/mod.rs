@@ -1,16 +1,20 @@
 //! Controllers: what they watch, and the loops that reconcile the shards this replica holds.
 
+mod apply;
 mod builder;
 mod cache;
-mod catalog;
+mod compare;
 mod dispatch;
 mod failures;
 mod loops;
+mod other_writer;
 mod pass;
 mod queue;
-mod reply;
-mod rival;
+mod registry;
+mod selection;
+mod status;
 mod watch;
+mod work;
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Once, OnceLock};
@@ -21,66 +25,49 @@ use kube::core::ObjectMeta;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+pub use self::apply::apply;
 pub use self::builder::ControllerBuilder;
 pub use self::cache::Cache;
-pub(crate) use self::catalog::{Catalog, Contents};
+pub use self::compare::covers;
 use self::loops::Fingerprint;
 use self::pass::{FailureLog, Verdict};
 use self::queue::Queue;
+pub(crate) use self::registry::Registry;
+use self::selection::Selection;
 pub use self::watch::{Watch, Watchable};
-use crate::clock::Moment;
-use crate::events::Events;
-use crate::feed::{Key, Kind, Object, Presence};
-use crate::gate::{Gate, Pass, Tenure};
-use crate::health::{Check, FailingWork, Report};
-use crate::shard::Shard;
-use crate::site::Site;
-
-/// What this replica serves, and the means to act on it.
-pub(crate) struct Estate {
-    pub(crate) site: Arc<Site>,
-    pub(crate) gate: Arc<Gate>,
-    pub(crate) events: Events,
-    /// The Namespaces that match the selector, if there is one.
-    pub(crate) selected_namespaces: OnceLock<Arc<Kind>>,
-}
-
-impl Estate {
-    pub(crate) fn tenure(&self, home: &str) -> Option<Tenure> {
-        self.gate.tenure(self.site.shard_of(home)?)
-    }
-
-    pub(crate) fn is_selected(&self, namespace: &str) -> bool {
-        namespace.is_empty()
-            || self.selected_namespaces.get().is_none_or(|kind| kind.get("", namespace).is_some())
-    }
-}
+use crate::feed::{Key, Object, Presence, WatchedKind};
+use crate::gate::Pass;
+use crate::protocol::checks::{Check, FailingWork, Report};
+use crate::protocol::shard::Shard;
+use crate::protocol::time::Moment;
+use crate::ring::Replica;
 
 type Reconciler = Box<dyn Fn(Object) -> BoxFuture<'static, Verdict> + Send + Sync>;
 
 struct Spec {
     name: Arc<str>,
-    primary: Arc<Kind>,
-    related: Vec<Arc<Kind>>,
+    primary: Arc<WatchedKind>,
+    related: Vec<Arc<WatchedKind>>,
     /// The primary kind, and the related ones that are not auxiliary.
-    essential: Vec<Arc<Kind>>,
+    essential: Vec<Arc<WatchedKind>>,
     concurrency: usize,
     timeout: Duration,
     may_block: bool,
 }
 
 impl Spec {
-    fn uses(&self, kind: &Arc<Kind>) -> bool {
+    fn uses(&self, kind: &Arc<WatchedKind>) -> bool {
         self.related.iter().chain([&self.primary]).any(|used| Arc::ptr_eq(used, kind))
     }
 }
 
-pub(crate) struct Controller {
+struct Controller {
     spec: Spec,
     /// The kinds that no controller names: the selected Namespaces, and those only read from a cache.
-    shared: OnceLock<Vec<Arc<Kind>>>,
+    shared: OnceLock<Vec<Arc<WatchedKind>>>,
     reconciler: Reconciler,
-    estate: Arc<Estate>,
+    replica: Arc<Replica>,
+    selection: Arc<Selection>,
     queue: Mutex<Queue>,
     /// The shards whose objects are all to be queued.
     to_review: Mutex<BTreeSet<Shard>>,
@@ -93,8 +80,8 @@ pub(crate) struct Controller {
 }
 
 impl Controller {
-    fn new(spec: Spec, reconciler: Reconciler, estate: Arc<Estate>) -> Self {
-        let (metrics, name) = (&estate.site.metrics, &*spec.name);
+    fn new(spec: Spec, reconciler: Reconciler, replica: Arc<Replica>, selection: Arc<Selection>) -> Self {
+        let (metrics, name) = (&replica.context.metrics, &*spec.name);
         // A counter that starts to exist at 1 is invisible to `increase()`.
         for result in ["success", "error", "requeue", "requeue_after"] {
             metrics.reconciles.with_label_values(&[name, result]);
@@ -120,7 +107,8 @@ impl Controller {
             spec,
             shared: OnceLock::new(),
             reconciler,
-            estate,
+            replica,
+            selection,
             queue: Mutex::default(),
             to_review: Mutex::default(),
             failing: Mutex::default(),
@@ -131,25 +119,25 @@ impl Controller {
         }
     }
 
-    fn share(&self, kinds: &[Arc<Kind>]) {
+    fn share(&self, kinds: &[Arc<WatchedKind>]) {
         let _ = self.shared.set(kinds.to_vec());
     }
 
-    fn shared(&self) -> impl Iterator<Item = &Arc<Kind>> {
+    fn shared(&self) -> impl Iterator<Item = &Arc<WatchedKind>> {
         self.shared.get().into_iter().flatten()
     }
 
     /// Whether its kind is installed. Until it is, only that kind is asked after.
-    pub(crate) fn is_active(&self) -> bool {
+    fn is_active(&self) -> bool {
         self.spec.primary.presence() == Presence::Present
     }
 
-    pub(crate) fn needs(&self, kind: &Arc<Kind>) -> bool {
+    fn needs(&self, kind: &Arc<WatchedKind>) -> bool {
         let is_used = self.spec.uses(kind) || self.shared().any(|shared| Arc::ptr_eq(shared, kind));
         Arc::ptr_eq(&self.spec.primary, kind) || (is_used && self.is_active())
     }
 
-    pub(crate) fn essential_kinds(&self) -> impl Iterator<Item = &Arc<Kind>> {
+    fn essential_kinds(&self) -> impl Iterator<Item = &Arc<WatchedKind>> {
         self.spec.essential.iter().chain(self.shared().filter(|kind| kind.is_essential()))
     }
 
@@ -158,27 +146,27 @@ impl Controller {
     }
 
     /// The loop is part of each shard's proof: working feeds are no use if nothing acts on them.
-    pub(crate) fn report(&self, now: Moment) -> Report {
+    fn report(&self, now: Moment) -> Report {
         Report { attempted: Some(now), ..Report::new(Arc::clone(&self.check), *self.turned_at.lock()) }
     }
 
-    pub(crate) fn name(&self) -> &str {
+    fn name(&self) -> &str {
         &self.spec.name
     }
 
-    pub(crate) fn failing(&self) -> FailingWork {
+    fn failing(&self) -> FailingWork {
         self.failing.lock().clone()
     }
 
     /// Has the loop queue every object of a shard. The caller renews the Leases, so it does no work
     /// that grows with the shard.
-    pub(crate) fn review(&self, shard: Shard) {
+    fn review(&self, shard: Shard) {
         self.to_review.lock().insert(shard);
         self.has_work.notify_one();
     }
 
     fn enqueue(&self, key: Key) {
-        if let Some(shard) = self.estate.site.shard_of(key.home()) {
+        if let Some(shard) = self.replica.context.shard_of(key.home()) {
             self.enqueue_in(shard, key, None);
         }
     }
@@ -190,7 +178,7 @@ impl Controller {
             Pass::current().is_some_and(|pass| pass.controller == self.spec.name && pass.key == key);
         // The watch often brings that write before its reply does, and then only the run's end tells.
         let may_be_echo = || changed.is_some_and(|changed| self.queue.lock().suspect(&key, changed));
-        if !is_own_write && !may_be_echo() && self.estate.gate.tenure(shard).is_some() {
+        if !is_own_write && !may_be_echo() && self.replica.gate.tenure(shard).is_some() {
             // A key that names nothing is kept only to clear what its object left behind.
             let exists = self.spec.primary.get(&key.namespace, &key.name).is_some();
             if exists || self.queue.lock().depth() < 10_000 {
@@ -203,13 +191,13 @@ impl Controller {
         let (now, mut queue) = (Moment::now(), self.queue.lock());
         let added = keys.into_iter().map(|key| u64::from(queue.add(key, now))).sum();
         drop(queue);
-        self.estate.site.metrics.queue_adds.with_label_values(&[&*self.spec.name; 2]).inc_by(added);
+        self.replica.context.metrics.queue_adds.with_label_values(&[&*self.spec.name; 2]).inc_by(added);
         self.has_work.notify_one();
     }
 
     fn finish(&self, key: Key, wake_at: Option<Moment>, now: Moment) {
         if self.queue.lock().finish(key, wake_at, now) {
-            self.estate.site.metrics.queue_adds.with_label_values(&[&*self.spec.name; 2]).inc();
+            self.replica.context.metrics.queue_adds.with_label_values(&[&*self.spec.name; 2]).inc();
         }
     }
 
@@ -218,7 +206,7 @@ impl Controller {
     }
 
     fn count(&self, verdict: &Verdict, took: Duration) {
-        let (metrics, name) = (&self.estate.site.metrics, &*self.spec.name);
+        let (metrics, name) = (&self.replica.context.metrics, &*self.spec.name);
         let result = match verdict {
             Verdict::Cancelled => return,
             Verdict::Done(_) => verdict.outcome(),
@@ -236,18 +224,5 @@ impl Controller {
             .inc_by(u64::from(matches!(verdict, Verdict::TimedOut)));
         metrics.reconcile_time.with_label_values(&[name]).observe(took.as_secs_f64());
         metrics.work_time.with_label_values(&[name; 2]).observe(took.as_secs_f64());
-    }
-
-    /// Brings the queue's gauges up to date for a scrape.
-    pub(crate) fn measure(&self, now: Moment) {
-        let (metrics, name, queue) = (&self.estate.site.metrics, &*self.spec.name, self.queue.lock());
-        let ages: Vec<_> = queue.running_since().map(|since| now.since(since).as_secs_f64()).collect();
-        metrics.queue_depth.with_label_values(&[name; 2]).set(queue.depth() as f64);
-        metrics.active_workers.with_label_values(&[name]).set(ages.len() as f64);
-        metrics
-            .unfinished_work
-            .with_label_values(&[name; 2])
-            .set(ages.iter().fold(0.0, |sum, age| sum + age));
-        metrics.longest_work.with_label_values(&[name; 2]).set(ages.iter().copied().fold(0.0, f64::max));
     }
 }

@@ -2,82 +2,86 @@
 
 use std::sync::Arc;
 
+use k8s_openapi::api::core::v1::ObjectReference;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ManagedFieldsEntry, ObjectMeta};
 use serde::Deserialize;
 
 use super::Controller;
-use super::reply::WithMeta;
-use crate::clock::{Moment, secs};
-use crate::events::Notice;
+use crate::client::{get, with_query};
 use crate::gate::{Target, Tenure};
-use crate::transport::{get, with_query};
+use crate::objects::event::Notice;
+use crate::objects::metadata::Whole;
+use crate::protocol::time::{Moment, secs};
 
 impl Controller {
-    /// `ours` is the object as our last write left it. While we hold off, a rival writes again, and
+    /// `ours` is the object as our last write left it. While we hold off, the other writer writes again, and
     /// its entry in `managedFields` changes.
     pub(super) async fn report_loop(
         self: Arc<Self>,
         tenure: Tenure,
-        mut notice: Notice,
+        about: ObjectReference,
         target: Target,
         ours: ObjectMeta,
     ) {
-        let mut rival = None;
+        let mut other_writer = None;
         for _ in 0..3 {
             tokio::time::sleep(secs(1)).await;
-            rival =
-                self.managed_fields(&target).await.and_then(|entries| find_rival(&entries, &ours, &target));
-            if rival.is_some() {
+            other_writer = self
+                .managed_fields(&target)
+                .await
+                .and_then(|entries| find_other_writer(&entries, &ours, &target));
+            if other_writer.is_some() {
                 break;
             }
         }
-        let cause = match &rival {
+        let cause = match &other_writer {
             Some(manager) => format!("field manager {manager:?} keeps changing it too"),
             None => "no other writer was seen, so each reconcile probably changes it".to_owned(),
         };
         let object = format!("{} {}", target.resource(), target.name);
-        notice.message = format!(
+        let message = format!(
             "{object} is being rewritten without end: {cause}. Its writes are slowed until that stops."
         );
         tracing::warn!(
             controller = &*self.spec.name,
             namespace = target.namespace,
             object,
-            rival,
+            rival = other_writer,
             "write loop"
         );
-        self.estate.events.post_once(tenure, &notice);
+        let notice = Notice { is_warning: true, reason: "WriteLoop".into(), message };
+        self.replica.events.post_once(tenure, &about, &notice);
     }
 
     /// By LIST, because a controller has that right on what it watches, and may lack GET.
     async fn managed_fields(&self, target: &Target) -> Option<Vec<ManagedFieldsEntry>> {
         #[derive(Deserialize)]
         struct List {
-            items: Vec<WithMeta<ObjectMeta>>,
+            items: Vec<Whole>,
         }
         let path = with_query(
             &target.collection_path(),
             [("fieldSelector", &*format!("metadata.name={}", target.name))],
         );
         let answer = self
-            .estate
-            .site
+            .replica
+            .context
             .transport
             .pool()
-            .call(get(&path), Moment::now() + self.estate.site.timing().read_patience())
+            .call(get(&path), Moment::now() + self.replica.context.timing().read_patience())
             .await
             .ok()?;
         serde_json::from_slice::<List>(answer.body()).ok()?.items.pop()?.metadata.managed_fields
     }
 }
 
-fn find_rival(entries: &[ManagedFieldsEntry], ours: &ObjectMeta, target: &Target) -> Option<String> {
+fn find_other_writer(entries: &[ManagedFieldsEntry], ours: &ObjectMeta, target: &Target) -> Option<String> {
     let known = ours.managed_fields.as_deref().unwrap_or_default();
     // A controller that only reports status is not fighting over the spec.
     let mut same_part = entries.iter().filter(|entry| {
         entry.subresource.as_deref().is_some_and(|it| it == "status") == (target.subresource == "status")
     });
-    // We lose our fields when the rival takes them, which changes our entry but not its time.
+    // We lose our fields when the other writer takes them, which changes our entry but not its time.
     let has_written = |entry: &&ManagedFieldsEntry| {
         !known.iter().any(|old| {
             (&old.manager, &old.operation, &old.time) == (&entry.manager, &entry.operation, &entry.time)

@@ -4,8 +4,8 @@
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 
-use crate::clock::Moment;
 use crate::feed::{Key, Object};
+use crate::protocol::time::Moment;
 
 /// Beyond this many changes during one run, the object simply runs again.
 const MOST_SUSPECTS: usize = 8;
@@ -137,7 +137,7 @@ impl Queue {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::clock::secs;
+    use crate::protocol::time::secs;
 
     const NOW: Moment = Moment(secs(100));
 

@@ -10,32 +10,35 @@ use kube::core::PartialObjectMeta;
 use kube::runtime::watcher;
 use parking_lot::Mutex;
 
-use super::{Cache, Controller, Estate, Reconciler, Spec, Watch, Watchable};
-use crate::feed::{Key, Kind};
+use super::selection::Selection;
+use super::work::Controllers;
+use super::{Cache, Controller, Reconciler, Spec, Watch, Watchable};
+use crate::feed::{Key, WatchedKind};
+use crate::ring::{NamedTask, Replica};
 use crate::{Error, Settings};
 
-pub(crate) struct Catalog {
-    estate: Arc<Estate>,
+pub(crate) struct Registry {
+    replica: Arc<Replica>,
+    selection: Arc<Selection>,
     contents: Mutex<Contents>,
 }
 
 #[derive(Default)]
-pub(crate) struct Contents {
-    pub(crate) kinds: Vec<Arc<Kind>>,
-    pub(crate) controllers: Vec<Arc<Controller>>,
-    /// Work that runs as long as the ring, by name.
-    pub(crate) tasks: Vec<(String, BoxFuture<'static, ()>)>,
+struct Contents {
+    kinds: Vec<Arc<WatchedKind>>,
+    controllers: Vec<Arc<Controller>>,
+    tasks: Vec<NamedTask>,
 }
 
-impl Catalog {
-    pub(crate) fn new(estate: Arc<Estate>) -> Self {
-        Self { estate, contents: Mutex::default() }
+impl Registry {
+    pub(crate) fn new(replica: Arc<Replica>) -> Self {
+        Self { replica, selection: Arc::default(), contents: Mutex::default() }
     }
 
-    pub(super) fn kind<K: Watchable>(&self, watch: &Watch<K>) -> Arc<Kind> {
+    pub(super) fn kind<K: Watchable>(&self, watch: &Watch<K>) -> Arc<WatchedKind> {
         let (kinds, identity) = (&mut self.contents.lock().kinds, watch.identity());
         let kind = kinds.iter().find(|kind| kind.identity == identity).cloned().unwrap_or_else(|| {
-            let kind = Arc::new(watch.to_kind(Arc::clone(&self.estate.site)));
+            let kind = Arc::new(watch.to_kind(Arc::clone(&self.replica.context)));
             kinds.push(Arc::clone(&kind));
             kind
         });
@@ -46,7 +49,12 @@ impl Catalog {
     }
 
     pub(crate) fn cache<K: Watchable>(&self, watch: Watch<K>) -> Cache<K> {
-        Cache { estate: Arc::clone(&self.estate), kind: self.kind(&watch), watch }
+        Cache {
+            gate: Arc::clone(&self.replica.gate),
+            selection: Arc::clone(&self.selection),
+            kind: self.kind(&watch),
+            watch,
+        }
     }
 
     pub(crate) fn add_task(&self, name: String, task: BoxFuture<'static, ()>) {
@@ -59,7 +67,12 @@ impl Catalog {
         reconciler: Reconciler,
         triggers: Vec<BoxStream<'static, Key>>,
     ) -> Arc<Controller> {
-        let controller = Arc::new(Controller::new(spec, reconciler, Arc::clone(&self.estate)));
+        let controller = Arc::new(Controller::new(
+            spec,
+            reconciler,
+            Arc::clone(&self.replica),
+            Arc::clone(&self.selection),
+        ));
         self.add_task(
             format!("controller {}", controller.spec.name),
             Box::pin(Arc::clone(&controller).dispatch_for_ever()),
@@ -76,7 +89,7 @@ impl Catalog {
     }
 
     /// Ends registration.
-    pub(crate) fn close(self, settings: &Settings) -> Result<Contents, Error> {
+    pub(crate) fn close(self, settings: &Settings) -> Result<(Controllers, Vec<NamedTask>), Error> {
         let selected = settings.namespace_selector.as_deref().map(|selector| {
             self.kind(&Watch::<PartialObjectMeta<Namespace>>::new(
                 watcher::Config::default().labels(selector),
@@ -87,8 +100,9 @@ impl Catalog {
             return Err(Error::Setting { setting: "ring", problem: "it has no controller".into() });
         }
         // A kind that is only read, through a cache, may be read by any controller.
-        let is_unclaimed =
-            |kind: &&Arc<Kind>| !contents.controllers.iter().any(|controller| controller.spec.uses(kind));
+        let is_unclaimed = |kind: &&Arc<WatchedKind>| {
+            !contents.controllers.iter().any(|controller| controller.spec.uses(kind))
+        };
         let shared: Vec<_> = contents.kinds.iter().filter(is_unclaimed).cloned().collect();
         for (index, controller) in contents.controllers.iter().enumerate() {
             let Spec { name, .. } = &controller.spec;
@@ -113,16 +127,17 @@ impl Catalog {
                     objects.into_iter().for_each(|(key, _)| controller.enqueue_in(shard, key, None));
                 }
             }));
-            let _ = self.estate.selected_namespaces.set(selected);
+            let _ = self.selection.0.set(selected);
         }
-        Ok(contents)
+        let Contents { kinds, controllers, tasks } = contents;
+        Ok((Controllers::new(&self.replica, controllers, kinds, settings.namespaces.clone()), tasks))
     }
 }
 
 /// Why the controller cannot be sharded, if it cannot.
 fn objection<'a>(
     spec: &'a Spec,
-    read: impl Iterator<Item = &'a Arc<Kind>>,
+    read: impl Iterator<Item = &'a Arc<WatchedKind>>,
     settings: &Settings,
 ) -> Option<String> {
     let primary = &spec.primary.identity;
@@ -131,8 +146,8 @@ fn objection<'a>(
     }
     // A Namespace hashes its name, so it shares a shard with everything in it.
     let is_namespace =
-        |kind: &Kind| kind.identity.api.group.is_empty() && kind.identity.api.kind == "Namespace";
-    let follows_namespaces = |kind: &Kind| kind.identity.is_namespaced || is_namespace(kind);
+        |kind: &WatchedKind| kind.identity.api.group.is_empty() && kind.identity.api.kind == "Namespace";
+    let follows_namespaces = |kind: &WatchedKind| kind.identity.is_namespaced || is_namespace(kind);
     let read: Vec<_> = read.collect();
     for kind in spec.related.iter().chain(read.iter().copied().filter(|_| follows_namespaces(&spec.primary)))
     {
@@ -155,7 +170,7 @@ fn objection<'a>(
     }
     kinds.find_map(|kind| {
         let selector = &kind.identity.label_selector;
-        (!selector.is_empty() && !crate::selector::is_valid(selector))
+        (!selector.is_empty() && !crate::objects::selector::is_valid(selector))
             .then(|| format!("{selector:?} is not a label selector"))
     })
 }

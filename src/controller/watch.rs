@@ -9,8 +9,8 @@ use kube::core::{ApiResource, ClusterResourceScope};
 use kube::runtime::watcher;
 use serde::de::DeserializeOwned;
 
-use crate::feed::{Identity, Kind, Object};
-use crate::site::Site;
+use crate::client::Context;
+use crate::feed::{Identity, Object, WatchedKind};
 
 /// A type that a ring can watch. Every Kubernetes resource type that can be deserialised is one.
 pub trait Watchable: Resource<DynamicType: Clone> + DeserializeOwned + Send + Sync + 'static {}
@@ -93,7 +93,7 @@ impl<K: Watchable> Watch<K> {
         }
     }
 
-    pub(super) fn to_kind(&self, site: Arc<Site>) -> Kind {
+    pub(super) fn to_kind(&self, context: Arc<Context>) -> WatchedKind {
         let watch = self.clone();
         let decode = move |json: &str| {
             let decoded = catch_unwind(AssertUnwindSafe(|| {
@@ -106,12 +106,12 @@ impl<K: Watchable> Watch<K> {
             }
         };
         let page_size = self.config.page_size.filter(|&size| size > 0).unwrap_or(500);
-        Kind::new(
+        WatchedKind::new(
             self.identity(),
             page_size,
             Box::new(decode),
             |object| object.downcast_ref().map(K::meta),
-            site,
+            context,
         )
     }
 }

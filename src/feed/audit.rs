@@ -1,22 +1,25 @@
 //! A server can end every window on time and still leave events out. Only a comparison with a LIST
 //! finds that.
 
-use super::Driver;
+use super::FeedDriver;
 use super::list::Patience;
 use super::partition::{Partition, revision};
-use crate::clock::{Moment, millis};
+use crate::protocol::time::{Moment, millis};
 
-impl Driver {
+impl FeedDriver {
     pub(super) async fn audit_for_ever(&self) {
-        let site = &self.kind.site;
+        let context = &self.kind.context;
         let (resource, namespace) = (&self.kind.resource, self.feed.check.namespace.as_deref());
         let mut patience = Patience::default();
         let mut failed_last_time = false;
         loop {
             // A lossy feed pauses its controller, so it gets its next chance sooner.
             let is_lossy = self.feed.state.lock().is_lossy;
-            let period =
-                if is_lossy { site.audit_period.min(site.timing().period * 2) } else { site.audit_period };
+            let period = if is_lossy {
+                context.audit_period.min(context.timing().period * 2)
+            } else {
+                context.audit_period
+            };
             // Feeds start together, and should not all list together.
             let follows_outage = tokio::select! {
                 () = tokio::time::sleep(period.mul_f64(0.8 + fastrand::f64() / 5.0)) => false,
@@ -28,7 +31,7 @@ impl Driver {
             state.partitions.values_mut().for_each(|(_, partition)| partition.end_audit());
             let Some(missed) = missed else { continue };
             if follows_outage && missed > 0 {
-                site.suspect_restore();
+                context.suspect_restore();
                 continue;
             }
             state.is_lossy = std::mem::replace(&mut failed_last_time, missed > 0) && missed > 0;
@@ -40,11 +43,11 @@ impl Driver {
                     objects = missed,
                     "the watch left out events: listing again"
                 );
-                site.metrics.relists.with_label_values(&[resource, "audit"]).inc();
+                context.metrics.relists.with_label_values(&[resource, "audit"]).inc();
                 self.feed.demand_relist();
             } else if is_lossy {
                 tracing::info!(resource, namespace, "feed recovered");
-                site.announce_recovery();
+                context.announce_recovery();
             }
         }
     }
@@ -54,7 +57,7 @@ impl Driver {
     async fn outage_survived(&self) {
         loop {
             self.feed.wants_audit.notified().await;
-            let (ended, timing) = (Moment::now(), self.kind.site.timing());
+            let (ended, timing) = (Moment::now(), self.kind.context.timing());
             tokio::time::sleep(timing.period.mul_f64(0.4 + fastrand::f64() / 5.0)).await;
             if self.feed.state.lock().listed_at + timing.window() < ended {
                 return;
@@ -73,11 +76,11 @@ impl Driver {
         if tickets.is_empty() {
             return Some(0);
         }
-        let site = &self.kind.site;
+        let context = &self.kind.context;
         let listing = self.list(patience, &tickets, true, |_, revision, _| revision).await.ok()?;
         let listed_at = Some(revision(&listing.resource_version)).filter(|&revision| revision != 0)?;
         if listed_at < cursor {
-            site.suspect_restore();
+            context.suspect_restore();
             return None;
         }
 
@@ -88,7 +91,7 @@ impl Driver {
             state.proof.attempted() >= Some(received) && state.proof.failure().is_none()
         };
         while !is_caught_up() {
-            if Moment::now().since(received) > site.timing().period_in_force() {
+            if Moment::now().since(received) > context.timing().period_in_force() {
                 return None;
             }
             tokio::time::sleep(millis(250)).await;

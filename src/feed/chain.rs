@@ -4,18 +4,18 @@ use std::time::Duration;
 
 use super::list::{Listing, Patience};
 use super::partition::{Partition, revision};
-use super::proof::{Attempt, Ending, Proof};
-use super::{Driver, Presence};
-use crate::clock::{Moment, millis, secs};
+use super::{FeedDriver, Presence};
+use crate::protocol::proof::{Attempt, Ending, Proof};
+use crate::protocol::time::{Moment, millis, secs};
 
-impl Driver {
+impl FeedDriver {
     pub(super) async fn watch_for_ever(&self) {
         let mut rechecks = self.feed.recheck_since.subscribe();
         let mut patience = Patience::default();
         loop {
             let (attempt, cursor) = {
                 let mut state = self.feed.state.lock();
-                let timing = self.kind.site.timing();
+                let timing = self.kind.context.timing();
                 (state.proof.open(*rechecks.borrow_and_update(), Moment::now(), timing), state.cursor.clone())
             };
             let ending = if let Some(cursor) = cursor {
@@ -24,7 +24,7 @@ impl Driver {
                         attempt,
                         since,
                         Moment::now(),
-                        self.kind.site.timing(),
+                        self.kind.context.timing(),
                     )
                 };
                 let interruption = async {
@@ -58,14 +58,14 @@ impl Driver {
     }
 
     fn conclude(&self, attempt: Attempt, ending: Ending) -> Duration {
-        let (site, resource, namespace) =
-            (&self.kind.site, &self.kind.resource, self.feed.check.namespace.as_deref());
-        let is_routine = matches!(ending, Ending::Closed) && attempt.window == site.timing().window();
+        let (context, resource, namespace) =
+            (&self.kind.context, &self.kind.resource, self.feed.check.namespace.as_deref());
+        let is_routine = matches!(ending, Ending::Closed) && attempt.window == context.timing().window();
         let mut state = self.feed.state.lock();
         if matches!(ending, Ending::Gone) {
             state.restart_chain(None);
             state.quiet.saw_gone();
-            site.metrics.relists.with_label_values(&[resource, "gone"]).inc();
+            context.metrics.relists.with_label_values(&[resource, "gone"]).inc();
         }
         let was_failing = state.proof.failure().is_some();
         let pause = state.proof.conclude(attempt, ending, Moment::now());
@@ -79,19 +79,19 @@ impl Driver {
             }
             None if was_failing => {
                 tracing::info!(resource, namespace, "feed recovered");
-                site.announce_recovery();
+                context.announce_recovery();
             }
             _ => {}
         }
         if !is_routine {
-            site.news.send_replace(());
+            context.news.send_replace(());
         }
         pause
     }
 
     /// Fills every partition anew, and starts a chain of watches from there.
     async fn relist(&self, patience: &mut Patience) -> Result<(), Ending> {
-        let (sent, (polled, _)) = (Moment::now(), *self.kind.site.revision.read());
+        let (sent, (polled, _)) = (Moment::now(), *self.kind.context.revision.read());
         let (tickets, chain) = {
             let state = self.feed.state.lock();
             (state.tickets(|_| true), state.chain)
@@ -139,7 +139,7 @@ impl Driver {
         let Some(missing_for) = missing_for else { return false };
         match self.kind.presence() {
             Presence::Absent => true,
-            Presence::Present => missing_for >= self.kind.site.timing().period,
+            Presence::Present => missing_for >= self.kind.context.timing().period,
             Presence::Unknown => {
                 tokio::time::sleep(millis(100)).await;
                 self.is_kind_missing().await == Some(true)
@@ -166,7 +166,7 @@ impl Driver {
         }
         let mut state = self.feed.state.lock();
         state.missing_since = None;
-        (state.is_absent, state.proof) = (false, Proof::new(self.kind.site.timing(), Moment::now()));
+        (state.is_absent, state.proof) = (false, Proof::new(self.kind.context.timing(), Moment::now()));
     }
 
     /// Warms shards that join a running feed, all that are waiting with one LIST.
@@ -206,7 +206,7 @@ impl Driver {
                             "feed failed"
                         );
                     }
-                    self.kind.site.news.send_replace(());
+                    self.kind.context.news.send_replace(());
                     secs(1)
                 }
                 Err(Ending::Throttled(retry_after)) => retry_after.clamp(secs(1), secs(10)),

@@ -8,21 +8,21 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use sha2::{Digest, Sha256};
 
-use super::Driver;
-use crate::clock::{Moment, secs};
-use crate::health::Cause;
-use crate::transport::{Failure, explain};
+use super::FeedDriver;
+use crate::client::{Failure, explain};
+use crate::protocol::checks::Cause;
+use crate::protocol::time::{Moment, secs};
 
 /// How long discovery's word on a kind's storage version is trusted.
 const RECHECK_STORAGE: Duration = secs(60);
 
-impl Driver {
+impl FeedDriver {
     pub(super) async fn try_conversion_for_ever(&self) {
-        let (site, resource) = (&self.kind.site, &self.kind.resource);
+        let (context, resource) = (&self.kind.context, &self.kind.resource);
         let mut failed_last_time = false;
         // Kubernetes' own groups have no such webhooks, and an auxiliary feed is not worth the requests.
         while self.is_custom() && self.feed.essential && !self.kind.identity.api.group.ends_with(".k8s.io") {
-            tokio::time::sleep(if failed_last_time { secs(1) } else { site.timing().period / 3 }).await;
+            tokio::time::sleep(if failed_last_time { secs(1) } else { context.timing().period / 3 }).await;
             let failure = if self.is_converted().await { self.try_conversion().await.err() } else { None };
             // One error is a hiccup, but one time-out has taken long enough.
             let is_fault = failed_last_time || failure.as_ref().is_some_and(|&(_, is_silence)| is_silence);
@@ -35,7 +35,7 @@ impl Driver {
                 }
                 (Some(_), None) => {
                     tracing::info!(resource, "feed recovered");
-                    site.announce_recovery();
+                    context.announce_recovery();
                 }
                 _ => {}
             }
@@ -44,9 +44,9 @@ impl Driver {
 
     /// An error has its text, and whether it was silence. What the watches notice too is left to them.
     async fn try_conversion(&self) -> Result<(), (String, bool)> {
-        let (site, timing) = (&self.kind.site, self.kind.site.timing());
+        let (context, timing) = (&self.kind.context, self.kind.context.timing());
         let request = self.request(&[("limit", "1")], Some("PartialObjectMetadataList"));
-        match site.feed_pool.call(request, Moment::now() + timing.period / 2 + timing.poll_gap()).await {
+        match context.feed_pool.call(request, Moment::now() + timing.period / 2 + timing.poll_gap()).await {
             Ok(answer) if answer.status().is_server_error() => {
                 Err((explain(answer.status(), answer.body()), false))
             }

@@ -10,10 +10,10 @@ use parking_lot::{Mutex, RwLock};
 
 use super::Feed;
 use super::partition::{Change, Decoded, Entry, Key, Object, home};
-use crate::clock::Moment;
-use crate::health::Check;
-use crate::shard::Shard;
-use crate::site::Site;
+use crate::client::Context;
+use crate::protocol::checks::Check;
+use crate::protocol::shard::Shard;
+use crate::protocol::time::Moment;
 
 /// Watches with equal identities share their feeds.
 #[derive(Clone, PartialEq, Eq)]
@@ -38,14 +38,14 @@ pub(crate) enum Presence {
     Present,
 }
 
-pub(crate) struct Kind {
+pub(crate) struct WatchedKind {
     pub(crate) identity: Identity,
     /// As RBAC's messages spell it.
     pub(crate) resource: String,
     pub(super) page_size: u32,
     pub(super) decode: Decode,
     pub(crate) meta: fn(&Object) -> Option<&ObjectMeta>,
-    pub(super) site: Arc<Site>,
+    pub(super) context: Arc<Context>,
     essential: AtomicBool,
     presence: Mutex<Presence>,
     /// Whether it is stored at another version than the watched one, and when that was asked.
@@ -55,13 +55,13 @@ pub(crate) struct Kind {
     pub(super) feeds: RwLock<HashMap<String, Arc<Feed>>>,
 }
 
-impl Kind {
+impl WatchedKind {
     pub(crate) fn new(
         identity: Identity,
         page_size: u32,
         decode: Decode,
         meta: fn(&Object) -> Option<&ObjectMeta>,
-        site: Arc<Site>,
+        context: Arc<Context>,
     ) -> Self {
         let ApiResource { plural, group, .. } = &identity.api;
         Self {
@@ -70,7 +70,7 @@ impl Kind {
             page_size,
             decode,
             meta,
-            site,
+            context,
             essential: AtomicBool::new(false),
             presence: Mutex::new(Presence::Unknown),
             is_converted: Default::default(),
@@ -135,7 +135,7 @@ impl Kind {
     /// The running feed and the shard of an object's [`home`].
     fn locate(&self, home: &str) -> Option<(Arc<Feed>, Shard)> {
         let feeds = self.feeds.read();
-        Some((Arc::clone(feeds.get("").or_else(|| feeds.get(home))?), self.site.shard_of(home)?))
+        Some((Arc::clone(feeds.get("").or_else(|| feeds.get(home))?), self.context.shard_of(home)?))
     }
 
     pub(crate) fn get(&self, namespace: &str, name: &str) -> Option<Entry> {
@@ -154,7 +154,7 @@ impl Kind {
     /// Whether the cache for `home` is filled and its watch known to work.
     pub(crate) fn serves(&self, home: &str, now: Moment) -> bool {
         let report = self.locate(home).map(|(feed, shard)| feed.report(Some(shard), now));
-        report.is_some_and(|report| report.is_proven_since(Moment::default(), now, self.site.timing()))
+        report.is_some_and(|report| report.is_proven_since(Moment::default(), now, self.context.timing()))
     }
 
     pub(crate) fn record(&self, key: Key, resource_version: &str, object: Object) {

@@ -7,15 +7,15 @@ use http::StatusCode;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIResource, APIResourceList};
 
 use super::partition::{Change, Entry, Key, Partition, Revision, home, revision};
-use super::proof::Ending;
 use super::window::refusal;
 use super::wire::{self, Garbled, Page};
-use super::{Driver, Ticket};
-use crate::clock::{Moment, secs};
-use crate::health::Cause;
-use crate::shard::Shard;
-use crate::timing::Timing;
-use crate::transport::{Failure, get};
+use super::{FeedDriver, Ticket};
+use crate::client::{Failure, get};
+use crate::protocol::checks::Cause;
+use crate::protocol::proof::Ending;
+use crate::protocol::shard::Shard;
+use crate::protocol::time::{Moment, secs};
+use crate::protocol::timing::Timing;
 
 /// The API server's own limit.
 const LONGEST_PAGE: Duration = secs(60);
@@ -65,7 +65,7 @@ impl<T> Listing<T> {
 
 type Load = fn(&mut Partition, HashMap<Key, Entry>, Revision) -> Vec<Change>;
 
-impl Driver {
+impl FeedDriver {
     /// Lists the objects of the shards in `tickets`, making a `T` of each.
     pub(super) async fn list<T>(
         &self,
@@ -78,12 +78,13 @@ impl Driver {
         // A feed that keeps nothing needs only a version to watch from.
         let page_size = self.kind.page_size.div_ceil(1 << (2 * patience.divisions));
         let limit = if tickets.is_empty() { 1 } else { page_size }.to_string();
-        let (site, mut pages, mut throttled) = (&self.kind.site, 0, 0);
+        let (context, mut pages, mut throttled) = (&self.kind.context, 0, 0);
         let mut continuation = String::new();
         loop {
             let query = [("limit", limit.as_str()), ("continue", &continuation)];
             let request = self.request(&query, metadata_only.then_some("PartialObjectMetadataList"));
-            let answer = site.feed_pool.call(request, Moment::now() + patience.deadline(site.timing())).await;
+            let answer =
+                context.feed_pool.call(request, Moment::now() + patience.deadline(context.timing())).await;
             let answer = answer.inspect_err(|failure| patience.learn(failure))?;
             match answer.status() {
                 StatusCode::NOT_FOUND => {
@@ -108,7 +109,7 @@ impl Driver {
             }
             for item in page.items.unwrap_or_default() {
                 let meta = wire::skim(item.get().as_bytes()).ok_or(Garbled)?;
-                let shard = self.kind.site.shard_of(home(&meta.namespace, &meta.name));
+                let shard = self.kind.context.shard_of(home(&meta.namespace, &meta.name));
                 if let Some((_, objects)) = shard.and_then(|shard| listing.shards.get_mut(&shard)) {
                     let key = Key::new(&meta.namespace, &meta.name);
                     let value = read(&key, revision(&meta.resource_version), item.get());
@@ -162,7 +163,7 @@ impl Driver {
                 tokio::task::coop::consume_budget().await;
             }
         }
-        self.kind.site.news.send_replace(());
+        self.kind.context.news.send_replace(());
     }
 
     /// Whether the server says that it has no such kind. A LIST cannot tell: RBAC answers 403 before
@@ -178,9 +179,9 @@ impl Driver {
 
     /// What discovery has on the kind, if it answers.
     pub(super) async fn discover(&self) -> Option<Option<APIResource>> {
-        let site = &self.kind.site;
-        let deadline = Moment::now() + site.timing().read_patience();
-        let answer = site.feed_pool.call(get(&self.kind.group_path()), deadline).await.ok()?;
+        let context = &self.kind.context;
+        let deadline = Moment::now() + context.timing().read_patience();
+        let answer = context.feed_pool.call(get(&self.kind.group_path()), deadline).await.ok()?;
         if answer.status() == StatusCode::NOT_FOUND {
             return Some(None);
         }

@@ -8,7 +8,6 @@ mod etcd;
 mod kind;
 mod list;
 mod partition;
-pub(crate) mod proof;
 mod quiet;
 mod window;
 mod wire;
@@ -19,16 +18,16 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
-pub(crate) use self::kind::{Identity, Kind, Presence};
+pub(crate) use self::kind::{Identity, Presence, WatchedKind};
 use self::partition::Partition;
 pub(crate) use self::partition::{Change, Entry, Key, Object, revision};
-use self::proof::Proof;
 use self::quiet::QuietCursor;
 pub(crate) use self::wire::skim;
-use crate::clock::Moment;
-use crate::health::{Cause, Check, Report};
-use crate::shard::Shard;
-use crate::supervisor::Task;
+use crate::protocol::checks::{Cause, Check, Report};
+use crate::protocol::proof::Proof;
+use crate::protocol::shard::Shard;
+use crate::protocol::time::Moment;
+use crate::runtime::supervisor::Task;
 
 pub(crate) struct Feed {
     pub(crate) check: Arc<Check>,
@@ -69,16 +68,16 @@ type Ticket = u64;
 
 /// A feed that runs until this is dropped.
 pub(crate) struct Running {
-    kind: Arc<Kind>,
+    kind: Arc<WatchedKind>,
     pub(crate) feed: Arc<Feed>,
     _task: Task,
 }
 
 impl Running {
     /// Starts the feed of `kind` in `namespace`, or in all if that is empty.
-    pub(crate) fn start(kind: &Arc<Kind>, namespace: &str, shards: &[Shard]) -> Self {
+    pub(crate) fn start(kind: &Arc<WatchedKind>, namespace: &str, shards: &[Shard]) -> Self {
         let state = State {
-            proof: Proof::new(kind.site.timing(), Moment::now()),
+            proof: Proof::new(kind.context.timing(), Moment::now()),
             cursor: None,
             quiet: QuietCursor::new(matches!(kind.resource.as_str(), "events" | "events.events.k8s.io")),
             listed_at: Moment::default(),
@@ -103,8 +102,8 @@ impl Running {
         });
         feed.direct(shards, Moment::default());
         kind.feeds.write().insert(namespace.to_owned(), Arc::clone(&feed));
-        let driver = Driver { kind: Arc::clone(kind), feed: Arc::clone(&feed) };
-        let task = kind.site.supervisor.spawn(format!("feed of {}", kind.resource), async move {
+        let driver = FeedDriver { kind: Arc::clone(kind), feed: Arc::clone(&feed) };
+        let task = kind.context.supervisor.spawn(format!("feed of {}", kind.resource), async move {
             tokio::join!(
                 driver.watch_for_ever(),
                 driver.load_new_partitions(),
@@ -123,8 +122,8 @@ impl Drop for Running {
 }
 
 /// The requests of one feed.
-struct Driver {
-    kind: Arc<Kind>,
+struct FeedDriver {
+    kind: Arc<WatchedKind>,
     feed: Arc<Feed>,
 }
 

@@ -10,20 +10,20 @@ use hyper::body::Incoming;
 use kube::core::Status;
 use memchr::memmem;
 
-use super::Driver;
+use super::FeedDriver;
 use super::etcd::no_etcd;
 use super::partition::{Decoded, Key, home, revision};
-use super::proof::{Attempt, Ending, SECOND_LOOK};
 use super::wire::{self, EventType, Garbled, Splitter};
-use crate::clock::{Moment, secs};
-use crate::health::Cause;
-use crate::latency::LONGEST_REQUEST;
-use crate::timing::SILENCE;
-use crate::transport::{Connection, Failure, explain, get, retry_after, with_query, within};
+use crate::client::{Connection, Failure, explain, get, retry_after, with_query, within};
+use crate::protocol::checks::Cause;
+use crate::protocol::latency::LONGEST_REQUEST;
+use crate::protocol::proof::{Attempt, Ending, SECOND_LOOK};
+use crate::protocol::time::{Moment, secs};
+use crate::protocol::timing::SILENCE;
 
 const LONGEST_REFUSAL: usize = 64 << 10;
 
-impl Driver {
+impl FeedDriver {
     /// A GET of the feed's collection, with its selectors. `metadata_as` names the type to ask for
     /// in place of whole objects.
     pub(super) fn request(&self, query: &[(&str, &str)], metadata_as: Option<&str>) -> Request<Bytes> {
@@ -48,8 +48,9 @@ impl Driver {
     }
 
     async fn prove_window(&self, attempt: Attempt, cursor: &str) -> Result<(), Ending> {
-        let site = &self.kind.site;
-        let connection = site.feed_pool.lend(attempt.unanswered_at(attempt.opened, site.timing())).await?;
+        let context = &self.kind.context;
+        let connection =
+            context.feed_pool.lend(attempt.unanswered_at(attempt.opened, context.timing())).await?;
         let window = self.read_window(&connection, attempt, cursor);
         if !connection.is_shared() {
             self.reach_etcd(&connection).await?;
@@ -68,7 +69,7 @@ impl Driver {
         attempt: Attempt,
         cursor: &str,
     ) -> Result<(), Ending> {
-        let site = &self.kind.site;
+        let context = &self.kind.context;
         let seconds = attempt.window.as_secs().to_string();
         let query = [
             ("watch", "true"),
@@ -78,19 +79,19 @@ impl Driver {
         ];
         let request =
             self.request(&query, self.kind.identity.metadata_only.then_some("PartialObjectMetadata"));
-        let if_quiet = self.feed.state.lock().quiet.target(*site.revision.read());
+        let if_quiet = self.feed.state.lock().quiet.target(*context.revision.read());
         let (head, mut body) = self.open(connection, attempt, request).await?.into_parts();
         let (answered, mut splitter) = (Moment::now(), Splitter::default());
         if !head.status.is_success() {
             let text = Limited::new(body, LONGEST_REFUSAL).collect();
-            let text = within(answered + site.timing().silence(), text).await.ok().and_then(Result::ok);
+            let text = within(answered + context.timing().silence(), text).await.ok().and_then(Result::ok);
             return Err(refusal(head.status, &head.headers, &text.unwrap_or_default().to_bytes()));
         }
 
         let mut last_event = answered;
         loop {
             let look_at =
-                attempt.silent_at(answered, last_event, site.timing()).max(Moment::now() + SECOND_LOOK);
+                attempt.silent_at(answered, last_event, context.timing()).max(Moment::now() + SECOND_LOOK);
             let frame = match within(look_at, body.frame()).await {
                 Ok(None) => break,
                 Ok(Some(frame)) => Some(frame.map_err(Failure::from_error)?),
@@ -104,7 +105,7 @@ impl Driver {
             }
             // Bytes that were waiting to be read may have the end behind them, but bytes alone must
             // not keep a watch open.
-            let (now, timing) = (Moment::now(), site.timing());
+            let (now, timing) = (Moment::now(), context.timing());
             let silent_at = attempt.silent_at(answered, last_event, timing);
             let limit = if frame.is_some() { silent_at + SILENCE } else { silent_at };
             if now >= limit && !attempt.may_be_merely_late(silent_at, now, timing) {
@@ -115,7 +116,8 @@ impl Driver {
         if splitter.is_mid_line() {
             return Err(Garbled.into());
         }
-        let is_whole = attempt.window == site.timing().window() && attempt.has_run_its_course(Moment::now());
+        let is_whole =
+            attempt.window == context.timing().window() && attempt.has_run_its_course(Moment::now());
         if let Some(target) = if_quiet.filter(|&target| is_whole && target > revision(cursor))
             && let Some(current) = self.feed.state.lock().cursor.as_mut().filter(|current| *current == cursor)
         {
@@ -132,12 +134,12 @@ impl Driver {
         attempt: Attempt,
         request: Request<Bytes>,
     ) -> Result<Response<Incoming>, Failure> {
-        let (sent, site) = (Moment::now(), Arc::clone(&self.kind.site));
-        let deadline = attempt.unanswered_at(sent, site.timing());
+        let (sent, context) = (Moment::now(), Arc::clone(&self.kind.context));
+        let deadline = attempt.unanswered_at(sent, context.timing());
         let (lent, feed) = (Arc::clone(connection), Arc::clone(&self.feed));
         let mut answer = Box::pin(async move {
             let answer = lent.open(request, deadline.max(sent + LONGEST_REQUEST)).await?;
-            feed.state.lock().proof.answered(sent, Moment::now(), site.timing());
+            feed.state.lock().proof.answered(sent, Moment::now(), context.timing());
             Ok(answer)
         });
         let in_time = within(deadline, &mut answer).await;
@@ -158,7 +160,7 @@ impl Driver {
         let (key, revision) = (Key::new(&meta.namespace, &meta.name), revision(&meta.resource_version));
         let shard = self
             .kind
-            .site
+            .context
             .shard_of(home(&meta.namespace, &meta.name))
             .filter(|_| event_type != EventType::Bookmark);
         let is_delete = event_type == EventType::Deleted;
@@ -190,7 +192,7 @@ impl Driver {
 
     pub(super) fn decode(&self, key: &Key, json: &str) -> Decoded {
         (self.kind.decode)(json).inspect_err(|problem| {
-            self.kind.site.metrics.undecodable.with_label_values(&[&self.kind.resource]).inc();
+            self.kind.context.metrics.undecodable.with_label_values(&[&self.kind.resource]).inc();
             let known = self.kind.get(&key.namespace, &key.name).and_then(|entry| entry.decoded.err());
             if known.as_ref() != Some(problem) {
                 tracing::warn!(resource = self.kind.resource, object = %key, %problem, "an object cannot be decoded and is left out");

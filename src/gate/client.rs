@@ -16,11 +16,11 @@ use tracing::{Instrument, Span, field};
 
 use super::slow_writes::{SlowWrites, Timed};
 use super::{Gate, MOST_REMEMBERED, NotOwner, Pass, Permit, Refused, Rights, Target, Tenure, Written};
-use crate::clock::{Moment, secs};
+use crate::client::Context;
+use crate::client::{Failure, LIST_LIMIT, Pool, explain, retry_after};
 use crate::feed::skim;
-use crate::health::Check;
-use crate::site::Site;
-use crate::transport::{Failure, LIST_LIMIT, Pool, explain, retry_after};
+use crate::protocol::checks::Check;
+use crate::protocol::time::{Moment, secs};
 
 const GET_DEADLINE: Duration = secs(10);
 
@@ -31,7 +31,7 @@ type Answer = Response<Either<Full<Bytes>, Incoming>>;
 
 #[derive(Clone)]
 pub(crate) struct GatedClient {
-    site: Arc<Site>,
+    context: Arc<Context>,
     gate: Arc<Gate>,
     rights: Arc<Rights>,
     pool: Arc<Pool>,
@@ -39,8 +39,14 @@ pub(crate) struct GatedClient {
 }
 
 impl GatedClient {
-    pub(crate) fn new(site: Arc<Site>, gate: Arc<Gate>, rights: Arc<Rights>) -> Self {
-        Self { pool: Arc::new(site.transport.wary_pool()), site, gate, rights, slow_writes: Arc::default() }
+    pub(crate) fn new(context: Arc<Context>, gate: Arc<Gate>, rights: Arc<Rights>) -> Self {
+        Self {
+            pool: Arc::new(context.transport.wary_pool()),
+            context,
+            gate,
+            rights,
+            slow_writes: Arc::default(),
+        }
     }
 
     pub(crate) fn for_kube(&self, default_namespace: &str) -> kube::Client {
@@ -55,7 +61,8 @@ impl GatedClient {
         let mut request = Request::from_parts(head, body.collect_bytes().await?);
         let target = Target::parse(request.uri().path());
         let span = span_for(&request, &target);
-        let traceparent = crate::trace::traceparent(&span).and_then(|it| HeaderValue::try_from(it).ok());
+        let traceparent =
+            crate::observe::trace_context::traceparent(&span).and_then(|it| HeaderValue::try_from(it).ok());
         request
             .headers_mut()
             .extend(traceparent.map(|it| (header::HeaderName::from_static("traceparent"), it)));
@@ -74,8 +81,8 @@ impl GatedClient {
     }
 
     async fn read(&self, request: Request<Bytes>, target: &Target) -> Result<Answer, Failure> {
-        let span =
-            if target.name.is_empty() { LIST_DEADLINE } else { GET_DEADLINE } + self.site.timing().poll_gap();
+        let span = if target.name.is_empty() { LIST_DEADLINE } else { GET_DEADLINE }
+            + self.context.timing().poll_gap();
         // Watches, logs and upgraded connections end when their caller is done with them.
         let is_stream = request.headers().contains_key(header::UPGRADE)
             || matches!(target.subresource.as_str(), "log" | "proxy")
@@ -92,7 +99,9 @@ impl GatedClient {
         let pass = Pass::current();
         let tenure = match &pass {
             Some(pass) => Some(pass.tenure.clone()),
-            None => self.site.shard_of(&home_of(&request, &target)).and_then(|shard| self.gate.tenure(shard)),
+            None => {
+                self.context.shard_of(&home_of(&request, &target)).and_then(|shard| self.gate.tenure(shard))
+            }
         };
         let counts = !target.is_event() && query(&request).all(|(key, _)| key != "dryRun");
         let is_guarded = request.method() == Method::POST
@@ -109,7 +118,7 @@ impl GatedClient {
 
     /// Asks again when a 429 says so, as client-go does, for up to two lease periods.
     async fn read_whole(&self, request: Request<Bytes>, span: Duration) -> Result<Response<Bytes>, Failure> {
-        let give_up_at = Moment::now() + self.site.timing().period * 2;
+        let give_up_at = Moment::now() + self.context.timing().period * 2;
         loop {
             let answer = self.pool.call_up_to(LIST_LIMIT, request.clone(), Moment::now() + span).await?;
             match throttled_until(&answer) {
@@ -122,10 +131,10 @@ impl GatedClient {
     /// Leave to send a write, and the time within which it counts as quick. A write may never outlive the
     /// tenure, so one that is expected to take long first waits for a renewal that covers it.
     async fn permit(&self, tenure: &Tenure, target: &Target) -> Option<(Permit, Duration)> {
-        let timing = self.site.timing();
+        let timing = self.context.timing();
         let (usual, learnt) = (timing.write_deadline(), self.slow_writes.lock().span(target, Moment::now()));
         let needed = learnt.unwrap_or_default().max(timing.latency.write());
-        let covered = self.gate.covered(tenure, needed, || self.site.news.send_replace(()));
+        let covered = self.gate.covered(tenure, needed, || self.context.news.send_replace(()));
         let _ = tokio::time::timeout(timing.renewal_cycle() * 3, covered).await;
         Some((self.gate.admit(tenure, usual.max(needed))?, timing.likely_write() + secs(2)))
     }
@@ -138,7 +147,7 @@ impl GatedClient {
         let target = Target::parse(request.uri().path());
         let permit = OptionFuture::from(tenure.map(|tenure| self.permit(tenure, &target))).await;
         let Some((permit, quick)) = permit.flatten() else {
-            self.site.metrics.refused_writes.with_label_values(&["not_owner"]).inc();
+            self.context.metrics.refused_writes.with_label_values(&["not_owner"]).inc();
             return Err(NotOwner { home: home_of(&request, &target) }.into());
         };
         // The server stops working on the request when we stop waiting for it.
@@ -187,7 +196,7 @@ impl GatedClient {
         let answer = answer?;
 
         if let Some(verb) = verb.filter(|_| !target.is_event() && is_refused_by_rbac(&answer)) {
-            self.site.metrics.refused_writes.with_label_values(&["rbac"]).inc();
+            self.context.metrics.refused_writes.with_label_values(&["rbac"]).inc();
             let namespace = Some(target.namespace.clone()).filter(|namespace| !namespace.is_empty());
             self.rights.suspect(Check {
                 verb: verb.into(),

@@ -19,19 +19,19 @@ pub(crate) use self::client::GatedClient;
 pub(crate) use self::rights::Rights;
 pub(crate) use self::target::Target;
 pub use self::tenure::{NotOwner, Tenure};
-use crate::clock::Moment;
 use crate::feed::{Key, Object};
-use crate::shard::Shard;
-use crate::timing::Timing;
+use crate::protocol::shard::Shard;
+use crate::protocol::time::Moment;
+use crate::protocol::timing::Timing;
 
 pub(crate) struct Gate {
     timing: Timing,
-    doors: Mutex<BTreeMap<Shard, Door>>,
+    shards: Mutex<BTreeMap<Shard, ShardGate>>,
     renewed: Notify,
 }
 
 #[derive(Default)]
-struct Door {
+struct ShardGate {
     tenure: Option<Tenure>,
     /// The deadlines of the writes under way.
     in_flight: Vec<Moment>,
@@ -59,7 +59,7 @@ pub(crate) struct Permit {
 
 impl Gate {
     pub(crate) fn new(timing: Timing) -> Self {
-        Self { timing, doors: Mutex::default(), renewed: Notify::new() }
+        Self { timing, shards: Mutex::default(), renewed: Notify::new() }
     }
 
     /// Opens the shard's gate until `valid_until`, or shuts it. Returns whether a tenure began or
@@ -70,8 +70,8 @@ impl Gate {
         valid_until: Option<Moment>,
         takeover: impl FnOnce() -> Option<String>,
     ) -> bool {
-        let mut doors = self.doors.lock();
-        let Door { tenure, wanted, .. } = doors.entry(shard).or_default();
+        let mut shards = self.shards.lock();
+        let ShardGate { tenure, wanted, .. } = shards.entry(shard).or_default();
         let ended = tenure.take_if(|tenure| !valid_until.is_some_and(|until| tenure.adjust(until)));
         ended.iter().for_each(Tenure::end);
         if !wanted.is_empty() {
@@ -87,18 +87,18 @@ impl Gate {
     }
 
     pub(crate) fn shut_all(&self) {
-        self.doors.lock().values_mut().filter_map(|door| door.tenure.take()).for_each(|tenure| tenure.end());
+        self.shards.lock().values_mut().filter_map(|gate| gate.tenure.take()).for_each(|tenure| tenure.end());
     }
 
     pub(crate) fn tenure(&self, shard: Shard) -> Option<Tenure> {
-        self.doors.lock().get(&shard)?.tenure.clone().filter(Tenure::is_valid)
+        self.shards.lock().get(&shard)?.tenure.clone().filter(Tenure::is_valid)
     }
 
     pub(crate) fn held(&self) -> Vec<Shard> {
-        let doors = self.doors.lock();
-        doors
+        let shards = self.shards.lock();
+        shards
             .values()
-            .filter_map(|door| door.tenure.as_ref())
+            .filter_map(|gate| gate.tenure.as_ref())
             .filter(|it| it.is_valid())
             .map(Tenure::shard)
             .collect()
@@ -106,17 +106,17 @@ impl Gate {
 
     /// From when nothing that was sent can land any more. `None` while more may be sent.
     pub(crate) fn quiet_from(&self, shard: Shard) -> Option<Moment> {
-        let doors = self.doors.lock();
-        let Some(door) = doors.get(&shard) else { return Some(Moment::default()) };
-        let last_deadline = door.in_flight.iter().copied().max().max(door.unanswered_until);
-        door.tenure
+        let shards = self.shards.lock();
+        let Some(gate) = shards.get(&shard) else { return Some(Moment::default()) };
+        let last_deadline = gate.in_flight.iter().copied().max().max(gate.unanswered_until);
+        gate.tenure
             .is_none()
             .then(|| last_deadline.map(|deadline| deadline + self.timing.margin).unwrap_or_default())
     }
 
     /// The longest span that a write is waiting to have covered.
     pub(crate) fn wanted_cover(&self, shard: Shard) -> Option<Duration> {
-        self.doors.lock().get(&shard)?.wanted.iter().copied().max()
+        self.shards.lock().get(&shard)?.wanted.iter().copied().max()
     }
 
     /// Waits until `tenure` has `span` left, or has ended. `ask` tells the ring that there is a wish.
@@ -125,7 +125,7 @@ impl Gate {
         if is_settled() {
             return;
         }
-        self.doors.lock().entry(tenure.shard()).or_default().wanted.push(span);
+        self.shards.lock().entry(tenure.shard()).or_default().wanted.push(span);
         let _wanted = Wanted { gate: self, shard: tenure.shard(), span };
         ask();
         loop {
@@ -140,21 +140,21 @@ impl Gate {
     /// The write gets `span`, or what is left of the tenure.
     fn admit(self: &Arc<Self>, tenure: &Tenure, span: Duration) -> Option<Permit> {
         // Checked under the lock, so a write is either refused or seen by `quiet_from`.
-        let mut doors = self.doors.lock();
+        let mut shards = self.shards.lock();
         let now = Moment::now();
         let deadline = tenure.valid_until().min(now + span);
-        let door = doors.get_mut(&tenure.shard()).filter(|_| now < deadline)?;
-        door.in_flight.push(deadline);
+        let gate = shards.get_mut(&tenure.shard()).filter(|_| now < deadline)?;
+        gate.in_flight.push(deadline);
         Some(Permit { gate: Arc::clone(self), shard: tenure.shard(), deadline, is_settled: false })
     }
 }
 
 impl Drop for Wanted<'_> {
     fn drop(&mut self) {
-        if let Some(door) = self.gate.doors.lock().get_mut(&self.shard)
-            && let Some(index) = door.wanted.iter().position(|&span| span == self.span)
+        if let Some(gate) = self.gate.shards.lock().get_mut(&self.shard)
+            && let Some(index) = gate.wanted.iter().position(|&span| span == self.span)
         {
-            door.wanted.swap_remove(index);
+            gate.wanted.swap_remove(index);
         }
     }
 }
@@ -167,11 +167,11 @@ impl Permit {
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        if let Some(door) = self.gate.doors.lock().get_mut(&self.shard) {
-            if let Some(index) = door.in_flight.iter().position(|&deadline| deadline == self.deadline) {
-                door.in_flight.swap_remove(index);
+        if let Some(gate) = self.gate.shards.lock().get_mut(&self.shard) {
+            if let Some(index) = gate.in_flight.iter().position(|&deadline| deadline == self.deadline) {
+                gate.in_flight.swap_remove(index);
             }
-            door.unanswered_until = door.unanswered_until.max((!self.is_settled).then_some(self.deadline));
+            gate.unanswered_until = gate.unanswered_until.max((!self.is_settled).then_some(self.deadline));
         }
     }
 }
@@ -222,7 +222,7 @@ impl Pass {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::clock::secs;
+    use crate::protocol::time::secs;
 
     fn open_gate(valid_until: Moment) -> (Arc<Gate>, Tenure) {
         let gate = Arc::new(Gate::new(Timing::new(secs(15))));

@@ -12,10 +12,10 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::Notify;
 
-use crate::clock::{Moment, millis, secs};
-use crate::health::{Cause, Check, Report};
-use crate::site::Site;
-use crate::transport::{Pool, request};
+use crate::client::Context;
+use crate::client::{Pool, request};
+use crate::protocol::checks::{Cause, Check, Report};
+use crate::protocol::time::{Moment, millis, secs};
 
 /// How many refused writes count for one shard. A Lease names only so many faults, and a successor
 /// that could not try them all would seem to do better.
@@ -25,7 +25,7 @@ const MOST_FOR_A_SHARD: usize = 2;
 const FORGET_AFTER: Duration = secs(1800);
 
 pub(crate) struct Rights {
-    site: Arc<Site>,
+    context: Arc<Context>,
     checks: Mutex<BTreeMap<Arc<Check>, Right>>,
     has_news: Notify,
 }
@@ -39,13 +39,14 @@ struct Right {
 }
 
 impl Rights {
-    pub(crate) fn new(site: Arc<Site>) -> Self {
-        Self { site, checks: Mutex::default(), has_news: Notify::new() }
+    pub(crate) fn new(context: Arc<Context>) -> Self {
+        Self { context, checks: Mutex::default(), has_news: Notify::new() }
     }
 
     /// Notes that RBAC refused a write. It becomes a fault once a review agrees.
     pub(super) fn suspect(&self, check: Check) {
-        let shard = |check: &Check| check.namespace.as_deref().map(|namespace| self.site.shard_of(namespace));
+        let shard =
+            |check: &Check| check.namespace.as_deref().map(|namespace| self.context.shard_of(namespace));
         let mut checks = self.checks.lock();
         let refused = checks.iter().filter(|(_, right)| right.refused_at.is_some()).map(|(known, _)| known);
         let in_shard: Vec<_> = refused.filter(|known| shard(known) == shard(&check)).cloned().collect();
@@ -95,7 +96,7 @@ impl Rights {
     }
 
     pub(crate) async fn review_for_ever(self: Arc<Self>) {
-        let pool = self.site.transport.pool();
+        let pool = self.context.transport.pool();
         loop {
             let checks: Vec<_> = {
                 let mut checks = self.checks.lock();
@@ -111,7 +112,7 @@ impl Rights {
                 continue;
             }
             futures::stream::iter(checks).for_each_concurrent(8, |check| self.review(&pool, check)).await;
-            self.site.news.send_replace(());
+            self.context.news.send_replace(());
             tokio::time::sleep(millis(900)).await;
         }
     }
@@ -121,7 +122,7 @@ impl Rights {
         let verdict = is_allowed(
             pool,
             &check,
-            sent + self.site.timing().write_patience() + self.site.timing().poll_gap(),
+            sent + self.context.timing().write_patience() + self.context.timing().poll_gap(),
         )
         .await;
         let mut checks = self.checks.lock();
@@ -133,7 +134,7 @@ impl Rights {
             Some(true) => {
                 if right.refused_at.take().is_some() && was_denied {
                     tracing::info!(verb, resource, namespace, "writes are allowed again");
-                    self.site.announce_recovery();
+                    self.context.announce_recovery();
                 }
                 (right.report.failure, right.report.proven_until) = (None, sent);
             }

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use super::Target;
-use crate::clock::{Moment, secs};
-use crate::latency::LONGEST_REQUEST;
+use crate::protocol::latency::LONGEST_REQUEST;
+use crate::protocol::time::{Moment, secs};
 
 const MOST_REMEMBERED: usize = 4096;
 

@@ -9,6 +9,7 @@ use bytes::Bytes;
 use http::{Method, Response, StatusCode};
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::ObjectReference;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::ResourceExt;
 use parking_lot::Mutex;
@@ -17,10 +18,10 @@ use serde_json::json;
 
 use super::format;
 use super::listing::{Listed, Listing};
-use super::record::{Change, LeaseId, Outcome, Setback, Snapshot, Write};
-use crate::clock::{Moment, secs};
-use crate::latency::LONGEST_REQUEST;
-use crate::transport::{Failure, Pool, request, retry_after, with_query};
+use crate::client::{Failure, Pool, request, retry_after, with_query};
+use crate::protocol::latency::LONGEST_REQUEST;
+use crate::protocol::record::{Change, LeaseId, Outcome, Setback, Snapshot, Write};
+use crate::protocol::time::{Moment, secs};
 
 /// The Leases of one namespace.
 pub(crate) struct Leases {
@@ -216,8 +217,16 @@ impl RingLeases {
         }
     }
 
-    pub(crate) fn uid(&self, id: &LeaseId) -> Option<String> {
-        self.metadata.lock().get(id)?.uid.clone()
+    /// What an Event about the Lease names.
+    pub(crate) fn reference(&self, id: &LeaseId, namespace: &str) -> ObjectReference {
+        ObjectReference {
+            api_version: Some("coordination.k8s.io/v1".into()),
+            kind: Some("Lease".into()),
+            namespace: Some(namespace.to_owned()),
+            name: Some(format::name(&self.ring, id)),
+            uid: self.metadata.lock().get(id).and_then(|metadata| metadata.uid.clone()),
+            ..ObjectReference::default()
+        }
     }
 
     fn widen(&self) {

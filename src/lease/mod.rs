@@ -1,4 +1,4 @@
-//! Leases: what they say, how they are stored, and the requests that read and write them.
+//! Leases: how they are stored, and the requests that read and write them.
 
 pub(crate) mod api;
 #[cfg(test)]
@@ -6,5 +6,3 @@ mod fixtures;
 pub(crate) mod format;
 pub(crate) mod listing;
 pub(crate) mod predecessor;
-pub(crate) mod record;
-pub(crate) mod slot;

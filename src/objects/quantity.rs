@@ -5,31 +5,44 @@ use serde_json::Value;
 const BINARY: [&str; 6] = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
 const DECIMAL: [&str; 10] = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"];
 
+/// A quantity as manifests hold it: a string or a bare number.
+pub fn of(quantity: &Value) -> Option<f64> {
+    quantity.as_f64().or_else(|| parse(quantity.as_str()?))
+}
+
+pub fn parse(text: &str) -> Option<f64> {
+    let (digits, exponent) = exact(text)?;
+    // Through the parser and not a product, so that `300m` is exactly `0.3`.
+    format!("{digits}e{exponent}").parse().ok().filter(|amount: &f64| amount.is_finite())
+}
+
 /// A quantity in thousandths, rounded away from zero as the server rounds it.
-pub(super) fn thousandths(quantity: &Value) -> Option<i128> {
-    let text = match quantity {
-        Value::String(text) => text.trim().to_owned(),
-        Value::Number(number) => number.to_string(),
-        _ => return None,
-    };
-    let unsigned = text.strip_prefix(['+', '-']).unwrap_or(&text);
+pub(crate) fn thousandths(quantity: &Value) -> Option<i128> {
+    let (digits, exponent) = match quantity {
+        Value::String(text) => exact(text.trim()),
+        Value::Number(number) => exact(&number.to_string()),
+        _ => None,
+    }?;
+    let power = 10_i128.checked_pow((exponent + 3).unsigned_abs().try_into().ok()?)?;
+    if exponent < -3 { Some(digits / power + (digits % power).signum()) } else { digits.checked_mul(power) }
+}
+
+/// A whole number, and the power of ten to multiply it by.
+fn exact(text: &str) -> Option<(i128, i64)> {
+    let unsigned = text.strip_prefix(['+', '-']).unwrap_or(text);
     let (number, suffix) =
         unsigned.split_at(unsigned.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(unsigned.len()));
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
     let (factor, exponent) = scale(suffix)?;
-    let digits = format!("{whole}{fraction}").parse::<u128>().ok()?.checked_mul(factor)?;
-    let exponent = i64::from(exponent) + 3 - i64::try_from(fraction.len()).ok()?;
-    let power = 10_u128.checked_pow(exponent.unsigned_abs().try_into().ok()?)?;
-    let size =
-        i128::try_from(if exponent < 0 { digits.div_ceil(power) } else { digits.checked_mul(power)? })
-            .ok()?;
-    Some(if text.starts_with('-') { -size } else { size })
+    let digits = format!("{whole}{fraction}").parse::<i128>().ok()?.checked_mul(factor)?;
+    let exponent = i64::from(exponent) - i64::try_from(fraction.len()).ok()?;
+    Some((if text.starts_with('-') { -digits } else { digits }, exponent))
 }
 
 /// What a suffix multiplies by: a factor, and a power of ten.
-fn scale(suffix: &str) -> Option<(u128, i32)> {
+fn scale(suffix: &str) -> Option<(i128, i32)> {
     if let Some((_, power)) = BINARY.into_iter().zip(1..).find(|(name, _)| *name == suffix) {
-        return Some((1024_u128.pow(power), 0));
+        return Some((1024_i128.pow(power), 0));
     }
     let named = DECIMAL.into_iter().zip((-9..).step_by(3)).find(|(name, _)| *name == suffix);
     let exponent =
@@ -42,6 +55,16 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn every_notation_is_read() {
+        for (text, amount) in
+            [("300m", 0.3), ("2", 2.0), ("1.5Ki", 1536.0), ("2G", 2e9), ("1e3", 1e3), ("1E", 1e18)]
+        {
+            assert_eq!(parse(text), Some(amount), "{text}");
+        }
+        assert_eq!([parse("1GB"), parse("NaN"), parse("")], [None; 3]);
+    }
 
     #[test]
     fn spellings_of_one_amount_are_equal() {

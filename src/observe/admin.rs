@@ -8,26 +8,26 @@ use axum::routing::get;
 use axum::{Json, Router};
 use http::{StatusCode, header};
 
-use crate::ring::board::{Board, Checks};
+use super::status::{Probes, Status};
 
-type Shared = State<Arc<Board>>;
+type Shared = State<Arc<Status>>;
 
-pub(crate) fn routes(board: Arc<Board>) -> Router {
-    let livez = async |State(board): Shared, query| verdict("livez", &board.liveness(), query);
-    let readyz = async |State(board): Shared, query| verdict("readyz", &board.readiness(), query);
+pub(crate) fn routes(status: Arc<Status>) -> Router {
+    let livez = async |State(status): Shared, query| verdict("livez", &status.liveness(), query);
+    let readyz = async |State(status): Shared, query| verdict("readyz", &status.readiness(), query);
     let metrics =
-        async |State(board): Shared| ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], board.metrics());
+        async |State(status): Shared| ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], status.metrics());
     Router::new()
         .route("/livez", get(livez))
         .route("/healthz", get(livez))
         .route("/readyz", get(readyz))
         .route("/metrics", get(metrics))
-        .route("/shards", get(async |State(board): Shared| Json(board.shards())))
-        .with_state(board)
+        .route("/shards", get(async |State(status): Shared| Json(status.shards())))
+        .with_state(status)
 }
 
 /// Answers as the API server's own probes do. A failure always says why.
-fn verdict(probe: &str, checks: &Checks, RawQuery(query): RawQuery) -> (StatusCode, String) {
+fn verdict(probe: &str, checks: &Probes, RawQuery(query): RawQuery) -> (StatusCode, String) {
     let passes = checks.iter().all(|(_, problem)| problem.is_none());
     let is_verbose =
         form_urlencoded::parse(query.unwrap_or_default().as_bytes()).any(|(key, _)| key == "verbose");

@@ -7,13 +7,13 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use tracing::{Span, info_span};
 
-use super::machine::Note;
-use crate::lease::record::{Change, LeaseId, Write};
-use crate::shard::Shard;
-use crate::trace::{adopt, traceparent};
+use super::trace_context::{adopt, traceparent};
+use crate::protocol::machine::Note;
+use crate::protocol::record::{Change, LeaseId, Write};
+use crate::protocol::shard::Shard;
 
 #[derive(Default)]
-pub(super) struct Traces {
+pub(crate) struct Traces {
     shards: BTreeMap<Shard, Handover>,
 }
 
@@ -48,7 +48,7 @@ impl Handover {
 
 impl Traces {
     /// Returns the step that `note` begins or ends, so that its log line has the trace's id.
-    pub(super) fn follow(&mut self, note: &Note) -> Span {
+    pub(crate) fn follow(&mut self, note: &Note) -> Span {
         let shard = match *note {
             Note::Troubled { shard, .. }
             | Note::Quarantined { shard, .. }
@@ -106,11 +106,11 @@ impl Traces {
         }
     }
 
-    pub(super) fn take_acquisition(&mut self, shard: Shard) -> Option<String> {
+    pub(crate) fn take_acquisition(&mut self, shard: Shard) -> Option<String> {
         self.of(shard).acquisition.take()
     }
 
-    pub(super) fn stamp(&mut self, write: &mut Write) {
+    pub(crate) fn stamp(&mut self, write: &mut Write) {
         match (&write.id, &mut write.change) {
             (&LeaseId::Shard(shard), Change::Shard(record)) => {
                 let (handover, record) = (self.of(shard), Arc::make_mut(record));

@@ -1,25 +1,21 @@
-//! Turns the machine's notes into log lines, metrics and Events.
+//! Turns the machine's notes into log lines, metrics and the text of Events.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::sync::Arc;
 
-use k8s_openapi::api::core::v1::ObjectReference;
+use super::metrics::{Metrics, UNLABELLED};
+use super::slowness::Slowness;
+use crate::objects::event::Notice;
+use crate::protocol::checks::Fault;
+use crate::protocol::machine::Note;
+use crate::protocol::record::{Move, Reason, identity_of};
+use crate::protocol::shard::Shard;
+use crate::protocol::time::Moment;
+use crate::protocol::timing::Timing;
 
-use super::machine::Note;
-use crate::clock::Moment;
-use crate::controller::Estate;
-use crate::events::Notice;
-use crate::health::Fault;
-use crate::inspect::Slowness;
-use crate::lease::api::Refusal;
-use crate::lease::format;
-use crate::lease::record::{LeaseId, Move, Reason, identity_of};
-use crate::metrics::UNLABELLED;
-use crate::shard::Shard;
-use crate::timing::Timing;
-
-pub(super) struct Narrator {
-    estate: Arc<Estate>,
+pub(crate) struct Reporter {
+    metrics: Arc<Metrics>,
     ring: String,
     identity: String,
     lease_namespace: String,
@@ -47,19 +43,23 @@ impl LastSaid {
     }
 }
 
-impl Narrator {
-    pub(super) fn new(estate: Arc<Estate>, ring: String, identity: String, lease_namespace: String) -> Self {
-        let metrics = &estate.site.metrics;
+impl Reporter {
+    pub(crate) fn new(
+        metrics: Arc<Metrics>,
+        ring: String,
+        identity: String,
+        lease_namespace: String,
+    ) -> Self {
         Reason::ALL.iter().for_each(|reason| _ = metrics.handovers.with_label_values(&[reason.as_str()]));
         ["not_owner", "rbac"]
             .iter()
             .for_each(|reason| _ = metrics.refused_writes.with_label_values(&[reason]));
         metrics.takeover_time.with_label_values(UNLABELLED);
-        Self { estate, ring, identity, lease_namespace, said: BTreeMap::new(), slow: None }
+        Self { metrics, ring, identity, lease_namespace, said: BTreeMap::new(), slow: None }
     }
 
     /// `action` is "read" or "write".
-    pub(super) fn lease_request(&mut self, action: &'static str, sent: Moment, error: Option<&Refusal>) {
+    pub(crate) fn lease_request(&mut self, action: &'static str, sent: Moment, error: Option<impl Display>) {
         if !self.said.entry(action).or_default().update(error.is_some(), sent, Moment::now()) {
             return;
         }
@@ -72,7 +72,7 @@ impl Narrator {
 
     /// Says when the API server has been slow for a lease period, and so slow that takeovers take
     /// longer, and when that is over.
-    pub(super) fn slowness(&mut self, slowness: Option<Timing>, now: Moment) {
+    pub(crate) fn slowness(&mut self, slowness: Option<Timing>, now: Moment) {
         let Some(timing) = slowness else {
             if let Some((_, true)) = self.slow.take() {
                 tracing::info!("the API server is quick again");
@@ -86,19 +86,11 @@ impl Narrator {
         }
     }
 
-    /// `uid` gives the uid of a shard's Lease.
-    pub(super) fn tell(&self, note: &Note, uid: impl Fn(Shard) -> Option<String>) {
-        let (metrics, me) = (&self.estate.site.metrics, &self.identity);
-        let event = |shard: Shard, is_warning, reason, message| {
-            let about = ObjectReference {
-                api_version: Some("coordination.k8s.io/v1".into()),
-                kind: Some("Lease".into()),
-                namespace: Some(self.lease_namespace.clone()),
-                name: Some(format::name(&self.ring, &LeaseId::Shard(shard))),
-                uid: uid(shard),
-                ..ObjectReference::default()
-            };
-            self.estate.events.post_about_ring(&Notice { about, is_warning, reason, message });
+    /// `post` gets what is worth an Event about a shard's Lease.
+    pub(crate) fn report(&self, note: &Note, post: impl Fn(Shard, Notice)) {
+        let (metrics, me) = (&self.metrics, &self.identity);
+        let event = |shard, is_warning, reason: &str, message| {
+            post(shard, Notice { is_warning, reason: reason.into(), message })
         };
         match note {
             &Note::Troubled { shard, ref faults } => {
@@ -152,7 +144,7 @@ impl Narrator {
             &Note::Lost { shard, ref to } => {
                 tracing::warn!(shard, to = to.as_deref().map(identity_of), "lost shard")
             }
-            Note::Benched { faults, proof_needed } => {
+            Note::OnProbation { faults, proof_needed } => {
                 let faults = (!faults.is_empty()).then(|| summary(faults));
                 tracing::warn!(
                     faults,
@@ -173,18 +165,14 @@ impl Narrator {
             Note::ConfigUnreadable => tracing::warn!(
                 "the ring's config Lease is missing or unreadable: waiting one lease period for it"
             ),
-            Note::ShardCountChanged { shards } => {
-                self.estate
-                    .site
-                    .supervisor
-                    .condemn(format!("the ring was founded again, with {shards} shards"));
-            }
             Note::DuplicateIdentity { member } => {
                 tracing::warn!(identity = me, member, "another running replica has this identity")
             }
             Note::Restored => {
                 tracing::warn!("etcd seems to have been restored: listing everything again")
             }
+            // The supervisor logs that, as it ends the replica.
+            Note::ShardCountChanged { .. } => {}
             Note::OutageEnded
             | Note::Warming { .. }
             | Note::Warm { .. }
@@ -206,7 +194,7 @@ fn summary(faults: &[Fault]) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::clock::millis;
+    use crate::protocol::time::millis;
 
     #[test]
     fn a_late_answer_neither_ends_a_fault_nor_starts_one() {

@@ -1,80 +1,90 @@
-//! What a replica shows of itself.
+//! The answers of the admin routes.
 
-use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, RwLock};
 use serde_json::{Value, json};
 
-use super::machine::{Health, Summary};
+use super::metrics::{Metrics, UNLABELLED};
+use super::slowness::Slowness;
 use crate::Settings;
-use crate::clock::Moment;
-use crate::controller::{Controller, Estate};
-use crate::feed::Kind;
-use crate::health::{Fault, Report};
-use crate::inspect::Slowness;
-use crate::metrics::UNLABELLED;
-use crate::timing::Timing;
+use crate::protocol::checks::{Fault, Report};
+use crate::protocol::machine::{Health, Summary};
+use crate::protocol::shard::Shard;
+use crate::protocol::time::Moment;
+use crate::protocol::timing::Timing;
 
-/// Each check's name, and its problem if it has one.
-pub(crate) type Checks = Vec<(&'static str, Option<String>)>;
+/// The name of each part of a probe, and its problem if it has one.
+pub(crate) type Probes = Vec<(&'static str, Option<String>)>;
 
 type Render = Box<dyn Fn() -> String + Send + Sync>;
+type ReadState = Box<dyn Fn() -> ReplicaState + Send + Sync>;
 
-pub(crate) struct Board {
-    pub(crate) estate: Arc<Estate>,
+pub(crate) struct Status {
     ring: String,
     identity: String,
-    controllers: OnceLock<Vec<Arc<Controller>>>,
-    kinds: OnceLock<Vec<Arc<Kind>>>,
-    posture: Mutex<Arc<Posture>>,
+    metrics: Arc<Metrics>,
+    state: ReadState,
+    work: OnceLock<Box<dyn WorkStatus>>,
+    last_step: Mutex<Arc<LastStep>>,
     extra_metrics: RwLock<Vec<Render>>,
+}
+
+/// What is read afresh for each answer, since the ring's driver may be the task that hangs.
+pub(crate) struct ReplicaState {
+    pub(crate) timing: Timing,
+    pub(crate) shard_count: Option<u16>,
+    pub(crate) held: Vec<Shard>,
+    pub(crate) broken_task: Option<String>,
 }
 
 /// What the driver knew at its last step.
 #[derive(Default)]
-pub(crate) struct Posture {
+pub(crate) struct LastStep {
     pub(crate) health: Health,
     pub(crate) summary: Summary,
 }
 
-impl Board {
-    pub(crate) fn new(estate: Arc<Estate>, settings: &Settings) -> Self {
-        Self {
-            estate,
-            ring: settings.ring.clone(),
-            identity: settings.identity.clone(),
-            controllers: OnceLock::new(),
-            kinds: OnceLock::new(),
-            posture: Mutex::default(),
-            extra_metrics: RwLock::default(),
-        }
+/// The side of a ring's work that is only read.
+pub(crate) trait WorkStatus: Send + Sync {
+    /// One of the faults, if they leave nothing that could be served.
+    fn total_stoppage(&self, now: Moment, timing: Timing) -> Option<Fault>;
+
+    /// Called before each scrape.
+    fn update_gauges(&self, metrics: &Metrics, now: Moment);
+}
+
+impl Status {
+    pub(crate) fn new(settings: &Settings, metrics: Arc<Metrics>, state: ReadState) -> Self {
+        let (work, last_step, extra_metrics) = Default::default();
+        let (ring, identity) = (settings.ring.clone(), settings.identity.clone());
+        Self { ring, identity, metrics, state, work, last_step, extra_metrics }
     }
 
-    pub(crate) fn show(&self, controllers: Vec<Arc<Controller>>, kinds: Vec<Arc<Kind>>) {
-        let _ = (self.controllers.set(controllers), self.kinds.set(kinds));
+    pub(crate) fn show(&self, work: Box<dyn WorkStatus>) {
+        let _ = self.work.set(work);
     }
 
-    pub(crate) fn post(&self, posture: Posture) {
-        *self.posture.lock() = Arc::new(posture);
+    pub(crate) fn publish(&self, step: LastStep) {
+        *self.last_step.lock() = Arc::new(step);
     }
 
     pub(crate) fn extend_metrics(&self, render: Render) {
         self.extra_metrics.write().push(render);
     }
 
-    fn posture(&self) -> Arc<Posture> {
-        Arc::clone(&self.posture.lock())
+    fn last_step(&self) -> Arc<LastStep> {
+        Arc::clone(&self.last_step.lock())
     }
 
     /// Fails only for what a restart would mend.
-    pub(crate) fn liveness(&self) -> Checks {
-        vec![("tasks", self.estate.site.supervisor.fault().map(str::to_owned))]
+    pub(crate) fn liveness(&self) -> Probes {
+        vec![("tasks", (self.state)().broken_task)]
     }
 
     /// Fails when this replica could serve nothing. A standby is ready.
-    pub(crate) fn readiness(&self) -> Checks {
-        let summary = &self.posture().summary;
+    pub(crate) fn readiness(&self) -> Probes {
+        let summary = &self.last_step().summary;
         let mut checks = self.liveness();
         checks.extend([
             ("running", summary.leaving.then(|| "leaving the ring".into())),
@@ -84,62 +94,31 @@ impl Board {
         checks
     }
 
-    /// One of the faults, if they pause every controller in every namespace that is being watched.
     fn total_stoppage(&self) -> Option<String> {
-        let (now, timing) = (Moment::now(), self.estate.site.timing());
-        let mut example = None;
-        for controller in self.controllers.get()?.iter().filter(|controller| controller.is_active()) {
-            let feeds: Vec<_> = controller.essential_kinds().flat_map(|kind| kind.running_feeds()).collect();
-            let failing: Vec<_> = feeds
-                .iter()
-                .map(|feed| feed.report(None, now))
-                .filter(|it| it.is_unproven(now, timing))
-                .collect();
-            let paused: BTreeSet<_> = failing.iter().map(|report| &report.check.namespace).collect();
-            if feeds.is_empty() || feeds.iter().any(|feed| !paused.contains(&feed.check.namespace)) {
-                return None;
-            }
-            example = example.or(Fault::summarise(&failing).first().map(Fault::to_string));
-        }
-        example
+        Some(self.work.get()?.total_stoppage(Moment::now(), (self.state)().timing)?.to_string())
     }
 
     pub(crate) fn metrics(&self) -> String {
-        let (metrics, now) = (&self.estate.site.metrics, Moment::now());
-        let (summary, held) = (&self.posture().summary, self.estate.gate.held());
+        let (metrics, summary) = (&self.metrics, &self.last_step().summary);
+        let ReplicaState { timing, held, .. } = (self.state)();
         for shard in &summary.profile.shards {
             metrics.shard_held.with_label_values(&[shard.to_string()]).set(f64::from(held.contains(shard)));
         }
         metrics.shards_held.with_label_values(UNLABELLED).set(held.len() as f64);
         metrics.quarantined.with_label_values(UNLABELLED).set(summary.quarantined.len() as f64);
-        let timing = self.estate.site.timing();
         for (verb, latency) in [("read", timing.latency.read()), ("write", timing.latency.write())] {
             metrics.api_latency.with_label_values(&[verb]).set(latency.as_secs_f64());
         }
         let in_force = summary.slowness.map_or(timing.period, Timing::period_in_force);
         metrics.lease_period.with_label_values(UNLABELLED).set(in_force.as_secs_f64());
         metrics.api_slow.with_label_values(UNLABELLED).set(f64::from(summary.slowness.is_some()));
-        for controller in self.controllers.get().into_iter().flatten() {
-            metrics.failing.with_label_values(&[controller.name()]).set(controller.failing().objects.into());
-        }
-        let kinds = self.kinds.get().map_or(&[][..], Vec::as_slice);
-        for resource in kinds.iter().map(|kind| &kind.resource) {
-            let feeds =
-                kinds.iter().filter(|kind| kind.resource == *resource).flat_map(|kind| kind.running_feeds());
-            match feeds.map(|feed| feed.report(None, now).proven_until).min() {
-                Some(oldest) => {
-                    metrics.proof_age.with_label_values(&[resource]).set(now.since(oldest).as_secs_f64())
-                }
-                None => _ = metrics.proof_age.remove_label_values(&[resource]),
-            }
-        }
-        self.controllers.get().into_iter().flatten().for_each(|controller| controller.measure(now));
+        self.work.get().inspect(|work| work.update_gauges(metrics, Moment::now()));
         self.extra_metrics.read().iter().fold(metrics.render(), |text, render| text + &render())
     }
 
     pub(crate) fn shards(&self) -> Value {
-        let (now, timing) = (Moment::now(), self.estate.site.timing());
-        let (Posture { health, summary }, held) = (&*self.posture(), self.estate.gate.held());
+        let (now, LastStep { health, summary }) = (Moment::now(), &*self.last_step());
+        let ReplicaState { timing, held, shard_count, .. } = (self.state)();
         let check = |report: &Report| {
             json!({
                 "verb": report.check.verb,
@@ -158,7 +137,7 @@ impl Board {
         json!({
             "ring": self.ring,
             "identity": self.identity,
-            "shardCount": self.estate.site.shard_count.get(),
+            "shardCount": shard_count,
             "eligible": summary.eligible,
             "waitingForPredecessor": health.barred,
             "slowness": summary.slowness.map(Slowness::of).map(|slowness| {

@@ -1,12 +1,13 @@
-//! The words in which watchers tell the ring what works, and replicas tell each other.
+//! Checks, and the reports by which the work tells the ring, and replicas tell each other, what fails.
 
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::clock::Moment;
-use crate::timing::Timing;
+use crate::protocol::time::Moment;
+use crate::protocol::timing::Timing;
 
 /// Something that must work for a shard to be served: a feed, a right to write, a reconcile loop.
 /// It is named the same way on every replica, so one can try what another fails at.
@@ -132,6 +133,10 @@ impl Fault {
     /// Keeps a Lease small however many feeds fail. The score still counts them all.
     const MOST_PUBLISHED: usize = 16;
 
+    pub(crate) fn verb(&self) -> &str {
+        if self.listing { "list" } else { &self.check.verb }
+    }
+
     /// The faults worth publishing, essential ones first.
     pub(crate) fn summarise<'a>(failing: impl IntoIterator<Item = &'a Report>) -> Vec<Self> {
         let mut failing: Vec<_> = failing.into_iter().collect();
@@ -139,6 +144,24 @@ impl Fault {
         failing.dedup_by_key(|report| &report.check);
         failing.into_iter().take(Self::MOST_PUBLISHED).map(Report::fault).collect()
     }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        word_fault(out, self.verb(), &self.check.resource, self.check.namespace.as_deref(), &self.cause)
+    }
+}
+
+/// Logs, Leases and the tools word a fault alike.
+pub(crate) fn word_fault(
+    out: &mut fmt::Formatter<'_>,
+    verb: &str,
+    resource: &str,
+    namespace: Option<&str>,
+    cause: &str,
+) -> fmt::Result {
+    let place = namespace.map(|namespace| format!(" in {namespace}")).unwrap_or_default();
+    write!(out, "{verb} {resource}{place}: {cause}")
 }
 
 /// The objects whose reconciles keep failing on one replica, as published on its member Lease.

@@ -1,16 +1,16 @@
 //! One Lease as one process knows it: the latest version, when that was first seen, and the write
-//! under way. Pure.
+//! under way.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::record::{Outcome, Setback, Stored, Version, Wait};
-use crate::clock::{Moment, millis};
+use crate::protocol::time::{Moment, millis};
 
 const RETRY_AFTER: Duration = millis(400);
 
 #[derive(Debug)]
-pub(crate) struct Slot<R> {
+pub(crate) struct KnownLease<R> {
     stored: Option<Stored<R>>,
     /// When this version, or the Lease's absence, was first seen. Expiry counts from here, so
     /// nobody's clock is compared with anybody else's.
@@ -39,7 +39,7 @@ struct Sent<R> {
     record: Option<Arc<R>>,
 }
 
-impl<R> Slot<R> {
+impl<R> KnownLease<R> {
     pub(crate) fn absent(now: Moment) -> Self {
         Self {
             stored: None,
@@ -191,7 +191,7 @@ impl<R> Slot<R> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::clock::secs;
+    use crate::protocol::time::secs;
 
     fn at(seconds: u64) -> Moment {
         Moment(secs(seconds))
@@ -201,26 +201,26 @@ mod tests {
         Version { uid: "uid".into(), resource_version: number.to_string().into() }
     }
 
-    fn see(slot: &mut Slot<&'static str>, number: u8, record: &'static str, now: Moment) {
-        slot.observe(Some(&Stored { version: version(number), record: Arc::new(record) }), now, now);
+    fn see(lease: &mut KnownLease<&'static str>, number: u8, record: &'static str, now: Moment) {
+        lease.observe(Some(&Stored { version: version(number), record: Arc::new(record) }), now, now);
     }
 
     /// At version 1, with a write sent at 1 s that is overdue.
-    fn overdue() -> Slot<&'static str> {
-        let mut slot = Slot::absent(at(0));
-        see(&mut slot, 1, "old", at(0));
-        slot.send(Some(Arc::new("first")), at(1));
-        assert!(!slot.answer(at(1), Err(Setback::Overdue), at(10), at(3)) && slot.is_writable(at(3)));
-        slot
+    fn overdue() -> KnownLease<&'static str> {
+        let mut lease = KnownLease::absent(at(0));
+        see(&mut lease, 1, "old", at(0));
+        lease.send(Some(Arc::new("first")), at(1));
+        assert!(!lease.answer(at(1), Err(Setback::Overdue), at(10), at(3)) && lease.is_writable(at(3)));
+        lease
     }
 
     #[test]
     fn a_late_answer_counts_and_the_second_try_is_forgotten() {
-        let mut slot = overdue();
-        assert_eq!(slot.send(Some(Arc::new("second")), at(3)), Some(version(1)));
-        assert!(slot.answer(at(1), Ok(Outcome::Written(version(2))), at(10), at(4)));
-        assert!(!slot.answer(at(3), Ok(Outcome::Conflict), at(10), at(6)));
-        assert_eq!((slot.record(), slot.is_writable(at(6))), (Some(&"first"), true));
+        let mut lease = overdue();
+        assert_eq!(lease.send(Some(Arc::new("second")), at(3)), Some(version(1)));
+        assert!(lease.answer(at(1), Ok(Outcome::Written(version(2))), at(10), at(4)));
+        assert!(!lease.answer(at(3), Ok(Outcome::Conflict), at(10), at(6)));
+        assert_eq!((lease.record(), lease.is_writable(at(6))), (Some(&"first"), true));
     }
 
     #[test]
@@ -229,18 +229,18 @@ mod tests {
         see(&mut built_on, 2, "first", at(3));
         built_on.send(Some(Arc::new("shorter")), at(3));
         see(&mut replaced, 3, "another's", at(3));
-        for slot in [&mut built_on, &mut replaced] {
-            assert!(!slot.answer(at(1), Ok(Outcome::Written(version(2))), at(10), at(4)));
+        for lease in [&mut built_on, &mut replaced] {
+            assert!(!lease.answer(at(1), Ok(Outcome::Written(version(2))), at(10), at(4)));
         }
     }
 
     #[test]
     fn retry_after_is_honoured_as_far_as_the_lease_can_afford() {
         for (needed_by, retry_at) in [(30, 5), (7, 3)] {
-            let mut slot = Slot::absent(at(0));
-            slot.send(Some(Arc::new("")), at(1));
-            slot.answer(at(1), Err(Setback::Throttled(secs(4))), at(needed_by), at(1));
-            assert_eq!(slot.retry_at(), Some(at(retry_at)));
+            let mut lease = KnownLease::absent(at(0));
+            lease.send(Some(Arc::new("")), at(1));
+            lease.answer(at(1), Err(Setback::Throttled(secs(4))), at(needed_by), at(1));
+            assert_eq!(lease.retry_at(), Some(at(retry_at)));
         }
     }
 }

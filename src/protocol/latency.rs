@@ -1,11 +1,11 @@
-//! How slow the API server is for one replica, measured on its Lease requests. Pure.
+//! How slow the API server is for one replica, measured on its Lease requests.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::clock::{Moment, millis, secs};
+use crate::protocol::time::{Moment, millis, secs};
 
 /// The spans of a healthy ring have room for this much, so less counts as none.
 const NOTICEABLE: Duration = millis(500);

@@ -1,4 +1,4 @@
-//! Whether a feed works, judged from how its watches end. Pure.
+//! Whether a feed works, judged from how its watches end.
 //!
 //! A feed is a chain of short watches. One that the server ends cleanly at its deadline shows that
 //! the path was open, and the caller authorised, up to its opening time plus its length. Nothing
@@ -7,10 +7,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::clock::{Moment, millis, secs};
-use crate::health::{Cause, Check, Report};
-use crate::latency::LONGEST_REQUEST;
-use crate::timing::{SILENCE, Timing};
+use crate::protocol::checks::{Cause, Check, Report};
+use crate::protocol::latency::LONGEST_REQUEST;
+use crate::protocol::time::{Moment, millis, secs};
+use crate::protocol::timing::{SILENCE, Timing};
 
 /// The window of a new or suspect feed.
 const SHORT_WINDOW: Duration = secs(1);
@@ -225,7 +225,7 @@ impl Proof {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::latency::Latency;
+    use crate::protocol::latency::Latency;
 
     const NO_RECHECK: Moment = Moment(Duration::ZERO);
 

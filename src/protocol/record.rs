@@ -7,10 +7,10 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::health::{FailingWork, Fault, Score};
-use crate::latency::Latency;
-use crate::shard::Shard;
-use crate::timing::LEASE_PERIODS;
+use crate::protocol::checks::{FailingWork, Fault, Score};
+use crate::protocol::latency::Latency;
+use crate::protocol::shard::Shard;
+use crate::protocol::timing::LEASE_PERIODS;
 
 /// One process: `<identity>_<random>`. A restarted replica is a stranger to its old Leases.
 pub(crate) type Holder = Arc<str>;

@@ -7,25 +7,25 @@ use futures::stream::{self, BoxStream, SelectAll};
 use futures::{FutureExt, StreamExt};
 use tokio_util::sync::CancellationToken;
 
-use super::board::{Board, Posture};
-use super::machine::{Machine, Note};
-use super::narrator::Narrator;
-use super::traces::Traces;
-use super::watchers::Watchers;
-use crate::clock::{Moment, millis};
-use crate::feed::Feed;
+use super::replica::Replica;
+use super::work::Work;
+use crate::client::within;
 use crate::lease::api::{Refusal, RingLeases};
-use crate::lease::record::{LeaseId, Outcome, Setback, Snapshot, Wait};
-use crate::site::Site;
-use crate::transport::within;
+use crate::observe::handover_trace::Traces;
+use crate::observe::reporter::Reporter;
+use crate::observe::status::LastStep;
+use crate::protocol::machine::{Health, Machine, Note, Orders, ShardHealth};
+use crate::protocol::record::{LeaseId, Outcome, Setback, Snapshot, Wait};
+use crate::protocol::time::{Moment, millis};
 
 pub(super) struct Driver {
     pub(super) machine: Machine,
     pub(super) leases: Arc<RingLeases>,
-    pub(super) watchers: Watchers,
-    pub(super) narrator: Narrator,
-    pub(super) site: Arc<Site>,
-    pub(super) board: Arc<Board>,
+    pub(super) replica: Arc<Replica>,
+    pub(super) work: Box<dyn Work>,
+    pub(super) reporter: Reporter,
+    /// Those of the last step.
+    pub(super) orders: Orders,
     /// Set while a predecessor may be at work.
     pub(super) barred: Arc<AtomicBool>,
 }
@@ -61,7 +61,7 @@ impl Driver {
     /// Takes part in the ring until `leave` is cancelled and the shards are handed over.
     pub(super) async fn run(mut self, leave: CancellationToken) {
         let (mut requests, mut traces) = (Requests::new(), Traces::default());
-        let mut news = self.site.news.subscribe();
+        let mut news = self.replica.context.news.subscribe();
         loop {
             let is_leaving = leave.is_cancelled();
             if is_leaving {
@@ -92,31 +92,24 @@ impl Driver {
 
     fn step(&mut self, requests: &mut Requests, traces: &mut Traces) -> Moment {
         let now = Moment::now();
-        let mut health = self.watchers.health(now);
-        health.barred = self.barred.load(Ordering::Relaxed);
-        let mut step = self.machine.step(&health, now);
+        let health = self.health(now);
+        let (mut step, context) = (self.machine.step(&health, now), &self.replica.context);
         step.notes
-            .extend(self.site.is_restore_suspected.swap(false, Ordering::Relaxed).then_some(Note::Restored));
-        *self.site.timing.write() = self.machine.timing();
+            .extend(context.is_restore_suspected.swap(false, Ordering::Relaxed).then_some(Note::Restored));
+        *context.timing.write() = self.machine.timing();
         for note in &step.notes {
-            match *note {
-                Note::Joined { shards, .. } => _ = self.site.shard_count.set(shards),
-                Note::OutageEnded => self.watchers.feeds().for_each(Feed::audit_soon),
-                Note::Restored => self.watchers.feeds().for_each(Feed::distrust_cache),
-                _ => {}
-            }
             let _in_step = traces.follow(note).entered();
-            self.narrator.tell(note, |shard| self.leases.uid(&LeaseId::Shard(shard)));
+            self.act_on(note);
         }
 
         // A tenure that lapses must cancel its reconciles then, not at the next step.
         let lapses =
             step.orders.shards.values().filter_map(|order| order.valid_until).filter(|&until| until > now);
         let wake_at = lapses.fold(step.wake_at, Moment::min);
-        self.watchers.obey(step.orders, |shard| traces.take_acquisition(shard));
+        self.obey(step.orders, traces);
         let summary = self.machine.summary(now);
-        self.narrator.slowness(summary.slowness, now);
-        self.board.post(Posture { health, summary });
+        self.reporter.slowness(summary.slowness, now);
+        self.replica.status.publish(LastStep { health, summary });
 
         if let Some(wait) = step.poll {
             let leases = Arc::clone(&self.leases);
@@ -134,6 +127,59 @@ impl Driver {
         wake_at
     }
 
+    fn health(&mut self, now: Moment) -> Health {
+        let Replica { context, gate, rights, .. } = &*self.replica;
+        let shard_health = |shard| ShardHealth {
+            reports: Vec::new(),
+            quiet_from: gate.quiet_from(shard),
+            wanted_cover: gate.wanted_cover(shard),
+        };
+        let writes =
+            self.orders.probes.keys().filter_map(|check| Some((Arc::clone(check), rights.report(check)?)));
+        let mut health = Health {
+            shards: self.orders.shards.keys().map(|&shard| (shard, shard_health(shard))).collect(),
+            probes: writes.collect(),
+            barred: self.barred.load(Ordering::Relaxed),
+            ..Health::default()
+        };
+        self.work.report(&self.orders, &mut health, now);
+        for lacking in rights.lacking() {
+            let only = lacking.check.namespace.as_deref().and_then(|namespace| context.shard_of(namespace));
+            health.add_to_shards(only, |_| lacking.clone());
+        }
+        health
+    }
+
+    fn act_on(&mut self, note: &Note) {
+        let Replica { context, events, lease_namespace, .. } = &*self.replica;
+        match *note {
+            Note::Joined { shards, .. } => _ = context.shard_count.set(shards),
+            Note::OutageEnded => self.work.audit_caches(),
+            Note::Restored => self.work.distrust_caches(),
+            Note::ShardCountChanged { shards } => {
+                context.supervisor.fail(format!("the ring was founded again, with {shards} shards"))
+            }
+            _ => {}
+        }
+        self.reporter.report(note, |shard, notice| {
+            events.post_about_ring(&self.leases.reference(&LeaseId::Shard(shard), lease_namespace), &notice);
+        });
+    }
+
+    fn obey(&mut self, orders: Orders, traces: &mut Traces) {
+        let Replica { gate, rights, .. } = &*self.replica;
+        let dropped = self.orders.shards.keys().filter(|shard| !orders.shards.contains_key(shard));
+        for &shard in orders.shards.keys().chain(dropped) {
+            let valid_until = orders.shards.get(&shard).and_then(|order| order.valid_until);
+            if gate.set(shard, valid_until, || traces.take_acquisition(shard)) {
+                if gate.tenure(shard).is_some() { self.work.serve(shard) } else { self.work.stop(shard) }
+            }
+        }
+        rights.probe(&orders.probes);
+        self.work.warm(&orders);
+        self.orders = orders;
+    }
+
     fn take(&mut self, answer: Answer) {
         let (action, sent, refusal) = match &answer {
             Answer::Poll { sent, snapshot } => ("read", *sent, snapshot.as_ref().err()),
@@ -143,12 +189,12 @@ impl Driver {
             // The second try must not go the way of the first.
             Some(Refusal::Overdue) => self.leases.suspect_connections(sent),
             Some(Refusal::Throttled(_)) => {}
-            _ => self.narrator.lease_request(action, sent, refusal),
+            _ => self.reporter.lease_request(action, sent, refusal),
         }
         match answer {
             Answer::Poll { sent, snapshot } => {
                 if let Ok(snapshot) = &snapshot {
-                    *self.site.revision.write() = (snapshot.revision, sent);
+                    *self.replica.context.revision.write() = (snapshot.revision, sent);
                 }
                 self.machine.polled(sent, snapshot.map_err(Setback::from), Moment::now());
             }
@@ -156,5 +202,12 @@ impl Driver {
                 self.machine.written(&id, sent, outcome.map_err(Setback::from), Moment::now());
             }
         }
+    }
+}
+
+/// However the driver ends, nothing is written afterwards.
+impl Drop for Driver {
+    fn drop(&mut self) {
+        self.replica.gate.shut_all();
     }
 }

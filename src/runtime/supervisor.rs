@@ -10,10 +10,10 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::clock::secs;
+use crate::protocol::time::secs;
 
 /// A task is hung after this many one-second looks that found it in the same poll. Counting looks,
-/// not time, keeps a paused process from condemning itself when it wakes.
+/// not time, keeps a paused process from failing itself when it wakes.
 const HUNG_AFTER_LOOKS: u32 = 10;
 
 pub(crate) type Task = AbortOnDropHandle<()>;
@@ -57,12 +57,12 @@ impl Supervisor {
         let supervisor = Arc::clone(self);
         AbortOnDropHandle::new(tokio::spawn(async move {
             let how = if counted.await.is_ok() { "ended" } else { "panicked" };
-            supervisor.condemn(format!("task \"{name}\" {how}"));
+            supervisor.fail(format!("task \"{name}\" {how}"));
         }))
     }
 
     /// Records that only a restart will help.
-    pub(crate) fn condemn(&self, fault: String) {
+    pub(crate) fn fail(&self, fault: String) {
         if self.fault.set(fault.clone()).is_ok() {
             tracing::error!(%fault, "this replica is broken: it gives up its shards and fails /livez");
             self.broken.cancel();
@@ -87,7 +87,7 @@ impl Supervisor {
                 task.looks = if polls % 2 == 1 && polls == task.last_seen { task.looks + 1 } else { 0 };
                 task.last_seen = polls;
                 if task.looks >= HUNG_AFTER_LOOKS {
-                    self.condemn(format!("task \"{}\" is hung", task.name));
+                    self.fail(format!("task \"{}\" is hung", task.name));
                 }
                 true
             });

@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use super::holder::{oldest_proof, trouble};
 use super::io::{Health, Note, ShardOrder};
-use super::roster::Arrivals;
-use super::scene::{Scene, ready_offer};
-use super::sight::POLL_EVERY;
+use super::member_leases::Arrivals;
+use super::polling::POLL_EVERY;
 use super::stretch::Stretch;
-use crate::clock::{Moment, millis, secs};
-use crate::health::{Check, Fault, Report, Score};
-use crate::lease::record::{MemberRecord, Move, Offer, Reason, ShardRecord, Trouble, identity_of};
-use crate::lease::slot::Slot;
-use crate::shard::Shard;
+use super::view::{RingView, ready_offer};
+use crate::protocol::checks::{Check, Fault, Report, Score};
+use crate::protocol::known_lease::KnownLease;
+use crate::protocol::record::{MemberRecord, Move, Offer, Reason, ShardRecord, Trouble, identity_of};
+use crate::protocol::shard::Shard;
+use crate::protocol::time::{Moment, millis, secs};
 
 /// How long each member in line has before the next one joins in.
 const TURN: Duration = secs(2);
@@ -40,10 +40,10 @@ pub(super) enum Need<'a> {
 }
 
 /// What a non-holder knows about one shard in one step.
-pub(super) struct Prospect<'a> {
-    pub(super) scene: &'a Scene<'a>,
+pub(super) struct CandidateInput<'a> {
+    pub(super) view: &'a RingView<'a>,
     pub(super) shard: Shard,
-    pub(super) slot: &'a Slot<ShardRecord>,
+    pub(super) lease: &'a KnownLease<ShardRecord>,
     pub(super) health: &'a Health,
     pub(super) arrivals: &'a Arrivals,
     /// The Lease names this process although it has no claim: an acquisition went unanswered.
@@ -74,49 +74,49 @@ pub(super) struct Bid {
     pub(super) stretch: Stretch,
 }
 
-impl<'a> Prospect<'a> {
+impl<'a> CandidateInput<'a> {
     /// When the Lease may be taken. A missing one may have a holder who is still valid.
     pub(super) fn free_at(&self) -> Moment {
-        match self.slot.record() {
-            Some(_) if self.is_mine => self.slot.since(),
-            Some(record) if record.holder.is_none() => self.slot.since() + record.duration,
-            Some(record) => self.slot.since() + record.duration + self.scene.pace.grace,
-            None => self.slot.since() + self.longest_lease,
+        match self.lease.record() {
+            Some(_) if self.is_mine => self.lease.since(),
+            Some(record) if record.holder.is_none() => self.lease.since() + record.duration,
+            Some(record) => self.lease.since() + record.duration + self.view.pace.grace,
+            None => self.lease.since() + self.longest_lease,
         }
     }
 
     fn turn(&self) -> Duration {
-        TURN + self.scene.timing.exchange()
+        TURN + self.view.timing.exchange()
     }
 
     pub(super) fn need(&self) -> Option<Need<'a>> {
-        let Scene { now, timing, pace, me, sight, .. } = *self.scene;
-        let record = self.slot.record();
-        if sight.horizon(now).since(self.slot.since()) >= timing.overdue_after() + pace.grace
+        let RingView { now, timing, pace, me, polling, .. } = *self.view;
+        let record = self.lease.record();
+        if polling.horizon(now).since(self.lease.since()) >= timing.overdue_after() + pace.grace
             || now >= self.free_at()
             || record.is_some_and(|record| record.holder.is_none())
         {
             return Some(Need::Unattended);
         }
         let trouble = record?.trouble.as_ref();
-        let holder = self.holder().and_then(|holder| self.scene.member(holder));
+        let holder = self.holder().and_then(|holder| self.view.member(holder));
         match (trouble, holder) {
             (Some(trouble), _) if !trouble.quarantined => Some(Need::Trouble(trouble)),
             (_, Some(holder)) if holder.is_draining() => {
                 Some(Need::Drain { leaving: holder.standing.leaving })
             }
             // When slowness sets in, each replica first takes it for its own and asks to be relieved.
-            _ if self.scene.planned(self.shard) == Some(me) && !pace.is_unsettled => Some(Need::Planned),
+            _ if self.view.planned(self.shard) == Some(me) && !pace.is_unsettled => Some(Need::Planned),
             _ => trouble.map(Need::Trouble),
         }
     }
 
     fn holder(&self) -> Option<&'a str> {
-        self.slot.record()?.holder.as_deref()
+        self.lease.record()?.holder.as_deref()
     }
 
     fn trouble(&self) -> Option<&'a Trouble> {
-        self.slot.record()?.trouble.as_ref()
+        self.lease.record()?.trouble.as_ref()
     }
 
     fn holder_score(&self) -> Score {
@@ -124,13 +124,13 @@ impl<'a> Prospect<'a> {
     }
 
     pub(super) fn is_meant_for_me(&self) -> bool {
-        self.is_mine || self.slot.record().is_some_and(|it| it.successor.as_ref() == Some(self.scene.me))
+        self.is_mine || self.lease.record().is_some_and(|it| it.successor.as_ref() == Some(self.view.me))
     }
 
     /// The others in line: those ahead of this replica, and those behind.
-    fn rivals(&self) -> (Vec<&'a MemberRecord>, Vec<&'a MemberRecord>) {
-        let mut ahead = self.scene.line(self.shard, self.holder());
-        let my_place = ahead.iter().position(|member| member.holder == *self.scene.me);
+    fn others_in_line(&self) -> (Vec<&'a MemberRecord>, Vec<&'a MemberRecord>) {
+        let mut ahead = self.view.line(self.shard, self.holder());
+        let my_place = ahead.iter().position(|member| member.holder == *self.view.me);
         let behind = my_place.map(|place| ahead.drain(place..).skip(1).collect()).unwrap_or_default();
         (ahead, behind)
     }
@@ -138,8 +138,8 @@ impl<'a> Prospect<'a> {
     /// How long after this replica `member` may come to bid. It counts the expiry from its own poll,
     /// up to one later than ours. A newcomer counts from its start, and waiting for that could outlast L.
     fn patience_with(&self, member: &MemberRecord) -> Duration {
-        let saw_last_renewal = self.arrivals.get(&member.holder).is_some_and(|&at| at <= self.slot.since());
-        self.scene.timing.exchange() + if saw_last_renewal { POLL_EVERY + BID_TAKES } else { BID_TAKES }
+        let saw_last_renewal = self.arrivals.get(&member.holder).is_some_and(|&at| at <= self.lease.since());
+        self.view.timing.exchange() + if saw_last_renewal { POLL_EVERY + BID_TAKES } else { BID_TAKES }
     }
 
     fn cause(&self) -> Move {
@@ -148,7 +148,7 @@ impl<'a> Prospect<'a> {
             let detail = fault.map_or_else(|| "its Lease was not renewed".to_owned(), Fault::to_string);
             Move { from: Some(identity_of(holder).to_owned()), reason: Reason::Expired, detail, at: None }
         };
-        let recorded = || self.slot.record().and_then(|record| record.last_move.clone()).unwrap_or_default();
+        let recorded = || self.lease.record().and_then(|record| record.last_move.clone()).unwrap_or_default();
         self.holder().filter(|_| !self.is_mine).map_or_else(|| Move { at: None, ..recorded() }, expired)
     }
 }
@@ -182,27 +182,27 @@ impl Candidacy {
         }
     }
 
-    pub(super) fn advance(&mut self, prospect: &Prospect<'_>, need: Need<'_>, notes: &mut Vec<Note>) {
-        let (now, shard) = (prospect.scene.now, prospect.shard);
+    pub(super) fn advance(&mut self, input: &CandidateInput<'_>, need: Need<'_>, notes: &mut Vec<Note>) {
+        let (now, shard) = (input.view.now, input.shard);
         // What the holder fails at is tried by everyone at once: it is cheap, and it tells the
         // holder early when the fault is not its own.
-        let faults = prospect.trouble().map_or(&[][..], |trouble| &trouble.faults);
+        let faults = input.trouble().map_or(&[][..], |trouble| &trouble.faults);
         self.probing = faults.iter().map(|fault| Arc::clone(&fault.check)).collect();
-        let is_urgent = prospect.trouble().is_some_and(|trouble| !trouble.quarantined);
+        let is_urgent = input.trouble().is_some_and(|trouble| !trouble.quarantined);
         if is_urgent && !self.saw_trouble {
             self.fresh_since = now;
         }
         self.saw_trouble = is_urgent;
 
-        let is_willing = self.is_willing(prospect, need);
+        let is_willing = self.is_willing(input, need);
         self.willing_since = is_willing.then(|| self.willing_since.unwrap_or(now));
         match self.willing_since {
             None if self.warm_since.take().is_some() => notes.push(Note::Abandoned { shard }),
-            Some(since) if !self.is_warm() && is_my_turn(prospect, need, since) => {
+            Some(since) if !self.is_warm() && is_my_turn(input, need, since) => {
                 (self.warm_since, self.fresh_since) = (Some(now), now);
-                let traceparent = prospect.slot.record().and_then(|record| record.traceparent.clone());
+                let traceparent = input.lease.record().and_then(|record| record.traceparent.clone());
                 let reason = match need {
-                    Need::Unattended => prospect.cause().reason,
+                    Need::Unattended => input.cause().reason,
                     Need::Trouble(_) => Reason::Fault,
                     Need::Drain { .. } => Reason::Drain,
                     Need::Planned => Reason::Rebalance,
@@ -213,13 +213,13 @@ impl Candidacy {
         }
 
         let was_ready = self.is_ready();
-        self.offer = (self.is_warm() || !self.probing.is_empty()).then(|| self.appraise(prospect));
+        self.offer = (self.is_warm() || !self.probing.is_empty()).then(|| self.appraise(input));
         if self.is_ready() && !was_ready {
             notes.push(Note::Warm { shard });
         }
         let is_outdone = self.is_warm()
             && !matches!(need, Need::Unattended)
-            && Score::of(self.failing(prospect)) > prospect.holder_score();
+            && Score::of(self.failing(input)) > input.holder_score();
         self.outdone_since = is_outdone.then(|| self.outdone_since.unwrap_or(now));
     }
 
@@ -227,10 +227,10 @@ impl Candidacy {
         self.offer.as_ref().is_some_and(|offer| offer.ready)
     }
 
-    fn is_willing(&self, prospect: &Prospect<'_>, need: Need<'_>) -> bool {
-        let Scene { now, timing, me, .. } = *prospect.scene;
-        let myself = prospect.scene.member(me);
-        let probes = || self.probing.iter().map(|check| prospect.health.probes.get(check));
+    fn is_willing(&self, input: &CandidateInput<'_>, need: Need<'_>) -> bool {
+        let RingView { now, timing, me, .. } = *input.view;
+        let myself = input.view.member(me);
+        let probes = || self.probing.iter().map(|check| input.health.probes.get(check));
         match need {
             Need::Unattended | Need::Planned => true,
             Need::Drain { leaving } => leaving || myself.is_some_and(MemberRecord::takes_share),
@@ -250,10 +250,10 @@ impl Candidacy {
     }
 
     /// The shard's own checks, if it is warm, and the probes that they do not cover.
-    fn reports<'h>(&self, prospect: &Prospect<'h>) -> Vec<&'h Report> {
-        let own = prospect.health.shards.get(&prospect.shard).filter(|_| self.is_warm());
+    fn reports<'h>(&self, input: &CandidateInput<'h>) -> Vec<&'h Report> {
+        let own = input.health.shards.get(&input.shard).filter(|_| self.is_warm());
         let mut reports: Vec<_> = own.iter().flat_map(|health| &health.reports).collect();
-        for probe in self.probing.iter().filter_map(|check| prospect.health.probes.get(check)) {
+        for probe in self.probing.iter().filter_map(|check| input.health.probes.get(check)) {
             if reports.iter().all(|report| report.check != probe.check) {
                 reports.push(probe);
             }
@@ -261,19 +261,19 @@ impl Candidacy {
         reports
     }
 
-    fn failing<'h>(&self, prospect: &Prospect<'h>) -> Vec<&'h Report> {
-        self.reports(prospect).into_iter().filter(|report| report.failure.is_some()).collect()
+    fn failing<'h>(&self, input: &CandidateInput<'h>) -> Vec<&'h Report> {
+        self.reports(input).into_iter().filter(|report| report.failure.is_some()).collect()
     }
 
-    fn appraise(&self, prospect: &Prospect<'_>) -> Offer {
-        let Scene { now, timing, .. } = *prospect.scene;
-        let mut unproven = self.reports(prospect);
+    fn appraise(&self, input: &CandidateInput<'_>) -> Offer {
+        let RingView { now, timing, .. } = *input.view;
+        let mut unproven = self.reports(input);
         unproven.retain(|report| !report.is_proven_since(self.fresh_since, now, timing));
         let waited_enough = self
             .warm_since
             .is_some_and(|since| now.since(since) >= AUXILIARY_PATIENCE + timing.poll_gap() * 2);
         let ready = self.is_warm()
-            && prospect.health.shards.contains_key(&prospect.shard)
+            && input.health.shards.contains_key(&input.shard)
             && unproven.iter().all(|report| report.failure.is_some() || (!report.essential && waited_enough));
         unproven.retain(|report| ready || report.failure.is_some());
         Offer { score: Score::of(unproven), ready, traceparent: None }
@@ -281,18 +281,18 @@ impl Candidacy {
 
     /// What this replica fails at and the holder does not, once the holder would have noticed a
     /// fault that they share.
-    pub(super) fn shortcomings<'h>(&self, prospect: &Prospect<'h>) -> Option<Vec<&'h Report>> {
-        let Scene { now, timing, .. } = *prospect.scene;
-        (now.since(self.outdone_since?) > timing.stale_after() + secs(1)).then(|| self.failing(prospect))
+    pub(super) fn shortcomings<'h>(&self, input: &CandidateInput<'h>) -> Option<Vec<&'h Report>> {
+        let RingView { now, timing, .. } = *input.view;
+        (now.since(self.outdone_since?) > timing.stale_after() + secs(1)).then(|| self.failing(input))
     }
 
-    pub(super) fn bid(&self, prospect: &Prospect<'_>) -> Option<Bid> {
-        let Scene { now, timing, pace, me, .. } = *prospect.scene;
-        let reports = &prospect.health.shards.get(&prospect.shard)?.reports;
+    pub(super) fn bid(&self, input: &CandidateInput<'_>) -> Option<Bid> {
+        let RingView { now, timing, pace, me, .. } = *input.view;
+        let reports = &input.health.shards.get(&input.shard)?.reports;
         // A warm that never ends must not keep the rest of a shard from being served.
         let is_prepared =
-            self.is_ready() || prospect.is_meant_for_me() || now.since(self.warm_since?) >= timing.period;
-        if !self.is_warm() || !is_prepared || now < prospect.free_at() + self.deference(prospect) {
+            self.is_ready() || input.is_meant_for_me() || now.since(self.warm_since?) >= timing.period;
+        if !self.is_warm() || !is_prepared || now < input.free_at() + self.deference(input) {
             return None;
         }
         let failing: Vec<_> = reports.iter().filter(|report| report.is_unproven(now, timing)).collect();
@@ -300,13 +300,13 @@ impl Candidacy {
         // Whoever bids is the best there is, however slow.
         let mut stretch = Stretch { is_tolerated: pace.slow_alone_since.is_some(), ..Stretch::default() };
         let proof = oldest_proof(reports, &quarantined, now);
-        let transitions = prospect.slot.record().map_or(0, |record| record.transitions);
+        let transitions = input.lease.record().map_or(0, |record| record.transitions);
         let record = ShardRecord {
             holder: Some(Arc::clone(me)),
-            duration: stretch.duration(prospect.scene, proof, true, None, prospect.announced_until),
-            transitions: transitions.saturating_add(i32::from(!prospect.is_mine)),
+            duration: stretch.duration(input.view, proof, true, None, input.announced_until),
+            transitions: transitions.saturating_add(i32::from(!input.is_mine)),
             trouble: trouble(&failing, &quarantined),
-            last_move: Some(prospect.cause()),
+            last_move: Some(input.cause()),
             ..ShardRecord::default()
         };
         Some(Bid { record, quarantined, stretch })
@@ -314,57 +314,57 @@ impl Candidacy {
 
     /// How long a free Lease is left to others with a better right to it. The compare-and-swap
     /// settles any race; this only keeps the shard from moving twice.
-    fn deference(&self, prospect: &Prospect<'_>) -> Duration {
-        if prospect.is_meant_for_me() {
+    fn deference(&self, input: &CandidateInput<'_>) -> Duration {
+        if input.is_meant_for_me() {
             return Duration::ZERO;
         }
         let mine = self.offer.as_ref().map_or(Score::PERFECT, |offer| offer.score);
-        let (ahead, behind) = prospect.rivals();
-        let offered = |member: &&MemberRecord| ready_offer(member, prospect.shard).map(|offer| offer.score);
+        let (ahead, behind) = input.others_in_line();
+        let offered = |member: &&MemberRecord| ready_offer(member, input.shard).map(|offer| offer.score);
         let mut everyone = ahead.iter().chain(&behind).map(offered);
         if everyone.clone().flatten().any(|score| score < mine) {
-            prospect.turn() * 2
-        } else if prospect.slot.record().is_some_and(|record| record.successor.is_some())
+            input.turn() * 2
+        } else if input.lease.record().is_some_and(|record| record.successor.is_some())
             || (mine > Score::PERFECT && everyone.any(|score| score.is_none()))
         {
-            prospect.turn()
+            input.turn()
         } else {
             let equals = ahead.iter().filter(|member| offered(member) == Some(mine));
-            equals.map(|member| prospect.patience_with(member)).max().unwrap_or_default()
+            equals.map(|member| input.patience_with(member)).max().unwrap_or_default()
         }
     }
 }
 
 /// The first in line warms at once, the second a turn later, and after two turns everyone, unless
 /// somebody has made a good offer by then. Those who have made a bad one are skipped.
-fn is_my_turn(prospect: &Prospect<'_>, need: Need<'_>, willing_since: Moment) -> bool {
-    let now = prospect.scene.now;
-    if matches!(need, Need::Planned) || prospect.is_meant_for_me() {
+fn is_my_turn(input: &CandidateInput<'_>, need: Need<'_>, willing_since: Moment) -> bool {
+    let now = input.view.now;
+    if matches!(need, Need::Planned) || input.is_meant_for_me() {
         return true;
     }
     let is_good = |score: Score| match need {
         Need::Trouble(trouble) => score < trouble.score,
-        Need::Drain { .. } => score <= prospect.holder_score(),
+        Need::Drain { .. } => score <= input.holder_score(),
         Need::Unattended | Need::Planned => score == Score::PERFECT,
     };
-    let (ahead, behind) = prospect.rivals();
-    let mut ready = ahead.iter().chain(&behind).filter_map(|member| ready_offer(member, prospect.shard));
-    if ready.any(|offer| is_good(offer.score)) && now < prospect.free_at() + prospect.turn() {
+    let (ahead, behind) = input.others_in_line();
+    let mut ready = ahead.iter().chain(&behind).filter_map(|member| ready_offer(member, input.shard));
+    if ready.any(|offer| is_good(offer.score)) && now < input.free_at() + input.turn() {
         return false;
     }
     let hopeful =
-        ahead.iter().filter(|it| it.offers.get(&prospect.shard).is_none_or(|offer| is_good(offer.score)));
+        ahead.iter().filter(|it| it.offers.get(&input.shard).is_none_or(|offer| is_good(offer.score)));
     // When a shared fault ends, the holder will notice within a turn as well.
     let extra = u32::from(matches!(need, Need::Trouble(trouble) if trouble.quarantined));
-    now >= willing_since + prospect.turn() * (hopeful.count().min(2) as u32 + extra)
+    now >= willing_since + input.turn() * (hopeful.count().min(2) as u32 + extra)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ring::machine::fixtures::{eligible_member, seen_lease};
-    use crate::ring::machine::sight::Sight;
-    use crate::timing::Timing;
+    use crate::protocol::machine::fixtures::{eligible_member, seen_lease};
+    use crate::protocol::machine::polling::Polling;
+    use crate::protocol::timing::Timing;
 
     const LAST_RENEWAL: Moment = Moment(secs(100));
 
@@ -378,23 +378,23 @@ mod tests {
         let arrivals = members.iter().map(|member| (Arc::clone(&member.holder), arrived)).collect();
         let record =
             ShardRecord { holder: Some("dead".into()), duration: secs(12), ..ShardRecord::default() };
-        let slot = seen_lease(record, LAST_RENEWAL);
+        let lease = seen_lease(record, LAST_RENEWAL);
 
         let (now, timing) = (LAST_RENEWAL + secs(12), Timing::new(secs(15)));
-        let (sight, health) = (Sight::default(), Health::default());
+        let (polling, health) = (Polling::default(), Health::default());
         let mut waits = members.each_ref().map(|member| {
-            let scene = &Scene::new(now, timing, &member.holder, &sight, &members, [&slot].into_iter());
-            let prospect = Prospect {
-                scene,
+            let view = &RingView::new(now, timing, &member.holder, &polling, &members, [&lease].into_iter());
+            let input = CandidateInput {
+                view,
                 shard: 0,
-                slot: &slot,
+                lease: &lease,
                 health: &health,
                 arrivals: &arrivals,
                 is_mine: false,
                 longest_lease: timing.period,
                 announced_until: now,
             };
-            Candidacy::new(now).deference(&prospect)
+            Candidacy::new(now).deference(&input)
         });
         waits.sort();
         waits

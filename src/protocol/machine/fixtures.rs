@@ -1,11 +1,11 @@
-//! What the machine's unit tests build their scenes from.
+//! What the machine's unit tests build their rings from.
 
 use std::sync::Arc;
 
-use crate::clock::Moment;
-use crate::lease::record::{MemberRecord, Profile, ShardRecord, Standing, Stored, Version};
-use crate::lease::slot::Slot;
-use crate::shard::Shard;
+use crate::protocol::known_lease::KnownLease;
+use crate::protocol::record::{MemberRecord, Profile, ShardRecord, Standing, Stored, Version};
+use crate::protocol::shard::Shard;
+use crate::protocol::time::Moment;
 
 /// A member that can serve the first `shards` shards.
 pub(super) fn eligible_member(holder: &str, shards: Shard) -> MemberRecord {
@@ -18,9 +18,9 @@ pub(super) fn eligible_member(holder: &str, shards: Shard) -> MemberRecord {
 }
 
 /// A shard's Lease, first seen `at`.
-pub(super) fn seen_lease(record: ShardRecord, at: Moment) -> Slot<ShardRecord> {
+pub(super) fn seen_lease(record: ShardRecord, at: Moment) -> KnownLease<ShardRecord> {
     let version = Version { uid: "uid".into(), resource_version: "1".into() };
-    let mut slot = Slot::absent(at);
-    slot.observe(Some(&Stored { version, record: Arc::new(record) }), at, at);
-    slot
+    let mut lease = KnownLease::absent(at);
+    lease.observe(Some(&Stored { version, record: Arc::new(record) }), at, at);
+    lease
 }

@@ -3,16 +3,16 @@
 use std::sync::Arc;
 
 use super::io::{Note, Step};
-use crate::clock::Moment;
-use crate::latency::LONGEST_REQUEST;
-use crate::lease::record::{Change, ConfigRecord, LeaseId, Outcome, Setback, Snapshot, Write};
-use crate::lease::slot::Slot;
-use crate::timing::Timing;
+use crate::protocol::known_lease::KnownLease;
+use crate::protocol::latency::LONGEST_REQUEST;
+use crate::protocol::record::{Change, ConfigRecord, LeaseId, Outcome, Setback, Snapshot, Write};
+use crate::protocol::time::Moment;
+use crate::protocol::timing::Timing;
 
 #[derive(Debug)]
 pub(super) struct Founding {
     asked_for: u16,
-    slot: Option<Slot<ConfigRecord>>,
+    lease: Option<KnownLease<ConfigRecord>>,
     /// Whether any Lease of this ring has been seen.
     ring_exists: bool,
     agreed: Option<u16>,
@@ -29,17 +29,17 @@ pub(super) enum Count {
 
 impl Founding {
     pub(super) fn new(asked_for: u16) -> Self {
-        Self { asked_for, slot: None, ring_exists: false, agreed: None, founded_at: None, complained: false }
+        Self { asked_for, lease: None, ring_exists: false, agreed: None, founded_at: None, complained: false }
     }
 
     pub(super) fn observe(&mut self, snapshot: &Snapshot, sent: Moment, now: Moment) {
         self.ring_exists |=
             snapshot.config.is_some() || !snapshot.shards.is_empty() || !snapshot.members.is_empty();
-        self.slot.get_or_insert(Slot::absent(now)).observe(snapshot.config.as_ref(), sent, now);
+        self.lease.get_or_insert(KnownLease::absent(now)).observe(snapshot.config.as_ref(), sent, now);
     }
 
     pub(super) fn answer(&mut self, sent: Moment, answer: Result<Outcome, Setback>, now: Moment) {
-        let applied = self.slot.as_mut().is_some_and(|slot| slot.answer(sent, answer, now, now));
+        let applied = self.lease.as_mut().is_some_and(|lease| lease.answer(sent, answer, now, now));
         if applied && !self.ring_exists {
             self.founded_at = Some(now);
         }
@@ -53,12 +53,12 @@ impl Founding {
     }
 
     pub(super) fn awaits_poll(&self) -> bool {
-        self.slot.as_ref().is_some_and(Slot::awaits_poll)
+        self.lease.as_ref().is_some_and(KnownLease::awaits_poll)
     }
 
     pub(super) fn step(&mut self, now: Moment, timing: Timing, step: &mut Step) -> Count {
-        let Some(slot) = &mut self.slot else { return Count::Unknown };
-        match (slot.record().and_then(|record| record.shards), self.agreed) {
+        let Some(lease) = &mut self.lease else { return Count::Unknown };
+        match (lease.record().and_then(|record| record.shards), self.agreed) {
             (Some(stored), Some(agreed)) if stored != agreed => return Count::Changed(stored),
             (Some(stored), None) => {
                 self.agreed = Some(stored);
@@ -68,15 +68,15 @@ impl Founding {
             (None, agreed) => {
                 // A newcomer leaves a lost count to be restored by those who know it.
                 let must_wait =
-                    agreed.is_none() && self.ring_exists && now.since(slot.since()) < timing.period;
+                    agreed.is_none() && self.ring_exists && now.since(lease.since()) < timing.period;
                 if must_wait && !std::mem::replace(&mut self.complained, true) {
                     step.notes.push(Note::ConfigUnreadable);
                 }
-                if !must_wait && slot.is_writable(now) {
+                if !must_wait && lease.is_writable(now) {
                     let record = Arc::new(ConfigRecord { shards: Some(agreed.unwrap_or(self.asked_for)) });
-                    let expected = slot.send(Some(Arc::clone(&record)), now);
+                    let expected = lease.send(Some(Arc::clone(&record)), now);
                     let write = Write { id: LeaseId::Config, expected, change: Change::Config(record) };
-                    step.writes.push((write, slot.wait(timing.write_patience(), LONGEST_REQUEST)));
+                    step.writes.push((write, lease.wait(timing.write_patience(), LONGEST_REQUEST)));
                 }
             }
         }

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::io::{Note, ShardHealth, ShardOrder};
-use super::scene::{Scene, ready_offer};
 use super::stretch::Stretch;
-use crate::clock::{Moment, millis, secs};
-use crate::health::{Check, Fault, Report, Score};
-use crate::lease::record::{Holder, MemberRecord, Move, Reason, ShardRecord, Trouble, identity_of};
-use crate::shard::Shard;
+use super::view::{RingView, ready_offer};
+use crate::protocol::checks::{Check, Fault, Report, Score};
+use crate::protocol::record::{Holder, MemberRecord, Move, Reason, ShardRecord, Trouble, identity_of};
+use crate::protocol::shard::Shard;
+use crate::protocol::time::{Moment, millis, secs};
 
 /// How long a better offer waits for the holder's own last attempt, which takes two seconds to
 /// fail by silence, and longer if it is a LIST.
@@ -30,7 +30,7 @@ const UNCLAIMED: Duration = secs(3);
 
 /// Which of its working shards the holder would give away.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Wish {
+pub(super) enum Intent {
     Stay,
     /// Those that placement gives to another.
     Rebalance,
@@ -74,11 +74,11 @@ pub(super) enum Decision {
 }
 
 /// What a holder knows about one shard in one step.
-pub(super) struct Post<'a> {
-    pub(super) scene: &'a Scene<'a>,
+pub(super) struct HolderInput<'a> {
+    pub(super) view: &'a RingView<'a>,
     pub(super) shard: Shard,
     pub(super) health: &'a ShardHealth,
-    pub(super) wish: Wish,
+    pub(super) intent: Intent,
     /// A Lease not renewed since then is due.
     pub(super) beat: Moment,
     pub(super) announced_until: Moment,
@@ -130,60 +130,61 @@ impl Claim {
         self.closing.map(|closing| (closing.successor, closing.cause))
     }
 
-    pub(super) fn decide(&mut self, post: &Post<'_>, notes: &mut Vec<Note>) -> Decision {
-        let Scene { now, timing, .. } = *post.scene;
-        let failing: Vec<_> = post.health.reports.iter().filter(|it| it.is_unproven(now, timing)).collect();
+    pub(super) fn decide(&mut self, input: &HolderInput<'_>, notes: &mut Vec<Note>) -> Decision {
+        let RingView { now, timing, .. } = *input.view;
+        let failing: Vec<_> = input.health.reports.iter().filter(|it| it.is_unproven(now, timing)).collect();
         if self.troubled == failing.is_empty() {
             self.troubled = !failing.is_empty();
             notes.push(if self.troubled {
-                Note::Troubled { shard: post.shard, faults: Fault::summarise(failing.iter().copied()) }
+                Note::Troubled { shard: input.shard, faults: Fault::summarise(failing.iter().copied()) }
             } else {
-                Note::Recovered { shard: post.shard }
+                Note::Recovered { shard: input.shard }
             });
         }
-        self.review_quarantine(post, &failing, notes);
-        self.stretch.is_tolerated = post.scene.pace.slow_alone_since.is_some()
+        self.review_quarantine(input, &failing, notes);
+        self.stretch.is_tolerated = input.view.pace.slow_alone_since.is_some()
             && (self.is_tolerated() || now >= self.may_last_until + UNCLAIMED);
 
         if self.closing.is_none() {
-            self.closing = self.reason_to_yield(post, &failing);
+            self.closing = self.reason_to_yield(input, &failing);
             if let Some(Closing { successor, cause }) = &self.closing {
-                let offer = successor.as_ref().and_then(|it| post.scene.member(it)?.offers.get(&post.shard));
+                let offer = successor.as_ref().and_then(|it| input.view.member(it)?.offers.get(&input.shard));
                 let traceparent = offer.and_then(|offer| offer.traceparent.clone());
-                notes.push(Note::Yielding { shard: post.shard, reason: cause.reason, traceparent });
+                notes.push(Note::Yielding { shard: input.shard, reason: cause.reason, traceparent });
             }
         }
-        match self.release(post) {
+        match self.release(input) {
             Some(record) => Decision::Release(record),
-            None => self.renewal(post, &failing).map_or(Decision::Wait, Decision::Renew),
+            None => self.renewal(input, &failing).map_or(Decision::Wait, Decision::Renew),
         }
     }
 
     /// Stops asking proof of the failing checks once it is clear that nobody does better.
-    fn review_quarantine(&mut self, post: &Post<'_>, failing: &[&Report], notes: &mut Vec<Note>) {
-        let Scene { now, timing, me, sight, .. } = *post.scene;
-        // A blind holder could not see a better offer, so it must earn its renewals again.
-        self.quarantined.retain(|check| sight.is_current(now) && failing.iter().any(|it| it.check == *check));
+    fn review_quarantine(&mut self, input: &HolderInput<'_>, failing: &[&Report], notes: &mut Vec<Note>) {
+        let RingView { now, timing, me, polling, .. } = *input.view;
+        // A holder that is out of touch could not see a better offer, so it must earn its renewals again.
+        self.quarantined
+            .retain(|check| polling.is_current(now) && failing.iter().any(|it| it.check == *check));
         let unexcused = failing.iter().filter(|report| !self.quarantined.contains(&report.check));
         let Some(oldest_proof) = unexcused.map(|report| report.proven_until).min() else { return };
-        if !sight.is_current(now) {
+        if !polling.is_current(now) {
             return;
         }
 
         let score = Score::of(failing.iter().copied());
-        let line = post.scene.line(post.shard, Some(me));
-        let answers = || line.iter().map(|member| member.offers.get(&post.shard));
+        let line = input.view.line(input.shard, Some(me));
+        let answers = || line.iter().map(|member| member.offers.get(&input.shard));
         let nobody_does_better = answers().all(|offer| offer.is_some_and(|offer| offer.score >= score));
         let others_fail_too = answers().flatten().any(|offer| offer.score > Score::PERFECT)
             && !answers().flatten().any(|offer| offer.ready && offer.score < score);
         if nobody_does_better
-            || sight.outage_just_ended(now)
+            || polling.outage_just_ended(now)
             || (others_fail_too && now.since(oldest_proof) + RUNNING_LOW >= timing.period)
             || now >= self.valid_until + timing.margin + UNCLAIMED
         {
             if self.quarantined.is_empty() {
                 notes.push(Note::Quarantined {
-                    shard: post.shard,
+                    shard: input.shard,
                     faults: Fault::summarise(failing.iter().copied()),
                 });
             }
@@ -191,10 +192,11 @@ impl Claim {
         }
     }
 
-    fn reason_to_yield(&mut self, post: &Post<'_>, failing: &[&Report]) -> Option<Closing> {
-        let Scene { now, timing, pace, me, sight, .. } = *post.scene;
-        let planned = post.scene.planned(post.shard).filter(|planned| *planned != &**me);
-        if failing.is_empty() && planned.is_none() && matches!(post.wish, Wish::Stay | Wish::Rebalance) {
+    fn reason_to_yield(&mut self, input: &HolderInput<'_>, failing: &[&Report]) -> Option<Closing> {
+        let RingView { now, timing, pace, me, polling, .. } = *input.view;
+        let planned = input.view.planned(input.shard).filter(|planned| *planned != &**me);
+        if failing.is_empty() && planned.is_none() && matches!(input.intent, Intent::Stay | Intent::Rebalance)
+        {
             self.better_offer_since = None;
             return None;
         }
@@ -203,10 +205,10 @@ impl Claim {
             Some(Closing { successor: successor.map(|member| Arc::clone(&member.holder)), cause })
         };
         let score = Score::of(failing.iter().copied());
-        let line = post.scene.line(post.shard, Some(me));
+        let line = input.view.line(input.shard, Some(me));
         let offers = || {
-            let line = line.iter().filter(|_| sight.is_current(now));
-            line.filter_map(|&member| Some((member, ready_offer(member, post.shard)?.score)))
+            let line = line.iter().filter(|_| polling.is_current(now));
+            line.filter_map(|&member| Some((member, ready_offer(member, input.shard)?.score)))
         };
 
         let better = offers().min_by_key(|&(_, offered)| offered).filter(|&(_, offered)| offered < score);
@@ -231,26 +233,28 @@ impl Claim {
         }
 
         let mut as_good = offers().filter(|&(_, offered)| offered <= score).map(|(member, _)| member);
-        let is_eligible = post.scene.member(me).is_none_or(|myself| myself.standing.eligible);
+        let is_eligible = input.view.member(me).is_none_or(|myself| myself.standing.eligible);
         // Ready or not: an offer stops being ready for a moment whenever the trouble grows.
         let may_be_bettered =
-            line.iter().filter_map(|it| it.offers.get(&post.shard)).any(|it| it.score < score);
-        match post.wish {
-            Wish::Barred => closing(None, Reason::Drain, "the predecessor's Lease is held by another".into()),
-            Wish::Leave { since } => {
+            line.iter().filter_map(|it| it.offers.get(&input.shard)).any(|it| it.score < score);
+        match input.intent {
+            Intent::Barred => {
+                closing(None, Reason::Drain, "the predecessor's Lease is held by another".into())
+            }
+            Intent::Leave { since } => {
                 let successor = as_good.next();
                 let is_late = now.since(since) + timing.latency.write() * 2 >= LEAVE_PATIENCE;
                 let is_time = successor.is_some() || line.is_empty() || is_late;
                 closing(successor, Reason::Drain, "shutting down".into()).filter(|_| is_time)
             }
-            Wish::Drain => {
+            Intent::Drain => {
                 closing(Some(as_good.find(|it| !it.is_draining())?), Reason::Drain, "drained".into())
             }
-            Wish::Stay => None,
-            Wish::Rebalance if !post.scene.is_plan_firm(post.shard) => None,
-            // Placement wants the shard moved because the same fault has benched this replica.
-            Wish::Rebalance if may_be_bettered && !is_eligible => None,
-            Wish::Rebalance => {
+            Intent::Stay => None,
+            Intent::Rebalance if !input.view.is_plan_firm(input.shard) => None,
+            // Placement wants the shard moved because the same fault has put this replica on probation.
+            Intent::Rebalance if may_be_bettered && !is_eligible => None,
+            Intent::Rebalance => {
                 let successor = as_good.find(|it| Some(&*it.holder) == planned)?;
                 if pace.slow_alone_since.is_none() {
                     return closing(Some(successor), Reason::Rebalance, String::new());
@@ -266,11 +270,12 @@ impl Claim {
     }
 
     /// The cleared Lease, once the gate is shut and what went through it has come to rest.
-    fn release(&self, post: &Post<'_>) -> Option<ShardRecord> {
-        let now = post.scene.now;
+    fn release(&self, input: &HolderInput<'_>) -> Option<ShardRecord> {
+        let now = input.view.now;
         let closing = self.closing.as_ref()?;
-        let in_doubt = post.health.quiet_from?.since(now);
-        let out_of_time = matches!(post.wish, Wish::Leave { since } if now.since(since) >= LEAVE_AT_ONCE);
+        let in_doubt = input.health.quiet_from?.since(now);
+        let out_of_time =
+            matches!(input.intent, Intent::Leave { since } if now.since(since) >= LEAVE_AT_ONCE);
         (in_doubt.is_zero() || out_of_time).then(|| ShardRecord {
             duration: if in_doubt.is_zero() { in_doubt } else { secs(in_doubt.as_secs() + 1) },
             transitions: self.published.transitions,
@@ -280,20 +285,20 @@ impl Claim {
         })
     }
 
-    fn renewal(&mut self, post: &Post<'_>, failing: &[&Report]) -> Option<ShardRecord> {
-        let Scene { now, timing, .. } = *post.scene;
+    fn renewal(&mut self, input: &HolderInput<'_>, failing: &[&Report]) -> Option<ShardRecord> {
+        let RingView { now, timing, .. } = *input.view;
         let trouble = trouble(failing, &self.quarantined);
         let gist = |trouble: &Option<Trouble>| trouble.as_ref().map(|it| (it.score, it.quarantined));
-        let is_due = self.renewed_at < post.beat || gist(&trouble) != gist(&self.published.trouble);
+        let is_due = self.renewed_at < input.beat || gist(&trouble) != gist(&self.published.trouble);
         let cover =
-            post.health.wanted_cover.filter(|&span| self.closing.is_none() && self.valid_until < now + span);
+            input.health.wanted_cover.filter(|&span| self.closing.is_none() && self.valid_until < now + span);
         if !is_due && cover.is_none() && !timing.latency.is_slow() {
             return None;
         }
         let is_proven = trouble.as_ref().is_none_or(|trouble| trouble.quarantined);
-        let proof = oldest_proof(&post.health.reports, &self.quarantined, now);
+        let proof = oldest_proof(&input.health.reports, &self.quarantined, now);
         let mut stretch = self.stretch;
-        let duration = stretch.duration(post.scene, proof, is_proven, cover, post.announced_until);
+        let duration = stretch.duration(input.view, proof, is_proven, cover, input.announced_until);
         // Between beats a renewal is sent only to cover a write, or to save a tenure that would lapse.
         let valid_until = now + duration - timing.margin;
         let helps = match cover {
@@ -333,12 +338,12 @@ pub(super) fn trouble(failing: &[&Report], quarantined: &BTreeSet<Arc<Check>>) -
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::health::Cause;
-    use crate::lease::record::{Offer, Profile, Standing};
-    use crate::lease::slot::Slot;
-    use crate::ring::machine::sight::Sight;
-    use crate::ring::placement::affinity;
-    use crate::timing::Timing;
+    use crate::protocol::checks::Cause;
+    use crate::protocol::known_lease::KnownLease;
+    use crate::protocol::machine::polling::Polling;
+    use crate::protocol::placement::affinity;
+    use crate::protocol::record::{Offer, Profile, Standing};
+    use crate::protocol::timing::Timing;
 
     const NOW: Moment = Moment(secs(100));
     const DEAF: Score = Score { essential: 1, auxiliary: 0 };
@@ -353,7 +358,7 @@ mod tests {
         })
     }
 
-    /// Why a benched, deaf holder yields, if it does, when the member that placement picks is deaf
+    /// Why a deaf holder on probation yields, if it does, when the member that placement picks is deaf
     /// too and a third has not finished warming.
     fn reason_with_third(score: Score) -> Option<Reason> {
         let mut others = ["a", "b"];
@@ -362,11 +367,11 @@ mod tests {
         let offer = |score, ready| Some(Offer { score, ready, traceparent: None });
         let members =
             [member("me", None), member(planned, offer(DEAF, true)), member(third, offer(score, false))];
-        let (timing, me, mut sight) = (Timing::new(secs(15)), "me".into(), Sight::default());
-        sight.send(NOW, timing);
-        sight.succeed(NOW, NOW, timing.period);
-        let scene = Scene::new(NOW, timing, &me, &sight, &members, [Slot::absent(NOW)].iter());
-        assert_eq!(scene.planned(0), Some(planned));
+        let (timing, me, mut polling) = (Timing::new(secs(15)), "me".into(), Polling::default());
+        polling.send(NOW, timing);
+        polling.succeed(NOW, NOW, timing.period);
+        let view = RingView::new(NOW, timing, &me, &polling, &members, [KnownLease::absent(NOW)].iter());
+        assert_eq!(view.planned(0), Some(planned));
 
         let silent = Report {
             attempted: Some(NOW),
@@ -374,16 +379,16 @@ mod tests {
             ..Report::new(Arc::default(), NOW)
         };
         let health = ShardHealth::default();
-        let post = Post {
-            scene: &scene,
+        let input = HolderInput {
+            view: &view,
             shard: 0,
             health: &health,
-            wish: Wish::Rebalance,
+            intent: Intent::Rebalance,
             beat: NOW,
             announced_until: NOW,
         };
         let mut claim = Claim::new(Arc::default(), NOW, NOW + secs(10), BTreeSet::new(), Stretch::default());
-        claim.reason_to_yield(&post, &[&silent]).map(|closing| closing.cause.reason)
+        claim.reason_to_yield(&input, &[&silent]).map(|closing| closing.cause.reason)
     }
 
     #[test]

@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::clock::Moment;
-use crate::health::{Check, FailingWork, Fault, Report};
-use crate::lease::record::{Holder, Move, Profile, Reason, Wait, Write};
-use crate::shard::Shard;
-use crate::timing::Timing;
+use crate::protocol::checks::{Check, FailingWork, Fault, Report};
+use crate::protocol::record::{Holder, Move, Profile, Reason, Wait, Write};
+use crate::protocol::shard::Shard;
+use crate::protocol::time::Moment;
+use crate::protocol::timing::Timing;
 
-/// What the watchers know at this moment.
+/// What the work knows at this moment.
 #[derive(Debug, Default)]
 pub(crate) struct Health {
     /// Each shard that is warm or held.
@@ -22,6 +22,28 @@ pub(crate) struct Health {
     pub(crate) failing: FailingWork,
 }
 
+impl Health {
+    /// Adds a report to the shard `only`, or to all.
+    pub(crate) fn add_to_shards(&mut self, only: Option<Shard>, report: impl Fn(Shard) -> Report) {
+        let concerned = self.shards.iter_mut().filter(|&(&shard, _)| only.is_none_or(|only| only == shard));
+        concerned.for_each(|(&shard, health)| health.reports.push(report(shard)));
+    }
+
+    /// Adds a running feed's reports: for its shards, and by itself (`None`) if it is probed.
+    pub(crate) fn add_feed(
+        &mut self,
+        orders: &Orders,
+        only: Option<Shard>,
+        check: &Arc<Check>,
+        report: impl Fn(Option<Shard>) -> Report,
+    ) {
+        self.add_to_shards(only, |shard| report(Some(shard)));
+        if orders.probes.contains_key(check) {
+            self.probes.insert(Arc::clone(check), report(None));
+        }
+    }
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct ShardHealth {
     pub(crate) reports: Vec<Report>,
@@ -31,13 +53,34 @@ pub(crate) struct ShardHealth {
     pub(crate) wanted_cover: Option<Duration>,
 }
 
-/// What the watchers should be doing. It must be in force before the step's writes are sent.
+/// What the work should be doing. It must be in force before the step's writes are sent.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Orders {
     /// The shards to list and watch.
     pub(crate) shards: BTreeMap<Shard, ShardOrder>,
     /// Checks to keep trying without caching anything, and from when an attempt counts.
     pub(crate) probes: BTreeMap<Arc<Check>, Moment>,
+}
+
+impl Orders {
+    /// What they ask of the feed of a namespace in the shard `only`, or of a feed of the whole
+    /// cluster. `None` if it is not to run.
+    pub(crate) fn for_feed(&self, only: Option<Shard>, check: impl FnOnce() -> Check) -> Option<FeedOrder> {
+        let wanted = self.shards.iter().filter(|&(&shard, _)| only.is_none_or(|only| only == shard));
+        let probe = (!self.probes.is_empty()).then(|| self.probes.get(&check()).copied()).flatten();
+        let recheck_since = wanted.clone().map(|(_, order)| order.recheck_since).max().max(probe);
+        // In cluster scope a replica with no shard watches too, so it knows its health before it is needed.
+        (recheck_since.is_some() || only.is_none()).then(|| FeedOrder {
+            shards: wanted.map(|(&shard, _)| shard).collect(),
+            recheck_since: recheck_since.unwrap_or_default(),
+        })
+    }
+}
+
+pub(crate) struct FeedOrder {
+    /// The shards whose objects it keeps.
+    pub(crate) shards: Vec<Shard>,
+    pub(crate) recheck_since: Moment,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -121,7 +164,7 @@ pub(crate) enum Note {
         shard: Shard,
         to: Option<Holder>,
     },
-    Benched {
+    OnProbation {
         faults: Vec<Fault>,
         proof_needed: Duration,
     },

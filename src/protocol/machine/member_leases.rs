@@ -5,23 +5,23 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::io::{Note, Step};
-use crate::clock::Moment;
-use crate::latency::{LONGEST_REQUEST, Latency};
-use crate::lease::record::{
+use crate::protocol::known_lease::KnownLease;
+use crate::protocol::latency::{LONGEST_REQUEST, Latency};
+use crate::protocol::record::{
     Change, Holder, LeaseId, MemberRecord, Outcome, Setback, Snapshot, Write, identity_of,
 };
-use crate::lease::slot::Slot;
-use crate::timing::Timing;
+use crate::protocol::time::Moment;
+use crate::protocol::timing::Timing;
 
 /// When each member's process was first seen.
 pub(super) type Arrivals = BTreeMap<Holder, Moment>;
 
 #[derive(Debug)]
-pub(super) struct Roster {
+pub(super) struct MemberLeases {
     me: Holder,
     /// What our own Lease goes by: the identity, unless another running process has it too.
     name: String,
-    slots: BTreeMap<String, Slot<MemberRecord>>,
+    leases: BTreeMap<String, KnownLease<MemberRecord>>,
     arrivals: Arrivals,
     /// What the last acknowledged write of our own Lease said, and when it was sent.
     published: Option<(Arc<MemberRecord>, Moment)>,
@@ -33,40 +33,42 @@ pub(super) struct Roster {
     overwritten: u8,
 }
 
-impl Roster {
+impl MemberLeases {
     pub(super) fn new(me: Holder, now: Moment) -> Self {
         let name = identity_of(&me).to_owned();
-        let slots = BTreeMap::from([(name.clone(), Slot::absent(now))]);
+        let leases = BTreeMap::from([(name.clone(), KnownLease::absent(now))]);
         let (arrivals, published, announced_until, unconfirmed_end) = Default::default();
-        Self { me, name, slots, arrivals, published, announced_until, unconfirmed_end, overwritten: 0 }
+        Self { me, name, leases, arrivals, published, announced_until, unconfirmed_end, overwritten: 0 }
     }
 
     /// Whether a poll found an older version of some member's Lease than was known.
     pub(super) fn is_ahead_of(&self, snapshot: &Snapshot, sent: Moment) -> bool {
-        self.slots.iter().any(|(identity, slot)| slot.is_ahead_of(snapshot.members.get(identity), sent))
+        self.leases.iter().any(|(identity, lease)| lease.is_ahead_of(snapshot.members.get(identity), sent))
     }
 
     pub(super) fn observe(&mut self, snapshot: &Snapshot, sent: Moment, now: Moment) {
-        let is_ours = |roster: &Self| roster.own().and_then(Slot::record).map(|it| it.holder == roster.me);
+        let is_ours = |member_leases: &Self| {
+            member_leases.own().and_then(KnownLease::record).map(|it| it.holder == member_leases.me)
+        };
         let was_ours = is_ours(self);
         for identity in snapshot.members.keys() {
-            if !self.slots.contains_key(identity) {
-                self.slots.insert(identity.clone(), Slot::absent(now));
+            if !self.leases.contains_key(identity) {
+                self.leases.insert(identity.clone(), KnownLease::absent(now));
             }
         }
-        self.slots.retain(|identity, slot| {
-            slot.observe(snapshot.members.get(identity), sent, now);
-            slot.record().is_some() || slot.is_in_flight() || *identity == self.name
+        self.leases.retain(|identity, lease| {
+            lease.observe(snapshot.members.get(identity), sent, now);
+            lease.record().is_some() || lease.is_in_flight() || *identity == self.name
         });
         if was_ours == Some(true) && self.has_twin() {
             self.overwritten = self.overwritten.saturating_add(1);
         }
-        let holders = self.slots.values().filter_map(|slot| Some(&slot.record()?.holder));
+        let holders = self.leases.values().filter_map(|lease| Some(&lease.record()?.holder));
         self.arrivals = holders.map(|it| (Arc::clone(it), *self.arrivals.get(it).unwrap_or(&now))).collect();
     }
 
     fn has_twin(&self) -> bool {
-        let holder = self.own().and_then(Slot::record).map(|record| &record.holder);
+        let holder = self.own().and_then(KnownLease::record).map(|record| &record.holder);
         holder.is_some_and(|holder| *holder != self.me && identity_of(holder) == identity_of(&self.me))
     }
 
@@ -81,10 +83,10 @@ impl Roster {
         answer: Result<Outcome, Setback>,
         now: Moment,
     ) {
-        let Some(slot) = self.slots.get_mut(identity) else { return };
-        if slot.answer(sent, answer, self.announced_until, now) && identity == self.name {
-            self.published = slot.shared().map(|record| (record, sent));
-            let end = sent + slot.record().map_or(Duration::ZERO, |record| record.duration);
+        let Some(lease) = self.leases.get_mut(identity) else { return };
+        if lease.answer(sent, answer, self.announced_until, now) && identity == self.name {
+            self.published = lease.shared().map(|record| (record, sent));
+            let end = sent + lease.record().map_or(Duration::ZERO, |record| record.duration);
             let later = self.unconfirmed_end.take().filter(|&(last_sent, _)| last_sent > sent);
             self.announced_until = later.map_or(end, |(_, earliest)| end.min(earliest));
         }
@@ -92,12 +94,12 @@ impl Roster {
 
     /// The members that renew on time.
     pub(super) fn attending(&self, now: Moment, timing: Timing) -> Vec<Arc<MemberRecord>> {
-        let on_time = self.slots.values().filter(|slot| now.since(slot.since()) < timing.overdue_after());
-        on_time.filter_map(Slot::shared).collect()
+        let on_time = self.leases.values().filter(|lease| now.since(lease.since()) < timing.overdue_after());
+        on_time.filter_map(KnownLease::shared).collect()
     }
 
     fn others(&self) -> impl Iterator<Item = (&MemberRecord, Moment)> + Clone {
-        let records = self.slots.values().filter_map(|slot| Some((slot.record()?, slot.since())));
+        let records = self.leases.values().filter_map(|lease| Some((lease.record()?, lease.since())));
         records.filter(|(record, _)| record.holder != self.me)
     }
 
@@ -137,11 +139,11 @@ impl Roster {
     }
 
     pub(super) fn len(&self) -> usize {
-        self.slots.values().filter(|slot| slot.record().is_some()).count()
+        self.leases.values().filter(|lease| lease.record().is_some()).count()
     }
 
-    fn own(&self) -> Option<&Slot<MemberRecord>> {
-        self.slots.get(&self.name)
+    fn own(&self) -> Option<&KnownLease<MemberRecord>> {
+        self.leases.get(&self.name)
     }
 
     pub(super) fn has_published(&self) -> bool {
@@ -155,15 +157,15 @@ impl Roster {
     }
 
     pub(super) fn drain_requested(&self) -> bool {
-        self.own().and_then(Slot::record).is_some_and(|record| record.drain_requested)
+        self.own().and_then(KnownLease::record).is_some_and(|record| record.drain_requested)
     }
 
     pub(super) fn is_stored_as_ineligible(&self) -> bool {
-        self.own().and_then(Slot::record).is_some_and(|record| !record.standing.eligible)
+        self.own().and_then(KnownLease::record).is_some_and(|record| !record.standing.eligible)
     }
 
     pub(super) fn awaits_poll(&self) -> bool {
-        self.own().is_some_and(Slot::awaits_poll)
+        self.own().is_some_and(KnownLease::awaits_poll)
     }
 
     pub(super) fn retry_at(&self) -> Option<Moment> {
@@ -174,7 +176,7 @@ impl Roster {
     fn make_room_for_twin(&mut self, now: Moment, step: &mut Step) {
         if self.overwritten >= 2 && self.has_twin() && self.name == identity_of(&self.me) {
             self.name = self.me.replace('_', "-");
-            self.slots.insert(self.name.clone(), Slot::absent(now));
+            self.leases.insert(self.name.clone(), KnownLease::absent(now));
             self.published = None;
             step.notes.push(Note::DuplicateIdentity { member: self.name.clone() });
         }
@@ -191,10 +193,12 @@ impl Roster {
     ) {
         self.make_room_for_twin(now, step);
         let has_twin = self.has_twin();
-        let Some(slot) = self.slots.get_mut(&self.name).filter(|slot| slot.is_writable(now)) else { return };
+        let Some(lease) = self.leases.get_mut(&self.name).filter(|lease| lease.is_writable(now)) else {
+            return;
+        };
         if let Some((published, sent)) = &self.published {
             // Placement goes by what is stored, so a Lease that someone has garbled cannot wait for the beat.
-            let stored = if has_twin { Some(&**published) } else { slot.record() };
+            let stored = if has_twin { Some(&**published) } else { lease.record() };
             if *sent >= beat && !is_news(&record, published) && stored.is_some_and(|it| !is_news(&record, it))
             {
                 return;
@@ -203,33 +207,33 @@ impl Roster {
         let end = now + record.duration;
         self.unconfirmed_end = Some((now, self.unconfirmed_end.map_or(end, |(_, earlier)| earlier.min(end))));
         let record = Arc::new(record);
-        let expected = slot.send(Some(Arc::clone(&record)), now);
+        let expected = lease.send(Some(Arc::clone(&record)), now);
         let write =
             Write { id: LeaseId::Member(self.name.clone()), expected, change: Change::Member(record) };
         // However late, the answer tells how slow writes are.
-        step.writes.push((write, slot.wait(timing.write_patience(), LONGEST_REQUEST)));
+        step.writes.push((write, lease.wait(timing.write_patience(), LONGEST_REQUEST)));
     }
 
     /// Deletes our own Lease. Returns whether it is gone.
     pub(super) fn withdraw(&mut self, now: Moment, timing: Timing, step: &mut Step) -> bool {
-        let Some(slot) = self.slots.get_mut(&self.name) else { return true };
-        let is_ours = slot.record().is_some_and(|record| record.holder == self.me);
-        if is_ours && slot.is_writable(now) {
-            delete(&self.name, slot, now, timing, step);
+        let Some(lease) = self.leases.get_mut(&self.name) else { return true };
+        let is_ours = lease.record().is_some_and(|record| record.holder == self.me);
+        if is_ours && lease.is_writable(now) {
+            delete(&self.name, lease, now, timing, step);
         }
-        !is_ours && !slot.is_in_flight()
+        !is_ours && !lease.is_in_flight()
     }
 
     /// Deletes the Leases of members that are gone. The first one present does it for all.
     pub(super) fn sweep(&mut self, grace: Duration, now: Moment, timing: Timing, step: &mut Step) {
-        let is_expired = |slot: &Slot<MemberRecord>| {
-            slot.record().is_some_and(|it| now >= slot.since() + it.duration + grace)
+        let is_expired = |lease: &KnownLease<MemberRecord>| {
+            lease.record().is_some_and(|it| now >= lease.since() + it.duration + grace)
         };
-        let first = self.slots.values().find(|slot| slot.record().is_some() && !is_expired(slot));
-        if first.and_then(Slot::record).is_some_and(|record| record.holder == self.me) {
-            for (identity, slot) in &mut self.slots {
-                if is_expired(slot) && slot.is_writable(now) {
-                    delete(identity, slot, now, timing, step);
+        let first = self.leases.values().find(|lease| lease.record().is_some() && !is_expired(lease));
+        if first.and_then(KnownLease::record).is_some_and(|record| record.holder == self.me) {
+            for (identity, lease) in &mut self.leases {
+                if is_expired(lease) && lease.is_writable(now) {
+                    delete(identity, lease, now, timing, step);
                 }
             }
         }
@@ -246,20 +250,26 @@ fn is_news(record: &MemberRecord, known: &MemberRecord) -> bool {
         || *profile != known.profile
 }
 
-fn delete(identity: &str, slot: &mut Slot<MemberRecord>, now: Moment, timing: Timing, step: &mut Step) {
+fn delete(
+    identity: &str,
+    lease: &mut KnownLease<MemberRecord>,
+    now: Moment,
+    timing: Timing,
+    step: &mut Step,
+) {
     let write = Write {
         id: LeaseId::Member(identity.to_owned()),
-        expected: slot.send(None, now),
+        expected: lease.send(None, now),
         change: Change::Delete,
     };
-    step.writes.push((write, slot.wait(timing.write_patience(), Duration::ZERO)));
+    step.writes.push((write, lease.wait(timing.write_patience(), Duration::ZERO)));
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::clock::secs;
-    use crate::lease::record::{Standing, Stored, Version};
+    use crate::protocol::record::{Standing, Stored, Version};
+    use crate::protocol::time::secs;
 
     fn version(number: u8) -> Version {
         Version { uid: "uid".into(), resource_version: number.to_string().into() }
@@ -273,14 +283,14 @@ mod tests {
         let garbled = MemberRecord { standing: Standing::default(), ..ours.clone() };
         let twin = MemberRecord { holder: "a_2".into(), ..ours.clone() };
         for (found, writes) in [(ours.clone(), 0), (garbled, 1), (twin, 0)] {
-            let mut roster = Roster::new("a_1".into(), beat);
-            roster.publish(ours.clone(), beat, beat, timing, &mut Step::default());
-            roster.answer("a", beat, Ok(Outcome::Written(version(1))), beat);
+            let mut member_leases = MemberLeases::new("a_1".into(), beat);
+            member_leases.publish(ours.clone(), beat, beat, timing, &mut Step::default());
+            member_leases.answer("a", beat, Ok(Outcome::Written(version(1))), beat);
             let members = [("a".to_owned(), Stored { version: version(2), record: Arc::new(found) })].into();
-            roster.observe(&Snapshot { members, ..Snapshot::default() }, later, later);
+            member_leases.observe(&Snapshot { members, ..Snapshot::default() }, later, later);
 
             let mut step = Step::default();
-            roster.publish(ours.clone(), beat, later, timing, &mut step);
+            member_leases.publish(ours.clone(), beat, later, timing, &mut step);
             assert_eq!(step.writes.len(), writes);
         }
     }

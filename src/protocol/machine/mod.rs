@@ -1,7 +1,6 @@
 //! Every decision of one replica, as a pure state machine: answers and the time go in, requests and
 //! orders come out. The driver and the simulation run this same code.
 
-mod bench;
 mod candidate;
 mod coverage;
 #[cfg(test)]
@@ -9,33 +8,34 @@ mod fixtures;
 mod founding;
 mod holder;
 mod io;
+mod member_leases;
 mod pace;
-mod roster;
-mod scene;
-mod seat;
-mod sight;
+mod polling;
+mod probation;
+mod shard_state;
 mod stretch;
+mod view;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use self::bench::Bench;
 use self::founding::{Count, Founding};
-use self::holder::Wish;
+use self::holder::Intent;
 pub(crate) use self::io::{Health, Note, Orders, ShardHealth, Step, Summary};
+use self::member_leases::MemberLeases;
 use self::pace::{Meter, Pace};
-use self::roster::Roster;
-use self::scene::Scene;
-use self::seat::{Round, Seat};
-use self::sight::Sight;
-use crate::clock::{Moment, millis, secs};
-use crate::health::Check;
-use crate::lease::record::{Holder, LeaseId, MemberRecord, Outcome, Profile, Setback, Snapshot, Standing};
-use crate::shard::{Shard, shard_of};
-use crate::timing::{LEASE_PERIODS, Timing, whole_seconds};
+use self::polling::Polling;
+use self::probation::Probation;
+use self::shard_state::{ShardState, StepInput};
+use self::view::RingView;
+use crate::protocol::checks::Check;
+use crate::protocol::record::{Holder, LeaseId, MemberRecord, Outcome, Profile, Setback, Snapshot, Standing};
+use crate::protocol::shard::{Shard, shard_of};
+use crate::protocol::time::{Moment, millis, secs};
+use crate::protocol::timing::{LEASE_PERIODS, Timing, whole_seconds};
 
 /// A leaving replica is done after this long, whatever has become of its Leases.
-const LEAVE_WITHIN: Duration = secs(5);
+pub(crate) const LEAVE_WITHIN: Duration = secs(5);
 
 /// How long the founder may create shard Leases without waiting for an earlier holder.
 const FOUNDING: Duration = secs(5);
@@ -52,13 +52,13 @@ pub(crate) struct Machine {
     /// After a restore the Leases name earlier holders, while the latest may still be valid.
     bids_from: Moment,
     profile: Arc<Profile>,
-    sight: Sight,
+    polling: Polling,
     founding: Founding,
-    roster: Roster,
-    bench: Bench,
+    member_leases: MemberLeases,
+    probation: Probation,
     /// Empty until the shard count is agreed.
-    seats: Vec<Seat>,
-    /// The last poll's findings and when it was sent, kept until there are seats to take them in.
+    shard_states: Vec<ShardState>,
+    /// The last poll's findings and when it was sent, kept until the shard count is known.
     first_snapshot: Option<(Snapshot, Moment)>,
     joined_at: Moment,
     /// All Leases are renewed together, so a dead replica's shards fall due together, and one LIST
@@ -74,7 +74,7 @@ impl Machine {
     /// `profile.shards` is filled in once the shard count is known.
     pub(crate) fn new(me: Holder, profile: Profile, shards: u16, timing: Timing, now: Moment) -> Self {
         Self {
-            roster: Roster::new(Arc::clone(&me), now),
+            member_leases: MemberLeases::new(Arc::clone(&me), now),
             me,
             timing,
             pace: Pace::default(),
@@ -82,10 +82,10 @@ impl Machine {
             revision: (0, now),
             bids_from: now,
             profile: Arc::new(Profile { period_seconds: Some(timing.period.as_secs()), ..profile }),
-            sight: Sight::default(),
+            polling: Polling::default(),
             founding: Founding::new(shards),
-            bench: Bench::default(),
-            seats: Vec::new(),
+            probation: Probation::default(),
+            shard_states: Vec::new(),
             first_snapshot: None,
             joined_at: now,
             beat: now,
@@ -102,37 +102,37 @@ impl Machine {
             Ok(snapshot) => snapshot,
             Err(setback) => {
                 self.note_setback(setback, now);
-                return self.sight.fail(sent, setback, now, self.timing);
+                return self.polling.fail(sent, setback, now, self.timing);
             }
         };
-        let Some(polled) = self.sight.succeed(sent, now, self.timing.period) else { return };
+        let Some(polled) = self.polling.succeed(sent, now, self.timing.period) else { return };
         self.meter.read(sent, now, self.timing);
-        if polled.was_blind {
-            self.bench.interrupt(now);
-            self.seats.iter_mut().for_each(|seat| seat.slot.doubt_absence(now));
+        if polled.was_out_of_touch {
+            self.probation.interrupt(now);
+            self.shard_states.iter_mut().for_each(|state| state.lease.doubt_absence(now));
         }
         if self.is_ahead_of(&snapshot, sent) {
             self.revision = (0, now);
-            self.bids_from = now + self.roster.longest_lease(self.timing);
+            self.bids_from = now + self.member_leases.longest_lease(self.timing);
             self.notes.push(Note::Restored);
         } else if polled.ends_outage {
             self.notes.push(Note::OutageEnded);
         }
         self.revision = self.revision.max((snapshot.revision, now));
         self.founding.observe(&snapshot, sent, now);
-        self.roster.observe(&snapshot, sent, now);
+        self.member_leases.observe(&snapshot, sent, now);
         self.observe_shards(&snapshot, sent, now);
-        self.first_snapshot = self.seats.is_empty().then_some((snapshot, sent));
+        self.first_snapshot = self.shard_states.is_empty().then_some((snapshot, sent));
     }
 
     /// Whether a poll finds etcd, or any Lease, at an earlier revision than was known when it was sent.
     fn is_ahead_of(&self, snapshot: &Snapshot, sent: Moment) -> bool {
         let (highest, seen_at) = self.revision;
         (seen_at <= sent && (1..highest).contains(&snapshot.revision))
-            || self.roster.is_ahead_of(snapshot, sent)
+            || self.member_leases.is_ahead_of(snapshot, sent)
             || (0..)
-                .zip(&self.seats)
-                .any(|(shard, seat)| seat.slot.is_ahead_of(snapshot.shards.get(&shard), sent))
+                .zip(&self.shard_states)
+                .any(|(shard, state)| state.lease.is_ahead_of(snapshot.shards.get(&shard), sent))
     }
 
     /// What became of the one of [`Step::writes`] that was sent at `sent`.
@@ -151,10 +151,10 @@ impl Machine {
         }
         match id {
             LeaseId::Config => self.founding.answer(sent, answer, now),
-            LeaseId::Member(identity) => self.roster.answer(identity, sent, answer, now),
+            LeaseId::Member(identity) => self.member_leases.answer(identity, sent, answer, now),
             LeaseId::Shard(shard) => {
-                if let Some(seat) = self.seats.get_mut(usize::from(*shard)) {
-                    seat.answer(sent, answer, now, self.timing, &mut self.notes);
+                if let Some(state) = self.shard_states.get_mut(usize::from(*shard)) {
+                    state.answer(sent, answer, now, self.timing, &mut self.notes);
                 }
             }
         }
@@ -180,10 +180,10 @@ impl Machine {
     }
 
     pub(crate) fn summary(&self, now: Moment) -> Summary {
-        let claims = self.seats.iter().filter_map(|seat| seat.claim.as_ref());
+        let claims = self.shard_states.iter().filter_map(|state| state.claim.as_ref());
         Summary {
             profile: Arc::clone(&self.profile),
-            in_touch: self.sight.is_current(now) && self.roster.is_renewed(now, self.timing),
+            in_touch: self.polling.is_current(now) && self.member_leases.is_renewed(now, self.timing),
             eligible: self.is_eligible(),
             slowness: Some(Timing { latency: self.pace.shared, ..self.timing })
                 .filter(|it| it.latency.is_slow()),
@@ -193,24 +193,24 @@ impl Machine {
     }
 
     fn is_eligible(&self) -> bool {
-        self.bench.is_eligible() && self.pace.slow_alone_since.is_none()
+        self.probation.is_eligible() && self.pace.slow_alone_since.is_none()
     }
 
     /// Whether placement may rest on replicas that took slowness which all share for their own.
     fn is_plan_misled(&self) -> bool {
-        let is_outdated = self.is_eligible() && self.roster.is_stored_as_ineligible();
+        let is_outdated = self.is_eligible() && self.member_leases.is_stored_as_ineligible();
         is_outdated || (self.pace.is_unsettled && self.pace.slow_alone_since.is_none())
     }
 
     fn keep_pace(&mut self, health: &Health, now: Moment) {
-        let others = self.roster.lowest_latency(self.sight.horizon(now), self.timing);
+        let others = self.member_leases.lowest_latency(self.polling.horizon(now), self.timing);
         let unanswered =
-            self.roster.overdue_since().filter(|&sent| self.sight.has_polled_since(sent + secs(1)));
+            self.member_leases.overdue_since().filter(|&sent| self.polling.has_polled_since(sent + secs(1)));
         self.pace = self.meter.judge(health, others, now.since(unanswered.unwrap_or(now)), now, self.timing);
-        self.timing = self.roster.paced(self.timing);
+        self.timing = self.member_leases.paced(self.timing);
         self.timing.latency = self.pace.own;
         self.timing.latency.held_up = self.pace.shared.held_up;
-        self.sight.allow_for(self.timing);
+        self.polling.allow_for(self.timing);
     }
 
     pub(crate) fn step(&mut self, health: &Health, now: Moment) -> Step {
@@ -218,30 +218,34 @@ impl Machine {
         let mut step =
             Step { notes: std::mem::take(&mut self.notes), wake_at: now + secs(1), ..Step::default() };
         match self.founding.step(now, self.timing, &mut step) {
-            Count::Agreed(shards) if self.seats.is_empty() => self.join(shards, now),
+            Count::Agreed(shards) if self.shard_states.is_empty() => self.join(shards, now),
             Count::Changed(shards) if self.leaving_since.is_none() => {
                 // The Leases now stand for other namespaces, so none of our claims means anything.
-                self.seats.clear();
+                self.shard_states.clear();
                 self.leave(now);
                 step.notes.push(Note::ShardCountChanged { shards });
             }
             _ => {}
         }
         let mut hurry =
-            self.founding.awaits_poll() || self.roster.awaits_poll() || self.leaving_since.is_some();
-        if self.seats.is_empty() {
+            self.founding.awaits_poll() || self.member_leases.awaits_poll() || self.leaving_since.is_some();
+        if self.shard_states.is_empty() {
             self.has_left = self.leaving_since.is_some();
         } else {
             hurry |= self.take_part(health, now, &mut step);
         }
 
-        if self.sight.next_poll(hurry).is_some_and(|due| due <= now) {
-            step.poll = Some(self.sight.send(now, self.timing));
+        if self.polling.next_poll(hurry).is_some_and(|due| due <= now) {
+            step.poll = Some(self.polling.send(now, self.timing));
         }
-        self.timing.awaited_poll = self.sight.awaited();
-        let retries = self.seats.iter().map(|seat| seat.slot.retry_at()).chain([self.roster.retry_at()]);
+        self.timing.awaited_poll = self.polling.awaited();
+        let retries = self
+            .shard_states
+            .iter()
+            .map(|state| state.lease.retry_at())
+            .chain([self.member_leases.retry_at()]);
         let timers = [
-            self.sight.next_poll(hurry),
+            self.polling.next_poll(hurry),
             Some(self.beat + self.timing.renew_every()),
             hurry.then(|| now + millis(200)),
         ];
@@ -256,7 +260,7 @@ impl Machine {
             [] => (0..shards).collect(),
             listed => listed.iter().map(|namespace| shard_of(namespace, shards)).collect(),
         };
-        self.seats = (0..shards).map(|shard| Seat::new(shard, now)).collect();
+        self.shard_states = (0..shards).map(|shard| ShardState::new(shard, now)).collect();
         self.joined_at = now;
         if let Some((snapshot, sent)) = self.first_snapshot.take() {
             self.observe_shards(&snapshot, sent, now);
@@ -264,8 +268,8 @@ impl Machine {
     }
 
     fn observe_shards(&mut self, snapshot: &Snapshot, sent: Moment, now: Moment) {
-        for (shard, seat) in (0..).zip(&mut self.seats) {
-            seat.slot.observe(snapshot.shards.get(&shard), sent, now);
+        for (shard, state) in (0..).zip(&mut self.shard_states) {
+            state.lease.observe(snapshot.shards.get(&shard), sent, now);
         }
     }
 
@@ -275,45 +279,47 @@ impl Machine {
             self.beat = now;
         }
         self.recheck_after_refusal(health, now);
-        let members = self.roster.attending(self.sight.horizon(now), self.timing);
-        let wish = match self.leaving_since {
-            Some(since) => Wish::Leave { since },
-            None if health.barred => Wish::Barred,
-            None if self.roster.drain_requested() => Wish::Drain,
-            None if self.is_plan_misled() => Wish::Stay,
+        let members = self.member_leases.attending(self.polling.horizon(now), self.timing);
+        let intent = match self.leaving_since {
+            Some(since) => Intent::Leave { since },
+            None if health.barred => Intent::Barred,
+            None if self.member_leases.drain_requested() => Intent::Drain,
+            None if self.is_plan_misled() => Intent::Stay,
             // A member that is late may be back in a moment, and want back what was moved.
-            None if self.sight.can_judge(now) && self.roster.len() == members.len() => Wish::Rebalance,
-            None => Wish::Stay,
+            None if self.polling.can_judge(now) && self.member_leases.len() == members.len() => {
+                Intent::Rebalance
+            }
+            None => Intent::Stay,
         };
 
-        let slots = self.seats.iter().map(|seat| &seat.slot);
-        let mut scene = Scene::new(now, self.timing, &self.me, &self.sight, &members, slots);
-        scene.pace = self.pace;
+        let leases = self.shard_states.iter().map(|state| &state.lease);
+        let mut view = RingView::new(now, self.timing, &self.me, &self.polling, &members, leases);
+        view.pace = self.pace;
         // Until the others can see this replica, it has no place in any line.
         let is_known =
-            self.roster.has_published() || now.since(self.joined_at) >= self.timing.overdue_after();
-        let round = Round {
-            scene: &scene,
+            self.member_leases.has_published() || now.since(self.joined_at) >= self.timing.overdue_after();
+        let input = StepInput {
+            view: &view,
             health,
-            arrivals: self.roster.arrivals(),
-            wish,
+            arrivals: self.member_leases.arrivals(),
+            intent,
             beat: self.beat,
             may_campaign: is_known
                 && now >= self.bids_from
-                && matches!(wish, Wish::Stay | Wish::Rebalance | Wish::Drain),
+                && matches!(intent, Intent::Stay | Intent::Rebalance | Intent::Drain),
             is_founding: self
                 .founding
                 .founded_at()
                 .is_some_and(|at| now.since(at) < FOUNDING + self.timing.exchange()),
-            longest_lease: self.roster.longest_lease(self.timing),
-            announced_until: self.roster.announced_until(),
+            longest_lease: self.member_leases.longest_lease(self.timing),
+            announced_until: self.member_leases.announced_until(),
         };
         let mut is_busy = false;
-        for (shard, seat) in (0..).zip(&mut self.seats) {
-            is_busy |= seat.step(&round, self.profile.shards.contains(&shard), &mut self.bench, step);
+        for (shard, state) in (0..).zip(&mut self.shard_states) {
+            is_busy |= state.step(&input, self.profile.shards.contains(&shard), &mut self.probation, step);
         }
-        // After the seats, so that the feeds of a shard just lost go on as probes and are not started anew.
-        for (check, since) in self.bench.probes() {
+        // After the shards, so that the feeds of a shard just lost go on as probes and are not started anew.
+        for (check, since) in self.probation.probes() {
             step.orders.probes.entry(check).or_insert(since);
         }
         self.attend(health, &members, now, step);
@@ -324,8 +330,8 @@ impl Machine {
     /// to learn the whole extent at once.
     fn recheck_after_refusal(&mut self, health: &Health, now: Moment) {
         let is_news = |shard: &Shard| {
-            let seat = self.seats.get(usize::from(*shard));
-            seat.and_then(|seat| seat.claim.as_ref()).is_some_and(|claim| !claim.is_troubled())
+            let state = self.shard_states.get(usize::from(*shard));
+            state.and_then(|state| state.claim.as_ref()).is_some_and(|claim| !claim.is_troubled())
         };
         let mut reports =
             health.shards.iter().filter(|(shard, _)| is_news(shard)).flat_map(|(_, it)| &it.reports);
@@ -333,9 +339,9 @@ impl Machine {
             && self.rechecked_at.is_none_or(|at| now.since(at) >= self.timing.window())
         {
             self.rechecked_at = Some(now);
-            self.seats
+            self.shard_states
                 .iter_mut()
-                .filter_map(|seat| seat.claim.as_mut())
+                .filter_map(|state| state.claim.as_mut())
                 .for_each(|claim| claim.recheck_since = now);
         }
     }
@@ -344,31 +350,32 @@ impl Machine {
     fn attend(&mut self, health: &Health, members: &[Arc<MemberRecord>], now: Moment, step: &mut Step) {
         if let Some(since) = self.leaving_since {
             let is_empty_handed =
-                self.seats.iter().all(|seat| seat.claim.is_none() && !seat.slot.is_in_flight());
-            self.has_left = (is_empty_handed && self.roster.withdraw(now, self.timing, step))
+                self.shard_states.iter().all(|state| state.claim.is_none() && !state.lease.is_in_flight());
+            self.has_left = (is_empty_handed && self.member_leases.withdraw(now, self.timing, step))
                 || now.since(since) >= LEAVE_WITHIN;
             if is_empty_handed {
                 return;
             }
         }
-        if self.sight.can_judge(now) {
-            self.roster.sweep(self.pace.grace, now, self.timing, step);
+        if self.polling.can_judge(now) {
+            self.member_leases.sweep(self.pace.grace, now, self.timing, step);
         }
-        if !self.sight.can_judge(now) || self.pace.slow_alone_since.is_some() {
-            self.bench.interrupt(now);
+        if !self.polling.can_judge(now) || self.pace.slow_alone_since.is_some() {
+            self.probation.interrupt(now);
         }
         let is_shared = |check: &Check| {
-            let troubles = self.seats.iter().filter_map(|seat| seat.slot.record()?.trouble.as_ref());
+            let troubles =
+                self.shard_states.iter().filter_map(|state| state.lease.record()?.trouble.as_ref());
             troubles.filter(|it| it.quarantined).flat_map(|it| &it.faults).any(|fault| *fault.check == *check)
         };
-        let faults = self.bench.review(health, is_shared, now, self.timing, &mut step.notes);
+        let faults = self.probation.review(health, is_shared, now, self.timing, &mut step.notes);
         let is_attending = |holder: &str| members.iter().any(|member| &*member.holder == holder);
         let record = MemberRecord {
             holder: Arc::clone(&self.me),
             duration: self.announcement(health, now),
             latency: self.pace.own,
             failing: health.failing.clone(),
-            drain_requested: self.roster.drain_requested(),
+            drain_requested: self.member_leases.drain_requested(),
             profile: Arc::clone(&self.profile),
             standing: Standing {
                 eligible: self.is_eligible() && !health.barred,
@@ -376,11 +383,11 @@ impl Machine {
                 faults,
             },
             offers: (0..)
-                .zip(&self.seats)
-                .filter_map(|(shard, seat)| Some((shard, seat.offer(is_attending)?.clone())))
+                .zip(&self.shard_states)
+                .filter_map(|(shard, state)| Some((shard, state.offer(is_attending)?.clone())))
                 .collect(),
         };
-        self.roster.publish(record, self.beat, now, self.timing, step);
+        self.member_leases.publish(record, self.beat, now, self.timing, step);
     }
 
     /// The duration of the member Lease: long enough for every stretch that a shard's Lease has, or
@@ -391,7 +398,7 @@ impl Machine {
             health.shards.values().filter_map(|shard| shard.wanted_cover).map(|it| timing.covering(it));
         let wanted = covers.fold(timing.stretch(), Duration::max);
         let ahead = wanted + timing.renewal_cycle() + timing.renew_every();
-        let claims = self.seats.iter().filter_map(|seat| seat.claim.as_ref());
+        let claims = self.shard_states.iter().filter_map(|state| state.claim.as_ref());
         let remaining = claims.map(|claim| claim.stretch.until.since(now)).fold(timing.period, Duration::max);
         let duration = if wanted > timing.period { remaining.max(ahead) } else { remaining };
         if duration > timing.period { whole_seconds(duration).min(*LEASE_PERIODS.end()) } else { duration }

@@ -4,9 +4,9 @@
 use std::time::Duration;
 
 use super::io::Health;
-use crate::clock::{Moment, secs};
-use crate::latency::{Gauge, LONGEST_REQUEST, Latency};
-use crate::timing::Timing;
+use crate::protocol::latency::{Gauge, LONGEST_REQUEST, Latency};
+use crate::protocol::time::{Moment, secs};
+use crate::protocol::timing::Timing;
 
 /// A replica gives way only if it is at least this slow.
 const TOO_SLOW: Duration = secs(1);

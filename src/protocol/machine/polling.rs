@@ -2,22 +2,22 @@
 
 use std::time::Duration;
 
-use crate::clock::{Moment, millis, secs};
-use crate::latency::LONGEST_REQUEST;
-use crate::lease::record::{Setback, Wait};
-use crate::timing::Timing;
+use crate::protocol::latency::LONGEST_REQUEST;
+use crate::protocol::record::{Setback, Wait};
+use crate::protocol::time::{Moment, millis, secs};
+use crate::protocol::timing::Timing;
 
 pub(super) const POLL_EVERY: Duration = secs(1);
 const POLL_DURING_HANDOVER: Duration = millis(200);
 
-/// One lost poll and the wait for the next fit in this; a longer gap is blindness.
-const BLIND_AFTER: Duration = millis(3500);
+/// One lost poll and the wait for the next fit in this; after a longer gap this replica is out of touch.
+const OUT_OF_TOUCH_AFTER: Duration = millis(3500);
 
 /// After an outage every Lease looks expired. This is its holder's head start.
 const GRACE: Duration = secs(4);
 
 #[derive(Debug, Default)]
-pub(super) struct Sight {
+pub(super) struct Polling {
     in_flight: bool,
     last_sent: Option<Moment>,
     /// When the poll was sent whose answer is overdue.
@@ -33,12 +33,12 @@ pub(super) struct Sight {
 }
 
 pub(super) struct Polled {
-    pub(super) was_blind: bool,
-    /// Blind because polls failed, and not because this process was paused.
+    pub(super) was_out_of_touch: bool,
+    /// Out of touch because polls failed, and not because this process was paused.
     pub(super) ends_outage: bool,
 }
 
-impl Sight {
+impl Polling {
     pub(super) fn allow_for(&mut self, timing: Timing) {
         self.allowance = timing.poll_gap();
     }
@@ -74,9 +74,9 @@ impl Sight {
         if Some(sent) < self.current_as_of {
             return None;
         }
-        let was_blind = self.current_as_of.is_some() && !self.is_current(now);
+        let was_out_of_touch = self.current_as_of.is_some() && !self.is_current(now);
         let has_failed = self.failed_since_then || self.overdue.is_some_and(|overdue| overdue < sent);
-        let ends_outage = was_blind && has_failed;
+        let ends_outage = was_out_of_touch && has_failed;
         if ends_outage {
             self.outage_ended = Some(now);
             // Rationed, or a flaky connection would put off a takeover for ever.
@@ -86,7 +86,7 @@ impl Sight {
         }
         (self.in_flight, self.overdue, self.failed_since_then) = (false, None, false);
         self.current_as_of = Some(sent);
-        Some(Polled { was_blind, ends_outage })
+        Some(Polled { was_out_of_touch, ends_outage })
     }
 
     /// `now`, but no later than the next poll should have been answered. A Lease is not overdue just
@@ -104,7 +104,7 @@ impl Sight {
     }
 
     pub(super) fn is_current(&self, now: Moment) -> bool {
-        self.current_as_of.is_some_and(|as_of| now.since(as_of) <= BLIND_AFTER + self.allowance)
+        self.current_as_of.is_some_and(|as_of| now.since(as_of) <= OUT_OF_TOUCH_AFTER + self.allowance)
     }
 
     /// Whether what the Leases say about others is a fair ground for acting against them.

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::io::{Health, Note};
-use crate::clock::{Moment, secs};
-use crate::health::{Check, Fault, Report};
-use crate::timing::Timing;
+use crate::protocol::checks::{Check, Fault, Report};
+use crate::protocol::time::{Moment, secs};
+use crate::protocol::timing::Timing;
 
 /// The proof needed is 2L, and doubles with each relapse up to 16L.
 const MOST_DOUBLINGS: u32 = 3;
@@ -20,7 +20,7 @@ const FORGIVEN_AFTER: u32 = 40;
 const WRITES_FORGOTTEN_AFTER: Duration = secs(3600);
 
 #[derive(Debug, Default)]
-pub(super) struct Bench {
+pub(super) struct Probation {
     term: Option<Term>,
     relapses: u32,
     returned_at: Option<Moment>,
@@ -33,18 +33,18 @@ struct Term {
     checks: BTreeMap<Arc<Check>, Moment>,
 }
 
-impl Bench {
+impl Probation {
     pub(super) fn is_eligible(&self) -> bool {
         self.term.is_none()
     }
 
-    pub(super) fn sit(&mut self, failed: &[&Report], now: Moment, timing: Timing, notes: &mut Vec<Note>) {
+    pub(super) fn begin(&mut self, failed: &[&Report], now: Moment, timing: Timing, notes: &mut Vec<Note>) {
         if self.term.is_none() {
             let is_relapse =
                 self.returned_at.is_some_and(|at| now.since(at) < timing.period * FORGIVEN_AFTER);
             self.relapses = if is_relapse { (self.relapses + 1).min(MOST_DOUBLINGS) } else { 0 };
             let faults = Fault::summarise(failed.iter().copied());
-            notes.push(Note::Benched { faults, proof_needed: self.proof_needed(timing) });
+            notes.push(Note::OnProbation { faults, proof_needed: self.proof_needed(timing) });
         }
         let term = self.term.get_or_insert(Term { began: now, clean_since: now, checks: BTreeMap::new() });
         term.clean_since = now;

@@ -4,27 +4,27 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::bench::Bench;
-use super::candidate::{Bid, Candidacy, Need, Prospect};
-use super::holder::{Claim, Decision, Post, Wish};
+use super::candidate::{Bid, Candidacy, CandidateInput, Need};
+use super::holder::{Claim, Decision, HolderInput, Intent};
 use super::io::{Health, Note, ShardHealth, Step};
-use super::roster::Arrivals;
-use super::scene::Scene;
+use super::member_leases::Arrivals;
+use super::probation::Probation;
 use super::stretch::Stretch;
-use crate::clock::{Moment, millis};
-use crate::health::Check;
-use crate::lease::record::{Change, LeaseId, Offer, Outcome, Reason, Setback, ShardRecord, Write};
-use crate::lease::slot::Slot;
-use crate::shard::Shard;
-use crate::timing::Timing;
+use super::view::RingView;
+use crate::protocol::checks::Check;
+use crate::protocol::known_lease::KnownLease;
+use crate::protocol::record::{Change, LeaseId, Offer, Outcome, Reason, Setback, ShardRecord, Write};
+use crate::protocol::shard::Shard;
+use crate::protocol::time::{Moment, millis};
+use crate::protocol::timing::Timing;
 
 /// How much longer an overdue write of a shard's Lease is waited for.
 const LATE_ANSWER: Duration = millis(1500);
 
 #[derive(Debug)]
-pub(super) struct Seat {
+pub(super) struct ShardState {
     shard: Shard,
-    pub(super) slot: Slot<ShardRecord>,
+    pub(super) lease: KnownLease<ShardRecord>,
     pub(super) claim: Option<Claim>,
     candidacy: Option<Candidacy>,
     /// The write under way, and before it one whose answer is overdue.
@@ -53,12 +53,12 @@ enum Purpose {
     Clear,
 }
 
-/// What every seat is told in one step.
-pub(super) struct Round<'a> {
-    pub(super) scene: &'a Scene<'a>,
+/// What every shard is told in one step.
+pub(super) struct StepInput<'a> {
+    pub(super) view: &'a RingView<'a>,
     pub(super) health: &'a Health,
     pub(super) arrivals: &'a Arrivals,
-    pub(super) wish: Wish,
+    pub(super) intent: Intent,
     pub(super) beat: Moment,
     pub(super) may_campaign: bool,
     pub(super) is_founding: bool,
@@ -66,11 +66,11 @@ pub(super) struct Round<'a> {
     pub(super) announced_until: Moment,
 }
 
-impl Seat {
+impl ShardState {
     pub(super) fn new(shard: Shard, now: Moment) -> Self {
         Self {
             shard,
-            slot: Slot::absent(now),
+            lease: KnownLease::absent(now),
             claim: None,
             candidacy: None,
             sent: Vec::new(),
@@ -83,9 +83,9 @@ impl Seat {
     /// A newcomer counts a dead holder's Lease from its own start, so it will bid late. Its offer
     /// would only keep those who can bid on time from warming.
     pub(super) fn offer(&self, is_attending: impl Fn(&str) -> bool) -> Option<&Offer> {
-        let holder = self.slot.record().and_then(|record| record.holder.as_deref());
+        let holder = self.lease.record().and_then(|record| record.holder.as_deref());
         let is_late =
-            self.slot.since() == self.first_look && holder.is_some_and(|holder| !is_attending(holder));
+            self.lease.since() == self.first_look && holder.is_some_and(|holder| !is_attending(holder));
         self.candidacy.as_ref()?.offer.as_ref().filter(|_| !is_late)
     }
 
@@ -98,7 +98,7 @@ impl Seat {
         notes: &mut Vec<Note>,
     ) {
         let needed_by = self.claim.as_ref().map_or(now, |claim| claim.valid_until);
-        if !self.slot.answer(sent, answer, needed_by, now) {
+        if !self.lease.answer(sent, answer, needed_by, now) {
             return;
         }
         // Should the Lease be deleted, a later create that is still on its way can yet arrive.
@@ -126,23 +126,23 @@ impl Seat {
     /// Returns whether a hand-over is under way.
     pub(super) fn step(
         &mut self,
-        round: &Round<'_>,
+        input: &StepInput<'_>,
         in_scope: bool,
-        bench: &mut Bench,
+        probation: &mut Probation,
         step: &mut Step,
     ) -> bool {
-        let now = round.scene.now;
-        self.ever_existed |= self.slot.record().is_some();
-        let remembered = if self.slot.record().is_none() { self.longest_lease } else { Duration::ZERO };
-        self.longest_lease = round.longest_lease.max(remembered);
-        if round.is_founding && !self.ever_existed && self.slot.is_writable(now) {
-            self.send(ShardRecord::default(), Purpose::Clear, round.scene, step);
+        let now = input.view.now;
+        self.ever_existed |= self.lease.record().is_some();
+        let remembered = if self.lease.record().is_none() { self.longest_lease } else { Duration::ZERO };
+        self.longest_lease = input.longest_lease.max(remembered);
+        if input.is_founding && !self.ever_existed && self.lease.is_writable(now) {
+            self.send(ShardRecord::default(), Purpose::Clear, input.view, step);
         }
-        self.check_claim(round, bench, &mut step.notes);
+        self.check_claim(input, probation, &mut step.notes);
         let is_busy = if self.claim.is_some() {
-            self.hold(round, step)
+            self.hold(input, step)
         } else {
-            self.campaign(round, in_scope && round.may_campaign, bench, step)
+            self.campaign(input, in_scope && input.may_campaign, probation, step)
         };
 
         let order = self.claim.as_ref().map(Claim::order).or_else(|| self.candidacy.as_ref()?.order());
@@ -150,13 +150,13 @@ impl Seat {
         if let Some(candidacy) = &self.candidacy {
             candidacy.order_probes(&mut step.orders.probes);
         }
-        is_busy || self.slot.awaits_poll()
+        is_busy || self.lease.awaits_poll()
     }
 
     /// Ends the claim if the Lease no longer bears it out.
-    fn check_claim(&mut self, round: &Round<'_>, bench: &mut Bench, notes: &mut Vec<Note>) {
-        let Scene { now, timing, me, .. } = *round.scene;
-        let holder = self.slot.record().map(|record| record.holder.clone());
+    fn check_claim(&mut self, input: &StepInput<'_>, probation: &mut Probation, notes: &mut Vec<Note>) {
+        let RingView { now, timing, me, .. } = *input.view;
+        let holder = self.lease.record().map(|record| record.holder.clone());
         let Some(claim) = &self.claim else { return };
         // A missing Lease may be put back only while nobody else could have taken it.
         if holder.as_ref().map_or(now < claim.valid_until, |holder| holder.as_ref() == Some(me)) {
@@ -176,8 +176,8 @@ impl Seat {
             }
         };
         if was_at_fault {
-            let reports = round.health.shards.get(&self.shard).into_iter().flat_map(|health| &health.reports);
-            bench.sit(
+            let reports = input.health.shards.get(&self.shard).into_iter().flat_map(|health| &health.reports);
+            probation.begin(
                 &reports.filter(|it| it.is_unproven(now, timing)).collect::<Vec<_>>(),
                 now,
                 timing,
@@ -186,56 +186,62 @@ impl Seat {
         }
     }
 
-    fn hold(&mut self, round: &Round<'_>, step: &mut Step) -> bool {
-        let Scene { now, timing, me, .. } = *round.scene;
+    fn hold(&mut self, input: &StepInput<'_>, step: &mut Step) -> bool {
+        let RingView { now, timing, me, .. } = *input.view;
         let (Some(claim), shard) = (&mut self.claim, self.shard) else { return false };
         let unwatched = ShardHealth::default();
-        let health = round.health.shards.get(&shard).unwrap_or(&unwatched);
-        let is_missing = self.slot.record().is_none();
-        let beat = if is_missing { now } else { round.beat };
-        let post = Post {
-            scene: round.scene,
+        let health = input.health.shards.get(&shard).unwrap_or(&unwatched);
+        let is_missing = self.lease.record().is_none();
+        let beat = if is_missing { now } else { input.beat };
+        let input = HolderInput {
+            view: input.view,
             shard,
             health,
-            wish: round.wish,
+            intent: input.intent,
             beat,
-            announced_until: round.announced_until,
+            announced_until: input.announced_until,
         };
-        let decision = claim.decide(&post, &mut step.notes);
+        let decision = claim.decide(&input, &mut step.notes);
         let is_busy =
-            claim.is_in_doubt() || round.scene.planned(shard).is_some_and(|planned| planned != &**me);
+            claim.is_in_doubt() || input.view.planned(shard).is_some_and(|planned| planned != &**me);
         match decision {
-            Decision::Renew(record) if self.slot.is_writable(now) => {
+            Decision::Renew(record) if self.lease.is_writable(now) => {
                 // Others will count from this record if it arrives, answered or not.
                 claim.valid_until = claim.valid_until.min(now + record.duration - timing.margin);
-                self.send(record, Purpose::Renew, round.scene, step);
+                self.send(record, Purpose::Renew, input.view, step);
             }
             // A release never creates the Lease: arriving late, it would free another's shard.
-            Decision::Release(record) if self.slot.is_writable(now) && !is_missing => {
-                self.send(record, Purpose::Clear, round.scene, step);
+            Decision::Release(record) if self.lease.is_writable(now) && !is_missing => {
+                self.send(record, Purpose::Clear, input.view, step);
             }
             _ => {}
         }
         is_busy
     }
 
-    fn campaign(&mut self, round: &Round<'_>, allowed: bool, bench: &mut Bench, step: &mut Step) -> bool {
-        let Scene { now, timing, me, sight, .. } = *round.scene;
-        let is_mine = self.slot.record().is_some_and(|record| record.holder.as_ref() == Some(me));
-        let prospect = Prospect {
-            scene: round.scene,
+    fn campaign(
+        &mut self,
+        input: &StepInput<'_>,
+        allowed: bool,
+        probation: &mut Probation,
+        step: &mut Step,
+    ) -> bool {
+        let RingView { now, timing, me, polling, .. } = *input.view;
+        let is_mine = self.lease.record().is_some_and(|record| record.holder.as_ref() == Some(me));
+        let candidate = CandidateInput {
+            view: input.view,
             shard: self.shard,
-            slot: &self.slot,
-            health: round.health,
-            arrivals: round.arrivals,
+            lease: &self.lease,
+            health: input.health,
+            arrivals: input.arrivals,
             is_mine,
             longest_lease: self.longest_lease,
-            announced_until: round.announced_until,
+            announced_until: input.announced_until,
         };
-        if self.slot.is_in_flight() || (allowed && !sight.can_judge(now) && !prospect.is_meant_for_me()) {
+        if self.lease.is_in_flight() || (allowed && !polling.can_judge(now) && !candidate.is_meant_for_me()) {
             return self.candidacy.as_ref().is_some_and(Candidacy::is_warm);
         }
-        let Some(need) = prospect.need().filter(|_| allowed) else {
+        let Some(need) = candidate.need().filter(|_| allowed) else {
             if self.candidacy.take().is_some_and(|candidacy| candidacy.is_warm()) {
                 step.notes.push(Note::Abandoned { shard: self.shard });
             }
@@ -243,37 +249,37 @@ impl Seat {
         };
 
         let candidacy = self.candidacy.get_or_insert_with(|| Candidacy::new(now));
-        candidacy.advance(&prospect, need, &mut step.notes);
-        if let Some(failed) = candidacy.shortcomings(&prospect) {
-            bench.sit(&failed, now, timing, &mut step.notes);
+        candidacy.advance(&candidate, need, &mut step.notes);
+        if let Some(failed) = candidacy.shortcomings(&candidate) {
+            probation.begin(&failed, now, timing, &mut step.notes);
         }
-        if candidacy.is_warm() && prospect.free_at() > now {
-            step.wake_at = step.wake_at.min(prospect.free_at());
+        if candidacy.is_warm() && candidate.free_at() > now {
+            step.wake_at = step.wake_at.min(candidate.free_at());
         }
         let is_lasting = matches!(need, Need::Drain { leaving: false })
             || matches!(need, Need::Trouble(trouble) if trouble.quarantined);
         let is_busy = candidacy.is_warm() || !is_lasting;
         if let Some(Bid { record, quarantined, stretch }) =
-            candidacy.bid(&prospect).filter(|_| self.slot.is_writable(now))
+            candidacy.bid(&candidate).filter(|_| self.lease.is_writable(now))
         {
-            let traceparent = self.slot.record().and_then(|record| record.traceparent.clone());
+            let traceparent = self.lease.record().and_then(|record| record.traceparent.clone());
             step.notes.push(Note::Acquiring { shard: self.shard, traceparent });
-            self.send(record, Purpose::Acquire { quarantined, stretch }, round.scene, step);
+            self.send(record, Purpose::Acquire { quarantined, stretch }, input.view, step);
         }
         is_busy
     }
 
-    fn send(&mut self, record: ShardRecord, purpose: Purpose, scene: &Scene<'_>, step: &mut Step) {
-        let (now, timing, record) = (scene.now, scene.timing, Arc::new(record));
-        let expected = self.slot.send(Some(Arc::clone(&record)), now);
-        self.sent.retain(|earlier| Some(earlier.at) == self.slot.overdue_since());
+    fn send(&mut self, record: ShardRecord, purpose: Purpose, view: &RingView<'_>, step: &mut Step) {
+        let (now, timing, record) = (view.now, view.timing, Arc::new(record));
+        let expected = self.lease.send(Some(Arc::clone(&record)), now);
+        self.sent.retain(|earlier| Some(earlier.at) == self.lease.overdue_since());
         self.sent.push(Sent { at: now, record: Arc::clone(&record), purpose });
         // Others count from a renewal's arrival. Unless they are slow too, a late one would keep
         // them waiting past L, so it is given up.
         let is_tolerated = self.claim.as_ref().is_none_or(Claim::is_tolerated);
-        let latency = if is_tolerated { timing.latency } else { scene.pace.shared };
+        let latency = if is_tolerated { timing.latency } else { view.pace.shared };
         let patience = Timing { latency, ..timing }.write_patience();
-        let wait = self.slot.wait(patience, patience + LATE_ANSWER);
+        let wait = self.lease.wait(patience, patience + LATE_ANSWER);
         step.writes
             .push((Write { id: LeaseId::Shard(self.shard), expected, change: Change::Shard(record) }, wait));
     }

@@ -3,9 +3,9 @@
 
 use std::time::Duration;
 
-use super::scene::Scene;
-use crate::clock::Moment;
-use crate::timing::{Timing, whole_seconds};
+use super::view::RingView;
+use crate::protocol::time::Moment;
+use crate::protocol::timing::{Timing, whole_seconds};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Stretch {
@@ -20,13 +20,13 @@ impl Stretch {
     /// far as the member Lease has announced.
     pub(super) fn duration(
         &mut self,
-        scene: &Scene<'_>,
+        view: &RingView<'_>,
         proof: Moment,
         is_proven: bool,
         cover: Option<Duration>,
         announced_until: Moment,
     ) -> Duration {
-        let Scene { now, timing, pace, .. } = *scene;
+        let RingView { now, timing, pace, .. } = *view;
         let slow_alone_since = pace.slow_alone_since.filter(|_| !self.is_tolerated);
         if is_proven && slow_alone_since.is_none() {
             let latency = if self.is_tolerated { timing.latency } else { pace.shared };

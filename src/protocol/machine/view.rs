@@ -5,20 +5,20 @@ use std::sync::Arc;
 
 use super::coverage::best_served;
 use super::pace::Pace;
-use super::sight::Sight;
-use crate::clock::Moment;
-use crate::lease::record::{Holder, MemberRecord, Offer, ShardRecord};
-use crate::lease::slot::Slot;
-use crate::ring::placement::{Candidate, affinity, place};
-use crate::shard::Shard;
-use crate::timing::Timing;
+use super::polling::Polling;
+use crate::protocol::known_lease::KnownLease;
+use crate::protocol::placement::{Candidate, affinity, place};
+use crate::protocol::record::{Holder, MemberRecord, Offer, ShardRecord};
+use crate::protocol::shard::Shard;
+use crate::protocol::time::Moment;
+use crate::protocol::timing::Timing;
 
-pub(super) struct Scene<'a> {
+pub(super) struct RingView<'a> {
     pub(super) now: Moment,
     pub(super) timing: Timing,
     pub(super) pace: Pace,
     pub(super) me: &'a Holder,
-    pub(super) sight: &'a Sight,
+    pub(super) polling: &'a Polling,
     /// The members that renew on time, this one included.
     members: &'a [Arc<MemberRecord>],
     plan: Vec<Option<&'a str>>,
@@ -27,23 +27,23 @@ pub(super) struct Scene<'a> {
     succession: Vec<Option<&'a str>>,
 }
 
-impl<'a> Scene<'a> {
+impl<'a> RingView<'a> {
     pub(super) fn new<'s>(
         now: Moment,
         timing: Timing,
         me: &'a Holder,
-        sight: &'a Sight,
+        polling: &'a Polling,
         members: &'a [Arc<MemberRecord>],
-        shards: impl Iterator<Item = &'s Slot<ShardRecord>>,
+        shards: impl Iterator<Item = &'s KnownLease<ShardRecord>>,
     ) -> Self {
         let mut holders = Vec::new();
         let mut in_difficulty = Vec::new();
-        for slot in shards {
-            let record = slot.record();
+        for lease in shards {
+            let record = lease.record();
             holders.push(record.and_then(|record| record.holder.as_deref().or(record.successor.as_deref())));
             if let Some(record) = record
                 && (record.trouble.as_ref().is_some_and(|trouble| !trouble.quarantined)
-                    || sight.horizon(now).since(slot.since()) >= timing.overdue_after())
+                    || polling.horizon(now).since(lease.since()) >= timing.overdue_after())
             {
                 in_difficulty.extend(record.holder.as_deref());
             }
@@ -61,7 +61,7 @@ impl<'a> Scene<'a> {
         let plan = place(&holders, &candidates);
         candidates.retain(|candidate| !in_difficulty.contains(&candidate.id));
         let succession = if in_difficulty.is_empty() { plan.clone() } else { place(&holders, &candidates) };
-        Self { now, timing, pace: Pace::default(), me, sight, members, plan, succession }
+        Self { now, timing, pace: Pace::default(), me, polling, members, plan, succession }
     }
 
     pub(super) fn member(&self, holder: &str) -> Option<&'a MemberRecord> {
@@ -78,17 +78,17 @@ impl<'a> Scene<'a> {
         self.plan.get(usize::from(shard)) == self.succession.get(usize::from(shard))
     }
 
-    /// Those who could take a shard from `holder`, most suitable first. Benched and drained members
+    /// Those who could take a shard from `holder`, most suitable first. Members on probation and drained ones
     /// come last, but they do come: being served matters more than by whom.
     pub(super) fn line(&self, shard: Shard, holder: Option<&str>) -> Vec<&'a MemberRecord> {
-        let heir = self.succession.get(usize::from(shard)).copied().flatten();
+        let first = self.succession.get(usize::from(shard)).copied().flatten();
         let mut line: Vec<_> = (self.members.iter().map(|member| &**member))
             .filter(|member| !member.standing.leaving && member.profile.shards.contains(&shard))
             .filter(|member| Some(&*member.holder) != holder)
             .collect();
         line.sort_by_cached_key(|member| {
             let id = &*member.holder;
-            (Some(id) != heir, member.is_draining(), !member.standing.eligible, Reverse(affinity(shard, id)))
+            (Some(id) != first, member.is_draining(), !member.standing.eligible, Reverse(affinity(shard, id)))
         });
         line
     }
@@ -101,22 +101,22 @@ pub(super) fn ready_offer(member: &MemberRecord, shard: Shard) -> Option<&Offer>
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::clock::secs;
-    use crate::lease::record::Trouble;
-    use crate::ring::machine::fixtures::{eligible_member, seen_lease};
+    use crate::protocol::machine::fixtures::{eligible_member, seen_lease};
+    use crate::protocol::record::Trouble;
+    use crate::protocol::time::secs;
 
     /// Of the shards that the plan takes from `a`, whether each move is firm. `c` has just given it one.
     fn moves_from_a(trouble_of_c: Option<Trouble>) -> Vec<bool> {
         let now = Moment(secs(100));
         let members = ["a", "b", "c"].map(|holder| Arc::new(eligible_member(holder, 6)));
-        let slots = ["a", "a", "a", "b", "b", "c"].map(|holder| {
+        let leases = ["a", "a", "a", "b", "b", "c"].map(|holder| {
             let trouble = trouble_of_c.clone().filter(|_| holder == "c");
             seen_lease(ShardRecord { holder: Some(holder.into()), trouble, ..ShardRecord::default() }, now)
         });
-        let sight = Sight::default();
-        let scene =
-            Scene::new(now, Timing::new(secs(15)), &members[0].holder, &sight, &members, slots.iter());
-        (0..3).filter(|&it| scene.planned(it) != Some("a")).map(|it| scene.is_plan_firm(it)).collect()
+        let polling = Polling::default();
+        let view =
+            RingView::new(now, Timing::new(secs(15)), &members[0].holder, &polling, &members, leases.iter());
+        (0..3).filter(|&it| view.planned(it) != Some("a")).map(|it| view.is_plan_firm(it)).collect()
     }
 
     #[test]

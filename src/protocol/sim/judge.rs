@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use super::script::{CALM_UNTIL, Harm, SLOW_ALONE, Script, Time};
 use super::world::{Event, Moved, World};
-use crate::clock::{Moment, millis, secs};
-use crate::shard::Shard;
+use crate::protocol::shard::Shard;
+use crate::protocol::time::{Moment, millis, secs};
 
 pub(super) const TWO_WRITERS: &str = "two writers";
 pub(super) const UNSERVED: &str = "unserved";
 
-/// The longest time on the bench, and a rebalance after it.
+/// The longest probation, and a rebalance after it.
 fn settling_time(period: Duration) -> Duration {
     period * 20
 }
@@ -73,7 +73,7 @@ pub(super) fn run(world: &mut World) -> Result<Duration, String> {
             since.take_if(|_| writers().any(|id| serves(world, id, shard)));
         }
 
-        // Only a replica that has noticed a fault benches itself, and that takes a while.
+        // Only a replica that has noticed a fault puts itself on probation, and that takes a while.
         match settled {
             None if now > repaired_at + script.period
                 && unserved_since.iter().all(Option::is_none)
@@ -113,11 +113,13 @@ fn serves(world: &World, id: usize, shard: Shard) -> bool {
     let process = &world.processes[id];
     let now = process.local(world.now);
     let feed_works = |index: usize| {
-        let report = process.report(&world.specs, index, Some(shard), world.now);
         let Some(feed) = process.feeds.get(&index) else { return false };
         let opened = feed.opened;
-        report.is_some_and(|report| report.is_proven_since(Moment::default(), now, process.timing))
-            && !opened.is_some_and(|opened| world.is_silenced(id, index, opened))
+        feed.report(&world.specs[index], Some(shard), world.now).is_proven_since(
+            Moment::default(),
+            now,
+            process.timing,
+        ) && !opened.is_some_and(|opened| world.is_silenced(id, index, opened))
             && !world.has_lost_etcd(process.replica, feed.connected_at)
             && feed.relisted_at <= world.now
     };

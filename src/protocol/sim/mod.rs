@@ -17,8 +17,8 @@ use std::time::Duration;
 
 use self::world::{Sabotage, World};
 use super::machine::Note;
-use crate::health::Fault;
-use crate::lease::record::{Change, Outcome, Write};
+use crate::protocol::checks::Fault;
+use crate::protocol::record::{Change, Outcome, Write};
 
 fn describe(note: &Note) -> String {
     let list = |faults: &[Fault]| faults.iter().map(Fault::to_string).collect::<Vec<_>>().join("; ");
@@ -34,7 +34,9 @@ fn describe(note: &Note) -> String {
         }
         Note::Acquiring { shard, .. } => format!("bids for shard {shard}"),
         Note::Acquired { shard, cause, .. } => format!("acquired shard {shard} ({})", cause.reason.as_str()),
-        Note::Benched { faults, proof_needed } => format!("benched for {proof_needed:?}: {}", list(faults)),
+        Note::OnProbation { faults, proof_needed } => {
+            format!("on probation for {proof_needed:?}: {}", list(faults))
+        }
         other => format!("{other:?}"),
     }
 }

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::script::Harm;
 use super::world::{Event, Input, World};
-use crate::clock::{millis, secs};
-use crate::lease::record::{Setback, Wait, Write};
+use crate::protocol::record::{Setback, Wait, Write};
+use crate::protocol::time::{millis, secs};
 
 pub(super) const RETRY_AFTER: Duration = secs(4);
 

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::script::{Feeds, Time};
-use crate::clock::Moment;
-use crate::feed::proof::{Attempt, Ending, Proof};
-use crate::health::{Check, Report};
-use crate::ring::machine::{Health, Machine, Orders, ShardHealth};
-use crate::shard::Shard;
-use crate::timing::Timing;
+use crate::protocol::checks::{Check, Report};
+use crate::protocol::machine::{Health, Machine, Orders, ShardHealth};
+use crate::protocol::proof::{Attempt, Ending, Proof};
+use crate::protocol::shard::Shard;
+use crate::protocol::time::Moment;
+use crate::protocol::timing::Timing;
 
 /// One of the feeds that every replica has.
 #[derive(Clone)]
@@ -57,6 +57,13 @@ pub(super) struct Feed {
     /// Its next watch gets 410, and then its LIST takes this long.
     pub(super) gone: Option<Duration>,
     pub(super) relisted_at: Time,
+}
+
+impl Feed {
+    pub(super) fn report(&self, spec: &FeedSpec, shard: Option<Shard>, time: Time) -> Report {
+        let loaded = shard.is_none_or(|shard| self.loaded_at.get(&shard).is_some_and(|&at| at <= time));
+        Report { loaded, ..self.proof.report(&spec.check, spec.essential) }
+    }
 }
 
 pub(super) struct Process {
@@ -128,37 +135,22 @@ impl Process {
             .filter(|_| self.open_until(shard) > Some(now) && self.in_doubt_until.get(&shard) < Some(&now))
     }
 
-    pub(super) fn report(
-        &self,
-        specs: &[FeedSpec],
-        index: usize,
-        shard: Option<Shard>,
-        time: Time,
-    ) -> Option<Report> {
-        let (feed, spec) = (self.feeds.get(&index)?, &specs[index]);
-        let loaded = shard.is_none_or(|shard| feed.loaded_at.get(&shard).is_some_and(|&at| at <= time));
-        Some(Report { loaded, ..feed.proof.report(&spec.check, spec.essential) })
-    }
-
     pub(super) fn health(&self, specs: &[FeedSpec], time: Time) -> Health {
         let shard_health = |shard: Shard| {
-            let covering = self.feeds.keys().filter(|&&index| specs[index].covers(shard));
             let quiet_from =
                 self.in_doubt_until.get(&shard).map(|&until| until + self.timing.margin).unwrap_or_default();
             ShardHealth {
-                reports: covering.filter_map(|&index| self.report(specs, index, Some(shard), time)).collect(),
+                reports: Vec::new(),
                 quiet_from: self.open_until(shard).is_none().then_some(quiet_from),
                 wanted_cover: self.wanted_cover(shard, self.local(time)),
             }
         };
-        let probed = self.feeds.keys().filter(|&&index| self.orders.probes.contains_key(&specs[index].check));
-        Health {
-            shards: self.orders.shards.keys().map(|&shard| (shard, shard_health(shard))).collect(),
-            probes: probed
-                .filter_map(|&index| self.report(specs, index, None, time))
-                .map(|it| (Arc::clone(&it.check), it))
-                .collect(),
-            ..Health::default()
+        let shards = self.orders.shards.keys().map(|&shard| (shard, shard_health(shard))).collect();
+        let mut health = Health { shards, ..Health::default() };
+        for (&index, feed) in &self.feeds {
+            let spec = &specs[index];
+            health.add_feed(&self.orders, spec.only, &spec.check, |shard| feed.report(spec, shard, time));
         }
+        health
     }
 }

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use crate::clock::{millis, secs};
-use crate::lease::record::LeaseId;
-use crate::shard::Shard;
+use crate::protocol::record::LeaseId;
+use crate::protocol::shard::Shard;
+use crate::protocol::time::{millis, secs};
 
 /// True time, which no replica can read.
 pub(super) type Time = Duration;

@@ -8,10 +8,10 @@ use super::network::RETRY_AFTER;
 use super::process::Feed;
 use super::script::{Harm, Time};
 use super::world::{Event, Input, Sabotage, World};
-use crate::clock::{Moment, millis};
-use crate::feed::proof::{Attempt, Ending, Proof, SECOND_LOOK, is_etcd_read_due};
-use crate::health::Cause;
-use crate::timing::SILENCE;
+use crate::protocol::checks::{Cause, Check};
+use crate::protocol::proof::{Attempt, Ending, Proof, SECOND_LOOK, is_etcd_read_due};
+use crate::protocol::time::{Moment, millis};
+use crate::protocol::timing::SILENCE;
 
 impl World {
     /// Starts, stops and hurries a process's feeds as its orders say.
@@ -20,15 +20,11 @@ impl World {
         for index in 0..self.specs.len() {
             let (spec, process, time) = (&self.specs[index], &mut self.processes[id], self.now);
             let now = process.local(time);
-            let wanted: BTreeMap<_, _> =
-                process.orders.shards.iter().filter(|(shard, _)| spec.covers(**shard)).collect();
-            let probe = process.orders.probes.get(&spec.check).copied();
-            if wanted.is_empty() && probe.is_none() && spec.only.is_some() {
+            let Some(order) = process.orders.for_feed(spec.only, || Check::clone(&spec.check)) else {
                 process.feeds.remove(&index);
                 continue;
-            }
-            let recheck_since =
-                wanted.values().map(|order| order.recheck_since).max().max(probe).unwrap_or_default();
+            };
+            let (wanted, recheck_since) = (order.shards, order.recheck_since);
             let is_new = !process.feeds.contains_key(&index);
             let feed = process.feeds.entry(index).or_insert_with(|| Feed {
                 proof: Proof::new(process.timing, now),
@@ -48,9 +44,9 @@ impl World {
                 time + self.script.list_takes + (there + back).saturating_sub(millis(50)),
                 feed.loaded_at.len(),
             );
-            wanted.keys().for_each(|&&shard| _ = feed.loaded_at.entry(shard).or_insert(listed_at));
+            wanted.iter().for_each(|&shard| _ = feed.loaded_at.entry(shard).or_insert(listed_at));
             let is_listing = feed.loaded_at.len() > known;
-            feed.loaded_at.retain(|shard, _| wanted.contains_key(shard));
+            feed.loaded_at.retain(|shard, _| wanted.contains(shard));
 
             let is_hurried = recheck_since > feed.recheck_since;
             feed.recheck_since = feed.recheck_since.max(recheck_since);

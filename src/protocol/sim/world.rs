@@ -9,12 +9,12 @@ use fastrand::Rng;
 use super::process::{FeedSpec, Process};
 use super::script::{Harm, Script, Time};
 use super::store::Store;
-use crate::clock::{Moment, millis, secs};
-use crate::health::Check;
-use crate::lease::record::{Change, LeaseId, Outcome, Profile, Setback, Snapshot, Write};
-use crate::ring::machine::{Machine, Orders};
-use crate::shard::{Shard, shard_of};
-use crate::timing::Timing;
+use crate::protocol::checks::Check;
+use crate::protocol::machine::{Machine, Orders};
+use crate::protocol::record::{Change, LeaseId, Outcome, Profile, Setback, Snapshot, Write};
+use crate::protocol::shard::{Shard, shard_of};
+use crate::protocol::time::{Moment, millis, secs};
+use crate::protocol::timing::Timing;
 
 /// A defence to take away, to show that the checks notice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,0 +1,6 @@
+//! Kubernetes' own formats, for the library and the binary alike.
+
+pub mod event;
+pub mod metadata;
+pub mod quantity;
+pub(crate) mod selector;

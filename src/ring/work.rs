@@ -1,0 +1,36 @@
+//! The seam between a ring and what it shares out.
+
+use std::collections::BTreeSet;
+
+use crate::observe::status::WorkStatus;
+use crate::protocol::machine::{Health, Orders};
+use crate::protocol::shard::Shard;
+use crate::protocol::time::Moment;
+
+/// What a replica does for its shards. Every call is made on the task that renews the Leases, so
+/// none may wait, or do anything that grows with a shard. Dropping it ends its watches.
+pub(crate) trait Work: Send {
+    /// What it is made of. Where members differ, a shard goes to one that has it all.
+    fn names(&self) -> BTreeSet<String>;
+
+    /// Keeps exactly the shards of `orders` ready to be served, and tries its probes.
+    fn warm(&mut self, orders: &Orders);
+
+    /// A tenure has begun.
+    fn serve(&mut self, shard: Shard);
+
+    /// A tenure has ended. The gate is shut already.
+    fn stop(&mut self, shard: Shard);
+
+    /// Adds its reports to each shard in `health`, and those on the probes that it can run.
+    fn report(&mut self, orders: &Orders, health: &mut Health, now: Moment);
+
+    /// The API server is back after an outage, in which a watch may have missed something.
+    fn audit_caches(&mut self);
+
+    /// etcd has been restored: whatever was read before may never have happened.
+    fn distrust_caches(&mut self);
+
+    /// What the admin routes may ask of it meanwhile.
+    fn status(&self) -> Box<dyn WorkStatus>;
+}

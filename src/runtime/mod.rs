@@ -1,0 +1,4 @@
+//! The process's own clock and tasks.
+
+mod clock;
+pub(crate) mod supervisor;
