@@ -29,7 +29,7 @@ def test_the_crds_are_the_binarys():
 
     expected = by_name(filter(None, yaml.safe_load_all(dogwatch("crds"))))
     actual = by_name(render(*EVERYTHING).all("CustomResourceDefinition"))
-    assert actual == expected, "copy `dogwatch crds` into charts/dogwatch/files"
+    assert actual == expected
 
 
 def test_the_binary_reads_every_variable_that_the_chart_sets():

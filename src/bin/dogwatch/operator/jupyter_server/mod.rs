@@ -55,7 +55,7 @@ use super::{
     shared::Shared,
 };
 
-pub const CRD: &str = include_str!("crd.yaml");
+pub const CRD: &str = include_str!("../../../../../charts/dogwatch/files/jupyterservers.amalthea.dev.yaml");
 
 pub fn register(ring: &Ring, shared: &Arc<Shared>, settings: Settings) -> anyhow::Result<()> {
     settings.log();

@@ -55,7 +55,7 @@ use super::{
     shared::Shared,
 };
 
-pub const CRD: &str = include_str!("crd.yaml");
+pub const CRD: &str = include_str!("../../../../../charts/dogwatch/files/notebooks.kubeflow.org.yaml");
 const HOUSEKEEPING: Duration = Duration::from_secs(60);
 
 struct Context {
