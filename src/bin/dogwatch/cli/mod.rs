@@ -1,32 +1,20 @@
-//! The command line: one module for each subcommand, and what they share.
+//! The command line: [`commands`] do the work, from the [`flags`] that they share.
 
-mod admin_port;
-mod arguments;
-mod cluster;
-mod demo;
-mod doctor;
-mod drain;
-mod explain;
-mod health;
-mod locate;
-mod names;
-mod open_files;
+mod commands;
+mod flags;
+mod outcome;
 mod output;
-mod plan;
-mod run;
-mod scope;
-mod status;
+mod ring_state;
 
-use std::{
-    io::{ErrorKind, Write},
-    process::ExitCode,
-};
+use std::{io::ErrorKind, process::ExitCode};
 
 use anyhow::Context;
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::operator;
-use output::{BAD, plain, styled};
+use crate::operator::{self, SessionKind};
+use commands::{demo, doctor, drain, explain, plan, run, status};
+use flags::{ReplicaFlags, variables};
+use outcome::{Outcome, complain, describe};
 
 /// Runs notebook sessions on Kubernetes with replicas that take over from one another when a watch fails.
 #[derive(Debug, Parser)]
@@ -39,7 +27,7 @@ struct Cli {
 #[derive(Debug, Subcommand)]
 enum Command {
     /// Run one replica
-    Run(Box<run::Args>),
+    Run(Box<ReplicaFlags>),
     /// Show a ring's replicas, shards, faults and last moves
     Status(status::Args),
     /// Say who serves a namespace, and why a session is stopped or when it will be
@@ -54,8 +42,8 @@ enum Command {
     Crds {
         /// Print only those of these kinds
         #[arg(long, value_name = "KIND", value_delimiter = ',', ignore_case = true)]
-        #[arg(default_values = ["notebook", "jupyterserver"])]
-        kinds: Vec<operator::Kind>,
+        #[arg(value_enum, default_values_t = SessionKind::ALL.to_vec())]
+        kinds: Vec<SessionKind>,
     },
     /// Watch two takeovers and a hanging webhook on a throw-away local control plane
     Demo(demo::Args),
@@ -63,20 +51,8 @@ enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
-/// What a command that ran to its end found. It has already said why.
-enum Verdict {
-    Fine,
-    SomethingWrong,
-}
-
-impl Verdict {
-    fn fine_if(fine: bool) -> Self {
-        if fine { Self::Fine } else { Self::SomethingWrong }
-    }
-}
-
 pub fn main() -> ExitCode {
-    let Cli { command } = arguments::parse();
+    let Cli { command } = variables::parse();
     // reqwest has no default of its own. An error only means that one is installed already.
     #[allow(deprecated, reason = "ring is the provider that kube is built with")]
     let _ = rustls::crypto::ring::default_provider().install_default();
@@ -87,8 +63,8 @@ pub fn main() -> ExitCode {
         outcome
     });
     match outcome {
-        Ok(Verdict::Fine) => ExitCode::SUCCESS,
-        Ok(Verdict::SomethingWrong) => ExitCode::FAILURE,
+        Ok(Outcome::Fine) => ExitCode::SUCCESS,
+        Ok(Outcome::SomethingWrong) => ExitCode::FAILURE,
         Err(error) => {
             if error.downcast_ref::<std::io::Error>().is_none_or(|it| it.kind() != ErrorKind::BrokenPipe) {
                 complain(&describe(&error));
@@ -99,7 +75,7 @@ pub fn main() -> ExitCode {
 }
 
 impl Command {
-    async fn run(self) -> anyhow::Result<Verdict> {
+    async fn run(self) -> anyhow::Result<Outcome> {
         match self {
             Self::Run(args) => run::run(*args).await,
             Self::Status(args) => status::run(args).await,
@@ -107,41 +83,15 @@ impl Command {
             Self::Drain(args) => drain::run(args).await,
             Self::Doctor(args) => doctor::run(*args).await,
             Self::Plan(args) => plan::run(*args).await,
-            Self::Crds { kinds } => output::print(&operator::crds(&kinds)).map(|()| Verdict::Fine),
+            Self::Crds { kinds } => output::print(&operator::crds(&kinds)).map(|()| Outcome::Fine),
             Self::Demo(args) => demo::run(args).await,
             Self::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Cli::command(), "dogwatch", &mut script);
-                output::print(&String::from_utf8_lossy(&script)).map(|()| Verdict::Fine)
+                output::print(&String::from_utf8_lossy(&script)).map(|()| Outcome::Fine)
             }
         }
     }
-}
-
-fn complain(message: &str) {
-    let _ = writeln!(anstream::stderr(), "{} {}", styled(BAD.bold(), "error:"), plain(message));
-}
-
-/// An error and its causes on one line, without the repeats and the struct dumps of kube's messages.
-fn describe(error: &anyhow::Error) -> String {
-    let mut parts: Vec<String> = Vec::new();
-    for cause in error.chain() {
-        let text = match cause.downcast_ref::<kube::Error>() {
-            Some(kube::Error::Api(status)) => {
-                parts.push(format!("{} (HTTP {})", status.message, status.code));
-                break;
-            }
-            Some(kube::Error::Service(_) | kube::Error::HyperError(_)) => {
-                parts.push(format!("no answer from the API server: {}", error.root_cause()));
-                break;
-            }
-            _ => cause.to_string(),
-        };
-        if !parts.iter().any(|earlier| earlier.contains(&text)) {
-            parts.push(text);
-        }
-    }
-    parts.join(": ")
 }
 
 #[cfg(test)]

@@ -14,13 +14,13 @@ pub fn problems(ring: &RingStatus) -> Vec<String> {
         problems.push("no replica is running".to_owned());
     }
     let unserved: Vec<_> =
-        in_scope(ring).filter(|it| server(it).is_none() && !is_moving(it)).map(|it| it.index).collect();
+        in_scope(ring).filter(|it| live_holder(it).is_none() && !is_moving(it)).map(|it| it.index).collect();
     if !unserved.is_empty() {
         problems.push(format!("nobody serves {}", shard_list(&unserved)));
     }
 
     for member in ring.members.iter().filter(|member| member.live) {
-        let held = ring.shards.iter().filter(|shard| server(shard) == Some(&member.identity));
+        let held = ring.shards.iter().filter(|shard| live_holder(shard) == Some(&member.identity));
         let (troubled, on_shards): (Vec<_>, Vec<_>) =
             held.filter(|shard| !shard.faults.is_empty()).map(|shard| (shard.index, &shard.faults)).unzip();
         let place = if troubled.is_empty() { String::new() } else { format!(" ({})", shard_list(&troubled)) };
@@ -90,7 +90,7 @@ pub fn in_scope(ring: &RingStatus) -> impl Iterator<Item = &Shard> {
 }
 
 /// The shard's holder, unless its Lease has run out.
-pub fn server(shard: &Shard) -> Option<&str> {
+pub fn live_holder(shard: &Shard) -> Option<&str> {
     shard.holder.as_deref().filter(|_| !shard.expired)
 }
 

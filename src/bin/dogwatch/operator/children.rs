@@ -2,7 +2,7 @@
 //!
 //! Bodies are JSON throughout: a round trip through typed structs would drop fields they don't know.
 
-use std::{borrow::Borrow, fmt::Debug, time::Duration};
+use std::{borrow::Borrow, time::Duration};
 
 use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference},
@@ -13,23 +13,24 @@ use kube::{
     api::{DeleteParams, ListParams, Patch, PatchParams, PostParams, Preconditions, PropagationPolicy},
     core::Request,
 };
-use serde::de::DeserializeOwned;
+
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 
-use super::namespaces;
+use super::{
+    namespaces,
+    resource::{Object, Session},
+};
 
 /// Our name in `managedFields`, whatever the ring is called.
 pub const FIELD_MANAGER: &str = "dogwatch";
-/// Names the revision of its StatefulSet that a pod was made from.
-pub const REVISION_LABEL: &str = "controller-revision-hash";
 /// How long the garbage collector gets to remove the children of a deleted session, before a new
 /// session of the same name takes them for its own.
 const COLLECTION: Duration = Duration::from_secs(10);
 
 /// What stands where a session's child belongs.
 #[derive(Debug)]
-pub enum Claim<'a, K> {
+pub enum Ownership<'a, K> {
     Missing,
     Ours(&'a K),
     /// Made for a session of this name, and without a live owner: restored from a backup, or orphaned.
@@ -40,7 +41,7 @@ pub enum Claim<'a, K> {
     Foreign,
 }
 
-impl<'a, K: Resource> Claim<'a, K> {
+impl<'a, K: Resource> Ownership<'a, K> {
     /// `owner` is a session of `kind`. `is_marked` says whether an object that nothing owns was made for it.
     pub fn of(
         kind: &str,
@@ -77,19 +78,13 @@ impl<'a, K: Resource> Claim<'a, K> {
 /// Whether the API server still has this very session, and is not deleting it. To be asked before an
 /// adoption: the caches may show an orphan before they show the deletion that made it one, and a
 /// reference to a deleted session has the garbage collector remove the child.
-pub async fn is_alive<K>(api: &Api<K>, session: &K) -> kube::Result<bool>
-where
-    K: Resource + Clone + Debug + DeserializeOwned,
-{
+pub async fn is_alive<K: Object>(api: &Api<K>, session: &K) -> kube::Result<bool> {
     let live = read_metadata(api, &session.name_any()).await?;
     Ok(live.is_some_and(|live| live.uid == session.uid() && live.deletion_timestamp.is_none()))
 }
 
 /// An object's metadata, past the cache. By a list, which needs no right beyond a watch's.
-pub async fn read_metadata<K>(api: &Api<K>, name: &str) -> kube::Result<Option<ObjectMeta>>
-where
-    K: Resource + Clone + Debug + DeserializeOwned,
-{
+pub async fn read_metadata<K: Object>(api: &Api<K>, name: &str) -> kube::Result<Option<ObjectMeta>> {
     let named = ListParams::default().fields(&format!("metadata.name={name}"));
     Ok(api.list_metadata(&named).await?.items.pop().map(|object| object.metadata))
 }
@@ -125,12 +120,12 @@ pub fn find_child<K: Resource, C: Borrow<K>, All: IntoIterator<Item = C>>(
 }
 
 /// The reference that has a child garbage-collected with its session.
-pub fn owner_reference(api_version: &str, kind: &str, owner: &ObjectMeta) -> OwnerReference {
+pub fn owner_reference<K: Session>(owner: &K) -> OwnerReference {
     OwnerReference {
-        api_version: api_version.into(),
-        kind: kind.into(),
-        name: owner.name.clone().unwrap_or_default(),
-        uid: owner.uid.clone().unwrap_or_default(),
+        api_version: K::REFERENCE_VERSION.into(),
+        kind: K::kind(&()).into(),
+        name: owner.meta().name.clone().unwrap_or_default(),
+        uid: owner.uid().unwrap_or_default(),
         controller: Some(true),
         block_owner_deletion: Some(true),
     }
@@ -151,7 +146,7 @@ pub fn service_name_problem(name: &str) -> Option<&'static str> {
 
 /// Why no session, with its Service and its pod, can have this name.
 pub fn name_problem(name: &str) -> Option<String> {
-    /// A pod's [`REVISION_LABEL`] is the name and 11 more characters, and may have 63.
+    /// A pod's revision label is the name and 11 more characters, and may have 63.
     const LONGEST: usize = 52;
     if name.len() > LONGEST {
         return Some(format!("it has {} characters, and a pod allows {LONGEST}", name.len()));
@@ -174,13 +169,14 @@ pub fn merge_patch(from: &Value, to: &Value) -> Value {
 pub fn fingerprint(value: &Value) -> String {
     let mut sorted = value.clone();
     sorted.sort_all_objects();
-    Sha256::digest(sorted.to_string()).iter().take(8).map(|byte| format!("{byte:02x}")).collect()
+    hex(&Sha256::digest(sorted.to_string())[..8])
 }
 
-pub async fn create<K>(api: &Api<K>, object: &Value) -> kube::Result<K>
-where
-    K: Resource + Clone + DeserializeOwned,
-{
+pub fn hex(bytes: impl AsRef<[u8]>) -> String {
+    bytes.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+pub async fn create<K: Object>(api: &Api<K>, object: &Value) -> kube::Result<K> {
     let request = Request::new(api.resource_url())
         .create(
             &PostParams { field_manager: Some(FIELD_MANAGER.into()), dry_run: false },
@@ -191,18 +187,12 @@ where
 }
 
 /// Sends a merge patch that applies only if the object is still exactly `live`.
-pub async fn patch<K>(api: &Api<K>, live: &K, patch: Value) -> kube::Result<K>
-where
-    K: Resource + Clone + Debug + DeserializeOwned,
-{
+pub async fn patch<K: Object>(api: &Api<K>, live: &K, patch: Value) -> kube::Result<K> {
     api.patch(&live.name_any(), &patch_params(), &guarded(live.meta(), patch)).await
 }
 
 /// Like [`patch`], for the status subresource.
-pub async fn patch_status<K>(api: &Api<K>, live: &K, patch: Value) -> kube::Result<K>
-where
-    K: Resource + Clone + Debug + DeserializeOwned,
-{
+pub async fn patch_status<K: Object>(api: &Api<K>, live: &K, patch: Value) -> kube::Result<K> {
     api.patch_status(&live.name_any(), &patch_params(), &guarded(live.meta(), patch)).await
 }
 
@@ -217,10 +207,7 @@ pub fn guarded(live: &ObjectMeta, mut patch: Value) -> Patch<Value> {
 }
 
 /// Deletes the object if it is still exactly `live`. One that is already gone is no error.
-pub async fn delete<K>(api: &Api<K>, live: &K, propagation: PropagationPolicy) -> kube::Result<()>
-where
-    K: Resource + Clone + Debug + DeserializeOwned,
-{
+pub async fn delete<K: Object>(api: &Api<K>, live: &K, propagation: PropagationPolicy) -> kube::Result<()> {
     let params = DeleteParams {
         preconditions: Some(Preconditions { uid: live.uid(), resource_version: live.resource_version() }),
         propagation_policy: Some(propagation),
@@ -273,7 +260,7 @@ mod tests {
 
     #[test]
     fn only_what_was_made_for_this_name_and_has_no_live_owner_is_an_orphan() {
-        let claim = |age: u64, owners: &[(&str, &str)], is_marked: bool| {
+        let ownership = |age: u64, owners: &[(&str, &str)], is_marked: bool| {
             let created = Timestamp::now() - Duration::from_secs(age);
             let session = json!({"name": "lab", "uid": "new", "creationTimestamp": created});
             let owners: Vec<_> = owners
@@ -283,20 +270,26 @@ mod tests {
             let child =
                 json!({"metadata": {"ownerReferences": owners, "creationTimestamp": "2020-01-01T00:00:00Z"}});
             let child: kube::api::DynamicObject = serde_json::from_value(child).unwrap();
-            match Claim::of("Notebook", &serde_json::from_value(session).unwrap(), Some(&child), |_| {
+            match Ownership::of("Notebook", &serde_json::from_value(session).unwrap(), Some(&child), |_| {
                 is_marked
             }) {
-                Claim::Orphan(_) => "orphan",
-                Claim::Leaving => "leaving",
-                Claim::Foreign => "foreign",
-                Claim::Missing | Claim::Ours(_) => "other",
+                Ownership::Orphan(_) => "orphan",
+                Ownership::Leaving => "leaving",
+                Ownership::Foreign => "foreign",
+                Ownership::Missing | Ownership::Ours(_) => "other",
             }
         };
-        assert_eq!([claim(0, &[], true), claim(0, &[], false)], ["orphan", "foreign"]);
+        assert_eq!([ownership(0, &[], true), ownership(0, &[], false)], ["orphan", "foreign"]);
         let namesake = ("Notebook", "lab");
-        assert_eq!([claim(0, &[namesake], true), claim(60, &[namesake], false)], ["leaving", "orphan"]);
+        assert_eq!(
+            [ownership(0, &[namesake], true), ownership(60, &[namesake], false)],
+            ["leaving", "orphan"]
+        );
         for other in [("Notebook", "other"), ("Deployment", "lab")] {
-            assert_eq!([claim(60, &[other], true), claim(60, &[namesake, other], true)], ["foreign"; 2]);
+            assert_eq!(
+                [ownership(60, &[other], true), ownership(60, &[namesake, other], true)],
+                ["foreign"; 2]
+            );
         }
     }
 

@@ -2,12 +2,9 @@
 
 use std::time::Duration;
 
-use k8s_openapi::{
-    api::core::v1::{ContainerStatus, Pod},
-    apimachinery::pkg::apis::meta::v1::ObjectMeta,
-};
+use kube::api::ObjectMeta;
 
-use super::{events::Note, namespaces::Namespaces, restart, setting};
+use super::{events::Note, namespaces::Namespaces, values};
 
 /// On a session or a Namespace.
 pub const APPLY_EDITS: &str = "dogwatch.dev/apply-edits";
@@ -37,11 +34,11 @@ impl Apply {
         max_age: Duration,
     ) -> kube::Result<(Self, Option<Note>)> {
         let own = session.annotations.as_ref().and_then(|annotations| annotations.get(APPLY_EDITS));
-        let (whose, asked) = match setting::read(own.map(String::as_str), Self::parse) {
+        let (whose, asked) = match values::read(own.map(String::as_str), Self::parse) {
             Ok(None) => {
                 let namespace = session.namespace.as_deref().unwrap_or_default();
                 let text = namespaces.annotation(namespace, APPLY_EDITS, max_age).await?;
-                ("namespace", setting::read(text.as_deref(), Self::parse))
+                ("namespace", values::read(text.as_deref(), Self::parse))
             }
             own => ("session", own),
         };
@@ -53,22 +50,4 @@ impl Apply {
             }
         })
     }
-}
-
-/// Whether replacing `pod` could lose anything: it stays, and one of its containers has started.
-pub fn may_hold_work(pod: &Pod) -> bool {
-    let has_started = |container: &ContainerStatus| {
-        let mut states = [&container.state, &container.last_state].into_iter().flatten();
-        states.any(|state| state.running.is_some() || state.terminated.is_some())
-    };
-    let in_use = pod.status.as_ref().is_some_and(|status| {
-        status.phase.as_deref() == Some("Running")
-            || status.container_statuses.iter().flatten().any(has_started)
-    });
-    in_use && pod.metadata.deletion_timestamp.is_none()
-}
-
-/// How to make waiting edits apply, as a sentence.
-pub fn how_to_apply() -> String {
-    format!("They apply at the next start, or now with the annotation {}=true", restart::OWN)
 }

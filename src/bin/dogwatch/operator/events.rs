@@ -21,6 +21,7 @@ use tokio::time::Instant;
 use super::{
     children::fingerprint,
     namespaces::{self, Namespaces},
+    resource::Session,
     retry::make_room,
 };
 
@@ -64,7 +65,7 @@ impl Note {
 }
 
 /// Posts core/v1 Events under one source name.
-pub struct Events {
+pub struct Recorder {
     client: Client,
     component: &'static str,
     namespaces: Arc<Namespaces>,
@@ -81,18 +82,13 @@ struct Attempt {
     until: Instant,
 }
 
-impl Events {
+impl Recorder {
     pub fn new(client: Client, component: &'static str, namespaces: Arc<Namespaces>) -> Self {
         Self { client, component, namespaces, posted: Mutex::default(), logged: Mutex::default() }
     }
 
     /// Posts `note` about `subject` unless it has been posted, and says whether it was news.
-    /// A failure is logged and holds nothing up.
-    pub async fn post(&self, subject: &ObjectReference, note: &Note) -> bool {
-        self.try_post(subject, note).await.unwrap_or(false)
-    }
-
-    /// As [`Self::post`], but `None` if it is still to be posted.
+    /// A failure is logged, and gives `None`.
     pub async fn try_post(&self, subject: &ObjectReference, note: &Note) -> Option<bool> {
         let name = event_name(subject, note);
         let known = self.posted.lock().get(&name).copied();
@@ -168,15 +164,8 @@ impl Events {
 }
 
 /// The session that an Event is about.
-pub fn subject(api_version: &str, kind: &str, session: &ObjectMeta) -> ObjectReference {
-    ObjectReference {
-        api_version: Some(api_version.into()),
-        kind: Some(kind.into()),
-        namespace: session.namespace.clone(),
-        name: session.name.clone(),
-        uid: session.uid.clone(),
-        ..ObjectReference::default()
-    }
+pub fn subject<K: Session>(session: &K) -> ObjectReference {
+    ObjectReference { api_version: Some(K::REFERENCE_VERSION.into()), ..session.object_ref(&()) }
 }
 
 /// When `event` last occurred, whichever of the two Event APIs wrote it.

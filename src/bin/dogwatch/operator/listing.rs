@@ -1,28 +1,26 @@
 //! One-off reads for `plan` and `explain`, which have no caches.
 
-use std::fmt::Debug;
+use std::collections::HashMap;
 
 use anyhow::Context;
 use k8s_openapi::api::core::v1::Event;
 use kube::{
-    Client, Resource,
+    Client,
     api::{ListParams, ObjectList},
     core::Request,
 };
-use serde::de::DeserializeOwned;
+
+use super::resource::Object;
 
 const PAGE: u32 = 500;
 
 /// Every `K` in `namespaces`, or in the cluster if none is named. `None` if the kind is not installed.
-pub async fn list<K>(
+pub async fn list<K: Object>(
     client: &Client,
     kind: &K::DynamicType,
     namespaces: &[String],
     params: &ListParams,
-) -> anyhow::Result<Option<Vec<K>>>
-where
-    K: Resource + Clone + Debug + DeserializeOwned,
-{
+) -> anyhow::Result<Option<Vec<K>>> {
     let scopes = match namespaces {
         [] => vec![None],
         named => named.iter().map(|namespace| Some(namespace.as_str())).collect(),
@@ -49,8 +47,17 @@ where
     Ok(Some(objects))
 }
 
-/// The Events that match `fields`. They only add detail, so it is no error to lack the right to read them.
-pub async fn events(client: &Client, namespaces: &[String], fields: &str) -> Vec<Event> {
-    let matching = ListParams::default().fields(fields);
-    list::<Event>(client, &(), namespaces, &matching).await.ok().flatten().unwrap_or_default()
+/// The Events that match `fields`, by the uid of their subject. They only add detail, so it is no error
+/// to lack the right to read them.
+pub async fn events(
+    client: &Client,
+    namespaces: &[String],
+    fields: &str,
+) -> HashMap<Option<String>, Vec<Event>> {
+    let found = list::<Event>(client, &(), namespaces, &ListParams::default().fields(fields)).await;
+    let mut by_subject = HashMap::<_, Vec<_>>::new();
+    for event in found.ok().flatten().unwrap_or_default() {
+        by_subject.entry(event.involved_object.uid.clone()).or_default().push(event);
+    }
+    by_subject
 }

@@ -1,113 +1,168 @@
 //! The session operators, built on the library's public API alone.
 //!
-//! Each kind has a folder with the same entry points, which this module fans out to. What the
-//! kinds share lives beside them: [`children`], [`edits`], [`events`], [`idle`], [`namespaces`],
-//! [`restart`], [`retry`] and [`setting`].
+//! This file lists the kinds and is the only one that names them. Each has a folder, whose settings
+//! implement [`KindOperator`]. Everything else here is shared, and imports no kind.
 
-mod args;
 mod children;
 mod edits;
 mod events;
 mod idle;
 mod index;
 mod jupyter_server;
+mod kind;
 mod listing;
 mod metadata;
 mod namespaces;
 mod notebook;
 mod packed;
+mod planner;
+mod pods;
+mod predecessor;
 pub mod report;
+mod resource;
 mod restart;
 mod retry;
-pub mod setting;
+mod schedule;
+mod settings;
 mod shared;
+pub mod values;
+mod writer;
 
-pub use args::{Args, Kind};
 use dogwatch::Ring;
 use kube::Client;
-use report::{Incumbent, Plan, Right, Session};
+
+use kind::{Definition, KindOperator};
+use planner::Planner;
+use report::{Explanation, Plan, Right, RunningPredecessor};
+use settings::Common;
 use shared::Shared;
 
-/// Adds the controllers of the selected kinds to `ring`. Each sleeps until its CRD is installed.
-pub fn register(ring: &Ring, args: &Args) -> anyhow::Result<()> {
-    let shared = Shared::new(ring, args.common()?)?;
-    if args.serves(Kind::Notebook) {
-        notebook::register(ring, &shared, args.notebook.resolve()?)?;
-    }
-    if args.serves(Kind::JupyterServer) {
-        jupyter_server::register(ring, &shared, args.jupyter_server.resolve()?)?;
-    }
-    Ok(())
+/// Makes all that has one entry for each kind.
+macro_rules! kinds {
+    ($($kind:ident in $module:ident: $help:literal,)*) => {
+        /// A kind of session that dogwatch can serve.
+        #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+        #[value(rename_all = "lower")]
+        pub enum SessionKind {
+            $(#[value(help = $help)] $kind,)*
+        }
+
+        /// Every flag of the session operators.
+        #[derive(Debug, clap::Args)]
+        #[group(skip)]
+        #[command(next_help_heading = "Sessions")]
+        pub struct Flags {
+            /// Kinds to serve [default: each one whose CRD is installed]
+            #[arg(long, env = "DOGWATCH_KINDS", value_name = "KIND", value_delimiter = ',', ignore_case = true)]
+            pub kinds: Vec<SessionKind>,
+
+            #[command(flatten)]
+            pub common: settings::Flags,
+
+            $(#[command(flatten)] $module: $module::Flags,)*
+        }
+
+        impl SessionKind {
+            pub const ALL: &[Self] = &[$(Self::$kind),*];
+
+            pub fn definition(self) -> Definition {
+                match self { $(Self::$kind => $module::Settings::definition(),)* }
+            }
+
+            fn operator(self, flags: &Flags) -> anyhow::Result<Box<dyn KindOperator>> {
+                Ok(match self { $(Self::$kind => Box::new(flags.$module.parse()?),)* })
+            }
+        }
+    };
 }
 
-/// What taking over `namespaces`, or the cluster if none is named, would do. Only reads.
-pub async fn plan(client: &Client, args: &Args, namespaces: &[String]) -> anyhow::Result<Plan> {
-    let (common, mut sessions) = (args.common()?, Vec::new());
-    if args.serves(Kind::Notebook) {
-        sessions.extend(notebook::plan(client, &common, &args.notebook.resolve()?, namespaces).await?);
+kinds! {
+    Notebook in notebook: "Kubeflow's Notebook",
+    JupyterServer in jupyter_server: "Amalthea's JupyterServer",
+}
+
+impl Flags {
+    /// The kinds that `--kinds` selects: all of them unless it is given.
+    pub fn selected_kinds(&self) -> impl Iterator<Item = SessionKind> {
+        SessionKind::ALL.iter().copied().filter(|kind| self.kinds.is_empty() || self.kinds.contains(kind))
     }
-    if args.serves(Kind::JupyterServer) {
-        sessions.extend(
-            jupyter_server::plan(client, &common, &args.jupyter_server.resolve()?, namespaces).await?,
-        );
+
+    /// The namespaces that a predecessor's variables name, for when no flag sets the scope.
+    pub fn inherited_namespaces(&self) -> anyhow::Result<Vec<String>> {
+        let each = self.selected_kinds().map(|kind| (kind.definition().predecessor.namespaces)());
+        Ok(each.collect::<Result<Vec<_>, _>>()?.concat())
     }
-    Ok(Plan { sessions })
+
+    /// Parses the settings of the selected kinds, or refuses a flag or variable by name.
+    pub fn operators(&self) -> anyhow::Result<Operators> {
+        let each = self.selected_kinds().map(|kind| Ok((kind, kind.operator(self)?)));
+        each.collect::<anyhow::Result<_>>().map(Operators)
+    }
+}
+
+/// The selected kinds, each with its settings.
+pub struct Operators(Vec<(SessionKind, Box<dyn KindOperator>)>);
+
+impl Operators {
+    /// Adds the controllers to `ring`. Each sleeps until its CRD is installed.
+    pub fn register(self, ring: &Ring, common: Common) -> anyhow::Result<()> {
+        let shared = Shared::new(ring, common)?;
+        self.0.into_iter().try_for_each(|(_, operator)| operator.register(ring, &shared))
+    }
+
+    /// What taking over `namespaces`, or the cluster if none is named, would do. Only reads.
+    pub async fn plan(
+        &self,
+        client: &Client,
+        common: &Common,
+        namespaces: &[String],
+    ) -> anyhow::Result<Plan> {
+        let (planner, mut plan) = (Planner::new(client, common)?, Plan::default());
+        for (_, operator) in &self.0 {
+            plan.sessions.extend(operator.plan(&planner, namespaces).await?);
+        }
+        Ok(plan)
+    }
+
+    /// The controllers that dogwatch replaces and that still run. Needs to list Deployments cluster-wide.
+    pub async fn predecessors(&self, client: &Client) -> anyhow::Result<Vec<RunningPredecessor>> {
+        let mut found = Vec::new();
+        for Definition { name, predecessor, .. } in self.0.iter().map(|(kind, _)| kind.definition()) {
+            found.extend(predecessor.find(client, name).await?);
+        }
+        Ok(found)
+    }
+
+    /// What those that are among `kinds` need in the namespaces they serve.
+    pub fn rights(&self, kinds: &[SessionKind]) -> Vec<Right> {
+        let wanted = self.0.iter().filter(|(kind, _)| kinds.contains(kind));
+        let mut rights: Vec<_> = wanted.flat_map(|(_, operator)| operator.rights()).collect();
+        if !rights.is_empty() {
+            let purpose = "read a namespace's annotations, and see that it is being deleted";
+            rights.push(Right::new("", "namespaces", &["get"], purpose).optional());
+        }
+        rights
+    }
 }
 
 /// The sessions in `namespace`, or those of them called `name`.
-pub async fn explain(client: &Client, namespace: &str, name: Option<&str>) -> anyhow::Result<Vec<Session>> {
-    let answers = [
-        notebook::explain(client, namespace, name).await,
-        jupyter_server::explain(client, namespace, name).await,
-    ];
+pub async fn explain(
+    client: &Client,
+    namespace: &str,
+    name: Option<&str>,
+) -> anyhow::Result<Vec<Explanation>> {
     let (mut sessions, mut failure) = (Vec::new(), None);
-    for answer in answers {
-        match answer {
+    for kind in SessionKind::ALL {
+        match (kind.definition().explain)(client, namespace, name).await {
             Ok(found) => sessions.extend(found),
             Err(error) => failure = failure.or(Some(error)),
         }
     }
-    // Whoever uses one kind seldom has the right to list the other.
+    // Whoever uses one kind seldom has the right to list another.
     failure.filter(|_| sessions.is_empty()).map_or(Ok(sessions), Err)
 }
 
-/// The controllers that dogwatch replaces and that still run. Needs to list Deployments cluster-wide.
-pub async fn incumbents(client: &Client, args: &Args) -> anyhow::Result<Vec<Incumbent>> {
-    let mut found = Vec::new();
-    if args.serves(Kind::Notebook) {
-        found.extend(notebook::incumbents(client).await?);
-    }
-    if args.serves(Kind::JupyterServer) {
-        found.extend(jupyter_server::incumbents(client).await?);
-    }
-    Ok(found)
-}
-
 /// The CustomResourceDefinitions of `kinds`, as one YAML stream.
-pub fn crds(kinds: &[Kind]) -> String {
-    let documents = kinds.iter().map(|kind| match kind {
-        Kind::Notebook => notebook::CRD,
-        Kind::JupyterServer => jupyter_server::CRD,
-    });
-    documents.collect::<Vec<_>>().join("---\n")
-}
-
-/// What the enabled kinds and features need in the namespaces they serve.
-pub fn rights(args: &Args) -> anyhow::Result<Vec<Right>> {
-    let mut rights = Vec::new();
-    if args.serves(Kind::Notebook) {
-        rights.extend(notebook::rights(&args.notebook.resolve()?));
-    }
-    if args.serves(Kind::JupyterServer) {
-        rights.extend(jupyter_server::rights(&args.jupyter_server.resolve()?));
-    }
-    rights.extend(args.selected_kinds().into_iter().map(|kind| Right {
-        kind,
-        group: "",
-        resource: "namespaces",
-        verbs: &["get"],
-        purpose: "read a namespace's annotations, and see that it is being deleted",
-        is_optional: true,
-    }));
-    Ok(rights)
+pub fn crds(kinds: &[SessionKind]) -> String {
+    kinds.iter().map(|kind| kind.definition().crd).collect::<Vec<_>>().join("---\n")
 }

@@ -80,10 +80,10 @@ impl Namespaces {
     /// Those of `names` that are seen to be terminating. For `plan` and `explain`, which ask once.
     pub async fn terminating(&self, names: impl Iterator<Item = &str>) -> HashSet<String> {
         let names: HashSet<_> = names.map(str::to_owned).collect();
-        let looks = stream::iter(names).map(async |name| {
+        let history = stream::iter(names).map(async |name| {
             self.read(&name, |_| true).await.is_ok_and(|known| known.is_terminating).then_some(name)
         });
-        looks.buffer_unordered(16).filter_map(std::future::ready).collect().await
+        history.buffer_unordered(16).filter_map(std::future::ready).collect().await
     }
 
     /// To be asked before each write for `session`. Fails as a create would in a terminating namespace.

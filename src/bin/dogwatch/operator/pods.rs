@@ -1,15 +1,20 @@
-//! When the present run of a session began. Every clock belongs to one run.
+//! What a pod's status says, for every kind of session.
 
-use k8s_openapi::{
-    api::core::v1::{ContainerStatus, Pod},
-    jiff::Timestamp,
-};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodCondition};
+use kube::ResourceExt;
 
-/// The start of the run that `pod` is part of, or `None` if the pod is on its way out.
+/// Names the revision of its StatefulSet that a pod was made from.
+pub const REVISION_LABEL: &str = "controller-revision-hash";
+/// Why a pod that a StatefulSet would wait on for ever is deleted.
+pub const STUCK: &str = "it is not ready and runs an outdated spec";
+
+/// The start of the run that `pod` is part of, or `None` if the pod is on its way out. Every clock
+/// belongs to one run.
 ///
 /// `resumed` is when the session was last told to start. It counts when it is later, since a quick
 /// stop and start can leave the old pod in place.
-pub fn started(pod: &Pod, resumed: Option<Timestamp>) -> Option<Timestamp> {
+pub fn run_started(pod: &Pod, resumed: Option<Timestamp>) -> Option<Timestamp> {
     if pod.metadata.deletion_timestamp.is_some() {
         return None;
     }
@@ -28,7 +33,37 @@ pub fn running_since(container: &ContainerStatus) -> Option<Timestamp> {
     Some(container.state.as_ref()?.running.as_ref()?.started_at.as_ref()?.0)
 }
 
-/// A time as annotations hold it: RFC 3339, to the second.
-pub fn stamp(time: Timestamp) -> String {
-    format!("{time:.0}")
+pub fn phase(pod: &Pod) -> Option<&str> {
+    pod.status.as_ref()?.phase.as_deref()
+}
+
+pub fn condition<'a>(pod: &'a Pod, kind: &str) -> Option<&'a PodCondition> {
+    pod.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == kind)
+}
+
+pub fn is_ready(pod: &Pod) -> bool {
+    condition(pod, "Ready").is_some_and(|ready| ready.status == "True")
+}
+
+/// The init containers, then the others.
+pub fn containers(pod: &Pod) -> impl Iterator<Item = &ContainerStatus> {
+    pod.status.iter().flat_map(|it| it.init_container_statuses.iter().chain(&it.container_statuses).flatten())
+}
+
+/// Whether the pod was made from another revision than the one that its StatefulSet `wants`.
+pub fn has_old_revision(pod: &Pod, wants: Option<&str>) -> bool {
+    wants.zip(pod.labels().get(REVISION_LABEL)).is_some_and(|(wants, has)| wants != has)
+}
+
+/// Whether replacing `pod` could lose anything: it stays, and one of its containers has started.
+pub fn may_hold_work(pod: &Pod) -> bool {
+    let has_started = |container: &ContainerStatus| {
+        let mut states = [&container.state, &container.last_state].into_iter().flatten();
+        states.any(|state| state.running.is_some() || state.terminated.is_some())
+    };
+    let in_use = pod.status.as_ref().is_some_and(|status| {
+        status.phase.as_deref() == Some("Running")
+            || status.container_statuses.iter().flatten().any(has_started)
+    });
+    in_use && pod.metadata.deletion_timestamp.is_none()
 }

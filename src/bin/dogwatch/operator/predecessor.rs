@@ -1,24 +1,37 @@
-//! Finds Amalthea's own operator, if it still runs.
+//! The controller that dogwatch replaces for a kind, and finding it if it still runs.
 
 use k8s_openapi::api::apps::v1::Deployment;
-use kube::{Client, api::ListParams};
+use kube::{Client, ResourceExt, api::ListParams};
 
-use crate::operator::{Kind, listing, report::Incumbent};
+use super::{listing, report::RunningPredecessor, values};
 
-pub async fn incumbents(client: &Client) -> anyhow::Result<Vec<Incumbent>> {
-    let deployments =
-        listing::list::<Deployment>(client, &(), &[], &ListParams::default()).await?.unwrap_or_default();
-    let running = |deployment| Incumbent::running_as(deployment, Kind::JupyterServer, "Amalthea");
-    Ok(deployments.iter().filter(|deployment| is_amalthea(deployment)).filter_map(running).collect())
+pub struct Predecessor {
+    pub title: &'static str,
+    /// The name of its Deployment, if that is always the same.
+    pub deployment: Option<&'static str>,
+    pub runs_as: fn(&Deployment) -> bool,
+    /// The namespaces that its variables confine it to; none for the whole cluster.
+    pub namespaces: fn() -> Result<Vec<String>, values::Error>,
 }
 
-/// Its name is its Helm release's, so it is known by a variable that its chart always sets. A
-/// dogwatch that was given that variable has some of its own too.
-fn is_amalthea(deployment: &Deployment) -> bool {
-    let pod = deployment.spec.as_ref().and_then(|spec| spec.template.spec.as_ref());
-    pod.iter().flat_map(|pod| &pod.containers).any(|container| {
-        let mut variables = container.env.iter().flatten().map(|variable| variable.name.as_str());
-        variables.clone().any(|name| name == "AMALTHEA_SELECTOR_LABELS")
-            && !variables.any(|name| name.starts_with("DOGWATCH_"))
-    })
+impl Predecessor {
+    /// Its Deployments, but for those that are scaled to zero.
+    pub async fn find(&self, client: &Client, kind: &str) -> anyhow::Result<Vec<RunningPredecessor>> {
+        let field_selector = self.deployment.map(|name| format!("metadata.name={name}"));
+        let params = ListParams { field_selector, ..ListParams::default() };
+        let deployments = listing::list::<Deployment>(client, &(), &[], &params).await?.unwrap_or_default();
+        let running = deployments.into_iter().filter(self.runs_as).filter_map(|deployment| {
+            let wanted = deployment.spec.as_ref().and_then(|spec| spec.replicas);
+            let replicas = wanted.max(deployment.status.as_ref().and_then(|status| status.replicas))?;
+            let (namespace, name) = (deployment.namespace()?, deployment.name_any());
+            (replicas > 0).then(|| RunningPredecessor {
+                evidence: format!("{} is running as Deployment {namespace}/{name}", self.title),
+                fix: format!(
+                    "kubectl -n {namespace} scale deployment {name} --replicas=0 \
+                     (do not uninstall it: that deletes the CRD, and every {kind})"
+                ),
+            })
+        });
+        Ok(running.collect())
+    }
 }

@@ -2,11 +2,8 @@
 
 use std::fmt;
 
-use k8s_openapi::{api::apps::v1::Deployment, jiff::Timestamp};
-use kube::ResourceExt;
+use jiff::Timestamp;
 use serde::Serialize;
-
-use super::Kind;
 
 /// What taking over would do.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -19,7 +16,7 @@ pub struct Plan {
 #[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct SessionPlan {
-    pub kind: Kind,
+    pub kind: &'static str,
     pub namespace: String,
     pub name: String,
     pub changes: Vec<Change>,
@@ -29,7 +26,7 @@ pub struct SessionPlan {
 
 impl SessionPlan {
     /// A session with nothing to do.
-    pub(super) fn new(kind: Kind, namespace: &str, name: &str) -> Self {
+    pub(super) fn new(kind: &'static str, namespace: &str, name: &str) -> Self {
         Self { kind, namespace: namespace.into(), name: name.into(), changes: Vec::new(), cannot_cull: None }
     }
 
@@ -84,8 +81,8 @@ impl fmt::Display for Effect {
 /// Why a session is in the state it is in, and what will happen to it.
 #[derive(Clone, Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Session {
-    pub kind: Kind,
+pub struct Explanation {
+    pub kind: &'static str,
     pub namespace: String,
     pub name: String,
     /// One word: `running`, `starting`, `failed`, `stopping`, `stopped`, `hibernated` or `deleting`.
@@ -104,9 +101,8 @@ pub struct Session {
 }
 
 /// One RBAC rule, needed in every namespace served.
-#[derive(Clone, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Right {
-    pub kind: Kind,
     /// The API group; empty for the core group.
     pub group: &'static str,
     /// The resource, or `resource/subresource`.
@@ -118,27 +114,25 @@ pub struct Right {
     pub is_optional: bool,
 }
 
+impl Right {
+    pub fn new(
+        group: &'static str,
+        resource: &'static str,
+        verbs: &'static [&'static str],
+        purpose: &'static str,
+    ) -> Self {
+        Self { group, resource, verbs, purpose, is_optional: false }
+    }
+
+    pub fn optional(self) -> Self {
+        Self { is_optional: true, ..self }
+    }
+}
+
 /// A controller that dogwatch replaces and that is still running.
 #[derive(Clone, Debug)]
-pub struct Incumbent {
+pub struct RunningPredecessor {
     /// How it shows, as a sentence.
     pub evidence: String,
     pub fix: String,
-}
-
-impl Incumbent {
-    /// `deployment` as the incumbent called `title`, unless it is scaled to zero.
-    pub(super) fn running_as(deployment: &Deployment, kind: Kind, title: &str) -> Option<Self> {
-        let wanted = deployment.spec.as_ref().and_then(|spec| spec.replicas);
-        let replicas = wanted.max(deployment.status.as_ref().and_then(|status| status.replicas))?;
-        let (namespace, name) = (deployment.namespace()?, deployment.name_any());
-        (replicas > 0).then(|| Self {
-            evidence: format!("{title} is running as Deployment {namespace}/{name}"),
-            fix: format!(
-                "kubectl -n {namespace} scale deployment {name} --replicas=0 \
-                 (do not uninstall it: that deletes the CRD, and every {})",
-                kind.name()
-            ),
-        })
-    }
 }

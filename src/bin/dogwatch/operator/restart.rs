@@ -4,17 +4,16 @@
 //! that pod is ever deleted for it, however often the rest is repeated, and by whichever replica. Both
 //! writes are conditional on that value alone, so that other writers cannot hold them up.
 
-use std::{fmt::Debug, time::Duration};
+use std::time::Duration;
 
 use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::ObjectMeta};
 use kube::{
-    Api, Resource, ResourceExt,
+    ResourceExt,
     api::{DeleteParams, Patch, Preconditions},
 };
-use serde::de::DeserializeOwned;
 use serde_json::json;
 
-use super::{children, events::Note};
+use super::{children, events::Note, resource::Session, writer::Writer};
 
 pub const OWN: &str = "dogwatch.dev/restart";
 /// Open Data Hub's, then ours.
@@ -41,54 +40,59 @@ impl Restart {
         self.value.starts_with(TIED)
     }
 
-    /// Ties the request to `pod`, which must have been read after the request was seen: a cache may
-    /// still show its predecessor. Returns the session as it then is.
-    pub async fn tie<K>(&mut self, api: &Api<K>, session: &K, pod: Option<&ObjectMeta>) -> kube::Result<K>
-    where
-        K: Resource + Clone + Debug + DeserializeOwned,
-    {
-        let value = format!("{TIED}{}", pod.and_then(|pod| pod.uid.as_deref()).unwrap_or("none"));
-        let reply = self.swap(api, session, Some(&value)).await?;
-        self.value = value;
-        Ok(reply)
+    /// Ties the request to the pod called `name`, if that `is_own`. It is read now: a cache may still
+    /// show the one before it.
+    pub async fn tie<K: Session>(
+        self,
+        writer: &Writer<K>,
+        session: &K,
+        name: Option<String>,
+        is_own: impl Fn(&ObjectMeta) -> bool,
+    ) -> kube::Result<()> {
+        writer.admit(session).await?;
+        let pod = match name {
+            Some(name) => children::read_metadata::<Pod>(&writer.api(session), &name).await?,
+            None => None,
+        };
+        let uid = pod.filter(is_own).and_then(|pod| pod.uid);
+        self.swap(writer, session, Some(&format!("{TIED}{}", uid.as_deref().unwrap_or("none")))).await
     }
 
-    /// Deletes the pod called `name` if it is still the one, and says so.
+    /// Deletes the pod called `name` if it is still the one, and removes the request unless a new one has
+    /// taken its place.
     ///
     /// A StatefulSet's controller that has yet to see a new template would make the next pod from the
     /// old one and then replace it too, so it gets a moment until `is_observed`.
-    pub async fn delete_pod(
+    pub async fn serve<K: Session>(
         &self,
-        pods: &Api<Pod>,
-        name: &str,
+        writer: &Writer<K>,
+        session: &K,
+        name: Option<String>,
         is_observed: impl Fn() -> bool,
-    ) -> kube::Result<Option<Note>> {
-        for _ in (0..30).take_while(|_| !is_observed()) {
-            tokio::time::sleep(Duration::from_millis(100)).await;
+    ) -> kube::Result<()> {
+        writer.admit(session).await?;
+        if let Some(name) = name {
+            for _ in (0..30).take_while(|_| !is_observed()) {
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+            let pods = writer.api::<Pod>(session);
+            if let Some(pod) = children::read_metadata(&pods, &name).await?.filter(|pod| {
+                pod.deletion_timestamp.is_none() && pod.uid.as_deref() == self.value.strip_prefix(TIED)
+            }) {
+                let preconditions = Some(Preconditions { uid: pod.uid.clone(), resource_version: None });
+                pods.delete_opt(&name, &DeleteParams { preconditions, ..DeleteParams::background() }).await?;
+                writer.post(session, &pod_replaced(&name, &pod, WHY)).await;
+            }
         }
-        let Some(pod) = children::read_metadata(pods, name).await?.filter(|pod| {
-            pod.deletion_timestamp.is_none() && pod.uid.as_deref() == self.value.strip_prefix(TIED)
-        }) else {
-            return Ok(None);
-        };
-        let preconditions = Some(Preconditions { uid: pod.uid.clone(), resource_version: None });
-        pods.delete_opt(name, &DeleteParams { preconditions, ..DeleteParams::background() }).await?;
-        let message = format!("Deleted pod {name} because {WHY}");
-        Ok(Some(Note::normal("PodReplaced", message).caused_by(json!(pod.uid))))
+        self.swap(writer, session, None).await
     }
 
-    /// Removes the request, unless a new one has taken its place.
-    pub async fn close<K>(&self, api: &Api<K>, session: &K) -> kube::Result<K>
-    where
-        K: Resource + Clone + Debug + DeserializeOwned,
-    {
-        self.swap(api, session, None).await
-    }
-
-    async fn swap<K>(&self, api: &Api<K>, session: &K, value: Option<&str>) -> kube::Result<K>
-    where
-        K: Resource + Clone + Debug + DeserializeOwned,
-    {
+    async fn swap<K: Session>(
+        &self,
+        writer: &Writer<K>,
+        session: &K,
+        value: Option<&str>,
+    ) -> kube::Result<()> {
         let path = format!("/metadata/annotations/{}", self.key.replace('/', "~1"));
         let operations = json!([
             {"op": "test", "path": "/metadata/uid", "value": session.uid()},
@@ -99,7 +103,9 @@ impl Restart {
             },
         ]);
         let patch = Patch::<()>::Json(serde_json::from_value(operations).map_err(kube::Error::SerdeError)?);
-        api.patch(&session.name_any(), &children::patch_params(), &patch).await.map_err(|error| match error {
+        let reply =
+            writer.api::<K>(session).patch(&session.name_any(), &children::patch_params(), &patch).await;
+        reply.map(|reply| writer.sessions.record(reply)).map_err(|error| match error {
             // A failed test is a 422 that, unlike validation and admission, names no cause.
             kube::Error::Api(mut status)
                 if status.code == 422 && status.details.iter().all(|details| details.causes.is_empty()) =>
@@ -110,4 +116,13 @@ impl Restart {
             other => other,
         })
     }
+}
+
+pub fn pod_replaced(name: &str, pod: &ObjectMeta, why: &str) -> Note {
+    Note::normal("PodReplaced", format!("Deleted pod {name} because {why}")).caused_by(json!(pod.uid))
+}
+
+/// How to make waiting edits apply, as a sentence.
+pub fn how_to_apply_edits() -> String {
+    format!("They apply at the next start, or now with the annotation {OWN}=true")
 }

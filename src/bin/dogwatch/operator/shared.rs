@@ -4,14 +4,13 @@ use std::sync::Arc;
 
 use dogwatch::{Handle, Ring};
 use kube::Client;
-use prometheus::{IntCounterVec, Opts, Registry, TextEncoder};
+use prometheus::{IntCounterVec, Opts, Registry, TextEncoder, core::Collector};
 
 use super::{
-    Kind,
-    args::Common,
     idle::{Activity, Prober, StopBudget},
     namespaces::Namespaces,
-    setting::show,
+    settings::Common,
+    values::show,
 };
 
 pub struct Shared {
@@ -38,12 +37,9 @@ impl Shared {
             probe_timeout = show(settings.probe_timeout),
             "session settings"
         );
-        let probes = IntCounterVec::new(
-            Opts::new("dogwatch_idle_probes_total", "Idleness checks, by what they found."),
-            &["kind", "result"],
-        )?;
         let registry = Registry::new();
-        registry.register(Box::new(probes.clone()))?;
+        let help = "Idleness checks, by what they found.";
+        let probes = counter(&registry, "dogwatch_idle_probes_total", help, &["kind", "result"])?;
         let exported = registry.clone();
         ring.extend_metrics(move || {
             TextEncoder::new().encode_to_string(&exported.gather()).unwrap_or_default()
@@ -60,7 +56,25 @@ impl Shared {
         }))
     }
 
-    pub fn count_probe(&self, kind: Kind, found: &Activity) {
-        self.probes.with_label_values(&[kind.name(), found.label()]).inc();
+    pub fn count_probe(&self, kind: &str, found: &Activity) {
+        self.probes.with_label_values(&[kind, found.label()]).inc();
     }
+}
+
+pub fn counter(
+    registry: &Registry,
+    name: &str,
+    help: &str,
+    labels: &[&str],
+) -> prometheus::Result<IntCounterVec> {
+    registered(registry, IntCounterVec::new(Opts::new(name, help), labels))
+}
+
+pub fn registered<M: Collector + Clone + 'static>(
+    registry: &Registry,
+    metric: prometheus::Result<M>,
+) -> prometheus::Result<M> {
+    let metric = metric?;
+    registry.register(Box::new(metric.clone()))?;
+    Ok(metric)
 }

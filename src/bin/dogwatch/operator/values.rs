@@ -1,7 +1,12 @@
 //! Reads settings as people type them, or refuses them by name.
 
-use std::time::Duration;
+use std::{ffi::OsStr, time::Duration};
 
+use clap::{
+    Arg, Command,
+    builder::{StringValueParser, TypedValueParser, ValueParserFactory},
+};
+use jiff::Timestamp;
 use reqwest::Url;
 
 /// No setting needs more, and date arithmetic stays far from overflow.
@@ -14,21 +19,44 @@ pub struct Error {
     pub problem: String,
 }
 
-/// One setting: a flag, else the incumbent's variables in the order asked, else a default.
+/// A flag's value as it was given. clap does not parse it: text that is empty counts as absent, and a
+/// kind that is not served has its flags ignored.
+#[derive(Clone, Debug)]
+pub struct Text {
+    flag: String,
+    text: String,
+}
+
+#[derive(Clone)]
+pub struct TextParser;
+
+impl ValueParserFactory for Text {
+    type Parser = TextParser;
+
+    fn value_parser() -> TextParser {
+        TextParser
+    }
+}
+
+impl TypedValueParser for TextParser {
+    type Value = Text;
+
+    fn parse_ref(&self, command: &Command, flag: Option<&Arg>, text: &OsStr) -> Result<Text, clap::Error> {
+        let text = StringValueParser::new().parse_ref(command, flag, text)?;
+        Ok(Text { flag: flag.and_then(Arg::get_long).unwrap_or_default().into(), text })
+    }
+}
+
+/// One setting: a flag, else the predecessor's variables in the order asked, else a default.
 #[derive(Debug)]
 pub struct Setting<T>(Option<T>);
 
 impl<T> Setting<T> {
-    /// Starts from the flag `--<name>`, which clap has already filled from its `DOGWATCH_*` variable.
-    pub fn flag(
-        name: &str,
-        text: &Option<String>,
-        parse: impl Fn(&str) -> Result<T, String>,
-    ) -> Result<Self, Error> {
-        read(text.as_deref(), parse).map(Self).map_err(|problem| Error {
-            name: format!("--{name} (DOGWATCH_{})", name.to_uppercase().replace('-', "_")),
-            problem,
-        })
+    /// Starts from a flag, which clap has already filled from its `DOGWATCH_*` variable.
+    pub fn flag(given: &Option<Text>, parse: impl Fn(&str) -> Result<T, String>) -> Result<Self, Error> {
+        let Some(Text { flag, text }) = given else { return Ok(Self(None)) };
+        let name = format!("--{flag} (DOGWATCH_{})", flag.to_uppercase().replace('-', "_"));
+        read(Some(text), parse).map(Self).map_err(|problem| Error { name, problem })
     }
 
     /// Falls back on an environment variable.
@@ -151,6 +179,11 @@ pub fn show_limit(limit: Option<Duration>) -> String {
     limit.map_or_else(|| "off".into(), show)
 }
 
+/// A time as annotations hold it: RFC 3339, to the second.
+pub fn stamp(time: Timestamp) -> String {
+    format!("{time:.0}")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -180,7 +213,8 @@ mod tests {
         assert!(period("0s").is_err());
         assert!(base_url("localhost:8888").is_err());
         assert!(dns_name("cluster.local/path").is_err());
-        let error = Setting::flag("cull-idle-time", &Some("360".into()), limit).unwrap_err();
+        let given = Text { flag: "cull-idle-time".into(), text: "360".into() };
+        let error = Setting::flag(&Some(given), limit).unwrap_err();
         assert_eq!(
             error.to_string(),
             "--cull-idle-time (DOGWATCH_CULL_IDLE_TIME): \"360\" is not a duration such as 30s, 45m or 6h"

@@ -19,7 +19,7 @@ const FLUSH_DEADLINE: Duration = Duration::from_millis(800);
 #[derive(Debug, clap::Args)]
 #[group(skip)]
 #[command(next_help_heading = "Logs")]
-pub struct Args {
+pub struct Flags {
     /// How log lines are written to standard error
     #[arg(
         long,
@@ -40,10 +40,10 @@ pub struct Telemetry(Option<SdkTracerProvider>);
 
 impl Telemetry {
     /// Installs the process's subscriber. Call it inside the runtime, which the gRPC exporter uses.
-    pub fn install(args: &Args, identity: &str) -> anyhow::Result<Self> {
+    pub fn install(flags: &Flags, identity: &str) -> anyhow::Result<Self> {
         let logs = || {
-            let filter = args.log_level.clone();
-            let layer = LogLayer::new(args.log_format).with_filter(filter_fn(move |it| filter.admits(it)));
+            let filter = flags.log_level.clone();
+            let layer = LogLayer::new(flags.log_format).with_filter(filter_fn(move |it| filter.admits(it)));
             tracing_subscriber::registry().with(layer)
         };
         // The exporter is part of the final subscriber, yet has things to say while it is built.

@@ -7,12 +7,14 @@ use dogwatch::inspect::{self, Member, RingStatus};
 use kube::Client;
 use tokio::time::Instant;
 
-use super::{
-    Verdict,
-    cluster::Cluster,
-    health,
-    locate::{Which, status_of},
-    output::{GOOD, Output, list, plain, short, styled},
+use crate::{
+    cli::{
+        flags::{ToolFlags, status_of},
+        outcome::Outcome,
+        output::{GOOD, list, plain, short, styled},
+        ring_state,
+    },
+    operator::values,
 };
 
 const POLL_PERIOD: Duration = Duration::from_millis(250);
@@ -28,17 +30,11 @@ pub struct Args {
     undo: bool,
 
     /// How long to wait for the shards to move; 0s does not wait
-    #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = crate::operator::setting::duration)]
+    #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = values::duration)]
     timeout: Duration,
 
     #[command(flatten)]
-    output: Output,
-
-    #[command(flatten)]
-    which: Which,
-
-    #[command(flatten)]
-    cluster: Cluster,
+    tool: ToolFlags,
 }
 
 #[derive(serde::Serialize)]
@@ -54,9 +50,8 @@ struct Moved {
     to: String,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<Verdict> {
-    let client = args.cluster.client().await?;
-    let ring = args.which.status(&client).await?;
+pub async fn run(args: Args) -> anyhow::Result<Outcome> {
+    let (client, ring) = args.tool.connect().await?;
     let identity = &args.identity;
     let Some(member) = ring.members.iter().find(|member| member.identity == *identity) else {
         let known = list(ring.members.iter().map(|member| &member.identity));
@@ -80,8 +75,8 @@ pub async fn run(args: Args) -> anyhow::Result<Verdict> {
     };
 
     let report = Report { identity: identity.clone(), draining: !args.undo, moved };
-    args.output.show(&report, |report| render(report, !args.timeout.is_zero()))?;
-    Ok(Verdict::Fine)
+    args.tool.output.show(&report, |report| render(report, !args.timeout.is_zero()))?;
+    Ok(Outcome::Fine)
 }
 
 /// Waits until others serve what the replica held: a shard that is only released has not moved yet.
@@ -96,8 +91,8 @@ async fn wait_until_empty(
     loop {
         let now = status_of(client, &ring.namespace, &ring.ring).await?;
         let (mut moved, mut left) = (Vec::new(), Vec::new());
-        for shard in health::in_scope(&now) {
-            match (health::server(shard), member.shards.contains(&shard.index)) {
+        for shard in ring_state::in_scope(&now) {
+            match (ring_state::live_holder(shard), member.shards.contains(&shard.index)) {
                 (Some(holder), _) if holder == identity => left.push(shard.index),
                 (Some(holder), true) => moved.push(Moved { shard: shard.index, to: holder.into() }),
                 (None, true) => left.push(shard.index),
@@ -110,7 +105,7 @@ async fn wait_until_empty(
         ensure!(
             started.elapsed() < timeout,
             "{} did not move within {}; `{identity}` is still draining, and `dogwatch status` shows the others",
-            health::shard_list(&left),
+            ring_state::shard_list(&left),
             short(timeout)
         );
         tokio::time::sleep(POLL_PERIOD).await;

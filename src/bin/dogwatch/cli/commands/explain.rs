@@ -5,16 +5,15 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Namespace;
 use kube::{Api, Client};
 
-use super::{
-    Verdict,
-    cluster::Cluster,
-    describe, health,
-    locate::Which,
-    names,
-    output::{BAD, GOOD, Output, PLAIN, Table, Text, WARN, ago, or_dash, plain, problem_list, short, styled},
-    scope::Scope,
+use crate::{
+    cli::{
+        flags::{NamespaceScope, ToolFlags, names},
+        outcome::{Outcome, describe},
+        output::{BAD, GOOD, PLAIN, Table, Text, WARN, ago, or_dash, plain, problem_list, short, styled},
+        ring_state,
+    },
+    operator::{self, report::Explanation},
 };
-use crate::operator::{self, report::Session};
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]
@@ -24,13 +23,7 @@ pub struct Args {
     subject: (String, Option<String>),
 
     #[command(flatten)]
-    output: Output,
-
-    #[command(flatten)]
-    which: Which,
-
-    #[command(flatten)]
-    cluster: Cluster,
+    tool: ToolFlags,
 }
 
 #[derive(Default, serde::Serialize)]
@@ -39,17 +32,17 @@ struct Report {
     /// `namespace/name`
     ring: Option<String>,
     shard: Option<Shard>,
-    sessions: Vec<Session>,
+    sessions: Vec<Explanation>,
     problems: Vec<String>,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<Verdict> {
-    let client = args.cluster.client().await?;
+pub async fn run(args: Args) -> anyhow::Result<Outcome> {
+    let client = args.tool.cluster.client().await?;
     let (namespace, name) = (&args.subject.0, args.subject.1.as_deref());
     let mut report = Report { namespace: namespace.clone(), ..Report::default() };
 
     // A user who may not read the ring's Leases can still learn about their own session.
-    match args.which.status(&client).await {
+    match args.tool.ring.status(&client).await {
         Ok(ring) => report.add_service(&client, &ring).await,
         Err(error) => report.problems.push(describe(&error)),
     }
@@ -62,8 +55,8 @@ pub async fn run(args: Args) -> anyhow::Result<Verdict> {
         report.problems.extend(session.problems.iter().map(|it| format!("{}: {it}", title(session))));
     }
 
-    args.output.show(&report, |report| report.render(name.is_some(), Timestamp::now()))?;
-    Ok(Verdict::fine_if(report.problems.is_empty()))
+    args.tool.output.show(&report, |report| report.render(name.is_some(), Timestamp::now()))?;
+    Ok(Outcome::fine_if(report.problems.is_empty()))
 }
 
 /// Why nothing was found, unless the namespace simply has no session.
@@ -77,13 +70,13 @@ async fn misspelling(client: &Client, namespace: &str, name: Option<&str>) -> Op
 impl Report {
     async fn add_service(&mut self, client: &Client, ring: &RingStatus) {
         self.ring = Some(format!("{}/{}", ring.namespace, ring.ring));
-        let served = Scope::of(ring).resolve(client).await;
+        let served = NamespaceScope::of(ring).resolve(client).await;
         match served {
             Ok(Some(served)) if !served.contains(&self.namespace) => {
                 self.problems.push(format!(
                     "the ring does not serve {}, only {}",
                     self.namespace,
-                    Scope::of(ring)
+                    NamespaceScope::of(ring)
                 ));
                 return;
             }
@@ -95,10 +88,10 @@ impl Report {
         let Some(mut shard) = ring.shards.iter().find(|shard| shard.index == index).cloned() else { return };
         shard.faults.retain(|fault| fault.namespace.as_ref().is_none_or(|it| *it == self.namespace));
         shard.quarantined &= !shard.faults.is_empty();
-        match health::server(&shard) {
+        match ring_state::live_holder(&shard) {
             Some(holder) => {
                 self.problems
-                    .extend(health::summarise(&shard.faults).iter().map(|it| format!("{holder}: {it}")));
+                    .extend(ring_state::summarise(&shard.faults).iter().map(|it| format!("{holder}: {it}")));
             }
             None => self.problems.push(format!("nobody serves shard {index}, so nothing here is reconciled")),
         }
@@ -121,7 +114,7 @@ impl Report {
         table.pair("Namespace", plain(&self.namespace));
         let (Some(ring), Some(shard)) = (&self.ring, &self.shard) else { return table };
         table.pair("Shard", plain(format!("{} of the ring {ring}", shard.index)));
-        let holder = health::server(shard);
+        let holder = ring_state::live_holder(shard);
         table.pair("Served by", holder.map_or_else(|| styled(BAD, "nobody"), plain));
         if holder.is_some() {
             let watches = match (shard.faults.is_empty(), shard.quarantined) {
@@ -132,17 +125,17 @@ impl Report {
             table.pair("Watches", watches);
         }
         if let Some(moved) = &shard.last_move {
-            table.pair("Last move", plain(health::describe_move(moved, now)));
+            table.pair("Last move", plain(ring_state::describe_move(moved, now)));
         }
         table
     }
 }
 
-fn title(session: &Session) -> String {
-    format!("{}/{}", session.kind.name(), session.name)
+fn title(session: &Explanation) -> String {
+    format!("{}/{}", session.kind, session.name)
 }
 
-fn state(session: &Session) -> Text {
+fn state(session: &Explanation) -> Text {
     let style = match session.state.as_str() {
         _ if !session.problems.is_empty() => BAD,
         "running" => GOOD,
@@ -157,12 +150,12 @@ fn until(time: Timestamp, now: Timestamp) -> String {
         .map_or("at the next check".into(), |left| format!("in {}", short(left)))
 }
 
-fn pending(session: &Session) -> Option<String> {
+fn pending(session: &Explanation) -> Option<String> {
     (!session.pending_edits.is_empty())
         .then(|| format!("not in effect: {}", session.pending_edits.join(", ")))
 }
 
-fn details(session: &Session, now: Timestamp) -> Table {
+fn details(session: &Explanation, now: Timestamp) -> Table {
     let mut table = Table::default();
     table.pair("Session", plain(title(session)));
     table.pair("State", state(session));
@@ -182,7 +175,7 @@ fn details(session: &Session, now: Timestamp) -> Table {
     table
 }
 
-fn overview(sessions: &[Session], now: Timestamp) -> Table {
+fn overview(sessions: &[Explanation], now: Timestamp) -> Table {
     let mut table = Table::with_header(&["SESSION", "STATE", "ACTIVE", "STOPS", "BECAUSE"]);
     for session in sessions {
         table.row([

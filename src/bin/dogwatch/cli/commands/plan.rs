@@ -2,15 +2,16 @@
 
 use anstyle::Style;
 
-use super::{
-    Verdict,
-    cluster::Cluster,
-    output::{BAD, BOLD, GOOD, Output, PLAIN, Table, WARN, count, plain, styled},
-    scope::Scope,
-};
-use crate::operator::{
-    self,
-    report::{Effect, Plan, SessionPlan},
+use crate::{
+    cli::{
+        flags::{ClusterFlags, NamespaceScope},
+        outcome::Outcome,
+        output::{BAD, BOLD, GOOD, Output, PLAIN, Table, WARN, count, plain, styled},
+    },
+    operator::{
+        self,
+        report::{Effect, Plan, SessionPlan},
+    },
 };
 
 #[derive(Debug, clap::Args)]
@@ -21,25 +22,25 @@ pub struct Args {
     output: Output,
 
     #[command(flatten)]
-    scope: Scope,
+    scope: NamespaceScope,
 
     #[command(flatten)]
-    operator: operator::Args,
+    operator: operator::Flags,
 
     #[command(flatten)]
-    cluster: Cluster,
+    cluster: ClusterFlags,
 }
 
-pub async fn run(mut args: Args) -> anyhow::Result<Verdict> {
-    args.operator.check()?;
+pub async fn run(mut args: Args) -> anyhow::Result<Outcome> {
+    let (common, operators) = (args.operator.common.parse()?, args.operator.operators()?);
     args.scope.inherit(&args.operator)?;
     let client = args.cluster.client().await?;
     let plan = match args.scope.resolve(&client).await? {
         Some(none) if none.is_empty() => Plan::default(),
-        namespaces => operator::plan(&client, &args.operator, &namespaces.unwrap_or_default()).await?,
+        namespaces => operators.plan(&client, &common, &namespaces.unwrap_or_default()).await?,
     };
     args.output.show(&plan, render)?;
-    Ok(Verdict::fine_if(!plan.sessions.iter().any(|session| session.disrupts() || is_blocked(session))))
+    Ok(Outcome::fine_if(!plan.sessions.iter().any(|session| session.disrupts() || is_blocked(session))))
 }
 
 fn is_blocked(session: &SessionPlan) -> bool {
@@ -50,7 +51,7 @@ fn render(Plan { sessions }: &Plan) -> String {
     let mut changes = Table::with_header(&["NAMESPACE", "SESSION", "EFFECT", "OBJECT", "DETAIL"]);
     let mut uncullable = Table::with_header(&["NAMESPACE", "SESSION", "CANNOT BE CULLED BECAUSE"]);
     for session in sessions {
-        let name = [plain(&session.namespace), plain(format!("{}/{}", session.kind.name(), session.name))];
+        let name = [plain(&session.namespace), plain(format!("{}/{}", session.kind, session.name))];
         for change in &session.changes {
             let effect = styled(style(change.effect), change.effect);
             changes.row(name.iter().cloned().chain([effect, plain(&change.object), plain(&change.detail)]));

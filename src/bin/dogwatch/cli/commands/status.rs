@@ -9,16 +9,13 @@ use dogwatch::inspect::RingStatus;
 use jiff::Timestamp;
 use kube::Client;
 
-use super::{
-    Verdict,
-    cluster::Cluster,
-    health,
-    locate::{Which, status_of},
+use crate::cli::{
+    flags::{NamespaceScope, ToolFlags, status_of},
+    outcome::{Outcome, complain, describe},
     output::{
-        BAD, DIM, Format, GOOD, Output, Table, WARN, ago, count, list, or_dash, plain, print, problem_list,
-        styled,
+        BAD, DIM, Format, GOOD, Table, WARN, ago, count, list, or_dash, plain, print, problem_list, styled,
     },
-    scope::Scope,
+    ring_state,
 };
 
 const WATCH_PERIOD: Duration = Duration::from_secs(1);
@@ -32,13 +29,7 @@ pub struct Args {
     watch: bool,
 
     #[command(flatten)]
-    output: Output,
-
-    #[command(flatten)]
-    which: Which,
-
-    #[command(flatten)]
-    cluster: Cluster,
+    tool: ToolFlags,
 }
 
 #[derive(serde::Serialize)]
@@ -50,28 +41,27 @@ struct Report {
 
 impl From<RingStatus> for Report {
     fn from(ring: RingStatus) -> Self {
-        Self { problems: health::problems(&ring), ring }
+        Self { problems: ring_state::problems(&ring), ring }
     }
 }
 
-pub async fn run(args: Args) -> anyhow::Result<Verdict> {
-    let client = args.cluster.client().await?;
-    let ring = args.which.status(&client).await?;
+pub async fn run(args: Args) -> anyhow::Result<Outcome> {
+    let (client, ring) = args.tool.connect().await?;
     if args.watch {
-        return watch(&client, &ring.namespace, &ring.ring, args.output.format).await;
+        return watch(&client, &ring.namespace, &ring.ring, args.tool.output.format).await;
     }
     let report = Report::from(ring);
-    args.output.show(&report, |report| render(report, Timestamp::now()))?;
-    Ok(Verdict::fine_if(report.problems.is_empty()))
+    args.tool.output.show(&report, |report| render(report, Timestamp::now()))?;
+    Ok(Outcome::fine_if(report.problems.is_empty()))
 }
 
 /// Redraws a terminal; anything else gets one entry per change. It outlasts an outage, which is when it is wanted.
-async fn watch(client: &Client, namespace: &str, ring: &str, format: Format) -> anyhow::Result<Verdict> {
+async fn watch(client: &Client, namespace: &str, ring: &str, format: Format) -> anyhow::Result<Outcome> {
     let redraw = format == Format::Text && std::io::stdout().is_terminal();
     let mut shown = String::new();
     loop {
         let report = status_of(client, namespace, ring).await.map(Report::from);
-        let (report, now) = (report.map_err(|error| super::describe(&error)), Timestamp::now());
+        let (report, now) = (report.map_err(|error| describe(&error)), Timestamp::now());
         let state = report.as_ref().map_or_else(String::clone, |report| without_renewals(&report.ring));
         if redraw {
             std::io::stdout().write_all(CLEAR_SCREEN)?;
@@ -82,7 +72,7 @@ async fn watch(client: &Client, namespace: &str, ring: &str, format: Format) -> 
                 (Ok(report), Format::Text) => {
                     print(&format!("{}\n{}\n", styled(DIM, format!("{now:.0}")), render(&report, now)))?;
                 }
-                (Err(error), _) => super::complain(&format!("{error}; retrying")),
+                (Err(error), _) => complain(&format!("{error}; retrying")),
             }
         }
         shown = state;
@@ -100,12 +90,12 @@ fn without_renewals(ring: &RingStatus) -> String {
 fn render(Report { ring, problems }: &Report, now: Timestamp) -> String {
     let mut summary = Table::default();
     summary.pair("Ring", plain(format!("{}/{}", ring.namespace, ring.ring)));
-    summary.pair("Scope", plain(Scope::of(ring)));
-    let health = match problems.len() {
-        0 => styled(GOOD, format!("ok, {} served", count(health::in_scope(ring).count(), "shard"))),
+    summary.pair("Scope", plain(NamespaceScope::of(ring)));
+    let verdict = match problems.len() {
+        0 => styled(GOOD, format!("ok, {} served", count(ring_state::in_scope(ring).count(), "shard"))),
         many => styled(BAD, count(many, "problem")),
     };
-    summary.pair("Health", health);
+    summary.pair("Health", verdict);
     if let Some(slowness) = &ring.slowness {
         summary.pair("Latency", styled(WARN, slowness));
     }
@@ -124,7 +114,7 @@ fn replicas(ring: &RingStatus, now: Timestamp) -> Table {
     for member in &ring.members {
         table.row([
             plain(&member.identity),
-            health::member_state(member),
+            ring_state::member_state(member),
             plain(&member.version),
             or_dash(member.renewed.map(|time| ago(time, now))),
             plain(if member.shards.is_empty() { "-".into() } else { list(&member.shards) }),
@@ -135,13 +125,13 @@ fn replicas(ring: &RingStatus, now: Timestamp) -> Table {
 
 fn shards(ring: &RingStatus, now: Timestamp) -> Table {
     let mut table = Table::with_header(&["SHARD", "HOLDER", "STATE", "MOVES", "LAST MOVE"]);
-    for shard in health::in_scope(ring) {
+    for shard in ring_state::in_scope(ring) {
         table.row([
             plain(shard.index),
             or_dash(shard.holder.as_deref()),
-            health::shard_state(shard),
+            ring_state::shard_state(shard),
             plain(shard.transitions),
-            or_dash(shard.last_move.as_ref().map(|it| health::describe_move(it, now))),
+            or_dash(shard.last_move.as_ref().map(|it| ring_state::describe_move(it, now))),
         ]);
     }
     table

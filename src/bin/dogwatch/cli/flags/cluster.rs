@@ -13,7 +13,7 @@ const READ_DEADLINE: Duration = Duration::from_secs(20);
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Cluster")]
-pub struct Cluster {
+pub struct ClusterFlags {
     /// The kubeconfig to use [default: $KUBECONFIG, ~/.kube/config, or the pod's service account]
     #[arg(long, env = "DOGWATCH_KUBECONFIG", value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
@@ -23,7 +23,7 @@ pub struct Cluster {
     context: Option<String>,
 }
 
-impl Cluster {
+impl ClusterFlags {
     /// Unlike `Config::infer`, this never passes over a broken kubeconfig for the pod's credentials.
     pub async fn config(&self) -> anyhow::Result<Config> {
         let from_variable = std::env::var_os("KUBECONFIG").filter(|paths| !paths.is_empty());

@@ -5,11 +5,12 @@ use dogwatch::inspect::RingStatus;
 use k8s_openapi::api::core::v1::Namespace;
 use kube::{Api, Client, ResourceExt, api::ListParams};
 
-use super::{names, output::list};
+use super::names;
+use crate::{cli::output::list, operator};
 
 #[derive(Clone, Debug, PartialEq, clap::Args)]
 #[command(next_help_heading = "Scope")]
-pub struct Scope {
+pub struct NamespaceScope {
     /// Only this namespace, which needs Roles only; repeat it or use commas [default: all]
     #[arg(long = "namespace", env = "DOGWATCH_NAMESPACE", value_name = "NAMESPACE")]
     #[arg(value_delimiter = ',', value_parser = names::label)]
@@ -20,7 +21,7 @@ pub struct Scope {
     pub namespace_selector: Option<String>,
 }
 
-impl Scope {
+impl NamespaceScope {
     pub fn of(ring: &RingStatus) -> Self {
         Self { namespaces: ring.namespaces.clone(), namespace_selector: ring.namespace_selector.clone() }
     }
@@ -30,7 +31,7 @@ impl Scope {
     }
 
     /// Where no flag has set the scope, takes that of the operator being replaced.
-    pub fn inherit(&mut self, operator: &crate::operator::Args) -> anyhow::Result<()> {
+    pub fn inherit(&mut self, operator: &operator::Flags) -> anyhow::Result<()> {
         if self.is_whole_cluster() {
             self.namespaces = operator.inherited_namespaces()?;
         }
@@ -49,7 +50,7 @@ impl Scope {
     }
 }
 
-impl std::fmt::Display for Scope {
+impl std::fmt::Display for NamespaceScope {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match (&self.namespace_selector, self.namespaces.len()) {
             (Some(selector), _) => write!(formatter, "namespaces that match {selector}"),

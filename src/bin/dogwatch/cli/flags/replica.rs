@@ -1,22 +1,19 @@
-//! `dogwatch run`: one replica.
+//! The flags of `dogwatch run`, which `doctor` reads too.
 
 use std::{net::SocketAddr, time::Duration};
 
-use anyhow::Context;
-use dogwatch::{Ring, Settings};
-use tokio::net::TcpListener;
-use tracing::{error, info};
+use dogwatch::Settings;
 
-use super::{Verdict, admin_port, cluster::Cluster, names, open_files, scope::Scope};
+use super::{cluster::ClusterFlags, names, namespaces::NamespaceScope};
 use crate::{operator, telemetry};
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]
 #[command(next_help_heading = "Ring")]
-pub struct Args {
+pub struct ReplicaFlags {
     /// This replica's name, unique in the ring [default: the host's name]
     #[arg(long, env = "DOGWATCH_IDENTITY", value_name = "NAME")]
-    identity: Option<String>,
+    pub identity: Option<String>,
 
     /// The name shared by the replicas that split the work, and the prefix of their Leases
     #[arg(long, env = "DOGWATCH_RING", value_name = "NAME", default_value = "dogwatch")]
@@ -32,12 +29,12 @@ pub struct Args {
 
     /// The longest that a faulty replica keeps a shard from a healthy one, 12s to 5m
     #[arg(long, env = "DOGWATCH_LEASE_DURATION", value_name = "DURATION", default_value = "15s")]
-    #[arg(value_parser = operator::setting::duration)]
+    #[arg(value_parser = operator::values::duration)]
     lease_duration: Duration,
 
     /// How often each cache is compared with a consistent list
     #[arg(long, env = "DOGWATCH_AUDIT_PERIOD", value_name = "DURATION", default_value = "5m")]
-    #[arg(value_parser = operator::setting::duration)]
+    #[arg(value_parser = operator::values::duration)]
     audit_period: Duration,
 
     /// The leader-election Lease of the operator being replaced; nothing is served while it holds it
@@ -47,19 +44,19 @@ pub struct Args {
     /// Where to serve /livez, /readyz, /metrics and /shards
     #[arg(long, env = "DOGWATCH_ADMIN_ADDR", value_name = "IP:PORT", default_value = "0.0.0.0:8080")]
     #[arg(value_parser = socket_address)]
-    admin_addr: SocketAddr,
+    pub admin_addr: SocketAddr,
 
     #[command(flatten)]
-    pub scope: Scope,
+    pub scope: NamespaceScope,
 
     #[command(flatten)]
-    pub operator: operator::Args,
+    pub operator: operator::Flags,
 
     #[command(flatten)]
-    telemetry: telemetry::Args,
+    pub telemetry: telemetry::Flags,
 
     #[command(flatten)]
-    cluster: Cluster,
+    pub cluster: ClusterFlags,
 }
 
 /// Also takes Go's `:8080`, which people bring from other operators.
@@ -68,8 +65,8 @@ fn socket_address(text: &str) -> Result<SocketAddr, &'static str> {
     format!("{host}{text}").parse().map_err(|_| "expected an address such as 0.0.0.0:8080 or [::]:8080")
 }
 
-impl Args {
-    pub fn settings(&self) -> Settings {
+impl ReplicaFlags {
+    pub fn ring_settings(&self) -> Settings {
         let mut settings = Settings::new(&self.ring)
             .shards(self.shards)
             .lease_duration(self.lease_duration)
@@ -93,28 +90,6 @@ impl Args {
     }
 }
 
-pub async fn run(mut args: Args) -> anyhow::Result<Verdict> {
-    // Whatever can be refused is tried before the first log line, so that the refusal is the only output.
-    args.operator.check()?;
-    args.scope.inherit(&args.operator)?;
-    let config = args.cluster.config().await?;
-    let ring = Ring::new(args.settings(), config)?;
-    let listener = TcpListener::bind(args.admin_addr).await;
-    let listener = listener.with_context(|| format!("cannot listen on --admin-addr {}", args.admin_addr))?;
-
-    let identity = args.identity.clone().unwrap_or_else(|| gethostname::gethostname().display().to_string());
-    let _telemetry = telemetry::Telemetry::install(&args.telemetry, &identity)?;
-    operator::register(&ring, &args.operator)?;
-    let rights = operator::rights(&args.operator)?;
-    open_files::warn_if_short(open_files::raise_limit(), args.scope.namespaces.len(), &rights);
-    info!(addr = %listener.local_addr()?, "admin server listening");
-    ring.spawn("admin", admin_port::serve(listener, ring.admin_routes()));
-
-    // From here on a failure is a log line, in the log's format.
-    let outcome = ring.run().await.inspect_err(|error| error!(%error, "replica failed"));
-    Ok(Verdict::fine_if(outcome.is_ok()))
-}
-
 #[cfg(test)]
 mod tests {
     use clap::{Args as _, Command, FromArgMatches};
@@ -124,8 +99,10 @@ mod tests {
     #[test]
     fn a_capital_m_means_minutes_and_not_months() {
         let given = ["run", "--audit-period=5M", "--lease-duration=1M"];
-        let args =
-            Args::from_arg_matches(&Args::augment_args(Command::new("run")).get_matches_from(given)).unwrap();
+        let args = ReplicaFlags::from_arg_matches(
+            &ReplicaFlags::augment_args(Command::new("run")).get_matches_from(given),
+        )
+        .unwrap();
         assert_eq!((args.audit_period.as_secs(), args.lease_duration.as_secs()), (300, 60));
     }
 }

@@ -1,6 +1,6 @@
-//! What one look at a session leaves for the next: what its server reported, and when to look again.
+//! What one probe of a session leaves for the next: what its server reported, and when to look again.
 //!
-//! A server's clock may be wrong by hours. So a timestamp that was not there at the previous look is
+//! A server's clock may be wrong by hours. So a timestamp that was not there at the previous probe is
 //! activity now, whatever time it names.
 
 use std::time::Duration;
@@ -9,11 +9,11 @@ use k8s_openapi::jiff::Timestamp;
 
 use super::{Activity, Lane, Observation, decision::after};
 
-/// How far apart two looks are when the second only confirms the first.
+/// How far apart two probes are when the second only confirms the first.
 pub const SOON: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Default)]
-pub struct Looks {
+pub struct History {
     pub lane: Lane,
     tried: Option<Timestamp>,
     again: Option<Timestamp>,
@@ -31,7 +31,7 @@ pub struct Comparison {
     pub store: Vec<Timestamp>,
 }
 
-impl Looks {
+impl History {
     /// Called as each check begins, whatever comes of it.
     pub fn begin(&mut self, now: Timestamp) {
         (self.tried, self.again) = (Some(now), None);
@@ -49,7 +49,7 @@ impl Looks {
         self.server_started
     }
 
-    /// When to look out of turn: once at each deadline, and just before if that would be the first look.
+    /// When to look out of turn: once at each deadline, and just before if that would be the first probe.
     pub fn alarm(&self, deadlines: impl IntoIterator<Item = Timestamp>) -> Option<Timestamp> {
         let due = deadlines.into_iter().filter_map(|deadline| match self.tried {
             None => deadline.checked_sub(SOON).ok(),
@@ -75,7 +75,7 @@ impl Looks {
         if news.is_some() {
             seen.activity = Activity::Busy;
         }
-        // A stored value is brought up to date only once it rests, or use would cost a write at each look.
+        // A stored value is brought up to date only once it rests, or use would cost a write at each probe.
         let is_stored = if stored.is_empty() { is_behind } else { news.is_none() && !reported.is_empty() };
         Comparison { previous, store: if is_stored { reported } else { stored } }
     }
@@ -89,35 +89,35 @@ mod tests {
         Timestamp::from_second(1_800_000_000 + second).unwrap()
     }
 
-    /// Whether the look counts as activity, and what it leaves stored.
-    fn look(looks: &mut Looks, now: i64, reported: &[i64], stored: &[i64]) -> (bool, Vec<Timestamp>) {
+    /// Whether the probe counts as activity, and what it leaves stored.
+    fn look(history: &mut History, now: i64, reported: &[i64], stored: &[i64]) -> (bool, Vec<Timestamp>) {
         let times = |seconds: &[i64]| seconds.iter().copied().map(at).collect::<Vec<_>>();
         let mut seen = Observation { reported: Some(times(reported)), ..Observation::quiet(at(now)) };
-        let store = looks.compare(at(0), &mut seen, times(stored)).store;
+        let store = history.compare(at(0), &mut seen, times(stored)).store;
         (seen.activity == Activity::Busy, store)
     }
 
     #[test]
     fn only_a_new_timestamp_is_activity_and_only_a_wrong_clock_is_stored() {
-        let looks = &mut Looks::default();
-        assert_eq!(look(looks, 60, &[10, 50], &[]), (false, vec![]));
-        assert_eq!(look(looks, 120, &[10], &[]), (false, vec![]), "a kernel was shut down");
-        assert_eq!(look(looks, 180, &[170], &[]), (true, vec![]));
-        assert_eq!(look(looks, 240, &[170, -900], &[]), (true, vec![at(170), at(-900)]));
-        assert_eq!(look(looks, 300, &[-800], &[-900]), (true, vec![at(-900)]));
-        assert_eq!(look(looks, 360, &[-800], &[-900]), (false, vec![at(-800)]));
+        let history = &mut History::default();
+        assert_eq!(look(history, 60, &[10, 50], &[]), (false, vec![]));
+        assert_eq!(look(history, 120, &[10], &[]), (false, vec![]), "a kernel was shut down");
+        assert_eq!(look(history, 180, &[170], &[]), (true, vec![]));
+        assert_eq!(look(history, 240, &[170, -900], &[]), (true, vec![at(170), at(-900)]));
+        assert_eq!(look(history, 300, &[-800], &[-900]), (true, vec![at(-900)]));
+        assert_eq!(look(history, 360, &[-800], &[-900]), (false, vec![at(-800)]));
 
-        assert!(!look(&mut Looks::default(), 420, &[-800], &[-800]).0);
-        assert!(look(&mut Looks::default(), 420, &[-700], &[-800]).0, "used during a hand-over");
+        assert!(!look(&mut History::default(), 420, &[-800], &[-800]).0);
+        assert!(look(&mut History::default(), 420, &[-700], &[-800]).0, "used during a hand-over");
     }
 
     #[test]
     fn a_deadline_rings_once() {
-        let mut looks = Looks::default();
-        assert_eq!(looks.alarm([at(100)]), Some(at(95)));
-        looks.begin(at(95));
-        assert_eq!(looks.alarm([at(200), at(100)]), Some(at(100)));
-        looks.begin(at(100));
-        assert_eq!(looks.alarm([at(100)]), None);
+        let mut history = History::default();
+        assert_eq!(history.alarm([at(100)]), Some(at(95)));
+        history.begin(at(95));
+        assert_eq!(history.alarm([at(200), at(100)]), Some(at(100)));
+        history.begin(at(100));
+        assert_eq!(history.alarm([at(100)]), None);
     }
 }

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::{Activity, Lane, Observation, Prober, Target, Unknown};
 
-/// How many of a server's timestamps are remembered from one look to the next.
+/// How many of a server's timestamps are remembered from one probe to the next.
 const MOST_REPORTED: usize = 32;
 
 /// The signal that a kind's network rules let through. The others are read where they are offered.

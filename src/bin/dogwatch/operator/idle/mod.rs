@@ -1,20 +1,17 @@
-//! Idleness, for every kind of session: look ([`Prober`]), decide ([`decide`]), pace ([`StopBudget`]).
+//! Idleness, for every kind of session: probe ([`Prober`]), decide ([`decide`]), pace ([`StopBudget`]).
 
 mod budget;
 mod decision;
+mod history;
 pub mod jupyter;
-mod looks;
 mod observation;
-mod patrol;
 mod prober;
 #[cfg(test)]
 mod properties;
-pub mod run;
 pub mod usage;
 
 pub use budget::StopBudget;
 pub use decision::{Cause, Decision, Facts, Limits, Phase, Recorded, Verdict, decide};
-pub use looks::{Looks, SOON};
+pub use history::{History, SOON};
 pub use observation::{Activity, Observation, Unknown};
-pub use patrol::patrol;
 pub use prober::{Lane, Prober, Target};

@@ -1,4 +1,4 @@
-//! What one look at a session found.
+//! What one probe of a session found.
 
 use k8s_openapi::jiff::Timestamp;
 
@@ -51,7 +51,7 @@ impl Activity {
     }
 }
 
-/// Why a look told nothing. The text never quotes the session, which is its user's to control.
+/// Why a probe told nothing. The text never quotes the session, which is its user's to control.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Unknown {
     #[error("the probe timed out")]

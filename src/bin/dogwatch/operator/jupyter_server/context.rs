@@ -12,20 +12,14 @@ use kube::{
 use serde_json::{Value, json};
 
 use super::{
+    dependents::{self, Dependents, STATEFULSET_EVENTS},
     extras::Extras,
-    family::{self, Family, STATEFULSET_EVENTS},
     metrics::Metrics,
-    resource::{GROUP, JupyterServer, KIND, MAIN_POD, PARENT_UID, STATEFULSET, VERSION},
+    resource::{JupyterServer, MAIN_POD, PARENT_UID, STATEFULSET},
     settings::Settings,
     status::Update,
 };
-use crate::operator::{
-    edits::Apply,
-    events::{self, Events, Note},
-    index::Index,
-    retry::Backoff,
-    shared::Shared,
-};
+use crate::operator::{index::Index, retry::Backoff, shared::Shared, writer::Writer};
 
 const HOUSEKEEPING: Duration = Duration::from_secs(60);
 
@@ -43,13 +37,13 @@ pub struct Feeds {
 impl Feeds {
     pub fn new() -> Self {
         let labelled = |label, kind| Watch::dynamic(Config::default().labels(label), kind);
-        let children = family::child_kinds().map(|kind| {
+        let children = dependents::child_kinds().map(|kind| {
             let index = Index::default();
             let odd_names = index.clone();
             let feed = labelled(PARENT_UID, kind.clone()).trim(move |child: &mut DynamicObject| {
-                family::trim(child);
+                dependents::trim(child);
                 let parents =
-                    family::parent_names(child).into_iter().filter(|name| *name != child.name_any());
+                    dependents::parent_names(child).into_iter().filter(|name| *name != child.name_any());
                 parents.for_each(|name| odd_names.add(name, &child.metadata));
             });
             (kind, feed, index)
@@ -60,7 +54,7 @@ impl Feeds {
             move |event: &mut Event| {
                 event.metadata.managed_fields = None;
                 if let Some(set) =
-                    event.involved_object.name.as_ref().filter(|_| family::is_about_creation(event))
+                    event.involved_object.name.as_ref().filter(|_| dependents::is_about_creation(event))
                 {
                     index.add(set, &event.metadata);
                 }
@@ -69,7 +63,7 @@ impl Feeds {
         Self {
             servers: Watch::new(Config::default()).trim(JupyterServer::trim),
             children: children.into(),
-            pods: labelled(MAIN_POD, ApiResource::erase::<Pod>(&())).trim(family::trim),
+            pods: labelled(MAIN_POD, ApiResource::erase::<Pod>(&())).trim(dependents::trim),
             events,
             creations,
         }
@@ -80,6 +74,7 @@ pub struct Context {
     pub shared: Arc<Shared>,
     pub settings: Settings,
     pub servers: Cache<JupyterServer>,
+    pub writer: Writer<JupyterServer>,
     pub extras: Extras,
     pub metrics: Metrics,
     pub backoff: Backoff,
@@ -87,13 +82,14 @@ pub struct Context {
     pods: Cache<DynamicObject>,
     statefulset_events: Cache<Event>,
     creations: Index,
-    events: Events,
 }
 
 impl Context {
     pub fn new(ring: &Ring, feeds: &Feeds, shared: Arc<Shared>, settings: Settings) -> anyhow::Result<Self> {
+        let servers = ring.cache(feeds.servers.clone());
         Ok(Self {
-            servers: ring.cache(feeds.servers.clone()),
+            writer: Writer::new(&shared, "jupyterserver-controller", servers.clone()),
+            servers,
             children: feeds
                 .children
                 .iter()
@@ -105,72 +101,59 @@ impl Context {
             extras: Extras::new(shared.client.clone(), &settings),
             metrics: Metrics::new(&shared.registry, &settings.metrics_labels)?,
             backoff: Backoff::default(),
-            events: Events::new(shared.client.clone(), "jupyterserver-controller", shared.namespaces.clone()),
             shared,
             settings,
         })
     }
 
-    pub fn server_api(&self, server: &JupyterServer) -> Api<JupyterServer> {
-        Api::namespaced(self.shared.client.clone(), server.ns())
-    }
-
     pub fn api(&self, server: &JupyterServer, kind: &ApiResource) -> Api<DynamicObject> {
-        Api::namespaced_with(self.shared.client.clone(), server.ns(), kind)
+        Api::namespaced_with(self.shared.client.clone(), server.namespace(), kind)
     }
 
     /// Whether what the caches say about sessions and their pods is current. A reconcile runs only
-    /// then; the patrols have to ask.
+    /// then; scheduled checks have to ask.
     pub fn is_proven(&self, namespace: &str) -> bool {
         self.servers.is_proven(namespace) && self.pods.is_proven(namespace)
     }
 
     /// The session as the caches have it, so without children of extra kinds.
-    pub fn family(&self, server: &JupyterServer) -> Family {
-        let mut family = Family::default();
+    pub fn dependents(&self, server: &JupyterServer) -> Dependents {
+        let mut dependents = Dependents::default();
         for (kind, cache, odd_names) in &self.children {
-            let named = cache.get(server.ns(), server.name());
-            for child in named.into_iter().chain(odd_names.find(cache, server.ns(), server.name())) {
-                family.admit(server, kind, &child);
+            let named = cache.get(server.namespace(), server.name());
+            for child in named.into_iter().chain(odd_names.find(cache, server.namespace(), server.name())) {
+                dependents.admit(server, kind, &child);
             }
         }
-        family.set_pod(server, self.pods.get(server.ns(), &family.pod_name(server)).as_deref());
-        if family.pod.is_none() && !server.is_hibernated() {
-            family.read_events(self.creations.find(
+        dependents
+            .set_pod(server, self.pods.get(server.namespace(), &dependents.pod_name(server)).as_deref());
+        if dependents.pod.is_none() && !server.is_hibernated() {
+            dependents.read_events(self.creations.find(
                 &self.statefulset_events,
-                server.ns(),
-                family.name_of(STATEFULSET, server),
+                server.namespace(),
+                dependents.name_of(STATEFULSET, server),
             ));
         }
-        family
+        dependents
     }
 
     /// Takes in the reply to a write, so that nothing is decided on the state before it.
-    pub fn record(&self, family: &mut Family, key: &str, kind: &ApiResource, mut child: DynamicObject) {
-        family::trim(&mut child);
+    pub fn record(
+        &self,
+        dependents: &mut Dependents,
+        key: &str,
+        kind: &ApiResource,
+        mut child: DynamicObject,
+    ) {
+        dependents::trim(&mut child);
         if let Some((_, cache, _)) = self.children.iter().find(|(cached, ..)| cached == kind) {
             cache.record(child.clone());
         }
-        family.insert(key, kind, &Arc::new(child));
-    }
-
-    /// To be asked before each write but an Event's. Fails in a namespace that is being deleted.
-    pub async fn admit(&self, server: &JupyterServer) -> kube::Result<()> {
-        self.shared.namespaces.admit(&server.metadata, server.state().is_none()).await
-    }
-
-    /// When the session's edits apply.
-    pub async fn apply_edits(&self, server: &JupyterServer, max_age: Duration) -> kube::Result<Apply> {
-        let Shared { settings, namespaces, .. } = &*self.shared;
-        let (apply, complaint) = settings.apply_edits.of(&server.metadata, namespaces, max_age).await?;
-        if let Some(note) = complaint {
-            self.post(server, &note).await;
-        }
-        Ok(apply)
+        dependents.insert(key, kind, &Arc::new(child));
     }
 
     /// Runs for ever.
-    pub async fn keep_house(self: Arc<Self>) {
+    pub async fn prune_periodically(self: Arc<Self>) {
         loop {
             tokio::time::sleep(HOUSEKEEPING).await;
             self.children.iter().for_each(|(_, cache, odd_names)| odd_names.prune(cache));
@@ -189,13 +172,12 @@ impl Context {
         }
         // A finalizer that stayed would keep a terminating namespace for ever.
         if update.finalizers.is_none() {
-            self.admit(server).await?;
+            self.writer.admit(server).await?;
         }
         let patch = serde_json::from_value(operations(server, update)).map_err(kube::Error::SerdeError)?;
-        let mut updated = self
-            .server_api(server)
-            .patch(server.name(), &PatchParams::default(), &Patch::<()>::Json(patch))
-            .await?;
+        let api = self.writer.api::<JupyterServer>(server);
+        let mut updated =
+            api.patch(server.name(), &PatchParams::default(), &Patch::<()>::Json(patch)).await?;
         updated.trim();
         self.metrics.state_written(server, &updated);
         // Taking the last finalizer off deletes the object, and the reply must not revive it in the cache.
@@ -203,11 +185,6 @@ impl Context {
             self.servers.record(updated.clone());
         }
         Ok(Some(updated))
-    }
-
-    /// Says whether the note was news.
-    pub async fn post(&self, server: &JupyterServer, note: &Note) -> bool {
-        self.events.post(&events::subject(&format!("{GROUP}/{VERSION}"), KIND, &server.metadata), note).await
     }
 }
 

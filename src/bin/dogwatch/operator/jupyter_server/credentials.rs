@@ -7,6 +7,7 @@ use base64::{
 use serde_json::{Value, json};
 
 use super::spec::Auth;
+use crate::operator::children::hex;
 
 pub const TOKEN_KEY: &str = "jupyterServerAppToken";
 pub const COOKIE_KEY: &str = "jupyterServerCookieSecret";
@@ -64,10 +65,6 @@ fn token_in_probes(statefulset: &Value) -> Option<String> {
 fn random() -> Result<[u8; 32], getrandom::Error> {
     let mut bytes = [0; 32];
     getrandom::fill(&mut bytes).map(|()| bytes)
-}
-
-pub fn hex(bytes: impl AsRef<[u8]>) -> String {
-    bytes.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 #[cfg(test)]

@@ -3,14 +3,15 @@
 use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
+use kube::Resource;
 use serde::Deserialize;
 use serde_json::json;
 use tracing::Instrument;
 
 use super::{
     context::Context,
-    family::Family,
-    health,
+    dependents::Dependents,
+    pod_status,
     problem::Error,
     resource::{
         HIBERNATION, HIBERNATION_DATE, HIBERNATION_NOTES, JUPYTER_CONTAINER, JupyterServer, KIND,
@@ -20,17 +21,17 @@ use super::{
     status::{IDLENESS_UNKNOWN, REPORTED_ACTIVITY, Update, in_seconds},
 };
 use crate::operator::{
-    Kind,
     events::Note,
     idle::{
-        Activity, Cause, Facts, Limits, Looks, Observation, Phase, Recorded, SOON, Unknown, Verdict, decide,
-        run,
+        Activity, Cause, Facts, History, Limits, Observation, Phase, Recorded, SOON, Unknown, Verdict, decide,
     },
-    setting::{self, show_limit},
+    pods,
+    schedule::Check,
+    values::{self, show_limit},
 };
 
 pub fn limits(server: &JupyterServer) -> Limits {
-    let limit = |seconds| setting::zero_is_off(Duration::from_secs(seconds));
+    let limit = |seconds| values::zero_is_off(Duration::from_secs(seconds));
     let culling = server.spec.culling;
     Limits {
         idle: limit(culling.idle),
@@ -42,20 +43,10 @@ pub fn limits(server: &JupyterServer) -> Limits {
     }
 }
 
-/// Also while hibernated: the patrol ends the round of a session that it no longer lists, and the
-/// round that hibernates one has its Event still to post.
-pub fn is_patrolled(server: &JupyterServer) -> bool {
-    server.spec.culling.idle > 0 || server.spec.culling.max_age > 0
-}
-
-pub fn applies_to(server: &JupyterServer) -> bool {
-    is_patrolled(server) && !server.is_hibernated() && !server.is_deleted()
-}
-
 /// Since when Jupyter has been running in a pod that serves.
-pub fn running_since(family: &Family) -> Option<Timestamp> {
-    let pod = family.current_pod().filter(|pod| health::is_serving(pod))?;
-    run::started(pod, run::container(pod, JUPYTER_CONTAINER).and_then(run::running_since))
+pub fn running_since(dependents: &Dependents) -> Option<Timestamp> {
+    let pod = dependents.current_pod().filter(|pod| pod_status::is_serving(pod))?;
+    pods::run_started(pod, pods::container(pod, JUPYTER_CONTAINER).and_then(pods::running_since))
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -70,7 +61,7 @@ pub struct Judgement {
 }
 
 /// `seen` is Jupyter's word and `cpu` the metrics API's. `previous` is when it was last seen, if
-/// that is known. Looks are at most `period` apart.
+/// that is known. Probes are at most `period` apart.
 pub fn judge(
     server: &JupyterServer,
     started: Timestamp,
@@ -81,7 +72,7 @@ pub fn judge(
 ) -> Judgement {
     let limits = limits(server);
     let recorded = Recorded::read(server.annotation(LAST_ACTIVITY), now);
-    // Blank means in use at the previous look, perhaps in a way that Jupyter does not remember.
+    // Blank means in use at the previous probe, perhaps in a way that Jupyter does not remember.
     let was_in_use = recorded == Recorded::Absent;
     let in_use_after = previous.or(now.checked_sub(period).ok().filter(|_| was_in_use));
     let activity = match seen.activity.clone().and(cpu) {
@@ -129,58 +120,70 @@ pub fn judge(
     Judgement { last_activity, hibernate, is_idle, unknown: idleness.unknown }
 }
 
-/// When to look at a session out of turn, because a limit passes.
-pub fn alarm(context: &Context, namespace: &str, name: &str, looks: &Looks) -> Option<Timestamp> {
-    let server = context.servers.get(namespace, name).filter(|server| applies_to(server))?;
-    let (limits, started) = (limits(&server), running_since(&context.family(&server))?);
-    let idle = match Recorded::read(server.annotation(LAST_ACTIVITY), Timestamp::now()).time() {
-        Some(recorded) => limits.idle_deadline(recorded.max(started)),
-        // However short the limit, a session in use is not probed without pause.
-        None => {
-            looks.answered().and_then(|at| Some(limits.idle_deadline(at)?.max(at.checked_add(SOON).ok()?)))
+pub struct Culler(pub Arc<Context>);
+
+impl Check for Culler {
+    type Memory = History;
+
+    /// Also while hibernated: the task of a session that is no longer listed is ended, and the check that
+    /// hibernates one has its Event still to post.
+    fn sessions(&self) -> Vec<Arc<impl Resource>> {
+        self.0.servers.all().into_iter().filter(|server| server.has_running_limit()).collect()
+    }
+
+    async fn check(&self, namespace: &str, name: &str, history: &mut History) {
+        history.begin(Timestamp::now());
+        if !self.0.servers.get(namespace, name).is_some_and(|server| server.is_cullable()) {
+            return;
         }
-    };
-    let began = looks.server_started().map_or(started, |reported| reported.max(started));
-    looks.alarm(idle.into_iter().chain(limits.max_age.and_then(|age| began.checked_add(age).ok())))
+        let span = tracing::info_span!("idleness check", kind = KIND, namespace, name);
+        match probe_and_act(&self.0, namespace, name, history).instrument(span).await {
+            Ok(()) | Err(Error::Terminating) => {}
+            Err(Error::Stale) => history.again_soon(Timestamp::now()),
+            Err(error) => {
+                tracing::warn!(namespace, name, %error, "cannot check whether a JupyterServer is idle")
+            }
+        }
+    }
+
+    /// When a limit passes.
+    fn alarm(&self, namespace: &str, name: &str, history: &History) -> Option<Timestamp> {
+        let server = self.0.servers.get(namespace, name).filter(|server| server.is_cullable())?;
+        let (limits, started) = (limits(&server), running_since(&self.0.dependents(&server))?);
+        let idle = match Recorded::read(server.annotation(LAST_ACTIVITY), Timestamp::now()).time() {
+            Some(recorded) => limits.idle_deadline(recorded.max(started)),
+            // However short the limit, a session in use is not probed without pause.
+            None => history
+                .answered()
+                .and_then(|at| Some(limits.idle_deadline(at)?.max(at.checked_add(SOON).ok()?))),
+        };
+        let began = history.server_started().map_or(started, |reported| reported.max(started));
+        history.alarm(idle.into_iter().chain(limits.max_age.and_then(|age| began.checked_add(age).ok())))
+    }
 }
 
-/// One round of the patrol for one session.
-pub async fn check(context: Arc<Context>, namespace: String, name: String, mut looks: Looks) -> Looks {
-    looks.begin(Timestamp::now());
-    if !context.servers.get(&namespace, &name).is_some_and(|server| applies_to(&server)) {
-        return looks;
-    }
-    let span = tracing::info_span!("idleness check", kind = KIND, namespace, name);
-    match look_and_act(&context, &namespace, &name, &mut looks).instrument(span).await {
-        Ok(()) | Err(Error::Terminating) => {}
-        Err(Error::Stale) => looks.again_soon(Timestamp::now()),
-        Err(error) => tracing::warn!(namespace, name, %error, "cannot check whether a JupyterServer is idle"),
-    }
-    looks
-}
-
-async fn look_and_act(
+async fn probe_and_act(
     context: &Context,
     namespace: &str,
     name: &str,
-    looks: &mut Looks,
+    history: &mut History,
 ) -> Result<(), Error> {
     let running = || {
         let server = context
             .servers
             .get(namespace, name)
-            .filter(|server| applies_to(server) && context.is_proven(namespace))?;
-        let family = context.family(&server);
-        Some((running_since(&family)?, server, family))
+            .filter(|server| server.is_cullable() && context.is_proven(namespace))?;
+        let dependents = context.dependents(&server);
+        Some((running_since(&dependents)?, server, dependents))
     };
-    let Some((started, probed, family)) = running() else { return Ok(()) };
+    let Some((started, probed, dependents)) = running() else { return Ok(()) };
     let signals = Signals {
         client: &context.shared.client,
         server: &probed,
-        family: &family,
+        dependents: &dependents,
         cpu_millicores: context.settings.cpu_millicores,
     };
-    let mut seen = signals.jupyter(&context.shared.prober, &mut looks.lane).await?;
+    let mut seen = signals.jupyter(&context.shared.prober, &mut history.lane).await?;
     let cpu = signals.cpu(&seen).await;
     // A probe takes time, in which the session may have been edited or have started again.
     let Some((_, server, _)) =
@@ -191,23 +194,23 @@ async fn look_and_act(
 
     let now = Timestamp::now();
     let stored = Vec::deserialize(&server.status[REPORTED_ACTIVITY]).unwrap_or_default();
-    let compared = looks.compare(started, &mut seen, stored);
+    let compared = history.compare(started, &mut seen, stored);
     let pace = (compared.previous, context.settings.idle_check_period);
     let judgement = judge(&server, started, &seen, cpu.clone(), pace, now);
-    context.shared.count_probe(
-        Kind::JupyterServer,
-        &judgement.unknown.map_or(seen.activity.and(cpu), Activity::Unknown),
-    );
+    context.shared.count_probe(KIND, &judgement.unknown.map_or(seen.activity.and(cpu), Activity::Unknown));
     let unknown = judgement.unknown.map(describe_unknown);
     if let Some(why) = &unknown {
         let message = format!("Cannot tell whether the session is idle, so it is left running: {why}");
-        context.post(&server, &Note::warning("IdlenessUnknown", message)).await;
+        context.writer.post(&server, &Note::warning("IdlenessUnknown", message)).await;
     }
     match judgement.hibernate {
         // One answer cannot show that the server's times stand still.
-        Some(_) if judgement.is_idle && compared.previous.is_none() => looks.again_soon(now),
+        Some(_) if judgement.is_idle && compared.previous.is_none() => history.again_soon(now),
         Some(why) if context.shared.settings.dry_run => {
-            context.post(&server, &Note::normal("CullDryRun", format!("Would be hibernated: {why}"))).await;
+            context
+                .writer
+                .post(&server, &Note::normal("CullDryRun", format!("Would be hibernated: {why}")))
+                .await;
         }
         Some(why) if context.shared.budget.try_spend() => return hibernate(&server, &why, context).await,
         _ => {}
@@ -229,8 +232,8 @@ async fn look_and_act(
 pub async fn hibernate(server: &JupyterServer, why: &str, context: &Context) -> Result<(), Error> {
     let hibernated = context.update(server, hibernation(server, Timestamp::now())).await;
     hibernated.inspect_err(|error| context.shared.budget.refund_if_refused(error))?;
-    tracing::info!(namespace = server.ns(), name = server.name(), why, "hibernated a JupyterServer");
-    context.post(server, &Note::normal("Culled", format!("Hibernated: {why}"))).await;
+    tracing::info!(namespace = server.namespace(), name = server.name(), why, "hibernated a JupyterServer");
+    context.writer.post(server, &Note::normal("Culled", format!("Hibernated: {why}"))).await;
     Ok(())
 }
 
@@ -270,7 +273,7 @@ mod tests {
         Timestamp::from_second(1_800_000_000 - seconds).unwrap()
     }
 
-    /// With an idle limit of 1,000 s, an age limit of 9,000 s and a look every 100 s.
+    /// With an idle limit of 1,000 s, an age limit of 9,000 s and a probe every 100 s.
     fn judged(recorded: Option<i64>, age: i64, jupyter: Activity, cpu: Activity) -> Judgement {
         let server = example(json!({
             "metadata": {"annotations": {LAST_ACTIVITY: recorded.map(ago).map(in_seconds).unwrap_or_default()}},

@@ -16,10 +16,10 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{
-    resource::{ADOPTED, CHILD_KEY, JupyterServer, KIND, PARENT_NAME, PARENT_UID, STATEFULSET},
+    resource::{ADOPTED, CHILD_KEY, JupyterServer, KIND, PARENT_NAME, PARENT_UID, SECRET, STATEFULSET},
     workload,
 };
-use crate::operator::{children, edits, events};
+use crate::operator::{children, events, pods};
 
 pub const STATEFULSET_EVENTS: &str = "involvedObject.kind=StatefulSet";
 
@@ -73,12 +73,12 @@ pub async fn read_child(
     name: &str,
 ) -> kube::Result<Value> {
     let child =
-        Api::<DynamicObject>::namespaced_with(client.clone(), server.ns(), kind).get_opt(name).await?;
+        Api::<DynamicObject>::namespaced_with(client.clone(), server.namespace(), kind).get_opt(name).await?;
     Ok(json!(child.filter(|child| children::is_owned_by(&child.metadata, &server.metadata))))
 }
 
 #[derive(Default)]
-pub struct Family {
+pub struct Dependents {
     /// By key, each as `status.children` shows it.
     pub children: BTreeMap<String, Value>,
     pub statefulset: Option<Arc<DynamicObject>>,
@@ -86,7 +86,7 @@ pub struct Family {
     /// The StatefulSet controller's latest word on creating the pod.
     pub creation: Option<Arc<Event>>,
     /// Objects that are labelled as its children, and that it does not own.
-    pub strays: Vec<Stray>,
+    pub unowned: Vec<Unowned>,
     /// When it took over children that were made for an earlier session.
     pub restored: Option<Timestamp>,
     /// When its oldest child was made.
@@ -94,7 +94,7 @@ pub struct Family {
 }
 
 #[derive(Clone)]
-pub struct Stray {
+pub struct Unowned {
     pub key: String,
     pub kind: ApiResource,
     pub object: Arc<DynamicObject>,
@@ -106,13 +106,13 @@ pub struct MainPod {
     pub typed: Pod,
 }
 
-impl Family {
+impl Dependents {
     /// Takes `object` in if it is a child of `server`.
     pub fn admit(&mut self, server: &JupyterServer, kind: &ApiResource, object: &Arc<DynamicObject>) {
         let Some(key) = object.labels().get(CHILD_KEY) else { return };
         if !children::is_owned_by(&object.metadata, &server.metadata) {
             if object.labels().get(PARENT_NAME).is_some_and(|name| name == server.name()) {
-                self.strays.push(Stray { key: key.clone(), kind: kind.clone(), object: object.clone() });
+                self.unowned.push(Unowned { key: key.clone(), kind: kind.clone(), object: object.clone() });
             }
             return;
         }
@@ -141,6 +141,17 @@ impl Family {
     /// The name of the child under `key`, which a patch may have changed.
     pub fn name_of<'a>(&'a self, key: &str, server: &'a JupyterServer) -> &'a str {
         self.children.get(key).and_then(|child| child["name"].as_str()).unwrap_or(server.name())
+    }
+
+    /// The whole Secret, past the cache, or null.
+    pub async fn read_secret(&self, client: &Client, server: &JupyterServer) -> kube::Result<Value> {
+        read_child(client, server, &ApiResource::erase::<Secret>(&()), self.name_of(SECRET, server)).await
+    }
+
+    /// The whole StatefulSet, past the cache, or null.
+    pub async fn read_statefulset(&self, client: &Client, server: &JupyterServer) -> kube::Result<Value> {
+        read_child(client, server, &ApiResource::erase::<StatefulSet>(&()), self.name_of(STATEFULSET, server))
+            .await
     }
 
     pub fn pod_name(&self, server: &JupyterServer) -> String {
@@ -191,7 +202,7 @@ impl Family {
     pub fn is_in_use(&self, server: &JupyterServer) -> bool {
         !server.is_hibernated()
             && self.statefulset.as_ref().is_some_and(|set| set.data["spec"]["replicas"] != 0)
-            && self.pod.as_ref().is_some_and(|pod| edits::may_hold_work(&pod.typed))
+            && self.pod.as_ref().is_some_and(|pod| pods::may_hold_work(&pod.typed))
     }
 
     pub fn has_claim(&self) -> bool {
@@ -222,15 +233,15 @@ fn entry(api_version: &str, kind: &str, object: &DynamicObject) -> Value {
 
 /// A StatefulSet at `replicas`, and a pod with `status` if there is one.
 #[cfg(test)]
-pub fn example(replicas: u8, status: Option<Value>) -> Family {
+pub fn example(replicas: u8, status: Option<Value>) -> Dependents {
     let object = |value| serde_json::from_value::<DynamicObject>(value).unwrap();
-    let mut family = Family::default();
+    let mut dependents = Dependents::default();
     let set = object(json!({"metadata": {"name": "lab", "uid": "set"}, "spec": {"replicas": replicas}}));
-    family.insert(STATEFULSET, &child_kinds()[0], &Arc::new(set));
+    dependents.insert(STATEFULSET, &child_kinds()[0], &Arc::new(set));
     let metadata = json!({"name": "lab-0", "uid": "pod", "labels": {PARENT_UID: "u-1"}, "creationTimestamp": "2026-01-01T00:00:00Z"});
     let pod = status.map(|status| object(json!({"metadata": metadata, "status": status})));
-    family.set_pod(&super::resource::example(json!({})), pod.as_ref());
-    family
+    dependents.set_pod(&super::resource::example(json!({})), pod.as_ref());
+    dependents
 }
 
 #[cfg(test)]

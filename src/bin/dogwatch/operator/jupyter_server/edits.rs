@@ -9,18 +9,15 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use super::{
-    credentials::{Credentials, hex},
-    family::Family,
-    render,
-    resource::JupyterServer,
-    settings::Settings,
+    credentials::Credentials, dependents::Dependents, render, resource::JupyterServer, settings::Settings,
     spec::Spec,
 };
 use crate::operator::{
-    children::fingerprint,
-    edits::{APPLY_EDITS, Apply, how_to_apply},
+    children::{fingerprint, hex},
+    edits::{APPLY_EDITS, Apply},
     events::Note,
     packed::Packed,
+    restart::how_to_apply_edits,
 };
 
 pub const BUILT_FROM: &str = "builtFrom";
@@ -75,7 +72,7 @@ impl Record {
 
     /// For children that were made without a record: by Amalthea or an earlier release, or before a
     /// backup. The spec is taken to be in effect, but for what the children plainly contradict.
-    pub fn guessed(server: &JupyterServer, family: &Family, settings: &Settings) -> Self {
+    pub fn guessed(server: &JupyterServer, dependents: &Dependents, settings: &Settings) -> Self {
         const FIRST_IMAGE: &str = "/spec/template/spec/containers/0/image";
         let rendered = || {
             let credentials = Credentials::recover(&server.spec.auth, &Value::Null, &Value::Null).ok()?;
@@ -83,14 +80,14 @@ impl Record {
         };
         let mut record = Self::of(&server.spec);
         if let Some(live) =
-            family.statefulset.as_ref().and_then(|set| set.data.pointer(FIRST_IMAGE)?.as_str())
+            dependents.statefulset.as_ref().and_then(|set| set.data.pointer(FIRST_IMAGE)?.as_str())
             && live != server.spec.jupyter_server.image
             && rendered().is_some_and(|image| image != live)
         {
             record.set(IMAGE, digest(live));
         }
         if matches!(server.spec.patches.text(), "[]" | "null") {
-            record.set(HAS_CLAIM, digest(&family.has_claim().to_string()));
+            record.set(HAS_CLAIM, digest(&dependents.has_claim().to_string()));
         }
         record
     }
@@ -125,7 +122,7 @@ impl Record {
     pub fn note(&self, server: &JupyterServer, pending: &[&str], apply: Apply) -> Note {
         let (fixed, open): (Vec<&str>, Vec<&str>) = pending.iter().partition(|field| self.is_fixed(field));
         let outlook = if apply == Apply::NextStart || open == [RESOURCES] {
-            how_to_apply()
+            how_to_apply_edits()
         } else {
             format!("With the annotation {APPLY_EDITS}=next-start they apply at the next start")
         };

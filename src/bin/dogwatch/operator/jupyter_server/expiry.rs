@@ -9,8 +9,8 @@ use kube::api::{ApiResource, PropagationPolicy};
 use super::{
     context::Context,
     culling,
-    family::Family,
-    health,
+    dependents::Dependents,
+    pod_status,
     problem::Error,
     resource::{JupyterServer, STATEFULSET, State},
     settings::Settings,
@@ -20,7 +20,7 @@ use crate::operator::{
     children,
     events::Note,
     idle::{Facts, Phase, Recorded, Verdict, decide},
-    setting::show,
+    values::show,
 };
 
 /// When an overdue deletion that was held back is considered again.
@@ -48,23 +48,25 @@ impl Expiry {
 }
 
 /// When the session is to be ended if it stays as it is. `server` must have its status up to date.
-pub fn of(server: &JupyterServer, family: &Family, now: Timestamp) -> Option<Expiry> {
+pub fn of(server: &JupyterServer, dependents: &Dependents, now: Timestamp) -> Option<Expiry> {
     // It is not the session that fails if dogwatch cannot or will not serve it.
     let state = server.state().filter(|_| !server.is_blocked())?;
     let recorded = |field: &str| server.status[field].as_str()?.parse::<Timestamp>().ok();
-    let pod = family.pod.as_ref().map(|pod| &pod.typed);
+    let pod = dependents.pod.as_ref().map(|pod| &pod.typed);
     // A clock may have been left running while no operator looked. The pod knows better.
-    let troubled = pod.and_then(health::unready_since);
-    let seen = server.since(state)?.max(family.restored.unwrap_or(Timestamp::MIN));
+    let troubled = pod.and_then(pod_status::unready_since);
+    let seen = server.since(state)?.max(dependents.restored.unwrap_or(Timestamp::MIN));
     let latest = |times: [Option<Timestamp>; 2]| times.into_iter().flatten().fold(seen, Timestamp::max);
     let phase = match state {
         State::Hibernated
-            if family.statefulset.as_ref().is_none_or(|set| set.data["spec"]["replicas"] == 0) =>
+            if dependents.statefulset.as_ref().is_none_or(|set| set.data["spec"]["replicas"] == 0) =>
         {
             Phase::Stopped { since: latest([server.hibernation_date(), None]) }
         }
         // A pod that serves is not failing, and a StatefulSet that cannot be made again is no fault of the files.
-        _ if pod.is_some_and(health::is_serving) || (family.statefulset.is_none() && family.has_claim()) => {
+        _ if pod.is_some_and(pod_status::is_serving)
+            || (dependents.statefulset.is_none() && dependents.has_claim()) =>
+        {
             return None;
         }
         State::Starting => Phase::Starting { since: latest([recorded("startingSince"), troubled]) },
@@ -89,34 +91,37 @@ pub fn of(server: &JupyterServer, family: &Family, now: Timestamp) -> Option<Exp
 /// As [`of`], for a session whose status may be behind.
 pub fn afresh(
     server: &JupyterServer,
-    family: &Family,
+    dependents: &Dependents,
     progress: &Progress,
     settings: &Settings,
     now: Timestamp,
 ) -> Option<Expiry> {
-    of(&status::next(server, family, progress, settings, now).applied_to(server), family, now)
+    of(&status::next(server, dependents, progress, settings, now).applied_to(server), dependents, now)
 }
 
 /// Ends the session if its time has come. Returns when to look again.
 pub async fn enforce(
     server: &JupyterServer,
-    family: &Family,
+    dependents: &Dependents,
     progress: &Progress,
     context: &Context,
 ) -> Result<Option<Duration>, Error> {
     let now = Timestamp::now();
-    let Some(expiry) = of(server, family, now) else { return Ok(None) };
+    let Some(expiry) = of(server, dependents, now) else { return Ok(None) };
     if now < expiry.at {
         // Capped, since a threshold may be any number of seconds and timers may not.
         return Ok(Some(expiry.at.duration_since(now).unsigned_abs().min(Duration::from_secs(3600))));
     }
     let why = expiry.describe();
     if context.shared.settings.dry_run {
-        context.post(server, &Note::normal("CullDryRun", format!("Would be {}: {why}", expiry.verb()))).await;
+        context
+            .writer
+            .post(server, &Note::normal("CullDryRun", format!("Would be {}: {why}", expiry.verb())))
+            .await;
         return Ok(None);
     }
-    context.admit(server).await?;
-    let live = observe(server, family, context).await?;
+    context.writer.admit(server).await?;
+    let live = observe(server, dependents, context).await?;
     let confirmed = afresh(server, &live, progress, &context.settings, now);
     if !confirmed.is_some_and(|it| (it.state, it.deletes) == (expiry.state, expiry.deletes) && it.at <= now)
         || !context.shared.budget.try_spend()
@@ -130,22 +135,26 @@ pub async fn enforce(
         return Ok(Some(Duration::from_millis(10)));
     }
     // The preconditions make this the fresh look at the session itself: a resume is a conflict.
-    let deleted = children::delete(&context.server_api(server), server, PropagationPolicy::Foreground).await;
+    let deleted = children::delete(&context.writer.api(server), server, PropagationPolicy::Foreground).await;
     deleted.inspect_err(|error| context.shared.budget.refund_if_refused(error))?;
-    tracing::info!(namespace = server.ns(), name = server.name(), why, "deleted a JupyterServer");
-    context.post(server, &Note::normal("Culled", format!("Deleted: {why}"))).await;
+    tracing::info!(namespace = server.namespace(), name = server.name(), why, "deleted a JupyterServer");
+    context.writer.post(server, &Note::normal("Culled", format!("Deleted: {why}"))).await;
     Ok(None)
 }
 
-/// The family again, with the StatefulSet and the pod read from the API server.
-async fn observe(server: &JupyterServer, cached: &Family, context: &Context) -> Result<Family, Error> {
+/// The dependents again, with the StatefulSet and the pod read from the API server.
+async fn observe(
+    server: &JupyterServer,
+    cached: &Dependents,
+    context: &Context,
+) -> Result<Dependents, Error> {
     let (sets, pods) = (ApiResource::erase::<StatefulSet>(&()), ApiResource::erase::<Pod>(&()));
-    let mut live = Family {
+    let mut live = Dependents {
         children: cached.children.clone(),
         creation: cached.creation.clone(),
         restored: cached.restored,
         built: cached.built,
-        ..Family::default()
+        ..Dependents::default()
     };
     let set = context.api(server, &sets).get_opt(cached.name_of(STATEFULSET, server)).await?;
     live.statefulset = set.filter(|set| children::is_owned_by(&set.metadata, &server.metadata)).map(Arc::new);
@@ -158,19 +167,19 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::operator::jupyter_server::{family, resource::example};
+    use crate::operator::jupyter_server::{dependents, resource::example};
 
     fn at(second: i64) -> Timestamp {
         Timestamp::from_second(1_800_000_000 + second).unwrap()
     }
 
     /// Seconds from `at(0)`, when every clock of the session was started, to its deletion.
-    fn deadline(state: &str, family: &Family) -> Option<i64> {
+    fn deadline(state: &str, dependents: &Dependents) -> Option<i64> {
         let server = example(json!({
             "spec": {"culling": {"startingSecondsThreshold": 10, "failedSecondsThreshold": 20, "hibernatedSecondsThreshold": 30}},
             "status": {"state": state, "startingSince": at(0), "failedSince": at(0), "dogwatch": {"state": state, "since": at(0)}},
         }));
-        of(&server, family, at(1000)).map(|expiry| expiry.at.duration_since(at(0)).as_secs())
+        of(&server, dependents, at(1000)).map(|expiry| expiry.at.duration_since(at(0)).as_secs())
     }
 
     fn ready(status: &str, since: i64) -> Option<Value> {
@@ -181,31 +190,31 @@ mod tests {
     #[test]
     fn each_threshold_counts_only_in_the_state_it_names() {
         let deadlines = ["starting", "failed", "hibernated", "running", "stopping"]
-            .map(|state| deadline(state, &family::example(0, None)));
+            .map(|state| deadline(state, &dependents::example(0, None)));
         assert_eq!(deadlines, [Some(10), Some(20), Some(30), None, None]);
     }
 
     #[test]
     fn no_clock_runs_while_it_is_blocked_or_from_before_a_restore() {
-        let restored = Family { restored: Some(at(500)), ..family::example(0, None) };
+        let restored = Dependents { restored: Some(at(500)), ..dependents::example(0, None) };
         assert_eq!(deadline("hibernated", &restored), Some(530));
         for (reason, counts) in [("NameTaken", false), ("InvalidSpec", false), ("FailedCreate", true)] {
             let server = example(json!({
                 "spec": {"culling": {"failedSecondsThreshold": 20}},
                 "status": {"state": "failed", "dogwatch": {"state": "failed", "since": at(0)}, "error": "x", "errorReason": reason},
             }));
-            assert_eq!(of(&server, &family::example(1, None), at(1000)).is_some(), counts, "{reason}");
+            assert_eq!(of(&server, &dependents::example(1, None), at(1000)).is_some(), counts, "{reason}");
         }
     }
 
     #[test]
     fn what_is_there_outranks_what_was_recorded() {
-        assert_eq!(deadline("starting", &family::example(1, ready("False", 500))), Some(510));
-        assert_eq!(deadline("starting", &family::example(1, ready("True", 0))), None);
-        assert_eq!(deadline("failed", &family::example(1, ready("True", 0))), None);
-        assert_eq!(deadline("hibernated", &family::example(1, None)), None, "it was never scaled down");
+        assert_eq!(deadline("starting", &dependents::example(1, ready("False", 500))), Some(510));
+        assert_eq!(deadline("starting", &dependents::example(1, ready("True", 0))), None);
+        assert_eq!(deadline("failed", &dependents::example(1, ready("True", 0))), None);
+        assert_eq!(deadline("hibernated", &dependents::example(1, None)), None, "it was never scaled down");
 
-        let mut only_files = Family::default();
+        let mut only_files = Dependents::default();
         assert_eq!(deadline("failed", &only_files), Some(20));
         only_files.children.insert("pvc".into(), json!({"kind": "PersistentVolumeClaim"}));
         assert_eq!(deadline("failed", &only_files), None);

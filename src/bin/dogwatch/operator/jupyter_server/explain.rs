@@ -7,38 +7,41 @@ use kube::{Client, api::ApiResource};
 use serde_json::Value;
 
 use super::{
-    culling, edits, expiry,
-    family::Family,
-    health,
-    resource::{JupyterServer, LAST_ACTIVITY, State},
+    culling,
+    dependents::Dependents,
+    edits, expiry, pod_status,
+    resource::{JupyterServer, KIND, LAST_ACTIVITY, State},
     snapshot,
     status::IDLENESS_UNKNOWN,
 };
 use crate::operator::{
-    Kind,
     idle::Recorded,
     namespaces::{Namespaces, TERMINATING},
-    report::Session,
-    setting::show,
+    report::Explanation,
+    values::show,
 };
 
-pub async fn explain(client: &Client, namespace: &str, name: Option<&str>) -> anyhow::Result<Vec<Session>> {
+pub async fn explain(
+    client: &Client,
+    namespace: &str,
+    name: Option<&str>,
+) -> anyhow::Result<Vec<Explanation>> {
     let sessions =
         snapshot::read(client, &[namespace.to_owned()], &[ApiResource::erase::<StatefulSet>(&())]).await?;
     let wanted = sessions.into_iter().filter(|(server, _)| name.is_none_or(|name| name == server.name()));
     let wanted: Vec<_> = wanted.collect();
-    let homes = wanted.iter().map(|(server, _)| server.ns());
+    let homes = wanted.iter().map(|(server, _)| server.namespace());
     let is_terminating = !Namespaces::new(client.clone()).terminating(homes).await.is_empty();
-    let explained = wanted.into_iter().map(|(server, family)| {
-        let mut session = session(&server, family, Timestamp::now());
+    let explained = wanted.into_iter().map(|(server, dependents)| {
+        let mut session = session(&server, dependents, Timestamp::now());
         session.problems.extend((is_terminating && !server.is_deleted()).then(|| TERMINATING.to_owned()));
         session
     });
     Ok(explained.collect())
 }
 
-fn session(server: &JupyterServer, mut family: Family, now: Timestamp) -> Session {
-    family.children.extend(server.status["children"].as_object().cloned().unwrap_or_default());
+fn session(server: &JupyterServer, mut dependents: Dependents, now: Timestamp) -> Explanation {
+    dependents.children.extend(server.status["children"].as_object().cloned().unwrap_or_default());
     let text = |field: &Value| field.as_str().map(str::to_owned);
     let (error, unknown) = (text(&server.status["error"]), text(&server.status[IDLENESS_UNKNOWN]));
     let state = server.state().unwrap_or(State::Starting);
@@ -49,8 +52,8 @@ fn session(server: &JupyterServer, mut family: Family, now: Timestamp) -> Sessio
             Some(date) => format!("spec.jupyterServer.hibernated has been true since {date:.0}"),
             None => "spec.jupyterServer.hibernated is true".into(),
         }),
-        State::Starting | State::Failed => match &family.pod {
-            Some(pod) => health::hindrance(&pod.typed),
+        State::Starting | State::Failed => match &dependents.pod {
+            Some(pod) => pod_status::hindrance(&pod.typed),
             None => error
                 .clone()
                 .or(text(&server.status["events"]["statefulset"]["message"]))
@@ -63,10 +66,10 @@ fn session(server: &JupyterServer, mut family: Family, now: Timestamp) -> Sessio
     problems.extend(unknown.iter().map(|why| format!("its idleness is unknown: {why}")));
 
     let last_activity = Recorded::read(server.annotation(LAST_ACTIVITY), now).time();
-    let (stops_at, culling) = forecast(server, &family, last_activity, unknown, now);
-    Session {
-        kind: Kind::JupyterServer,
-        namespace: server.ns().into(),
+    let (stops_at, culling) = forecast(server, &dependents, last_activity, unknown, now);
+    Explanation {
+        kind: KIND,
+        namespace: server.namespace().into(),
         name: server.name().into(),
         state: if server.is_deleted() { "deleting".into() } else { state.to_string() },
         reason,
@@ -80,7 +83,7 @@ fn session(server: &JupyterServer, mut family: Family, now: Timestamp) -> Sessio
 
 fn forecast(
     server: &JupyterServer,
-    family: &Family,
+    dependents: &Dependents,
     last_activity: Option<Timestamp>,
     unknown: Option<String>,
     now: Timestamp,
@@ -88,7 +91,7 @@ fn forecast(
     if server.state().and_then(|state| server.since(state)).is_none() {
         return (None, "dogwatch has not looked at it yet".into());
     }
-    if let Some(expiry) = expiry::of(server, family, now) {
+    if let Some(expiry) = expiry::of(server, dependents, now) {
         let fate = if expiry.deletes { "deleted, with its files," } else { "hibernated" };
         return (
             Some(expiry.at),
@@ -98,7 +101,7 @@ fn forecast(
     if server.is_blocked() && server.state() != Some(State::Running) {
         return (None, "no threshold counts while it is blocked".into());
     }
-    let Some(started) = culling::running_since(family).filter(|_| culling::applies_to(server)) else {
+    let Some(started) = culling::running_since(dependents).filter(|_| server.is_cullable()) else {
         return (None, "no threshold applies in this state".into());
     };
     let limits = culling::limits(server);

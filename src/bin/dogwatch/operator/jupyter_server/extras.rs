@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use serde_json::Value;
 
 use super::{
-    family::{self, Family},
+    dependents::{self, Dependents},
     problem::{Error, Outlook, Problem},
     render::{Manifest, is_path_segment},
     resource::JupyterServer,
@@ -52,23 +52,23 @@ impl Extras {
 
     /// Reads the children of listed kinds that the status names, and says whether there are any.
     /// One that cannot be read keeps its entry.
-    pub async fn read(&self, server: &JupyterServer, family: &mut Family) -> bool {
+    pub async fn read(&self, server: &JupyterServer, dependents: &mut Dependents) -> bool {
         let mut any = false;
         for (key, entry) in server.status["children"].as_object().into_iter().flatten() {
             let is_extra = watched(text(entry, "apiVersion"), text(entry, "kind")).is_none();
             if !is_extra
-                || family.children.contains_key(key)
+                || dependents.children.contains_key(key)
                 || !server.created().is_some_and(|keys| keys.contains_key(key))
             {
                 continue;
             }
             any = true;
             match self.get(server, entry).await {
-                Ok(Some((kind, child))) => family.admit(server, &kind, &Arc::new(child)),
+                Ok(Some((kind, child))) => dependents.admit(server, &kind, &Arc::new(child)),
                 Ok(None) => {}
                 Err(error) => {
-                    tracing::warn!(namespace = server.ns(), name = server.name(), key, %error, "cannot read a child");
-                    family.children.insert(key.clone(), entry.clone());
+                    tracing::warn!(namespace = server.namespace(), name = server.name(), key, %error, "cannot read a child");
+                    dependents.children.insert(key.clone(), entry.clone());
                 }
             }
         }
@@ -84,7 +84,8 @@ impl Extras {
         let name = text(entry, "name");
         let kind = self.listed(text(entry, "apiVersion"), text(entry, "kind")).await?;
         let Some(kind) = kind.filter(|_| is_path_segment(name)) else { return Ok(None) };
-        let child = Api::namespaced_with(self.client.clone(), server.ns(), &kind).get_opt(name).await?;
+        let child =
+            Api::namespaced_with(self.client.clone(), server.namespace(), &kind).get_opt(name).await?;
         Ok(child.map(|child| (kind, child)))
     }
 
@@ -111,7 +112,7 @@ impl Extras {
 }
 
 fn watched(api_version: &str, kind: &str) -> Option<ApiResource> {
-    family::child_kinds()
+    dependents::child_kinds()
         .into_iter()
         .find(|watched| watched.api_version == api_version && watched.kind == kind)
 }

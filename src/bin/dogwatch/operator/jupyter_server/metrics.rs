@@ -3,19 +3,19 @@
 //! A change is counted by the replica that wrote it, so sums over replicas are right and a restart
 //! counts nothing twice.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, time::Duration};
 
-use dogwatch::Tenure;
+use dogwatch::{Cache, Handle, Tenure};
 use jiff::Timestamp;
 use kube::ResourceExt;
 use parking_lot::Mutex;
-use prometheus::{HistogramOpts, HistogramVec, IntCounterVec, Opts, Registry};
+use prometheus::{HistogramOpts, HistogramVec, IntCounterVec, Registry};
 
 use super::{
-    context::Context,
     quantity,
     resource::{JupyterServer, State},
 };
+use crate::operator::shared::{counter, registered};
 
 const CENSUS_PERIOD: Duration = Duration::from_secs(1);
 
@@ -45,14 +45,13 @@ impl Metrics {
     pub fn new(registry: &Registry, keys: &[String]) -> prometheus::Result<Self> {
         let names: Vec<_> = keys.iter().map(|key| label_name(key)).collect();
         let names: Vec<_> = names.iter().map(String::as_str).collect();
-        let counter = |name: &str, help: &str, more: &[&str]| {
-            let counter = IntCounterVec::new(Opts::new(name, help), &[&names, more].concat())?;
-            registry.register(Box::new(counter.clone())).map(|()| counter)
-        };
+        let counter =
+            |name: &str, help: &str, more: &[&str]| counter(registry, name, help, &[&names, more].concat());
         let histogram = |name: &str, help: &str, buckets: &[f64]| {
-            let histogram =
-                HistogramVec::new(HistogramOpts::new(name, help).buckets(buckets.into()), &names)?;
-            registry.register(Box::new(histogram.clone())).map(|()| histogram)
+            registered(
+                registry,
+                HistogramVec::new(HistogramOpts::new(name, help).buckets(buckets.into()), &names),
+            )
         };
         let metrics = Self {
             served: Mutex::default(),
@@ -98,11 +97,12 @@ impl Metrics {
         Ok(metrics)
     }
 
-    /// Called in a reconcile, so that [`count_deletions`] knows of the session.
+    /// Called in a reconcile, so that [`Self::count_deletions`] knows of the session.
     pub fn expect_deletion_of(&self, server: &JupyterServer) {
         let Some(tenure) = Tenure::current() else { return };
         let labels = self.labels(server).into_iter().map(str::to_owned).collect();
-        let served = Served { namespace: server.ns().into(), name: server.name().into(), labels, tenure };
+        let served =
+            Served { namespace: server.namespace().into(), name: server.name().into(), labels, tenure };
         self.served.lock().insert(server.id().into(), served);
     }
 
@@ -135,6 +135,24 @@ impl Metrics {
         }
     }
 
+    /// Runs for ever. With no finalizer, a deletion shows only as a session that has left a cache which
+    /// this replica still serves.
+    pub async fn count_deletions(&self, servers: &Cache<JupyterServer>, handle: Handle) {
+        loop {
+            tokio::time::sleep(CENSUS_PERIOD).await;
+            self.served.lock().retain(|uid, Served { namespace, name, labels, tenure }| {
+                if tenure.token().is_cancelled() {
+                    return false;
+                }
+                let is_gone = servers.get(namespace, name).is_none_or(|server| server.id() != uid);
+                if is_gone && servers.is_proven(namespace) && handle.tenure(namespace).is_some() {
+                    self.deleted.with_label_values(labels).inc();
+                }
+                !is_gone
+            });
+        }
+    }
+
     fn labels<'a>(&self, server: &'a JupyterServer) -> Vec<&'a str> {
         let value =
             |key: &String| server.labels().get(key).map(String::as_str).or_else(|| server.annotation(key));
@@ -146,23 +164,4 @@ impl Metrics {
 pub fn label_name(key: &str) -> String {
     let fits = |index, c: char| c.is_ascii_alphabetic() || (index > 0 && c.is_ascii_digit());
     key.chars().enumerate().map(|(index, c)| if fits(index, c) { c } else { '_' }).collect()
-}
-
-/// Runs for ever. With no finalizer, a deletion shows only as a session that has left a cache which
-/// this replica still serves.
-pub async fn count_deletions(context: Arc<Context>) {
-    let Context { metrics, servers, shared, .. } = &*context;
-    loop {
-        tokio::time::sleep(CENSUS_PERIOD).await;
-        metrics.served.lock().retain(|uid, Served { namespace, name, labels, tenure }| {
-            if tenure.token().is_cancelled() {
-                return false;
-            }
-            let is_gone = servers.get(namespace, name).is_none_or(|server| server.id() != uid);
-            if is_gone && servers.is_proven(namespace) && shared.handle.tenure(namespace).is_some() {
-                metrics.deleted.with_label_values(labels).inc();
-            }
-            !is_gone
-        });
-    }
 }

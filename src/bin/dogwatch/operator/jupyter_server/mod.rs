@@ -6,16 +6,15 @@
 mod context;
 mod credentials;
 mod culling;
+mod dependents;
 mod edits;
 mod expiry;
 mod explain;
 mod extras;
-mod family;
-mod health;
-mod incumbent;
 mod metrics;
 mod orphans;
 mod plan;
+mod pod_status;
 mod problem;
 mod quantity;
 mod rebuild;
@@ -24,7 +23,6 @@ mod redact;
 mod render;
 mod repair;
 mod resource;
-mod restart;
 mod rights;
 mod settings;
 mod signals;
@@ -37,74 +35,96 @@ mod workload;
 use std::sync::Arc;
 
 use dogwatch::Ring;
-pub use explain::explain;
-pub use incumbent::incumbents;
-use k8s_openapi::api::core::v1::Event;
+use k8s_openapi::api::{apps::v1::Deployment, core::v1::Event};
 use kube::{ResourceExt, api::DynamicObject, runtime::reflector::ObjectRef};
-pub use plan::plan;
-pub use rights::rights;
-pub use settings::{Args, namespaces};
 
+pub use self::settings::{Flags, Settings};
 use self::{
     context::{Context, Feeds},
-    resource::{JupyterServer, PARENT_NAME},
-    settings::Settings,
+    culling::Culler,
+    resource::{JupyterServer, KIND, PARENT_NAME},
+    usage::Meter,
 };
 use super::{
-    idle::{Looks, patrol},
+    kind::{Definition, KindOperator, PerSession},
+    planner::Planner,
+    predecessor::Predecessor,
+    report::{Right, SessionPlan},
+    schedule,
     shared::Shared,
 };
 
-pub const CRD: &str = include_str!("../../../../../charts/dogwatch/files/jupyterservers.amalthea.dev.yaml");
-
-pub fn register(ring: &Ring, shared: &Arc<Shared>, settings: Settings) -> anyhow::Result<()> {
-    settings.log();
-    let feeds = Feeds::new();
-    let context = Arc::new(Context::new(ring, &feeds, shared.clone(), settings)?);
-
-    let mut controller = ring
-        .controller::<JupyterServer>(feeds.servers)
-        .named("jupyterserver")
-        .watches(feeds.pods, |pod: &DynamicObject| {
-            Some(ObjectRef::new(pod.labels().get(PARENT_NAME)?).within(&pod.namespace()?))
-        })
-        .watches(feeds.events, |event: &Event| {
-            Some(ObjectRef::new(event.involved_object.name.as_ref()?).within(&event.namespace()?))
-        });
-    for (_, children, _) in feeds.children {
-        // Also by label, since an orphan has no owner.
-        controller = controller.watches(children, |child: &DynamicObject| {
-            let namespace = child.namespace().unwrap_or_default();
-            family::parent_names(child)
-                .into_iter()
-                .map(|name| ObjectRef::new(name).within(&namespace))
-                .collect::<Vec<_>>()
-        });
+impl KindOperator for Settings {
+    fn definition() -> Definition {
+        Definition {
+            name: KIND,
+            crd_name: "jupyterservers.amalthea.dev",
+            crd: include_str!("../../../../../charts/dogwatch/files/jupyterservers.amalthea.dev.yaml"),
+            predecessor: Predecessor {
+                title: "Amalthea",
+                deployment: None,
+                runs_as: is_amalthea,
+                namespaces: settings::namespaces,
+            },
+            explain: |client, namespace, name| Box::pin(explain::explain(client, namespace, name)),
+        }
     }
-    controller.reconcile(reconcile::reconcile, reconcile::error_policy, context.clone());
 
-    let sessions_where = |wanted: fn(&JupyterServer) -> bool| {
-        let servers = context.servers.clone();
-        move || servers.all().into_iter().filter(|server| wanted(server)).collect()
-    };
-    let (culler, period) = (context.clone(), context.settings.idle_check_period);
-    let check = move |namespace, name, looks| culling::check(culler.clone(), namespace, name, looks);
-    let timer = context.clone();
-    let alarm =
-        move |namespace: &str, name: &str, looks: &Looks| culling::alarm(&timer, namespace, name, looks);
-    ring.spawn(
-        "jupyterserver-culler",
-        patrol(ring.handle(), period, sessions_where(culling::is_patrolled), check, alarm),
-    );
-    if let Some(period) = context.settings.usage_period {
-        let meter = context.clone();
-        let check = move |namespace, name, ()| usage::check(meter.clone(), namespace, name);
-        ring.spawn(
-            "jupyterserver-usage",
-            patrol(ring.handle(), period, sessions_where(usage::applies_to), check, |_, _, ()| None),
-        );
+    fn rights(&self) -> Vec<Right> {
+        rights::rights(self)
     }
-    ring.spawn("jupyterserver-housekeeping", context.clone().keep_house());
-    ring.spawn("jupyterserver-deletions", metrics::count_deletions(context));
-    Ok(())
+
+    fn plan<'a>(&'a self, planner: &'a Planner, namespaces: &'a [String]) -> PerSession<'a, SessionPlan> {
+        Box::pin(plan::plan(planner, self, namespaces))
+    }
+
+    fn register(self: Box<Self>, ring: &Ring, shared: &Arc<Shared>) -> anyhow::Result<()> {
+        self.log();
+        let feeds = Feeds::new();
+        let context = Arc::new(Context::new(ring, &feeds, shared.clone(), *self)?);
+
+        let mut controller = ring
+            .controller::<JupyterServer>(feeds.servers)
+            .named("jupyterserver")
+            .watches(feeds.pods, |pod: &DynamicObject| {
+                Some(ObjectRef::new(pod.labels().get(PARENT_NAME)?).within(&pod.namespace()?))
+            })
+            .watches(feeds.events, |event: &Event| {
+                Some(ObjectRef::new(event.involved_object.name.as_ref()?).within(&event.namespace()?))
+            });
+        for (_, children, _) in feeds.children {
+            // Also by label, since an orphan has no owner.
+            controller = controller.watches(children, |child: &DynamicObject| {
+                let namespace = child.namespace().unwrap_or_default();
+                dependents::parent_names(child)
+                    .into_iter()
+                    .map(|name| ObjectRef::new(name).within(&namespace))
+                    .collect::<Vec<_>>()
+            });
+        }
+        controller.reconcile(reconcile::reconcile, reconcile::error_policy, context.clone());
+
+        let period = context.settings.idle_check_period;
+        ring.spawn("jupyterserver-culler", schedule::run(ring.handle(), period, Culler(context.clone())));
+        if let Some(period) = context.settings.usage_period {
+            ring.spawn("jupyterserver-usage", schedule::run(ring.handle(), period, Meter(context.clone())));
+        }
+        ring.spawn("jupyterserver-housekeeping", context.clone().prune_periodically());
+        let handle = ring.handle();
+        ring.spawn("jupyterserver-deletions", async move {
+            context.metrics.count_deletions(&context.servers, handle).await
+        });
+        Ok(())
+    }
+}
+
+/// Its name is its Helm release's, so it is known by a variable that its chart always sets. A
+/// dogwatch that was given that variable has some of its own too.
+fn is_amalthea(deployment: &Deployment) -> bool {
+    let pod = deployment.spec.as_ref().and_then(|spec| spec.template.spec.as_ref());
+    pod.iter().flat_map(|pod| &pod.containers).any(|container| {
+        let mut variables = container.env.iter().flatten().map(|variable| variable.name.as_str());
+        variables.clone().any(|name| name == "AMALTHEA_SELECTOR_LABELS")
+            && !variables.any(|name| name.starts_with("DOGWATCH_"))
+    })
 }

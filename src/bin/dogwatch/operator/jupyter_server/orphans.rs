@@ -11,8 +11,8 @@ use serde_json::{Value, json};
 use super::{
     context::Context,
     credentials::Credentials,
+    dependents::{self, Dependents, Unowned},
     edits,
-    family::{self, Family, Stray},
     problem::Error,
     redact::Redactor,
     render,
@@ -20,38 +20,44 @@ use super::{
     settings::Settings,
 };
 use crate::operator::{
-    children::{self, Claim},
-    events::Note,
-    idle::run::stamp,
+    children::{self, Ownership},
+    values::stamp,
 };
 
-pub fn claim<'a>(server: &JupyterServer, live: Option<&'a DynamicObject>) -> Claim<'a, DynamicObject> {
-    Claim::of(KIND, &server.metadata, live, |live| {
+pub fn ownership<'a>(
+    server: &JupyterServer,
+    live: Option<&'a DynamicObject>,
+) -> Ownership<'a, DynamicObject> {
+    Ownership::of(KIND, &server.metadata, live, |live| {
         live.labels().contains_key(CHILD_KEY)
             && live.labels().get(PARENT_NAME).is_some_and(|it| it == server.name())
     })
 }
 
-/// The strays that stand in for a child that the session lacks, whether or not they can be adopted yet.
+/// The unowned objects that stand in for a child that the session lacks, whether or not they can be adopted yet.
 ///
 /// Labels alone are not enough. Someone's copy of a child has them too, and so has a claim that was kept
 /// from an earlier session: if this one has no use for it, it must not be deleted with this one.
-pub fn wanted(server: &JupyterServer, family: &Family, settings: &Settings) -> Result<Vec<Stray>, Error> {
-    let mut strays = family.strays.clone();
-    strays.retain(|Stray { key, object, .. }| {
-        !family.children.contains_key(key)
+pub fn wanted(
+    server: &JupyterServer,
+    dependents: &Dependents,
+    settings: &Settings,
+) -> Result<Vec<Unowned>, Error> {
+    let mut unowned = dependents.unowned.clone();
+    unowned.retain(|Unowned { key, object, .. }| {
+        !dependents.children.contains_key(key)
             && server.created().is_none_or(|keys| keys.contains_key(key))
             && object.metadata.deletion_timestamp.is_none()
-            && !matches!(claim(server, Some(object)), Claim::Foreign)
+            && !matches!(ownership(server, Some(object)), Ownership::Foreign)
     });
-    if strays.is_empty() {
-        return Ok(strays);
+    if unowned.is_empty() {
+        return Ok(unowned);
     }
     let credentials = Credentials::recover(&server.spec.auth, &Value::Null, &Value::Null)?;
     // An inherited session's patches may be for another layout.
     let manifests = render::children(&edits::as_built(server), &credentials, settings).ok();
-    let has_statefulset = family.statefulset.is_some() || strays.iter().any(|it| it.key == STATEFULSET);
-    strays.retain(|Stray { key, kind, object }| {
+    let has_statefulset = dependents.statefulset.is_some() || unowned.iter().any(|it| it.key == STATEFULSET);
+    unowned.retain(|Unowned { key, kind, object }| {
         let name = object.name_any();
         let is_rendered = |it: &render::Manifest| {
             it.key == *key && it.kind() == kind.kind && (!it.is_named || it.name() == name)
@@ -59,24 +65,28 @@ pub fn wanted(server: &JupyterServer, family: &Family, settings: &Settings) -> R
         server.status["children"][key]["name"] == name
             || manifests.as_ref().map_or(has_statefulset, |manifests| manifests.iter().any(is_rendered))
     });
-    strays.sort_by_key(|it| {
+    unowned.sort_by_key(|it| {
         (it.key.clone(), it.object.name_any() != server.name(), it.object.creation_timestamp())
     });
-    strays.dedup_by(|one, other| one.key == other.key);
+    unowned.dedup_by(|one, other| one.key == other.key);
     // The right to adopt an extra kind may be missing, which must not hold up the others.
-    strays.sort_by_key(|it| !family::child_kinds().contains(&it.kind));
-    Ok(strays)
+    unowned.sort_by_key(|it| !dependents::child_kinds().contains(&it.kind));
+    Ok(unowned)
 }
 
-pub async fn adopt_all(server: &JupyterServer, family: &mut Family, context: &Context) -> Result<(), Error> {
-    let strays = wanted(server, family, &context.settings)?;
+pub async fn adopt_all(
+    server: &JupyterServer,
+    dependents: &mut Dependents,
+    context: &Context,
+) -> Result<(), Error> {
+    let unowned = wanted(server, dependents, &context.settings)?;
     // They are still the garbage collector's.
-    if strays.iter().any(|stray| matches!(claim(server, Some(&stray.object)), Claim::Leaving)) {
+    if unowned.iter().any(|found| matches!(ownership(server, Some(&found.object)), Ownership::Leaving)) {
         return Err(Error::Stale);
     }
-    for Stray { key, kind, object } in strays {
+    for Unowned { key, kind, object } in unowned {
         let adopted = adopt(server, &key, &kind, &object, context).await?;
-        context.record(family, &key, &kind, adopted);
+        context.record(dependents, &key, &kind, adopted);
     }
     Ok(())
 }
@@ -89,18 +99,17 @@ pub async fn adopt(
     context: &Context,
 ) -> Result<DynamicObject, Error> {
     let (api, object) = (context.api(server, kind), format!("{} {}", kind.kind, orphan.name_any()));
-    if !children::is_alive(&context.server_api(server), server).await? {
+    if !children::is_alive(&context.writer.api(server), server).await? {
         return Err(Error::Stale);
     }
     let patch = json!({"metadata": {
-        "ownerReferences": [server.owner_reference()],
+        "ownerReferences": [children::owner_reference(server)],
         "labels": {PARENT_UID: server.id(), PARENT_NAME: server.name(), CHILD_KEY: key},
         "annotations": {ADOPTED: stamp(Timestamp::now())},
     }});
     match children::patch(&api, orphan, patch).await {
         Ok(adopted) => {
-            let message = format!("Adopted {object}, which had no live owner");
-            context.post(server, &Note::normal("Adopted", message)).await;
+            context.writer.post_adoption(server, &kind.kind, &orphan.name_any()).await;
             Ok(adopted)
         }
         Err(error) if children::refusal(&error).is_none() => Err(error.into()),

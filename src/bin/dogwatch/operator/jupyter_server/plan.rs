@@ -1,19 +1,19 @@
 //! What the reconciler and the culler would do to each JupyterServer, from reads alone.
 
-use std::{collections::HashSet, time::Duration};
+use std::collections::HashSet;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
-use kube::{Api, Client, ResourceExt, api::DynamicObject};
+use kube::{Api, ResourceExt, api::DynamicObject};
 use serde_json::Value;
 
 use super::{
     credentials::Credentials,
     culling,
+    dependents::{self, Dependents},
     edits::{self, Record},
     expiry,
     extras::Extras,
-    family::{self, Family},
     orphans,
     problem::{Error, Outlook, Problem, set_aside},
     repair,
@@ -25,53 +25,50 @@ use super::{
     workload::{self, Resources},
 };
 use crate::operator::{
-    Kind,
-    args::Common,
     edits::Apply,
-    idle::{Lane, Observation, Prober},
-    namespaces::{Namespaces, TERMINATING},
+    idle::{Lane, Observation},
+    namespaces::TERMINATING,
+    planner::Planner,
+    pods,
     report::{Change, Effect, SessionPlan},
     restart::{self, Restart},
 };
 
 const SESSIONS_AT_ONCE: usize = 32;
 
-struct Planner<'a> {
-    client: &'a Client,
-    common: &'a Common,
+struct Planning<'a> {
+    planner: &'a Planner,
     settings: &'a Settings,
     extras: Extras,
-    prober: Option<Prober>,
-    namespaces: Namespaces,
+
     terminating: HashSet<String>,
 }
 
 pub async fn plan(
-    client: &Client,
-    common: &Common,
+    planner: &Planner,
     settings: &Settings,
     namespaces: &[String],
 ) -> anyhow::Result<Vec<SessionPlan>> {
-    let sessions = snapshot::read(client, namespaces, &family::child_kinds()).await?;
-    let namespaces = Namespaces::new(client.clone());
-    let planner = Planner {
-        client,
-        common,
+    let sessions = snapshot::read(&planner.client, namespaces, &dependents::child_kinds()).await?;
+
+    let planning = Planning {
+        planner,
         settings,
-        extras: Extras::new(client.clone(), settings),
-        prober: common.prober_from_outside()?,
-        terminating: namespaces.terminating(sessions.iter().map(|(server, _)| server.ns())).await,
-        namespaces,
+        extras: Extras::new(planner.client.clone(), settings),
+        terminating: planner
+            .namespaces
+            .terminating(sessions.iter().map(|(server, _)| server.namespace()))
+            .await,
     };
     let plans: Vec<_> =
-        sessions.into_iter().map(|(server, family)| planner.session(server, family)).collect();
+        sessions.into_iter().map(|(server, dependents)| planning.session(server, dependents)).collect();
     Ok(stream::iter(plans).buffered(SESSIONS_AT_ONCE).try_collect().await?)
 }
 
-impl Planner<'_> {
-    async fn session(&self, server: JupyterServer, mut family: Family) -> Result<SessionPlan, Error> {
+impl Planning<'_> {
+    async fn session(&self, server: JupyterServer, mut dependents: Dependents) -> Result<SessionPlan, Error> {
         let name = server.name();
-        let mut plan = SessionPlan::new(Kind::JupyterServer, server.ns(), name);
+        let mut plan = SessionPlan::new(KIND, server.namespace(), name);
         if server.is_deleted() {
             if server.finalizers().iter().any(|finalizer| finalizer == KOPF_FINALIZER) {
                 plan.changes.push(Change::new(
@@ -84,29 +81,29 @@ impl Planner<'_> {
             return Ok(plan);
         }
 
-        if self.terminating.contains(server.ns()) {
+        if self.terminating.contains(server.namespace()) {
             plan.changes.push(Change::new(Effect::Blocked, KIND, name, TERMINATING));
             return Ok(plan);
         }
 
         let mut progress = Progress::default();
-        self.extras.read(&server, &mut family).await;
-        if !family.is_whole(&server) {
-            for stray in orphans::wanted(&server, &family, self.settings)? {
+        self.extras.read(&server, &mut dependents).await;
+        if !dependents.is_whole(&server) {
+            for found in orphans::wanted(&server, &dependents, self.settings)? {
                 let why = "it was made for this JupyterServer and has no live owner";
                 plan.changes.push(Change::new(
                     Effect::Adopt,
-                    &stray.kind.kind,
-                    &stray.object.name_any(),
+                    &found.kind.kind,
+                    &found.object.name_any(),
                     why,
                 ));
-                family.insert(&stray.key, &stray.kind, &stray.object);
-                family.restored = Some(Timestamp::now());
+                dependents.insert(&found.key, &found.kind, &found.object);
+                dependents.restored = Some(Timestamp::now());
             }
         }
-        if !family.is_whole(&server) {
+        if !dependents.is_whole(&server) {
             set_aside(
-                self.creations(&server, &family).await.map(|new| plan.changes.extend(new)),
+                self.creations(&server, &dependents).await.map(|new| plan.changes.extend(new)),
                 &mut progress.problem,
             )?;
         }
@@ -119,21 +116,21 @@ impl Planner<'_> {
         });
         plan.changes
             .extend(progress.problem.iter().map(|it| Change::new(Effect::Blocked, KIND, name, &it.message)));
-        plan.changes.extend(self.edits(&server, &family).await?);
+        plan.changes.extend(self.edits(&server, &dependents).await?);
 
         let now = Timestamp::now();
         let expiry =
-            expiry::afresh(&server, &family, &progress, self.settings, now).filter(|it| it.at <= now);
+            expiry::afresh(&server, &dependents, &progress, self.settings, now).filter(|it| it.at <= now);
         let mut ending =
             expiry.map(|it| (if it.deletes { Effect::Delete } else { Effect::Stop }, it.describe()));
-        if let Some(started) = culling::running_since(&family).filter(|_| culling::applies_to(&server)) {
+        if let Some(started) = culling::running_since(&dependents).filter(|_| server.is_cullable()) {
             let signals = Signals {
-                client: self.client,
+                client: &self.planner.client,
                 server: &server,
-                family: &family,
+                dependents: &dependents,
                 cpu_millicores: self.settings.cpu_millicores,
             };
-            let (seen, proviso) = match &self.prober {
+            let (seen, proviso) = match &self.planner.prober {
                 Some(prober) => (signals.jupyter(prober, &mut Lane::default()).await?, ""),
                 None => (Observation::quiet(now), "if a probe confirms it: "),
             };
@@ -149,16 +146,16 @@ impl Planner<'_> {
             plan.cannot_cull = judgement.unknown.map(culling::describe_unknown);
             ending = judgement.hibernate.map(|why| (Effect::Stop, format!("{proviso}{why}")));
         }
-        let ending = ending.filter(|_| !self.common.dry_run);
+        let ending = ending.filter(|_| !self.planner.common.dry_run);
         plan.changes.extend(ending.map(|(effect, why)| Change::new(effect, KIND, name, why)));
         Ok(plan)
     }
 
-    async fn edits(&self, server: &JupyterServer, family: &Family) -> Result<Vec<Change>, Error> {
-        let Some(set) = &family.statefulset else { return Ok(Vec::new()) };
-        let apply = self.common.apply_edits.of(&server.metadata, &self.namespaces, Duration::MAX).await?.0;
+    async fn edits(&self, server: &JupyterServer, dependents: &Dependents) -> Result<Vec<Change>, Error> {
+        let Some(set) = &dependents.statefulset else { return Ok(Vec::new()) };
+        let apply = self.planner.apply_edits(&server.metadata).await?;
         let restarts = Restart::of(&server.metadata).is_some() && !server.is_hibernated();
-        let is_in_use = family.is_in_use(server) && !restarts;
+        let is_in_use = dependents.is_in_use(server) && !restarts;
         let applies = apply == Apply::NextStart && !is_in_use && !server.is_hibernated();
 
         let mut changes = Vec::new();
@@ -171,19 +168,20 @@ impl Planner<'_> {
         }
         let defers =
             is_in_use && (apply == Apply::NextStart || edits::reported(server).contains(&edits::RESOURCES));
-        changes.extend(workload_changes(server, set, family, defers));
-        if restarts && family.pod.is_some() {
-            changes.push(Change::new(Effect::Restart, "Pod", &family.pod_name(server), restart::WHY));
+        changes.extend(workload_changes(server, set, dependents, defers));
+        if restarts && dependents.pod.is_some() {
+            changes.push(Change::new(Effect::Restart, "Pod", &dependents.pod_name(server), restart::WHY));
         }
         Ok(changes)
     }
 
-    async fn creations(&self, server: &JupyterServer, family: &Family) -> Result<Vec<Change>, Error> {
+    async fn creations(&self, server: &JupyterServer, dependents: &Dependents) -> Result<Vec<Change>, Error> {
         let credentials = Credentials::recover(&server.spec.auth, &Value::Null, &Value::Null)?;
         let mut changes = Vec::new();
-        for manifest in repair::missing(server, family, &credentials, self.settings)? {
+        for manifest in repair::missing(server, dependents, &credentials, self.settings)? {
             let kind = self.extras.allowed(&manifest).await?;
-            let api = Api::<DynamicObject>::namespaced_with(self.client.clone(), server.ns(), &kind);
+            let api =
+                Api::<DynamicObject>::namespaced_with(self.planner.client.clone(), server.namespace(), &kind);
             let (effect, why) = match repair::own(server, &manifest, api.get_opt(manifest.name()).await?)? {
                 Some(_) => (Effect::Adopt, "it exists, unlabelled or unrecorded"),
                 None => (Effect::Create, "it is missing"),
@@ -197,7 +195,7 @@ impl Planner<'_> {
 fn workload_changes(
     server: &JupyterServer,
     set: &DynamicObject,
-    family: &Family,
+    dependents: &Dependents,
     defers: bool,
 ) -> Vec<Change> {
     let is_up = set.data["spec"]["replicas"] != 0;
@@ -219,10 +217,6 @@ fn workload_changes(
         .into_iter()
         .chain(replicas)
         .map(|(effect, why)| Change::new(effect, "StatefulSet", &set.name_any(), why));
-    let stuck = family.pod.iter().map(|pod| &pod.typed).filter(|pod| workload::is_stuck(set, pod));
-    edits
-        .chain(stuck.map(|pod| {
-            Change::new(Effect::Restart, "Pod", &pod.name_any(), "it is not ready and runs an outdated spec")
-        }))
-        .collect()
+    let stuck = dependents.pod.iter().map(|pod| &pod.typed).filter(|pod| workload::is_stuck(set, pod));
+    edits.chain(stuck.map(|pod| Change::new(Effect::Restart, "Pod", &pod.name_any(), pods::STUCK))).collect()
 }

@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodCondition};
+use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
 use serde_json::{Value, json};
+
+use crate::operator::pods::{self, condition, phase};
 
 const IMAGE_ERRORS: [&str; 4] = ["ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"];
 
@@ -56,9 +58,7 @@ fn container_state(status: &ContainerStatus, had_failed: bool, limit: u32) -> &'
 
 /// The pod's own readiness probes ask Jupyter and the proxy, so this needs no request of ours.
 pub fn is_serving(pod: &Pod) -> bool {
-    pod.metadata.deletion_timestamp.is_none()
-        && phase(pod) == Some("Running")
-        && condition(pod, "Ready").is_some_and(|ready| ready.status == "True")
+    pod.metadata.deletion_timestamp.is_none() && phase(pod) == Some("Running") && pods::is_ready(pod)
 }
 
 pub fn has_failed(pod: &Pod, container_states: &Value) -> bool {
@@ -81,8 +81,7 @@ fn is_unschedulable(pod: &Pod) -> bool {
 /// What keeps the pod from serving, in Kubernetes' words.
 pub fn hindrance(pod: &Pod) -> Option<String> {
     let status = pod.status.as_ref()?;
-    let mut containers = status.init_container_statuses.iter().chain(&status.container_statuses).flatten();
-    let waiting = containers.find_map(|container| {
+    let waiting = pods::containers(pod).find_map(|container| {
         let reason = container
             .state
             .as_ref()?
@@ -119,14 +118,6 @@ pub fn has_served(pod: &Pod) -> bool {
 pub fn unready_since(pod: &Pod) -> Option<Timestamp> {
     let transition = condition(pod, "Ready").and_then(|ready| ready.last_transition_time.as_ref());
     transition.into_iter().chain(&pod.metadata.creation_timestamp).map(|time| time.0).max()
-}
-
-fn phase(pod: &Pod) -> Option<&str> {
-    pod.status.as_ref()?.phase.as_deref()
-}
-
-fn condition<'a>(pod: &'a Pod, kind: &str) -> Option<&'a PodCondition> {
-    pod.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == kind)
 }
 
 #[cfg(test)]

@@ -11,8 +11,8 @@ use serde_json::{Value, json};
 use super::{
     context::Context,
     credentials::{Credentials, TOKEN_KEY},
+    dependents::{self, Dependents},
     edits::{self, BUILT_FROM, INGRESS_ANNOTATIONS, PATCHES, Record},
-    family::{self, Family},
     problem::{Error, Outlook, Problem},
     redact::Redactor,
     render::{self, Manifest},
@@ -31,22 +31,25 @@ use crate::operator::{
 /// Edits that are refused leave it to start as it was.
 pub async fn apply_edits(
     server: &JupyterServer,
-    family: &mut Family,
+    dependents: &mut Dependents,
     context: &Context,
 ) -> Result<Option<JupyterServer>, Error> {
-    let Some(record) = Record::stored(server).filter(|_| family.is_whole(server)) else { return Ok(None) };
+    let Some(record) = Record::stored(server).filter(|_| dependents.is_whole(server)) else {
+        return Ok(None);
+    };
     let mut fields = record.pending(&server.spec);
     fields.retain(|field| !record.is_fixed(field));
-    if fields.is_empty() || context.apply_edits(server, Duration::ZERO).await? != Apply::NextStart {
+    if fields.is_empty() || context.writer.apply_edits(server, Duration::ZERO).await? != Apply::NextStart {
         return Ok(None);
     }
-    context.admit(server).await?;
-    let untouched = match rebuild(server, family, &fields, context).await {
+    context.writer.admit(server).await?;
+    let untouched = match rebuild(server, dependents, &fields, context).await {
         Ok(untouched) => untouched,
         Err(Error::Problem(problem)) => {
             let lasts = problem.outlook == Outlook::Lasting || problem.reason == "NameTaken";
             let outcome = if lasts { "It starts without its edits" } else { "Its start waits for its edits" };
             context
+                .writer
                 .post(server, &Note::warning("EditRefused", format!("{outcome}: {}", problem.message)))
                 .await;
             return if lasts { Ok(None) } else { Err(problem.into()) };
@@ -56,9 +59,9 @@ pub async fn apply_edits(
 
     // Recorded before the pod is started, so that a conflict here leads to all of this again.
     let (record, mut status) = (record.after_start(&server.spec).text(), server.status.clone());
-    let created: Value = family.children.iter().map(|(key, child)| (key, child["uid"].clone())).collect();
+    let created: Value = dependents.children.iter().map(|(key, child)| (key, child["uid"].clone())).collect();
     status[BUILT_FROM] = json!(record);
-    status["children"] = json!(family.children);
+    status["children"] = json!(dependents.children);
     status["create_fn"] = json!({"createdResources": created, "fullServerURL": server.spec.routing.url()});
     let updated = context.update(server, Update::of_status(server, status)).await?;
     let mut message = format!("Applied {}", fields.join(", "));
@@ -66,7 +69,7 @@ pub async fn apply_edits(
         message += &format!(". Left as they are: {}", untouched.join(", "));
     }
     let note = Note::normal("EditApplied", message).caused_by(json!([record, server.resource_version()]));
-    context.post(server, &note).await;
+    context.writer.post(server, &note).await;
     Ok(updated)
 }
 
@@ -80,23 +83,24 @@ struct Rewrite {
 /// Returns the children that it does not rewrite: claims, extra kinds, and those no longer rendered.
 async fn rebuild(
     server: &JupyterServer,
-    family: &mut Family,
+    dependents: &mut Dependents,
     fields: &[&str],
     context: &Context,
 ) -> Result<Vec<String>, Error> {
     let invalid = |why| Problem::new("InvalidSpec", Outlook::Lasting, why);
-    let [secret, set] = repair::read_credentials(server, family, context).await?;
+    let [secret, set] = repair::read_credentials(server, dependents, context).await?;
     let credentials = Credentials::recover(&server.spec.auth, &secret, &set)?;
     let manifests =
         render::children(&edits::as_built(server), &credentials, &context.settings).map_err(invalid)?;
     let redactor = Redactor::of(manifests.iter().map(|manifest| &manifest.body).chain([&secret, &set]));
     let (kept, new): (Vec<_>, Vec<_>) =
-        manifests.iter().partition(|it| family.children.contains_key(&it.key));
+        manifests.iter().partition(|it| dependents.children.contains_key(&it.key));
 
     let mut rewrites = Vec::new();
     for manifest in kept {
-        let (key, name) = (manifest.key.clone(), family.name_of(&manifest.key, server));
-        if family.children[&key]["kind"] != manifest.kind() || (manifest.is_named && manifest.name() != name)
+        let (key, name) = (manifest.key.clone(), dependents.name_of(&manifest.key, server));
+        if dependents.children[&key]["kind"] != manifest.kind()
+            || (manifest.is_named && manifest.name() != name)
         {
             return Err(invalid(format!("after spec.patches, /{key} has another name or kind")).into());
         }
@@ -105,10 +109,10 @@ async fn rebuild(
                 && kind.kind == manifest.kind()
                 && kind.kind != "PersistentVolumeClaim"
         };
-        let Some(kind) = family::child_kinds().into_iter().find(is_rewritten) else { continue };
-        let whole = family::read_child(&context.shared.client, server, &kind, name).await?;
+        let Some(kind) = dependents::child_kinds().into_iter().find(is_rewritten) else { continue };
+        let whole = dependents::read_child(&context.shared.client, server, &kind, name).await?;
         let live = serde_json::from_value(whole.clone()).map_err(|_| Error::Stale)?;
-        if let Some(claim) = dropped_claim(family, &whole, &manifest.body) {
+        if let Some(claim) = dropped_claim(dependents, &whole, &manifest.body) {
             return Err(invalid(format!("the pod would no longer mount the claim {claim}")).into());
         }
         rewrites.push(Rewrite { key, kind, live, patch: patch(manifest, &whole, fields) });
@@ -117,20 +121,20 @@ async fn rebuild(
     // All or nothing, as far as the server can tell beforehand.
     let creator = Creator { server, context, redactor, knows_secret: true };
     for manifest in &new {
-        creator.rehearse(manifest).await?;
+        creator.dry_run(manifest).await?;
     }
     for rewrite in &rewrites {
         send(rewrite, true, &creator).await?;
     }
     for manifest in &new {
-        creator.create(manifest, family).await?;
+        creator.create(manifest, dependents).await?;
     }
     for rewrite in &rewrites {
-        context.record(family, &rewrite.key, &rewrite.kind, send(rewrite, false, &creator).await?);
+        context.record(dependents, &rewrite.key, &rewrite.kind, send(rewrite, false, &creator).await?);
     }
     let is_written =
         |key: &String| rewrites.iter().any(|it| it.key == *key) || new.iter().any(|it| it.key == *key);
-    let untouched = family.children.iter().filter(|(key, _)| !is_written(key));
+    let untouched = dependents.children.iter().filter(|(key, _)| !is_written(key));
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     Ok(untouched.map(|(_, child)| format!("{} {}", text(&child["kind"]), text(&child["name"]))).collect())
 }
@@ -185,13 +189,13 @@ fn patch(manifest: &Manifest, live: &Value, fields: &[&str]) -> Value {
 }
 
 /// A claim of the session's that the pod mounts now and would not afterwards.
-fn dropped_claim<'a>(family: &Family, live: &'a Value, wanted: &Value) -> Option<&'a str> {
+fn dropped_claim<'a>(dependents: &Dependents, live: &'a Value, wanted: &Value) -> Option<&'a str> {
     fn claims(set: &Value) -> impl Iterator<Item = &str> {
         let volumes = set["spec"]["template"]["spec"]["volumes"].as_array().into_iter().flatten();
         volumes.filter_map(|volume| volume["persistentVolumeClaim"]["claimName"].as_str())
     }
     let is_own = |name: &str| {
-        family.children.values().any(|it| it["kind"] == "PersistentVolumeClaim" && it["name"] == name)
+        dependents.children.values().any(|it| it["kind"] == "PersistentVolumeClaim" && it["name"] == name)
     };
     claims(live).find(|name| is_own(name) && claims(wanted).all(|kept| kept != *name))
 }

@@ -4,24 +4,23 @@ use std::{sync::Arc, time::Duration};
 
 use dogwatch::Action;
 use jiff::Timestamp;
-use k8s_openapi::api::{apps::v1::StatefulSet, core::v1::Pod};
+use k8s_openapi::api::apps::v1::StatefulSet;
 use kube::{
-    Api, ResourceExt,
+    ResourceExt,
     api::{ApiResource, DynamicObject, PropagationPolicy},
 };
 use serde_json::{Value, json};
 
 use super::{
     context::Context,
+    dependents::Dependents,
     edits::{self, Record},
     expiry,
-    family::{self, Family},
     problem::{Error, Outlook, Problem, set_aside},
     rebuild,
     redact::Redactor,
     repair,
     resource::{JupyterServer, KOPF_FINALIZER, STATEFULSET},
-    restart,
     status::{self, Progress, Update},
     workload::{self, Resources},
 };
@@ -29,7 +28,6 @@ use crate::operator::{
     children,
     edits::Apply,
     events::Note,
-    namespaces,
     restart::{AFTERWARDS, Restart},
     retry::EAGER,
 };
@@ -44,10 +42,7 @@ pub async fn reconcile(server: Arc<JupyterServer>, context: Arc<Context>) -> Res
     match converge(&server, &context).await {
         Ok(next) => Ok(next.map_or_else(Action::await_change, Action::requeue)),
         Err(Error::Stale) => Ok(Action::requeue(context.backoff.failed(&*server, EAGER))),
-        Err(Error::Terminating) => {
-            context.shared.namespaces.close(server.metadata.uid.as_deref());
-            Ok(Action::requeue(namespaces::RECHECK))
-        }
+        Err(Error::Terminating) => Ok(Action::requeue(context.writer.close(&server))),
         Err(error) => Err(error),
     }
 }
@@ -64,54 +59,60 @@ fn retry_delay(server: &JupyterServer, problem: Option<&Problem>, context: &Cont
 
 /// Returns how soon to come back even if nothing changes.
 async fn converge(server: &JupyterServer, context: &Context) -> Result<Option<Duration>, Error> {
-    let mut family = context.family(server);
+    let mut dependents = context.dependents(server);
     let mut progress = Progress::default();
     if server.is_deleted() {
-        let status = status::next(server, &family, &progress, &context.settings, Timestamp::now());
+        let status = status::next(server, &dependents, &progress, &context.settings, Timestamp::now());
         context.update(server, Update { finalizers: without_kopf(server), ..status }).await?;
         return Ok(None);
     }
 
-    let has_extras = context.extras.read(server, &mut family).await;
-    if !family.is_whole(server) {
-        let repaired = repair::repair(server, &mut family, &mut progress, context).await;
+    let has_extras = context.extras.read(server, &mut dependents).await;
+    if !dependents.is_whole(server) {
+        let repaired = repair::repair(server, &mut dependents, &mut progress, context).await;
         set_aside(repaired, &mut progress.problem)?;
     }
     // A restart that cannot be served holds up nothing else.
     let (mut asked, mut unserved) = (Restart::of(&server.metadata), None);
     if let Some(asked) = asked.take_if(|asked| !asked.is_tied()) {
-        match restart::tie(asked, server, &family, context).await {
+        let is_own = |pod: &_| !server.is_hibernated() && dependents.is_own_pod(server, pod);
+        let tied = asked.tie(&context.writer, server, Some(dependents.pod_name(server)), is_own).await;
+        match tied.map_err(Error::from) {
             Err(error @ Error::Failed(_)) => unserved = Some(error),
             tied => return tied.map(|()| Some(AFTERWARDS)),
         }
     }
-    let is_in_use = family.is_in_use(server) && asked.is_none();
+    let is_in_use = dependents.is_in_use(server) && asked.is_none();
     let mut edited = None;
     if !is_in_use && !server.is_hibernated() && progress.created.is_none() {
         let generation =
-            |family: &Family| family.statefulset.as_ref().and_then(|set| set.metadata.generation);
-        let before = generation(&family);
-        edited = rebuild::apply_edits(server, &mut family, context).await?;
-        progress.resized = generation(&family) != before;
+            |dependents: &Dependents| dependents.statefulset.as_ref().and_then(|set| set.metadata.generation);
+        let before = generation(&dependents);
+        edited = rebuild::apply_edits(server, &mut dependents, context).await?;
+        progress.resized = generation(&dependents) != before;
     }
     let server = edited.as_ref().unwrap_or(server);
     // Each by itself: new resources that are refused must not keep a session from hibernating.
-    let resized = resize(server, &mut family, is_in_use, &mut progress, context).await;
+    let resized = resize(server, &mut dependents, is_in_use, &mut progress, context).await;
     set_aside(resized, &mut progress.problem)?;
-    set_aside(scale(server, &mut family, context).await, &mut progress.problem)?;
+    set_aside(scale(server, &mut dependents, context).await, &mut progress.problem)?;
     if let Some(asked) = asked {
-        match restart::serve(asked, server, &family, context).await {
+        let is_observed =
+            || context.dependents(server).statefulset.is_none_or(|set| !workload::is_unobserved(&set));
+        let served =
+            asked.serve(&context.writer, server, Some(dependents.pod_name(server)), is_observed).await;
+        match served.map_err(Error::from) {
             Err(error @ Error::Failed(_)) => unserved = Some(error),
             served => return served.map(|()| Some(AFTERWARDS)),
         }
     }
-    set_aside(tend_pod(server, &family, context).await, &mut progress.problem)?;
+    set_aside(check_pod(server, &dependents, context).await, &mut progress.problem)?;
 
-    let status = status::next(server, &family, &progress, &context.settings, Timestamp::now());
+    let status = status::next(server, &dependents, &progress, &context.settings, Timestamp::now());
     let updated = context.update(server, status).await?;
     let server = updated.as_ref().unwrap_or(server);
     tell(server, &progress, context).await;
-    let deadline = expiry::enforce(server, &family, &progress, context).await?;
+    let deadline = expiry::enforce(server, &dependents, &progress, context).await?;
     unserved.map_or(Ok(()), Err)?;
     let retry = match progress.problem {
         Some(problem) if problem.is_refusal => return Err(problem.into()),
@@ -132,17 +133,17 @@ async fn converge(server: &JupyterServer, context: &Context) -> Result<Option<Du
 /// Posts what the status says, and what is too large to be read at all.
 async fn tell(server: &JupyterServer, progress: &Progress, context: &Context) {
     if let Some(problem) = &progress.problem {
-        context.post(server, &Note::warning(problem.reason, &problem.message)).await;
+        context.writer.post(server, &Note::warning(problem.reason, &problem.message)).await;
     }
     if let Some(problem) = server.spec.size_problem() {
-        context.post(server, &Note::warning("InvalidSpec", problem)).await;
+        context.writer.post(server, &Note::warning("InvalidSpec", problem)).await;
     }
     let pending = edits::reported(server);
     if !pending.is_empty()
         && let Some(record) = Record::stored(server)
-        && let Ok(apply) = context.apply_edits(server, FOR_WORDING).await
+        && let Ok(apply) = context.writer.apply_edits(server, FOR_WORDING).await
     {
-        context.post(server, &record.note(server, &pending, apply)).await;
+        context.writer.post(server, &record.note(server, &pending, apply)).await;
     }
 }
 
@@ -155,12 +156,12 @@ fn without_kopf(server: &JupyterServer) -> Option<Vec<String>> {
 
 async fn resize(
     server: &JupyterServer,
-    family: &mut Family,
+    dependents: &mut Dependents,
     is_in_use: bool,
     progress: &mut Progress,
     context: &Context,
 ) -> Result<(), Error> {
-    let Some(set) = family.statefulset.clone() else { return Ok(()) };
+    let Some(set) = dependents.statefulset.clone() else { return Ok(()) };
     let mut patch = workload::record(server);
     let mut whole = Value::Null;
     match workload::resources(server, &set) {
@@ -170,20 +171,14 @@ async fn resize(
         Resources::Changed
             if is_in_use
                 && (edits::reported(server).contains(&edits::RESOURCES)
-                    || context.apply_edits(server, Duration::ZERO).await? == Apply::NextStart) =>
+                    || context.writer.apply_edits(server, Duration::ZERO).await? == Apply::NextStart) =>
         {
             progress.defers_resources = true;
             return Ok(());
         }
         Resources::Changed => {
             // A merge patch replaces a list whole, and the cache does not hold the containers.
-            whole = family::read_child(
-                &context.shared.client,
-                server,
-                &ApiResource::erase::<StatefulSet>(&()),
-                &set.name_any(),
-            )
-            .await?;
+            whole = dependents.read_statefulset(&context.shared.client, server).await?;
             if whole["metadata"]["resourceVersion"] != json!(set.resource_version()) {
                 return Err(Error::Stale);
             }
@@ -192,52 +187,52 @@ async fn resize(
             json_patch::merge(&mut patch, &children::merge_patch(&whole, &wanted));
         }
     }
-    edit(server, family, &set, patch, context).await.map_err(|error| {
+    edit(server, dependents, &set, patch, context).await.map_err(|error| {
         Error::of_write(error, "apply spec.jupyterServer.resources", &Redactor::of([&whole]))
     })?;
     progress.resized |=
-        family.statefulset.as_ref().is_some_and(|now| now.metadata.generation != set.metadata.generation);
+        dependents.statefulset.as_ref().is_some_and(|now| now.metadata.generation != set.metadata.generation);
     Ok(())
 }
 
-async fn scale(server: &JupyterServer, family: &mut Family, context: &Context) -> Result<(), Error> {
-    let Some(set) = family.statefulset.clone().filter(|set| workload::needs_scaling(server, set)) else {
+async fn scale(server: &JupyterServer, dependents: &mut Dependents, context: &Context) -> Result<(), Error> {
+    let Some(set) = dependents.statefulset.clone().filter(|set| workload::needs_scaling(server, set)) else {
         return Ok(());
     };
     let patch = json!({"spec": {"replicas": workload::replicas(server)}});
-    let Err(error) = edit(server, family, &set, patch, context).await else { return Ok(()) };
+    let Err(error) = edit(server, dependents, &set, patch, context).await else { return Ok(()) };
     if children::refusal(&error).is_none() {
         return Err(error.into());
     }
-    let redactor = Redactor::of(&repair::read_credentials(server, family, context).await?);
+    let redactor = Redactor::of(&repair::read_credentials(server, dependents, context).await?);
     Err(Error::of_write(error, &format!("scale StatefulSet {}", set.name_any()), &redactor))
 }
 
 async fn edit(
     server: &JupyterServer,
-    family: &mut Family,
+    dependents: &mut Dependents,
     set: &DynamicObject,
     patch: Value,
     context: &Context,
 ) -> kube::Result<()> {
     let kind = ApiResource::erase::<StatefulSet>(&());
-    context.admit(server).await?;
+    context.writer.admit(server).await?;
     let edited = children::patch(&context.api(server, &kind), set, patch).await?;
-    context.record(family, STATEFULSET, &kind, edited);
+    context.record(dependents, STATEFULSET, &kind, edited);
     Ok(())
 }
 
 /// Says why there is no pod, or removes one that stands in the way of its successor.
-async fn tend_pod(server: &JupyterServer, family: &Family, context: &Context) -> Result<(), Error> {
-    if let Some(event) = status::creation_failure(server, family, Timestamp::now()) {
-        let redactor = Redactor::of(&repair::read_credentials(server, family, context).await?);
+async fn check_pod(server: &JupyterServer, dependents: &Dependents, context: &Context) -> Result<(), Error> {
+    if let Some(event) = status::creation_failure(server, dependents, Timestamp::now()) {
+        let redactor = Redactor::of(&repair::read_credentials(server, dependents, context).await?);
         let message = redactor.text(event.message.as_deref().unwrap_or_default());
         return Err(Problem::new("FailedCreate", Outlook::Passing, message).into());
     }
-    match family.statefulset.as_ref().zip(family.pod.as_ref()) {
+    match dependents.statefulset.as_ref().zip(dependents.pod.as_ref()) {
         Some((set, pod)) if workload::is_stuck(set, &pod.typed) => {
-            context.admit(server).await?;
-            let pods = Api::<Pod>::namespaced(context.shared.client.clone(), server.ns());
+            context.writer.admit(server).await?;
+            let pods = context.writer.api(server);
             Ok(children::delete(&pods, &pod.typed, PropagationPolicy::Background).await?)
         }
         _ => Ok(()),

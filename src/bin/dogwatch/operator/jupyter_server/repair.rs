@@ -1,9 +1,8 @@
 //! Creates the children that a session lacks. Those that exist are not rewritten here.
 
-use k8s_openapi::api::{apps::v1::StatefulSet, core::v1::Secret};
 use kube::{
     Api, ResourceExt,
-    api::{ApiResource, DynamicObject, PostParams},
+    api::{DynamicObject, PostParams},
     core::Request,
 };
 use serde_json::{Map, Value, json};
@@ -11,8 +10,8 @@ use serde_json::{Map, Value, json};
 use super::{
     context::Context,
     credentials::Credentials,
+    dependents::{self, Dependents},
     edits::{self, Record},
-    family::{self, Family},
     orphans,
     problem::{Error, Outlook, Problem, set_aside},
     redact::Redactor,
@@ -22,26 +21,26 @@ use super::{
     status::Progress,
 };
 use crate::operator::{
-    children::{self, Claim},
+    children::{self, Ownership},
     events::Note,
 };
 
 /// The children to create, in order. Once a session is complete, only what it had is made again.
 pub fn missing(
     server: &JupyterServer,
-    family: &Family,
+    dependents: &Dependents,
     credentials: &Credentials,
     settings: &Settings,
 ) -> Result<Vec<Manifest>, Problem> {
     let invalid = |why| Problem::new("InvalidSpec", Outlook::Lasting, why);
     if let Some(problem) = children::name_problem(server.name())
-        .filter(|_| family.statefulset.is_none() && server.created().is_none())
+        .filter(|_| dependents.statefulset.is_none() && server.created().is_none())
     {
         return Err(invalid(format!("the name cannot work: {problem}")));
     }
     let mut manifests = render::children(&edits::as_built(server), credentials, settings).map_err(invalid)?;
     manifests.retain(|manifest| {
-        !family.children.contains_key(&manifest.key)
+        !dependents.children.contains_key(&manifest.key)
             && server.created().is_none_or(|keys| keys.contains_key(&manifest.key))
     });
     Ok(manifests)
@@ -53,10 +52,10 @@ pub fn own(
     manifest: &Manifest,
     live: Option<DynamicObject>,
 ) -> Result<Option<DynamicObject>, Problem> {
-    let why = match orphans::claim(server, live.as_ref()) {
-        Claim::Missing | Claim::Ours(_) | Claim::Orphan(_) => return Ok(live),
-        Claim::Leaving => "is still being deleted",
-        Claim::Foreign => "exists and does not belong to this JupyterServer; it is left alone",
+    let why = match orphans::ownership(server, live.as_ref()) {
+        Ownership::Missing | Ownership::Ours(_) | Ownership::Orphan(_) => return Ok(live),
+        Ownership::Leaving => "is still being deleted",
+        Ownership::Foreign => "exists and does not belong to this JupyterServer; it is left alone",
     };
     Err(Problem::new("NameTaken", Outlook::Passing, format!("{} {} {why}", manifest.kind(), manifest.name())))
 }
@@ -64,35 +63,34 @@ pub fn own(
 /// The live Secret and StatefulSet, or null: the children that hold credentials.
 pub async fn read_credentials(
     server: &JupyterServer,
-    family: &Family,
+    dependents: &Dependents,
     context: &Context,
 ) -> Result<[Value; 2], Error> {
-    let (secrets, sets) = (ApiResource::erase::<Secret>(&()), ApiResource::erase::<StatefulSet>(&()));
-    let secret = family::read_child(&context.shared.client, server, &secrets, family.name_of(SECRET, server));
-    let set = family::read_child(&context.shared.client, server, &sets, family.name_of(STATEFULSET, server));
+    let client = &context.shared.client;
+    let (secret, set) = (dependents.read_secret(client, server), dependents.read_statefulset(client, server));
     Ok(tokio::try_join!(secret, set)?.into())
 }
 
 pub async fn repair(
     server: &JupyterServer,
-    family: &mut Family,
+    dependents: &mut Dependents,
     progress: &mut Progress,
     context: &Context,
 ) -> Result<(), Error> {
     let is_complete = server.created().is_some();
     // The garbage collector's work can reach the caches before the deletion that caused it.
-    if is_complete && !children::is_alive(&context.server_api(server), server).await? {
+    if is_complete && !children::is_alive(&context.writer.api(server), server).await? {
         return Err(Error::Stale);
     }
-    context.admit(server).await?;
-    orphans::adopt_all(server, family, context).await?;
-    let had_statefulset = family.statefulset.is_some();
-    let [secret, set] = read_credentials(server, family, context).await?;
+    context.writer.admit(server).await?;
+    orphans::adopt_all(server, dependents, context).await?;
+    let had_statefulset = dependents.statefulset.is_some();
+    let [secret, set] = read_credentials(server, dependents, context).await?;
     let credentials = Credentials::recover(&server.spec.auth, &secret, &set)?;
-    let missing = if family.is_whole(server) {
+    let missing = if dependents.is_whole(server) {
         Vec::new()
     } else {
-        missing(server, family, &credentials, &context.settings)?
+        missing(server, dependents, &credentials, &context.settings)?
     };
     let redactor = Redactor::of(missing.iter().map(|manifest| &manifest.body).chain([&secret, &set]));
     let creator = Creator { server, context, redactor, knows_secret: !secret.is_null() };
@@ -101,23 +99,23 @@ pub async fn repair(
         // All or nothing, as far as the server can tell beforehand: children are never rewritten, so
         // any that were made from a spec with a mistake would keep it after the spec is corrected.
         for manifest in &missing {
-            creator.rehearse(manifest).await?;
+            creator.dry_run(manifest).await?;
         }
     }
     // One refusal does not stop the rest: the refused child may be waiting for a later one.
     let is_held_up = |progress: &Progress| !is_complete && progress.problem.is_some();
     for manifest in &missing {
         if manifest.key != STATEFULSET || !is_held_up(progress) {
-            set_aside(creator.create(manifest, family).await, &mut progress.problem)?;
+            set_aside(creator.create(manifest, dependents).await, &mut progress.problem)?;
         }
     }
     if is_held_up(progress) {
         return Ok(());
     }
 
-    if !had_statefulset && family.statefulset.is_some() && family.restored.is_none() && !is_complete {
+    if !had_statefulset && dependents.statefulset.is_some() && dependents.restored.is_none() && !is_complete {
         progress.built_from = Some(Record::of(&server.spec));
-    } else if !had_statefulset && family.statefulset.is_some() {
+    } else if !had_statefulset && dependents.statefulset.is_some() {
         progress.built_from = Record::stored(server).map(|record| record.after_new_statefulset(&server.spec));
     }
 
@@ -125,7 +123,7 @@ pub async fn repair(
         .into_iter()
         .filter_map(|it| Some((it.key.clone(), server.created()?.get(&it.key)?.clone())))
         .collect();
-    created.extend(family.children.iter().map(|(key, child)| (key.clone(), child["uid"].clone())));
+    created.extend(dependents.children.iter().map(|(key, child)| (key.clone(), child["uid"].clone())));
     progress.created = Some(created);
     Ok(())
 }
@@ -139,10 +137,10 @@ pub struct Creator<'a> {
 }
 
 impl Creator<'_> {
-    pub async fn rehearse(&self, manifest: &Manifest) -> Result<(), Error> {
+    pub async fn dry_run(&self, manifest: &Manifest) -> Result<(), Error> {
         let kind = self.context.extras.allowed(manifest).await?;
         // Extra kinds may need one another to exist, as a RoleBinding needs its Role.
-        if !family::child_kinds().contains(&kind) {
+        if !dependents::child_kinds().contains(&kind) {
             return Ok(());
         }
         let api = self.context.api(self.server, &kind);
@@ -158,7 +156,7 @@ impl Creator<'_> {
         }
     }
 
-    pub async fn create(&self, manifest: &Manifest, family: &mut Family) -> Result<(), Error> {
+    pub async fn create(&self, manifest: &Manifest, dependents: &mut Dependents) -> Result<(), Error> {
         let Self { server, context, .. } = *self;
         let kind = context.extras.allowed(manifest).await?;
         let api = context.api(server, &kind);
@@ -176,10 +174,11 @@ impl Creator<'_> {
         if is_new && server.created().is_some_and(|keys| keys.contains_key(&manifest.key)) {
             let message = format!("{} {} was missing and has been created again", kind.kind, manifest.name());
             context
+                .writer
                 .post(server, &Note::warning("Recreated", message).caused_by(child.uid().unwrap_or_default()))
                 .await;
         }
-        context.record(family, &manifest.key, &kind, child);
+        context.record(dependents, &manifest.key, &kind, child);
         // An earlier attempt's Secret has landed late, with another token than these manifests have.
         if manifest.key == SECRET && kind.kind == "Secret" && !is_new && !self.knows_secret {
             return Err(Error::Stale);

@@ -1,18 +1,18 @@
 //! The `JupyterServer` resource, and the names that Amalthea's clients rely on.
 
-use std::{borrow::Cow, collections::BTreeMap, fmt};
+use std::{collections::BTreeMap, fmt};
 
 use jiff::Timestamp;
-use k8s_openapi::{NamespaceResourceScope, apimachinery::pkg::apis::meta::v1::OwnerReference};
-use kube::{Resource, ResourceExt, api::ObjectMeta};
+
+use kube::{ResourceExt, api::ObjectMeta};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value, json, value::RawValue};
 
 use super::spec::Spec;
 use crate::operator::{
-    children,
     metadata::without_writers,
     packed::{Packed, count_values},
+    resource::{Session, metadata_accessors, namespaced_resource},
 };
 
 pub const GROUP: &str = "amalthea.dev";
@@ -101,14 +101,19 @@ impl fmt::Display for State {
     }
 }
 
-impl JupyterServer {
-    pub fn name(&self) -> &str {
-        self.metadata.name.as_deref().unwrap_or_default()
-    }
+const API_VERSION: &str = "amalthea.dev/v1alpha1";
+namespaced_resource!(JupyterServer, KIND, API_VERSION, GROUP, VERSION, PLURAL);
 
-    pub fn ns(&self) -> &str {
-        self.metadata.namespace.as_deref().unwrap_or_default()
+impl Session for JupyterServer {
+    const REFERENCE_VERSION: &str = API_VERSION;
+
+    fn is_new(&self) -> bool {
+        self.state().is_none()
     }
+}
+
+impl JupyterServer {
+    metadata_accessors!();
 
     pub fn id(&self) -> &str {
         self.metadata.uid.as_deref().unwrap_or_default()
@@ -118,16 +123,13 @@ impl JupyterServer {
         self.spec.jupyter_server.hibernated
     }
 
-    pub fn is_deleted(&self) -> bool {
-        self.metadata.deletion_timestamp.is_some()
+    /// Whether a threshold for idleness or age is set.
+    pub fn has_running_limit(&self) -> bool {
+        self.spec.culling.idle > 0 || self.spec.culling.max_age > 0
     }
 
-    pub fn annotation(&self, key: &str) -> Option<&str> {
-        self.annotations().get(key).map(String::as_str)
-    }
-
-    pub fn owner_reference(&self) -> OwnerReference {
-        children::owner_reference(&format!("{GROUP}/{VERSION}"), KIND, &self.metadata)
+    pub fn is_cullable(&self) -> bool {
+        self.has_running_limit() && !self.is_hibernated() && !self.is_deleted()
     }
 
     /// Whether a child cannot be made or changed. The StatefulSet's controller failing to make the pod
@@ -193,36 +195,7 @@ impl JupyterServer {
 /// Only the name: the spec and the annotations hold credentials.
 impl fmt::Debug for JupyterServer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{KIND} {}/{}", self.ns(), self.name())
-    }
-}
-
-impl Resource for JupyterServer {
-    type DynamicType = ();
-    type Scope = NamespaceResourceScope;
-
-    fn kind(_: &()) -> Cow<'_, str> {
-        KIND.into()
-    }
-
-    fn group(_: &()) -> Cow<'_, str> {
-        GROUP.into()
-    }
-
-    fn version(_: &()) -> Cow<'_, str> {
-        VERSION.into()
-    }
-
-    fn plural(_: &()) -> Cow<'_, str> {
-        PLURAL.into()
-    }
-
-    fn meta(&self) -> &ObjectMeta {
-        &self.metadata
-    }
-
-    fn meta_mut(&mut self) -> &mut ObjectMeta {
-        &mut self.metadata
+        write!(f, "{KIND} {}/{}", self.namespace(), self.name())
     }
 }
 

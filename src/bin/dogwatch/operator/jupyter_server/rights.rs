@@ -4,18 +4,11 @@ use super::{
     resource::{GROUP, PLURAL},
     settings::Settings,
 };
-use crate::operator::{Kind, report::Right};
+use crate::operator::report::Right;
 
 pub fn rights(settings: &Settings) -> Vec<Right> {
     const MANAGE: &[&str] = &["get", "list", "watch", "create", "patch"];
-    let right = |group, resource, verbs, purpose| Right {
-        kind: Kind::JupyterServer,
-        group,
-        resource,
-        verbs,
-        purpose,
-        is_optional: false,
-    };
+    let right = Right::new;
     let mut rights = vec![
         right(GROUP, PLURAL, &["get", "list", "watch", "patch", "delete"], "serve and cull JupyterServers"),
         right(GROUP, "jupyterservers/finalizers", &["update"], "own children where owners are enforced"),
@@ -43,8 +36,8 @@ pub fn rights(settings: &Settings) -> Vec<Right> {
         // Leaked, because rules are otherwise constants and a process asks for them once.
         let (group, resource) = (&*extra.group.leak(), &*extra.name.leak());
         rights.push(right(group, resource, &["get", "create"], "create what patches add"));
-        let adopt = right(group, resource, &["patch"], "adopt what patches added, after a restore");
-        rights.push(Right { is_optional: true, ..adopt });
+        rights
+            .push(right(group, resource, &["patch"], "adopt what patches added, after a restore").optional());
     }
     rights
 }

@@ -8,13 +8,13 @@ use std::{
 use serde::Deserialize;
 
 use super::{
-    health::RestartLimits,
     metrics,
+    pod_status::RestartLimits,
     resource::{GROUP, KIND, VERSION},
 };
 use crate::operator::{
     idle::usage,
-    setting::{self, Error, Setting, show},
+    values::{self, Error, Setting, Text, show},
 };
 
 /// Amalthea's variables for things that dogwatch does not do, and what to know instead.
@@ -25,68 +25,68 @@ const IGNORED: [(&str, &str); 4] = [
     ("KOPF_CREATE_TIMEOUT", "a failed creation is retried until it works"),
 ];
 
-#[derive(Clone, Debug, Default, clap::Args)]
-#[group(id = "jupyter-server")]
+#[derive(Debug, Default, clap::Args)]
+#[group(skip)]
 #[command(next_help_heading = "JupyterServers")]
-pub struct Args {
+pub struct Flags {
     /// The proxy of sessions without OIDC [default: traefik:v2.5]
     #[arg(long, env = "DOGWATCH_JUPYTER_PROXY_IMAGE", value_name = "IMAGE")]
-    jupyter_proxy_image: Option<String>,
+    jupyter_proxy_image: Option<Text>,
 
     /// The proxy of sessions with OIDC [default: quay.io/oauth2-proxy/oauth2-proxy:v7.6.0]
     #[arg(long, env = "DOGWATCH_JUPYTER_OAUTH2_PROXY_IMAGE", value_name = "IMAGE")]
-    jupyter_oauth2_proxy_image: Option<String>,
+    jupyter_oauth2_proxy_image: Option<Text>,
 
     /// Labels for new children and pods, as a YAML or JSON map [default: $AMALTHEA_SELECTOR_LABELS]
     #[arg(long, env = "DOGWATCH_JUPYTER_SELECTOR_LABELS", value_name = "MAP")]
-    jupyter_selector_labels: Option<String>,
+    jupyter_selector_labels: Option<Text>,
 
     /// The scheduler of new pods [default: $SERVER_SCHEDULER_NAME]
     #[arg(long, env = "DOGWATCH_JUPYTER_SCHEDULER_NAME", value_name = "NAME")]
-    jupyter_scheduler_name: Option<String>,
+    jupyter_scheduler_name: Option<Text>,
 
     /// More resources that patches may create, as a JSON list of {name, group} [default: $EXTRA_CHILD_RESOURCES]
     #[arg(long, env = "DOGWATCH_JUPYTER_EXTRA_CHILD_RESOURCES", value_name = "LIST")]
-    jupyter_extra_child_resources: Option<String>,
+    jupyter_extra_child_resources: Option<Text>,
 
     /// The longest wait before a refused write is tried again [default: $KOPF_CREATE_BACKOFF seconds, or 1m]
     #[arg(long, env = "DOGWATCH_JUPYTER_RETRY_PERIOD", value_name = "DURATION")]
-    jupyter_retry_period: Option<String>,
+    jupyter_retry_period: Option<Text>,
 
     /// How often each session is probed [default: $JUPYTER_SERVER_IDLE_CHECK_INTERVAL_SECONDS, or 5m]
     #[arg(long, env = "DOGWATCH_JUPYTER_IDLE_CHECK_PERIOD", value_name = "DURATION")]
-    jupyter_idle_check_period: Option<String>,
+    jupyter_idle_check_period: Option<Text>,
 
     /// Count CPU use above this as activity; set it to off where there is no metrics API
     /// [default: $CPU_USAGE_MILLICORES_IDLE_THRESHOLD millicores, or 200m]
     #[arg(long, env = "DOGWATCH_JUPYTER_CPU_THRESHOLD", value_name = "CPU")]
-    jupyter_cpu_threshold: Option<String>,
+    jupyter_cpu_threshold: Option<Text>,
 
     /// Report CPU, memory and disk use in the status; needs the metrics API and exec
     /// [default: $JUPYTER_SERVER_RESOURCE_CHECK_ENABLED, or false]
     #[arg(long, env = "DOGWATCH_JUPYTER_RESOURCE_USAGE", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
-    jupyter_resource_usage: Option<String>,
+    jupyter_resource_usage: Option<Text>,
 
     /// How often usage is measured [default: $JUPYTER_SERVER_RESOURCE_CHECK_INTERVAL_SECONDS, or 30s]
     #[arg(long, env = "DOGWATCH_JUPYTER_RESOURCE_USAGE_PERIOD", value_name = "DURATION")]
-    jupyter_resource_usage_period: Option<String>,
+    jupyter_resource_usage_period: Option<Text>,
 
     /// Restarts after which a crashing container has failed [default: $JUPYTER_SERVER_CONTAINER_RESTART_LIMIT, or 3]
     #[arg(long, env = "DOGWATCH_JUPYTER_RESTART_LIMIT", value_name = "COUNT")]
-    jupyter_restart_limit: Option<String>,
+    jupyter_restart_limit: Option<Text>,
 
     /// The same for init containers [default: $JUPYTER_SERVER_INIT_CONTAINER_RESTART_LIMIT, or 1]
     #[arg(long, env = "DOGWATCH_JUPYTER_INIT_RESTART_LIMIT", value_name = "COUNT")]
-    jupyter_init_restart_limit: Option<String>,
+    jupyter_init_restart_limit: Option<Text>,
 
     /// Let the starting and failed thresholds also delete a session that has run before, as Amalthea does
     #[arg(long, env = "DOGWATCH_JUPYTER_DELETE_USED_SESSIONS", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
-    jupyter_delete_used_sessions: Option<String>,
+    jupyter_delete_used_sessions: Option<Text>,
 
     /// Labels or annotations of a session to put on the sessions_* metrics, as a JSON list
     /// [default: $METRICS_EXTRA_LABELS]
     #[arg(long, env = "DOGWATCH_JUPYTER_METRICS_LABELS", value_name = "LIST")]
-    jupyter_metrics_labels: Option<String>,
+    jupyter_metrics_labels: Option<Text>,
 }
 
 #[derive(Clone, Debug)]
@@ -115,92 +115,54 @@ pub struct ExtraResource {
     pub group: String,
 }
 
-impl Args {
-    pub fn resolve(&self) -> Result<Settings, Error> {
+impl Flags {
+    pub fn parse(&self) -> Result<Settings, Error> {
         for (variable, only) in [("CRD_API_GROUP", GROUP), ("CRD_API_VERSION", VERSION), ("CRD_NAME", KIND)] {
             let same = |text: &str| if text == only { Ok(()) } else { Err(format!("only {only} is served")) };
             variable_only(variable, same)?;
         }
-        let seconds = |text: &str| setting::seconds(text).and_then(setting::above_zero);
-        let usage_period = Setting::flag(
-            "jupyter-resource-usage-period",
-            &self.jupyter_resource_usage_period,
-            setting::period,
-        )?
-        .or_variable("JUPYTER_SERVER_RESOURCE_CHECK_INTERVAL_SECONDS", seconds)?
-        .or(Duration::from_secs(30));
+        let seconds = |text: &str| values::seconds(text).and_then(values::above_zero);
+        let usage_period = Setting::flag(&self.jupyter_resource_usage_period, values::period)?
+            .or_variable("JUPYTER_SERVER_RESOURCE_CHECK_INTERVAL_SECONDS", seconds)?
+            .or(Duration::from_secs(30));
         Ok(Settings {
-            passthrough_image: Setting::flag("jupyter-proxy-image", &self.jupyter_proxy_image, image)?
-                .or("traefik:v2.5".into()),
-            oauth2_proxy_image: Setting::flag(
-                "jupyter-oauth2-proxy-image",
-                &self.jupyter_oauth2_proxy_image,
-                image,
-            )?
-            .or("quay.io/oauth2-proxy/oauth2-proxy:v7.6.0".into()),
-            selector_labels: Setting::flag(
-                "jupyter-selector-labels",
-                &self.jupyter_selector_labels,
-                label_map,
-            )?
-            .or_variable("AMALTHEA_SELECTOR_LABELS", label_map)?
-            .or(BTreeMap::new()),
-            scheduler_name: Setting::flag(
-                "jupyter-scheduler-name",
-                &self.jupyter_scheduler_name,
-                setting::dns_name,
-            )?
-            .or_variable("SERVER_SCHEDULER_NAME", setting::dns_name)?
-            .optional(),
-            extra_resources: Setting::flag(
-                "jupyter-extra-child-resources",
-                &self.jupyter_extra_child_resources,
-                resources,
-            )?
-            .or_variable("EXTRA_CHILD_RESOURCES", resources)?
-            .or(Vec::new()),
-            retry_period: Setting::flag("jupyter-retry-period", &self.jupyter_retry_period, setting::period)?
-                .or_variable("KOPF_CREATE_BACKOFF", |text| setting::period(&format!("{text}s")))?
+            passthrough_image: Setting::flag(&self.jupyter_proxy_image, image)?.or("traefik:v2.5".into()),
+            oauth2_proxy_image: Setting::flag(&self.jupyter_oauth2_proxy_image, image)?
+                .or("quay.io/oauth2-proxy/oauth2-proxy:v7.6.0".into()),
+            selector_labels: Setting::flag(&self.jupyter_selector_labels, label_map)?
+                .or_variable("AMALTHEA_SELECTOR_LABELS", label_map)?
+                .or(BTreeMap::new()),
+            scheduler_name: Setting::flag(&self.jupyter_scheduler_name, values::dns_name)?
+                .or_variable("SERVER_SCHEDULER_NAME", values::dns_name)?
+                .optional(),
+            extra_resources: Setting::flag(&self.jupyter_extra_child_resources, resources)?
+                .or_variable("EXTRA_CHILD_RESOURCES", resources)?
+                .or(Vec::new()),
+            retry_period: Setting::flag(&self.jupyter_retry_period, values::period)?
+                .or_variable("KOPF_CREATE_BACKOFF", |text| values::period(&format!("{text}s")))?
                 .or(Duration::from_secs(60)),
-            idle_check_period: Setting::flag(
-                "jupyter-idle-check-period",
-                &self.jupyter_idle_check_period,
-                setting::period,
-            )?
-            .or_variable("JUPYTER_SERVER_IDLE_CHECK_INTERVAL_SECONDS", seconds)?
-            .or(Duration::from_secs(300)),
-            cpu_millicores: Setting::flag(
-                "jupyter-cpu-threshold",
-                &self.jupyter_cpu_threshold,
-                usage::threshold,
-            )?
-            .or_variable("CPU_USAGE_MILLICORES_IDLE_THRESHOLD", |text| {
-                count(text).map(|limit| Some(limit.into()))
-            })?
-            .or(Some(200.0)),
-            usage_period: Setting::flag(
-                "jupyter-resource-usage",
-                &self.jupyter_resource_usage,
-                setting::boolean,
-            )?
-            .or_variable("JUPYTER_SERVER_RESOURCE_CHECK_ENABLED", setting::boolean)?
-            .or(false)
-            .then_some(usage_period),
+            idle_check_period: Setting::flag(&self.jupyter_idle_check_period, values::period)?
+                .or_variable("JUPYTER_SERVER_IDLE_CHECK_INTERVAL_SECONDS", seconds)?
+                .or(Duration::from_secs(300)),
+            cpu_millicores: Setting::flag(&self.jupyter_cpu_threshold, usage::threshold)?
+                .or_variable("CPU_USAGE_MILLICORES_IDLE_THRESHOLD", |text| {
+                    count(text).map(|limit| Some(limit.into()))
+                })?
+                .or(Some(200.0)),
+            usage_period: Setting::flag(&self.jupyter_resource_usage, values::boolean)?
+                .or_variable("JUPYTER_SERVER_RESOURCE_CHECK_ENABLED", values::boolean)?
+                .or(false)
+                .then_some(usage_period),
             restart_limits: RestartLimits {
-                regular: Setting::flag("jupyter-restart-limit", &self.jupyter_restart_limit, count)?
+                regular: Setting::flag(&self.jupyter_restart_limit, count)?
                     .or_variable("JUPYTER_SERVER_CONTAINER_RESTART_LIMIT", count)?
                     .or(3),
-                init: Setting::flag("jupyter-init-restart-limit", &self.jupyter_init_restart_limit, count)?
+                init: Setting::flag(&self.jupyter_init_restart_limit, count)?
                     .or_variable("JUPYTER_SERVER_INIT_CONTAINER_RESTART_LIMIT", count)?
                     .or(1),
             },
-            deletes_used: Setting::flag(
-                "jupyter-delete-used-sessions",
-                &self.jupyter_delete_used_sessions,
-                setting::boolean,
-            )?
-            .or(false),
-            metrics_labels: Setting::flag("jupyter-metrics-labels", &self.jupyter_metrics_labels, key_list)?
+            deletes_used: Setting::flag(&self.jupyter_delete_used_sessions, values::boolean)?.or(false),
+            metrics_labels: Setting::flag(&self.jupyter_metrics_labels, key_list)?
                 .or_variable("METRICS_EXTRA_LABELS", key_list)?
                 .or(Vec::new()),
         })
@@ -218,7 +180,7 @@ impl Settings {
             retry_period = show(self.retry_period),
             idle_check_period = show(self.idle_check_period),
             cpu_millicores = self.cpu_millicores,
-            resource_usage_period = setting::show_limit(self.usage_period),
+            resource_usage_period = values::show_limit(self.usage_period),
             restart_limit = self.restart_limits.regular,
             init_restart_limit = self.restart_limits.init,
             delete_used_sessions = self.deletes_used,
@@ -227,7 +189,7 @@ impl Settings {
         );
         for (variable, instead) in IGNORED {
             if matches!(
-                variable_only(variable, |text| Ok(setting::boolean(text) != Ok(false))),
+                variable_only(variable, |text| Ok(values::boolean(text) != Ok(false))),
                 Ok(Some(true))
             ) {
                 tracing::warn!(variable, instead, "Amalthea's variable has no effect");
@@ -237,24 +199,24 @@ impl Settings {
 
     #[cfg(test)]
     pub fn example() -> Self {
-        Args::default().resolve().unwrap()
+        Flags::default().parse().unwrap()
     }
 }
 
-/// The namespaces that Amalthea's variables confine it to; none for the whole cluster.
+/// Where Amalthea would serve.
 pub fn namespaces() -> Result<Vec<String>, Error> {
-    if variable_only("CLUSTER_WIDE", setting::boolean)? == Some(true) {
+    if variable_only("CLUSTER_WIDE", values::boolean)? == Some(true) {
         return Ok(Vec::new());
     }
     let list = |text: &str| {
-        text.split(',').map(str::trim).filter(|name| !name.is_empty()).map(setting::dns_name).collect()
+        text.split(',').map(str::trim).filter(|name| !name.is_empty()).map(values::dns_name).collect()
     };
     variable_only("NAMESPACES", list).map(Option::unwrap_or_default)
 }
 
 /// A variable that has no flag.
 fn variable_only<T>(name: &str, parse: impl Fn(&str) -> Result<T, String>) -> Result<Option<T>, Error> {
-    setting::read(std::env::var(name).ok().as_deref(), parse)
+    values::read(std::env::var(name).ok().as_deref(), parse)
         .map_err(|problem| Error { name: name.into(), problem })
 }
 
@@ -285,7 +247,7 @@ fn key_list(text: &str) -> Result<Vec<String>, String> {
 }
 
 fn resources(text: &str) -> Result<Vec<ExtraResource>, String> {
-    let is_name = |name: &str| setting::dns_name(name).is_ok_and(|normal| normal == name);
+    let is_name = |name: &str| values::dns_name(name).is_ok_and(|normal| normal == name);
     let is_valid =
         |extra: &ExtraResource| is_name(&extra.name) && (extra.group.is_empty() || is_name(&extra.group));
     serde_json::from_str::<Vec<_>>(text).ok().filter(|extras| extras.iter().all(is_valid)).ok_or_else(|| {

@@ -2,14 +2,14 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use k8s_openapi::api::core::v1::{Pod, Secret};
-use kube::{Client, api::ApiResource};
+use k8s_openapi::api::core::v1::Pod;
+use kube::Client;
 
 use super::{
     credentials::{self, TOKEN_KEY},
-    family::{self, Family},
+    dependents::Dependents,
     problem::Error,
-    resource::{JupyterServer, PROXY_PORT, SECRET},
+    resource::{JupyterServer, PROXY_PORT},
 };
 use crate::operator::idle::{
     Activity, Lane, Observation, Prober, Target,
@@ -20,17 +20,16 @@ use crate::operator::idle::{
 pub struct Signals<'a> {
     pub client: &'a Client,
     pub server: &'a JupyterServer,
-    pub family: &'a Family,
+    pub dependents: &'a Dependents,
     pub cpu_millicores: Option<f64>,
 }
 
 impl Signals<'_> {
     pub async fn jupyter(&self, prober: &Prober, lane: &mut Lane) -> Result<Observation, Error> {
-        let Self { client, server, family, .. } = *self;
-        let secrets = ApiResource::erase::<Secret>(&());
-        let secret = family::read_child(client, server, &secrets, family.name_of(SECRET, server)).await?;
+        let Self { client, server, dependents, .. } = *self;
+        let secret = dependents.read_secret(client, server).await?;
         let target = Target {
-            authority: family.current_pod().and_then(address).unwrap_or_default(),
+            authority: dependents.current_pod().and_then(address).unwrap_or_default(),
             prefix: server.prefix(),
             token: credentials::stored(&secret, TOKEN_KEY).or_else(|| server.spec.auth.token.clone()),
         };
@@ -43,8 +42,12 @@ impl Signals<'_> {
     pub async fn cpu(&self, seen: &Observation) -> Activity {
         match (self.cpu_millicores, &seen.activity) {
             (Some(threshold), Activity::Quiet { .. }) if self.server.spec.culling.idle > 0 => {
-                let used =
-                    PodUsage::read(self.client, self.server.ns(), &self.family.pod_name(self.server)).await;
+                let used = PodUsage::read(
+                    self.client,
+                    self.server.namespace(),
+                    &self.dependents.pod_name(self.server),
+                )
+                .await;
                 usage::cpu_activity(used.as_ref(), threshold)
             }
             _ => Activity::Quiet { last: None },

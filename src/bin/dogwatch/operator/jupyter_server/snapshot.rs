@@ -1,4 +1,4 @@
-//! JupyterServers with their families, read once, for `plan` and `explain`.
+//! JupyterServers with their dependents, read once, for `plan` and `explain`.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -9,7 +9,7 @@ use kube::{
 };
 
 use super::{
-    family::{self, Family, STATEFULSET_EVENTS},
+    dependents::{self, Dependents, STATEFULSET_EVENTS},
     resource::{JupyterServer, MAIN_POD, PARENT_UID},
 };
 use crate::operator::listing;
@@ -19,7 +19,7 @@ pub async fn read(
     client: &Client,
     namespaces: &[String],
     kinds: &[ApiResource],
-) -> anyhow::Result<Vec<(JupyterServer, Family)>> {
+) -> anyhow::Result<Vec<(JupyterServer, Dependents)>> {
     let servers = listing::list::<JupyterServer>(client, &(), namespaces, &ListParams::default())
         .await?
         .unwrap_or_default();
@@ -31,38 +31,37 @@ pub async fn read(
             listing::list::<DynamicObject>(client, kind, namespaces, &ListParams::default().labels(label))
                 .await?;
         let mut objects = listed.unwrap_or_default();
-        objects.iter_mut().for_each(family::trim);
+        objects.iter_mut().for_each(dependents::trim);
         anyhow::Ok(objects)
     };
-    let mut sessions: Vec<_> = servers.into_iter().map(|server| (server, Family::default())).collect();
+    let mut sessions: Vec<_> = servers.into_iter().map(|server| (server, Dependents::default())).collect();
     let by_name: HashMap<_, _> = sessions
         .iter()
         .enumerate()
-        .map(|(index, (server, _))| ((server.namespace(), server.name_any()), index))
+        .map(|(index, (server, _))| ((server.metadata.namespace.clone(), server.name_any()), index))
         .collect();
     for kind in kinds {
         for child in labelled(kind, PARENT_UID).await?.into_iter().map(Arc::new) {
-            let parents = family::parent_names(&child);
+            let parents = dependents::parent_names(&child);
             for index in
                 parents.iter().filter_map(|name| by_name.get(&(child.namespace(), (*name).to_owned())))
             {
-                let (server, family) = &mut sessions[*index];
-                family.admit(server, kind, &child);
+                let (server, dependents) = &mut sessions[*index];
+                dependents.admit(server, kind, &child);
             }
         }
     }
 
     let pods = labelled(&ApiResource::erase::<Pod>(&()), MAIN_POD).await?;
     let pods: HashMap<_, _> = pods.iter().map(|pod| ((pod.namespace(), pod.name_any()), pod)).collect();
-    let mut events = HashMap::<_, Vec<_>>::new();
-    for event in listing::events(client, namespaces, STATEFULSET_EVENTS).await {
-        events.entry(event.involved_object.uid.clone()).or_default().push(Arc::new(event));
-    }
-    for (server, family) in &mut sessions {
-        family.set_pod(server, pods.get(&(server.namespace(), family.pod_name(server))).copied());
-        family.read_events(
-            events.remove(&family.statefulset.as_ref().and_then(|set| set.uid())).unwrap_or_default(),
+    let mut events = listing::events(client, namespaces, STATEFULSET_EVENTS).await;
+    for (server, dependents) in &mut sessions {
+        dependents.set_pod(
+            server,
+            pods.get(&(server.metadata.namespace.clone(), dependents.pod_name(server))).copied(),
         );
+        let uid = dependents.statefulset.as_ref().and_then(|set| set.uid());
+        dependents.read_events(events.remove(&uid).into_iter().flatten().map(Arc::new));
     }
     Ok(sessions)
 }

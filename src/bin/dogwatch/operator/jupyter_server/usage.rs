@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use k8s_openapi::api::core::v1::Pod;
-use kube::{Api, api::AttachParams};
+use kube::{Api, Resource, api::AttachParams};
 use serde_json::{Value, json};
 use tokio::{io::AsyncReadExt, sync::Semaphore, time::timeout};
 
@@ -15,24 +15,34 @@ use super::{
     spec::Storage,
     status::Update,
 };
-use crate::operator::idle::usage::PodUsage;
+use crate::operator::{idle::usage::PodUsage, schedule::Check};
 
 const EXEC_TIMEOUT: Duration = Duration::from_secs(10);
 /// The command is the user's to replace, so its output is not trusted to end.
 const MAX_OUTPUT: u64 = 4096;
 static EXECS: Semaphore = Semaphore::const_new(32);
 
-pub fn applies_to(server: &JupyterServer) -> bool {
-    server.state() == Some(State::Running)
+pub struct Meter(pub Arc<Context>);
+
+impl Check for Meter {
+    type Memory = ();
+
+    fn sessions(&self) -> Vec<Arc<impl Resource>> {
+        self.0.servers.all().into_iter().filter(|server| server.state() == Some(State::Running)).collect()
+    }
+
+    async fn check(&self, namespace: &str, name: &str, (): &mut ()) {
+        measure(&self.0, namespace, name).await;
+    }
 }
 
-/// One round of the patrol for one session. What cannot be measured is left out.
-pub async fn check(context: Arc<Context>, namespace: String, name: String) {
-    let Some(measured) = context.servers.get(&namespace, &name) else { return };
-    let pod = context.family(&measured).pod_name(&measured);
+/// What cannot be measured is left out.
+async fn measure(context: &Context, namespace: &str, name: &str) {
+    let Some(measured) = context.servers.get(namespace, name) else { return };
+    let pod = context.dependents(&measured).pod_name(&measured);
     let mut usage = json!({});
     let containers =
-        PodUsage::read(&context.shared.client, &namespace, &pod).await.map(|usage| usage.containers);
+        PodUsage::read(&context.shared.client, namespace, &pod).await.map(|usage| usage.containers);
     if let Some(jupyter) = containers.iter().flatten().find(|container| container.name == JUPYTER_CONTAINER) {
         let amount = |resource, scale: f64| {
             Some((quantity::parse(jupyter.usage.get(resource)?)? * scale).round() as u64)
@@ -43,15 +53,14 @@ pub async fn check(context: Arc<Context>, namespace: String, name: String) {
         );
     }
     let storage = &measured.spec.storage;
-    let output =
-        exec(Api::namespaced(context.shared.client.clone(), &namespace), &pod, command(storage)).await;
+    let output = exec(context.writer.api(&measured), &pod, command(storage)).await;
     json_patch::merge(&mut usage, &json!({"disk": output.and_then(|output| disk(storage, &output))}));
 
     let same_pod = |server: &Arc<JupyterServer>| {
         server.status["mainPod"].is_object()
             && server.status["mainPod"]["uid"] == measured.status["mainPod"]["uid"]
     };
-    let Some(server) = context.servers.get(&namespace, &name).filter(same_pod) else { return };
+    let Some(server) = context.servers.get(namespace, name).filter(same_pod) else { return };
     let mut status = server.status.clone();
     status["mainPod"]["resourceUsage"] = usage;
     let update = Update::of_status(&server, status);

@@ -6,8 +6,8 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::{ResourceExt, api::DynamicObject};
 use serde_json::{Value, json};
 
-use super::{health, quantity, resource::JupyterServer};
-use crate::operator::children::{REVISION_LABEL, fingerprint};
+use super::{pod_status, quantity, resource::JupyterServer};
+use crate::operator::{children::fingerprint, pods};
 
 /// The fingerprint of the `spec.jupyterServer.resources` that were last acted on. Comparing with the
 /// template instead would undo direct edits, and the generation moves with every status write.
@@ -89,7 +89,7 @@ pub fn is_stuck(set: &DynamicObject, pod: &Pod) -> bool {
         && rolls(set)
         && !is_unobserved(set)
         && has_old_revision(set, pod)
-        && !health::is_serving(pod)
+        && !pod_status::is_serving(pod)
         && pod.metadata.deletion_timestamp.is_none()
 }
 
@@ -105,8 +105,7 @@ pub fn is_unobserved(set: &DynamicObject) -> bool {
 }
 
 fn has_old_revision(set: &DynamicObject, pod: &Pod) -> bool {
-    let revisions = set.data["status"]["updateRevision"].as_str().zip(pod.labels().get(REVISION_LABEL));
-    revisions.is_some_and(|(wanted, has)| wanted != has)
+    pods::has_old_revision(pod, set.data["status"]["updateRevision"].as_str())
 }
 
 #[cfg(test)]

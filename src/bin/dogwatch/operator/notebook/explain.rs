@@ -10,23 +10,28 @@ use kube::{
 
 use super::{
     culling::{LAST_ACTIVITY, Record},
-    pod,
+    pod_status,
     preview::Preview,
-    resource::{Notebook, STOPPED},
+    resource::{KIND, Notebook, STOPPED},
     route,
     settings::{RouteApi, Routing},
-    snapshot::{Index, Snapshot},
+    snapshot::{ByName, Snapshot},
 };
 use crate::operator::{
-    Kind,
-    idle::{Recorded, run::stamp},
-    report::{Change, Effect, Session},
+    idle::Recorded,
+    pods,
+    report::{Change, Effect, Explanation},
+    values::stamp,
 };
 
 /// Each way of routing, and its routes if their CRD is installed.
-type Routes = Vec<(Routing, Option<Index<DynamicObject>>)>;
+type Routes = Vec<(Routing, Option<ByName<DynamicObject>>)>;
 
-pub async fn explain(client: &Client, namespace: &str, name: Option<&str>) -> anyhow::Result<Vec<Session>> {
+pub async fn explain(
+    client: &Client,
+    namespace: &str,
+    name: Option<&str>,
+) -> anyhow::Result<Vec<Explanation>> {
     let namespaces = [namespace.to_owned()];
     let mut snapshot = Snapshot::read(client, &namespaces).await?;
     let mut notebooks = std::mem::take(&mut snapshot.notebooks);
@@ -35,7 +40,7 @@ pub async fn explain(client: &Client, namespace: &str, name: Option<&str>) -> an
     for api in [RouteApi::Istio, RouteApi::Gateway].into_iter().filter(|_| !notebooks.is_empty()) {
         // Routes that the asker may not read are left out.
         if let Ok(found) =
-            Index::read(client, &route::resource(api), &namespaces, &ListParams::default()).await
+            ByName::read(client, &route::resource(api), &namespaces, &ListParams::default()).await
         {
             routes.push((Routing { api, gateway: String::new(), host: String::new() }, found));
         }
@@ -67,17 +72,17 @@ fn decisions(notebook: &Notebook, snapshot: &Snapshot, routes: &Routes) -> Vec<C
     changes
 }
 
-fn session(notebook: &Notebook, snapshot: &Snapshot, routes: &Routes) -> Session {
+fn session(notebook: &Notebook, snapshot: &Snapshot, routes: &Routes) -> Explanation {
     let workload = snapshot.workload(notebook);
     let pod = workload.and_then(|(_, pod)| pod);
-    let is_served = notebook.metadata.deletion_timestamp.is_none();
+    let is_served = !notebook.is_deleted();
     let decisions = if is_served { decisions(notebook, snapshot, routes) } else { Vec::new() };
     let details = |effect| decisions.iter().filter(move |it| it.effect == effect).map(|it| it.detail.clone());
     let blockers: Vec<_> = details(Effect::Blocked)
         .chain(snapshot.pod_refusal(notebook).filter(|_| is_served).map(str::to_owned))
         .collect();
     let (state, reason) = match (notebook.annotation(STOPPED), pod) {
-        _ if notebook.metadata.deletion_timestamp.is_some() => ("deleting", None),
+        _ if notebook.is_deleted() => ("deleting", None),
         (Some(value), _) => {
             let reason = Record::stop_in_force(notebook).map_or_else(
                 || format!("someone set the annotation {STOPPED} to {value:?}"),
@@ -98,10 +103,10 @@ fn session(notebook: &Notebook, snapshot: &Snapshot, routes: &Routes) -> Session
     let mut problems: Vec<_> = reason.iter().filter(|_| state == "failed").cloned().collect();
     problems.extend(blockers);
     problems.dedup();
-    problems.extend(pod.into_iter().flat_map(|pod| pod::oom_kills(pod, now)).map(|note| note.message));
+    problems.extend(pod.into_iter().flat_map(|pod| pod_status::oom_kills(pod, now)).map(|note| note.message));
     problems.extend(record.unknown.iter().map(|why| format!("its idleness is unknown: {why}")));
-    Session {
-        kind: Kind::Notebook,
+    Explanation {
+        kind: KIND,
         namespace: notebook.namespace().into(),
         name: notebook.name().into(),
         state: state.into(),
@@ -115,10 +120,10 @@ fn session(notebook: &Notebook, snapshot: &Snapshot, routes: &Routes) -> Session
 }
 
 fn state_of(notebook: &Notebook, pod: &Pod) -> (&'static str, Option<String>) {
-    if pod::is_ready(pod) {
+    if pods::is_ready(pod) {
         return ("running", None);
     }
-    if let Some(failure) = pod::failure(pod, pod::server(notebook, &notebook.pod_spec(), pod)) {
+    if let Some(failure) = pod_status::failure(pod, pod_status::server(notebook, &notebook.pod_spec(), pod)) {
         return ("failed", Some(failure));
     }
     let conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());

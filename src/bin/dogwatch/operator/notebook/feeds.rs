@@ -17,15 +17,16 @@ use kube::{
 };
 
 use super::{
-    mark, orphan, pod, relay,
+    mark, orphan, other_writer, pod_status,
     resource::{KIND, NAME_LABEL, Notebook, PackedPod, Service, StatefulSet},
-    rival, route, service,
+    route, service,
     settings::Settings,
 };
 use crate::operator::{
-    children::{REVISION_LABEL, find_child, is_owned_by, owner_name},
+    children::{find_child, is_owned_by, owner_name},
     index::Index,
     packed::Packed,
+    pods::REVISION_LABEL,
 };
 
 pub struct Watches {
@@ -48,7 +49,7 @@ impl Watches {
             let unrelayed = index.clone();
             let watch = Watch::new(about).auxiliary().trim(move |event: &mut Event| {
                 event.metadata.managed_fields = None;
-                match relay::statefulset_behind(event) {
+                match statefulset_behind(event) {
                     Some(statefulset) => unrelayed.add(statefulset, &event.metadata),
                     None => {
                         *event = Event { metadata: std::mem::take(&mut event.metadata), ..Event::default() }
@@ -138,7 +139,7 @@ impl Caches {
 
     pub fn pod(&self, statefulset: &StatefulSet) -> Option<Pod> {
         let pod = self.pods.get(statefulset.metadata.namespace.as_deref()?, &statefulset.pod_name());
-        pod.map(|pod| pod.unpack()).filter(|pod| pod::belongs_to(&pod.metadata, statefulset))
+        pod.map(|pod| pod.unpack()).filter(|pod| pod_status::belongs_to(&pod.metadata, statefulset))
     }
 
     /// The Notebook behind the StatefulSet or pod called `name`.
@@ -160,7 +161,7 @@ fn trim_notebook(notebook: &mut Notebook) {
     if let Some(annotations) = &mut notebook.metadata.annotations {
         annotations.remove("kubectl.kubernetes.io/last-applied-configuration");
     }
-    rival::keep_telling_writers(notebook);
+    other_writer::keep_telling_writers(notebook);
 }
 
 /// Says whether the object is a Notebook's child. Of any other, little but the name matters.
@@ -196,4 +197,10 @@ fn trim_pod(pod: &mut PackedPod) {
         container_statuses: states(status.container_statuses),
         ..PodStatus::default()
     }));
+}
+
+/// The name of the StatefulSet that `event` is about, or whose pod it could be about.
+fn statefulset_behind(event: &Event) -> Option<&str> {
+    let name = event.involved_object.name.as_deref()?;
+    if event.involved_object.kind.as_deref() == Some("Pod") { name.strip_suffix("-0") } else { Some(name) }
 }

@@ -7,7 +7,8 @@ use std::collections::HashSet;
 
 use prometheus::{IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder, core::Collector};
 
-use super::{Context, culling};
+use super::{culling::Record, feeds::Caches, other_writer::OtherWriters};
+use crate::operator::shared::{counter, registered};
 
 pub struct Metrics {
     pub created: IntCounterVec,
@@ -17,8 +18,7 @@ pub struct Metrics {
 
 impl Metrics {
     pub fn new(registry: &Registry) -> prometheus::Result<Self> {
-        let counter =
-            |name, help, labels| registered(registry, IntCounterVec::new(Opts::new(name, help), labels));
+        let counter = |name, help, labels| counter(registry, name, help, labels);
         Ok(Self {
             created: counter(
                 "notebook_create_total",
@@ -51,7 +51,7 @@ impl Metrics {
 }
 
 /// The gauges, as Prometheus text.
-pub fn gauges(context: &Context) -> prometheus::Result<String> {
+pub fn gauges(caches: &Caches, other_writers: &OtherWriters) -> prometheus::Result<String> {
     let registry = Registry::new();
     let gauge = |name, help, labels| registered(&registry, IntGaugeVec::new(Opts::new(name, help), labels));
     let running = gauge("notebook_running", "Notebooks that are ready and not stopped.", &["namespace"])?;
@@ -62,27 +62,18 @@ pub fn gauges(context: &Context) -> prometheus::Result<String> {
     )?;
     let contested =
         IntGauge::new("dogwatch_contested_notebooks", "Notebooks left to another active controller.");
-    registered(&registry, contested)?.set(context.rivals.paused().try_into().unwrap_or(i64::MAX));
+    registered(&registry, contested)?.set(other_writers.paused().try_into().unwrap_or(i64::MAX));
 
-    let statefulsets = context.caches.statefulsets.all();
+    let statefulsets = caches.statefulsets.all();
     let ready = statefulsets.iter().filter(|child| child.progress().ready_replicas > 0);
     let owners = ready.flat_map(|child| child.metadata.owner_references.iter().flatten());
     let ready: HashSet<_> = owners.map(|owner| &owner.uid).collect();
-    for notebook in context.caches.notebooks.all() {
+    for notebook in caches.notebooks.all() {
         let is_ready = notebook.metadata.uid.as_ref().is_some_and(|uid| ready.contains(uid));
         running.with_label_values(&[notebook.namespace()]).add((is_ready && !notebook.is_stopped()).into());
-        if let Some(stop) = culling::Record::stop_in_force(&notebook) {
+        if let Some(stop) = Record::stop_in_force(&notebook) {
             culled_at.with_label_values(&[notebook.namespace(), notebook.name()]).set(stop.at.as_second());
         }
     }
     TextEncoder::new().encode_to_string(&registry.gather())
-}
-
-fn registered<M: Collector + Clone + 'static>(
-    registry: &Registry,
-    metric: prometheus::Result<M>,
-) -> prometheus::Result<M> {
-    let metric = metric?;
-    registry.register(Box::new(metric.clone()))?;
-    Ok(metric)
 }

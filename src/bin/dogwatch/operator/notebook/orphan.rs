@@ -8,7 +8,7 @@ use super::{
     mark,
     resource::{KIND, NAME_LABEL, Notebook, StatefulSet},
 };
-use crate::operator::children::Claim;
+use crate::operator::children::{Ownership, owner_reference};
 
 /// The name of the Notebook that dogwatch made or adopted `statefulset` for.
 pub fn made_for(statefulset: &StatefulSet) -> Option<String> {
@@ -24,16 +24,16 @@ pub fn made_for(statefulset: &StatefulSet) -> Option<String> {
     statefulset.spec.read::<Spec>().template.metadata["labels"][NAME_LABEL].as_str().map(str::to_owned)
 }
 
-pub fn claim<'a>(notebook: &Notebook, live: Option<&'a StatefulSet>) -> Claim<'a, StatefulSet> {
-    Claim::of(KIND, &notebook.metadata, live, |live| made_for(live).as_deref() == Some(notebook.name()))
+pub fn ownership<'a>(notebook: &Notebook, live: Option<&'a StatefulSet>) -> Ownership<'a, StatefulSet> {
+    Ownership::of(KIND, &notebook.metadata, live, |live| made_for(live).as_deref() == Some(notebook.name()))
 }
 
 /// Whether the StatefulSet is the Notebook's, or will be.
 pub fn is_own(notebook: &Notebook, statefulset: &StatefulSet) -> bool {
-    !matches!(claim(notebook, Some(statefulset)), Claim::Foreign)
+    !matches!(ownership(notebook, Some(statefulset)), Ownership::Foreign)
 }
 
 /// The merge patch that makes an orphan the Notebook's.
 pub fn adoption(notebook: &Notebook) -> Value {
-    json!({"metadata": {"ownerReferences": [notebook.owner_reference()]}})
+    json!({"metadata": {"ownerReferences": [owner_reference(notebook)]}})
 }

@@ -15,15 +15,14 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{
-    culling::CHECKED,
     mark,
-    resource::{Notebook, StatefulSet},
+    resource::{CHECKED, Notebook, StatefulSet},
 };
 use crate::operator::{children::FIELD_MANAGER, events::Note};
 
 /// Two signs this close together are a controller.
 const SUSPICION: Duration = Duration::from_secs(600);
-/// Longer than its default check period, so that a culling rival keeps us out.
+/// Longer than its default check period, so that one that culls keeps us out.
 const PAUSE: Duration = Duration::from_secs(120);
 
 #[derive(Debug)]
@@ -35,13 +34,13 @@ struct Seen {
 }
 
 #[derive(Debug, Default)]
-pub struct Rivals {
+pub struct OtherWriters {
     by_notebook: Mutex<HashMap<String, Seen>>,
 }
 
-impl Rivals {
+impl OtherWriters {
     /// Looks for new signs. Returns what to say if they begin or prolong a pause.
-    pub fn look(&self, notebook: &Notebook, statefulset: Option<&StatefulSet>) -> Option<Note> {
+    pub fn observe(&self, notebook: &Notebook, statefulset: Option<&StatefulSet>) -> Option<Note> {
         let writers = notebook
             .managed_fields()
             .iter()
@@ -75,7 +74,7 @@ impl Rivals {
         Some(Note::warning("IncumbentActive", message).caused_by(""))
     }
 
-    /// Takes in the reply to our own write. A rival can erase the mark before the cache is next read.
+    /// Takes in the reply to our own write. Another writer can erase the mark before the cache is next read.
     pub fn wrote(&self, notebook: &Notebook, reply: &StatefulSet) {
         if let Some(seen) = self.by_notebook.lock().get_mut(&notebook.uid().unwrap_or_default()) {
             seen.marked = reply.annotations().contains_key(mark::ANNOTATION);
@@ -142,17 +141,24 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn the_second_new_write_of_a_controller_pauses_a_notebook_for_a_while() {
-        let rivals = Rivals::default();
+        let other_writers = OtherWriters::default();
         let harmless =
             [("manager", 0), ("dogwatch", 1), ("dogwatch", 2), ("kubectl-edit", 3), ("manager", 4)];
         for (manager, second) in harmless {
-            assert_eq!(rivals.look(&written_by(manager, second), None), None, "{manager} at {second}");
+            assert_eq!(
+                other_writers.observe(&written_by(manager, second), None),
+                None,
+                "{manager} at {second}"
+            );
         }
         let notebook = written_by("manager", 5);
-        assert!(rivals.look(&notebook, None).unwrap().message.contains("\"manager\""));
-        assert_eq!((rivals.pause(&notebook), rivals.paused()), (Some(PAUSE), 1));
+        assert!(other_writers.observe(&notebook, None).unwrap().message.contains("\"manager\""));
+        assert_eq!((other_writers.pause(&notebook), other_writers.paused()), (Some(PAUSE), 1));
 
         tokio::time::advance(PAUSE + Duration::from_secs(1)).await;
-        assert_eq!((rivals.look(&notebook, None), rivals.pause(&notebook), rivals.paused()), (None, None, 0));
+        assert_eq!(
+            (other_writers.observe(&notebook, None), other_writers.pause(&notebook), other_writers.paused()),
+            (None, None, 0)
+        );
     }
 }

@@ -8,7 +8,7 @@ use super::{
     resource::{Notebook, StatefulSet},
     template,
 };
-use crate::operator::{edits, events::Note};
+use crate::operator::{events::Note, restart};
 
 /// What the API server fills in, so that a template has it although no Notebook asked.
 const DEFAULTED: [&str; 9] = [
@@ -34,7 +34,8 @@ pub fn fields(notebook: &Notebook, pod_spec: &Value, live: &StatefulSet) -> Vec<
 }
 
 pub fn note(notebook: &Notebook, fields: &[String]) -> Note {
-    let message = format!("Edits are not in effect: {}. {}", fields.join(", "), edits::how_to_apply());
+    let message =
+        format!("Edits are not in effect: {}. {}", fields.join(", "), restart::how_to_apply_edits());
     Note::normal("EditPending", message).caused_by(json!(notebook.metadata.generation))
 }
 

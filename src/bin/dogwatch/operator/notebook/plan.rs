@@ -5,84 +5,74 @@ use std::time::Duration;
 use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::jiff::Timestamp;
 use kube::{
-    Client, ResourceExt,
+    ResourceExt,
     api::{DynamicObject, ListParams},
 };
 
 use super::{
-    culling::{self, IDLE_TIME, Sighting, Signals},
-    pod,
+    culling::{self, IDLE_TIME, Reading, Signals},
+    pod_status,
     preview::Preview,
     resource::{KIND, Notebook},
     route,
     settings::{Culling, Settings},
-    snapshot::{Index, Snapshot},
+    snapshot::{ByName, Snapshot},
 };
 use crate::operator::{
-    Kind,
-    args::Common,
     edits::Apply,
-    idle::{Lane, Observation, Prober, Verdict},
-    namespaces::Namespaces,
+    idle::{Lane, Observation, Verdict},
+    planner::Planner,
     report::{Change, Effect, SessionPlan},
     restart::{self, Restart},
 };
 
 const PROBES_AT_ONCE: usize = 64;
 
-struct Planner<'a> {
-    client: &'a Client,
-    common: &'a Common,
+struct Planning<'a> {
+    planner: &'a Planner,
     settings: &'a Settings,
     snapshot: Snapshot,
     /// `None` if there is no routing, or no CRD for it.
-    routes: Option<Index<DynamicObject>>,
-    prober: Option<Prober>,
-    namespaces: Namespaces,
+    routes: Option<ByName<DynamicObject>>,
 }
 
 pub async fn plan(
-    client: &Client,
-    common: &Common,
+    planner: &Planner,
     settings: &Settings,
     namespaces: &[String],
 ) -> anyhow::Result<Vec<SessionPlan>> {
-    let all = ListParams::default();
+    let (client, all) = (&planner.client, ListParams::default());
     let mut snapshot = Snapshot::read(client, namespaces).await?;
     if snapshot.notebooks.is_empty() {
         return Ok(Vec::new());
     }
     if snapshot.services.is_none() {
         // A plan that left Services out would mislead, so this time the failure counts.
-        snapshot.services = Index::read(client, &(), namespaces, &all).await?;
+        snapshot.services = ByName::read(client, &(), namespaces, &all).await?;
     }
-    let planner = Planner {
-        client,
-        common,
+    let planning = Planning {
+        planner,
         settings,
         snapshot,
         routes: match &settings.routing {
-            Some(routing) => Index::read(client, &route::resource(routing.api), namespaces, &all).await?,
+            Some(routing) => ByName::read(client, &route::resource(routing.api), namespaces, &all).await?,
             None => None,
         },
-        prober: common.prober_from_outside()?,
-        namespaces: Namespaces::new(client.clone()),
     };
     let sessions: Vec<_> =
-        planner.snapshot.notebooks.iter().map(|notebook| planner.session(notebook)).collect();
+        planning.snapshot.notebooks.iter().map(|notebook| planning.session(notebook)).collect();
     stream::iter(sessions).buffered(PROBES_AT_ONCE).try_collect().await
 }
 
-impl Planner<'_> {
+impl Planning<'_> {
     async fn session(&self, notebook: &Notebook) -> anyhow::Result<SessionPlan> {
-        let mut plan = SessionPlan::new(Kind::Notebook, notebook.namespace(), notebook.name());
-        if notebook.metadata.deletion_timestamp.is_none() {
-            let apply =
-                self.common.apply_edits.of(&notebook.metadata, &self.namespaces, Duration::MAX).await?.0;
+        let mut plan = SessionPlan::new(KIND, notebook.namespace(), notebook.name());
+        if !notebook.is_deleted() {
+            let apply = self.planner.apply_edits(&notebook.metadata).await?;
             let preview = Preview {
                 snapshot: &self.snapshot,
                 add_fs_group: self.settings.add_fs_group,
-                cluster_domain: &self.common.cluster_domain,
+                cluster_domain: &self.planner.common.cluster_domain,
                 routing: self.settings.routing.as_ref().map(|routing| (routing, self.routes.as_ref())),
             };
             plan.changes = preview.changes(notebook, apply == Apply::NextStart);
@@ -105,7 +95,7 @@ impl Planner<'_> {
                 (Effect::Restart, restart::WHY)
             }
             Some(pod) => {
-                (Effect::Restart, pod::replacement(notebook, &notebook.pod_spec(), statefulset, pod)?)
+                (Effect::Restart, pod_status::replacement(notebook, &notebook.pod_spec(), statefulset, pod)?)
             }
         };
         Some(Change::new(effect, "Pod", &statefulset.pod_name(), why))
@@ -119,19 +109,20 @@ impl Planner<'_> {
     ) -> anyhow::Result<()> {
         let Some((statefulset, Some(pod))) = self.snapshot.workload(notebook) else { return Ok(()) };
         let Some(started) = culling::run_started(notebook, statefulset, pod) else { return Ok(()) };
-        let of_namespace = self.namespaces.annotation(notebook.namespace(), IDLE_TIME, Duration::MAX).await?;
+        let of_namespace =
+            self.planner.namespaces.annotation(notebook.namespace(), IDLE_TIME, Duration::MAX).await?;
         let (limits, _) = culling::resolve(settings, notebook, of_namespace.as_deref());
 
-        let (sighting, proviso) = match &self.prober {
+        let (reading, proviso) = match &self.planner.prober {
             Some(prober) => {
-                let cluster_domain = &self.common.cluster_domain;
+                let cluster_domain = &self.planner.common.cluster_domain;
                 let signals = Signals {
-                    client: self.client,
+                    client: &self.planner.client,
                     prober,
                     cluster_domain,
                     cpu_millicores: settings.cpu_millicores,
                 };
-                (signals.look(notebook, &pod.name_any(), &mut Lane::default()).await, "")
+                (signals.observe(notebook, &pod.name_any(), &mut Lane::default()).await, "")
             }
             None => {
                 let by_cpu_alone = culling::is_declared_other_than_jupyter(notebook);
@@ -143,15 +134,15 @@ impl Planner<'_> {
                     return Ok(());
                 }
                 let observation = Observation::quiet(Timestamp::now());
-                (Sighting { observation, by_cpu_alone }, "if a probe finds no later activity: ")
+                (Reading { observation, by_cpu_alone }, "if a probe finds no later activity: ")
             }
         };
         let now = Timestamp::now();
-        let judgement = culling::judge(&limits, notebook, pod, started, sighting, now);
+        let judgement = culling::judge(&limits, notebook, pod, started, reading, now);
         plan.cannot_cull = judgement.record.unknown;
         if let Verdict::Due { cause, since, at } = judgement.decision.verdict
             && at <= now
-            && !self.common.dry_run
+            && !self.planner.common.dry_run
         {
             let detail = format!("{proviso}{}", culling::reason(cause, since, &limits));
             plan.changes.push(Change::new(Effect::Stop, KIND, notebook.name(), detail));

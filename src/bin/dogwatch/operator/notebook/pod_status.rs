@@ -15,9 +15,9 @@ use super::{
     resource::{Notebook, StatefulSet},
 };
 use crate::operator::{
-    children::{REVISION_LABEL, is_owned_by, owner_name},
+    children::{is_owned_by, owner_name},
     events::Note,
-    idle::run,
+    pods,
 };
 
 /// A pod remembers its last kill for ever. Past this age, the Event that told of it may have expired.
@@ -30,13 +30,8 @@ pub fn belongs_to(pod: &ObjectMeta, statefulset: &StatefulSet) -> bool {
 
 /// The container named like the Notebook, or else the first in its spec.
 pub fn server<'a>(notebook: &Notebook, pod_spec: &Value, pod: &'a Pod) -> Option<&'a ContainerStatus> {
-    run::container(pod, notebook.name())
-        .or_else(|| run::container(pod, pod_spec["containers"][0]["name"].as_str()?))
-}
-
-pub fn is_ready(pod: &Pod) -> bool {
-    let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
+    pods::container(pod, notebook.name())
+        .or_else(|| pods::container(pod, pod_spec["containers"][0]["name"].as_str()?))
 }
 
 /// Why the server cannot run, if that is more than waiting its turn.
@@ -45,7 +40,7 @@ pub fn failure(pod: &Pod, server: Option<&ContainerStatus>) -> Option<String> {
     if status.phase.as_deref() == Some("Failed") {
         return Some("the pod has failed".into());
     }
-    if server.and_then(run::running_since).is_some() {
+    if server.and_then(pods::running_since).is_some() {
         return None;
     }
     status.init_container_statuses.iter().flatten().chain(server).find_map(|container| {
@@ -71,25 +66,21 @@ pub fn replacement(
     }
     // A StatefulSet waits for its pod to be ready before it updates it, also when the update is the fix.
     let progress = statefulset.progress();
-    let revisions = progress.update_revision.as_ref().zip(pod.labels().get(REVISION_LABEL));
-    let is_stuck = !is_ready(pod)
+
+    let is_stuck = !pods::is_ready(pod)
         && progress.observed_generation == statefulset.metadata.generation
-        && revisions.is_some_and(|(wanted, has)| wanted != has);
+        && pods::has_old_revision(pod, progress.update_revision.as_deref());
     // A server that runs is not ended over a change that predates us.
     let may_hold_work = || {
         Mark::of(statefulset).is_none_or(|mark| mark.adopted)
-            && server(notebook, pod_spec, pod).and_then(run::running_since).is_some()
+            && server(notebook, pod_spec, pod).and_then(pods::running_since).is_some()
     };
-    (is_stuck && !may_hold_work()).then_some("it is not ready and runs an outdated spec")
+    (is_stuck && !may_hold_work()).then_some(pods::STUCK)
 }
 
 /// Recent out-of-memory kills. The kubelet posts no Event for them.
 pub fn oom_kills(pod: &Pod, now: Timestamp) -> Vec<Note> {
-    let containers = pod
-        .status
-        .iter()
-        .flat_map(|status| status.init_container_statuses.iter().chain(&status.container_statuses).flatten());
-    let kills = containers.filter_map(|container| {
+    let kills = pods::containers(pod).filter_map(|container| {
         let ends = [&container.state, &container.last_state].into_iter().flatten();
         let end = ends.filter_map(|state| state.terminated.as_ref()).next()?;
         let at = end.finished_at.as_ref().map(|time| time.0);
@@ -116,6 +107,7 @@ mod tests {
         },
         *,
     };
+    use crate::operator::pods::REVISION_LABEL;
 
     fn is_replaced(adopted: bool, ready: &str, state: Value) -> bool {
         let mark = json!({"spec": "x", "adopted": adopted}).to_string();

@@ -9,7 +9,7 @@ use super::{
     resource::{KIND, Notebook, StatefulSet},
     route, service,
     settings::Routing,
-    snapshot::{Index, Snapshot},
+    snapshot::{ByName, Snapshot},
     step::Step,
     template,
     workload::Workload,
@@ -25,7 +25,7 @@ pub struct Preview<'a> {
     pub add_fs_group: bool,
     pub cluster_domain: &'a str,
     /// The routes are `None` if their CRD is not installed.
-    pub routing: Option<(&'a Routing, Option<&'a Index<DynamicObject>>)>,
+    pub routing: Option<(&'a Routing, Option<&'a ByName<DynamicObject>>)>,
 }
 
 impl Preview<'_> {
@@ -48,21 +48,21 @@ impl Preview<'_> {
         let mut add = |kind: &str, name: &str, step| steps.push((kind.to_owned(), name.to_owned(), step));
 
         let (set_name, mut adopted) = (live.map_or(name, StatefulSet::name), None);
-        if let Step::Adopt(patch) = workload.next(&orphan::claim(notebook, live)) {
+        if let Step::Adopt(patch) = workload.next(&orphan::ownership(notebook, live)) {
             let mut object = json!(live);
             json_patch::merge(&mut object, &patch);
             adopted = serde_json::from_value::<StatefulSet>(object).ok();
             add("StatefulSet", set_name, Step::Adopt(patch));
         }
         let live = adopted.as_ref().or(live);
-        let claim = orphan::claim(notebook, live);
+        let ownership = orphan::ownership(notebook, live);
         let waiting = live.filter(|live| {
-            workload.may_defer(&claim, snapshot.pod(live))
+            workload.may_defer(&ownership, snapshot.pod(live))
                 && Restart::of(&notebook.metadata).is_none()
                 && (defers || workload.is_deferred(live))
         });
         workload.defers = waiting.is_some();
-        add("StatefulSet", set_name, workload.next(&claim));
+        add("StatefulSet", set_name, workload.next(&ownership));
 
         let selector = live.map_or_else(|| template::default_selector(notebook), StatefulSet::selector);
         if let Some(services) = &snapshot.services {

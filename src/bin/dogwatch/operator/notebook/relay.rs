@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::Event;
 use kube::{ResourceExt, runtime::controller::Action};
 
 use super::{
-    Context,
+    context::Context,
     resource::{Notebook, StatefulSet},
 };
 use crate::operator::events::{Note, last_seen};
@@ -16,7 +16,7 @@ use crate::operator::events::{Note, last_seen};
 const CATCH_UP: Duration = Duration::from_secs(5);
 
 pub async fn reconcile(notebook: Arc<Notebook>, context: Arc<Context>) -> Result<Action, Infallible> {
-    if notebook.metadata.deletion_timestamp.is_some() {
+    if notebook.is_deleted() {
         return Ok(Action::await_change());
     }
     let statefulset = context.caches.owned_statefulset(&notebook);
@@ -32,21 +32,15 @@ pub async fn reconcile(notebook: Arc<Notebook>, context: Arc<Context>) -> Result
     };
     // The web app shows the one that was created last.
     events.sort_by_key(|(event, _)| last_seen(event));
-    let (pod, subject) = (statefulset.pod_name(), notebook.event_subject());
+    let pod = statefulset.pod_name();
     for (event, unrelayed) in events {
         if !concerns(&event, statefulset, &pod)
-            || context.events.try_post(&subject, &reissue(&event)).await.is_some()
+            || context.writer.try_post(&notebook, &reissue(&event)).await.is_some()
         {
             unrelayed.remove(name, &event.metadata);
         }
     }
     Ok(Action::await_change())
-}
-
-/// The name of the StatefulSet that `event` is about, or whose pod it could be about.
-pub fn statefulset_behind(event: &Event) -> Option<&str> {
-    let name = event.involved_object.name.as_deref()?;
-    if event.involved_object.kind.as_deref() == Some("Pod") { name.strip_suffix("-0") } else { Some(name) }
 }
 
 /// Events outlive their subjects, so those about an earlier Notebook of the same name are left out.

@@ -2,19 +2,15 @@
 //!
 //! Text keeps every field of a pod spec, known to us or not, at a fraction of a parsed tree's memory.
 
-use k8s_openapi::{
-    NamespaceResourceScope,
-    api::core::v1::{ObjectReference, Pod},
-    apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference},
-};
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::ObjectMeta;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
-use super::culling::CHECKED;
 use crate::operator::{
-    children, events,
     metadata::{with_writers_of, without_writers},
     packed::Packed,
+    resource::{Session, metadata_accessors, namespaced_resource},
 };
 
 pub const KIND: &str = "Notebook";
@@ -22,10 +18,10 @@ pub const KIND: &str = "Notebook";
 pub const STOPPED: &str = "kubeflow-resource-stopped";
 /// The pod label that the web app finds a Notebook's pod by.
 pub const NAME_LABEL: &str = "notebook-name";
-/// The version that Kubeflow's controller names in owner references and Events.
-const REFERENCE_VERSION: &str = "kubeflow.org/v1beta1";
+/// Kubeflow's culler writes this at every check. We only remove it.
+pub const CHECKED: &str = "notebooks.kubeflow.org/last_activity_check_timestamp";
 
-/// Keeps what may tell of a [rival](super::rival).
+/// Keeps what may tell of [another writer](super::other_writer).
 fn with_writers<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D::Error> {
     with_writers_of(input, CHECKED)
 }
@@ -41,26 +37,7 @@ macro_rules! packed_resource {
             pub status: Packed,
         }
 
-        impl k8s_openapi::Resource for $name {
-            const API_VERSION: &'static str = $api_version;
-            const GROUP: &'static str = $group;
-            const KIND: &'static str = $kind;
-            const VERSION: &'static str = "v1";
-            const URL_PATH_SEGMENT: &'static str = $plural;
-            type Scope = NamespaceResourceScope;
-        }
-
-        impl k8s_openapi::Metadata for $name {
-            type Ty = ObjectMeta;
-
-            fn metadata(&self) -> &ObjectMeta {
-                &self.metadata
-            }
-
-            fn metadata_mut(&mut self) -> &mut ObjectMeta {
-                &mut self.metadata
-            }
-        }
+        namespaced_resource!($name, $kind, $api_version, $group, "v1", $plural);
     };
 }
 
@@ -76,26 +53,19 @@ impl PackedPod {
     }
 }
 
+impl Session for Notebook {
+    const REFERENCE_VERSION: &str = "kubeflow.org/v1beta1";
+
+    fn is_new(&self) -> bool {
+        self.status.text() == "null"
+    }
+}
+
 impl Notebook {
-    pub fn name(&self) -> &str {
-        self.metadata.name.as_deref().unwrap_or_default()
-    }
-
-    pub fn namespace(&self) -> &str {
-        self.metadata.namespace.as_deref().unwrap_or_default()
-    }
-
-    pub fn annotation(&self, key: &str) -> Option<&str> {
-        self.metadata.annotations.as_ref()?.get(key).map(String::as_str)
-    }
+    metadata_accessors!();
 
     pub fn is_stopped(&self) -> bool {
         self.annotation(STOPPED).is_some()
-    }
-
-    /// Whether no controller has served it yet.
-    pub fn is_new(&self) -> bool {
-        self.status.text() == "null"
     }
 
     /// `spec.template.spec`, as the user wrote it. Null if the spec is too large to serve.
@@ -114,19 +84,11 @@ impl Notebook {
     pub fn service_host(&self, cluster_domain: &str) -> String {
         format!("{}.{}.svc.{cluster_domain}", self.name(), self.namespace())
     }
-
-    pub fn owner_reference(&self) -> OwnerReference {
-        children::owner_reference(REFERENCE_VERSION, KIND, &self.metadata)
-    }
-
-    pub fn event_subject(&self) -> ObjectReference {
-        events::subject(REFERENCE_VERSION, KIND, &self.metadata)
-    }
 }
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Progress {
+pub struct StatefulSetStatus {
     pub ready_replicas: i64,
     pub observed_generation: Option<i64>,
     pub update_revision: Option<String>,
@@ -158,7 +120,7 @@ impl StatefulSet {
         self.spec.read::<Selecting>().selector["matchLabels"].clone()
     }
 
-    pub fn progress(&self) -> Progress {
+    pub fn progress(&self) -> StatefulSetStatus {
         self.status.read()
     }
 }

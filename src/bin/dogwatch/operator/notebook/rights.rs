@@ -1,18 +1,11 @@
 //! The RBAC rules that serving Notebooks needs.
 
 use super::settings::{RouteApi, Settings};
-use crate::operator::{Kind, report::Right};
+use crate::operator::report::Right;
 
 pub fn rights(settings: &Settings) -> Vec<Right> {
     const MANAGE: &[&str] = &["list", "watch", "create", "patch"];
-    let right = |group, resource, verbs, purpose| Right {
-        kind: Kind::Notebook,
-        group,
-        resource,
-        verbs,
-        purpose,
-        is_optional: false,
-    };
+    let right = Right::new;
     let mut rights = vec![
         right("kubeflow.org", "notebooks", &["list", "watch", "patch"], "serve and stop Notebooks"),
         right("kubeflow.org", "notebooks/status", &["patch"], "report a Notebook's state"),

@@ -13,7 +13,7 @@ use super::{
     step::{Step, child_metadata},
 };
 use crate::operator::{
-    children::{Claim, merge_patch},
+    children::{Ownership, merge_patch},
     events::Note,
     report::Effect,
 };
@@ -63,21 +63,21 @@ pub fn next(
         RouteApi::Gateway => "/rules/0/matches/0/path/value",
     };
     let is_marked = |live: &DynamicObject| live.data["spec"].pointer(path) == spec.pointer(path);
-    match Claim::of(KIND, &notebook.metadata, live, is_marked) {
-        Claim::Orphan(_) => Step::Adopt(orphan::adoption(notebook)),
-        Claim::Leaving => Step::Wait,
-        Claim::Missing => Step::Create(json!({
+    match Ownership::of(KIND, &notebook.metadata, live, is_marked) {
+        Ownership::Orphan(_) => Step::Adopt(orphan::adoption(notebook)),
+        Ownership::Leaving => Step::Wait,
+        Ownership::Missing => Step::Create(json!({
             "apiVersion": resource.api_version,
             "kind": resource.kind,
             "metadata": child_metadata(notebook, &name),
             "spec": spec,
         })),
-        Claim::Foreign => Step::foreign(&resource.kind, &name),
-        Claim::Ours(live) if live.data["spec"] != spec => {
+        Ownership::Foreign => Step::foreign(&resource.kind, &name),
+        Ownership::Ours(live) if live.data["spec"] != spec => {
             let patch = json!({"spec": merge_patch(&live.data["spec"], &spec)});
             Step::Patch { patch, effect: Effect::Change, why: "its spec differs" }
         }
-        Claim::Ours(_) => Step::Keep,
+        Ownership::Ours(_) => Step::Keep,
     }
 }
 

@@ -9,7 +9,7 @@ use super::{
     template,
 };
 use crate::operator::{
-    children::{self, Claim, merge_patch},
+    children::{self, Ownership, merge_patch},
     report::Effect,
 };
 
@@ -46,12 +46,12 @@ pub fn next(
         "targetPort": template::server_port(pod_spec),
     });
     let is_marked = |live: &Service| has_notebook_port(live) && live.spec.unpack()["selector"] == *selector;
-    let live = match Claim::of(KIND, &notebook.metadata, live, is_marked) {
-        Claim::Ours(live) => live.spec.unpack(),
-        Claim::Orphan(_) => return Step::Adopt(orphan::adoption(notebook)),
-        Claim::Leaving => return Step::Wait,
-        Claim::Foreign => return Step::foreign("Service", name),
-        Claim::Missing => {
+    let live = match Ownership::of(KIND, &notebook.metadata, live, is_marked) {
+        Ownership::Ours(live) => live.spec.unpack(),
+        Ownership::Orphan(_) => return Step::Adopt(orphan::adoption(notebook)),
+        Ownership::Leaving => return Step::Wait,
+        Ownership::Foreign => return Step::foreign("Service", name),
+        Ownership::Missing => {
             return children::service_name_problem(name).map(Step::bad_name).unwrap_or_else(|| {
                 Step::Create(json!({
                     "apiVersion": "v1",

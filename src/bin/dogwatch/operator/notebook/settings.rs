@@ -4,68 +4,68 @@ use std::time::Duration;
 
 use crate::operator::{
     idle::usage,
-    setting::{self, Error, Setting, show, show_limit},
+    values::{self, Error, Setting, Text, show, show_limit},
 };
 
-#[derive(Clone, Debug, Default, clap::Args)]
-#[group(id = "notebook")]
+#[derive(Debug, Default, clap::Args)]
+#[group(skip)]
 #[command(next_help_heading = "Notebooks")]
-pub struct Args {
+pub struct Flags {
     /// Give pods that have no security context fsGroup 100 [default: $ADD_FSGROUP, or true]
     #[arg(long, env = "DOGWATCH_ADD_FSGROUP", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
-    add_fsgroup: Option<String>,
+    add_fsgroup: Option<Text>,
 
     /// How notebooks are exposed: none, istio or gateway-api [default: istio if $USE_ISTIO, else none]
     #[arg(long, env = "DOGWATCH_ROUTING", value_name = "MODE")]
-    routing: Option<String>,
+    routing: Option<Text>,
 
     /// The gateway that routes attach to [default: $ISTIO_GATEWAY, or kubeflow/kubeflow-gateway]
     #[arg(long, env = "DOGWATCH_GATEWAY", value_name = "NAMESPACE/NAME")]
-    gateway: Option<String>,
+    gateway: Option<Text>,
 
     /// The host that routes match [default: $ISTIO_HOST, or *]
     #[arg(long, env = "DOGWATCH_GATEWAY_HOST", value_name = "HOST")]
-    gateway_host: Option<String>,
+    gateway_host: Option<Text>,
 
     /// Stop idle notebooks [default: $ENABLE_CULLING, or false]
     #[arg(long, env = "DOGWATCH_ENABLE_CULLING", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
-    enable_culling: Option<String>,
+    enable_culling: Option<Text>,
 
     /// How long a notebook may be idle [default: $CULL_IDLE_TIME minutes, or 24h]
     #[arg(long, env = "DOGWATCH_CULL_IDLE_TIME", value_name = "DURATION")]
-    cull_idle_time: Option<String>,
+    cull_idle_time: Option<Text>,
 
     /// A shorter idle limit for notebooks that hold a GPU
     #[arg(long, env = "DOGWATCH_CULL_IDLE_TIME_GPU", value_name = "DURATION")]
-    cull_idle_time_gpu: Option<String>,
+    cull_idle_time_gpu: Option<Text>,
 
     /// The shortest idle limit that an annotation may ask for [default: 5m]
     #[arg(long, env = "DOGWATCH_CULL_IDLE_TIME_MIN", value_name = "DURATION")]
-    cull_idle_time_min: Option<String>,
+    cull_idle_time_min: Option<Text>,
 
     /// The longest idle limit that an annotation may ask for, or never [default: annotations only shorten]
     #[arg(long, env = "DOGWATCH_CULL_IDLE_TIME_MAX", value_name = "DURATION")]
-    cull_idle_time_max: Option<String>,
+    cull_idle_time_max: Option<Text>,
 
     /// How often each notebook is probed [default: $IDLENESS_CHECK_PERIOD minutes, or 1m]
     #[arg(long, env = "DOGWATCH_IDLENESS_CHECK_PERIOD", value_name = "DURATION")]
-    idleness_check_period: Option<String>,
+    idleness_check_period: Option<Text>,
 
     /// How long before a stop an Event warns of it [default: 15m]
     #[arg(long, env = "DOGWATCH_CULL_WARNING_TIME", value_name = "DURATION")]
-    cull_warning_time: Option<String>,
+    cull_warning_time: Option<Text>,
 
     /// Count CPU use above this, such as 100m, as activity; needs the metrics API [default: off]
     #[arg(long, env = "DOGWATCH_CULL_CPU_THRESHOLD", value_name = "CPU")]
-    cull_cpu_threshold: Option<String>,
+    cull_cpu_threshold: Option<Text>,
 
     /// Stop a notebook that has answered no probe for this long [default: off]
     #[arg(long, env = "DOGWATCH_CULL_UNREACHABLE_TIME", value_name = "DURATION")]
-    cull_unreachable_time: Option<String>,
+    cull_unreachable_time: Option<Text>,
 
     /// Stop a notebook whose pod has been failing for this long [default: off]
     #[arg(long, env = "DOGWATCH_CULL_FAILED_TIME", value_name = "DURATION")]
-    cull_failed_time: Option<String>,
+    cull_failed_time: Option<Text>,
 }
 
 #[derive(Clone, Debug)]
@@ -111,60 +111,55 @@ pub enum Ceiling {
     Unlimited,
 }
 
-impl Args {
-    pub fn resolve(&self) -> Result<Settings, Error> {
+impl Flags {
+    pub fn parse(&self) -> Result<Settings, Error> {
         let (routing, culling) = (self.routing()?, self.culling()?);
         Ok(Settings {
-            add_fs_group: Setting::flag("add-fsgroup", &self.add_fsgroup, setting::boolean)?
-                .or_variable("ADD_FSGROUP", setting::boolean)?
+            add_fs_group: Setting::flag(&self.add_fsgroup, values::boolean)?
+                .or_variable("ADD_FSGROUP", values::boolean)?
                 .or(true),
             routing,
-            culling: Setting::flag("enable-culling", &self.enable_culling, setting::boolean)?
-                .or_variable("ENABLE_CULLING", setting::boolean)?
+            culling: Setting::flag(&self.enable_culling, values::boolean)?
+                .or_variable("ENABLE_CULLING", values::boolean)?
                 .or(false)
                 .then_some(culling),
         })
     }
 
     fn routing(&self) -> Result<Option<Routing>, Error> {
-        let gateway = Setting::flag("gateway", &self.gateway, gateway)?
+        let gateway = Setting::flag(&self.gateway, gateway)?
             .or_variable("ISTIO_GATEWAY", gateway)?
             .or("kubeflow/kubeflow-gateway".into());
-        let host = Setting::flag("gateway-host", &self.gateway_host, host)?
-            .or_variable("ISTIO_HOST", host)?
-            .or("*".into());
-        let api = Setting::flag("routing", &self.routing, route_api)?
-            .or_variable("USE_ISTIO", |text| Ok(setting::boolean(text)?.then_some(RouteApi::Istio)))?
+        let host = Setting::flag(&self.gateway_host, host)?.or_variable("ISTIO_HOST", host)?.or("*".into());
+        let api = Setting::flag(&self.routing, route_api)?
+            .or_variable("USE_ISTIO", |text| Ok(values::boolean(text)?.then_some(RouteApi::Istio)))?
             .or(None);
         Ok(api.map(|api| Routing { api, gateway, host }))
     }
 
     fn culling(&self) -> Result<Culling, Error> {
-        let limit = |name, text| Setting::flag(name, text, setting::limit);
-        let idle_minutes = |text: &str| setting::minutes(text).map(setting::zero_is_off);
-        let period_minutes = |text: &str| setting::minutes(text).and_then(setting::above_zero);
+        let limit = |text| Setting::flag(text, values::limit);
+        let idle_minutes = |text: &str| values::minutes(text).map(values::zero_is_off);
+        let period_minutes = |text: &str| values::minutes(text).and_then(values::above_zero);
         let culling = Culling {
-            idle: limit("cull-idle-time", &self.cull_idle_time)?
+            idle: limit(&self.cull_idle_time)?
                 .or_variable("CULL_IDLE_TIME", idle_minutes)?
                 .or_variable("IDLE_TIME", idle_minutes)?
                 .or(Some(Duration::from_secs(24 * 3600))),
-            idle_gpu: limit("cull-idle-time-gpu", &self.cull_idle_time_gpu)?.or(None),
-            idle_min: Setting::flag("cull-idle-time-min", &self.cull_idle_time_min, setting::period)?
-                .or(Duration::from_secs(300)),
-            idle_max: match limit("cull-idle-time-max", &self.cull_idle_time_max)?.optional() {
+            idle_gpu: limit(&self.cull_idle_time_gpu)?.or(None),
+            idle_min: Setting::flag(&self.cull_idle_time_min, values::period)?.or(Duration::from_secs(300)),
+            idle_max: match limit(&self.cull_idle_time_max)?.optional() {
                 None => Ceiling::NotAtAll,
                 Some(max) => max.map_or(Ceiling::Unlimited, Ceiling::UpTo),
             },
-            period: Setting::flag("idleness-check-period", &self.idleness_check_period, setting::period)?
+            period: Setting::flag(&self.idleness_check_period, values::period)?
                 .or_variable("IDLENESS_CHECK_PERIOD", period_minutes)?
                 .or_variable("CULLING_CHECK_PERIOD", period_minutes)?
                 .or(Duration::from_secs(60)),
-            warning: Setting::flag("cull-warning-time", &self.cull_warning_time, setting::period)?
-                .or(Duration::from_secs(900)),
-            cpu_millicores: Setting::flag("cull-cpu-threshold", &self.cull_cpu_threshold, usage::threshold)?
-                .or(None),
-            unreachable: limit("cull-unreachable-time", &self.cull_unreachable_time)?.or(None),
-            failed: limit("cull-failed-time", &self.cull_failed_time)?.or(None),
+            warning: Setting::flag(&self.cull_warning_time, values::period)?.or(Duration::from_secs(900)),
+            cpu_millicores: Setting::flag(&self.cull_cpu_threshold, usage::threshold)?.or(None),
+            unreachable: limit(&self.cull_unreachable_time)?.or(None),
+            failed: limit(&self.cull_failed_time)?.or(None),
         };
         match (culling.idle, culling.idle_max) {
             (Some(idle), Ceiling::UpTo(max)) if max < idle => Err(Error {
@@ -216,11 +211,11 @@ fn route_api(text: &str) -> Result<Option<RouteApi>, String> {
 }
 
 fn gateway(text: &str) -> Result<String, String> {
-    let is_valid = text.splitn(2, '/').all(|part| setting::dns_name(part).is_ok_and(|name| name == part));
+    let is_valid = text.splitn(2, '/').all(|part| values::dns_name(part).is_ok_and(|name| name == part));
     if is_valid { Ok(text.into()) } else { Err(format!("{text:?} is not NAMESPACE/NAME")) }
 }
 
 fn host(text: &str) -> Result<String, String> {
-    let is_valid = text == "*" || setting::dns_name(text.trim_start_matches("*.")).is_ok();
+    let is_valid = text == "*" || values::dns_name(text.trim_start_matches("*.")).is_ok();
     if is_valid { Ok(text.into()) } else { Err(format!("{text:?} is not a host name or *")) }
 }

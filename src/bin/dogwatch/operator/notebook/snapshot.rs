@@ -1,16 +1,12 @@
 //! Notebooks with their children, pods and warnings, read once, for `plan` and `explain`.
 
-use std::{
-    collections::{HashMap, HashSet},
-    fmt::Debug,
-};
+use std::collections::{HashMap, HashSet};
 
 use k8s_openapi::api::core::v1::{Event, Pod};
-use kube::{Client, Resource, ResourceExt, api::ListParams};
-use serde::de::DeserializeOwned;
+use kube::{Client, ResourceExt, api::ListParams};
 
 use super::{
-    orphan, pod,
+    orphan, pod_status,
     resource::{NAME_LABEL, Notebook, Service, StatefulSet},
 };
 use crate::operator::{
@@ -18,12 +14,13 @@ use crate::operator::{
     events::last_seen,
     listing,
     namespaces::Namespaces,
+    resource::Object,
 };
 
 /// Objects by namespace, then by name.
-pub struct Index<K>(HashMap<String, HashMap<String, K>>);
+pub struct ByName<K>(HashMap<String, HashMap<String, K>>);
 
-impl<K: Resource + Clone + Debug + DeserializeOwned> Index<K> {
+impl<K: Object> ByName<K> {
     /// `None` if the kind is not installed.
     pub async fn read(
         client: &Client,
@@ -55,7 +52,7 @@ impl<K: Resource + Clone + Debug + DeserializeOwned> Index<K> {
     }
 }
 
-impl<K> Default for Index<K> {
+impl<K> Default for ByName<K> {
     fn default() -> Self {
         Self(HashMap::new())
     }
@@ -65,13 +62,13 @@ impl<K> Default for Index<K> {
 pub struct Snapshot {
     pub notebooks: Vec<Notebook>,
     /// `None` if they may not be read.
-    pub services: Option<Index<Service>>,
+    pub services: Option<ByName<Service>>,
     /// The namespaces that are being deleted, as far as they may be read.
     pub terminating: HashSet<String>,
     /// By the Notebook's uid.
-    warnings: HashMap<String, Vec<Event>>,
-    statefulsets: Index<StatefulSet>,
-    pods: Index<Pod>,
+    warnings: HashMap<Option<String>, Vec<Event>>,
+    statefulsets: ByName<StatefulSet>,
+    pods: ByName<Pod>,
 }
 
 impl Snapshot {
@@ -82,18 +79,15 @@ impl Snapshot {
         if notebooks.is_empty() {
             return Ok(Self::default());
         }
-        let mut warnings = HashMap::<_, Vec<_>>::new();
-        for event in listing::events(client, namespaces, "involvedObject.kind=Notebook,type=Warning").await {
-            warnings.entry(event.involved_object.uid.clone().unwrap_or_default()).or_default().push(event);
-        }
+        let warnings = listing::events(client, namespaces, "involvedObject.kind=Notebook,type=Warning").await;
         let homes = notebooks.iter().map(Notebook::namespace);
         Ok(Self {
             terminating: Namespaces::new(client.clone()).terminating(homes).await,
-            services: Index::read(client, &(), namespaces, &all).await.ok().flatten(),
+            services: ByName::read(client, &(), namespaces, &all).await.ok().flatten(),
             warnings,
             notebooks,
-            statefulsets: Index::read(client, &(), namespaces, &all).await?.unwrap_or_default(),
-            pods: Index::read(client, &(), namespaces, &all.labels(NAME_LABEL)).await?.unwrap_or_default(),
+            statefulsets: ByName::read(client, &(), namespaces, &all).await?.unwrap_or_default(),
+            pods: ByName::read(client, &(), namespaces, &all.labels(NAME_LABEL)).await?.unwrap_or_default(),
         })
     }
 
@@ -113,12 +107,12 @@ impl Snapshot {
 
     pub fn pod(&self, statefulset: &StatefulSet) -> Option<&Pod> {
         let pod = self.pods.get(statefulset.metadata.namespace.as_deref()?, &statefulset.pod_name());
-        pod.filter(|pod| pod::belongs_to(&pod.metadata, statefulset))
+        pod.filter(|pod| pod_status::belongs_to(&pod.metadata, statefulset))
     }
 
     /// The message of the Notebook's latest Warning that begins with `prefix`.
     pub fn last_warning(&self, notebook: &Notebook, prefix: &str) -> Option<&str> {
-        let warnings = self.warnings.get(notebook.metadata.uid.as_ref()?)?.iter();
+        let warnings = self.warnings.get(&notebook.metadata.uid)?.iter();
         let wanted = warnings.filter(|event| event.message.as_ref().is_some_and(|it| it.starts_with(prefix)));
         wanted.max_by_key(|event| last_seen(event))?.message.as_deref()
     }

@@ -7,10 +7,10 @@ use k8s_openapi::{
 use serde_json::{Value, json};
 
 use super::{
-    pod,
+    pod_status,
     resource::{Notebook, StatefulSet},
 };
-use crate::operator::{children::merge_patch, idle::run};
+use crate::operator::{children::merge_patch, values::stamp};
 
 /// The merge patch that brings the status up to date, if it is not.
 pub fn patch(
@@ -21,7 +21,7 @@ pub fn patch(
     now: Timestamp,
 ) -> Option<Value> {
     let stored = notebook.status.unpack();
-    let server = pod.and_then(|pod| pod::server(notebook, pod_spec, pod));
+    let server = pod.and_then(|pod| pod_status::server(notebook, pod_spec, pod));
     let conditions = pod.and_then(|pod| pod.status.as_ref()?.conditions.as_ref()).into_iter().flatten();
     let status = json!({
         "readyReplicas": statefulset.map_or(0, |statefulset| statefulset.progress().ready_replicas),
@@ -55,8 +55,7 @@ fn mirror(condition: &PodCondition, stored: &Value, now: Timestamp) -> Value {
         ("lastTransitionTime", &condition.last_transition_time),
     ] {
         let kept = || before.and_then(|old| old.get(field)).filter(|time| time.is_string()).cloned();
-        mirrored[field] =
-            time.as_ref().map(|time| json!(time)).or_else(kept).unwrap_or(run::stamp(now).into());
+        mirrored[field] = time.as_ref().map(|time| json!(time)).or_else(kept).unwrap_or(stamp(now).into());
     }
     mirrored
 }

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::resource::Notebook;
-use crate::operator::{events::Note, report::Effect};
+use crate::operator::{children::owner_reference, events::Note, report::Effect};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Step {
@@ -42,5 +42,5 @@ impl Step {
 
 /// The metadata of a new child called `name`.
 pub fn child_metadata(notebook: &Notebook, name: &str) -> Value {
-    json!({"name": name, "namespace": notebook.namespace(), "ownerReferences": [notebook.owner_reference()]})
+    json!({"name": name, "namespace": notebook.namespace(), "ownerReferences": [owner_reference(notebook)]})
 }

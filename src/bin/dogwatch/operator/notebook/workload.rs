@@ -15,9 +15,9 @@ use super::{
     template,
 };
 use crate::operator::{
-    children::{Claim, fingerprint, merge_patch, name_problem},
-    edits,
+    children::{Ownership, fingerprint, merge_patch, name_problem},
     events::Note,
+    pods,
     report::Effect,
 };
 
@@ -42,27 +42,27 @@ enum Render {
 }
 
 impl Workload<'_> {
-    pub fn next(&self, claim: &Claim<StatefulSet>) -> Step {
+    pub fn next(&self, ownership: &Ownership<StatefulSet>) -> Step {
         let too_large = self.notebook.spec.size_problem("spec");
-        match (claim, too_large) {
-            (Claim::Leaving, _) => Step::Wait,
-            (Claim::Foreign, _) => Step::foreign("StatefulSet", self.notebook.name()),
-            (Claim::Ours(live), _) if live.replicas() > 0 && live.replicas() != self.replicas() => {
+        match (ownership, too_large) {
+            (Ownership::Leaving, _) => Step::Wait,
+            (Ownership::Foreign, _) => Step::foreign("StatefulSet", self.notebook.name()),
+            (Ownership::Ours(live), _) if live.replicas() > 0 && live.replicas() != self.replicas() => {
                 self.scale_down(live, Mark::of(live))
             }
             (_, Some(problem)) => Step::Blocked(Note::warning("InvalidSpec", problem)),
-            (Claim::Missing, None) => self.create(),
-            (Claim::Orphan(live), None) => self.adopt(live),
-            (Claim::Ours(live), None) if self.defers => self.defer(live),
-            (Claim::Ours(live), None) => self.update(live),
+            (Ownership::Missing, None) => self.create(),
+            (Ownership::Orphan(live), None) => self.adopt(live),
+            (Ownership::Ours(live), None) if self.defers => self.defer(live),
+            (Ownership::Ours(live), None) => self.update(live),
         }
     }
 
     /// Whether the template is behind the Notebook's spec, and catching up could end someone's work.
-    pub fn may_defer(&self, claim: &Claim<StatefulSet>, pod: Option<&Pod>) -> bool {
-        let Claim::Ours(live) = claim else { return false };
+    pub fn may_defer(&self, ownership: &Ownership<StatefulSet>, pod: Option<&Pod>) -> bool {
+        let Ownership::Ours(live) = ownership else { return false };
         // A pod without our label is not watched.
-        let is_in_use = || pod.map_or_else(|| live.progress().ready_replicas > 0, edits::may_hold_work);
+        let is_in_use = || pod.map_or_else(|| live.progress().ready_replicas > 0, pods::may_hold_work);
         let is_behind = || {
             let old = || live.spec.unpack()["template"]["spec"].take();
             match Mark::of(live) {
@@ -280,7 +280,7 @@ mod tests {
             defers: false,
             now: NOW,
         };
-        match workload.next(&Claim::Ours(&live)) {
+        match workload.next(&Ownership::Ours(&live)) {
             Step::Patch { effect, .. } => Some(effect),
             _ => None,
         }

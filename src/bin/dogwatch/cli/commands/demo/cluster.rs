@@ -15,13 +15,15 @@ use tokio::time::{Instant, sleep};
 
 use crate::{
     cli::{
-        health,
-        locate::status_of,
+        flags::status_of,
         output::{plain, print},
+        ring_state,
     },
-    operator::{self, Kind},
+    operator::{self, SessionKind},
 };
 
+/// The default lease period, within which every takeover is promised.
+pub const LEASE_PERIOD: Duration = Duration::from_secs(15);
 const REPLICAS: [&str; 3] = ["alpha", "bravo", "charlie"];
 const NAMESPACES: usize = 24;
 const LEASE_NAMESPACE: &str = "dogwatch-system";
@@ -34,14 +36,14 @@ pub struct Replica {
     pub proxy: Proxy,
 }
 
-pub struct Stage {
+pub struct Cluster {
     // First, so that the replicas end before the servers do.
     pub replicas: Vec<Replica>,
     pub plane: ControlPlane,
     pub namespaces: Vec<String>,
 }
 
-impl Stage {
+impl Cluster {
     /// Returns once the replicas have split the shards evenly and serve every Notebook.
     pub async fn set_up() -> anyhow::Result<Self> {
         let report = |step: Progress| {
@@ -51,18 +53,18 @@ impl Stage {
         };
         let plane = ControlPlane::builder().on_progress(report).start().await?;
         let namespaces: Vec<_> = (1..=NAMESPACES).map(|number| format!("team-{number:02}")).collect();
-        let mut stage = Self { replicas: Vec::new(), plane, namespaces };
+        let mut cluster = Self { replicas: Vec::new(), plane, namespaces };
 
         print(&format!("Creating a Notebook in each of {NAMESPACES} namespaces\n"))?;
-        stage.plane.apply(&operator::crds(&[Kind::Notebook])).await?;
-        stage.plane.create_namespaces([LEASE_NAMESPACE]).await?;
-        stage.plane.create_namespaces(&stage.namespaces).await?;
-        stage.create_notebooks(FIRST_NOTEBOOK, &stage.namespaces).await?;
+        cluster.plane.apply(&operator::crds(&[SessionKind::Notebook])).await?;
+        cluster.plane.create_namespaces([LEASE_NAMESPACE]).await?;
+        cluster.plane.create_namespaces(&cluster.namespaces).await?;
+        cluster.create_notebooks(FIRST_NOTEBOOK, &cluster.namespaces).await?;
 
         print(&format!("Starting {} replicas of dogwatch\n", REPLICAS.len()))?;
-        stage.replicas = try_join_all(REPLICAS.map(|name| Replica::start(&stage.plane, name))).await?;
-        stage.settle().await?;
-        Ok(stage)
+        cluster.replicas = try_join_all(REPLICAS.map(|name| Replica::start(&cluster.plane, name))).await?;
+        cluster.settle().await?;
+        Ok(cluster)
     }
 
     /// Lifts the faults of the first `count` replicas, restarts them, and waits until they have their share.
@@ -91,7 +93,7 @@ impl Stage {
         let Ok(ring) = self.status().await else { return Ok(false) };
         let share = usize::from(ring.shard_count) / REPLICAS.len();
         Ok(ring.members.iter().filter(|member| member.shards.len() == share).count() == REPLICAS.len()
-            && health::problems(&ring).is_empty()
+            && ring_state::problems(&ring).is_empty()
             && self.count_served(FIRST_NOTEBOOK).await? == NAMESPACES)
     }
 

@@ -1,27 +1,23 @@
 //! `dogwatch demo`: two takeovers and a hanging webhook, on a real, throw-away control plane.
 
-mod stage;
-mod story;
+mod cluster;
 mod takeover;
+mod timeline;
 mod webhook;
-
-use std::time::Duration;
 
 use dogwatch::{inspect::RingStatus, testbed::Fault};
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{
-    Verdict, health,
+use crate::cli::{
+    outcome::Outcome,
     output::{BOLD, DIM, GOOD, Table, list, plain, print, styled},
+    ring_state,
 };
-use stage::Stage;
-use story::seconds;
-
-/// The default lease period, within which every takeover is promised.
-const LEASE_PERIOD: Duration = Duration::from_secs(15);
+use cluster::{Cluster, LEASE_PERIOD};
+use timeline::seconds;
 
 /// What goes wrong, for the first replica and then for the second.
-const ACTS: [(Fault, &str, &str); 2] = [
+const FAULTS: [(Fault, &str, &str); 2] = [
     (
         Fault::Forbidden,
         "are forbidden",
@@ -37,7 +33,7 @@ pub struct Args {
     keep: bool,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<Verdict> {
+pub async fn run(args: Args) -> anyhow::Result<Outcome> {
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let mut stopped = async || {
         tokio::select! {
@@ -45,40 +41,40 @@ pub async fn run(args: Args) -> anyhow::Result<Verdict> {
             _ = terminate.recv() => {}
         }
     };
-    // Dropping the stage, finished or not, ends its processes and removes its files.
-    let stage = tokio::select! {
-        stage = play() => stage?,
+    // Dropping the cluster, finished or not, ends its processes and removes its files.
+    let cluster = tokio::select! {
+        cluster = run_faults() => cluster?,
         () = stopped() => anyhow::bail!("interrupted"),
     };
     if args.keep {
-        print(&invitation(&stage)?)?;
+        print(&invitation(&cluster)?)?;
         stopped().await;
     }
-    Ok(Verdict::Fine)
+    Ok(Outcome::Fine)
 }
 
-async fn play() -> anyhow::Result<Stage> {
-    let mut stage = Stage::set_up().await?;
-    print(&shard_table(&stage, &stage.status().await?))?;
+async fn run_faults() -> anyhow::Result<Cluster> {
+    let mut cluster = Cluster::set_up().await?;
+    print(&shard_table(&cluster, &cluster.status().await?))?;
 
     let mut times = Vec::new();
-    for (number, ((fault, what, remark), victim)) in (1..).zip(ACTS.into_iter().zip(&stage.replicas)) {
+    for (number, ((fault, what, remark), victim)) in (1..).zip(FAULTS.into_iter().zip(&cluster.replicas)) {
         let title = styled(BOLD, format!("{number}. {}'s watches {what}.", victim.name));
         print(&format!("\n{title} {remark}\n\n"))?;
-        times.push(takeover::measure(&stage, victim, fault, number).await?);
+        times.push(takeover::measure(&cluster, victim, fault, number).await?);
     }
 
-    print(&shard_table(&stage, &stage.status().await?))?;
+    print(&shard_table(&cluster, &cluster.status().await?))?;
     print("\nBoth faults are lifted. A restart spares alpha and bravo half a minute of proof.\n")?;
-    stage.repair(ACTS.len()).await?;
-    print(&shard_table(&stage, &stage.status().await?))?;
+    cluster.repair(FAULTS.len()).await?;
+    print(&shard_table(&cluster, &cluster.status().await?))?;
 
     let title = styled(BOLD, "3. A policy webhook hangs.");
     let hang = webhook::HANG.as_secs();
     print(&format!(
         "\n{title} Every write waits {hang} s, for every replica, and so does every Lease renewal.\n\n"
     ))?;
-    let wait = seconds(webhook::measure(&stage).await?);
+    let wait = seconds(webhook::measure(&cluster).await?);
 
     let times: Vec<_> = times.into_iter().map(seconds).collect();
     let verdict =
@@ -86,25 +82,25 @@ async fn play() -> anyhow::Result<Stage> {
     print(&format!("\n{}\n", styled(GOOD.bold(), verdict)))?;
     let verdict = format!("Behind the webhook, every Notebook was served within {wait}.");
     print(&format!("{}\n", styled(GOOD.bold(), verdict)))?;
-    Ok(stage)
+    Ok(cluster)
 }
 
-fn shard_table(stage: &Stage, ring: &RingStatus) -> String {
+fn shard_table(cluster: &Cluster, ring: &RingStatus) -> String {
     let mut table = Table::with_header(&["REPLICA", "STATE", "NAMESPACES", "SHARDS"]);
     for member in &ring.members {
         table.row([
             plain(&member.identity),
-            health::member_state(member),
-            plain(stage.namespaces_in(ring, &member.shards).len()),
+            ring_state::member_state(member),
+            plain(cluster.namespaces_in(ring, &member.shards).len()),
             if member.shards.is_empty() { styled(DIM, "-") } else { plain(list(&member.shards)) },
         ]);
     }
     table.to_string().lines().fold("\n".into(), |text, line| text + "   " + line + "\n")
 }
 
-fn invitation(stage: &Stage) -> anyhow::Result<String> {
+fn invitation(cluster: &Cluster) -> anyhow::Result<String> {
     let dogwatch = shell_word(&std::env::current_exe()?.to_string_lossy());
-    let kubeconfig = shell_word(&stage.plane.kubeconfig().to_string_lossy());
+    let kubeconfig = shell_word(&cluster.plane.kubeconfig().to_string_lossy());
     Ok(format!(
         "\nThe webhook is gone. No kubelet runs here, so Notebooks get no pods. In another terminal:\n\n   \
          export KUBECONFIG={kubeconfig}\n   \

@@ -1,4 +1,4 @@
-//! An act's lines, each with the time since its fault.
+//! What follows a fault, each line with the time since.
 
 use std::time::Duration;
 
@@ -9,9 +9,9 @@ use crate::cli::output::{DIM, print, styled};
 
 pub const POLL_PERIOD: Duration = Duration::from_millis(100);
 
-pub struct Story(Instant);
+pub struct Timeline(Instant);
 
-impl Story {
+impl Timeline {
     pub fn begin() -> Self {
         Self(Instant::now())
     }
@@ -21,7 +21,7 @@ impl Story {
     }
 
     /// Prints one line, and returns the time it gave.
-    pub fn tell(&self, style: Style, event: &str) -> anyhow::Result<Duration> {
+    pub fn print(&self, style: Style, event: &str) -> anyhow::Result<Duration> {
         let elapsed = self.elapsed();
         print(&format!("{}  {}\n", styled(DIM, format!("{:>9}", seconds(elapsed))), styled(style, event)))?;
         Ok(elapsed)

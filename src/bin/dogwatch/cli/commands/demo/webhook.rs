@@ -1,4 +1,4 @@
-//! Slows every write down with a hanging webhook, and narrates how the ring carries on.
+//! Slows every write down with a hanging webhook, and prints how the ring carries on.
 
 use std::time::Duration;
 
@@ -7,9 +7,8 @@ use dogwatch::inspect::RingStatus;
 use tokio::time::{sleep, timeout};
 
 use super::{
-    LEASE_PERIOD,
-    stage::Stage,
-    story::{POLL_PERIOD, Story},
+    cluster::{Cluster, LEASE_PERIOD},
+    timeline::{POLL_PERIOD, Timeline},
 };
 use crate::cli::output::{GOOD, PLAIN, WARN, count};
 
@@ -18,42 +17,42 @@ const NOTEBOOK: &str = "during-webhook";
 const DEADLINE: Duration = LEASE_PERIOD.saturating_mul(2);
 
 /// The time from the creation of a Notebook in every namespace until all are served.
-pub async fn measure(stage: &Stage) -> anyhow::Result<Duration> {
-    let before = stage.status().await?;
-    let webhook = stage.plane.hanging_webhook(&["*"], HANG).await?;
-    let story = Story::begin();
-    let act = async { tokio::try_join!(serve(stage, &story), watch_ring(stage, &story, &before)) };
-    let outcome = timeout(DEADLINE, act).await.ok();
+pub async fn measure(cluster: &Cluster) -> anyhow::Result<Duration> {
+    let before = cluster.status().await?;
+    let webhook = cluster.plane.hanging_webhook(&["*"], HANG).await?;
+    let timeline = Timeline::begin();
+    let both = async { tokio::try_join!(serve(cluster, &timeline), watch_ring(cluster, &timeline, &before)) };
+    let outcome = timeout(DEADLINE, both).await.ok();
     let (wait, ()) =
         outcome.with_context(|| format!("the ring did not adapt to the webhook within {DEADLINE:?}"))??;
-    ensure_unmoved(&before, &stage.status().await?)?;
-    story.tell(GOOD, "no shard has moved, and every Lease has been renewed through the webhook")?;
+    ensure_unmoved(&before, &cluster.status().await?)?;
+    timeline.print(GOOD, "no shard has moved, and every Lease has been renewed through the webhook")?;
     webhook.lift().await?;
     Ok(wait)
 }
 
-async fn serve(stage: &Stage, story: &Story) -> anyhow::Result<Duration> {
-    let total = stage.namespaces.len();
-    stage.create_notebooks(NOTEBOOK, &stage.namespaces).await?;
-    let created = story.tell(PLAIN, &format!("users have created {}", count(total, "Notebook")))?;
-    while stage.count_served(NOTEBOOK).await? < total {
+async fn serve(cluster: &Cluster, timeline: &Timeline) -> anyhow::Result<Duration> {
+    let total = cluster.namespaces.len();
+    cluster.create_notebooks(NOTEBOOK, &cluster.namespaces).await?;
+    let created = timeline.print(PLAIN, &format!("users have created {}", count(total, "Notebook")))?;
+    while cluster.count_served(NOTEBOOK).await? < total {
         sleep(POLL_PERIOD).await;
     }
-    Ok(story.tell(GOOD, &format!("all {total} new Notebooks have their StatefulSets"))? - created)
+    Ok(timeline.print(GOOD, &format!("all {total} new Notebooks have their StatefulSets"))? - created)
 }
 
 /// Watches for a whole lease period, in which a Lease that could not be renewed would run out.
-async fn watch_ring(stage: &Stage, story: &Story, before: &RingStatus) -> anyhow::Result<()> {
+async fn watch_ring(cluster: &Cluster, timeline: &Timeline, before: &RingStatus) -> anyhow::Result<()> {
     let mut noticed = false;
     loop {
-        stage.ensure_replicas_run()?;
-        let ring = stage.status().await?;
+        cluster.ensure_replicas_run()?;
+        let ring = cluster.status().await?;
         ensure_unmoved(before, &ring)?;
         if let Some(slowness) = ring.slowness.as_ref().filter(|it| it.write_seconds > 0.0 && !noticed) {
             noticed = true;
-            story.tell(WARN, &format!("status says: {slowness}"))?;
+            timeline.print(WARN, &format!("status says: {slowness}"))?;
         }
-        if noticed && story.elapsed() > LEASE_PERIOD && ring.shards.iter().all(|shard| !shard.expired) {
+        if noticed && timeline.elapsed() > LEASE_PERIOD && ring.shards.iter().all(|shard| !shard.expired) {
             return Ok(());
         }
         sleep(POLL_PERIOD).await;

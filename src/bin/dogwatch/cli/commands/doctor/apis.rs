@@ -3,16 +3,20 @@
 use kube::Client;
 
 use super::finding::Findings;
-use crate::operator::{self, Kind, report::Right};
+use crate::operator::{self, SessionKind, report::Right};
 
 /// Returns the kinds that are both wanted and installed: only those need rights.
-pub async fn check_kinds(client: &Client, args: &operator::Args, findings: &mut Findings) -> Vec<Kind> {
+pub async fn check_kinds(
+    client: &Client,
+    flags: &operator::Flags,
+    findings: &mut Findings,
+) -> Vec<SessionKind> {
     let (mut installed, mut absent) = (Vec::new(), Vec::new());
-    for kind in args.selected_kinds() {
-        let (resource, group) = kind.crd_name().split_once('.').unwrap_or_default();
+    for kind in flags.selected_kinds() {
+        let (resource, group) = kind.definition().crd_name.split_once('.').unwrap_or_default();
         match is_served(client, group, resource).await {
             Ok(true) => {
-                findings.ok("CRDs", format!("{} is installed", kind.crd_name()));
+                findings.ok("CRDs", format!("{} is installed", kind.definition().crd_name));
                 installed.push(kind);
             }
             Ok(false) => absent.push(kind),
@@ -20,10 +24,10 @@ pub async fn check_kinds(client: &Client, args: &operator::Args, findings: &mut 
         }
     }
     // Unless it was asked for by name, a kind may be absent as long as another is there.
-    let is_missed = !args.kinds.is_empty() || installed.is_empty();
+    let is_missed = !flags.kinds.is_empty() || installed.is_empty();
     for kind in absent {
-        let message = format!("{} is not installed", kind.crd_name());
-        let flag = kind.name().to_lowercase();
+        let message = format!("{} is not installed", kind.definition().crd_name);
+        let flag = kind.definition().name.to_lowercase();
         match is_missed {
             true => findings.problem(
                 "CRDs",
@@ -41,7 +45,7 @@ pub async fn check_add_ons(client: &Client, rights: &[Right], findings: &mut Fin
     let mut seen = Vec::new();
     for Right { group, resource, purpose, .. } in rights {
         let name = format!("{resource}.{group}");
-        let is_a_kind = Kind::ALL.iter().any(|kind| kind.crd_name() == name);
+        let is_a_kind = SessionKind::ALL.iter().any(|kind| kind.definition().crd_name == name);
         if !group.contains('.') || resource.contains('/') || is_a_kind || seen.contains(&name) {
             continue;
         }

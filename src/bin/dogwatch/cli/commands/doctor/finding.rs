@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use crate::cli::{
-    describe,
+    outcome::describe,
     output::{BAD, DIM, GOOD, Table, WARN, count, plain, styled},
 };
 

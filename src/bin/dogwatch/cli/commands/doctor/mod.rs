@@ -11,8 +11,13 @@ use dogwatch::{Ring, inspect::RingStatus};
 use k8s_openapi::api::core::v1::Namespace;
 use kube::{Api, Client};
 
-use super::{Verdict, cluster::Cluster, describe, locate::Which, names, output::Output, run, scope::Scope};
-use crate::operator;
+use crate::{
+    cli::{
+        flags::{NamespaceScope, ReplicaFlags, ToolFlags, names},
+        outcome::{Outcome, describe},
+    },
+    operator::Operators,
+};
 use finding::{Findings, Severity};
 use replica_pod::ReplicaPod;
 use rights::Subject;
@@ -29,24 +34,18 @@ pub struct Args {
     flags: Vec<String>,
 
     #[command(flatten)]
-    output: Output,
-
-    #[command(flatten)]
-    which: Which,
-
-    #[command(flatten)]
-    cluster: Cluster,
+    tool: ToolFlags,
 }
 
-pub async fn run(mut args: Args) -> anyhow::Result<Verdict> {
+pub async fn run(mut args: Args) -> anyhow::Result<Outcome> {
     let given = replica_pod::settings_from(&args.flags).context("`dogwatch run` would refuse these flags")?;
-    args.which.lease_namespace = args.which.lease_namespace.or(given.lease_namespace.clone());
-    let client = args.cluster.client().await?;
+    args.tool.ring.lease_namespace = args.tool.ring.lease_namespace.or(given.lease_namespace.clone());
+    let client = args.tool.cluster.client().await?;
     let version = client.apiserver_version().await.context("cannot reach the cluster")?;
     let mut findings = Findings::default();
     findings.ok("cluster", format!("Kubernetes {} answers", version.git_version));
 
-    let ring = find_ring(&client, &args.which, &mut findings).await;
+    let ring = find_ring(&client, &args.tool, &mut findings).await;
     let pod = match &ring {
         Some(ring) => ReplicaPod::find(&client, ring).await,
         None => None,
@@ -56,13 +55,13 @@ pub async fn run(mut args: Args) -> anyhow::Result<Verdict> {
         let is_told = origin.is_some() || std::env::var_os("DOGWATCH_SHARDS").is_some();
         ring::check(ring, is_told.then_some(settings.shards), &mut findings);
         if settings.scope.is_whole_cluster() && args.flags.is_empty() {
-            settings.scope = Scope::of(ring);
+            settings.scope = NamespaceScope::of(ring);
         }
     }
     if ring.is_none() {
         settings.scope.inherit(&settings.operator)?;
     }
-    let lease_namespace = ring.map(|ring| ring.namespace).or(args.which.lease_namespace);
+    let lease_namespace = ring.map(|ring| ring.namespace).or(args.tool.ring.lease_namespace);
     let lease_namespace = lease_namespace.unwrap_or_else(|| client.default_namespace().into());
     let subject = match (args.service_account, pod) {
         (Some((namespace, name)), _) => Subject::ServiceAccount { namespace, name },
@@ -74,24 +73,25 @@ pub async fn run(mut args: Args) -> anyhow::Result<Verdict> {
 
     let origin = origin.unwrap_or_else(|| "the defaults and this shell's variables".into());
     // Nothing is sent to the cluster before a ring is run.
-    let accepted = Ring::new(settings.settings(), args.cluster.config().await?).map_err(anyhow::Error::from);
-    match accepted.and_then(|_| operator::rights(&settings.operator)) {
-        Ok(rights) => {
+    let accepted =
+        Ring::new(settings.ring_settings(), args.tool.cluster.config().await?).map_err(anyhow::Error::from);
+    match accepted.and_then(|_| settings.operator.operators()) {
+        Ok(operators) => {
             findings.ok("settings", format!("{origin} are valid; the scope is {}", settings.scope));
-            check_cluster(&client, &settings, rights, &lease_namespace, &subject, &mut findings).await;
+            check_cluster(&client, &settings, &operators, &lease_namespace, &subject, &mut findings).await;
         }
         Err(error) => findings.problem("settings", describe(&error), "correct it, and run doctor again"),
     }
 
-    args.output.show(&findings, Findings::render)?;
-    Ok(Verdict::fine_if(findings.count(Severity::Problem) == 0))
+    args.tool.output.show(&findings, Findings::render)?;
+    Ok(Outcome::fine_if(findings.count(Severity::Problem) == 0))
 }
 
 /// No ring is no problem: `doctor` is also for the day before installing.
-async fn find_ring(client: &Client, which: &Which, findings: &mut Findings) -> Option<RingStatus> {
-    let found = which.find(client).await.map_err(|error| findings.unchecked("ring", error)).ok()?;
+async fn find_ring(client: &Client, tool: &ToolFlags, findings: &mut Findings) -> Option<RingStatus> {
+    let found = tool.ring.find(client).await.map_err(|error| findings.unchecked("ring", error)).ok()?;
     if found.is_none() {
-        findings.warning("ring", which.nothing_found(), "install the chart, or start `dogwatch run`");
+        findings.warning("ring", tool.ring.nothing_found(), "install the chart, or start `dogwatch run`");
     }
     found
 }
@@ -99,10 +99,10 @@ async fn find_ring(client: &Client, which: &Which, findings: &mut Findings) -> O
 /// The settings to check and where they are from; from nowhere if they are only a guess.
 fn choose_settings(
     args: &Args,
-    given: run::Args,
+    given: ReplicaFlags,
     pod: Option<&ReplicaPod>,
     findings: &mut Findings,
-) -> (run::Args, Option<String>) {
+) -> (ReplicaFlags, Option<String>) {
     if !args.flags.is_empty() {
         return (given, Some("the given flags".into()));
     }
@@ -123,8 +123,8 @@ fn choose_settings(
 
 async fn check_cluster(
     client: &Client,
-    settings: &run::Args,
-    mut rights: Vec<operator::report::Right>,
+    settings: &ReplicaFlags,
+    operators: &Operators,
     lease_namespace: &str,
     subject: &Subject,
     findings: &mut Findings,
@@ -147,12 +147,12 @@ async fn check_cluster(
     }
 
     let kinds = apis::check_kinds(client, &settings.operator, findings).await;
-    rights.retain(|right| kinds.contains(&right.kind));
+    let rights = operators.rights(&kinds);
     apis::check_add_ons(client, &rights, findings).await;
     let needs = rights::needs(&rights, scope, lease_namespace, settings.predecessor_lease.as_ref());
     rights::check(client, subject, needs, findings).await;
 
-    match operator::incumbents(client, &settings.operator).await {
+    match operators.predecessors(client).await {
         Ok(found) if found.is_empty() => findings.ok("incumbent", "no sign of the old controller"),
         Ok(found) => found.into_iter().for_each(|it| findings.problem("incumbent", it.evidence, it.fix)),
         Err(error) => findings.unchecked("incumbent", error),

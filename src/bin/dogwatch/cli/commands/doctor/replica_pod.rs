@@ -5,7 +5,7 @@ use dogwatch::inspect::RingStatus;
 use k8s_openapi::api::core::v1::{Container, Pod};
 use kube::{Api, Client};
 
-use crate::cli::{arguments, names, run};
+use crate::cli::flags::{ReplicaFlags, names, variables};
 
 pub struct ReplicaPod {
     pub name: String,
@@ -29,7 +29,7 @@ impl ReplicaPod {
     }
 
     /// Its flags and its `DOGWATCH_*` variables, but for those that only the kubelet can resolve.
-    pub fn settings(&self) -> anyhow::Result<run::Args> {
+    pub fn settings(&self) -> anyhow::Result<ReplicaFlags> {
         let command = run_command();
         let mut flags: Vec<_> =
             words(&self.container).skip_while(|word| *word != "run").skip(1).cloned().collect();
@@ -52,16 +52,16 @@ fn words(container: &Container) -> impl Iterator<Item = &String> {
 }
 
 fn run_command() -> Command {
-    run::Args::augment_args(Command::new("dogwatch run").no_binary_name(true))
+    ReplicaFlags::augment_args(Command::new("dogwatch run").no_binary_name(true))
 }
 
 /// What `dogwatch run` would make of these flags and this process's variables.
-pub fn settings_from(flags: &[String]) -> anyhow::Result<run::Args> {
-    parse(run_command().mut_args(arguments::ignore_empty_variable), flags)
+pub fn settings_from(flags: &[String]) -> anyhow::Result<ReplicaFlags> {
+    parse(run_command().mut_args(variables::ignore_empty_variable), flags)
 }
 
-fn parse(command: Command, flags: &[String]) -> anyhow::Result<run::Args> {
-    let parsed = command.try_get_matches_from(flags).and_then(|it| run::Args::from_arg_matches(&it));
+fn parse(command: Command, flags: &[String]) -> anyhow::Result<ReplicaFlags> {
+    let parsed = command.try_get_matches_from(flags).and_then(|it| ReplicaFlags::from_arg_matches(&it));
     parsed.map_err(|error| {
         let message = error.to_string();
         anyhow::anyhow!("{}", message.lines().next().unwrap_or_default().trim_start_matches("error: "))
@@ -73,7 +73,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::operator::Kind;
+    use crate::operator::SessionKind;
 
     #[test]
     fn a_pods_flags_win_over_its_variables_and_references_are_passed_over() {
@@ -90,6 +90,6 @@ mod tests {
         let pod = ReplicaPod { name: "a".into(), service_account: "a".into(), container: container.unwrap() };
         let settings = pod.settings().unwrap();
         assert_eq!(settings.scope.namespaces, ["a", "b"]);
-        assert_eq!(settings.operator.kinds, [Kind::Notebook]);
+        assert_eq!(settings.operator.kinds, [SessionKind::Notebook]);
     }
 }

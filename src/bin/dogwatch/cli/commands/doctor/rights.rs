@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::finding::Findings;
 use crate::{
-    cli::{output::list, scope::Scope},
+    cli::{flags::NamespaceScope, output::list},
     operator::report::Right,
 };
 
@@ -20,13 +20,8 @@ pub enum Subject {
 }
 
 /// One RBAC rule that must hold in one place.
-#[derive(Clone, Debug, PartialEq)]
 pub struct Need {
-    group: &'static str,
-    resource: &'static str,
-    verbs: Vec<&'static str>,
-    purpose: &'static str,
-    is_optional: bool,
+    right: Right,
     /// `None` is the whole cluster.
     namespace: Option<String>,
     name: Option<String>,
@@ -35,58 +30,47 @@ pub struct Need {
 /// The ring's own needs, and those of the operator in each place that it serves.
 pub fn needs(
     operator: &[Right],
-    scope: &Scope,
+    scope: &NamespaceScope,
     lease_namespace: &str,
     predecessor: Option<&(String, String)>,
 ) -> Vec<Need> {
     const COORDINATION: &str = "coordination.k8s.io";
-    let need = |group, resource, verbs: &[&'static str], purpose, namespace: Option<&str>| Need {
-        group,
-        resource,
-        verbs: verbs.to_vec(),
-        purpose,
-        is_optional: false,
-        namespace: namespace.map(str::to_owned),
-        name: None,
-    };
+    let need =
+        |right, namespace: Option<&str>| Need { right, namespace: namespace.map(str::to_owned), name: None };
     let home = Some(lease_namespace);
+    let verbs = &["get", "list", "create", "update", "delete"];
     let mut needs = vec![
-        need(COORDINATION, "leases", &["get", "list", "create", "update", "delete"], "hold shards", home),
-        need("", "events", &["create"], "announce hand-overs", home),
+        need(Right::new(COORDINATION, "leases", verbs, "hold shards"), home),
+        need(Right::new("", "events", &["create"], "announce hand-overs"), home),
     ];
     if scope.namespace_selector.is_some() {
-        needs.push(need("", "namespaces", &["list", "watch"], "follow the selector", None));
+        needs.push(need(Right::new("", "namespaces", &["list", "watch"], "follow the selector"), None));
     }
     if let Some((namespace, name)) = predecessor {
-        let lease = |verbs| need(COORDINATION, "leases", verbs, "keep the predecessor out", Some(namespace));
+        let lease = |verbs| {
+            need(Right::new(COORDINATION, "leases", verbs, "keep the predecessor out"), Some(namespace))
+        };
         // RBAC cannot narrow `create` to a name.
         needs.extend([Need { name: Some(name.clone()), ..lease(&["get", "update"]) }, lease(&["create"])]);
     }
     let listed = scope.namespaces.iter().map(|namespace| Some(namespace.as_str()));
     let places: Vec<_> = listed.chain(scope.namespaces.is_empty().then_some(None)).collect();
     for (index, right) in operator.iter().enumerate() {
-        let is_same = |other: &Right| {
-            (other.group, other.resource, other.verbs, other.purpose)
-                == (right.group, right.resource, right.verbs, right.purpose)
-        };
         // The kinds share some.
-        if !operator[..index].iter().any(is_same) {
-            needs.extend(places.iter().map(|at| Need {
-                is_optional: right.is_optional,
-                ..need(right.group, right.resource, right.verbs, right.purpose, *at)
-            }));
+        if !operator[..index].contains(right) {
+            needs.extend(places.iter().map(|at| need(*right, *at)));
         }
     }
     needs
 }
 
 pub async fn check(client: &Client, subject: &Subject, needs: Vec<Need>, findings: &mut Findings) {
-    let reviews = stream::iter(needs).map(|need| unmet(client, subject, need)).buffered(CONCURRENT_REVIEWS);
-    let mut unmet: Vec<Need> = match reviews.try_collect().await {
+    let reviews = stream::iter(&needs).map(|need| unmet(client, subject, need)).buffered(CONCURRENT_REVIEWS);
+    let mut unmet: Vec<_> = match reviews.try_collect().await {
         Ok(unmet) => unmet,
         Err(error) => return findings.unchecked("rights", error),
     };
-    unmet.retain(|need| !need.verbs.is_empty());
+    unmet.retain(|(_, verbs)| !verbs.is_empty());
 
     let who = match subject {
         Subject::ServiceAccount { namespace, name } => format!("the ServiceAccount {namespace}/{name}"),
@@ -96,14 +80,15 @@ pub async fn check(client: &Client, subject: &Subject, needs: Vec<Need>, finding
         findings.ok("rights", format!("{who} has every right that these settings need"));
     }
     // One finding for a rule that is missing in several namespaces.
-    for same in unmet.chunk_by(|a, b| (a.resource, &a.verbs, a.purpose) == (b.resource, &b.verbs, b.purpose))
-    {
-        let Some(Need { group, resource, verbs, purpose, is_optional, namespace, .. }) = same.first() else {
-            continue;
-        };
+    let rules = unmet.chunk_by(|(a, a_verbs), (b, b_verbs)| {
+        (a.right.resource, a_verbs, a.right.purpose) == (b.right.resource, b_verbs, b.right.purpose)
+    });
+    for same in rules {
+        let Some((Need { right, namespace, .. }, verbs)) = same.first() else { continue };
+        let Right { group, resource, purpose, is_optional, .. } = right;
         let (place, role) = match namespace {
             Some(_) => {
-                (format!("in {}", list(same.iter().flat_map(|it| &it.namespace))), "a Role of it there")
+                (format!("in {}", list(same.iter().flat_map(|it| &it.0.namespace))), "a Role of it there")
             }
             None => ("cluster-wide".into(), "a ClusterRole of it"),
         };
@@ -118,19 +103,25 @@ pub async fn check(client: &Client, subject: &Subject, needs: Vec<Need>, finding
     }
 }
 
-/// `need` with only the verbs that are denied.
-async fn unmet(client: &Client, subject: &Subject, mut need: Need) -> anyhow::Result<Need> {
-    let (resource, subresource) = need.resource.split_once('/').unwrap_or((need.resource, ""));
-    for verb in std::mem::take(&mut need.verbs) {
+/// `need`, with those of its verbs that are denied.
+async fn unmet<'a>(
+    client: &Client,
+    subject: &Subject,
+    need: &'a Need,
+) -> anyhow::Result<(&'a Need, Vec<&'a str>)> {
+    let Right { group, resource, verbs, .. } = need.right;
+    let (resource, subresource) = resource.split_once('/').unwrap_or((resource, ""));
+    let mut denied = Vec::new();
+    for &verb in verbs {
         let attributes = json!({
-            "verb": verb, "group": need.group, "resource": resource, "subresource": subresource,
+            "verb": verb, "group": group, "resource": resource, "subresource": subresource,
             "namespace": need.namespace, "name": need.name,
         });
         if !is_allowed(client, subject, attributes).await.context("cannot ask the API server")? {
-            need.verbs.push(verb);
+            denied.push(verb);
         }
     }
-    Ok(need)
+    Ok((need, denied))
 }
 
 async fn is_allowed(client: &Client, subject: &Subject, attributes: Value) -> anyhow::Result<bool> {

@@ -6,16 +6,16 @@ use dogwatch::inspect::RingStatus;
 
 use super::finding::Findings;
 use crate::cli::{
-    health,
     output::{count, list},
+    ring_state,
 };
 
 pub fn check(ring: &RingStatus, wanted_shards: Option<u16>, findings: &mut Findings) {
     let live: Vec<_> = ring.members.iter().filter(|member| member.live).collect();
-    let problems = health::problems(ring);
+    let problems = ring_state::problems(ring);
     if problems.is_empty() {
         let (shards, replicas) =
-            (count(health::in_scope(ring).count(), "shard"), count(live.len(), "replica"));
+            (count(ring_state::in_scope(ring).count(), "shard"), count(live.len(), "replica"));
         findings.ok("ring", format!("{}/{} has {replicas} for {shards}", ring.namespace, ring.ring));
     }
     for problem in problems {

@@ -2,6 +2,7 @@
 
 mod config_files;
 mod escape;
+mod manifest;
 mod patches;
 mod pod;
 mod validate;
@@ -12,9 +13,9 @@ use kube::ResourceExt;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-pub use self::validate::is_path_segment;
+pub use self::{manifest::Manifest, validate::is_path_segment};
 use super::{
-    credentials::{Credentials, hex},
+    credentials::Credentials,
     redact::Redactor,
     resource::{
         CHILD_KEY, JupyterServer, MAIN_POD, PARENT_NAME, PARENT_UID, PROXY_PORT, SECRET, SERVICE, STATEFULSET,
@@ -22,30 +23,9 @@ use super::{
     settings::Settings,
     workload,
 };
+use crate::operator::children::{hex, owner_reference};
 
 const MAX_CHILDREN: usize = 32;
-
-/// Deliberately not `Debug`: manifests hold credentials.
-pub struct Manifest {
-    pub key: String,
-    pub body: Value,
-    /// Otherwise its name is derived from the session's uid, and an existing child may have another.
-    pub is_named: bool,
-}
-
-impl Manifest {
-    pub fn api_version(&self) -> &str {
-        self.body["apiVersion"].as_str().unwrap_or_default()
-    }
-
-    pub fn kind(&self) -> &str {
-        self.body["kind"].as_str().unwrap_or_default()
-    }
-
-    pub fn name(&self) -> &str {
-        self.body["metadata"]["name"].as_str().unwrap_or_default()
-    }
-}
 
 /// The children in the order of their creation, or what is wrong with the spec. The StatefulSet is
 /// last, so no pod starts in a half-made session.
@@ -162,12 +142,12 @@ fn finish(keyed: Value, server: &JupyterServer, settings: &Settings) -> Result<V
 }
 
 fn complete(manifest: &mut Manifest, server: &JupyterServer, settings: &Settings) -> Result<(), String> {
-    validate::child(manifest, server.ns())?;
+    validate::child(manifest, server.namespace())?;
     let Manifest { key, body, .. } = manifest;
     let metadata = json!({
         "name": name(body, key, server),
-        "namespace": server.ns(),
-        "ownerReferences": [server.owner_reference()],
+        "namespace": server.namespace(),
+        "ownerReferences": [owner_reference(server)],
         "labels": labels(body, (CHILD_KEY, key), server, settings),
     });
     json_patch::merge(body, &json!({"metadata": metadata}));

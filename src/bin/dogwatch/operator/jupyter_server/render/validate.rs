@@ -1,6 +1,6 @@
 //! What cannot be escaped is refused, by the name of its field and without its value.
 
-use super::Manifest;
+use super::manifest::Manifest;
 use crate::operator::jupyter_server::{resource::STATEFULSET, spec::Spec};
 
 pub fn spec(spec: &Spec) -> Result<(), String> {

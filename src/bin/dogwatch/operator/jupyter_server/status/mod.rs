@@ -8,10 +8,9 @@ use k8s_openapi::api::core::v1::Event;
 use serde_json::{Map, Value, json};
 
 use super::{
-    culling,
+    dependents::Dependents,
     edits::{self, BUILT_FROM, PENDING_EDITS, Record},
-    family::Family,
-    health,
+    pod_status,
     problem::{Outlook, Problem},
     resource::{HIBERNATION_DATE, HIBERNATION_NOTES, JupyterServer, LAST_ACTIVITY, State},
     settings::Settings,
@@ -78,27 +77,27 @@ impl Update {
 
 pub fn next(
     server: &JupyterServer,
-    family: &Family,
+    dependents: &Dependents,
     progress: &Progress,
     settings: &Settings,
     now: Timestamp,
 ) -> Update {
     let old = &server.status;
     let resumed = server.state() == Some(State::Hibernated) && !server.is_hibernated();
-    let pod = family.current_pod().filter(|_| !server.is_hibernated() && !progress.resized);
-    let containers = health::container_states(
+    let pod = dependents.current_pod().filter(|_| !server.is_hibernated() && !progress.resized);
+    let containers = pod_status::container_states(
         pod,
         if resumed { &Value::Null } else { &old["containerStates"] },
         settings.restart_limits,
     );
-    let quota = quota(server, family, now);
-    let unbuildable = family.statefulset.is_none()
+    let quota = quota(server, dependents, now);
+    let unbuildable = dependents.statefulset.is_none()
         && progress.problem.as_ref().is_some_and(|it| it.outlook == Outlook::Lasting);
     let state = match pod {
         _ if server.is_hibernated() => State::Hibernated,
         _ if server.is_deleted() => State::Stopping,
-        Some(pod) if health::is_serving(pod) => State::Running,
-        Some(pod) if health::has_failed(pod, &containers) => State::Failed,
+        Some(pod) if pod_status::is_serving(pod) => State::Running,
+        Some(pod) if pod_status::has_failed(pod, &containers) => State::Failed,
         None if unbuildable || quota["message"] == QUOTA_EXCEEDED => State::Failed,
         _ => State::Starting,
     };
@@ -110,7 +109,7 @@ pub fn next(
     let since = entered(server, state, now)
         .filter(|_| !(begins_again || progress.resized && state == State::Starting));
     let mut seen = json!({"state": state, "since": in_seconds(since.unwrap_or(now))});
-    if never_ran(server, family, state, now) {
+    if never_ran(server, dependents, state, now) {
         seen["neverRan"] = json!(true);
     } else if settings.deletes_used {
         // For `explain`, which does not know the flags.
@@ -118,13 +117,13 @@ pub fn next(
     }
     let built_from = (progress.built_from.clone().or_else(|| Record::stored(server))).or_else(|| {
         let is_built =
-            family.statefulset.is_some() && (server.created().is_some() || progress.created.is_some());
-        is_built.then(|| Record::guessed(server, family, settings))
+            dependents.statefulset.is_some() && (server.created().is_some() || progress.created.is_some());
+        is_built.then(|| Record::guessed(server, dependents, settings))
     });
     let mut pending = built_from.as_ref().map(|record| record.pending(&server.spec)).unwrap_or_default();
     pending.extend(progress.defers_resources.then_some(edits::RESOURCES));
     let of_culler = |field: &str| {
-        if state == State::Running && culling::applies_to(server) { old[field].clone() } else { Value::Null }
+        if state == State::Running && server.is_cullable() { old[field].clone() } else { Value::Null }
     };
     let clock = |field: &str, running: bool, restarted: bool, now: String| match &old[field] {
         _ if !running => Value::Null,
@@ -149,8 +148,8 @@ pub fn next(
             ),
         ),
         ("containerStates", containers),
-        ("children", json!(family.children)),
-        ("mainPod", main_pod(family, &old["mainPod"])),
+        ("children", json!(dependents.children)),
+        ("mainPod", main_pod(dependents, &old["mainPod"])),
         ("events", if quota.is_null() { Value::Null } else { json!({"statefulset": quota}) }),
         ("error", json!(progress.problem.as_ref().map(|problem| &problem.message))),
         ("errorReason", json!(progress.problem.as_ref().map(|problem| problem.reason))),
@@ -190,13 +189,13 @@ pub fn next(
 /// Whether the session is known to hold nobody's work. Where its past is not known, it may.
 ///
 /// The mark is in the one field that earlier releases overwrite, so it does not outlast their turn.
-fn never_ran(server: &JupyterServer, family: &Family, state: State, now: Timestamp) -> bool {
+fn never_ran(server: &JupyterServer, dependents: &Dependents, state: State, now: Timestamp) -> bool {
     let is_new = server.state().is_none()
-        && family.built.is_none_or(|built| now.duration_since(built).unsigned_abs() < JUST_BUILT);
+        && dependents.built.is_none_or(|built| now.duration_since(built).unsigned_abs() < JUST_BUILT);
     (is_new || server.never_ran())
         && matches!(state, State::Starting | State::Failed)
-        && family.restored.is_none()
-        && !family.pod.as_ref().is_some_and(|pod| health::has_served(&pod.typed))
+        && dependents.restored.is_none()
+        && !dependents.pod.as_ref().is_some_and(|pod| pod_status::has_served(&pod.typed))
 }
 
 /// Since when the session is known to have been in `state`, if that is not just now.
@@ -212,37 +211,43 @@ fn entered(server: &JupyterServer, state: State, now: Timestamp) -> Option<Times
 }
 
 /// The reason why the pod cannot be created, if the StatefulSet controller gave one in this attempt.
-pub fn creation_failure<'a>(server: &JupyterServer, family: &'a Family, now: Timestamp) -> Option<&'a Event> {
-    let event = family.creation.as_deref().filter(|event| event.reason.as_deref() == Some("FailedCreate"))?;
+pub fn creation_failure<'a>(
+    server: &JupyterServer,
+    dependents: &'a Dependents,
+    now: Timestamp,
+) -> Option<&'a Event> {
+    let event =
+        dependents.creation.as_deref().filter(|event| event.reason.as_deref() == Some("FailedCreate"))?;
     let began = match server.state() {
         Some(state @ (State::Starting | State::Failed)) => server.since(state),
         _ => None,
     };
     let is_current = events::last_seen(event)? >= began.unwrap_or(now).checked_sub(EVENT_LEAD).ok()?;
-    (is_current && family.pod.is_none() && !server.is_hibernated()).then_some(event)
+    (is_current && dependents.pod.is_none() && !server.is_hibernated()).then_some(event)
 }
 
 /// `status.events.statefulset`. Its timestamp outlives its message, so no Event counts twice.
-fn quota(server: &JupyterServer, family: &Family, now: Timestamp) -> Value {
+fn quota(server: &JupyterServer, dependents: &Dependents, now: Timestamp) -> Value {
     let mut entry = server.status["events"]["statefulset"].clone();
     let recorded: Option<Timestamp> = entry["timestamp"].as_str().and_then(|time| time.parse().ok());
-    let latest = family.creation.as_deref().and_then(events::last_seen).map(|time| time.as_second());
+    let latest = dependents.creation.as_deref().and_then(events::last_seen).map(|time| time.as_second());
     let is_news = latest > recorded.map(|time| time.as_second());
     let is_quota = |event: &Event| event.message.as_ref().is_some_and(|text| text.contains("exceeded quota"));
-    if let Some(event) = creation_failure(server, family, now).filter(|event| is_news && is_quota(event)) {
+    if let Some(event) = creation_failure(server, dependents, now).filter(|event| is_news && is_quota(event))
+    {
         return json!({"message": QUOTA_EXCEEDED, "timestamp": events::last_seen(event).map(in_seconds)});
     }
-    let superseded = is_news && !family.creation.as_deref().is_some_and(is_quota);
+    let superseded = is_news && !dependents.creation.as_deref().is_some_and(is_quota);
     if let Some(entry) =
-        entry.as_object_mut().filter(|_| superseded || family.pod.is_some() || server.is_hibernated())
+        entry.as_object_mut().filter(|_| superseded || dependents.pod.is_some() || server.is_hibernated())
     {
         entry.remove("message");
     }
     entry
 }
 
-fn main_pod(family: &Family, old: &Value) -> Value {
-    let Some(pod) = &family.pod else { return Value::Null };
+fn main_pod(dependents: &Dependents, old: &Value) -> Value {
+    let Some(pod) = &dependents.pod else { return Value::Null };
     let mut entry = pod.entry.clone();
     if old["uid"] == entry["uid"] && old["resourceUsage"].is_object() {
         entry["resourceUsage"] = old["resourceUsage"].clone();

@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use super::*;
-use crate::operator::jupyter_server::{family, resource::example};
+use crate::operator::jupyter_server::{dependents, resource::example};
 
 const LONG_AGO: &str = "2025-01-01T00:00:00+00:00";
 
@@ -16,11 +16,11 @@ fn pod(ready: bool) -> Option<Value> {
 }
 
 /// Applies the next update, and checks that a later pass would write nothing more.
-fn settle(server: &mut JupyterServer, family: &Family, progress: Progress, now: Timestamp) {
-    *server = next(server, family, &progress, &Settings::example(), now).applied_to(server);
+fn settle(server: &mut JupyterServer, dependents: &Dependents, progress: Progress, now: Timestamp) {
+    *server = next(server, dependents, &progress, &Settings::example(), now).applied_to(server);
     let again = Progress { resized: false, ..progress };
     assert_eq!(
-        next(server, family, &again, &Settings::example(), now + Duration::from_secs(3600)),
+        next(server, dependents, &again, &Settings::example(), now + Duration::from_secs(3600)),
         Update::default()
     );
 }
@@ -28,27 +28,32 @@ fn settle(server: &mut JupyterServer, family: &Family, progress: Progress, now: 
 #[test]
 fn each_state_keeps_only_its_own_clock() {
     let mut server = example(json!({"spec": {"culling": {"hibernatedSecondsThreshold": 60}}}));
-    settle(&mut server, &family::example(1, pod(false)), Progress::default(), at(0));
+    settle(&mut server, &dependents::example(1, pod(false)), Progress::default(), at(0));
     assert_eq!(
         (server.state(), &server.status["startingSince"]),
         (Some(State::Starting), &json!(in_seconds(at(0))))
     );
     assert_eq!(server.annotation(HIBERNATION_DATE), Some(""));
 
-    settle(&mut server, &family::example(1, pod(true)), Progress::default(), at(1));
+    settle(&mut server, &dependents::example(1, pod(true)), Progress::default(), at(1));
     assert_eq!((server.state(), &server.status["startingSince"]), (Some(State::Running), &Value::Null));
 
-    settle(&mut server, &family::example(1, Some(json!({"phase": "Failed"}))), Progress::default(), at(2));
+    settle(
+        &mut server,
+        &dependents::example(1, Some(json!({"phase": "Failed"}))),
+        Progress::default(),
+        at(2),
+    );
     assert_eq!(server.status["failedSince"], "2027-01-15T08:00:02.000000+00:00");
 
     server.spec.jupyter_server.hibernated = true;
-    settle(&mut server, &family::example(0, pod(true)), Progress::default(), at(3));
+    settle(&mut server, &dependents::example(0, pod(true)), Progress::default(), at(3));
     assert_eq!(server.status["containerStates"]["regular"], json!({"jupyter-server": "waiting"}));
     assert_eq!((server.hibernation_date(), &server.status["failedSince"]), (Some(at(3)), &Value::Null));
     assert_eq!(server.annotation(LAST_ACTIVITY), Some(""));
 
     server.spec.jupyter_server.hibernated = false;
-    settle(&mut server, &family::example(1, None), Progress::default(), at(4));
+    settle(&mut server, &dependents::example(1, None), Progress::default(), at(4));
     assert_eq!(server.status["containerStates"], json!({"init": {}, "regular": {}}));
     assert_eq!((server.hibernation_date(), server.since(State::Starting)), (None, Some(at(4))));
     assert!(server.status.get("mainPod").is_none());
@@ -62,7 +67,7 @@ fn of_amaltheas_clocks_only_a_hibernation_under_way_is_believed() {
             "spec": {"jupyterServer": {"hibernated": hibernated}},
             "status": {"state": stored, "startingSince": LONG_AGO, "kopf": {"progress": {}}},
         }));
-        settle(&mut server, &family::example(1, None), Progress::default(), at(0));
+        settle(&mut server, &dependents::example(1, None), Progress::default(), at(0));
         assert_eq!(server.status["kopf"], json!({"progress": {}}));
         server.since(server.state().unwrap())
     };
@@ -73,29 +78,34 @@ fn of_amaltheas_clocks_only_a_hibernation_under_way_is_believed() {
 
 #[test]
 fn only_a_session_that_was_watched_from_its_creation_is_known_never_to_have_run() {
-    let never_ran = |status: Value, families: &[Family]| {
+    let never_ran = |status: Value, families: &[Dependents]| {
         let mut server = example(json!({"status": status}));
-        families.iter().for_each(|family| settle(&mut server, family, Progress::default(), at(0)));
+        families.iter().for_each(|dependents| settle(&mut server, dependents, Progress::default(), at(0)));
         server.never_ran()
     };
-    let starting = || family::example(1, pod(false));
+    let starting = || dependents::example(1, pod(false));
     assert!(never_ran(json!({}), &[starting(), starting()]));
-    assert!(!never_ran(json!({}), &[starting(), family::example(1, pod(true)), starting()]));
+    assert!(!never_ran(json!({}), &[starting(), dependents::example(1, pod(true)), starting()]));
     assert!(!never_ran(json!({"state": "starting"}), &[starting()]), "another operator's");
     assert!(
-        !never_ran(json!({}), &[Family { built: Some(at(-3600)), ..starting() }]),
+        !never_ran(json!({}), &[Dependents { built: Some(at(-3600)), ..starting() }]),
         "its status was erased"
     );
-    assert!(!never_ran(json!({}), &[starting(), Family { restored: Some(at(0)), ..starting() }]));
+    assert!(!never_ran(json!({}), &[starting(), Dependents { restored: Some(at(0)), ..starting() }]));
     let unready = json!({"startTime": at(-90), "conditions": [{"type": "Ready", "status": "False", "lastTransitionTime": at(-9)}]});
-    assert!(!never_ran(json!({}), &[starting(), family::example(1, Some(unready))]), "it ran unseen");
+    assert!(!never_ran(json!({}), &[starting(), dependents::example(1, Some(unready))]), "it ran unseen");
 }
 
 #[test]
 fn new_resources_start_the_session_afresh() {
     let mut server = example(json!({}));
-    settle(&mut server, &family::example(1, None), Progress::default(), at(0));
-    settle(&mut server, &family::example(1, None), Progress { resized: true, ..Progress::default() }, at(9));
+    settle(&mut server, &dependents::example(1, None), Progress::default(), at(0));
+    settle(
+        &mut server,
+        &dependents::example(1, None),
+        Progress { resized: true, ..Progress::default() },
+        at(9),
+    );
     assert_eq!(server.since(State::Starting), Some(at(9)));
     assert_eq!(server.status["startingSince"], in_seconds(at(9)));
     assert_eq!(server.annotation(LAST_ACTIVITY), Some(in_seconds(at(9)).as_str()));
@@ -106,9 +116,9 @@ fn only_a_current_quota_event_fails_a_session() {
     let after = |server: &mut JupyterServer, pod, reason: &str, second: i64, now: i64| {
         let message = if reason == "FailedCreate" { "forbidden: exceeded quota: cpu" } else { "created" };
         let event = json!({"reason": reason, "message": message, "lastTimestamp": at(second), "involvedObject": {"uid": "set"}});
-        let mut family = family::example(1, pod);
-        family.read_events([Arc::new(serde_json::from_value(event).unwrap())]);
-        settle(server, &family, Progress::default(), at(now));
+        let mut dependents = dependents::example(1, pod);
+        dependents.read_events([Arc::new(serde_json::from_value(event).unwrap())]);
+        settle(server, &dependents, Progress::default(), at(now));
         let shown = server.status["events"]["statefulset"]["message"] == QUOTA_EXCEEDED;
         assert_eq!(shown, server.state() == Some(State::Failed));
         shown
@@ -124,15 +134,15 @@ fn only_a_current_quota_event_fails_a_session() {
 
 #[test]
 fn a_problem_fails_only_a_session_that_cannot_be_built() {
-    for (family, outlook, state) in [
-        (Family::default(), Outlook::Lasting, State::Failed),
-        (Family::default(), Outlook::Forbidden, State::Starting),
-        (family::example(1, pod(true)), Outlook::Lasting, State::Running),
+    for (dependents, outlook, state) in [
+        (Dependents::default(), Outlook::Lasting, State::Failed),
+        (Dependents::default(), Outlook::Forbidden, State::Starting),
+        (dependents::example(1, pod(true)), Outlook::Lasting, State::Running),
     ] {
         let mut server =
             example(json!({"status": {"state": 7, "events": "x", "containerStates": [], "mainPod": 1}}));
         let problem = Some(Problem::new("Why", outlook, "because"));
-        settle(&mut server, &family, Progress { problem, ..Progress::default() }, at(0));
+        settle(&mut server, &dependents, Progress { problem, ..Progress::default() }, at(0));
         assert_eq!((server.state(), &server.status["error"]), (Some(state), &json!("because")));
     }
 }

@@ -1,79 +1,79 @@
-//! Stops Notebooks that have been seen idle for too long.
-
-mod judge;
-mod limits;
-mod record;
-mod signals;
+//! One check of one Notebook: probe it, warn its owner, stop it.
 
 use std::sync::Arc;
 
-pub use judge::{judge, reason, run_started};
 use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
-use kube::{Api, ResourceExt};
-pub use limits::{IDLE_TIME, resolve};
-pub use record::{CHECKED, LAST_ACTIVITY, RECORD, Record};
+use kube::{Resource, ResourceExt};
 use serde_json::json;
-pub use signals::{Sighting, Signals, is_declared_other_than_jupyter};
 use tracing::Instrument;
 
-use self::record::{LastActivity, Stop};
-use super::{Context, resource::Notebook, settings::Culling};
+use super::{
+    judge::{judge, reason, run_started},
+    limits::{IDLE_TIME, resolve},
+    record::{LAST_ACTIVITY, LastActivity, Record, Stop},
+    signals::Signals,
+};
 use crate::operator::{
-    Kind, children,
+    children,
     events::Note,
-    idle::{Activity, Cause, Limits, Looks, Phase, Verdict, patrol, run::stamp},
+    idle::{Activity, Cause, History, Limits, Phase, Verdict},
     namespaces,
+    notebook::{
+        context::Context,
+        resource::{KIND, Notebook},
+        settings::Culling,
+    },
+    schedule::Check,
+    values::stamp,
 };
 
-struct Culler {
-    context: Arc<Context>,
-    settings: Culling,
+pub struct Culler {
+    pub context: Arc<Context>,
+    pub settings: Culling,
 }
 
-/// What one check leaves for the next. No clock is among it.
+/// No clock is among it.
 #[derive(Default)]
-struct Memory {
-    looks: Looks,
+pub struct Memory {
+    history: History,
     was_unknown: bool,
     had_failed: bool,
 }
 
-pub async fn run(context: Arc<Context>, settings: Culling) {
-    let (handle, notebooks, period) =
-        (context.shared.handle.clone(), context.caches.notebooks.clone(), settings.period);
-    let culler = Arc::new(Culler { context, settings });
-    let cache = notebooks.clone();
-    let alarm = move |namespace: &str, name: &str, memory: &Memory| {
-        memory.looks.alarm(cache.get(namespace, name).and_then(|notebook| Record::of(&notebook).stops_at))
-    };
-    let check = move |namespace: String, name: String, mut memory: Memory| {
-        let culler = culler.clone();
-        async move {
-            memory.looks.begin(Timestamp::now());
-            // A conflict means that the Notebook changed while we looked. The next check sees how.
-            let checked = culler.check(&namespace, &name, &mut memory).await;
-            let error = checked
-                .err()
-                .filter(|error| !children::is_stale(error) && !namespaces::is_terminating(error));
-            if let Some(error) = error.as_ref().filter(|_| !memory.had_failed) {
-                tracing::warn!(namespace, name, %error, "an idleness check failed");
-            }
-            memory.had_failed = error.is_some();
-            memory
+impl Check for Culler {
+    type Memory = Memory;
+
+    fn sessions(&self) -> Vec<Arc<impl Resource>> {
+        self.context.caches.notebooks.all()
+    }
+
+    async fn check(&self, namespace: &str, name: &str, memory: &mut Memory) {
+        memory.history.begin(Timestamp::now());
+        // A conflict means that the Notebook changed while we looked. The next check sees how.
+        let checked = self.try_check(namespace, name, memory).await;
+        let error =
+            checked.err().filter(|error| !children::is_stale(error) && !namespaces::is_terminating(error));
+        if let Some(error) = error.as_ref().filter(|_| !memory.had_failed) {
+            tracing::warn!(namespace, name, %error, "an idleness check failed");
         }
-    };
-    patrol(handle, period, move || notebooks.all(), check, alarm).await;
+        memory.had_failed = error.is_some();
+    }
+
+    fn alarm(&self, namespace: &str, name: &str, memory: &Memory) -> Option<Timestamp> {
+        let notebook = self.context.caches.notebooks.get(namespace, name);
+        memory.history.alarm(notebook.and_then(|notebook| Record::of(&notebook).stops_at))
+    }
 }
 
 impl Culler {
-    async fn check(&self, namespace: &str, name: &str, memory: &mut Memory) -> kube::Result<()> {
-        let Context { caches, rivals, .. } = &*self.context;
+    async fn try_check(&self, namespace: &str, name: &str, memory: &mut Memory) -> kube::Result<()> {
+        let Context { caches, other_writers, .. } = &*self.context;
         let is_current = caches.notebooks.is_proven(namespace)
             && caches.statefulsets.is_proven(namespace)
             && caches.pods.is_proven(namespace);
         // Every write below is conditional on this version, read before the probe.
         let Some(notebook) = caches.notebooks.get(namespace, name).filter(|notebook| {
-            is_current && notebook.metadata.deletion_timestamp.is_none() && rivals.pause(notebook).is_none()
+            is_current && !notebook.is_deleted() && other_writers.pause(notebook).is_none()
         }) else {
             return Ok(());
         };
@@ -114,7 +114,7 @@ impl Culler {
             cluster_domain: &shared.settings.cluster_domain,
             cpu_millicores: self.settings.cpu_millicores,
         };
-        let mut sighting = signals.look(notebook, &pod.name_any(), &mut memory.looks.lane).await;
+        let mut reading = signals.observe(notebook, &pod.name_any(), &mut memory.history.lane).await;
         // What was seen of one pod says nothing about its successor.
         let Some((pod, _)) =
             self.present_run(notebook).filter(|(now, since)| now.uid() == pod.uid() && *since == started)
@@ -124,16 +124,16 @@ impl Culler {
 
         let stored = Some(Record::of(notebook)).filter(|record| record.run_started == Some(started));
         let compared =
-            memory.looks.compare(started, &mut sighting.observation, stored.unwrap_or_default().reported);
-        let found = sighting.observation.activity.clone();
+            memory.history.compare(started, &mut reading.observation, stored.unwrap_or_default().reported);
+        let found = reading.observation.activity.clone();
 
         let now = Timestamp::now();
-        let mut judgement = judge(&limits, notebook, &pod, started, sighting, now);
+        let mut judgement = judge(&limits, notebook, &pod, started, reading, now);
         judgement.record.dry_run = shared.settings.dry_run;
         judgement.record.reported = compared.store;
         let unknown = judgement.decision.unknown;
         if let Phase::Running { .. } = judgement.phase {
-            shared.count_probe(Kind::Notebook, &unknown.map_or(found, Activity::Unknown));
+            shared.count_probe(KIND, &unknown.map_or(found, Activity::Unknown));
         }
         // One lost probe is worth neither a write nor an Event.
         if !std::mem::replace(&mut memory.was_unknown, unknown.is_some()) && unknown.is_some() {
@@ -153,13 +153,13 @@ impl Culler {
             );
         }
         for note in &notes {
-            context.tell(notebook, note).await;
+            context.writer.post(notebook, note).await;
         }
         let verdict = judgement.decision.verdict;
         // One answer cannot show that the server's times stand still.
         let is_unconfirmed = compared.previous.is_none() && verdict.expired(now) == Some(Cause::Idle);
         if is_unconfirmed {
-            memory.looks.again_soon(now);
+            memory.history.again_soon(now);
         } else if self.stop_if_due(notebook, &limits, verdict, now).await? {
             return Ok(());
         }
@@ -181,7 +181,7 @@ impl Culler {
         let is_due = verdict.expired(now).is_some();
         if context.shared.settings.dry_run {
             let note = Note::normal("WouldCull", format!("Dry run: it would be stopped because {why}"));
-            if is_due && context.tell(notebook, &note).await {
+            if is_due && context.writer.post(notebook, &note).await {
                 tracing::info!(namespace, name, why, "dry run: would stop a Notebook");
             }
             return Ok(false);
@@ -194,13 +194,13 @@ impl Culler {
         let when = if is_due { "at the next check".into() } else { format!("at {}", stamp(at)) };
         let warning =
             Note::warning("CullingSoon", format!("It will be stopped {when} because {why}")).caused_by(&why);
-        // A stop never comes in the same check as its warning, so it also rests on a second look.
-        if context.tell(notebook, &warning).await || !is_due {
+        // A stop never comes in the same check as its warning, so it also rests on a second probe.
+        if context.writer.post(notebook, &warning).await || !is_due {
             return Ok(false);
         }
         if !context.shared.budget.try_spend() {
             let message = "Its stop is delayed by the cap on stops per minute";
-            context.tell(notebook, &Note::normal("CullingDelayed", message).caused_by(&why)).await;
+            context.writer.post(notebook, &Note::normal("CullingDelayed", message).caused_by(&why)).await;
             return Ok(false);
         }
 
@@ -210,15 +210,15 @@ impl Culler {
         stopped.inspect_err(|error| context.shared.budget.refund_if_refused(error))?;
         context.metrics.culled.with_label_values(&[namespace, name]).inc();
         tracing::info!(namespace, name, why, "stopped a Notebook");
-        context.tell(notebook, &note).await;
+        context.writer.post(notebook, &note).await;
         Ok(true)
     }
 
     async fn store(&self, notebook: &Notebook, record: &Record, activity: LastActivity) -> kube::Result<()> {
         let Some(patch) = record.patch(notebook, activity) else { return Ok(()) };
-        self.context.admit(notebook).await?;
-        let api = Api::namespaced(self.context.shared.client.clone(), notebook.namespace());
+        self.context.writer.admit(notebook).await?;
+
         // The reply is not put in the cache: its echo is what makes the reconciler act on a stop.
-        children::patch(&api, notebook, patch).await.map(drop)
+        children::patch(&self.context.writer.api(notebook), notebook, patch).await.map(drop)
     }
 }

@@ -1,4 +1,4 @@
-//! Turns a Notebook, its pod and a look at it into the facts for the idle decision, and the decision
+//! Turns a Notebook, its pod and a probe of it into the facts for the idle decision, and the decision
 //! into the next record.
 
 use std::time::Duration;
@@ -7,16 +7,17 @@ use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
 
 use super::{
     record::{LAST_ACTIVITY, Record},
-    signals::Sighting,
+    signals::Reading,
 };
 use crate::operator::{
-    idle::{Activity, Cause, Decision, Facts, Limits, Phase, Recorded, Verdict, decide, run},
+    idle::{Activity, Cause, Decision, Facts, Limits, Phase, Recorded, Verdict, decide},
     notebook::{
         mark::Mark,
-        pod,
+        pod_status,
         resource::{Notebook, StatefulSet},
     },
-    setting::{show, show_limit},
+    pods,
+    values::{show, show_limit, stamp},
 };
 
 /// A container that crashes sooner than this after each start has not recovered.
@@ -33,7 +34,7 @@ pub struct Judgement {
 /// When the present run began, or `None` if there is none.
 pub fn run_started(notebook: &Notebook, statefulset: &StatefulSet, pod: &Pod) -> Option<Timestamp> {
     let is_up = !notebook.is_stopped() && statefulset.replicas() > 0;
-    run::started(pod, Mark::of(statefulset).and_then(|mark| mark.started)).filter(|_| is_up)
+    pods::run_started(pod, Mark::of(statefulset).and_then(|mark| mark.started)).filter(|_| is_up)
 }
 
 pub fn judge(
@@ -41,7 +42,7 @@ pub fn judge(
     notebook: &Notebook,
     pod: &Pod,
     run_started: Timestamp,
-    Sighting { mut observation, by_cpu_alone }: Sighting,
+    Reading { mut observation, by_cpu_alone }: Reading,
     now: Timestamp,
 ) -> Judgement {
     let stored = Record::of(notebook);
@@ -51,11 +52,11 @@ pub fn judge(
     let since = |earlier: Option<Timestamp>| Some(earlier.filter(|at| *at <= now).unwrap_or(now));
     let mut record = Record { run_started: Some(run_started), ..Record::default() };
 
-    let server = pod::server(notebook, &notebook.pod_spec(), pod);
-    let running_since = server.and_then(run::running_since);
+    let server = pod_status::server(notebook, &notebook.pod_spec(), pod);
+    let running_since = server.and_then(pods::running_since);
     let silence = if let Activity::Unknown(why) = observation.activity { Some(why) } else { None };
     let is_down = silence.is_some_and(|why| why.is_unreachable());
-    let is_failing = silence.is_some() && pod::failure(pod, server).is_some();
+    let is_failing = silence.is_some() && pod_status::failure(pod, server).is_some();
     let is_new = |started| now.duration_since(started).unsigned_abs() < RECOVERED;
     // The clock runs on between crashes, but only a failure seen now can end the run.
     let is_between_crashes = is_down && before.failed_since.is_some() && running_since.is_none_or(is_new);
@@ -65,7 +66,7 @@ pub fn judge(
     let phase = match record.failed_since {
         Some(since) if is_failing => Phase::Failed { since },
         Some(_) => Phase::Starting { since: run_started },
-        None if silence.is_some() && running_since.is_none() && !pod::is_ready(pod) => {
+        None if silence.is_some() && running_since.is_none() && !pods::is_ready(pod) => {
             Phase::Starting { since: run_started }
         }
         None => Phase::Running { since: running_since.unwrap_or(run_started) },
@@ -109,7 +110,7 @@ pub fn reason(cause: Cause, since: Timestamp, limits: &Limits) -> String {
     };
     format!(
         "it has been {state} since {}, and the limit is {}",
-        run::stamp(since),
+        stamp(since),
         limit.map(show).unwrap_or_default()
     )
 }
@@ -134,13 +135,13 @@ mod tests {
             Limits { idle: Some(HOUR), unreachable: Some(HOUR), failed: Some(HOUR), ..Limits::default() };
         let annotations = json!({RECORD: record.to_string(), LAST_ACTIVITY: NOW - 4 * HOUR});
         let server = json!({"name": "server", "image": "", "imageID": "", "ready": false, "restartCount": 0, "state": state});
-        let sighting =
-            Sighting { observation: Observation { activity, ..Observation::quiet(NOW) }, by_cpu_alone };
+        let reading =
+            Reading { observation: Observation { activity, ..Observation::quiet(NOW) }, by_cpu_alone };
         let (notebook, pod) = (
             notebook(json!({"metadata": {"annotations": annotations}})),
             pod(json!({"containerStatuses": [server]})),
         );
-        judge(&limits, &notebook, &pod, NOW - 5 * HOUR, sighting, NOW)
+        judge(&limits, &notebook, &pod, NOW - 5 * HOUR, reading, NOW)
     }
 
     fn expiry(record: Value, state: Value, activity: Activity) -> Option<Cause> {

@@ -11,7 +11,7 @@ use crate::operator::{
         resource::Notebook,
         settings::{Ceiling, Culling},
     },
-    setting::{self, show_limit},
+    values::{self, show_limit},
 };
 
 /// On a Notebook or a Namespace.
@@ -33,7 +33,7 @@ pub fn resolve(settings: &Culling, notebook: &Notebook, of_namespace: Option<&st
     let (mut idle, mut notes) = (default, Vec::new());
     let own = notebook.annotation(IDLE_TIME);
     for (whose, text, cap) in [("namespace", of_namespace, gpu_cap), ("Notebook", own, Duration::MAX)] {
-        let problem = match setting::read(text, setting::limit) {
+        let problem = match values::read(text, values::limit) {
             Ok(None) => continue,
             Ok(Some(asked)) => {
                 let allowed = long(asked).clamp(settings.idle_min.min(default), ceiling);

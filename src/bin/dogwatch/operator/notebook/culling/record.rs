@@ -8,13 +8,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use crate::operator::{
-    idle::run::stamp,
-    notebook::resource::{Notebook, STOPPED},
+    notebook::resource::{CHECKED, Notebook, STOPPED},
+    values::stamp,
 };
 
 pub const LAST_ACTIVITY: &str = "notebooks.kubeflow.org/last-activity";
-/// Kubeflow's culler writes this at every check. We only remove it.
-pub const CHECKED: &str = "notebooks.kubeflow.org/last_activity_check_timestamp";
 /// Like every key with `notebook` in it, this one is never copied to the pod.
 pub const RECORD: &str = "notebooks.dogwatch.dev/culling";
 

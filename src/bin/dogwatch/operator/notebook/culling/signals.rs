@@ -15,7 +15,7 @@ use crate::operator::{
 const SERVER_TYPE: &str = "notebooks.kubeflow.org/server-type";
 
 #[derive(Clone, Debug)]
-pub struct Sighting {
+pub struct Reading {
     pub observation: Observation,
     /// The server is not Jupyter, and CPU use is all there is to go by. It tells nothing of the past.
     pub by_cpu_alone: bool,
@@ -29,7 +29,7 @@ pub struct Signals<'a> {
 }
 
 impl Signals<'_> {
-    pub async fn look(&self, notebook: &Notebook, pod: &str, lane: &mut Lane) -> Sighting {
+    pub async fn observe(&self, notebook: &Notebook, pod: &str, lane: &mut Lane) -> Reading {
         let target = Target {
             authority: notebook.service_host(self.cluster_domain),
             prefix: notebook.prefix(),
@@ -37,14 +37,14 @@ impl Signals<'_> {
         };
         let mut observation = jupyter::observe(self.prober, &target, Required::Kernels, lane).await;
         let Some(threshold) = self.cpu_millicores.filter(|_| observation.activity != Activity::Busy) else {
-            return Sighting { observation, by_cpu_alone: false };
+            return Reading { observation, by_cpu_alone: false };
         };
         let cpu =
             cpu_activity(PodUsage::read(self.client, notebook.namespace(), pod).await.as_ref(), threshold);
         let by_cpu_alone =
             matches!(observation.activity, Activity::Unknown(why) if has_no_kernels(notebook, why));
         observation.activity = if by_cpu_alone { cpu } else { observation.activity.and(cpu) };
-        Sighting { observation, by_cpu_alone }
+        Reading { observation, by_cpu_alone }
     }
 }
 

@@ -1,30 +1,31 @@
 //! One pass over one Notebook: its children, its pod, then its status.
 
 mod error;
-mod restart;
 
-use std::{fmt::Debug, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use dogwatch::{Cache, Watchable};
+use dogwatch::Cache;
 use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
 use kube::{Api, Resource, ResourceExt, api::PropagationPolicy, runtime::controller::Action};
 use serde_json::{Value, json};
 
 use self::error::Error;
 use super::{
-    Context, culling, orphan, pending, pod,
+    context::Context,
+    culling, orphan, pending, pod_status,
     resource::{Notebook, StatefulSet},
     route, service, status,
     step::Step,
     workload::{self, Workload},
 };
 use crate::operator::{
-    children::{self, Claim},
+    children::{self, Ownership},
     edits::Apply,
     events::Note,
     namespaces,
     report::Effect,
-    restart::{AFTERWARDS, Restart},
+    resource::Object,
+    restart::{self, AFTERWARDS, Restart},
     retry,
 };
 
@@ -35,7 +36,7 @@ const CHILD_RECHECK: Duration = Duration::from_secs(2);
 
 pub async fn reconcile(notebook: Arc<Notebook>, context: Arc<Context>) -> Result<Action, Error> {
     // The web app deletes in the foreground, where making children again would never end.
-    if notebook.metadata.deletion_timestamp.is_some() {
+    if notebook.is_deleted() {
         return Ok(Action::await_change());
     }
     let delay = match converge(&notebook, &context).await {
@@ -44,8 +45,7 @@ pub async fn reconcile(notebook: Arc<Notebook>, context: Arc<Context>) -> Result
             return Ok(next.map_or(Action::await_change(), Action::requeue));
         }
         Err(Error::Request { source, .. }) if namespaces::is_terminating(&source) => {
-            context.shared.namespaces.close(notebook.metadata.uid.as_deref());
-            namespaces::RECHECK
+            context.writer.close(&notebook)
         }
         Err(Error::Stale) => context.backoff.failed(&*notebook, retry::EAGER),
         Err(Error::Leaving) => context.backoff.failed(&*notebook, CHILD_RECHECK),
@@ -62,8 +62,8 @@ pub fn error_policy(notebook: Arc<Notebook>, error: &Error, context: Arc<Context
 
 /// Returns how soon to come back even if nothing changes.
 async fn converge(notebook: &Notebook, context: &Context) -> Result<Option<Duration>, Error> {
-    context.look_for_rival(notebook).await;
-    let pause = context.rivals.pause(notebook);
+    context.check_other_writers(notebook).await;
+    let pause = context.other_writers.pause(notebook);
     let restart = Restart::of(&notebook.metadata).filter(|_| pause.is_none());
     let mut pass = Pass { spec: notebook.pod_spec(), notebook, context, paused: pause.is_some(), restart };
     // A restart that cannot be served holds up nothing else.
@@ -74,7 +74,7 @@ async fn converge(notebook: &Notebook, context: &Context) -> Result<Option<Durat
 
     let children = pass.children().await;
     match &children {
-        Err(Error::Mistake(note) | Error::Refused(note)) => drop(context.tell(notebook, note).await),
+        Err(Error::Mistake(note) | Error::Refused(note)) => drop(context.writer.post(notebook, note).await),
         Err(Error::Request { source, .. }) if namespaces::is_terminating(source) => return children,
         _ => {}
     }
@@ -104,11 +104,37 @@ struct Pass<'a> {
 
 impl Pass<'_> {
     fn api<K: Resource<Scope = k8s_openapi::NamespaceResourceScope, DynamicType = ()>>(&self) -> Api<K> {
-        Api::namespaced(self.context.shared.client.clone(), self.notebook.namespace())
+        self.context.writer.api(self.notebook)
     }
 
     async fn admit(&self) -> Result<(), Error> {
-        self.context.admit(self.notebook).await.map_err(Error::trying("write"))
+        self.context.writer.admit(self.notebook).await.map_err(Error::trying("write"))
+    }
+
+    /// Ties a new request for a restart to the pod that runs now, and says whether there was one.
+    async fn tie_restart(&mut self) -> Result<bool, Error> {
+        let Some(restart) = self.restart.take_if(|restart| !restart.is_tied()) else { return Ok(false) };
+        let (notebook, Context { caches, writer, .. }) = (self.notebook, self.context);
+        let set =
+            caches.statefulset(notebook).filter(|it| orphan::is_own(notebook, it) && !notebook.is_stopped());
+        let name = set.as_deref().map(StatefulSet::pod_name);
+        let tied =
+            restart.tie(writer, notebook, name, |pod| set.iter().any(|set| pod_status::belongs_to(pod, set)));
+        tied.await.map(|()| true).map_err(Error::trying("begin a restart"))
+    }
+
+    /// Says whether there was a restart to serve.
+    async fn serve_restart(&self) -> Result<bool, Error> {
+        let Some(restart) = &self.restart else { return Ok(false) };
+        let statefulset = || self.context.caches.statefulset(self.notebook);
+        let is_observed = || {
+            statefulset().is_none_or(|it| {
+                it.progress().observed_generation.is_none_or(|seen| Some(seen) >= it.metadata.generation)
+            })
+        };
+        let name = statefulset().map(|it| it.pod_name());
+        let served = restart.serve(&self.context.writer, self.notebook, name, is_observed).await;
+        served.map(|()| true).map_err(Error::trying("restart the pod"))
     }
 
     /// Returns when to look again, if no watch would say.
@@ -117,7 +143,7 @@ impl Pass<'_> {
         let Some((statefulset, is_deferred)) = self.statefulset().await? else { return Ok(None) };
         if is_deferred {
             let fields = pending::fields(notebook, &self.spec, &statefulset);
-            self.context.tell(notebook, &pending::note(notebook, &fields)).await;
+            self.context.writer.post(notebook, &pending::note(notebook, &fields)).await;
         }
 
         let live = caches.services.get(notebook.namespace(), notebook.name());
@@ -129,22 +155,21 @@ impl Pass<'_> {
     }
 
     /// Whether an edit is to wait for the next start.
-    async fn defers(&self, workload: &Workload<'_>, claim: &Claim<'_, StatefulSet>) -> Result<bool, Error> {
-        let (Claim::Ours(live), None) = (claim, &self.restart) else { return Ok(false) };
-        let shared = &self.context.shared;
-        if !workload.may_defer(claim, self.context.caches.pod(live).as_ref()) {
+    async fn defers(
+        &self,
+        workload: &Workload<'_>,
+        ownership: &Ownership<'_, StatefulSet>,
+    ) -> Result<bool, Error> {
+        let (Ownership::Ours(live), None) = (ownership, &self.restart) else { return Ok(false) };
+
+        if !workload.may_defer(ownership, self.context.caches.pod(live).as_ref()) {
             return Ok(false);
         }
         if workload.is_deferred(live) {
             return Ok(true);
         }
-        let asked =
-            shared.settings.apply_edits.of(&self.notebook.metadata, &shared.namespaces, Duration::ZERO);
-        let (apply, complaint) = asked.await.map_err(Error::trying("read the namespace"))?;
-        if let Some(note) = complaint {
-            self.context.tell(self.notebook, &note).await;
-        }
-        Ok(apply == Apply::NextStart)
+        let apply = self.context.writer.apply_edits(self.notebook, Duration::ZERO).await;
+        Ok(apply.map_err(Error::trying("read the namespace"))? == Apply::NextStart)
     }
 
     /// Returns the Notebook's StatefulSet as it now is, and whether an edit waits for its next start.
@@ -156,9 +181,9 @@ impl Pass<'_> {
         let cache = &context.caches.statefulsets;
         let mut live = context.caches.statefulset(notebook);
         loop {
-            let claim = orphan::claim(notebook, live.as_deref());
-            workload.defers = self.defers(&workload, &claim).await?;
-            let step = workload.next(&claim);
+            let ownership = orphan::ownership(notebook, live.as_deref());
+            workload.defers = self.defers(&workload, &ownership).await?;
+            let step = workload.next(&ownership);
             let reply = self.take(&step, "StatefulSet", &api, cache, live.as_deref()).await;
             let is_closed =
                 matches!(&reply, Err(Error::Request { source, .. }) if namespaces::is_terminating(source));
@@ -171,7 +196,7 @@ impl Pass<'_> {
                     .inc_by(reply.is_err().into());
             }
             let Some(reply) = reply? else { return Ok(live.map(|live| (live, workload.defers))) };
-            context.rivals.wrote(notebook, &reply);
+            context.other_writers.wrote(notebook, &reply);
             if let Step::Patch { patch, .. } = &step
                 && let Some(patch) = workload::correction(patch, &reply)
             {
@@ -194,13 +219,13 @@ impl Pass<'_> {
             return Ok(None);
         };
         if !cache.is_installed() {
-            context.tell(notebook, &route::not_installed(routing.api)).await;
+            context.writer.post(notebook, &route::not_installed(routing.api)).await;
         }
         if !cache.is_installed() || !cache.is_proven(notebook.namespace()) {
             return Ok(Some(ROUTE_RECHECK));
         }
         if let Some(note) = route::bad_headers(notebook) {
-            context.tell(notebook, &note).await;
+            context.writer.post(notebook, &note).await;
         }
         let (resource, live) =
             (route::resource(routing.api), cache.get(notebook.namespace(), &route::name(notebook)));
@@ -211,17 +236,14 @@ impl Pass<'_> {
     }
 
     /// Sends the write that `step` asks for, and returns the reply.
-    async fn take<K>(
+    async fn take<K: Object>(
         &self,
         step: &Step,
         kind: &str,
         api: &Api<K>,
         cache: &Cache<K>,
         live: Option<&K>,
-    ) -> Result<Option<K>, Error>
-    where
-        K: Watchable + Clone + Debug,
-    {
+    ) -> Result<Option<K>, Error> {
         let (reason, reply) = match (step, live) {
             (Step::Blocked(note), _) => return Err(Error::Mistake(note.clone())),
             (Step::Wait, _) => return Err(Error::Leaving),
@@ -256,8 +278,7 @@ impl Pass<'_> {
             if children::is_invalid(&error) { Error::Mistake(note) } else { Error::Refused(note) }
         })?;
         if let Step::Adopt(_) = step {
-            let message = format!("Adopted {kind} {}, which had no live owner", reply.name_any());
-            self.context.tell(self.notebook, &Note::normal("Adopted", message)).await;
+            self.context.writer.post_adoption(self.notebook, kind, &reply.name_any()).await;
         }
         cache.record(reply.clone());
         Ok(Some(reply))
@@ -278,10 +299,10 @@ impl Pass<'_> {
                 .record(written.insert(reply.map_err(Error::trying("write the status"))?).clone());
         }
         if let Some((statefulset, pod)) = statefulset.zip(pod) {
-            for note in pod::oom_kills(&pod, now) {
-                context.tell(notebook, &note).await;
+            for note in pod_status::oom_kills(&pod, now) {
+                context.writer.post(notebook, &note).await;
             }
-            if let Some(why) = pod::replacement(notebook, &self.spec, &statefulset, &pod) {
+            if let Some(why) = pod_status::replacement(notebook, &self.spec, &statefulset, &pod) {
                 self.replace(&pod, why).await?;
             }
         }
@@ -293,8 +314,10 @@ impl Pass<'_> {
         children::delete(&self.api(), pod, PropagationPolicy::Background)
             .await
             .map_err(Error::trying("delete the pod"))?;
-        let note = Note::normal("PodReplaced", format!("Deleted pod {} because {why}", pod.name_any()));
-        self.context.tell(self.notebook, &note.caused_by(json!(pod.uid()))).await;
+        self.context
+            .writer
+            .post(self.notebook, &restart::pod_replaced(&pod.name_any(), &pod.metadata, why))
+            .await;
         Ok(())
     }
 

@@ -1,17 +1,39 @@
-//! Finding the ring that a tool is about.
+//! The flags of every tool that is about a ring, and finding that ring.
 
 use anyhow::{Context, bail, ensure};
 use dogwatch::inspect::{self, RingName, RingStatus};
 use kube::Client;
 
-use super::output::list;
+use super::{cluster::ClusterFlags, names};
+use crate::cli::output::{Output, list};
+
+#[derive(Debug, clap::Args)]
+#[group(skip)]
+pub struct ToolFlags {
+    #[command(flatten)]
+    pub output: Output,
+
+    #[command(flatten)]
+    pub ring: RingFlags,
+
+    #[command(flatten)]
+    pub cluster: ClusterFlags,
+}
+
+impl ToolFlags {
+    pub async fn connect(&self) -> anyhow::Result<(Client, RingStatus)> {
+        let client = self.cluster.client().await?;
+        let ring = self.ring.status(&client).await?;
+        Ok((client, ring))
+    }
+}
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Ring")]
-pub struct Which {
+pub struct RingFlags {
     /// The namespace of the ring's Leases [default: wherever they are found]
     #[arg(short = 'n', long, alias = "namespace", env = "DOGWATCH_LEASE_NAMESPACE")]
-    #[arg(value_name = "NAMESPACE", value_parser = super::names::label)]
+    #[arg(value_name = "NAMESPACE", value_parser = names::label)]
     pub lease_namespace: Option<String>,
 
     /// The ring's name [default: the only one there is]
@@ -19,7 +41,7 @@ pub struct Which {
     pub ring: Option<String>,
 }
 
-impl Which {
+impl RingFlags {
     /// The status of the one ring that fits.
     pub async fn status(&self, client: &Client) -> anyhow::Result<RingStatus> {
         self.find(client).await?.with_context(|| self.nothing_found())

@@ -1,0 +1,9 @@
+//! One module for each subcommand: its own flags, and `run`.
+
+pub mod demo;
+pub mod doctor;
+pub mod drain;
+pub mod explain;
+pub mod plan;
+pub mod run;
+pub mod status;

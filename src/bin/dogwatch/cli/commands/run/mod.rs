@@ -1,0 +1,37 @@
+//! `dogwatch run`: one replica.
+
+mod admin_port;
+mod open_files;
+
+use anyhow::Context;
+use dogwatch::Ring;
+use tokio::net::TcpListener;
+use tracing::{error, info};
+
+use crate::{
+    cli::{flags::ReplicaFlags, outcome::Outcome},
+    operator::SessionKind,
+    telemetry,
+};
+
+pub async fn run(mut flags: ReplicaFlags) -> anyhow::Result<Outcome> {
+    // Whatever can be refused is tried before the first log line, so that the refusal is the only output.
+    let (common, operators) = (flags.operator.common.parse()?, flags.operator.operators()?);
+    flags.scope.inherit(&flags.operator)?;
+    let config = flags.cluster.config().await?;
+    let ring = Ring::new(flags.ring_settings(), config)?;
+    let listener = TcpListener::bind(flags.admin_addr).await;
+    let listener = listener.with_context(|| format!("cannot listen on --admin-addr {}", flags.admin_addr))?;
+
+    let identity = flags.identity.clone().unwrap_or_else(|| gethostname::gethostname().display().to_string());
+    let _telemetry = telemetry::Telemetry::install(&flags.telemetry, &identity)?;
+    let rights = operators.rights(SessionKind::ALL);
+    operators.register(&ring, common)?;
+    open_files::warn_if_short(open_files::raise_limit(), flags.scope.namespaces.len(), &rights);
+    info!(addr = %listener.local_addr()?, "admin server listening");
+    ring.spawn("admin", admin_port::serve(listener, ring.admin_routes()));
+
+    // From here on a failure is a log line, in the log's format.
+    let outcome = ring.run().await.inspect_err(|error| error!(%error, "replica failed"));
+    Ok(Outcome::fine_if(outcome.is_ok()))
+}

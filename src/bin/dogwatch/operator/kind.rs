@@ -1,0 +1,45 @@
+//! What a kind of session provides.
+
+use std::sync::Arc;
+
+use dogwatch::Ring;
+use futures::future::LocalBoxFuture;
+use kube::Client;
+
+use super::{
+    planner::Planner,
+    predecessor::Predecessor,
+    report::{Explanation, Right, SessionPlan},
+    shared::Shared,
+};
+
+/// One entry for each session that was found.
+pub type PerSession<'a, T> = LocalBoxFuture<'a, anyhow::Result<Vec<T>>>;
+
+/// Implemented by a kind's `Settings`, which its `Flags::parse` returns.
+pub trait KindOperator {
+    fn definition() -> Definition
+    where
+        Self: Sized;
+
+    /// What it needs in each namespace that it serves.
+    fn rights(&self) -> Vec<Right>;
+
+    /// Adds its controllers and background tasks to `ring`.
+    fn register(self: Box<Self>, ring: &Ring, shared: &Arc<Shared>) -> anyhow::Result<()>;
+
+    /// What taking over `namespaces`, or the cluster if none is named, would do. Only reads.
+    fn plan<'a>(&'a self, planner: &'a Planner, namespaces: &'a [String]) -> PerSession<'a, SessionPlan>;
+}
+
+/// What holds for a kind whatever its settings.
+pub struct Definition {
+    /// As the API spells it.
+    pub name: &'static str,
+    pub crd_name: &'static str,
+    /// The CustomResourceDefinition, as YAML.
+    pub crd: &'static str,
+    pub predecessor: Predecessor,
+    /// Explains the sessions in a namespace, or the one of that name, from what the cluster stores.
+    pub explain: for<'a> fn(&'a Client, &'a str, Option<&'a str>) -> PerSession<'a, Explanation>,
+}

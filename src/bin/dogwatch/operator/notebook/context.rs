@@ -1,0 +1,74 @@
+//! What the Notebook controllers and the culler share.
+
+use std::{sync::Arc, time::Duration};
+
+use dogwatch::Ring;
+use kube::ResourceExt;
+
+use super::{
+    feeds::{Caches, Watches},
+    metrics::Metrics,
+    other_writer::OtherWriters,
+    resource::Notebook,
+    settings::Settings,
+};
+use crate::operator::{retry::Backoff, shared::Shared, writer::Writer};
+
+const HOUSEKEEPING: Duration = Duration::from_secs(60);
+
+pub struct Context {
+    pub shared: Arc<Shared>,
+    pub settings: Settings,
+    pub caches: Caches,
+    pub writer: Writer<Notebook>,
+    pub backoff: Backoff,
+    pub other_writers: OtherWriters,
+    pub metrics: Metrics,
+}
+
+impl Context {
+    pub fn new(
+        ring: &Ring,
+        watches: &Watches,
+        shared: &Arc<Shared>,
+        settings: Settings,
+    ) -> anyhow::Result<Self> {
+        let caches = Caches::new(ring, watches);
+        Ok(Self {
+            shared: shared.clone(),
+            settings,
+            writer: Writer::new(shared, "notebook-controller", caches.notebooks.clone()),
+            caches,
+            backoff: Backoff::default(),
+            other_writers: OtherWriters::default(),
+            metrics: Metrics::new(&shared.registry)?,
+        })
+    }
+
+    pub async fn check_other_writers(&self, notebook: &Notebook) {
+        let statefulset = self.caches.owned_statefulset(notebook);
+        if let Some(note) = self.other_writers.observe(notebook, statefulset.as_deref())
+            && self.writer.post(notebook, &note).await
+        {
+            tracing::warn!(
+                namespace = notebook.namespace(),
+                name = notebook.name(),
+                "another controller is managing this Notebook; backing off"
+            );
+        }
+    }
+
+    /// Forgets Notebooks that were deleted or went to another replica.
+    pub async fn prune_periodically(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(HOUSEKEEPING).await;
+            self.caches.events.iter().for_each(|(cache, unrelayed)| unrelayed.prune(cache));
+            let notebooks = &self.caches.notebooks;
+            self.other_writers
+                .keep_only(&notebooks.all().iter().filter_map(|notebook| notebook.uid()).collect());
+            self.metrics.forget(|namespace, name| {
+                self.shared.handle.tenure(namespace).is_some() && notebooks.get(namespace, name).is_none()
+            });
+        }
+    }
+}

@@ -1,0 +1,29 @@
+//! What `plan` has once, whatever kinds it looks at.
+
+use std::time::Duration;
+
+use kube::{Client, api::ObjectMeta};
+
+use super::{edits::Apply, idle::Prober, namespaces::Namespaces, settings::Common};
+
+pub struct Planner {
+    pub client: Client,
+    pub common: Common,
+    pub namespaces: Namespaces,
+    /// Only with `--probe-via`: from outside the cluster, a session's address leads nowhere.
+    pub prober: Option<Prober>,
+}
+
+impl Planner {
+    pub fn new(client: &Client, common: &Common) -> reqwest::Result<Self> {
+        let prober =
+            common.probe_via.clone().map(|via| Prober::new(Some(via), common.probe_timeout)).transpose()?;
+        let namespaces = Namespaces::new(client.clone());
+        Ok(Self { client: client.clone(), common: common.clone(), namespaces, prober })
+    }
+
+    /// When the session's edits apply.
+    pub async fn apply_edits(&self, session: &ObjectMeta) -> kube::Result<Apply> {
+        Ok(self.common.apply_edits.of(session, &self.namespaces, Duration::MAX).await?.0)
+    }
+}
