@@ -7,8 +7,11 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 /// What an Event says.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Notice {
+    /// Its type is `Warning`, not `Normal`.
     pub is_warning: bool,
+    /// One word in CamelCase.
     pub reason: String,
+    /// For people.
     pub message: String,
 }
 

@@ -55,6 +55,7 @@ impl<Managed> Metadata<Managed> {
     }
 }
 
+/// Leaves out `managedFields`.
 pub fn without_writers<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D::Error> {
     Ok(Metadata::deserialize(input)?.finish(|IgnoredAny| None))
 }

@@ -10,6 +10,7 @@ pub fn of(quantity: &Value) -> Option<f64> {
     quantity.as_f64().or_else(|| parse(quantity.as_str()?))
 }
 
+/// A quantity in its base unit, such as cores or bytes.
 pub fn parse(text: &str) -> Option<f64> {
     let (digits, exponent) = exact(text)?;
     // Through the parser and not a product, so that `300m` is exactly `0.3`.

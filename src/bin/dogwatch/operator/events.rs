@@ -5,9 +5,10 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
+use dogwatch::internal::event::Notice;
 use k8s_openapi::{
-    api::core::v1::{Event, EventSource, ObjectReference},
-    apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time},
+    api::core::v1::{Event, ObjectReference},
+    apimachinery::pkg::apis::meta::v1::Time,
     jiff::Timestamp,
 };
 use kube::{
@@ -127,7 +128,6 @@ impl Recorder {
     async fn send(&self, name: &str, subject: &ObjectReference, note: &Note) -> kube::Result<bool> {
         let api =
             Api::<Event>::namespaced(self.client.clone(), subject.namespace.as_deref().unwrap_or_default());
-        let now = Time(Timestamp::now());
         // Looking first keeps a restart free of writes. If the look fails, the create decides.
         let posted = api.get_opt(name).await.ok().flatten();
         if posted.as_ref().is_some_and(|posted| posted.count.unwrap_or(1) >= note.count) {
@@ -139,23 +139,14 @@ impl Recorder {
                 "metadata": {"resourceVersion": posted.metadata.resource_version},
                 "count": note.count,
                 "message": note.message,
-                "lastTimestamp": now,
+                "lastTimestamp": Time(Timestamp::now()),
             });
             return api.patch(name, &PatchParams::default(), &Patch::Merge(patch)).await.map(|_| true);
         }
-        let event = Event {
-            metadata: ObjectMeta { name: Some(name.into()), ..ObjectMeta::default() },
-            involved_object: subject.clone(),
-            type_: Some(if note.warning { "Warning" } else { "Normal" }.into()),
-            reason: Some(note.reason.clone()),
-            message: Some(note.message.clone()),
-            count: Some(note.count),
-            first_timestamp: Some(now.clone()),
-            last_timestamp: Some(now),
-            source: Some(EventSource { component: Some(self.component.into()), host: None }),
-            reporting_component: Some(self.component.into()),
-            ..Event::default()
-        };
+        let notice =
+            Notice { is_warning: note.warning, reason: note.reason.clone(), message: note.message.clone() };
+        let event =
+            Event { count: Some(note.count), ..notice.to_event(name.into(), subject, self.component) };
         match api.create(&PostParams::default(), &event).await {
             Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(false),
             other => other.map(|_| true),

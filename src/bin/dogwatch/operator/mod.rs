@@ -11,7 +11,6 @@ mod index;
 mod jupyter_server;
 mod kind;
 mod listing;
-mod metadata;
 mod namespaces;
 mod notebook;
 mod packed;

@@ -45,11 +45,7 @@ pub fn cpu_activity(usage: Option<&PodUsage>, threshold_millicores: f64) -> Acti
 
 /// A CPU quantity, such as `250m`, `0.5` or `1234567n`, in millicores.
 pub fn millicores(quantity: &str) -> Option<f64> {
-    let suffixed = [('n', 1e-6), ('u', 1e-3), ('m', 1.0)]
-        .into_iter()
-        .find_map(|(suffix, scale)| Some((quantity.strip_suffix(suffix)?, scale)));
-    let (number, scale) = suffixed.unwrap_or((quantity, 1e3));
-    number.parse::<f64>().ok().map(|number| number * scale).filter(|cpu| cpu.is_finite() && *cpu >= 0.0)
+    dogwatch::internal::quantity::parse(quantity).map(|cores| cores * 1e3).filter(|cpu| *cpu >= 0.0)
 }
 
 /// A CPU threshold as a flag gives it, in millicores; `off` is none.

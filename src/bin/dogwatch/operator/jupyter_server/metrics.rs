@@ -5,16 +5,14 @@
 
 use std::{collections::HashMap, time::Duration};
 
+use dogwatch::internal::quantity;
 use dogwatch::{Cache, Handle, Tenure};
 use jiff::Timestamp;
 use kube::ResourceExt;
 use parking_lot::Mutex;
 use prometheus::{HistogramOpts, HistogramVec, IntCounterVec, Registry};
 
-use super::{
-    quantity,
-    resource::{JupyterServer, State},
-};
+use super::resource::{JupyterServer, State};
 use crate::operator::shared::{counter, registered};
 
 const CENSUS_PERIOD: Duration = Duration::from_secs(1);

@@ -16,7 +16,6 @@ mod orphans;
 mod plan;
 mod pod_status;
 mod problem;
-mod quantity;
 mod rebuild;
 mod reconcile;
 mod redact;

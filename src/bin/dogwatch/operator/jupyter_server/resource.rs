@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, fmt};
 
+use dogwatch::internal::metadata::without_writers;
 use jiff::Timestamp;
 
 use kube::{ResourceExt, api::ObjectMeta};
@@ -10,7 +11,6 @@ use serde_json::{Map, Value, json, value::RawValue};
 
 use super::spec::Spec;
 use crate::operator::{
-    metadata::without_writers,
     packed::{Packed, count_values},
     resource::{Session, metadata_accessors, namespaced_resource},
 };

@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use dogwatch::internal::quantity;
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, Resource, api::AttachParams};
 use serde_json::{Value, json};
@@ -10,7 +11,6 @@ use tokio::{io::AsyncReadExt, sync::Semaphore, time::timeout};
 use super::{
     context::Context,
     problem::Error,
-    quantity,
     resource::{JUPYTER_CONTAINER, JupyterServer, State},
     spec::Storage,
     status::Update,

@@ -6,7 +6,9 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::{ResourceExt, api::DynamicObject};
 use serde_json::{Value, json};
 
-use super::{pod_status, quantity, resource::JupyterServer};
+use dogwatch::internal::quantity;
+
+use super::{pod_status, resource::JupyterServer};
 use crate::operator::{children::fingerprint, pods};
 
 /// The fingerprint of the `spec.jupyterServer.resources` that were last acted on. Comparing with the

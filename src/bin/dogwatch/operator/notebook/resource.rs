@@ -2,13 +2,13 @@
 //!
 //! Text keeps every field of a pod spec, known to us or not, at a fraction of a parsed tree's memory.
 
+use dogwatch::internal::metadata::{with_writers_of, without_writers};
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::ObjectMeta;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
 use crate::operator::{
-    metadata::{with_writers_of, without_writers},
     packed::Packed,
     resource::{Session, metadata_accessors, namespaced_resource},
 };
