@@ -72,7 +72,7 @@ async fn a_ring_runs_on_exactly_the_rights_that_doctor_prescribes() {
     let labels = json!({"app": "notebook-controller"});
     let container =
         json!({"name": "manager", "image": "ghcr.io/kubeflow/kubeflow/notebook-controller:v1.10.0"});
-    let incumbent = json!({
+    let predecessor = json!({
         "apiVersion": "apps/v1", "kind": "Deployment",
         "metadata": {"namespace": "kubeflow", "name": "notebook-controller-deployment", "labels": labels},
         "spec": {
@@ -80,7 +80,7 @@ async fn a_ring_runs_on_exactly_the_rights_that_doctor_prescribes() {
             "template": {"metadata": {"labels": labels}, "spec": {"containers": [container]}},
         },
     });
-    plane.apply_object(&incumbent).await.unwrap();
-    let rival = tool(&plane, "doctor").await.exits(1);
-    rival.says(&["problem", "incumbent", "notebook-controller-deployment"]).says(&["fix:", "scale"]);
+    plane.apply_object(&predecessor).await.unwrap();
+    let beside_it = tool(&plane, "doctor").await.exits(1);
+    beside_it.says(&["problem", "incumbent", "notebook-controller-deployment"]).says(&["fix:", "scale"]);
 }

@@ -4,6 +4,8 @@
 #![allow(dead_code, unused_imports, clippy::unwrap_used, clippy::expect_used)]
 
 mod cases;
+mod manifests;
+mod namespace;
 #[cfg(feature = "cli")]
 mod replica;
 mod wait;
@@ -11,6 +13,8 @@ mod wait;
 use std::path::{Path, PathBuf};
 
 pub use cases::*;
+pub use manifests::*;
+pub use namespace::*;
 #[cfg(feature = "cli")]
 pub use replica::*;
 pub use wait::*;

@@ -4,13 +4,13 @@ use std::{
     ffi::{OsStr, OsString},
     net::SocketAddr,
     path::{Path, PathBuf},
-    process::Command,
+    process::{Command, Output},
 };
 
 use dogwatch::testbed::{ControlPlane, Grant, Process, Proxy, Rights, User};
 use serde_json::Value;
 
-use super::{PATIENCE, eventually};
+use super::wait::{PATIENCE, eventually};
 
 /// Where replicas keep their Leases, unless `--lease-namespace` says otherwise.
 pub const LEASE_NAMESPACE: &str = "dogwatch-system";
@@ -39,6 +39,25 @@ fn isolated(mut command: Command) -> Command {
     // A test that names no cluster must not find the developer's own.
     command.env("KUBECONFIG", "/nonexistent/kubeconfig");
     command
+}
+
+/// Runs a tool as the administrator, and returns its JSON.
+pub async fn report(plane: &ControlPlane, args: &[&str]) -> Value {
+    let mut command = dogwatch();
+    command.env("KUBECONFIG", plane.kubeconfig()).args(args).arg("-ojson");
+    json_of(tokio::process::Command::from(command).output().await.unwrap())
+}
+
+pub fn json_of(output: Output) -> Value {
+    serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"))
+}
+
+/// What a plan would do to the session `name`, as `effect Kind/name`.
+pub fn planned(plan: &Value, name: &str) -> Vec<String> {
+    let session = plan["sessions"].as_array().unwrap().iter().find(|it| it["name"] == name).unwrap();
+    let text = |change: &Value, field: &str| change[field].as_str().unwrap().to_owned();
+    let changes = session["changes"].as_array().unwrap().iter();
+    changes.map(|change| format!("{} {}", text(change, "effect"), text(change, "object"))).collect()
 }
 
 /// Installs what `dogwatch crds` prints.

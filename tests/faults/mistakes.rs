@@ -146,7 +146,7 @@ async fn slow_spell(fleet: &mut Fleet) {
     fleet.replicas[0].process.resume();
     work.served(fleet).await;
     fleet.ledger().assert_single_writer();
-    // New processes need not wait out their time on the bench.
+    // New processes need not wait out their probation.
     for replica in &mut fleet.replicas {
         replica.stop().await;
         replica.respawn();

@@ -109,7 +109,7 @@ async fn quota_and_admission(fleet: &Fleet) {
     let none = json!({"count/services": "0"});
     let quota = json!({"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "full"}, "spec": {"hard": none}});
     fleet.create(full, quota).await;
-    fleet.patch(full, "ResourceQuota", "full", json!({"status": {"hard": none, "used": none}})).await;
+    fleet.namespace(full).set_status("ResourceQuota", "full", json!({"hard": none, "used": none})).await;
     fleet.plane.apply(&POLICY.replace("NAMESPACE", policed)).await.unwrap();
 
     let service = json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "refused"}, "spec": {"ports": [{"port": 80}]}});

@@ -114,6 +114,6 @@ async fn the_takeover_does_what_the_plan_said_and_no_more() {
     let template = json!({"metadata": {"labels": {"a": "b"}}, "spec": {"containers": [container]}});
     let spec = json!({"selector": {"matchLabels": {"a": "b"}}, "template": template});
     world.plane.apply_object(&json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "renku-amalthea"}, "spec": spec})).await.unwrap();
-    let doctor = world.report(&["doctor", "--lease-namespace", LEASE_NAMESPACE]).to_string();
+    let doctor = world.report(&["doctor", "--lease-namespace", LEASE_NAMESPACE]).await.to_string();
     assert!(doctor.contains("kubectl -n default scale deployment renku-amalthea --replicas=0"), "{doctor}");
 }

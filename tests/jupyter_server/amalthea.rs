@@ -153,7 +153,7 @@ async fn taking_over_amaltheas_sessions_writes_to_no_child() {
         }
     }
     world.run_pod("jane-pvc-session", pod_status(true, LONG_AGO)).await;
-    let plan = world.report(&["plan"]);
+    let plan = world.report(&["plan"]).await;
     let planned: Vec<_> =
         world.list(SERVERS).await.iter().flat_map(|server| planned(&plan, name(server))).collect();
     assert_eq!(planned, ["blocked JupyterServer/test-amalthea-1"]);

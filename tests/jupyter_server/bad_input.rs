@@ -93,8 +93,8 @@ async fn each_refusal_is_explained_without_secrets_and_leaves_nothing_behind() {
         assert_eq!((&event["type"], &event["message"]), (&json!("Warning"), &error));
         assert_eq!(world.children_of(name).await, [] as [Value; 0], "{name}");
     }
-    assert_contains(&world.explain("failed-test")["problems"][0], cases[0].2);
-    let plan = world.report(&["plan", "--kinds=jupyterserver"]);
+    assert_contains(&world.explain("failed-test").await["problems"][0], cases[0].2);
+    let plan = world.report(&["plan", "--kinds=jupyterserver"]).await;
     assert_eq!(planned(&plan, "role"), ["blocked JupyterServer/role"]);
 
     // A corrected spec is taken whole, since nothing was made from the wrong one.

@@ -119,15 +119,15 @@ async fn only_what_is_seen_idle_or_too_old_is_hibernated() {
         &world.event("unmeasured", "IdlenessUnknown").await["message"],
         "--jupyter-cpu-threshold off",
     );
-    assert_contains(&world.explain("booting")["problems"][0], "HTTP 503");
-    assert_contains(&world.explain("patient")["culling"], "if it stays idle");
+    assert_contains(&world.explain("booting").await["problems"][0], "HTTP 503");
+    assert_contains(&world.explain("patient").await["culling"], "if it stays idle");
     assert!(
         replica
             .metric("dogwatch_idle_probes_total", &[("kind", "JupyterServer"), ("result", "unknown")])
             .await
             > 0.0
     );
-    let plan = world.report(&["plan"]);
+    let plan = world.report(&["plan"]).await;
     let uncullable =
         plan["sessions"].as_array().unwrap().iter().find(|session| session["name"] == "unmeasured").unwrap();
     assert_contains(&uncullable["cannotCull"], "metrics API");

@@ -38,8 +38,8 @@ async fn by_default_an_edit_is_only_reported(world: &World) {
     world.patch(SERVERS, "told", image("new")).await;
     assert_contains(&world.event("told", "EditPending").await["message"], "spec.jupyterServer.image");
     world.until(SERVERS, "told", PENDING, json!(["spec.jupyterServer.image"])).await;
-    assert_eq!(world.explain("told")["pendingEdits"], json!(["spec.jupyterServer.image"]));
-    assert_eq!(planned(&world.report(&["plan"]), "told"), ["pending JupyterServer/told"]);
+    assert_eq!(world.explain("told").await["pendingEdits"], json!(["spec.jupyterServer.image"]));
+    assert_eq!(planned(&world.report(&["plan"]).await, "told"), ["pending JupyterServer/told"]);
     assert_eq!(sleep_and_wake(world, "told").await.pointer(IMAGE).unwrap(), "old");
 
     // An edit from before there was a record shows too.
@@ -166,6 +166,6 @@ async fn in_a_terminating_namespace_only_kopfs_finalizer_is_written() {
     world.until(SERVERS, "old", "", Value::Null).await;
     assert_eq!(world.until_at_rest(&replica).await[before..], ["patch jupyterservers/old"]);
     assert_eq!(replica.metric("controller_runtime_reconcile_errors_total", &[]).await, 0.0);
-    assert_contains(&world.explain("lab")["problems"][0], "namespace is being deleted");
-    assert_eq!(planned(&world.report(&["plan"]), "lab"), ["blocked JupyterServer/lab"]);
+    assert_contains(&world.explain("lab").await["problems"][0], "namespace is being deleted");
+    assert_eq!(planned(&world.report(&["plan"]).await, "lab"), ["blocked JupyterServer/lab"]);
 }

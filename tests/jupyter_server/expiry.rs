@@ -44,9 +44,9 @@ async fn a_session_is_deleted_only_in_the_state_that_its_threshold_names() {
     world.until_state("napping", "hibernated").await;
     world.until_state("healthy", "running").await;
     rehearsal.stop().await;
-    let plan = world.report(&["plan"]);
+    let plan = world.report(&["plan"]).await;
     assert_eq!(planned(&plan, "hibernated"), ["delete JupyterServer/hibernated"]);
-    assert_contains(&world.explain("napping")["culling"], "due to be deleted");
+    assert_contains(&world.explain("napping").await["culling"], "due to be deleted");
 
     let replica = world.replica("b").start().await;
     for name in due {

@@ -48,7 +48,7 @@ async fn a_lost_node_sends_it_to_hibernation(world: &World) {
     world.until_state("stranded", "running").await;
     world.set_pod_status("stranded", pod_status(false, &now())).await;
     world.until_state("stranded", "starting").await;
-    assert_contains(&world.explain("stranded")["culling"], "due to be hibernated");
+    assert_contains(&world.explain("stranded").await["culling"], "due to be hibernated");
     world.patch(SERVERS, "stranded", with_claim(json!({"startingSecondsThreshold": 1}))).await;
     world.until_state("stranded", "hibernated").await;
     assert!(!is_deleted(world, "stranded").await);
@@ -162,7 +162,7 @@ async fn restored_and_orphaned_children_are_adopted_as_they_are() {
             }
         }
     }
-    let plan = world.report(&["plan"]);
+    let plan = world.report(&["plan"]).await;
 
     let mut replica = world.replica("b").start().await;
     for (name, plural, child_name, back) in &before {

@@ -47,7 +47,7 @@ async fn a_session_runs_hibernates_resumes_is_resized_and_is_counted() {
         world.until_state("lab", "failed").await["status"]["containerStates"]["regular"]["jupyter-server"],
         "failed"
     );
-    assert_contains(&world.explain("lab")["problems"][0], "jupyter-server is in CrashLoopBackOff");
+    assert_contains(&world.explain("lab").await["problems"][0], "jupyter-server is in CrashLoopBackOff");
     world
         .set_pod_status("lab", merged(pod_status(true, &now()), restarted(json!({"running": {}}), true)))
         .await;
@@ -93,7 +93,7 @@ async fn a_session_runs_hibernates_resumes_is_resized_and_is_counted() {
     world.run_pod("lab", pod_status(true, &now())).await;
     world.until_state("lab", "running").await;
 
-    world.patch(SETS, "lab/status", json!({"status": {"observedGeneration": 4, "replicas": 1}})).await;
+    world.set_status(SETS, "lab", json!({"observedGeneration": 4, "replicas": 1})).await;
     world.until(SERVERS, "lab", "/status/children/statefulset/status/observedGeneration", 4).await;
     let resources = json!({"requests": null, "limits": {"memory": "1Gi"}});
     world.patch(SERVERS, "lab", json!({"spec": {"jupyterServer": {"resources": resources}}})).await;

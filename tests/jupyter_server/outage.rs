@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 use crate::{common::*, world::*};
 
 /// The resources whose feeds `dogwatch status` reports as forbidden on the one shard.
-fn forbidden(world: &World) -> Vec<String> {
-    let status = world.report(&["status", "--lease-namespace", LEASE_NAMESPACE]);
+async fn forbidden(world: &World) -> Vec<String> {
+    let status = world.report(&["status", "--lease-namespace", LEASE_NAMESPACE]).await;
     let faults = status["shards"][0]["faults"].as_array().unwrap().iter();
     faults
         .filter(|fault| text(&fault["cause"]).contains("403"))
@@ -27,14 +27,14 @@ async fn the_role_is_removed_for(outage: Duration) {
     let replica = listed.start().await;
     world.create_server("before", json!({})).await;
     world.until_state("before", "starting").await;
-    assert_eq!(forbidden(&world), [""; 0]);
+    assert_eq!(forbidden(&world).await, [""; 0]);
 
     replica.grants[0].revoke().await.unwrap();
     replica.proxy.reset_watches();
     world.create_server("during", json!({})).await;
     eventually("/readyz fails", async || equal(replica.get("/readyz").await.0, 503)).await;
     eventually("status names the fault", async || {
-        forbidden(&world).iter().any(|resource| resource.contains(SERVERS))
+        forbidden(&world).await.iter().any(|resource| resource.contains(SERVERS))
     })
     .await;
     throughout(outage, "it is alive, not ready, and says why", async || {
@@ -50,7 +50,7 @@ async fn the_role_is_removed_for(outage: Duration) {
     })
     .await;
     replica.wait_ready().await;
-    eventually("status is clear", async || equal(forbidden(&world), [""; 0])).await;
+    eventually("status is clear", async || equal(forbidden(&world).await, [""; 0])).await;
     replica.assert_running();
 }
 

@@ -1,14 +1,16 @@
 //! One namespace of a control plane, and the moves that users and a kubelet make in it.
 
-use std::{process::Output, time::Duration};
+use std::{ops::Deref, time::Duration};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use dogwatch::testbed::{ControlPlane, Requests, Rights};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
+pub use crate::common::merged;
 use crate::common::{
-    LEASE_NAMESPACE, Replica, ReplicaBuilder, dogwatch, equal, eventually, plane_with_crds, throughout,
+    LEASE_NAMESPACE, Namespace, Replica, ReplicaBuilder, equal, eventually, metrics_api, plane_with_crds,
+    report, throughout,
 };
 
 pub const NAMESPACE: &str = "team";
@@ -39,11 +41,6 @@ pub fn ring_rights() -> Rights {
         .allow(&["get", "list", "create", "update", "delete"], &["leases.coordination.k8s.io"])
         .allow(&["create"], &["events"])
         .in_namespace(LEASE_NAMESPACE)
-}
-
-pub fn merged(mut base: Value, patch: Value) -> Value {
-    json_patch::merge(&mut base, &patch);
-    base
 }
 
 pub fn json_patch(operations: Value) -> Value {
@@ -80,6 +77,15 @@ pub fn now() -> String {
 
 pub struct World {
     pub plane: ControlPlane,
+    namespace: Namespace,
+}
+
+impl Deref for World {
+    type Target = Namespace;
+
+    fn deref(&self) -> &Namespace {
+        &self.namespace
+    }
 }
 
 impl World {
@@ -89,55 +95,13 @@ impl World {
 
     pub async fn on(plane: ControlPlane) -> Self {
         plane.create_namespaces([NAMESPACE, LEASE_NAMESPACE]).await.unwrap();
-        Self { plane }
+        Self { namespace: Namespace::existing(&plane, NAMESPACE), plane }
     }
 
     pub fn replica(&self, identity: &str) -> ReplicaBuilder<'_> {
         Replica::builder(&self.plane, identity)
             .args(["--kinds=jupyterserver", "--shards=1"])
             .rights([rights(), ring_rights()])
-    }
-
-    /// Sends JSON to `plural`, or `plural/name[/subresource]`. An object that is not there is null.
-    async fn send(&self, method: &str, path: &str, body: &Value) -> Value {
-        let group = match path.split('/').next().unwrap() {
-            SERVERS => "apis/amalthea.dev/v1alpha1",
-            SETS => "apis/apps/v1",
-            "ingresses" => "apis/networking.k8s.io/v1",
-            _ => "api/v1",
-        };
-        let request = http::Request::builder()
-            .method(method)
-            .uri(format!("/{group}/namespaces/{NAMESPACE}/{path}"))
-            .header(
-                "content-type",
-                if method == "PATCH" { "application/merge-patch+json" } else { "application/json" },
-            )
-            .body(if body.is_null() { Vec::new() } else { body.to_string().into_bytes() });
-        match self.plane.client().request(request.unwrap()).await {
-            Err(kube::Error::Api(status)) if status.code == 404 && method == "GET" => Value::Null,
-            reply => reply.unwrap(),
-        }
-    }
-
-    pub async fn get(&self, plural: &str, name: &str) -> Value {
-        self.send("GET", &format!("{plural}/{name}"), &Value::Null).await
-    }
-
-    pub async fn list(&self, plural: &str) -> Vec<Value> {
-        self.send("GET", plural, &Value::Null).await["items"].as_array().unwrap().clone()
-    }
-
-    pub async fn create(&self, plural: &str, object: Value) -> Value {
-        self.send("POST", plural, &object).await
-    }
-
-    pub async fn patch(&self, plural: &str, name: &str, patch: Value) -> Value {
-        self.send("PATCH", &format!("{plural}/{name}"), &patch).await
-    }
-
-    pub async fn delete(&self, plural: &str, name: &str) {
-        self.send("DELETE", &format!("{plural}/{name}"), &Value::Null).await;
     }
 
     /// A JupyterServer at `/<name>`, with `more` merged in.
@@ -155,23 +119,8 @@ impl World {
         self.patch(SERVERS, name, json!({"spec": {"jupyterServer": {"hibernated": hibernated}}})).await;
     }
 
-    /// Waits until the object has `expected` at the JSON `pointer`, and returns the object.
-    pub async fn until(&self, plural: &str, name: &str, pointer: &str, expected: impl Into<Value>) -> Value {
-        let expected = expected.into();
-        eventually(&format!("{pointer} of {plural}/{name}"), async || {
-            let object = self.get(plural, name).await;
-            equal(object.pointer(pointer).unwrap_or(&Value::Null), &expected).map(|()| object.clone())
-        })
-        .await
-    }
-
     pub async fn until_state(&self, name: &str, state: &str) -> Value {
         self.until(SERVERS, name, "/status/state", state).await
-    }
-
-    pub async fn until_exists(&self, plural: &str, name: &str) -> Value {
-        let exists = async || Some(self.get(plural, name).await).filter(|object| !object.is_null());
-        eventually(&format!("{plural}/{name} exists"), exists).await
     }
 
     /// Waits for the StatefulSet, then does what its controller and a kubelet would.
@@ -184,25 +133,11 @@ impl World {
     }
 
     pub async fn set_pod_status(&self, name: &str, status: Value) {
-        self.patch("pods", &format!("{name}-0/status"), json!({"status": status})).await;
+        self.set_status("pods", &format!("{name}-0"), status).await;
     }
 
-    /// Stands in for the metrics API with a CRD of the same path.
     pub async fn install_metrics_api(&self) {
-        let schema =
-            json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
-        let crd = json!({
-            "apiVersion": "apiextensions.k8s.io/v1",
-            "kind": "CustomResourceDefinition",
-            "metadata": {"name": "pods.metrics.k8s.io", "annotations": {"api-approved.kubernetes.io": "unapproved, a test"}},
-            "spec": {
-                "group": "metrics.k8s.io",
-                "scope": "Namespaced",
-                "names": {"kind": "PodMetrics", "plural": "pods"},
-                "versions": [{"name": "v1beta1", "served": true, "storage": true, "schema": schema}],
-            },
-        });
-        self.plane.apply_object(&crd).await.unwrap();
+        self.plane.apply_object(&metrics_api()).await.unwrap();
     }
 
     pub async fn set_cpu(&self, name: &str, cpu: &str) {
@@ -223,14 +158,7 @@ impl World {
 
     /// Waits for an Event with `reason` about the JupyterServer, and returns it.
     pub async fn event(&self, name: &str, reason: &str) -> Value {
-        eventually(&format!("{name} has a {reason} Event"), async || {
-            let is_wanted = |event: &Value| {
-                let about = &event["involvedObject"];
-                about["kind"] == "JupyterServer" && about["name"] == name && event["reason"] == reason
-            };
-            self.list("events").await.into_iter().find(is_wanted)
-        })
-        .await
+        self.until_event("JupyterServer", name, reason, "").await
     }
 
     pub async fn children_of(&self, name: &str) -> Vec<Value> {
@@ -277,28 +205,15 @@ impl World {
         .await;
     }
 
-    /// Runs a subcommand as the administrator, and returns its JSON.
-    pub fn report(&self, args: &[&str]) -> Value {
-        json_of(
-            dogwatch().env("KUBECONFIG", self.plane.kubeconfig()).args(args).arg("-ojson").output().unwrap(),
-        )
+    pub async fn report(&self, args: &[&str]) -> Value {
+        report(&self.plane, args).await
     }
 
-    pub fn explain(&self, name: &str) -> Value {
-        self.report(&["explain", &format!("{NAMESPACE}/{name}"), "--lease-namespace", LEASE_NAMESPACE])["sessions"][0].take()
+    pub async fn explain(&self, name: &str) -> Value {
+        self.report(&["explain", &format!("{NAMESPACE}/{name}"), "--lease-namespace", LEASE_NAMESPACE]).await
+            ["sessions"][0]
+            .take()
     }
-}
-
-pub fn json_of(output: Output) -> Value {
-    serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"))
-}
-
-/// What a plan would do to the session `name`, as `effect Kind/name`.
-pub fn planned(plan: &Value, name: &str) -> Vec<String> {
-    let session =
-        plan["sessions"].as_array().unwrap().iter().find(|session| session["name"] == name).unwrap();
-    let changes = session["changes"].as_array().unwrap();
-    changes.iter().map(|change| format!("{} {}", text(&change["effect"]), text(&change["object"]))).collect()
 }
 
 #[track_caller]

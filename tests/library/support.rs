@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use tower::ServiceExt;
 
-use crate::common::{equal, eventually};
+use crate::common::{equal, eventually, open_crd};
 
 /// With two shards, these namespaces are in different ones.
 pub const NAMESPACES: [&str; 2] = ["east", "north"];
@@ -68,18 +68,9 @@ impl Resource for Widget {
 /// A CRD in the group example.com that accepts anything.
 pub async fn install(plane: &ControlPlane, kind: &str, scope: &str) {
     let plural = format!("{}s", kind.to_lowercase());
-    let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
-    let crd = json!({
-        "apiVersion": "apiextensions.k8s.io/v1",
-        "kind": "CustomResourceDefinition",
-        "metadata": {"name": format!("{plural}.example.com")},
-        "spec": {
-            "group": "example.com",
-            "scope": scope,
-            "names": {"kind": kind, "plural": plural},
-            "versions": [{"name": "v1", "served": true, "storage": true, "schema": schema, "subresources": {"status": {}}}],
-        },
-    });
+    let mut crd = open_crd("example.com", "v1", kind, &plural);
+    crd["spec"]["scope"] = json!(scope);
+    crd["spec"]["versions"][0]["subresources"] = json!({"status": {}});
     plane.apply(&crd.to_string()).await.unwrap();
 }
 

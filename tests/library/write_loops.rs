@@ -33,9 +33,9 @@ async fn reconcile(widget: Arc<Widget>, client: Arc<Client>) -> kube::Result<Act
 }
 
 /// A second controller with its own idea of one field.
-async fn rival(client: Client) {
+async fn other_writer(client: Client) {
     let configs = Api::<ConfigMap>::namespaced(client, NAMESPACE);
-    let params = PatchParams { field_manager: Some("rival-controller".into()), ..PatchParams::default() };
+    let params = PatchParams { field_manager: Some("other-controller".into()), ..PatchParams::default() };
     let mut changes =
         watcher(configs.clone(), watcher::Config::default()).default_backoff().applied_objects().boxed();
     while let Some(config) = changes.next().await {
@@ -57,7 +57,7 @@ async fn a_timestamp_on_every_pass_and_a_fight_over_one_field_are_slowed_and_rep
     })
     .await;
     member.holds(2).await;
-    let _rival = AbortOnDropHandle::new(tokio::spawn(rival(plane.client())));
+    let _other_writer = AbortOnDropHandle::new(tokio::spawn(other_writer(plane.client())));
     let looping = [("stamped", "widgets"), ("contested", "configmaps")];
     for (name, _) in looping {
         put_widget(&plane, NAMESPACE, name, 1).await;
@@ -79,7 +79,7 @@ async fn a_timestamp_on_every_pass_and_a_fight_over_one_field_are_slowed_and_rep
     }
 
     for (name, expected) in
-        [("stamped", "no other writer"), ("contested", "field manager \"rival-controller\"")]
+        [("stamped", "no other writer"), ("contested", "field manager \"other-controller\"")]
     {
         let events = events_about(&plane, name).await;
         let [[event_type, reason, message]] = events.as_slice() else { panic!("not one Event: {events:?}") };

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::{
     common::{dogwatch, equal, eventually, plane_with_crds},
-    incumbent::*,
+    predecessor::*,
     servers::{Answer, Servers},
     team::*,
 };
@@ -138,7 +138,7 @@ async fn fifty_notebooks_of_mixed_vintages_are_adopted_as_planned_and_none_resta
 }
 
 #[tokio::test]
-async fn a_returning_incumbent_finds_its_own_pod_spec_and_gets_no_fight() {
+async fn a_returning_predecessor_finds_its_own_pod_spec_and_gets_no_fight() {
     let plane = plane_with_crds().await;
     let team = Team::new(&plane, "team").await;
     let replica = replica(&plane, "only").start().await;
@@ -146,11 +146,11 @@ async fn a_returning_incumbent_finds_its_own_pod_spec_and_gets_no_fight() {
     team.until("Notebook", "lab", "/status/readyReplicas", 0).await;
 
     // Its pass: overwrite the pod spec, erase the annotations. It repeats that whenever we write.
-    let as_incumbent = PatchParams { field_manager: Some("manager".into()), ..PatchParams::default() };
+    let as_predecessor = PatchParams { field_manager: Some("manager".into()), ..PatchParams::default() };
     let pass = async || {
         let mut pass = pod_spec(rendered_spec(&team, "lab"));
         pass["metadata"]["annotations"] = Value::Null;
-        team.api("StatefulSet").patch("lab", &as_incumbent, &Patch::Merge(pass)).await.unwrap()
+        team.api("StatefulSet").patch("lab", &as_predecessor, &Patch::Merge(pass)).await.unwrap()
     };
     assert_eq!(pass().await.metadata.generation, Some(1), "going back must restart nothing");
     eventually("the first erasure is repaired", async || {
@@ -162,7 +162,7 @@ async fn a_returning_incumbent_finds_its_own_pod_spec_and_gets_no_fight() {
 
     let before = team.writes_to("lab");
     let status = Patch::Merge(json!({"status": {"containerState": {"waiting": {}}}}));
-    team.api("Notebook").patch_status("lab", &as_incumbent, &status).await.unwrap();
+    team.api("Notebook").patch_status("lab", &as_predecessor, &status).await.unwrap();
     team.settle().await;
     assert_eq!(team.writes_to("lab"), before);
     assert_eq!(replica.metric("dogwatch_contested_notebooks", &[]).await, 1.0);

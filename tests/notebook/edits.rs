@@ -79,7 +79,7 @@ async fn by_its_namespace_until_a_start(plane: &ControlPlane) {
     // A Notebook may opt out, and one that never started has nothing to lose.
     run(&team, "hasty", annotations(json!({APPLY: "default"}))).await;
     team.notebook("unborn", json!({})).await;
-    team.exists("StatefulSet", "unborn").await;
+    team.until_exists("StatefulSet", "unborn").await;
     for name in ["hasty", "unborn"] {
         team.patch("Notebook", name, image("jupyter:2")).await;
         team.until("StatefulSet", name, IMAGE, "jupyter:2").await;
@@ -106,10 +106,10 @@ async fn each_of_ten_requests_deletes_one_pod(plane: &ControlPlane) {
     };
     let user = async {
         for _ in 0..10 {
-            let old = team.exists("Pod", "lab-0").await["metadata"]["uid"].take();
+            let old = team.until_exists("Pod", "lab-0").await["metadata"]["uid"].take();
             team.annotate("lab", RESTART, "true").await;
             until_served(&team, "lab").await;
-            assert_ne!(team.exists("Pod", "lab-0").await["metadata"]["uid"], old);
+            assert_ne!(team.until_exists("Pod", "lab-0").await["metadata"]["uid"], old);
         }
     };
     tokio::select! {
@@ -190,7 +190,7 @@ async fn edits_can_wait_restarts_happen_once_and_blockers_are_explained() {
 /// Returns what is written after the namespace's deletion, as `verb resource code`.
 async fn writes_while_terminating(team: &Team<'_>, replica: &Replica) -> Vec<String> {
     run(team, "lab", json!({})).await;
-    team.exists("Service", "lab").await;
+    team.until_exists("Service", "lab").await;
     team.settle().await;
     let before = team.writes().len();
     kube::Api::<Namespace>::all(team.plane.client()).delete(&team.name, &Default::default()).await.unwrap();

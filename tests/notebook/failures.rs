@@ -29,12 +29,12 @@ async fn each_failure_is_told_once_and_retried() {
         assert_eq!(team.get("StatefulSet", name).await, Value::Null);
     }
     team.notebook(&longest, json!({})).await;
-    team.exists("Service", &longest).await;
+    team.until_exists("Service", &longest).await;
     assert_eq!(team.explain("1lab").await["state"], "failed");
 
     // An edit that the server refuses must not keep the Notebook from stopping.
     team.notebook("typo", json!({})).await;
-    team.exists("Service", "typo").await;
+    team.until_exists("Service", "typo").await;
     team.patch("Notebook", "typo", pod_spec(json!({"restartPolicy": "Never"}))).await;
     team.event("typo", "FailedUpdate", "restartPolicy").await;
     team.annotate("typo", STOPPED, "now").await;
@@ -112,7 +112,7 @@ async fn each_failure_is_told_once_and_retried() {
     let refused = refusals();
     eventually("the successor is refused twice", async || refusals() >= refused + 2).await;
     poor.delete("ResourceQuota", "quota").await;
-    poor.exists("StatefulSet", "lab").await;
+    poor.until_exists("StatefulSet", "lab").await;
     assert_eq!(event_writes(), before);
     assert_eq!(poor.events("lab", "FailedCreate").await.len(), 1);
 }

@@ -111,12 +111,12 @@ async fn children_are_repaired_and_what_is_not_ours_is_left_alone() {
     let team = Team::new(&plane, "team").await;
     let _replica = replica(&plane, "only").start().await;
     team.notebook("lab", pod_spec(json!({"nodeSelector": {"pool": "a"}}))).await;
-    let service = team.exists("Service", "lab").await;
+    let service = team.until_exists("Service", "lab").await;
     let template = team.get("StatefulSet", "lab").await["spec"]["template"].take();
 
     for kind in ["StatefulSet", "Service"] {
         team.delete(kind, "lab").await;
-        team.exists(kind, "lab").await;
+        team.until_exists(kind, "lab").await;
     }
     let theirs = json!({"metadata": {"labels": {"backup": "yes"}, "annotations": {"audit": "yes"}}});
     let broken = json!({"spec": {"selector": {"extra": "x"}, "ports": [{"port": 81}]}});

@@ -3,28 +3,14 @@
 use std::time::Duration;
 
 use k8s_openapi::jiff::Timestamp;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::{
-    common::{eventually, plane_with_crds},
+    common::{eventually, metrics_api, plane_with_crds},
     culling::{culler, stale},
     servers::{Answer, Servers},
     team::*,
 };
-
-/// Stands in for metrics-server, under the same URL.
-fn metrics_api() -> Value {
-    let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
-    json!({
-        "apiVersion": "apiextensions.k8s.io/v1",
-        "kind": "CustomResourceDefinition",
-        "metadata": {"name": "pods.metrics.k8s.io", "annotations": {"api-approved.kubernetes.io": "unapproved, a test"}},
-        "spec": {
-            "group": "metrics.k8s.io", "scope": "Namespaced", "names": {"kind": "PodMetrics", "plural": "pods"},
-            "versions": [{"name": "v1beta1", "served": true, "storage": true, "schema": schema}],
-        },
-    })
-}
 
 #[tokio::test]
 async fn limits_come_from_annotations_gpus_and_opt_in_flags() {

@@ -36,7 +36,7 @@ async fn children_without_a_live_owner_are_adopted_and_no_pod_restarts() {
             team.patch("Notebook", name, pod_spec(json!({"priority": 1}))).await;
             team.until("StatefulSet", name, "/spec/template/spec/priority", 1).await;
         }
-        team.exists("Service", name).await;
+        team.until_exists("Service", name).await;
     }
     first.stop().await;
 

@@ -1,4 +1,4 @@
-//! The incumbent's variables keep their meaning, or are refused by name.
+//! The predecessor's variables keep their meaning, or are refused by name.
 
 use dogwatch::testbed::Process;
 use serde_json::{Value, json};

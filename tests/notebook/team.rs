@@ -1,19 +1,13 @@
 //! One namespace, as its user, its kubelet and its StatefulSet controller act on it.
 
-use std::time::Duration;
+use std::{ops::Deref, time::Duration};
 
 use dogwatch::testbed::{AuditEntry, ControlPlane, Requests, Rights};
 use k8s_openapi::jiff::Timestamp;
-use kube::{
-    Api,
-    api::{
-        ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams,
-        PostParams,
-    },
-};
 use serde_json::{Value, json};
 
-use crate::common::{Replica, ReplicaBuilder, dogwatch, eventually};
+pub use crate::common::merged;
+use crate::common::{Namespace, Replica, ReplicaBuilder, eventually, planned, report};
 
 pub const STOPPED: &str = "kubeflow-resource-stopped";
 pub const LAST_ACTIVITY: &str = "notebooks.kubeflow.org/last-activity";
@@ -53,11 +47,6 @@ pub fn time(text: &Value) -> Timestamp {
     text.as_str().unwrap().parse().unwrap()
 }
 
-pub fn merged(mut base: Value, patch: Value) -> Value {
-    json_patch::merge(&mut base, &patch);
-    base
-}
-
 pub fn annotations(annotations: Value) -> Value {
     json!({"metadata": {"annotations": annotations}})
 }
@@ -68,81 +57,26 @@ pub fn pod_spec(spec: Value) -> Value {
 
 pub struct Team<'a> {
     pub plane: &'a ControlPlane,
-    pub name: String,
+    namespace: Namespace,
+}
+
+impl Deref for Team<'_> {
+    type Target = Namespace;
+
+    fn deref(&self) -> &Namespace {
+        &self.namespace
+    }
 }
 
 impl<'a> Team<'a> {
     pub async fn new(plane: &'a ControlPlane, name: &str) -> Self {
-        plane.create_namespaces([name]).await.unwrap();
-        Self { plane, name: name.into() }
-    }
-
-    fn resource(kind: &str) -> ApiResource {
-        let (group, version, name) = match kind {
-            "Notebook" => ("kubeflow.org", "v1beta1", kind),
-            "StatefulSet" | "Deployment" => ("apps", "v1", kind),
-            "VirtualService" => ("networking.istio.io", "v1", kind),
-            "HTTPRoute" => ("gateway.networking.k8s.io", "v1", kind),
-            _ => ("", "v1", kind),
-        };
-        ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, name))
-    }
-
-    pub fn api(&self, kind: &str) -> Api<DynamicObject> {
-        Api::namespaced_with(self.plane.client(), &self.name, &Self::resource(kind))
+        Self { plane, namespace: Namespace::new(plane, name).await }
     }
 
     pub async fn create(&self, kind: &str, name: &str, object: Value) -> Value {
-        let base =
-            json!({"apiVersion": Self::resource(kind).api_version, "kind": kind, "metadata": {"name": name}});
-        let object = serde_json::from_value(merged(object, base)).unwrap();
-        json!(self.api(kind).create(&PostParams::default(), &object).await.unwrap())
-    }
-
-    /// `null` if it does not exist.
-    pub async fn get(&self, kind: &str, name: &str) -> Value {
-        json!(self.api(kind).get_opt(name).await.unwrap())
-    }
-
-    pub async fn list(&self, kind: &str) -> Vec<Value> {
-        self.api(kind)
-            .list(&ListParams::default())
+        self.namespace
+            .create(kind, merged(object, json!({"apiVersion": null, "metadata": {"name": name}})))
             .await
-            .unwrap()
-            .iter()
-            .map(|object| json!(object))
-            .collect()
-    }
-
-    pub async fn patch(&self, kind: &str, name: &str, patch: Value) -> Value {
-        json!(self.api(kind).patch(name, &PatchParams::default(), &Patch::Merge(patch)).await.unwrap())
-    }
-
-    pub async fn set_status(&self, kind: &str, name: &str, status: Value) {
-        let patch = Patch::Merge(json!({"status": status}));
-        self.api(kind).patch_status(name, &PatchParams::default(), &patch).await.unwrap();
-    }
-
-    pub async fn delete(&self, kind: &str, name: &str) {
-        self.api(kind).delete(name, &DeleteParams::default()).await.unwrap();
-    }
-
-    /// Waits until the object's field at `pointer` equals `expected`, and returns the object.
-    pub async fn until(&self, kind: &str, name: &str, pointer: &str, expected: impl Into<Value>) -> Value {
-        let expected = expected.into();
-        eventually(&format!("{kind} {name} has {expected} at {pointer:?}"), async || {
-            let object = self.get(kind, name).await;
-            if *object.pointer(pointer).unwrap_or(&Value::Null) == expected {
-                Ok(object)
-            } else {
-                Err(object.to_string())
-            }
-        })
-        .await
-    }
-
-    pub async fn exists(&self, kind: &str, name: &str) -> Value {
-        self.until(kind, name, "/metadata/name", name).await
     }
 
     /// Takes a child's owner away, and waits for that same object to have it back.
@@ -170,7 +104,7 @@ impl<'a> Team<'a> {
 
     /// Makes the pod of a StatefulSet, ready and running for `age`.
     pub async fn run_pod(&self, statefulset: &str, age: Duration) {
-        let template = self.exists("StatefulSet", statefulset).await["spec"]["template"].take();
+        let template = self.until_exists("StatefulSet", statefulset).await["spec"]["template"].take();
         self.pod(statefulset, template, age).await;
     }
 
@@ -201,7 +135,7 @@ impl<'a> Team<'a> {
             json!({"metadata": {"labels": {"notebook-name": name}}, "spec": {"containers": containers}});
         self.pod(name, template, 24 * HOUR).await;
         self.notebook(name, patch).await;
-        self.exists("StatefulSet", name).await;
+        self.until_exists("StatefulSet", name).await;
     }
 
     pub async fn is_stopped(&self, name: &str) -> bool {
@@ -216,22 +150,12 @@ impl<'a> Team<'a> {
             .unwrap()
     }
 
-    /// The Events with this reason on a Notebook, selected as the web app selects them.
     pub async fn events(&self, name: &str, reason: &str) -> Vec<Value> {
-        let about = format!("involvedObject.kind=Notebook,involvedObject.name={name},reason={reason}");
-        let events = self.api("Event").list(&ListParams::default().fields(&about)).await.unwrap();
-        events.iter().map(|event| json!(event)).collect()
+        self.events_about("Notebook", name, reason).await
     }
 
-    /// Waits for an Event with this reason whose message contains `text`.
     pub async fn event(&self, name: &str, reason: &str, text: &str) -> Value {
-        eventually(&format!("{name} has an Event {reason} that says {text:?}"), async || {
-            let events = self.events(name, reason).await;
-            let found =
-                events.iter().find(|event| event["message"].as_str().unwrap().contains(text)).cloned();
-            found.ok_or_else(|| json!(events).to_string())
-        })
-        .await
+        self.until_event("Notebook", name, reason, text).await
     }
 
     /// Every write that a replica has sent to this namespace, refused ones too.
@@ -257,23 +181,12 @@ impl<'a> Team<'a> {
 
     /// What `dogwatch explain` says about a Notebook.
     pub async fn explain(&self, name: &str) -> Value {
-        self.report(&["explain", &format!("{}/{name}", self.name)]).await["sessions"][0].take()
+        report(self.plane, &["explain", &format!("{}/{name}", self.name)]).await["sessions"][0].take()
     }
 
     /// What `dogwatch plan` would do to a Notebook, as `effect Kind/name`.
     pub async fn planned(&self, name: &str) -> Vec<String> {
-        let plan = self.report(&["plan", "--kinds=notebook", "-n", &self.name]).await;
-        let session = plan["sessions"].as_array().unwrap().iter().find(|it| it["name"] == name).unwrap();
-        let text = |change: &Value, field: &str| change[field].as_str().unwrap().to_owned();
-        let changes = session["changes"].as_array().unwrap().iter();
-        changes.map(|change| format!("{} {}", text(change, "effect"), text(change, "object"))).collect()
-    }
-
-    async fn report(&self, args: &[&str]) -> Value {
-        let mut command = dogwatch();
-        command.env("KUBECONFIG", self.plane.kubeconfig()).args(args).arg("-ojson");
-        let output = tokio::process::Command::from(command).output().await.unwrap();
-        serde_json::from_slice(&output.stdout).unwrap()
+        planned(&report(self.plane, &["plan", "--kinds=notebook", "-n", &self.name]).await, name)
     }
 }
 

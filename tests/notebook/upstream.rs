@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::{
     common::{eventually, plane_with_crds, read_shared, shared_data},
-    incumbent::{VINTAGES, Vintage, leave_behind},
+    predecessor::{VINTAGES, Vintage, leave_behind},
     team::*,
 };
 
@@ -25,7 +25,7 @@ async fn published_manifests_get_their_children_and_real_pods_survive_adoption()
     let mut pods = Vec::new();
     for (number, vintage) in VINTAGES.into_iter().filter(|vintage| *vintage != Vintage::Stopped).enumerate() {
         let adoptee = leave_behind(&old, vintage, number).await;
-        pods.push((old.exists("Pod", &format!("{}-0", adoptee.statefulset)).await, adoptee));
+        pods.push((old.until_exists("Pod", &format!("{}-0", adoptee.statefulset)).await, adoptee));
     }
     let replica = replica(&plane, "only").start().await;
 
@@ -44,7 +44,7 @@ async fn published_manifests_get_their_children_and_real_pods_survive_adoption()
             assert_eq!(team.event(&name, "FailedCreate", "workspace").await["type"], "Warning");
             continue;
         }
-        let pod = team.exists("Pod", &format!("{name}-0")).await;
+        let pod = team.until_exists("Pod", &format!("{name}-0")).await;
         assert!(dogwatch::covers(&pod["spec"], &spec), "{name}: {pod}");
         assert_eq!(pod["metadata"]["labels"]["notebook-name"], name);
         let prefix = json!({"name": "NB_PREFIX", "value": format!("/notebook/team/{name}")});
@@ -156,7 +156,7 @@ async fn routes_are_made_on_the_real_crds_whenever_those_arrive() {
     plane.apply(&read_shared("crds/httproutes.gateway.networking.k8s.io.yaml")).await.unwrap();
     let flags = ["--routing=gateway-api", "--gateway=edge/public", "--gateway-host=lab.example.com"];
     let _gateway = replica(&plane, "gateway").args(flags).start().await;
-    let spec = team.exists("HTTPRoute", "notebook-team-r").await["spec"].take();
+    let spec = team.until_exists("HTTPRoute", "notebook-team-r").await["spec"].take();
     let rule = json!({
         "matches": [{"path": {"type": "PathPrefix", "value": "/notebook/team/r/"}}],
         "backendRefs": [{"name": "r", "port": 80}],
@@ -167,7 +167,7 @@ async fn routes_are_made_on_the_real_crds_whenever_those_arrive() {
     });
     let expected = json!({"hostnames": ["lab.example.com"], "parentRefs": [{"namespace": "edge", "name": "public"}], "rules": [rule]});
     assert!(dogwatch::covers(&spec, &expected), "{spec}");
-    team.exists("HTTPRoute", "notebook-team-lab").await;
+    team.until_exists("HTTPRoute", "notebook-team-lab").await;
     team.delete("HTTPRoute", "notebook-team-lab").await;
     eventually("it is made again", async || !team.get("HTTPRoute", "notebook-team-lab").await.is_null())
         .await;

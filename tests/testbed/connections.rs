@@ -14,60 +14,60 @@ use tokio::net::TcpStream;
 
 use crate::{
     common::{equal, eventually},
-    scene::{Protocol, Scene, assert_silent, get, in_time, names},
+    fixture::{Fixture, Protocol, assert_silent, get, in_time, names},
 };
 
 #[tokio::test]
 async fn connections_behave_as_through_a_load_balancer() {
     let plane = ControlPlane::start().await.unwrap();
-    many_streams_share_one_connection(Scene::over(Protocol::Http2, &plane, "streams").await).await;
-    http2_can_be_withheld(Scene::over(Protocol::Http2, &plane, "withheld").await).await;
-    a_cut_connection_loses_its_pings(Scene::new(&plane, "pings").await).await;
+    many_streams_share_one_connection(Fixture::over(Protocol::Http2, &plane, "streams").await).await;
+    http2_can_be_withheld(Fixture::over(Protocol::Http2, &plane, "withheld").await).await;
+    a_cut_connection_loses_its_pings(Fixture::new(&plane, "pings").await).await;
 
-    let scenes = [Scene::new(&plane, "ends").await, Scene::over(Protocol::Http2, &plane, "ends").await];
-    for scene in &scenes {
-        names(&scene.api).await.unwrap();
-        assert_eq!((scene.proxy.connections(), scene.proxy.open_connections()), (1, 1));
+    let scenes = [Fixture::new(&plane, "ends").await, Fixture::over(Protocol::Http2, &plane, "ends").await];
+    for fixture in &scenes {
+        names(&fixture.api).await.unwrap();
+        assert_eq!((fixture.proxy.connections(), fixture.proxy.open_connections()), (1, 1));
     }
     plane.kill_api_server();
-    for scene in &scenes {
+    for fixture in &scenes {
         eventually("an idle connection ends with its upstream", async || {
-            equal(scene.proxy.open_connections(), 0)
+            equal(fixture.proxy.open_connections(), 0)
         })
         .await;
     }
 }
 
-async fn many_streams_share_one_connection(scene: Scene) {
+async fn many_streams_share_one_connection(fixture: Fixture) {
     for round in ["a", "b"] {
-        names(&scene.api).await.unwrap();
+        names(&fixture.api).await.unwrap();
         let mut watches = Vec::new();
         for _ in 0..250 {
-            watches.push(scene.watch().await);
+            watches.push(fixture.watch().await);
         }
-        scene.add(round).await;
+        fixture.add(round).await;
         for mut watch in watches {
             assert_eq!(watch.next().await, format!("added {round}"));
         }
-        eventually("all are cancelled", async || equal(scene.proxy.count_open(Requests::all()), 0)).await;
+        eventually("all are cancelled", async || equal(fixture.proxy.count_open(Requests::all()), 0)).await;
     }
-    assert_eq!(scene.proxy.connections(), 1);
+    assert_eq!(fixture.proxy.connections(), 1);
 
-    let narrow = scene.user.proxy_builder().max_streams(1).start().unwrap();
+    let narrow = fixture.user.proxy_builder().max_streams(1).start().unwrap();
     let client = Protocol::Http2.client(narrow.config());
-    let _open = client.send(get(&format!("{}?watch=true", scene.path()))).await.unwrap();
+    let _open = client.send(get(&format!("{}?watch=true", fixture.path()))).await.unwrap();
     assert_silent(names(&Api::all(client))).await;
 }
 
-async fn http2_can_be_withheld(scene: Scene) {
-    let http1 = scene.user.proxy_builder().http1_only().start().unwrap();
-    for (proxy, version) in [(&scene.proxy, Version::HTTP_2), (&http1, Version::HTTP_11)] {
-        let response = Protocol::Http2.client(proxy.config()).send(get(&scene.path())).await.unwrap();
+async fn http2_can_be_withheld(fixture: Fixture) {
+    let http1 = fixture.user.proxy_builder().http1_only().start().unwrap();
+    for (proxy, version) in [(&fixture.proxy, Version::HTTP_2), (&http1, Version::HTTP_11)] {
+        let response = Protocol::Http2.client(proxy.config()).send(get(&fixture.path())).await.unwrap();
         assert_eq!((response.status().as_u16(), response.version()), (200, version));
     }
     let in_front = Proxy::builder(http1.config()).start().unwrap();
     let client = Protocol::Http2.client(in_front.config());
-    let _open = client.send(get(&format!("{}?watch=true", scene.path()))).await.unwrap();
+    let _open = client.send(get(&format!("{}?watch=true", fixture.path()))).await.unwrap();
     in_time(names(&Api::all(client))).await.unwrap();
     assert_eq!(in_front.connections(), 1);
 }
@@ -89,12 +89,12 @@ async fn ping(proxy: &Proxy, patience: Duration) -> impl Future<Output = ()> + u
     }
 }
 
-async fn a_cut_connection_loses_its_pings(scene: Scene) {
+async fn a_cut_connection_loses_its_pings(fixture: Fixture) {
     let patience = Duration::from_secs(1);
     for fault in [Fault::Partition, Fault::LoseUpstream] {
-        let mut unanswered = Box::pin(ping(&scene.proxy, patience).await);
+        let mut unanswered = Box::pin(ping(&fixture.proxy, patience).await);
         assert_silent(&mut unanswered).await;
-        let rule = scene.proxy.inject(Requests::all(), fault);
+        let rule = fixture.proxy.inject(Requests::all(), fault);
         in_time(unanswered).await;
         rule.lift();
     }

@@ -12,7 +12,7 @@ use serde_json::json;
 
 use crate::{
     common::{equal, eventually},
-    scene::{Protocol, Scene, assert_silent, create, get, in_time, names, refusal},
+    fixture::{Fixture, Protocol, assert_silent, create, get, in_time, names, refusal},
 };
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -39,8 +39,8 @@ async fn a_control_plane_can_be_damaged() {
 }
 
 async fn a_webhook_hangs_and_fails_open(plane: &ControlPlane) {
-    let scene = Scene::new(plane, "webhook").await;
-    let leases = Api::<Lease>::namespaced(scene.fresh_client(), "webhook");
+    let fixture = Fixture::new(plane, "webhook").await;
+    let leases = Api::<Lease>::namespaced(fixture.fresh_client(), "webhook");
     let create_lease = async |name: &str| {
         let lease = serde_json::from_value(json!({"metadata": {"name": name}})).unwrap();
         in_time(leases.create(&PostParams::default(), &lease)).await.unwrap()
@@ -50,7 +50,7 @@ async fn a_webhook_hangs_and_fails_open(plane: &ControlPlane) {
 
     let chosen = plane.hanging_webhook(&["configmaps"], 30 * SECOND).await.unwrap();
     create_lease("spared").await;
-    let api = scene.api.clone();
+    let api = fixture.api.clone();
     let mut held = tokio::spawn(async move { create(&api, "held").await });
     eventually("the create is held", async || chosen.hits() > 0).await;
     assert_silent(&mut held).await;
@@ -63,14 +63,14 @@ async fn a_webhook_hangs_and_fails_open(plane: &ControlPlane) {
     create_lease("late").await;
     assert!(started.elapsed() >= SECOND && all.hits() > 0);
     all.lift().await.unwrap();
-    scene.add("free").await;
+    fixture.add("free").await;
     assert_eq!(chosen.hits(), hits);
     let audited = plane.audit(Requests::writes().resource("configmaps").namespace("default")).unwrap();
     assert!(audited.is_empty(), "{audited:?}");
 }
 
 async fn a_conversion_webhook_goes_down(plane: &ControlPlane) {
-    let scene = Scene::new(plane, "conversion").await;
+    let fixture = Fixture::new(plane, "conversion").await;
     plane.apply(GADGETS).await.unwrap();
     let error = plane.conversion_webhook("gadgets.example.com", "v3").await.unwrap_err();
     assert!(error.to_string().contains("no version v3"), "{error}");
@@ -78,7 +78,7 @@ async fn a_conversion_webhook_goes_down(plane: &ControlPlane) {
 
     let kind = |version| ApiResource::from_gvk(&GroupVersionKind::gvk("example.com", version, "Gadget"));
     let [converted, stored] = ["v1", "v2"].map(|version| {
-        Api::<DynamicObject>::namespaced_with(scene.fresh_client(), "conversion", &kind(version))
+        Api::<DynamicObject>::namespaced_with(fixture.fresh_client(), "conversion", &kind(version))
     });
     converted.create(&PostParams::default(), &DynamicObject::new("a", &kind("v1"))).await.unwrap();
     webhook.take_down();
@@ -89,10 +89,10 @@ async fn a_conversion_webhook_goes_down(plane: &ControlPlane) {
     converted.get("a").await.unwrap();
 }
 
-async fn assert_written_at(plane: &ControlPlane, scene: &Scene, expected: &[&str]) {
+async fn assert_written_at(plane: &ControlPlane, fixture: &Fixture, expected: &[&str]) {
     eventually("the writes are audited", async || {
-        let writes = plane.audit(Requests::writes().namespace(&scene.namespace)).unwrap();
-        let mine = writes.iter().filter(|write| write.user == scene.user.name() && write.succeeded());
+        let writes = plane.audit(Requests::writes().namespace(&fixture.namespace)).unwrap();
+        let mine = writes.iter().filter(|write| write.user == fixture.user.name() && write.succeeded());
         equal(
             mine.map(|write| format!("{} at {}", write.name, write.api_server)).collect::<Vec<_>>(),
             expected,
@@ -102,16 +102,16 @@ async fn assert_written_at(plane: &ControlPlane, scene: &Scene, expected: &[&str
 }
 
 async fn the_first_api_server_loses_etcd(plane: &ControlPlane) {
-    let scene = Scene::over(Protocol::Http2, plane, "cut").await;
-    let stuck = scene.fresh_client();
-    create(&Api::namespaced(stuck.clone(), &scene.namespace), "a").await.unwrap();
-    let mut open = scene.working_watch("b").await;
+    let fixture = Fixture::over(Protocol::Http2, plane, "cut").await;
+    let stuck = fixture.fresh_client();
+    create(&Api::namespaced(stuck.clone(), &fixture.namespace), "a").await.unwrap();
+    let mut open = fixture.working_watch("b").await;
 
     plane.cut_first_api_server().unwrap();
-    in_time(create(&scene.fresh_api(), "c")).await.unwrap();
-    tokio::join!(assert_silent(open.next()), assert_silent(scene.api.get("a")));
+    in_time(create(&fixture.fresh_api(), "c")).await.unwrap();
+    tokio::join!(assert_silent(open.next()), assert_silent(fixture.api.get("a")));
     // What makes this fault hard to notice.
-    let window = get(&format!("{}?watch=true&resourceVersion=0&timeoutSeconds=1", scene.path()));
+    let window = get(&format!("{}?watch=true&resourceVersion=0&timeoutSeconds=1", fixture.path()));
     let window = in_time(stuck.send(window)).await.unwrap();
     assert_eq!(window.status(), 200);
     let events = in_time(window.into_body().collect_bytes()).await.unwrap();
@@ -119,25 +119,25 @@ async fn the_first_api_server_loses_etcd(plane: &ControlPlane) {
 
     plane.mend_first_api_server().await.unwrap();
     assert_eq!(open.next().await, "added c");
-    create(&scene.fresh_api(), "d").await.unwrap();
-    assert_written_at(plane, &scene, &["a at 1", "c at 2", "d at 1"]).await;
+    create(&fixture.fresh_api(), "d").await.unwrap();
+    assert_written_at(plane, &fixture, &["a at 1", "c at 2", "d at 1"]).await;
 }
 
 async fn a_restore_reuses_revisions(plane: &ControlPlane) {
-    let scene = Scene::new(plane, "restore").await;
+    let fixture = Fixture::new(plane, "restore").await;
     let write = async |name: &str| -> u64 {
-        create(&scene.fresh_api(), name).await.unwrap().resource_version().unwrap().parse().unwrap()
+        create(&fixture.fresh_api(), name).await.unwrap().resource_version().unwrap().parse().unwrap()
     };
     write("kept").await;
     let snapshot = plane.snapshot_etcd().unwrap();
     for filler in 0..100 {
-        scene.add(&format!("filler-{filler}")).await;
+        fixture.add(&format!("filler-{filler}")).await;
     }
     let lost = write("lost").await;
-    assert_written_at(plane, &scene, &["kept at 1", "lost at 1"]).await;
+    assert_written_at(plane, &fixture, &["kept at 1", "lost at 1"]).await;
 
     plane.restore_etcd(&snapshot).await.unwrap();
     assert!(write("later").await < lost);
-    assert_eq!(names(&scene.direct).await.unwrap(), ["kept", "later"]);
-    assert_written_at(plane, &scene, &["kept at 1", "lost at 1", "later at 1"]).await;
+    assert_eq!(names(&fixture.direct).await.unwrap(), ["kept", "later"]);
+    assert_written_at(plane, &fixture, &["kept at 1", "lost at 1", "later at 1"]).await;
 }

@@ -112,7 +112,7 @@ impl Events {
     }
 }
 
-pub struct Scene {
+pub struct Fixture {
     pub protocol: Protocol,
     pub namespace: String,
     pub user: User,
@@ -123,7 +123,7 @@ pub struct Scene {
     pub direct: Api<ConfigMap>,
 }
 
-impl Scene {
+impl Fixture {
     pub async fn new(plane: &ControlPlane, name: &str) -> Self {
         Self::over(Protocol::Http1, plane, name).await
     }

@@ -14,8 +14,8 @@ mod delays;
 #[path = "../../examples/fault_proxy.rs"]
 mod example;
 mod faults;
+mod fixture;
 mod plane;
 #[cfg(target_os = "linux")]
 mod process;
 mod proxy;
-mod scene;

@@ -10,7 +10,7 @@ use serde_json::json;
 
 use crate::{
     common::{equal, eventually},
-    scene::{Protocol, Scene, client, client_from_file, create, in_time, names, refusal},
+    fixture::{Fixture, Protocol, client, client_from_file, create, in_time, names, refusal},
 };
 
 const WIDGETS: &str = "
@@ -99,23 +99,23 @@ async fn rights_change_at_once(plane: &ControlPlane) {
 }
 
 async fn a_rotated_token_gets_401(plane: &ControlPlane) {
-    let scene = Scene::new(plane, "rotation").await;
-    let mut old = scene.proxy.config();
+    let fixture = Fixture::new(plane, "rotation").await;
+    let mut old = fixture.proxy.config();
     old.auth_info.token =
         Some(std::fs::read_to_string(old.auth_info.token_file.take().unwrap()).unwrap().into());
     let old = Api::<ConfigMap>::all(client(old));
     names(&old).await.unwrap();
 
-    scene.user.rotate_token().await.unwrap();
+    fixture.user.rotate_token().await.unwrap();
     assert_eq!(refusal(names(&old).await).code, 401);
-    names(&scene.fresh_api()).await.unwrap();
+    names(&fixture.fresh_api()).await.unwrap();
 }
 
-/// Waits until the audit log holds exactly these requests of the scene's user.
-async fn assert_audited(plane: &ControlPlane, scene: &Scene, expected: &[&str]) {
+/// Waits until the audit log holds exactly these requests of the fixture's user.
+async fn assert_audited(plane: &ControlPlane, fixture: &Fixture, expected: &[&str]) {
     eventually("the requests are audited", async || {
-        let entries = plane.audit(Requests::all().namespace(&scene.namespace)).unwrap();
-        let mine = entries.iter().filter(|entry| entry.user == scene.user.name());
+        let entries = plane.audit(Requests::all().namespace(&fixture.namespace)).unwrap();
+        let mine = entries.iter().filter(|entry| entry.user == fixture.user.name());
         equal(
             mine.map(|e| format!("{} {}/{} {}", e.verb, e.resource, e.name, e.code)).collect::<Vec<_>>(),
             expected,
@@ -125,46 +125,46 @@ async fn assert_audited(plane: &ControlPlane, scene: &Scene, expected: &[&str]) 
 }
 
 async fn only_writes_are_audited(plane: &ControlPlane) {
-    let scene = Scene::new(plane, "audit").await;
-    scene.working_watch("by-admin").await;
-    names(&scene.api).await.unwrap();
-    create(&scene.api, "a").await.unwrap();
-    create(&scene.api, "a").await.unwrap_err();
-    assert_audited(plane, &scene, &["create configmaps/a 201", "create configmaps/a 409"]).await;
+    let fixture = Fixture::new(plane, "audit").await;
+    fixture.working_watch("by-admin").await;
+    names(&fixture.api).await.unwrap();
+    create(&fixture.api, "a").await.unwrap();
+    create(&fixture.api, "a").await.unwrap_err();
+    assert_audited(plane, &fixture, &["create configmaps/a 201", "create configmaps/a 409"]).await;
 }
 
 async fn the_api_server_comes_back(plane: &ControlPlane) {
-    let scene = Scene::new(plane, "outage").await;
-    create(&scene.api, "before").await.unwrap();
-    let mut open = scene.working_watch("proof").await;
+    let fixture = Fixture::new(plane, "outage").await;
+    create(&fixture.api, "before").await.unwrap();
+    let mut open = fixture.working_watch("proof").await;
 
     plane.kill_api_server();
     assert_eq!(open.next().await, "broken");
-    let error = in_time(names(&scene.api)).await.unwrap_err();
+    let error = in_time(names(&fixture.api)).await.unwrap_err();
     assert!(!matches!(error, kube::Error::Api(_)), "{error:?}");
 
     plane.restart_api_server().await.unwrap();
-    create(&scene.api, "after").await.unwrap();
-    assert_eq!(names(&scene.direct).await.unwrap(), ["after", "before", "proof"]);
-    assert_audited(plane, &scene, &["create configmaps/before 201", "create configmaps/after 201"]).await;
+    create(&fixture.api, "after").await.unwrap();
+    assert_eq!(names(&fixture.direct).await.unwrap(), ["after", "before", "proof"]);
+    assert_audited(plane, &fixture, &["create configmaps/before 201", "create configmaps/after 201"]).await;
 }
 
 #[tokio::test]
 async fn reads_and_lease_holders_are_audited_on_request() {
     let plane = ControlPlane::builder().audit_reads().audit_lease_bodies().start().await.unwrap();
-    let scene = Scene::new(&plane, "audit").await;
-    names(&scene.api).await.unwrap();
-    drop(scene.working_watch("a").await);
-    scene.api.get("a").await.unwrap();
+    let fixture = Fixture::new(&plane, "audit").await;
+    names(&fixture.api).await.unwrap();
+    drop(fixture.working_watch("a").await);
+    fixture.api.get("a").await.unwrap();
     assert_audited(
         &plane,
-        &scene,
+        &fixture,
         &["list configmaps/ 200", "watch configmaps/ 200", "get configmaps/a 200"],
     )
     .await;
 
     // The benchmark counts requests here, and HTTP/2 cancels a watch without closing its connection.
-    let shared = Scene::over(Protocol::Http2, &plane, "audit").await;
+    let shared = Fixture::over(Protocol::Http2, &plane, "audit").await;
     for proof in ["a", "b"] {
         drop(shared.working_watch(proof).await);
     }
@@ -191,7 +191,7 @@ async fn reads_and_lease_holders_are_audited_on_request() {
     .await;
     assert_audited(
         &plane,
-        &scene,
+        &fixture,
         &["list configmaps/ 200", "watch configmaps/ 200", "get configmaps/a 200"],
     )
     .await;

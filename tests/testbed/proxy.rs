@@ -14,18 +14,18 @@ use tower::ServiceExt;
 use crate::{
     common::PATIENCE,
     example,
-    scene::{Scene, assert_silent, client, client_from_file, get, in_time, names, refusal},
+    fixture::{Fixture, assert_silent, client, client_from_file, get, in_time, names, refusal},
 };
 
 #[tokio::test]
 async fn the_proxy_stands_in_for_the_api_server() {
     let plane = ControlPlane::start().await.unwrap();
     refusals_equal_the_real_ones(&plane).await;
-    websockets_pass_until_silenced(Scene::new(&plane, "websocket").await).await;
-    it_serves_while_the_test_blocks(Scene::new(&plane, "busy").await);
+    websockets_pass_until_silenced(Fixture::new(&plane, "websocket").await).await;
+    it_serves_while_the_test_blocks(Fixture::new(&plane, "busy").await);
     it_lends_credentials_only_to_its_own_clients(&plane).await;
     it_listens_where_it_is_told(&plane).await;
-    the_example_switches_faults_over_http(Scene::new(&plane, "example").await).await;
+    the_example_switches_faults_over_http(Fixture::new(&plane, "example").await).await;
 }
 
 async fn answer(config: Config, method: &str, uri: &str) -> (u16, Value) {
@@ -72,8 +72,8 @@ async fn refusals_equal_the_real_ones(plane: &ControlPlane) {
     assert_eq!(answer(proxy.config(), "GET", "/api").await, real);
 }
 
-async fn websockets_pass_until_silenced(scene: Scene) {
-    let mut request = get(&format!("{}?watch=true&resourceVersion=0", scene.path()));
+async fn websockets_pass_until_silenced(fixture: Fixture) {
+    let mut request = get(&format!("{}?watch=true&resourceVersion=0", fixture.path()));
     for (name, value) in [
         ("connection", "Upgrade"),
         ("upgrade", "websocket"),
@@ -83,24 +83,24 @@ async fn websockets_pass_until_silenced(scene: Scene) {
     ] {
         request.headers_mut().insert(name, value.parse().unwrap());
     }
-    let response = client(scene.proxy.config()).send(request).await.unwrap();
+    let response = client(fixture.proxy.config()).send(request).await.unwrap();
     assert_eq!(response.status(), 101);
     let mut socket = TokioIo::new(hyper::upgrade::on(response).await.unwrap());
 
-    scene.add("over-a-websocket").await;
+    fixture.add("over-a-websocket").await;
     let mut received = Vec::new();
     while !received.ends_with(b"}\n") {
         assert_ne!(in_time(socket.read_buf(&mut received)).await.unwrap(), 0);
     }
     assert!(String::from_utf8_lossy(&received).contains("over-a-websocket"));
 
-    scene.proxy.inject(Requests::all(), Fault::SilenceOpen);
-    scene.working_watch("unheard").await;
+    fixture.proxy.inject(Requests::all(), Fault::SilenceOpen);
+    fixture.working_watch("unheard").await;
     assert_silent(socket.read_u8()).await;
 }
 
-fn it_serves_while_the_test_blocks(scene: Scene) {
-    let (config, (send, listed)) = (scene.proxy.config(), mpsc::channel());
+fn it_serves_while_the_test_blocks(fixture: Fixture) {
+    let (config, (send, listed)) = (fixture.proxy.config(), mpsc::channel());
     std::thread::spawn(move || {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         send.send(runtime.block_on(async { names(&Api::namespaced(client(config), "busy")).await.is_ok() }))
@@ -137,8 +137,8 @@ async fn it_listens_where_it_is_told(plane: &ControlPlane) {
     assert!(error.starts_with(&format!("cannot listen on {}: ", port.addr())), "{error}");
 }
 
-async fn the_example_switches_faults_over_http(scene: Scene) {
-    let routes = example::control_routes(scene.proxy);
+async fn the_example_switches_faults_over_http(fixture: Fixture) {
+    let routes = example::control_routes(fixture.proxy);
     let call = async |method: &str, uri: &str| {
         let request = Request::builder().method(method).uri(uri).body(axum::body::Body::empty()).unwrap();
         let response = routes.clone().oneshot(request).await.unwrap();
@@ -148,21 +148,21 @@ async fn the_example_switches_faults_over_http(scene: Scene) {
     assert_eq!(call("POST", "/inject/forbidden?typo=pods").await.0, 400);
     assert_eq!(call("POST", "/inject/forbidden?resource=pods").await.1, "0");
     assert_eq!(call("POST", "/inject/gone?verb=get,list&namespace=example&except-leases=true").await.1, "1");
-    assert_eq!(refusal(names(&scene.api).await).code, 410);
+    assert_eq!(refusal(names(&fixture.api).await).code, 410);
     assert_eq!(call("GET", "/hits").await.1, "[0,1]");
     assert_eq!(call("POST", "/lift").await.0, 200);
-    names(&scene.api).await.unwrap();
+    names(&fixture.api).await.unwrap();
 }
 
 #[tokio::test]
 #[ignore = "needs kubectl"]
 async fn kubectl_accepts_the_kubeconfigs() {
     let plane = ControlPlane::start().await.unwrap();
-    let scene = Scene::new(&plane, "kubectl").await;
+    let fixture = Fixture::new(&plane, "kubectl").await;
     for (kubeconfig, user) in [
         (plane.kubeconfig(), "admin"),
-        (scene.user.kubeconfig(), scene.user.name()),
-        (scene.proxy.kubeconfig(), scene.user.name()),
+        (fixture.user.kubeconfig(), fixture.user.name()),
+        (fixture.proxy.kubeconfig(), fixture.user.name()),
     ] {
         let output = Command::new("kubectl")
             .args(["auth", "whoami", "--output=jsonpath={.status.userInfo.username}"])

@@ -194,7 +194,7 @@ impl Fleet {
         .await;
     }
 
-    /// Replaces replicas with new processes, which saves waiting out their time on the bench.
+    /// Replaces replicas with new processes, which saves waiting out their probation.
     /// Neither that nor the hand-overs that follow may write to users' objects.
     pub async fn restart(&mut self, indices: impl IntoIterator<Item = usize>) {
         let began = Timestamp::now();

@@ -136,11 +136,11 @@ impl Ledger {
                 |it: &Term| Some(&*it.holder) == sender(write) && write.received < it.from + it.duration;
             assert!(term.is_some_and(is_held), "a write without the shard: {write:?}\nThe Lease: {term:?}");
             let is_rival = |it: &&Term| !it.holder.is_empty() && Some(&*it.holder) != sender(write);
-            let rival =
+            let successor =
                 terms.filter(is_rival).find(|it| write.received < it.from && it.stored < write.answered);
             assert!(
-                rival.is_none() || !write.succeeded(),
-                "a write that outlasted the shard: {write:?}\nThe Lease: {rival:?}"
+                successor.is_none() || !write.succeeded(),
+                "a write that outlasted the shard: {write:?}\nThe Lease: {successor:?}"
             );
         }
     }

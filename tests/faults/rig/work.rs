@@ -3,14 +3,11 @@
 use dogwatch::testbed::{AuditEntry, Requests};
 use futures::future::join_all;
 use jiff::Timestamp;
-use kube::{
-    Api,
-    api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, Patch, PatchParams, PostParams},
-};
+use kube::{Api, api::DynamicObject};
 use serde_json::{Value, json};
 
 use super::{Fleet, ledger::sender};
-use crate::common::{equal, eventually};
+use crate::common::{Namespace, equal, eventually};
 
 /// In every namespace, the Notebook whose children get deleted, and the one that has a pod.
 const REPAIRED: &str = "repaired";
@@ -42,33 +39,24 @@ pub fn notebook(name: &str) -> Value {
 }
 
 impl Fleet {
+    pub fn namespace(&self, name: &str) -> Namespace {
+        Namespace::existing(&self.plane, name)
+    }
+
     pub fn api(&self, namespace: &str, kind: &str) -> Api<DynamicObject> {
-        let group = match kind {
-            "Notebook" => "kubeflow.org",
-            "StatefulSet" => "apps",
-            "Lease" => "coordination.k8s.io",
-            _ => "",
-        };
-        let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, "v1", kind));
-        Api::namespaced_with(self.plane.client(), namespace, &resource)
+        self.namespace(namespace).api(kind)
     }
 
     pub async fn create(&self, namespace: &str, object: Value) {
-        let api = self.api(namespace, object["kind"].as_str().unwrap());
-        api.create(&PostParams::default(), &serde_json::from_value(object).unwrap()).await.unwrap();
+        self.namespace(namespace).create(object["kind"].as_str().unwrap(), object.clone()).await;
     }
 
     pub async fn patch(&self, namespace: &str, kind: &str, name: &str, patch: Value) {
-        let (api, params) = (self.api(namespace, kind), PatchParams::default());
-        let reply = match patch.get("status") {
-            Some(_) => api.patch_status(name, &params, &Patch::Merge(&patch)).await,
-            None => api.patch(name, &params, &Patch::Merge(&patch)).await,
-        };
-        reply.unwrap();
+        self.namespace(namespace).patch(kind, name, patch).await;
     }
 
     pub async fn delete(&self, namespace: &str, kind: &str, name: &str) {
-        self.api(namespace, kind).delete(name, &DeleteParams::default()).await.unwrap();
+        self.namespace(namespace).delete(kind, name).await;
     }
 }
 
@@ -85,8 +73,8 @@ impl Chore {
             Self::DeleteChild(kind) => fleet.delete(namespace, kind, REPAIRED).await,
             Self::ChangePod(message) => {
                 let conditions = json!([{"type": "Ready", "status": "False", "message": message}]);
-                let status = json!({"status": {"conditions": conditions}});
-                fleet.patch(namespace, "Pod", &format!("{MIRRORED}-0"), status).await;
+                let status = json!({"conditions": conditions});
+                fleet.namespace(namespace).set_status("Pod", &format!("{MIRRORED}-0"), status).await;
             }
         }
     }
