@@ -95,14 +95,14 @@ impl Transport {
         Pool {
             client: Mutex::new((self.client(), Moment::now())),
             transport: Arc::clone(self),
-            is_wary: false,
+            purpose: Purpose::Busy,
         }
     }
 
     /// A pool for connections that may lie idle. It drops them when any other pool meets silence,
     /// rather than spend a write's whole deadline finding out that they are dead too.
     pub(crate) fn wary_pool(self: &Arc<Self>) -> Pool {
-        Pool { is_wary: true, ..self.pool() }
+        Pool { purpose: Purpose::OftenIdle, ..self.pool() }
     }
 
     fn client(&self) -> Client<Connector, Outgoing> {
@@ -166,10 +166,23 @@ pub(crate) struct Pool {
     transport: Arc<Transport>,
     /// With the time it was made.
     client: Mutex<(Client<Connector, Outgoing>, Moment)>,
-    is_wary: bool,
+    purpose: Purpose,
+}
+
+#[derive(PartialEq)]
+enum Purpose {
+    Busy,
+    OftenIdle,
+    SecondTry,
 }
 
 impl Pool {
+    /// A pool that shares no connection with this one. Silence on a new connection says nothing of
+    /// the old ones, so it is not passed on.
+    pub(crate) fn for_second_try(&self) -> Self {
+        Self { purpose: Purpose::SecondTry, ..self.transport.pool() }
+    }
+
     /// Forgets the connections that were there at `suspect`: if one has failed, its neighbours probably
     /// have too. Newer ones stay, or on a slow server each late request would cost a round of handshakes.
     fn forget_connections(&self, suspect: Moment) {
@@ -182,7 +195,9 @@ impl Pool {
     /// Takes in that a request sent at `sent` has failed.
     pub(crate) fn note_failure(&self, failure: &Failure, sent: Moment) {
         self.forget_connections(sent);
-        self.transport.note_silence(failure);
+        if self.purpose != Purpose::SecondTry {
+            self.transport.note_silence(failure);
+        }
     }
 
     /// Sends a request and waits for the head of its answer. No body is sent after `deadline`.
@@ -191,7 +206,7 @@ impl Pool {
         request: Request<Bytes>,
         deadline: Moment,
     ) -> Result<Response<Incoming>, Failure> {
-        if self.is_wary {
+        if self.purpose == Purpose::OftenIdle {
             self.forget_connections(self.transport.silence_at());
         }
         self.forget_connections(self.transport.credentials.certificate_renewed_at());

@@ -61,8 +61,13 @@ impl SlowWrites {
             }
             return;
         }
-        let span =
-            if has_timed_out { allowed.max(quick) * 3 } else { took * 3 / 2 + secs(1) }.min(LONGEST_REQUEST);
+        let span = match has_timed_out {
+            // The end of the tenure cut it short, so nothing says that it is slower than other writes.
+            true if allowed < quick => quick,
+            true => allowed * 3,
+            false => took * 3 / 2 + secs(1),
+        };
+        let span = span.min(LONGEST_REQUEST);
         if self.0.len() >= MOST_REMEMBERED {
             // Those that still matter find out again, at the price of one time-out each.
             self.0.clear();
@@ -95,11 +100,11 @@ mod tests {
     }
 
     #[test]
-    fn a_write_that_the_end_of_its_tenure_cut_short_gets_more_next_time() {
+    fn a_write_that_the_end_of_its_tenure_cut_short_gets_the_time_of_a_quick_one_next() {
         let (mut slow, target) = (SlowWrites::default(), Target::parse("/api/v1/namespaces/a/services"));
         let timed = Timed { quick: secs(8), allowed: secs(4), took: secs(4), is_settled: false };
         slow.note(&target, &timed, String::new, NOW);
-        assert_eq!(slow.span(&target, NOW), Some(secs(24)));
+        assert_eq!(slow.span(&target, NOW), Some(secs(8)));
     }
 
     #[test]

@@ -151,12 +151,20 @@ impl RingLeases {
         }
     }
 
-    pub(crate) async fn poll(self: &Arc<Self>, deadline: Moment) -> Result<Snapshot, Refusal> {
+    /// A poll that `is_second_try` goes on a new connection, and not the way of the first.
+    pub(crate) async fn poll(
+        self: &Arc<Self>,
+        is_second_try: bool,
+        deadline: Moment,
+    ) -> Result<Snapshot, Refusal> {
         let is_wide =
             self.wide_polls.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |n| n.checked_sub(1)).is_ok();
         let selector = if is_wide { String::new() } else { format!("{}={}", format::RING_LABEL, self.ring) };
         let path = with_query(&self.leases.path, [("labelSelector", selector.as_str())]);
-        let Listing { metadata, items } = self.leases.call(Method::GET, &path, Vec::new(), deadline).await?;
+        let apart =
+            is_second_try.then(|| Leases { pool: self.leases.pool.for_second_try(), path: String::new() });
+        let leases = apart.as_ref().unwrap_or(&self.leases);
+        let Listing { metadata, items } = leases.call(Method::GET, &path, Vec::new(), deadline).await?;
         self.see_to_damage(&items);
         let mut items: Vec<_> = items.into_iter().map(|listed| listed.lease).collect();
         items.retain(|lease| format::identify(&self.ring, lease).is_some());
@@ -187,7 +195,7 @@ impl RingLeases {
         }
     }
 
-    /// Sends later requests on other connections than one that was sent at `sent` and is overdue.
+    /// Sends later requests on other connections than those that were there at `sent`.
     pub(crate) fn suspect_connections(&self, sent: Moment) {
         self.leases.pool.note_failure(&Failure::Deadline, sent);
     }

@@ -97,7 +97,8 @@ impl Report {
     }
 
     pub(crate) fn is_unproven(&self, now: Moment, timing: Timing) -> bool {
-        let timing = Timing { latency: timing.latency.with_read_of_at_least(self.latency), ..timing };
+        let read = self.latency.max(timing.likely_read(now));
+        let timing = Timing { latency: timing.latency.with_read_of_at_least(read), ..timing };
         let limit =
             if self.waiting_since.is_some() { timing.stale_after_waiting() } else { timing.stale_after() };
         self.failure.is_some() || now.since(self.proven_until) > limit

@@ -21,6 +21,8 @@ pub(crate) struct KnownLease<R> {
     /// An earlier write whose answer may still come. A write after it compares against the same
     /// version, so at most one of the two is applied.
     overdue: Option<Sent<R>>,
+    /// When the latest poll that was answered had been sent.
+    polled_at: Moment,
 }
 
 #[derive(Debug)]
@@ -47,6 +49,7 @@ impl<R> KnownLease<R> {
             answered_at: None,
             writing: Writing::AllowedFrom(now),
             overdue: None,
+            polled_at: now,
         }
     }
 
@@ -70,6 +73,7 @@ impl<R> KnownLease<R> {
 
     /// Takes in what a poll sent at `sent` found.
     pub(crate) fn observe(&mut self, found: Option<&Stored<R>>, sent: Moment, now: Moment) {
+        self.polled_at = sent;
         if self.answered_at.is_some_and(|answered| sent < answered) {
             return;
         }
@@ -90,8 +94,11 @@ impl<R> KnownLease<R> {
         }
     }
 
+    /// An overdue write is sent again only once a poll has overtaken it. Until then it may be late
+    /// like everything else, and a second would only add to the load.
     pub(crate) fn is_writable(&self, now: Moment) -> bool {
         matches!(self.writing, Writing::AllowedFrom(from) if from <= now)
+            && self.overdue.as_ref().is_none_or(|overdue| overdue.at < self.polled_at)
     }
 
     pub(crate) fn is_in_flight(&self) -> bool {
@@ -205,12 +212,14 @@ mod tests {
         lease.observe(Some(&Stored { version: version(number), record: Arc::new(record) }), now, now);
     }
 
-    /// At version 1, with a write sent at 1 s that is overdue.
+    /// At version 1, with a write sent at 1 s that is overdue and that a poll has overtaken.
     fn overdue() -> KnownLease<&'static str> {
         let mut lease = KnownLease::absent(at(0));
         see(&mut lease, 1, "old", at(0));
         lease.send(Some(Arc::new("first")), at(1));
-        assert!(!lease.answer(at(1), Err(Setback::Overdue), at(10), at(3)) && lease.is_writable(at(3)));
+        assert!(!lease.answer(at(1), Err(Setback::Overdue), at(10), at(3)) && !lease.is_writable(at(3)));
+        see(&mut lease, 1, "old", at(3));
+        assert!(lease.is_writable(at(3)));
         lease
     }
 

@@ -5,6 +5,7 @@ pub(crate) mod checks;
 mod known_lease;
 pub(crate) mod latency;
 pub(crate) mod machine;
+pub(crate) mod overdue;
 mod placement;
 pub(crate) mod proof;
 pub(crate) mod record;

@@ -15,9 +15,6 @@ use crate::protocol::timing::{SILENCE, Timing};
 /// The window of a new or suspect feed.
 const SHORT_WINDOW: Duration = secs(1);
 
-/// A poll that takes longer than this is no reason to doubt a watch's silence.
-const LATE_POLL: Duration = secs(4);
-
 /// How soon a watch that may be merely late is looked at again.
 pub(crate) const SECOND_LOOK: Duration = millis(100);
 
@@ -54,8 +51,7 @@ impl Attempt {
     /// Whether to look again in a moment at a watch that seems silent since `silent_at`. A poll that
     /// is unanswered too may be about to show that everything has become slow.
     pub(crate) fn may_be_merely_late(self, silent_at: Moment, now: Moment, timing: Timing) -> bool {
-        self.window > SHORT_WINDOW
-            && timing.awaited_poll.is_some_and(|sent| sent <= silent_at && now < sent + LATE_POLL)
+        self.window > SHORT_WINDOW && timing.telling_poll(now).is_some_and(|sent| sent <= silent_at)
     }
 }
 
@@ -136,9 +132,9 @@ impl Proof {
     }
 
     pub(crate) fn open(&mut self, recheck_since: Moment, now: Moment, timing: Timing) -> Attempt {
-        self.latencies = [self.latencies[1], timing.latency.read()];
+        self.latencies = [self.latencies[1], timing.likely_read(now)];
         // Short watches would only add to the load of a slow server.
-        let is_recent = now.since(self.proven_until) < SILENCE + timing.latency.read() * 2 + self.queued;
+        let is_recent = now.since(self.proven_until) < SILENCE + self.latencies[1] * 2 + self.queued;
         let is_trusted = self.setbacks == 0 && self.attempted >= Some(recheck_since) && is_recent;
         Attempt {
             opened: now,

@@ -18,6 +18,9 @@ const TAKEOVER_RESERVE: Duration = secs(2);
 /// A quick server has answered a small request by then.
 const ANSWER_EXPECTED: Duration = secs(2);
 
+/// A poll that has waited longer than this is lost, and no sign that everything has become slow.
+const LATE_POLL: Duration = secs(4);
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Timing {
     /// L.
@@ -45,6 +48,16 @@ impl Timing {
             slowest_pace: period,
             awaited_poll: None,
         }
+    }
+
+    /// When the poll was sent that may be about to show that everything has become slow.
+    pub(crate) fn telling_poll(self, now: Moment) -> Option<Moment> {
+        self.awaited_poll.filter(|&sent| now < sent + LATE_POLL)
+    }
+
+    /// The latency of reads, or what that poll has taken so far.
+    pub(crate) fn likely_read(self, now: Moment) -> Duration {
+        self.latency.with_read_of_at_least(now.since(self.telling_poll(now).unwrap_or(now))).read()
     }
 
     /// The length of a healthy feed's watches, in the whole seconds that the API takes. Windows

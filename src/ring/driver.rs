@@ -15,6 +15,7 @@ use crate::observe::handover_trace::Traces;
 use crate::observe::reporter::Reporter;
 use crate::observe::status::LastStep;
 use crate::protocol::machine::{Health, Machine, Note, Orders, ShardHealth};
+use crate::protocol::overdue::Overdue;
 use crate::protocol::record::{LeaseId, Outcome, Setback, Snapshot, Wait};
 use crate::protocol::time::{Moment, millis};
 
@@ -28,6 +29,7 @@ pub(super) struct Driver {
     pub(super) orders: Orders,
     /// Set while a predecessor may be at work.
     pub(super) barred: Arc<AtomicBool>,
+    pub(super) overdue: Overdue,
 }
 
 enum Answer {
@@ -112,8 +114,9 @@ impl Driver {
         self.replica.status.publish(LastStep { health, summary });
 
         if let Some(wait) = step.poll {
-            let leases = Arc::clone(&self.leases);
-            let answers = awaited(async move { leases.poll(now + wait.deadline).await }, now, wait);
+            let (leases, is_second_try) = (Arc::clone(&self.leases), self.overdue.has_poll());
+            let answers =
+                awaited(async move { leases.poll(is_second_try, now + wait.deadline).await }, now, wait);
             requests.push(answers.map(move |snapshot| Answer::Poll { sent: now, snapshot }).boxed());
         }
         for (mut write, wait) in step.writes {
@@ -181,15 +184,20 @@ impl Driver {
     }
 
     fn take(&mut self, answer: Answer) {
-        let (action, sent, refusal) = match &answer {
-            Answer::Poll { sent, snapshot } => ("read", *sent, snapshot.as_ref().err()),
-            Answer::Write { sent, outcome, .. } => ("write", *sent, outcome.as_ref().err()),
+        let (action, id, sent, refusal) = match &answer {
+            Answer::Poll { sent, snapshot } => ("read", None, *sent, snapshot.as_ref().err()),
+            Answer::Write { sent, id, outcome } => ("write", Some(id.clone()), *sent, outcome.as_ref().err()),
         };
         match refusal {
-            // The second try must not go the way of the first.
-            Some(Refusal::Overdue) => self.leases.suspect_connections(sent),
-            Some(Refusal::Throttled(_)) => {}
-            _ => self.reporter.lease_request(action, sent, refusal),
+            Some(Refusal::Overdue) => self.overdue.add(id, sent),
+            Some(Refusal::Failed(_)) => self.overdue.remove(id, sent),
+            _ => self.overdue.answered(id, sent),
+        }
+        if let Some(sent) = self.overdue.take_overtaken() {
+            self.leases.suspect_connections(sent);
+        }
+        if !matches!(refusal, Some(Refusal::Overdue | Refusal::Throttled(_))) {
+            self.reporter.lease_request(action, sent, refusal);
         }
         match answer {
             Answer::Poll { sent, snapshot } => {

@@ -59,6 +59,7 @@ pub(crate) async fn run(
         reporter: Reporter::new(Arc::clone(&context.metrics), ring, identity, lease_namespace.clone()),
         replica: Arc::clone(&replica),
         orders: Default::default(),
+        overdue: Default::default(),
         work,
         barred,
     };

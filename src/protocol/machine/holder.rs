@@ -289,7 +289,8 @@ impl Claim {
         let RingView { now, timing, .. } = *input.view;
         let trouble = trouble(failing, &self.quarantined);
         let gist = |trouble: &Option<Trouble>| trouble.as_ref().map(|it| (it.score, it.quarantined));
-        let is_due = self.renewed_at < input.beat || gist(&trouble) != gist(&self.published.trouble);
+        let is_news = gist(&trouble) != gist(&self.published.trouble);
+        let is_due = self.renewed_at < input.beat || is_news;
         let cover =
             input.health.wanted_cover.filter(|&span| self.closing.is_none() && self.valid_until < now + span);
         if !is_due && cover.is_none() && !timing.latency.is_slow() {
@@ -308,7 +309,11 @@ impl Claim {
                     && valid_until > self.valid_until + timing.renew_every()
             }
         };
-        if !is_due && !helps {
+        // While a replica seems slow alone its Lease cannot grow. A renewal that gains nothing would be
+        // in the way of the one that does, once the others turn out to be as slow.
+        let seems_alone = input.view.pace.slow_alone_since.is_some() && !self.is_tolerated();
+        let is_in_the_way = seems_alone && !is_news && valid_until < self.valid_until + secs(1);
+        if (!is_due && !helps) || is_in_the_way {
             return None;
         }
         // Writes already sent rely on the present end. Rounding may bring it forward by under a

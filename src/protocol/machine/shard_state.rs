@@ -193,7 +193,7 @@ impl ShardState {
         let health = input.health.shards.get(&shard).unwrap_or(&unwatched);
         let is_missing = self.lease.record().is_none();
         let beat = if is_missing { now } else { input.beat };
-        let input = HolderInput {
+        let holder = HolderInput {
             view: input.view,
             shard,
             health,
@@ -201,7 +201,7 @@ impl ShardState {
             beat,
             announced_until: input.announced_until,
         };
-        let decision = claim.decide(&input, &mut step.notes);
+        let decision = claim.decide(&holder, &mut step.notes);
         let is_busy =
             claim.is_in_doubt() || input.view.planned(shard).is_some_and(|planned| planned != &**me);
         match decision {
