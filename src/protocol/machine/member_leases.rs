@@ -185,7 +185,7 @@ impl MemberLeases {
     /// Writes our own Lease if `record` is news or a renewal is due.
     pub(super) fn publish(
         &mut self,
-        record: MemberRecord,
+        mut record: MemberRecord,
         beat: Moment,
         now: Moment,
         timing: Timing,
@@ -196,7 +196,13 @@ impl MemberLeases {
         let Some(lease) = self.leases.get_mut(&self.name).filter(|lease| lease.is_writable(now)) else {
             return;
         };
+        // At the onset of slowness this write will block the next for as long as it takes. So it tells
+        // how long a poll has been waiting, although that alone is no reason to write.
+        let likely_read = timing.likely_read(now);
         if let Some((published, sent)) = &self.published {
+            if likely_read > record.latency.read() {
+                record.latency = record.latency.with_read_of_at_least(published.latency.read());
+            }
             // Placement goes by what is stored, so a Lease that someone has garbled cannot wait for the beat.
             let stored = if has_twin { Some(&**published) } else { lease.record() };
             if *sent >= beat && !is_news(&record, published) && stored.is_some_and(|it| !is_news(&record, it))
@@ -204,6 +210,7 @@ impl MemberLeases {
                 return;
             }
         }
+        record.latency = record.latency.with_read_of_at_least(likely_read);
         let end = now + record.duration;
         self.unconfirmed_end = Some((now, self.unconfirmed_end.map_or(end, |(_, earlier)| earlier.min(end))));
         let record = Arc::new(record);
@@ -273,6 +280,21 @@ mod tests {
 
     fn version(number: u8) -> Version {
         Version { uid: "uid".into(), resource_version: number.to_string().into() }
+    }
+
+    #[test]
+    fn a_waiting_poll_is_told_with_a_renewal_and_causes_none() {
+        let at = |seconds| Moment(secs(seconds));
+        let timing = Timing { awaited_poll: Some(at(99)), ..Timing::new(secs(15)) };
+        let ours = MemberRecord { holder: "a_1".into(), ..MemberRecord::default() };
+        let (mut member_leases, mut step) = (MemberLeases::new("a_1".into(), at(0)), Step::default());
+        member_leases.publish(ours.clone(), at(101), at(101), timing, &mut step);
+        member_leases.answer("a", at(101), Ok(Outcome::Written(version(1))), at(101));
+        member_leases.publish(ours, at(101), at(102), timing, &mut step);
+        let [(Write { change: Change::Member(written), .. }, _)] = &step.writes[..] else {
+            panic!("one write")
+        };
+        assert_eq!(written.latency.read(), secs(2));
     }
 
     #[test]
