@@ -14,9 +14,11 @@ use serde_json::{Value, json};
 use super::{
     error::{Context, Result},
     requests::{Attributes, Requests, WRITE_VERBS},
-    servers::ADMIN,
-    webhook::PROBE_NAME,
 };
+
+pub(super) const ADMIN: &str = "admin";
+/// The ConfigMap whose dry run tells whether a webhook is in effect.
+pub(super) const PROBE_NAME: &str = "testbed-webhook-probe";
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Policy {

@@ -5,14 +5,13 @@ use std::{net::SocketAddr, path::Path, process::Command};
 use rcgen::KeyPair;
 
 use super::{
-    audit,
+    audit::{self, ADMIN},
     error::{Context, Result},
     guard::Scratch,
     install::Binaries,
     kubeconfig::Endpoint,
 };
 
-pub(super) const ADMIN: &str = "admin";
 pub(super) const ETCD_DATA: &str = "etcd";
 /// On one HTTP/2 connection, at a proxy and at the API server behind it.
 pub(super) const MAX_STREAMS: u32 = 250;

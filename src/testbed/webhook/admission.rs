@@ -20,6 +20,7 @@ use tokio_util::sync::CancellationToken;
 use super::Address;
 use crate::testbed::{
     ControlPlane,
+    audit::PROBE_NAME,
     error::{Error, Result},
     listener::Listener,
     wait::{call, until},
@@ -30,7 +31,6 @@ use crate::testbed::{
 const PROBE_LABEL: &str = "testbed.invalid/probe";
 /// It exists from the start: a new one would have to pass the webhook.
 const PROBE_NAMESPACE: &str = "default";
-pub(in crate::testbed) const PROBE_NAME: &str = "testbed-webhook-probe";
 
 /// A validating webhook that hangs. Dropping it ends the hangs too, as its calls are then refused.
 pub struct HangingWebhook {

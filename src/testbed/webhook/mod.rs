@@ -6,7 +6,6 @@ mod conversion;
 use std::{io, sync::Arc};
 
 pub use admission::HangingWebhook;
-pub(super) use admission::PROBE_NAME;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
 pub use conversion::ConversionWebhook;

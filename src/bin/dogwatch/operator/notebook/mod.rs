@@ -10,6 +10,7 @@ mod explain;
 mod feeds;
 #[cfg(test)]
 mod fixtures;
+mod gauges;
 mod mark;
 mod metrics;
 mod orphan;
@@ -120,7 +121,7 @@ impl KindOperator for Settings {
         }
         ring.spawn("notebook-housekeeping", context.clone().prune_periodically());
         ring.extend_metrics(move || {
-            metrics::gauges(&context.caches, &context.other_writers).unwrap_or_default()
+            gauges::as_text(&context.caches, &context.other_writers).unwrap_or_default()
         });
         Ok(())
     }
