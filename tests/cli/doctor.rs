@@ -5,7 +5,7 @@ use k8s_openapi::api::rbac::v1::PolicyRule;
 use serde_json::json;
 
 use crate::{
-    common::Replica,
+    common::{Replica, start_when_calm},
     support::{command, finish, install_notebook_crd, serve, tool},
 };
 
@@ -14,7 +14,7 @@ const HOME: &str = "testbed";
 
 #[tokio::test]
 async fn a_ring_runs_on_exactly_the_rights_that_doctor_prescribes() {
-    let plane = ControlPlane::builder().audit_reads().start().await.unwrap();
+    let plane = start_when_calm(ControlPlane::builder().audit_reads()).await;
     let account = plane.user("operator").await.unwrap();
     let flags = format!("--lease-namespace {HOME} --namespace team-a --kinds notebook");
     let check = format!("doctor --service-account {HOME}/operator");

@@ -7,7 +7,7 @@ use k8s_openapi::api::{apps::v1::StatefulSet, core::v1::Pod};
 use kube::{Api, api::Patch};
 use serde_json::{Value, json};
 
-use crate::common::{LEASE_NAMESPACE, dogwatch, eventually};
+use crate::common::{LEASE_NAMESPACE, dogwatch, eventually, start_plane};
 
 /// A command that has ended.
 #[derive(Debug)]
@@ -125,7 +125,7 @@ pub async fn install_notebook_crd(plane: &ControlPlane) {
 }
 
 pub async fn plane_with_notebooks() -> ControlPlane {
-    let plane = ControlPlane::start().await.unwrap();
+    let plane = start_plane().await;
     install_notebook_crd(&plane).await;
     plane
 }

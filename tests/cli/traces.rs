@@ -6,7 +6,7 @@ use dogwatch::testbed::{ControlPlane, Fault, Port, Requests};
 
 use crate::{
     collector::{Collector, Span},
-    common::{Replica, ReplicaBuilder, equal, eventually, field},
+    common::{Replica, ReplicaBuilder, equal, eventually, field, start_when_calm},
     support::{install_notebook_crd, namespace_of, plane_with_notebooks, serve, shares},
 };
 
@@ -121,7 +121,7 @@ async fn the_api_server_joins_our_traces_and_an_exit_flushes_them() {
     });
     std::fs::write(&tracing, config.to_string()).unwrap();
     let flag = format!("--tracing-config-file={}", tracing.path().display());
-    let plane = ControlPlane::builder().api_server_arg(flag).start().await.unwrap();
+    let plane = start_when_calm(ControlPlane::builder().api_server_arg(flag)).await;
     install_notebook_crd(&plane).await;
 
     for (name, protocol, port, propagators) in

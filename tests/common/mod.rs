@@ -6,6 +6,7 @@
 mod cases;
 mod manifests;
 mod namespace;
+mod plane;
 #[cfg(feature = "cli")]
 mod replica;
 mod wait;
@@ -15,6 +16,7 @@ use std::path::{Path, PathBuf};
 pub use cases::*;
 pub use manifests::*;
 pub use namespace::*;
+pub use plane::*;
 #[cfg(feature = "cli")]
 pub use replica::*;
 pub use wait::*;

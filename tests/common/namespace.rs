@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::wait::eventually;
 
 /// Kind, group and version. Notebooks have the version that Kubeflow's web app writes.
-const KINDS: [(&str, &str, &str); 15] = [
+const KINDS: [(&str, &str, &str); 16] = [
     ("Notebook", "kubeflow.org", "v1beta1"),
     ("JupyterServer", "amalthea.dev", "v1alpha1"),
     ("StatefulSet", "apps", "v1"),
@@ -26,6 +26,7 @@ const KINDS: [(&str, &str, &str); 15] = [
     ("ResourceQuota", "", "v1"),
     ("Secret", "", "v1"),
     ("Service", "", "v1"),
+    ("ServiceAccount", "", "v1"),
 ];
 
 /// `kind` is spelled as in a manifest, or as the plural in a URL. So it is in every method here.

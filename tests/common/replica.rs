@@ -10,7 +10,10 @@ use std::{
 use dogwatch::testbed::{ControlPlane, Grant, Process, Proxy, Rights, User};
 use serde_json::Value;
 
-use super::wait::{PATIENCE, eventually};
+use super::{
+    plane::start_plane,
+    wait::{PATIENCE, eventually},
+};
 
 /// Where replicas keep their Leases, unless `--lease-namespace` says otherwise.
 pub const LEASE_NAMESPACE: &str = "dogwatch-system";
@@ -69,7 +72,7 @@ pub async fn install_crds(plane: &ControlPlane) {
 
 /// A control plane with our own CRDs.
 pub async fn plane_with_crds() -> ControlPlane {
-    let plane = ControlPlane::start().await.unwrap();
+    let plane = start_plane().await;
     install_crds(&plane).await;
     plane
 }
@@ -248,8 +251,12 @@ impl Replica {
 
     /// The lines whose message contains `text`.
     pub fn logged(&self, text: &str) -> Vec<Value> {
-        let log = self.process.log();
-        let lines = log.lines().filter_map(|line| serde_json::from_str(line).ok());
+        // Tests poll this, and decoding every line would be most of their work.
+        let (log, quoted) = (self.process.log(), Value::from(text).to_string());
+        let lines = log
+            .lines()
+            .filter(|line| line.contains(&quoted[1..quoted.len() - 1]))
+            .filter_map(|line| serde_json::from_str(line).ok());
         lines.filter(|line| field(line, "message").is_some_and(|message| message.contains(text))).collect()
     }
 

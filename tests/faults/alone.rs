@@ -12,7 +12,7 @@ async fn one_replica(scope: Scope) -> Fleet {
     Fleet::prepare(scope, [0, 2, 5]).await.serve(1, &[]).await
 }
 
-scopes!(one_replica_holds_all_and_recovers_from_each_fault: cluster, listed);
+scopes!(one_replica_holds_all_and_recovers_from_each_fault: cluster, full listed);
 async fn one_replica_holds_all_and_recovers_from_each_fault(scope: Scope) {
     let mut fleet = one_replica(scope).await;
 

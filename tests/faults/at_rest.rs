@@ -8,7 +8,7 @@ use crate::{
     rig::{Fleet, L, SHARDS, Scope, Work},
 };
 
-scopes!(nothing_is_written_at_rest_on_hand_over_or_on_restart: cluster, listed);
+scopes!(nothing_is_written_at_rest_on_hand_over_or_on_restart: cluster, full listed);
 async fn nothing_is_written_at_rest_on_hand_over_or_on_restart(scope: Scope) {
     // Two shards are empty, and in listed scope the other four do not divide by three.
     let mut fleet = Fleet::prepare(scope, [0, 1, 1, 3, 4]).await.serve(3, &["--audit-period=10s"]).await;

@@ -5,7 +5,7 @@ use jiff::Timestamp;
 
 use crate::rig::{Chore, Fleet, L, Scope, Work, first_hit, secs, watches_closed};
 
-scopes!(a_partitioned_or_unauthorised_replica_is_taken_over: cluster, listed);
+scopes!(a_partitioned_or_unauthorised_replica_is_taken_over: cluster, full listed);
 async fn a_partitioned_or_unauthorised_replica_is_taken_over(scope: Scope) {
     let mut fleet = Fleet::start(scope).await;
 
@@ -33,7 +33,7 @@ async fn a_partitioned_or_unauthorised_replica_is_taken_over(scope: Scope) {
     incident.expect_recovery("can read Leases again").await;
 }
 
-scopes!(a_killed_paused_or_terminated_replica_is_taken_over: cluster, listed);
+scopes!(a_killed_paused_or_terminated_replica_is_taken_over: cluster, full listed);
 async fn a_killed_paused_or_terminated_replica_is_taken_over(scope: Scope) {
     let mut fleet = Fleet::start(scope).await;
     kill(&fleet, 0).await;

@@ -11,7 +11,7 @@ use crate::rig::{Chore, Fleet, Incident, Scope, Work, secs, sleep_until};
 
 const OUTAGE: std::time::Duration = secs(20);
 
-scopes!(lost_rights_and_an_api_outage_move_nothing: cluster, listed);
+scopes!(lost_rights_and_an_api_outage_move_nothing: cluster, full listed);
 async fn lost_rights_and_an_api_outage_move_nothing(scope: Scope) {
     // Three replicas that retry every feed take most of a core, so the scopes take turns.
     static TURN: Mutex<()> = Mutex::const_new(());

@@ -48,7 +48,7 @@ async fn rights_granted_late_and_a_rotated_token_need_no_restart(scope: Scope) {
     fleet.ledger().assert_no_hand_over_since(rotating);
 }
 
-scopes!(a_crd_installed_later_is_picked_up: cluster, listed);
+scopes!(a_crd_installed_later_is_picked_up: cluster, full listed);
 async fn a_crd_installed_later_is_picked_up(scope: Scope) {
     let mut fleet = Fleet::prepare(scope, 0..SHARDS).await;
     fleet.launch(3, &[], fleet.rights()).await;

@@ -5,6 +5,20 @@ use jiff::Timestamp;
 
 use crate::rig::{Fleet, L, Scope, Work, first_hit, secs, sleep_until, watches_closed};
 
+#[tokio::test]
+#[ignore = "needs the machine to itself"]
+async fn exact_a_403_is_taken_over_within_4_s() {
+    let fleet = Fleet::start(Scope::Cluster).await;
+    let incident = fleet.incident("watches get 403", 0);
+    let refused = first_hit(&incident.victim.proxy.inject(Requests::watches(), Fault::Forbidden)).await;
+    watches_closed(incident.victim).await;
+    let took = Work::round(&fleet).await.served(&fleet).await.duration_since(refused).unsigned_abs();
+    println!("measured: watches get 403, with no other test running: {took:.2?}");
+    assert!(took <= secs(4), "{took:?}");
+    incident.assert_moved_once();
+    fleet.ledger().assert_single_writer();
+}
+
 scopes!(forbidden_or_silent_watches_are_taken_over: cluster, listed);
 async fn forbidden_or_silent_watches_are_taken_over(scope: Scope) {
     let mut fleet = Fleet::start(scope).await;

@@ -83,11 +83,7 @@ async fn the_takeover_does_what_the_plan_said_and_no_more() {
         .patch("pods", "resized-0", json!({"metadata": {"labels": {"controller-revision-hash": "old"}}}))
         .await;
     world
-        .patch(
-            SETS,
-            "resized/status",
-            json!({"status": {"replicas": 1, "observedGeneration": 2, "updateRevision": "new"}}),
-        )
+        .set_status(SETS, "resized", json!({"replicas": 1, "observedGeneration": 2, "updateRevision": "new"}))
         .await;
     world.until("pods", "resized-0", "", Value::Null).await;
 

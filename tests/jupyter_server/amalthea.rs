@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use dogwatch::testbed::ControlPlane;
 use serde_json::{Value, json};
 
 use crate::{common::*, world::*};
@@ -33,7 +32,7 @@ fn name(object: &Value) -> &str {
 }
 
 async fn world() -> World {
-    let plane = ControlPlane::start().await.unwrap();
+    let plane = start_plane().await;
     plane.apply(&read_shared(CRD)).await.unwrap();
     World::on(plane).await
 }

@@ -67,7 +67,7 @@ async fn full_work_resumes_after_ninety_seconds_without_the_role() {
 
 #[tokio::test]
 async fn a_fault_in_one_kinds_feed_does_not_pause_the_other() {
-    let plane = ControlPlane::builder().audit_reads().start().await.unwrap();
+    let plane = start_when_calm(ControlPlane::builder().audit_reads()).await;
     install_crds(&plane).await;
     let world = World::on(plane).await;
     let replica = Replica::builder(&world.plane, "a").args(["--shards=1"]).start().await;

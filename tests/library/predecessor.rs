@@ -11,7 +11,7 @@ use crate::support::*;
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs `cargo build --manifest-path benches/peers/Cargo.toml`"]
-async fn the_ring_waits_for_a_real_leader_and_then_keeps_it_out() {
+async fn full_the_ring_waits_for_a_real_leader_and_then_keeps_it_out() {
     let plane = plane_with_widgets().await;
     let start_old_operator = |log: &str| {
         let mut command = Command::new(

@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use tower::ServiceExt;
 
-use crate::common::{equal, eventually, open_crd};
+use crate::common::{equal, eventually, open_crd, start_plane};
 
 /// With two shards, these namespaces are in different ones.
 pub const NAMESPACES: [&str; 2] = ["east", "north"];
@@ -75,7 +75,7 @@ pub async fn install(plane: &ControlPlane, kind: &str, scope: &str) {
 }
 
 pub async fn plane_with_widgets() -> ControlPlane {
-    let plane = ControlPlane::start().await.unwrap();
+    let plane = start_plane().await;
     plane.create_namespaces(NAMESPACES).await.unwrap();
     install(&plane, "Widget", "Namespaced").await;
     plane

@@ -1,15 +1,17 @@
 //! The library's `apply`, against what a real server makes of an object.
 
-use dogwatch::testbed::ControlPlane;
 use k8s_openapi::api::{apps::v1::Deployment, core::v1::Secret};
 use kube::{Api, api::ListParams};
 use serde_json::{Value, json};
 
-use crate::team::{Team, merged, pod_spec};
+use crate::{
+    common::start_plane,
+    team::{Team, merged, pod_spec},
+};
 
 #[tokio::test]
 async fn apply_writes_only_what_differs_and_removes_what_was_dropped() {
-    let plane = ControlPlane::start().await.unwrap();
+    let plane = start_plane().await;
     let team = Team::new(&plane, "team").await;
     let api = Api::<Deployment>::namespaced(plane.client(), "team");
     let desired = |patch: Value| -> Deployment {

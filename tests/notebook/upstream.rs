@@ -2,11 +2,11 @@
 
 use std::process::Command;
 
-use dogwatch::testbed::{ControlPlane, Process};
+use dogwatch::testbed::Process;
 use serde_json::{Value, json};
 
 use crate::{
-    common::{eventually, plane_with_crds, read_shared, shared_data},
+    common::{eventually, plane_with_crds, read_shared, shared_data, start_plane},
     predecessor::{VINTAGES, Vintage, leave_behind},
     team::*,
 };
@@ -14,7 +14,7 @@ use crate::{
 #[tokio::test]
 #[ignore = "needs ../shared, kube-controller-manager and kubectl"]
 async fn published_manifests_get_their_children_and_real_pods_survive_adoption() {
-    let plane = ControlPlane::start().await.unwrap();
+    let plane = start_plane().await;
     plane.apply(&read_shared("crds/notebooks.kubeflow.org.yaml")).await.unwrap();
     let mut command = Command::new("kube-controller-manager");
     command.arg("--kubeconfig").arg(plane.kubeconfig());

@@ -2,11 +2,11 @@
 
 use std::{env, fs, path::Path, process::Command};
 
-use dogwatch::testbed::{ControlPlane, Process};
+use dogwatch::testbed::Process;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{
-    common::{PATIENCE, equal, eventually},
+    common::{PATIENCE, equal, eventually, start_plane},
     process::{is_alive, shell, stat},
 };
 
@@ -56,7 +56,7 @@ async fn nothing_is_left_behind() {
 }
 
 async fn victim(ending: &str) {
-    let plane = ControlPlane::start().await.unwrap();
+    let plane = start_plane().await;
     let proxy = plane.user("victim").await.unwrap().proxy().unwrap();
     // The hardest case: paused, deaf to SIGHUP and SIGTERM, and with a child of its own.
     let script = "trap '' HUP TERM; sleep 600 & echo forked; wait";

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use dogwatch::testbed::{ControlPlane, Fault, Proxy, Requests};
+use dogwatch::testbed::{Fault, Proxy, Requests};
 use http::Version;
 use hyper::client::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -13,13 +13,13 @@ use kube::{
 use tokio::net::TcpStream;
 
 use crate::{
-    common::{equal, eventually},
+    common::{equal, eventually, start_plane},
     fixture::{Fixture, Protocol, assert_silent, get, in_time, names},
 };
 
 #[tokio::test]
 async fn connections_behave_as_through_a_load_balancer() {
-    let plane = ControlPlane::start().await.unwrap();
+    let plane = start_plane().await;
     many_streams_share_one_connection(Fixture::over(Protocol::Http2, &plane, "streams").await).await;
     http2_can_be_withheld(Fixture::over(Protocol::Http2, &plane, "withheld").await).await;
     a_cut_connection_loses_its_pings(Fixture::new(&plane, "pings").await).await;

@@ -11,7 +11,7 @@ use kube::{
 use serde_json::json;
 
 use crate::{
-    common::{equal, eventually},
+    common::{equal, eventually, start_when_calm},
     fixture::{Fixture, Protocol, assert_silent, create, get, in_time, names, refusal},
 };
 
@@ -31,7 +31,7 @@ spec:
 
 #[tokio::test]
 async fn a_control_plane_can_be_damaged() {
-    let plane = ControlPlane::builder().two_api_servers().start().await.unwrap();
+    let plane = start_when_calm(ControlPlane::builder().two_api_servers()).await;
     a_webhook_hangs_and_fails_open(&plane).await;
     a_conversion_webhook_goes_down(&plane).await;
     the_first_api_server_loses_etcd(&plane).await;

@@ -15,14 +15,14 @@ use tokio::{
 };
 
 use crate::{
-    common::{equal, eventually},
+    common::{equal, eventually, start_plane},
     delays,
     fixture::{Fixture, Protocol, assert_silent, create, get, in_time, names, refusal},
 };
 
 #[tokio::test]
 async fn every_fault_does_what_it_says() {
-    let plane = ControlPlane::start().await.unwrap();
+    let plane = start_plane().await;
     tokio::join!(every_fault(&plane, Protocol::Http1), every_fault(&plane, Protocol::Http2));
 }
 

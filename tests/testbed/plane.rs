@@ -9,7 +9,7 @@ use kube::{
 use serde_json::json;
 
 use crate::{
-    common::{equal, eventually},
+    common::{equal, eventually, start_plane, start_when_calm},
     fixture::{Fixture, Protocol, client, client_from_file, create, in_time, names, refusal},
 };
 
@@ -35,7 +35,7 @@ metadata: {name: first, namespace: elsewhere}
 
 #[tokio::test]
 async fn objects_rights_and_an_outage() {
-    let plane = ControlPlane::start().await.unwrap();
+    let plane = start_plane().await;
     if let Ok(wanted) = std::env::var("TESTBED_KUBERNETES_VERSION") {
         let version = plane.client().apiserver_version().await.unwrap().git_version;
         assert!(version.contains(&wanted), "{version}");
@@ -151,7 +151,7 @@ async fn the_api_server_comes_back(plane: &ControlPlane) {
 
 #[tokio::test]
 async fn reads_and_lease_holders_are_audited_on_request() {
-    let plane = ControlPlane::builder().audit_reads().audit_lease_bodies().start().await.unwrap();
+    let plane = start_when_calm(ControlPlane::builder().audit_reads().audit_lease_bodies()).await;
     let fixture = Fixture::new(&plane, "audit").await;
     names(&fixture.api).await.unwrap();
     drop(fixture.working_watch("a").await);

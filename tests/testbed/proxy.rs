@@ -12,14 +12,14 @@ use tokio::io::AsyncReadExt;
 use tower::ServiceExt;
 
 use crate::{
-    common::PATIENCE,
+    common::{PATIENCE, start_plane},
     example,
     fixture::{Fixture, assert_silent, client, client_from_file, get, in_time, names, refusal},
 };
 
 #[tokio::test]
 async fn the_proxy_stands_in_for_the_api_server() {
-    let plane = ControlPlane::start().await.unwrap();
+    let plane = start_plane().await;
     refusals_equal_the_real_ones(&plane).await;
     websockets_pass_until_silenced(Fixture::new(&plane, "websocket").await).await;
     it_serves_while_the_test_blocks(Fixture::new(&plane, "busy").await);
@@ -157,7 +157,7 @@ async fn the_example_switches_faults_over_http(fixture: Fixture) {
 #[tokio::test]
 #[ignore = "needs kubectl"]
 async fn kubectl_accepts_the_kubeconfigs() {
-    let plane = ControlPlane::start().await.unwrap();
+    let plane = start_plane().await;
     let fixture = Fixture::new(&plane, "kubectl").await;
     for (kubeconfig, user) in [
         (plane.kubeconfig(), "admin"),

@@ -17,7 +17,9 @@ use serde_json::Value;
 use tokio::sync::{RwLock, RwLockReadGuard};
 
 use super::{Ledger, Work};
-use crate::common::{LEASE_NAMESPACE, Replica, ReplicaBuilder, equal, eventually, install_crds, with_leeway};
+use crate::common::{
+    LEASE_NAMESPACE, Replica, ReplicaBuilder, equal, eventually, install_crds, start_when_calm, with_leeway,
+};
 
 pub const SHARDS: u16 = 6;
 
@@ -73,7 +75,7 @@ impl Fleet {
         shards: impl IntoIterator<Item = u16>,
     ) -> Self {
         let share = Some(PROCESSOR.read().await);
-        let plane = plane.audit_lease_bodies().start().await.unwrap();
+        let plane = start_when_calm(plane.audit_lease_bodies()).await;
         let mut names = (0..).map(|number| format!("team-{number}"));
         let in_shard = |shard| names.find(|name| shard_of(name, SHARDS) == shard).unwrap();
         let namespaces: Vec<_> = shards.into_iter().map(in_shard).collect();
