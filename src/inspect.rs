@@ -22,12 +22,8 @@ use serde_json::json;
 
 use crate::lease::listing::{Listed, Listing};
 use crate::lease::{api, format};
-pub use crate::observe::slowness::Slowness;
-use crate::protocol::checks;
-use crate::protocol::latency::Latency;
-use crate::protocol::record::{Holder, LeaseId, ShardRecord, identity_of};
-use crate::protocol::time::secs;
-use crate::protocol::timing::Timing;
+pub use crate::observe::Slowness;
+use crate::protocol::{self, Holder, Latency, LeaseId, ShardRecord, Timing, identity_of, secs};
 
 /// Where a ring lives.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -158,12 +154,12 @@ pub struct Fault {
 
 impl fmt::Display for Fault {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        checks::word_fault(out, &self.verb, &self.resource, self.namespace.as_deref(), &self.cause)
+        protocol::word_fault(out, &self.verb, &self.resource, self.namespace.as_deref(), &self.cause)
     }
 }
 
 impl Fault {
-    pub(crate) fn of(fault: &checks::Fault) -> Self {
+    pub(crate) fn of(fault: &protocol::Fault) -> Self {
         Self {
             verb: fault.verb().into(),
             resource: fault.check.resource.clone(),

@@ -71,12 +71,12 @@ pub use self::controller::{Cache, ControllerBuilder, Watch, Watchable, apply, co
 pub use self::error::Error;
 pub use self::gate::{NotOwner, Tenure};
 pub use self::membership::{Handle, Ring};
-pub use self::protocol::shard::shard_of;
+pub use self::protocol::shard_of;
 pub use self::settings::Settings;
 
 /// For the binary alone: no part of the API.
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::objects::{event, metadata, quantity};
+    pub use crate::objects::{event, metadata, names, quantity};
 }

@@ -3,9 +3,8 @@
 use std::time::Duration;
 
 use crate::Error;
-use crate::protocol::shard::MOST_SHARDS;
-use crate::protocol::time::secs;
-use crate::protocol::timing::LEASE_PERIODS;
+use crate::objects::names::{is_label, is_subdomain};
+use crate::protocol::{LEASE_PERIODS, MOST_SHARDS, secs};
 
 /// How to join a ring. [`Ring::new`](crate::Ring::new) checks the values.
 ///
@@ -130,19 +129,14 @@ fn require(holds: bool, setting: &'static str, problem: impl FnOnce() -> String)
     if holds { Ok(()) } else { Err(Error::Setting { setting, problem: problem() }) }
 }
 
-fn is_dns_label(text: &str) -> bool {
-    let is_allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
-    !text.is_empty() && text.bytes().all(is_allowed) && !text.starts_with('-') && !text.ends_with('-')
-}
-
 fn check_label(setting: &'static str, text: &str) -> Result<(), Error> {
-    require(is_dns_label(text) && text.len() <= 63, setting, || {
+    require(is_label(text), setting, || {
         format!("{text:?} must be 1 to 63 lower-case letters, digits and inner hyphens")
     })
 }
 
 fn check_name(setting: &'static str, text: &str, longest: usize) -> Result<(), Error> {
-    require(text.split('.').all(is_dns_label) && text.len() <= longest, setting, || {
+    require(is_subdomain(text, longest), setting, || {
         format!("{text:?} must be 1 to {longest} lower-case letters, digits, and inner hyphens or dots")
     })
 }
@@ -152,8 +146,7 @@ fn host_name() -> String {
     let host = gethostname::gethostname().to_string_lossy().to_lowercase();
     let words: Vec<_> =
         host.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
-    let is_usable = host.split('.').all(is_dns_label);
-    if is_usable { host.clone() } else { words.join("-") }
+    if is_subdomain(&host, usize::MAX) { host.clone() } else { words.join("-") }
 }
 
 #[cfg(test)]

@@ -8,10 +8,8 @@ use parking_lot::RwLock;
 use tokio::sync::watch;
 
 use super::{FeedPool, Transport};
-use crate::observe::metrics::Metrics;
-use crate::protocol::shard::{Shard, shard_of};
-use crate::protocol::time::Moment;
-use crate::protocol::timing::Timing;
+use crate::observe::Metrics;
+use crate::protocol::{Moment, Shard, Timing, shard_of};
 use crate::runtime::supervisor::Supervisor;
 use crate::{Error, Settings};
 

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use rustls::ClientConfig;
 
 use crate::Error;
-use crate::protocol::time::{Moment, secs};
+use crate::protocol::{Moment, secs};
 
 /// A token file is read this often even if the server accepts the token.
 const FILE_PERIOD: Duration = secs(60);

@@ -19,7 +19,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tower::{BoxError, ServiceExt, service_fn};
 
 use super::{Failure, IDLE_TIMEOUT, Outgoing, PAGE_LIMIT, Transport, body, root_cause, within};
-use crate::protocol::time::{Moment, millis};
+use crate::protocol::{Moment, millis};
 
 /// Requests at once on one HTTP/2 connection. API servers allow at least 100.
 const MOST_STREAMS: usize = 64;

@@ -36,8 +36,8 @@ use self::credentials::Credentials;
 pub(crate) use self::feed_pool::{Connection, FeedPool};
 pub(crate) use self::refusal::{explain, retry_after};
 use crate::Error;
-use crate::observe::metrics::Metrics;
-use crate::protocol::time::{Moment, secs};
+use crate::observe::Metrics;
+use crate::protocol::{Moment, secs};
 
 const IDLE_TIMEOUT: Duration = secs(30);
 
@@ -251,7 +251,7 @@ pub(crate) async fn within<T>(deadline: Moment, work: impl Future<Output = T>) -
     let expiry = async {
         deadline.reached().await;
         for _ in 0..3 {
-            tokio::time::sleep(crate::protocol::time::millis(10)).await;
+            tokio::time::sleep(crate::protocol::millis(10)).await;
         }
     };
     tokio::select! {

@@ -9,9 +9,9 @@ use kube::{
 };
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
 
 use super::compare::covers;
+use crate::objects::names::digest;
 
 /// Applies `desired` as the field manager `manager`, unless `live` already matches it.
 ///
@@ -106,8 +106,4 @@ fn as_stored(mut body: Value) -> Value {
         }
     }
     body
-}
-
-fn digest(text: &str, bytes: usize) -> String {
-    Sha256::digest(text).iter().take(bytes).map(|byte| format!("{byte:02x}")).collect()
 }

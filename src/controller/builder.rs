@@ -14,7 +14,7 @@ use super::pass::Verdict;
 use super::registry::Registry;
 use super::{Controller, Spec, Watch, Watchable};
 use crate::feed::{Change, Key, Object, WatchedKind};
-use crate::protocol::time::secs;
+use crate::protocol::secs;
 
 /// The objects to reconcile because of one object of a related kind.
 type Mapper = Box<dyn Fn(&Object) -> Vec<Key> + Send + Sync>;

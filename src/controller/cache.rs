@@ -8,7 +8,7 @@ use super::selection::Selection;
 use super::{Watch, Watchable};
 use crate::feed::{Entry, Key, Presence, WatchedKind, revision};
 use crate::gate::{Gate, MOST_REMEMBERED, Pass};
-use crate::protocol::time::Moment;
+use crate::protocol::Moment;
 
 /// The objects of one [`Watch`], from [`Ring::cache`](crate::Ring::cache).
 ///

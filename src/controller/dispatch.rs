@@ -19,7 +19,7 @@ use crate::feed::{Key, Object, revision};
 use crate::gate::{Pass, Refused, Target, Tenure, Written};
 use crate::objects::event::Notice;
 use crate::objects::metadata;
-use crate::protocol::time::{Moment, secs};
+use crate::protocol::{Moment, secs};
 
 /// A reconcile that has not come back this long after its time-out is blocking its thread.
 const BLOCKED_AFTER: Duration = secs(1);

@@ -4,8 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use crate::feed::Key;
-use crate::protocol::checks::FailingWork;
-use crate::protocol::time::Moment;
+use crate::protocol::{FailingWork, Moment};
 
 #[derive(Default)]
 pub(super) struct Failures(HashMap<Key, Run>);
@@ -49,7 +48,7 @@ impl Failures {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::protocol::time::secs;
+    use crate::protocol::secs;
 
     #[test]
     fn work_keeps_failing_when_it_has_failed_twice_and_for_a_while() {

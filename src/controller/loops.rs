@@ -8,7 +8,7 @@ use kube::core::ObjectMeta;
 
 use crate::feed::{Key, revision};
 use crate::gate::Target;
-use crate::protocol::time::{Moment, secs};
+use crate::protocol::{Moment, secs};
 
 /// An object may be written 20 times in a row, and 12 times a minute for ever.
 const WRITES: Allowance = Allowance { burst: 20, every: secs(5) };
@@ -164,7 +164,7 @@ impl LoopGuard {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::protocol::time::millis;
+    use crate::protocol::millis;
 
     /// A reconciler that is triggered every `gap` and always writes.
     #[derive(Default)]

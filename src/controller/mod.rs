@@ -37,9 +37,7 @@ use self::selection::Selection;
 pub use self::watch::{Watch, Watchable};
 use crate::feed::{Key, Object, Presence, WatchedKind};
 use crate::gate::Pass;
-use crate::protocol::checks::{Check, FailingWork, Report};
-use crate::protocol::shard::Shard;
-use crate::protocol::time::Moment;
+use crate::protocol::{Check, FailingWork, Moment, Report, Shard};
 use crate::ring::Replica;
 
 type Reconciler = Box<dyn Fn(Object) -> BoxFuture<'static, Verdict> + Send + Sync>;

@@ -11,7 +11,7 @@ use crate::client::{get, with_query};
 use crate::gate::{Target, Tenure};
 use crate::objects::event::Notice;
 use crate::objects::metadata::Whole;
-use crate::protocol::time::{Moment, secs};
+use crate::protocol::{Moment, secs};
 
 impl Controller {
     /// `ours` is the object as our last write left it. While we hold off, the other writer writes again, and

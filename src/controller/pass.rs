@@ -60,7 +60,7 @@ impl Controller {
             otel.status_code = field::Empty,
         );
         if let Some(traceparent) = pass.tenure.take_takeover_trace() {
-            crate::observe::trace_context::adopt(&span, &traceparent);
+            crate::observe::adopt(&span, &traceparent);
         }
         let (reconcile, timeout) =
             (AssertUnwindSafe((self.reconciler)(object)).catch_unwind(), self.spec.timeout);
@@ -94,13 +94,13 @@ impl Controller {
 
 /// Logs reconcile errors, up to a rate: a fault that fails every object would flood the log.
 #[derive(Default)]
-pub(super) struct FailureLog(parking_lot::Mutex<(crate::protocol::time::Moment, u32)>);
+pub(super) struct FailureLog(parking_lot::Mutex<(crate::protocol::Moment, u32)>);
 
 impl FailureLog {
     const MOST_A_MINUTE: u32 = 30;
 
     fn log(&self, error: &str) {
-        let now = crate::protocol::time::Moment::now();
+        let now = crate::protocol::Moment::now();
         let (minute_began, count) = &mut *self.0.lock();
         if now.since(*minute_began) >= Duration::from_secs(60) {
             (*minute_began, *count) = (now, 0);

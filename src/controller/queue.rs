@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 
 use crate::feed::{Key, Object};
-use crate::protocol::time::Moment;
+use crate::protocol::Moment;
 
 /// Beyond this many changes during one run, the object simply runs again.
 const MOST_SUSPECTS: usize = 8;
@@ -137,7 +137,7 @@ impl Queue {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::protocol::time::secs;
+    use crate::protocol::secs;
 
     const NOW: Moment = Moment(secs(100));
 

@@ -5,11 +5,8 @@ use std::sync::Arc;
 
 use super::Controller;
 use crate::feed::WatchedKind;
-use crate::observe::metrics::Metrics;
-use crate::observe::status::WorkStatus;
-use crate::protocol::checks::Fault;
-use crate::protocol::time::Moment;
-use crate::protocol::timing::Timing;
+use crate::observe::{Metrics, WorkStatus};
+use crate::protocol::{Fault, Moment, Timing};
 
 pub(super) struct ControllersStatus {
     pub(super) controllers: Vec<Arc<Controller>>,

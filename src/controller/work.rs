@@ -8,11 +8,8 @@ use super::status::ControllersStatus;
 use crate::client::Context;
 use crate::feed::{Feed, Presence, Running, WatchedKind};
 use crate::gate::Gate;
-use crate::observe::status::WorkStatus;
-use crate::protocol::checks::FailingWork;
-use crate::protocol::machine::{Health, Orders};
-use crate::protocol::shard::Shard;
-use crate::protocol::time::Moment;
+use crate::observe::WorkStatus;
+use crate::protocol::{FailingWork, Health, Moment, Orders, Shard};
 use crate::ring::{Replica, Work};
 
 pub(crate) struct Controllers {

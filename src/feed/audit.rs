@@ -4,7 +4,7 @@
 use super::FeedDriver;
 use super::list::Patience;
 use super::partition::{Partition, revision};
-use crate::protocol::time::{Moment, millis};
+use crate::protocol::{Moment, millis};
 
 impl FeedDriver {
     pub(super) async fn audit_for_ever(&self) {

@@ -5,8 +5,7 @@ use std::time::Duration;
 use super::list::{Listing, Patience};
 use super::partition::{Partition, revision};
 use super::{FeedDriver, Presence};
-use crate::protocol::proof::{Attempt, Ending, Proof};
-use crate::protocol::time::{Moment, millis, secs};
+use crate::protocol::{Attempt, Ending, Moment, Proof, millis, secs};
 
 impl FeedDriver {
     pub(super) async fn watch_for_ever(&self) {

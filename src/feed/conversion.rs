@@ -10,8 +10,7 @@ use sha2::{Digest, Sha256};
 
 use super::FeedDriver;
 use crate::client::{Failure, explain};
-use crate::protocol::checks::Cause;
-use crate::protocol::time::{Moment, secs};
+use crate::protocol::{Cause, Moment, secs};
 
 /// How long discovery's word on a kind's storage version is trusted.
 const RECHECK_STORAGE: Duration = secs(60);

@@ -3,9 +3,7 @@
 
 use super::FeedDriver;
 use crate::client::{Connection, Failure, get};
-use crate::protocol::checks::Cause;
-use crate::protocol::proof::{Ending, is_etcd_read_due};
-use crate::protocol::time::Moment;
+use crate::protocol::{Cause, Ending, Moment, is_etcd_read_due};
 
 impl FeedDriver {
     /// Reads etcd through `connection` if that is due. Feeds that share it share the read.

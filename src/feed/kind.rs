@@ -11,9 +11,7 @@ use parking_lot::{Mutex, RwLock};
 use super::Feed;
 use super::partition::{Change, Decoded, Entry, Key, Object, home};
 use crate::client::Context;
-use crate::protocol::checks::Check;
-use crate::protocol::shard::Shard;
-use crate::protocol::time::Moment;
+use crate::protocol::{Check, Moment, Shard};
 
 /// Watches with equal identities share their feeds.
 #[derive(Clone, PartialEq, Eq)]

@@ -11,11 +11,7 @@ use super::window::refusal;
 use super::wire::{self, Garbled, Page};
 use super::{FeedDriver, Ticket};
 use crate::client::{Failure, get};
-use crate::protocol::checks::Cause;
-use crate::protocol::proof::Ending;
-use crate::protocol::shard::Shard;
-use crate::protocol::time::{Moment, secs};
-use crate::protocol::timing::Timing;
+use crate::protocol::{Cause, Ending, Moment, Shard, Timing, secs};
 
 /// The API server's own limit.
 const LONGEST_PAGE: Duration = secs(60);

@@ -23,10 +23,7 @@ use self::partition::Partition;
 pub(crate) use self::partition::{Change, Entry, Key, Object, revision};
 use self::quiet::QuietCursor;
 pub(crate) use self::wire::skim;
-use crate::protocol::checks::{Cause, Check, Report};
-use crate::protocol::proof::Proof;
-use crate::protocol::shard::Shard;
-use crate::protocol::time::Moment;
+use crate::protocol::{Cause, Check, Moment, Proof, Report, Shard};
 use crate::runtime::supervisor::Task;
 
 pub(crate) struct Feed {

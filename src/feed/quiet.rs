@@ -5,7 +5,7 @@
 //! nothing changed, and the cursor may move to where etcd stood before that window opened.
 
 use super::partition::Revision;
-use crate::protocol::time::Moment;
+use crate::protocol::Moment;
 
 /// Where etcd stood by a poll of the Leases, and when that poll was sent.
 pub(crate) type Polled = (Revision, Moment);
@@ -61,7 +61,7 @@ impl QuietCursor {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::protocol::time::secs;
+    use crate::protocol::secs;
 
     fn target(mut cursor: QuietCursor, listed_at: Revision) -> Option<Revision> {
         cursor.listed(100, listed_at, Moment(secs(1)));

@@ -15,11 +15,7 @@ use super::etcd::no_etcd;
 use super::partition::{Decoded, Key, home, revision};
 use super::wire::{self, EventType, Garbled, Splitter};
 use crate::client::{Connection, Failure, explain, get, retry_after, with_query, within};
-use crate::protocol::checks::Cause;
-use crate::protocol::latency::LONGEST_REQUEST;
-use crate::protocol::proof::{Attempt, Ending, SECOND_LOOK};
-use crate::protocol::time::{Moment, secs};
-use crate::protocol::timing::SILENCE;
+use crate::protocol::{Attempt, Cause, Ending, LONGEST_REQUEST, Moment, SECOND_LOOK, SILENCE, secs};
 
 const LONGEST_REFUSAL: usize = 64 << 10;
 

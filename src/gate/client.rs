@@ -19,8 +19,7 @@ use super::{Gate, MOST_REMEMBERED, NotOwner, Pass, Permit, Refused, Rights, Targ
 use crate::client::Context;
 use crate::client::{Failure, LIST_LIMIT, Pool, explain, retry_after};
 use crate::feed::skim;
-use crate::protocol::checks::Check;
-use crate::protocol::time::{Moment, secs};
+use crate::protocol::{Check, Moment, secs};
 
 const GET_DEADLINE: Duration = secs(10);
 
@@ -61,8 +60,7 @@ impl GatedClient {
         let mut request = Request::from_parts(head, body.collect_bytes().await?);
         let target = Target::parse(request.uri().path());
         let span = span_for(&request, &target);
-        let traceparent =
-            crate::observe::trace_context::traceparent(&span).and_then(|it| HeaderValue::try_from(it).ok());
+        let traceparent = crate::observe::traceparent(&span).and_then(|it| HeaderValue::try_from(it).ok());
         request
             .headers_mut()
             .extend(traceparent.map(|it| (header::HeaderName::from_static("traceparent"), it)));

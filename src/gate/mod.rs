@@ -20,9 +20,7 @@ pub(crate) use self::rights::Rights;
 pub(crate) use self::target::Target;
 pub use self::tenure::{NotOwner, Tenure};
 use crate::feed::{Key, Object};
-use crate::protocol::shard::Shard;
-use crate::protocol::time::Moment;
-use crate::protocol::timing::Timing;
+use crate::protocol::{Moment, Shard, Timing};
 
 pub(crate) struct Gate {
     timing: Timing,
@@ -222,7 +220,7 @@ impl Pass {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::protocol::time::secs;
+    use crate::protocol::secs;
 
     fn open_gate(valid_until: Moment) -> (Arc<Gate>, Tenure) {
         let gate = Arc::new(Gate::new(Timing::new(secs(15))));

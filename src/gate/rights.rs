@@ -14,8 +14,7 @@ use tokio::sync::Notify;
 
 use crate::client::Context;
 use crate::client::{Pool, request};
-use crate::protocol::checks::{Cause, Check, Report};
-use crate::protocol::time::{Moment, millis, secs};
+use crate::protocol::{Cause, Check, Moment, Report, millis, secs};
 
 /// How many refused writes count for one shard. A Lease names only so many faults, and a successor
 /// that could not try them all would seem to do better.

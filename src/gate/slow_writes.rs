@@ -4,8 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use super::Target;
-use crate::protocol::latency::LONGEST_REQUEST;
-use crate::protocol::time::{Moment, secs};
+use crate::protocol::{LONGEST_REQUEST, Moment, secs};
 
 const MOST_REMEMBERED: usize = 4096;
 

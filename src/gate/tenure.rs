@@ -5,8 +5,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use crate::protocol::shard::Shard;
-use crate::protocol::time::Moment;
+use crate::protocol::{Moment, Shard};
 
 /// One unbroken stretch in which this replica may write to one shard. Once ended it never becomes
 /// valid again: a shard that comes back has a new tenure.

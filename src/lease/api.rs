@@ -19,9 +19,9 @@ use serde_json::json;
 use super::format;
 use super::listing::{Listed, Listing};
 use crate::client::{Failure, Pool, request, retry_after, with_query};
-use crate::protocol::latency::LONGEST_REQUEST;
-use crate::protocol::record::{Change, LeaseId, Outcome, Setback, Snapshot, Write};
-use crate::protocol::time::{Moment, secs};
+use crate::protocol::{
+    Change, LONGEST_REQUEST, LeaseId, Moment, Outcome, Setback, Snapshot, Wait, Write, secs,
+};
 
 /// The Leases of one namespace.
 pub(crate) struct Leases {
@@ -66,6 +66,10 @@ pub(crate) fn etcd_read_path(namespace: &str, ring: &str) -> String {
 impl Leases {
     pub(crate) fn new(pool: Pool, namespace: &str) -> Self {
         Self { pool, path: path(Some(namespace)) }
+    }
+
+    fn for_second_try(&self) -> Self {
+        Self { pool: self.pool.for_second_try(), path: self.path.clone() }
     }
 
     pub(crate) async fn get(&self, name: &str, deadline: Moment) -> Result<Option<Lease>, Refusal> {
@@ -151,20 +155,18 @@ impl RingLeases {
         }
     }
 
-    /// A poll that `is_second_try` goes on a new connection, and not the way of the first.
-    pub(crate) async fn poll(
-        self: &Arc<Self>,
-        is_second_try: bool,
-        deadline: Moment,
-    ) -> Result<Snapshot, Refusal> {
+    /// A second try goes on a new connection. Only if it is answered were the old ones dead, and not
+    /// the server slow.
+    pub(crate) async fn poll(self: &Arc<Self>, now: Moment, wait: Wait) -> Result<Snapshot, Refusal> {
         let is_wide =
             self.wide_polls.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |n| n.checked_sub(1)).is_ok();
         let selector = if is_wide { String::new() } else { format!("{}={}", format::RING_LABEL, self.ring) };
         let path = with_query(&self.leases.path, [("labelSelector", selector.as_str())]);
-        let apart =
-            is_second_try.then(|| Leases { pool: self.leases.pool.for_second_try(), path: String::new() });
-        let leases = apart.as_ref().unwrap_or(&self.leases);
-        let Listing { metadata, items } = leases.call(Method::GET, &path, Vec::new(), deadline).await?;
+        let apart = wait.is_second_try.then(|| self.leases.for_second_try());
+        let listing =
+            apart.as_ref().unwrap_or(&self.leases).call(Method::GET, &path, Vec::new(), now + wait.deadline);
+        let Listing { metadata, items } = listing.await?;
+        apart.inspect(|_| self.suspect_connections(now));
         self.see_to_damage(&items);
         let mut items: Vec<_> = items.into_iter().map(|listed| listed.lease).collect();
         items.retain(|lease| format::identify(&self.ring, lease).is_some());

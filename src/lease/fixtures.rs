@@ -8,10 +8,7 @@ use k8s_openapi::api::coordination::v1::Lease;
 use serde_json::Value;
 
 use super::format::{decode, encode};
-use crate::protocol::checks::{Check, FailingWork, Fault, Score};
-use crate::protocol::latency::Latency;
-use crate::protocol::record::*;
-use crate::protocol::time::{millis, secs};
+use crate::protocol::*;
 
 const FORMAT_1: &str = include_str!("../../tests/fixtures/leases/format-1.json");
 const FORMAT_1_LATENCY: &str = include_str!("../../tests/fixtures/leases/format-1-latency.json");

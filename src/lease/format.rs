@@ -11,11 +11,10 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::protocol::record::{
-    Change, ConfigRecord, LeaseId, MemberRecord, ShardRecord, Snapshot, Stored, Version, Write,
+use crate::protocol::{
+    Change, ConfigRecord, LEASE_PERIODS, LeaseId, MemberRecord, ShardRecord, Snapshot, Stored, Version,
+    Write, secs,
 };
-use crate::protocol::time::secs;
-use crate::protocol::timing::LEASE_PERIODS;
 
 pub(crate) const PREFIX: &str = "dogwatch.dev/";
 pub(crate) const RING_LABEL: &str = "dogwatch.dev/ring";
@@ -80,8 +79,8 @@ pub(crate) fn decode(ring: &str, leases: &[Lease], period: Duration) -> Snapshot
         let duration = duration(lease).unwrap_or(unstated).min(*LEASE_PERIODS.end());
         match identify(ring, lease) {
             Some(LeaseId::Config) => {
-                let shards = json(lease, SHARDS)
-                    .filter(|count| (1..=crate::protocol::shard::MOST_SHARDS).contains(count));
+                let shards =
+                    json(lease, SHARDS).filter(|count| (1..=crate::protocol::MOST_SHARDS).contains(count));
                 snapshot.config = Some(stored(lease, ConfigRecord { shards }));
             }
             Some(LeaseId::Shard(shard)) => {

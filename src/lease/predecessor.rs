@@ -10,8 +10,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 
 use super::api::{Leases, Refusal};
 use super::format;
-use crate::protocol::record::Version;
-use crate::protocol::time::{Moment, secs};
+use crate::protocol::{Moment, Version, secs};
 
 /// Long enough to outlast an outage of the whole ring.
 const HELD_FOR_SECONDS: i32 = 300;

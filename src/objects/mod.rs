@@ -2,5 +2,6 @@
 
 pub mod event;
 pub mod metadata;
+pub mod names;
 pub mod quantity;
 pub(crate) mod selector;

@@ -8,9 +8,7 @@ use jiff::Timestamp;
 use tracing::{Span, info_span};
 
 use super::trace_context::{adopt, traceparent};
-use crate::protocol::machine::Note;
-use crate::protocol::record::{Change, LeaseId, Write};
-use crate::protocol::shard::Shard;
+use crate::protocol::{Change, LeaseId, Note, Shard, Write};
 
 #[derive(Default)]
 pub(crate) struct Traces {

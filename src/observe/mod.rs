@@ -2,9 +2,16 @@
 //! It is told what has happened, and decides nothing.
 
 pub(crate) mod admin;
-pub(crate) mod handover_trace;
-pub(crate) mod metrics;
-pub(crate) mod reporter;
-pub(crate) mod slowness;
-pub(crate) mod status;
-pub(crate) mod trace_context;
+mod handover_trace;
+mod metrics;
+mod reporter;
+mod slowness;
+mod status;
+mod trace_context;
+
+pub(crate) use self::handover_trace::Traces;
+pub(crate) use self::metrics::Metrics;
+pub(crate) use self::reporter::Reporter;
+pub use self::slowness::Slowness;
+pub(crate) use self::status::{LastStep, ReplicaState, Status, WorkStatus};
+pub(crate) use self::trace_context::{adopt, traceparent};

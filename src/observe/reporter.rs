@@ -7,12 +7,7 @@ use std::sync::Arc;
 use super::metrics::{Metrics, UNLABELLED};
 use super::slowness::Slowness;
 use crate::objects::event::Notice;
-use crate::protocol::checks::Fault;
-use crate::protocol::machine::Note;
-use crate::protocol::record::{Move, Reason, identity_of};
-use crate::protocol::shard::Shard;
-use crate::protocol::time::Moment;
-use crate::protocol::timing::Timing;
+use crate::protocol::{Fault, Moment, Move, Note, Reason, Shard, Timing, identity_of};
 
 pub(crate) struct Reporter {
     metrics: Arc<Metrics>,
@@ -194,7 +189,7 @@ fn summary(faults: &[Fault]) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::protocol::time::millis;
+    use crate::protocol::millis;
 
     #[test]
     fn a_late_answer_neither_ends_a_fault_nor_starts_one() {

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::protocol::timing::Timing;
+use crate::protocol::Timing;
 
 /// How slow the API server is, and what that does to takeovers.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

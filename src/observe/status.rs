@@ -8,11 +8,7 @@ use serde_json::{Value, json};
 use super::metrics::{Metrics, UNLABELLED};
 use super::slowness::Slowness;
 use crate::Settings;
-use crate::protocol::checks::{Fault, Report};
-use crate::protocol::machine::{Health, Summary};
-use crate::protocol::shard::Shard;
-use crate::protocol::time::Moment;
-use crate::protocol::timing::Timing;
+use crate::protocol::{Fault, Health, Moment, Report, Shard, Summary, Timing};
 
 /// The name of each part of a probe, and its problem if it has one.
 pub(crate) type Probes = Vec<(&'static str, Option<String>)>;

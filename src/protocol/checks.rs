@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::protocol::time::Moment;
-use crate::protocol::timing::Timing;
+use crate::protocol::{Moment, Timing};
 
 /// Something that must work for a shard to be served: a feed, a right to write, a reconcile loop.
 /// It is named the same way on every replica, so one can try what another fails at.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::record::{Outcome, Setback, Stored, Version, Wait};
-use crate::protocol::time::{Moment, millis};
+use crate::protocol::{Moment, millis};
 
 const RETRY_AFTER: Duration = millis(400);
 
@@ -198,7 +198,7 @@ impl<R> KnownLease<R> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::protocol::time::secs;
+    use crate::protocol::secs;
 
     fn at(seconds: u64) -> Moment {
         Moment(secs(seconds))

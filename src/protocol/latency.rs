@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::protocol::time::{Moment, millis, secs};
+use crate::protocol::{Moment, millis, secs};
 
 /// The spans of a healthy ring have room for this much, so less counts as none.
 const NOTICEABLE: Duration = millis(500);

@@ -1,16 +1,29 @@
 //! Every decision about who holds a shard, and the simulation that tests them. Nothing here does
 //! I/O or reads a clock: answers and the time come in as arguments.
 
-pub(crate) mod checks;
+mod checks;
 mod known_lease;
-pub(crate) mod latency;
-pub(crate) mod machine;
-pub(crate) mod overdue;
+mod latency;
+mod machine;
 mod placement;
-pub(crate) mod proof;
-pub(crate) mod record;
-pub(crate) mod shard;
+mod proof;
+mod record;
+mod shard;
 #[cfg(test)]
 mod sim;
-pub(crate) mod time;
-pub(crate) mod timing;
+mod time;
+mod timing;
+
+pub(crate) use self::checks::{Cause, Check, FailingWork, Fault, Report, Score, word_fault};
+use self::known_lease::KnownLease;
+pub(crate) use self::latency::{Gauge, LONGEST_REQUEST, Latency};
+pub(crate) use self::machine::{Health, LEAVE_WITHIN, Machine, Note, Orders, ShardHealth, Summary};
+pub(crate) use self::proof::{Attempt, Ending, Proof, SECOND_LOOK, is_etcd_read_due};
+pub(crate) use self::record::{
+    Change, ConfigRecord, Holder, LeaseId, MemberRecord, Move, Offer, Outcome, Profile, Reason, Setback,
+    ShardRecord, Snapshot, Standing, Stored, Trouble, Version, Wait, Write, identity_of,
+};
+pub use self::shard::shard_of;
+pub(crate) use self::shard::{MOST_SHARDS, Shard};
+pub(crate) use self::time::{Moment, millis, secs};
+pub(crate) use self::timing::{LEASE_PERIODS, SILENCE, Timing, whole_seconds};

@@ -4,7 +4,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use crate::protocol::shard::Shard;
+use crate::protocol::Shard;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Candidate<'a, 's> {

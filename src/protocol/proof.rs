@@ -7,10 +7,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::protocol::checks::{Cause, Check, Report};
-use crate::protocol::latency::LONGEST_REQUEST;
-use crate::protocol::time::{Moment, millis, secs};
-use crate::protocol::timing::{SILENCE, Timing};
+use crate::protocol::{Cause, Check, LONGEST_REQUEST, Moment, Report, SILENCE, Timing, millis, secs};
 
 /// The window of a new or suspect feed.
 const SHORT_WINDOW: Duration = secs(1);
@@ -221,7 +218,7 @@ impl Proof {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::protocol::latency::Latency;
+    use crate::protocol::Latency;
 
     const NO_RECHECK: Moment = Moment(Duration::ZERO);
 

@@ -7,10 +7,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::protocol::checks::{FailingWork, Fault, Score};
-use crate::protocol::latency::Latency;
-use crate::protocol::shard::Shard;
-use crate::protocol::timing::LEASE_PERIODS;
+use crate::protocol::{FailingWork, Fault, LEASE_PERIODS, Latency, Score, Shard};
 
 /// One process: `<identity>_<random>`. A restarted replica is a stranger to its old Leases.
 pub(crate) type Holder = Arc<str>;
@@ -219,13 +216,16 @@ pub(crate) struct Wait {
     pub(crate) patience: Duration,
     /// If this is longer, an answer is still wanted until then, beside that to a second try.
     pub(crate) deadline: Duration,
+    /// An earlier one is still unanswered, so this must not go the same way.
+    pub(crate) is_second_try: bool,
 }
 
 impl Wait {
     /// Only the first of a run of unanswered requests is waited for to the end, which bounds the
     /// connections that a dead server costs.
     pub(crate) fn new(patience: Duration, deadline: Duration, is_first: bool) -> Self {
-        Self { patience, deadline: if is_first { deadline.max(patience) } else { patience } }
+        let deadline = if is_first { deadline.max(patience) } else { patience };
+        Self { patience, deadline, is_second_try: !is_first }
     }
 }
 

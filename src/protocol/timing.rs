@@ -3,8 +3,7 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use crate::protocol::latency::{LONGEST_REQUEST, Latency};
-use crate::protocol::time::{Moment, secs};
+use crate::protocol::{LONGEST_REQUEST, Latency, Moment, secs};
 
 pub(crate) const LEASE_PERIODS: RangeInclusive<Duration> = secs(12)..=secs(300);
 
@@ -189,7 +188,7 @@ pub(crate) fn whole_seconds(span: Duration) -> Duration {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::protocol::time::millis;
+    use crate::protocol::millis;
 
     #[test]
     fn windows_are_a_quarter_of_the_period_and_at_least_three_seconds() {

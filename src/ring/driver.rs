@@ -11,13 +11,10 @@ use super::replica::Replica;
 use super::work::Work;
 use crate::client::within;
 use crate::lease::api::{Refusal, RingLeases};
-use crate::observe::handover_trace::Traces;
-use crate::observe::reporter::Reporter;
-use crate::observe::status::LastStep;
-use crate::protocol::machine::{Health, Machine, Note, Orders, ShardHealth};
-use crate::protocol::overdue::Overdue;
-use crate::protocol::record::{LeaseId, Outcome, Setback, Snapshot, Wait};
-use crate::protocol::time::{Moment, millis};
+use crate::observe::{LastStep, Reporter, Traces};
+use crate::protocol::{
+    Health, LeaseId, Machine, Moment, Note, Orders, Outcome, Setback, ShardHealth, Snapshot, Wait, millis,
+};
 
 pub(super) struct Driver {
     pub(super) machine: Machine,
@@ -29,7 +26,6 @@ pub(super) struct Driver {
     pub(super) orders: Orders,
     /// Set while a predecessor may be at work.
     pub(super) barred: Arc<AtomicBool>,
-    pub(super) overdue: Overdue,
 }
 
 enum Answer {
@@ -114,13 +110,15 @@ impl Driver {
         self.replica.status.publish(LastStep { health, summary });
 
         if let Some(wait) = step.poll {
-            let (leases, is_second_try) = (Arc::clone(&self.leases), self.overdue.has_poll());
-            let answers =
-                awaited(async move { leases.poll(is_second_try, now + wait.deadline).await }, now, wait);
+            let leases = Arc::clone(&self.leases);
+            let answers = awaited(async move { leases.poll(now, wait).await }, now, wait);
             requests.push(answers.map(move |snapshot| Answer::Poll { sent: now, snapshot }).boxed());
         }
         for (mut write, wait) in step.writes {
             traces.stamp(&mut write);
+            if wait.is_second_try {
+                self.leases.suspect_connections(now - wait.patience);
+            }
             let (leases, id) = (Arc::clone(&self.leases), write.id.clone());
             let answers = awaited(async move { leases.write(&write, now + wait.deadline).await }, now, wait);
             requests.push(
@@ -184,18 +182,10 @@ impl Driver {
     }
 
     fn take(&mut self, answer: Answer) {
-        let (action, id, sent, refusal) = match &answer {
-            Answer::Poll { sent, snapshot } => ("read", None, *sent, snapshot.as_ref().err()),
-            Answer::Write { sent, id, outcome } => ("write", Some(id.clone()), *sent, outcome.as_ref().err()),
+        let (action, sent, refusal) = match &answer {
+            Answer::Poll { sent, snapshot } => ("read", *sent, snapshot.as_ref().err()),
+            Answer::Write { sent, outcome, .. } => ("write", *sent, outcome.as_ref().err()),
         };
-        match refusal {
-            Some(Refusal::Overdue) => self.overdue.add(id, sent),
-            Some(Refusal::Failed(_)) => self.overdue.remove(id, sent),
-            _ => self.overdue.answered(id, sent),
-        }
-        if let Some(sent) = self.overdue.take_overtaken() {
-            self.leases.suspect_connections(sent);
-        }
         if !matches!(refusal, Some(Refusal::Overdue | Refusal::Throttled(_))) {
             self.reporter.lease_request(action, sent, refusal);
         }

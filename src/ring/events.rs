@@ -8,15 +8,13 @@ use http::{Method, Request};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ObjectReference;
 use serde_json::json;
-use sha2::{Digest, Sha256};
 use tokio::sync::Semaphore;
 
 use crate::Settings;
 use crate::client::{Pool, request};
 use crate::gate::{GatedClient, Tenure};
-use crate::objects::event::Notice;
-use crate::protocol::latency::LONGEST_REQUEST;
-use crate::protocol::time::Moment;
+use crate::objects::{event::Notice, names::digest};
+use crate::protocol::{LONGEST_REQUEST, Moment};
 
 const MOST_AT_ONCE: usize = 64;
 
@@ -63,9 +61,8 @@ impl EventPoster {
 
     fn request(&self, about: &ObjectReference, notice: &Notice, occasion: &str) -> Request<Bytes> {
         let Notice { reason, message, .. } = notice;
-        let digest =
-            Sha256::digest(json!([about.kind, about.name, about.uid, reason, message, occasion]).to_string());
-        let suffix: String = digest.iter().take(10).map(|byte| format!("{byte:02x}")).collect();
+        let suffix =
+            digest(&json!([about.kind, about.name, about.uid, reason, message, occasion]).to_string(), 10);
         let mut event = notice.to_event(format!("{}.{suffix}", self.ring), about, &self.ring);
         event.reporting_instance = Some(self.identity.clone());
         // Kubernetes keeps the Events of cluster-scoped objects in "default".

@@ -6,7 +6,7 @@ use super::events::EventPoster;
 use crate::client::Context;
 use crate::gate::{Gate, GatedClient, Rights, Tenure};
 use crate::lease::api::etcd_read_path;
-use crate::observe::status::{ReplicaState, Status};
+use crate::observe::{ReplicaState, Status};
 use crate::{Error, Settings};
 
 pub(crate) struct Replica {

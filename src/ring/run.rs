@@ -11,10 +11,8 @@ use super::replica::Replica;
 use super::work::Work;
 use crate::lease::api::{Leases, RingLeases};
 use crate::lease::predecessor;
-use crate::observe::reporter::Reporter;
-use crate::protocol::machine::{LEAVE_WITHIN, Machine};
-use crate::protocol::record::Profile;
-use crate::protocol::time::{Moment, millis};
+use crate::observe::Reporter;
+use crate::protocol::{LEAVE_WITHIN, Machine, Moment, Profile, millis};
 use crate::{Error, Settings};
 
 /// Something that runs for as long as the ring does.
@@ -59,7 +57,6 @@ pub(crate) async fn run(
         reporter: Reporter::new(Arc::clone(&context.metrics), ring, identity, lease_namespace.clone()),
         replica: Arc::clone(&replica),
         orders: Default::default(),
-        overdue: Default::default(),
         work,
         barred,
     };

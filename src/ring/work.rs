@@ -2,10 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use crate::observe::status::WorkStatus;
-use crate::protocol::machine::{Health, Orders};
-use crate::protocol::shard::Shard;
-use crate::protocol::time::Moment;
+use crate::observe::WorkStatus;
+use crate::protocol::{Health, Moment, Orders, Shard};
 
 /// What a replica does for its shards. Every call is made on the task that renews the Leases, so
 /// none may wait, or do anything that grows with a shard. Dropping it ends its watches.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::protocol::time::Moment;
+use crate::protocol::Moment;
 
 impl Moment {
     /// `CLOCK_BOOTTIME` keeps counting while the machine is suspended; `Instant` does not, and a

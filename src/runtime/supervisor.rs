@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::protocol::time::secs;
+use crate::protocol::secs;
 
 /// A task is hung after this many one-second looks that found it in the same poll. Counting looks,
 /// not time, keeps a paused process from failing itself when it wakes.

@@ -10,11 +10,10 @@ use super::member_leases::Arrivals;
 use super::polling::POLL_EVERY;
 use super::stretch::Stretch;
 use super::view::{RingView, ready_offer};
-use crate::protocol::checks::{Check, Fault, Report, Score};
-use crate::protocol::known_lease::KnownLease;
-use crate::protocol::record::{MemberRecord, Move, Offer, Reason, ShardRecord, Trouble, identity_of};
-use crate::protocol::shard::Shard;
-use crate::protocol::time::{Moment, millis, secs};
+use crate::protocol::{
+    Check, Fault, KnownLease, MemberRecord, Moment, Move, Offer, Reason, Report, Score, Shard, ShardRecord,
+    Trouble, identity_of, millis, secs,
+};
 
 /// How long each member in line has before the next one joins in.
 const TURN: Duration = secs(2);
@@ -362,9 +361,9 @@ fn is_my_turn(input: &CandidateInput<'_>, need: Need<'_>, willing_since: Moment)
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::protocol::Timing;
     use crate::protocol::machine::fixtures::{eligible_member, seen_lease};
     use crate::protocol::machine::polling::Polling;
-    use crate::protocol::timing::Timing;
 
     const LAST_RENEWAL: Moment = Moment(secs(100));
 

@@ -4,8 +4,7 @@
 use std::borrow::Cow;
 use std::collections::BTreeSet;
 
-use crate::protocol::record::Profile;
-use crate::protocol::shard::{Shard, shard_of};
+use crate::protocol::{Profile, Shard, shard_of};
 
 /// The shards of `profile` in which none of `all` serves everything that it does, and more.
 pub(super) fn best_served<'a>(

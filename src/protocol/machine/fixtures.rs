@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use crate::protocol::known_lease::KnownLease;
-use crate::protocol::record::{MemberRecord, Profile, ShardRecord, Standing, Stored, Version};
-use crate::protocol::shard::Shard;
-use crate::protocol::time::Moment;
+use crate::protocol::{
+    KnownLease, MemberRecord, Moment, Profile, Shard, ShardRecord, Standing, Stored, Version,
+};
 
 /// A member that can serve the first `shards` shards.
 pub(super) fn eligible_member(holder: &str, shards: Shard) -> MemberRecord {

@@ -3,11 +3,10 @@
 use std::sync::Arc;
 
 use super::io::{Note, Step};
-use crate::protocol::known_lease::KnownLease;
-use crate::protocol::latency::LONGEST_REQUEST;
-use crate::protocol::record::{Change, ConfigRecord, LeaseId, Outcome, Setback, Snapshot, Write};
-use crate::protocol::time::Moment;
-use crate::protocol::timing::Timing;
+use crate::protocol::{
+    Change, ConfigRecord, KnownLease, LONGEST_REQUEST, LeaseId, Moment, Outcome, Setback, Snapshot, Timing,
+    Write,
+};
 
 #[derive(Debug)]
 pub(super) struct Founding {

@@ -7,10 +7,10 @@ use std::time::Duration;
 use super::io::{Note, ShardHealth, ShardOrder};
 use super::stretch::Stretch;
 use super::view::{RingView, ready_offer};
-use crate::protocol::checks::{Check, Fault, Report, Score};
-use crate::protocol::record::{Holder, MemberRecord, Move, Reason, ShardRecord, Trouble, identity_of};
-use crate::protocol::shard::Shard;
-use crate::protocol::time::{Moment, millis, secs};
+use crate::protocol::{
+    Check, Fault, Holder, MemberRecord, Moment, Move, Reason, Report, Score, Shard, ShardRecord, Trouble,
+    identity_of, millis, secs,
+};
 
 /// How long a better offer waits for the holder's own last attempt, which takes two seconds to
 /// fail by silence, and longer if it is a LIST.
@@ -343,12 +343,10 @@ pub(super) fn trouble(failing: &[&Report], quarantined: &BTreeSet<Arc<Check>>) -
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::protocol::checks::Cause;
     use crate::protocol::known_lease::KnownLease;
     use crate::protocol::machine::polling::Polling;
     use crate::protocol::placement::affinity;
-    use crate::protocol::record::{Offer, Profile, Standing};
-    use crate::protocol::timing::Timing;
+    use crate::protocol::{Cause, Offer, Profile, Standing, Timing};
 
     const NOW: Moment = Moment(secs(100));
     const DEAF: Score = Score { essential: 1, auxiliary: 0 };

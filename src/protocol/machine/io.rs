@@ -4,11 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::protocol::checks::{Check, FailingWork, Fault, Report};
-use crate::protocol::record::{Holder, Move, Profile, Reason, Wait, Write};
-use crate::protocol::shard::Shard;
-use crate::protocol::time::Moment;
-use crate::protocol::timing::Timing;
+use crate::protocol::{
+    Check, FailingWork, Fault, Holder, Moment, Move, Profile, Reason, Report, Shard, Timing, Wait, Write,
+};
 
 /// What the work knows at this moment.
 #[derive(Debug, Default)]

@@ -5,13 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::io::{Note, Step};
-use crate::protocol::known_lease::KnownLease;
-use crate::protocol::latency::{LONGEST_REQUEST, Latency};
-use crate::protocol::record::{
-    Change, Holder, LeaseId, MemberRecord, Outcome, Setback, Snapshot, Write, identity_of,
+use crate::protocol::{
+    Change, Holder, KnownLease, LONGEST_REQUEST, Latency, LeaseId, MemberRecord, Moment, Outcome, Setback,
+    Snapshot, Timing, Write, identity_of,
 };
-use crate::protocol::time::Moment;
-use crate::protocol::timing::Timing;
 
 /// When each member's process was first seen.
 pub(super) type Arrivals = BTreeMap<Holder, Moment>;
@@ -275,8 +272,7 @@ fn delete(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::protocol::record::{Standing, Stored, Version};
-    use crate::protocol::time::secs;
+    use crate::protocol::{Standing, Stored, Version, secs};
 
     fn version(number: u8) -> Version {
         Version { uid: "uid".into(), resource_version: number.to_string().into() }

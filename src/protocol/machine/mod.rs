@@ -28,11 +28,10 @@ use self::polling::Polling;
 use self::probation::Probation;
 use self::shard_state::{ShardState, StepInput};
 use self::view::RingView;
-use crate::protocol::checks::Check;
-use crate::protocol::record::{Holder, LeaseId, MemberRecord, Outcome, Profile, Setback, Snapshot, Standing};
-use crate::protocol::shard::{Shard, shard_of};
-use crate::protocol::time::{Moment, millis, secs};
-use crate::protocol::timing::{LEASE_PERIODS, Timing, whole_seconds};
+use crate::protocol::{
+    Check, Holder, LEASE_PERIODS, LeaseId, MemberRecord, Moment, Outcome, Profile, Setback, Shard, Snapshot,
+    Standing, Timing, millis, secs, shard_of, whole_seconds,
+};
 
 /// A leaving replica is done after this long, whatever has become of its Leases.
 pub(crate) const LEAVE_WITHIN: Duration = secs(5);

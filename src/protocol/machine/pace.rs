@@ -4,9 +4,7 @@
 use std::time::Duration;
 
 use super::io::Health;
-use crate::protocol::latency::{Gauge, LONGEST_REQUEST, Latency};
-use crate::protocol::time::{Moment, secs};
-use crate::protocol::timing::Timing;
+use crate::protocol::{Gauge, LONGEST_REQUEST, Latency, Moment, Timing, secs};
 
 /// A replica gives way only if it is at least this slow.
 const TOO_SLOW: Duration = secs(1);

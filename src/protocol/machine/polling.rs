@@ -2,10 +2,7 @@
 
 use std::time::Duration;
 
-use crate::protocol::latency::LONGEST_REQUEST;
-use crate::protocol::record::{Setback, Wait};
-use crate::protocol::time::{Moment, millis, secs};
-use crate::protocol::timing::Timing;
+use crate::protocol::{LONGEST_REQUEST, Moment, Setback, Timing, Wait, millis, secs};
 
 pub(super) const POLL_EVERY: Duration = secs(1);
 const POLL_DURING_HANDOVER: Duration = millis(200);

@@ -6,9 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::io::{Health, Note};
-use crate::protocol::checks::{Check, Fault, Report};
-use crate::protocol::time::{Moment, secs};
-use crate::protocol::timing::Timing;
+use crate::protocol::{Check, Fault, Moment, Report, Timing, secs};
 
 /// The proof needed is 2L, and doubles with each relapse up to 16L.
 const MOST_DOUBLINGS: u32 = 3;

@@ -11,12 +11,10 @@ use super::member_leases::Arrivals;
 use super::probation::Probation;
 use super::stretch::Stretch;
 use super::view::RingView;
-use crate::protocol::checks::Check;
-use crate::protocol::known_lease::KnownLease;
-use crate::protocol::record::{Change, LeaseId, Offer, Outcome, Reason, Setback, ShardRecord, Write};
-use crate::protocol::shard::Shard;
-use crate::protocol::time::{Moment, millis};
-use crate::protocol::timing::Timing;
+use crate::protocol::{
+    Change, Check, KnownLease, LeaseId, Moment, Offer, Outcome, Reason, Setback, Shard, ShardRecord, Timing,
+    Write, millis,
+};
 
 /// How much longer an overdue write of a shard's Lease is waited for.
 const LATE_ANSWER: Duration = millis(1500);

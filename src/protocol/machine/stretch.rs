@@ -4,8 +4,7 @@
 use std::time::Duration;
 
 use super::view::RingView;
-use crate::protocol::time::Moment;
-use crate::protocol::timing::{Timing, whole_seconds};
+use crate::protocol::{Moment, Timing, whole_seconds};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Stretch {

@@ -6,12 +6,8 @@ use std::sync::Arc;
 use super::coverage::best_served;
 use super::pace::Pace;
 use super::polling::Polling;
-use crate::protocol::known_lease::KnownLease;
 use crate::protocol::placement::{Candidate, affinity, place};
-use crate::protocol::record::{Holder, MemberRecord, Offer, ShardRecord};
-use crate::protocol::shard::Shard;
-use crate::protocol::time::Moment;
-use crate::protocol::timing::Timing;
+use crate::protocol::{Holder, KnownLease, MemberRecord, Moment, Offer, Shard, ShardRecord, Timing};
 
 pub(super) struct RingView<'a> {
     pub(super) now: Moment,
@@ -102,8 +98,7 @@ pub(super) fn ready_offer(member: &MemberRecord, shard: Shard) -> Option<&Offer>
 mod tests {
     use super::*;
     use crate::protocol::machine::fixtures::{eligible_member, seen_lease};
-    use crate::protocol::record::Trouble;
-    use crate::protocol::time::secs;
+    use crate::protocol::{Trouble, secs};
 
     /// Of the shards that the plan takes from `a`, whether each move is firm. `c` has just given it one.
     fn moves_from_a(trouble_of_c: Option<Trouble>) -> Vec<bool> {

@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use super::script::{CALM_UNTIL, Harm, SLOW_ALONE, Script, Time};
 use super::world::{Event, Moved, World};
-use crate::protocol::shard::Shard;
-use crate::protocol::time::{Moment, millis, secs};
+use crate::protocol::{Moment, Shard, millis, secs};
 
 pub(super) const TWO_WRITERS: &str = "two writers";
 pub(super) const UNSERVED: &str = "unserved";

@@ -17,8 +17,7 @@ use std::time::Duration;
 
 use self::world::{Sabotage, World};
 use super::machine::Note;
-use crate::protocol::checks::Fault;
-use crate::protocol::record::{Change, Outcome, Write};
+use crate::protocol::{Change, Fault, Outcome, Write};
 
 fn describe(note: &Note) -> String {
     let list = |faults: &[Fault]| faults.iter().map(Fault::to_string).collect::<Vec<_>>().join("; ");

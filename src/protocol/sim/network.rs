@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use super::script::Harm;
 use super::world::{Event, Input, World};
-use crate::protocol::record::{Setback, Wait, Write};
-use crate::protocol::time::{millis, secs};
+use crate::protocol::{Setback, Wait, Write, millis, secs};
 
 pub(super) const RETRY_AFTER: Duration = secs(4);
 

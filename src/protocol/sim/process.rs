@@ -6,12 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::script::{Feeds, Time};
-use crate::protocol::checks::{Check, Report};
-use crate::protocol::machine::{Health, Machine, Orders, ShardHealth};
-use crate::protocol::proof::{Attempt, Ending, Proof};
-use crate::protocol::shard::Shard;
-use crate::protocol::time::Moment;
-use crate::protocol::timing::Timing;
+use crate::protocol::{
+    Attempt, Check, Ending, Health, Machine, Moment, Orders, Proof, Report, Shard, ShardHealth, Timing,
+};
 
 /// One of the feeds that every replica has.
 #[derive(Clone)]

@@ -4,9 +4,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use crate::protocol::record::LeaseId;
-use crate::protocol::shard::Shard;
-use crate::protocol::time::{millis, secs};
+use crate::protocol::{LeaseId, Shard, millis, secs};
 
 /// True time, which no replica can read.
 pub(super) type Time = Duration;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::protocol::record::{Change, LeaseId, Outcome, Snapshot, Stored, Version, Write};
+use crate::protocol::{Change, LeaseId, Outcome, Snapshot, Stored, Version, Write};
 
 #[derive(Default)]
 pub(super) struct Store {

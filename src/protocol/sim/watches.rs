@@ -8,10 +8,9 @@ use super::network::RETRY_AFTER;
 use super::process::Feed;
 use super::script::{Harm, Time};
 use super::world::{Event, Input, Sabotage, World};
-use crate::protocol::checks::{Cause, Check};
-use crate::protocol::proof::{Attempt, Ending, Proof, SECOND_LOOK, is_etcd_read_due};
-use crate::protocol::time::{Moment, millis};
-use crate::protocol::timing::SILENCE;
+use crate::protocol::{
+    Attempt, Cause, Check, Ending, Moment, Proof, SECOND_LOOK, SILENCE, is_etcd_read_due, millis,
+};
 
 impl World {
     /// Starts, stops and hurries a process's feeds as its orders say.

@@ -9,12 +9,10 @@ use fastrand::Rng;
 use super::process::{FeedSpec, Process};
 use super::script::{Harm, Script, Time};
 use super::store::Store;
-use crate::protocol::checks::Check;
-use crate::protocol::machine::{Machine, Orders};
-use crate::protocol::record::{Change, LeaseId, Outcome, Profile, Setback, Snapshot, Write};
-use crate::protocol::shard::{Shard, shard_of};
-use crate::protocol::time::{Moment, millis, secs};
-use crate::protocol::timing::Timing;
+use crate::protocol::{
+    Change, Check, LeaseId, Machine, Moment, Orders, Outcome, Profile, Setback, Shard, Snapshot, Timing,
+    Write, millis, secs, shard_of,
+};
 
 /// A defence to take away, to show that the checks notice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

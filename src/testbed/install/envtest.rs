@@ -93,16 +93,12 @@ impl Archive {
                 report(Progress::Downloading { received, total });
             }
         }
-        let actual = hex(&digest.finalize());
+        let actual = crate::objects::names::hex(digest.finalize());
         if actual != self.sha512 {
             return Err(Error::new(format!("{} has the SHA-512 {actual}, not {}", self.url, self.sha512)));
         }
         Ok(())
     }
-}
-
-pub(super) fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// Copies the known programs out. No path from the archive is ever used as a destination.

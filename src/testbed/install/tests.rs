@@ -36,7 +36,7 @@ async fn serve_archive(programs: &[&str]) -> (envtest::Archive, Arc<AtomicUsize>
             .unwrap();
     }
     let bytes = tar.into_inner().unwrap().finish().unwrap();
-    let sha512 = envtest::hex(&Sha512::digest(&bytes));
+    let sha512 = crate::objects::names::hex(Sha512::digest(&bytes));
 
     let downloads = Arc::new(AtomicUsize::new(0));
     let counter = downloads.clone();

@@ -4,6 +4,7 @@
 
 use std::{borrow::Borrow, time::Duration};
 
+use dogwatch::internal::names::digest;
 use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference},
     jiff::Timestamp,
@@ -15,7 +16,6 @@ use kube::{
 };
 
 use serde_json::{Map, Value, json};
-use sha2::{Digest, Sha256};
 
 use super::{
     namespaces,
@@ -169,11 +169,7 @@ pub fn merge_patch(from: &Value, to: &Value) -> Value {
 pub fn fingerprint(value: &Value) -> String {
     let mut sorted = value.clone();
     sorted.sort_all_objects();
-    hex(&Sha256::digest(sorted.to_string())[..8])
-}
-
-pub fn hex(bytes: impl AsRef<[u8]>) -> String {
-    bytes.as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+    digest(&sorted.to_string(), 8)
 }
 
 pub async fn create<K: Object>(api: &Api<K>, object: &Value) -> kube::Result<K> {

@@ -81,6 +81,13 @@ pub async fn run(handle: Handle, period: Duration, check: impl Check) {
     }
 }
 
+pub async fn every_minute<C>(context: Arc<C>, chore: fn(&C)) {
+    loop {
+        tokio::time::sleep(Duration::from_secs(60)).await;
+        chore(&context);
+    }
+}
+
 async fn repeat<C: Check>(
     period: Duration,
     namespace: String,

@@ -61,11 +61,7 @@ impl<T> Setting<T> {
 
     /// Falls back on an environment variable.
     pub fn or_variable(self, name: &str, parse: impl Fn(&str) -> Result<T, String>) -> Result<Self, Error> {
-        if self.0.is_some() {
-            return Ok(self);
-        }
-        let text = std::env::var_os(name).map(|text| text.to_string_lossy().into_owned());
-        read(text.as_deref(), parse).map(Self).map_err(|problem| Error { name: name.into(), problem })
+        if self.0.is_some() { Ok(self) } else { variable(name, parse).map(Self) }
     }
 
     pub fn or(self, default: T) -> T {
@@ -75,6 +71,11 @@ impl<T> Setting<T> {
     pub fn optional(self) -> Option<T> {
         self.0
     }
+}
+
+pub fn variable<T>(name: &str, parse: impl Fn(&str) -> Result<T, String>) -> Result<Option<T>, Error> {
+    let text = std::env::var_os(name).map(|text| text.to_string_lossy().into_owned());
+    read(text.as_deref(), parse).map_err(|problem| Error { name: name.into(), problem })
 }
 
 /// Parses `text` without the spaces and quotes around it. Empty text is no value.

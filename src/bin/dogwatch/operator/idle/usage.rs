@@ -34,8 +34,18 @@ impl PodUsage {
     }
 }
 
-/// CPU as a signal to combine with [`Activity::and`]. Missing metrics are unknown, not zero.
-pub fn cpu_activity(usage: Option<&PodUsage>, threshold_millicores: f64) -> Activity {
+/// A pod's CPU as a signal to combine with [`Activity::and`].
+pub async fn cpu_activity(
+    client: &Client,
+    namespace: &str,
+    pod: &str,
+    threshold_millicores: f64,
+) -> Activity {
+    judge_cpu(PodUsage::read(client, namespace, pod).await.as_ref(), threshold_millicores)
+}
+
+/// Missing metrics are unknown, not zero.
+fn judge_cpu(usage: Option<&PodUsage>, threshold_millicores: f64) -> Activity {
     match usage.and_then(PodUsage::millicores) {
         None => Activity::Unknown(Unknown::NoMetrics),
         Some(used) if used > threshold_millicores => Activity::Busy,
@@ -69,11 +79,11 @@ mod tests {
         let judge = |cpus: &[&str]| {
             let containers: Vec<_> =
                 cpus.iter().map(|cpu| json!({"name": "c", "usage": {"cpu": cpu}})).collect();
-            cpu_activity(Some(&serde_json::from_value(json!({"containers": containers})).unwrap()), 100.0)
+            judge_cpu(Some(&serde_json::from_value(json!({"containers": containers})).unwrap()), 100.0)
         };
         assert_eq!(judge(&["60000000n", "30m"]), Activity::Quiet { last: None });
         assert_eq!(judge(&["60000u", "0.05"]), Activity::Busy);
-        for missing in [judge(&[]), judge(&["1m", "NaN"]), cpu_activity(None, 100.0)] {
+        for missing in [judge(&[]), judge(&["1m", "NaN"]), judge_cpu(None, 100.0)] {
             assert_eq!(missing, Activity::Unknown(Unknown::NoMetrics));
         }
     }

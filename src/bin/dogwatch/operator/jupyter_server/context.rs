@@ -1,6 +1,6 @@
 //! The controller's feeds and shared state, and its one way of writing to a JupyterServer.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use dogwatch::{Cache, Ring, Watch};
 use k8s_openapi::api::core::v1::{Event, Pod};
@@ -20,8 +20,6 @@ use super::{
     status::Update,
 };
 use crate::operator::{index::Index, retry::Backoff, shared::Shared, writer::Writer};
-
-const HOUSEKEEPING: Duration = Duration::from_secs(60);
 
 /// Every feed but the sessions' own is narrowed to what belongs to a session.
 pub struct Feeds {
@@ -152,13 +150,10 @@ impl Context {
         dependents.insert(key, kind, &Arc::new(child));
     }
 
-    /// Runs for ever.
-    pub async fn prune_periodically(self: Arc<Self>) {
-        loop {
-            tokio::time::sleep(HOUSEKEEPING).await;
-            self.children.iter().for_each(|(_, cache, odd_names)| odd_names.prune(cache));
-            self.creations.prune(&self.statefulset_events);
-        }
+    /// Forgets what was kept about objects that are gone.
+    pub fn prune(&self) {
+        self.children.iter().for_each(|(_, cache, odd_names)| odd_names.prune(cache));
+        self.creations.prune(&self.statefulset_events);
     }
 
     /// Applies `update` if the object is still exactly `server`, and returns the result if that is news.

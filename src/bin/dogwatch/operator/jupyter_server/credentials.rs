@@ -4,10 +4,10 @@ use base64::{
     Engine,
     prelude::{BASE64_STANDARD, BASE64_URL_SAFE},
 };
+use dogwatch::internal::names::hex;
 use serde_json::{Value, json};
 
 use super::spec::Auth;
-use crate::operator::children::hex;
 
 pub const TOKEN_KEY: &str = "jupyterServerAppToken";
 pub const COOKIE_KEY: &str = "jupyterServerCookieSecret";

@@ -6,14 +6,13 @@
 use std::borrow::Cow;
 
 use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
 
 use super::{
     credentials::Credentials, dependents::Dependents, render, resource::JupyterServer, settings::Settings,
     spec::Spec,
 };
 use crate::operator::{
-    children::{fingerprint, hex},
+    children::fingerprint,
     edits::{APPLY_EDITS, Apply},
     events::Note,
     packed::Packed,
@@ -179,7 +178,7 @@ fn digest_json(json: &Packed) -> String {
 }
 
 fn digest(text: &str) -> String {
-    hex(&Sha256::digest(text)[..4])
+    dogwatch::internal::names::digest(text, 4)
 }
 
 #[cfg(test)]

@@ -108,7 +108,7 @@ impl KindOperator for Settings {
         if let Some(period) = context.settings.usage_period {
             ring.spawn("jupyterserver-usage", schedule::run(ring.handle(), period, Meter(context.clone())));
         }
-        ring.spawn("jupyterserver-housekeeping", context.clone().prune_periodically());
+        ring.spawn("jupyterserver-housekeeping", schedule::every_minute(context.clone(), Context::prune));
         let handle = ring.handle();
         ring.spawn("jupyterserver-deletions", async move {
             context.metrics.count_deletions(&context.servers, handle).await

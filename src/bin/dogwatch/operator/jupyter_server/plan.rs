@@ -40,7 +40,6 @@ struct Planning<'a> {
     planner: &'a Planner,
     settings: &'a Settings,
     extras: Extras,
-
     terminating: HashSet<String>,
 }
 
@@ -50,7 +49,6 @@ pub async fn plan(
     namespaces: &[String],
 ) -> anyhow::Result<Vec<SessionPlan>> {
     let sessions = snapshot::read(&planner.client, namespaces, &dependents::child_kinds()).await?;
-
     let planning = Planning {
         planner,
         settings,

@@ -4,7 +4,6 @@ use std::{collections::BTreeMap, fmt};
 
 use dogwatch::internal::metadata::without_writers;
 use jiff::Timestamp;
-
 use kube::{ResourceExt, api::ObjectMeta};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value, json, value::RawValue};

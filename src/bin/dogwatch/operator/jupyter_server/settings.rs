@@ -119,7 +119,7 @@ impl Flags {
     pub fn parse(&self) -> Result<Settings, Error> {
         for (variable, only) in [("CRD_API_GROUP", GROUP), ("CRD_API_VERSION", VERSION), ("CRD_NAME", KIND)] {
             let same = |text: &str| if text == only { Ok(()) } else { Err(format!("only {only} is served")) };
-            variable_only(variable, same)?;
+            values::variable(variable, same)?;
         }
         let seconds = |text: &str| values::seconds(text).and_then(values::above_zero);
         let usage_period = Setting::flag(&self.jupyter_resource_usage_period, values::period)?
@@ -189,7 +189,7 @@ impl Settings {
         );
         for (variable, instead) in IGNORED {
             if matches!(
-                variable_only(variable, |text| Ok(values::boolean(text) != Ok(false))),
+                values::variable(variable, |text| Ok(values::boolean(text) != Ok(false))),
                 Ok(Some(true))
             ) {
                 tracing::warn!(variable, instead, "Amalthea's variable has no effect");
@@ -205,19 +205,13 @@ impl Settings {
 
 /// Where Amalthea would serve.
 pub fn namespaces() -> Result<Vec<String>, Error> {
-    if variable_only("CLUSTER_WIDE", values::boolean)? == Some(true) {
+    if values::variable("CLUSTER_WIDE", values::boolean)? == Some(true) {
         return Ok(Vec::new());
     }
     let list = |text: &str| {
         text.split(',').map(str::trim).filter(|name| !name.is_empty()).map(values::dns_name).collect()
     };
-    variable_only("NAMESPACES", list).map(Option::unwrap_or_default)
-}
-
-/// A variable that has no flag.
-fn variable_only<T>(name: &str, parse: impl Fn(&str) -> Result<T, String>) -> Result<Option<T>, Error> {
-    values::read(std::env::var(name).ok().as_deref(), parse)
-        .map_err(|problem| Error { name: name.into(), problem })
+    values::variable("NAMESPACES", list).map(Option::unwrap_or_default)
 }
 
 fn image(text: &str) -> Result<String, String> {

@@ -14,7 +14,7 @@ use super::{
 use crate::operator::idle::{
     Activity, Lane, Observation, Prober, Target,
     jupyter::{self, Required},
-    usage::{self, PodUsage},
+    usage::cpu_activity,
 };
 
 pub struct Signals<'a> {
@@ -42,13 +42,8 @@ impl Signals<'_> {
     pub async fn cpu(&self, seen: &Observation) -> Activity {
         match (self.cpu_millicores, &seen.activity) {
             (Some(threshold), Activity::Quiet { .. }) if self.server.spec.culling.idle > 0 => {
-                let used = PodUsage::read(
-                    self.client,
-                    self.server.namespace(),
-                    &self.dependents.pod_name(self.server),
-                )
-                .await;
-                usage::cpu_activity(used.as_ref(), threshold)
+                let pod = self.dependents.pod_name(self.server);
+                cpu_activity(self.client, self.server.namespace(), &pod, threshold).await
             }
             _ => Activity::Quiet { last: None },
         }

@@ -1,6 +1,6 @@
 //! What the Notebook controllers and the culler share.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use dogwatch::Ring;
 use kube::ResourceExt;
@@ -13,8 +13,6 @@ use super::{
     settings::Settings,
 };
 use crate::operator::{retry::Backoff, shared::Shared, writer::Writer};
-
-const HOUSEKEEPING: Duration = Duration::from_secs(60);
 
 pub struct Context {
     pub shared: Arc<Shared>,
@@ -58,17 +56,13 @@ impl Context {
         }
     }
 
-    /// Forgets Notebooks that were deleted or went to another replica.
-    pub async fn prune_periodically(self: Arc<Self>) {
-        loop {
-            tokio::time::sleep(HOUSEKEEPING).await;
-            self.caches.events.iter().for_each(|(cache, unrelayed)| unrelayed.prune(cache));
-            let notebooks = &self.caches.notebooks;
-            self.other_writers
-                .keep_only(&notebooks.all().iter().filter_map(|notebook| notebook.uid()).collect());
-            self.metrics.forget(|namespace, name| {
-                self.shared.handle.tenure(namespace).is_some() && notebooks.get(namespace, name).is_none()
-            });
-        }
+    /// Forgets what was kept about objects that are gone.
+    pub fn prune(&self) {
+        self.caches.events.iter().for_each(|(cache, unrelayed)| unrelayed.prune(cache));
+        let notebooks = &self.caches.notebooks;
+        self.other_writers.keep_only(&notebooks.all().iter().filter_map(|notebook| notebook.uid()).collect());
+        self.metrics.forget(|namespace, name| {
+            self.shared.handle.tenure(namespace).is_some() && notebooks.get(namespace, name).is_none()
+        });
     }
 }

@@ -119,7 +119,7 @@ impl KindOperator for Settings {
             let (period, culler) = (settings.period, Culler { context: context.clone(), settings });
             ring.spawn("notebook-culler", schedule::run(ring.handle(), period, culler));
         }
-        ring.spawn("notebook-housekeeping", context.clone().prune_periodically());
+        ring.spawn("notebook-housekeeping", schedule::every_minute(context.clone(), Context::prune));
         ring.extend_metrics(move || {
             gauges::as_text(&context.caches, &context.other_writers).unwrap_or_default()
         });

@@ -9,9 +9,9 @@ mod validate;
 
 use std::collections::BTreeSet;
 
+use dogwatch::internal::names::digest;
 use kube::ResourceExt;
 use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
 
 pub use self::{manifest::Manifest, validate::is_path_segment};
 use super::{
@@ -23,7 +23,7 @@ use super::{
     settings::Settings,
     workload,
 };
-use crate::operator::children::{hex, owner_reference};
+use crate::operator::children::owner_reference;
 
 const MAX_CHILDREN: usize = 32;
 
@@ -168,7 +168,7 @@ fn name(body: &Value, key: &str, server: &JupyterServer) -> String {
     let prefix = body["metadata"]["generateName"]
         .as_str()
         .map_or_else(|| format!("{}-", server.name()), str::to_owned);
-    prefix + &hex(Sha256::digest(format!("{}/{key}", server.id())))[..5]
+    prefix + &digest(&format!("{}/{key}", server.id()), 3)[..5]
 }
 
 /// Weakest first. The last three are how children are found again, so no patch may change them.

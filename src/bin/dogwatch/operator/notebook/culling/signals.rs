@@ -6,7 +6,7 @@ use crate::operator::{
     idle::{
         Activity, Lane, Observation, Prober, Target, Unknown,
         jupyter::{self, Required},
-        usage::{PodUsage, cpu_activity},
+        usage::cpu_activity,
     },
     notebook::resource::Notebook,
 };
@@ -39,8 +39,7 @@ impl Signals<'_> {
         let Some(threshold) = self.cpu_millicores.filter(|_| observation.activity != Activity::Busy) else {
             return Reading { observation, by_cpu_alone: false };
         };
-        let cpu =
-            cpu_activity(PodUsage::read(self.client, notebook.namespace(), pod).await.as_ref(), threshold);
+        let cpu = cpu_activity(self.client, notebook.namespace(), pod, threshold).await;
         let by_cpu_alone =
             matches!(observation.activity, Activity::Unknown(why) if has_no_kernels(notebook, why));
         observation.activity = if by_cpu_alone { cpu } else { observation.activity.and(cpu) };
