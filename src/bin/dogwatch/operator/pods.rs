@@ -61,9 +61,7 @@ pub fn may_hold_work(pod: &Pod) -> bool {
         let mut states = [&container.state, &container.last_state].into_iter().flatten();
         states.any(|state| state.running.is_some() || state.terminated.is_some())
     };
-    let in_use = pod.status.as_ref().is_some_and(|status| {
-        status.phase.as_deref() == Some("Running")
-            || status.container_statuses.iter().flatten().any(has_started)
-    });
+    let mut regular = pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
+    let in_use = phase(pod) == Some("Running") || regular.any(has_started);
     in_use && pod.metadata.deletion_timestamp.is_none()
 }

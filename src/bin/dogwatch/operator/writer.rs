@@ -3,10 +3,11 @@
 use std::{sync::Arc, time::Duration};
 
 use dogwatch::Cache;
-use k8s_openapi::NamespaceResourceScope;
-use kube::{Api, Resource};
+use k8s_openapi::{NamespaceResourceScope, api::core::v1::Pod};
+use kube::{Api, Resource, api::PropagationPolicy};
 
 use super::{
+    children,
     edits::Apply,
     events::{self, Note, Recorder},
     namespaces,
@@ -36,6 +37,11 @@ impl<K: Session> Writer<K> {
     /// To be asked before each write but an Event's. Fails in a namespace that is being deleted.
     pub async fn admit(&self, session: &K) -> kube::Result<()> {
         self.shared.namespaces.admit(session.meta(), session.is_new()).await
+    }
+
+    pub async fn delete_pod(&self, session: &K, pod: &Pod) -> kube::Result<()> {
+        self.admit(session).await?;
+        children::delete(&self.api(session), pod, PropagationPolicy::Background).await
     }
 
     /// Leaves alone a session whose namespace is being deleted, and says for how long.

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::StatefulSet;
 use kube::{
     ResourceExt,
-    api::{ApiResource, DynamicObject, PropagationPolicy},
+    api::{ApiResource, DynamicObject},
 };
 use serde_json::{Value, json};
 
@@ -231,9 +231,7 @@ async fn check_pod(server: &JupyterServer, dependents: &Dependents, context: &Co
     }
     match dependents.statefulset.as_ref().zip(dependents.pod.as_ref()) {
         Some((set, pod)) if workload::is_stuck(set, &pod.typed) => {
-            context.writer.admit(server).await?;
-            let pods = context.writer.api(server);
-            Ok(children::delete(&pods, &pod.typed, PropagationPolicy::Background).await?)
+            Ok(context.writer.delete_pod(server, &pod.typed).await?)
         }
         _ => Ok(()),
     }

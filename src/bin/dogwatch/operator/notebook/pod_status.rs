@@ -37,7 +37,7 @@ pub fn server<'a>(notebook: &Notebook, pod_spec: &Value, pod: &'a Pod) -> Option
 /// Why the server cannot run, if that is more than waiting its turn.
 pub fn failure(pod: &Pod, server: Option<&ContainerStatus>) -> Option<String> {
     let status = pod.status.as_ref()?;
-    if status.phase.as_deref() == Some("Failed") {
+    if pods::phase(pod) == Some("Failed") {
         return Some("the pod has failed".into());
     }
     if server.and_then(pods::running_since).is_some() {
@@ -66,7 +66,6 @@ pub fn replacement(
     }
     // A StatefulSet waits for its pod to be ready before it updates it, also when the update is the fix.
     let progress = statefulset.progress();
-
     let is_stuck = !pods::is_ready(pod)
         && progress.observed_generation == statefulset.metadata.generation
         && pods::has_old_revision(pod, progress.update_revision.as_deref());

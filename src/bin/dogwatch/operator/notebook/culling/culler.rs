@@ -217,7 +217,6 @@ impl Culler {
     async fn store(&self, notebook: &Notebook, record: &Record, activity: LastActivity) -> kube::Result<()> {
         let Some(patch) = record.patch(notebook, activity) else { return Ok(()) };
         self.context.writer.admit(notebook).await?;
-
         // The reply is not put in the cache: its echo is what makes the reconciler act on a stop.
         children::patch(&self.context.writer.api(notebook), notebook, patch).await.map(drop)
     }

@@ -5,8 +5,8 @@ mod error;
 use std::{sync::Arc, time::Duration};
 
 use dogwatch::Cache;
-use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
-use kube::{Api, Resource, ResourceExt, api::PropagationPolicy, runtime::controller::Action};
+use k8s_openapi::jiff::Timestamp;
+use kube::{Api, Resource, ResourceExt, runtime::controller::Action};
 use serde_json::{Value, json};
 
 use self::error::Error;
@@ -303,22 +303,14 @@ impl Pass<'_> {
                 context.writer.post(notebook, &note).await;
             }
             if let Some(why) = pod_status::replacement(notebook, &self.spec, &statefulset, &pod) {
-                self.replace(&pod, why).await?;
+                context.writer.delete_pod(notebook, &pod).await.map_err(Error::trying("delete the pod"))?;
+                context
+                    .writer
+                    .post(notebook, &restart::pod_replaced(&pod.name_any(), &pod.metadata, why))
+                    .await;
             }
         }
         self.drop_forecast(written.as_ref().unwrap_or(notebook)).await
-    }
-
-    async fn replace(&self, pod: &Pod, why: &str) -> Result<(), Error> {
-        self.admit().await?;
-        children::delete(&self.api(), pod, PropagationPolicy::Background)
-            .await
-            .map_err(Error::trying("delete the pod"))?;
-        self.context
-            .writer
-            .post(self.notebook, &restart::pod_replaced(&pod.name_any(), &pod.metadata, why))
-            .await;
-        Ok(())
     }
 
     /// Removes the forecast of a culler that has been switched off.
