@@ -166,8 +166,8 @@ impl GatedClient {
             let answer = this.pool.call(request, permit.deadline).await;
             let is_settled = answer.as_ref().is_ok_and(|answer| !answer.status().is_server_error());
             let now = Moment::now();
-            let timed =
-                Timed { quick, allowed: permit.deadline.since(sent), took: now.since(sent), is_settled };
+            let (allowed, is_cut_short) = (permit.deadline.since(sent), permit.is_cut_short);
+            let timed = Timed { quick, allowed, is_cut_short, took: now.since(sent), is_settled };
             if matches!(answer, Err(Failure::Connect(_))) {
                 permit.settle();
                 return answer;

@@ -52,6 +52,7 @@ pub(crate) struct Permit {
     gate: Arc<Gate>,
     shard: Shard,
     pub(crate) deadline: Moment,
+    is_cut_short: bool,
     is_settled: bool,
 }
 
@@ -143,7 +144,14 @@ impl Gate {
         let deadline = tenure.valid_until().min(now + span);
         let gate = shards.get_mut(&tenure.shard()).filter(|_| now < deadline)?;
         gate.in_flight.push(deadline);
-        Some(Permit { gate: Arc::clone(self), shard: tenure.shard(), deadline, is_settled: false })
+        let is_cut_short = deadline < now + span;
+        Some(Permit {
+            gate: Arc::clone(self),
+            shard: tenure.shard(),
+            deadline,
+            is_cut_short,
+            is_settled: false,
+        })
     }
 }
 

@@ -30,6 +30,8 @@ pub(super) struct Timed {
     /// Any tenure has room for a write that takes less.
     pub(super) quick: Duration,
     pub(super) allowed: Duration,
+    /// The end of the tenure left it less than it was meant to have.
+    pub(super) is_cut_short: bool,
     pub(super) took: Duration,
     /// The server gave its verdict, good or bad.
     pub(super) is_settled: bool,
@@ -46,7 +48,7 @@ impl SlowWrites {
     }
 
     pub(super) fn note(&mut self, target: &Target, timed: &Timed, name: impl Fn() -> String, now: Moment) {
-        let Timed { quick, allowed, took, is_settled } = *timed;
+        let Timed { quick, allowed, is_cut_short, took, is_settled } = *timed;
         let has_timed_out = !is_settled && took >= allowed * 4 / 5;
         if took < quick && !has_timed_out {
             let Some(need) =
@@ -61,8 +63,8 @@ impl SlowWrites {
             return;
         }
         let span = match has_timed_out {
-            // The end of the tenure cut it short, so nothing says that it is slower than other writes.
-            true if allowed < quick => quick,
+            // It may be no slower than other writes, and a long span waits long for a Lease that covers it.
+            true if is_cut_short => quick.max(allowed * 3 / 2),
             true => allowed * 3,
             false => took * 3 / 2 + secs(1),
         };
@@ -86,7 +88,8 @@ mod tests {
         let target = Target::parse("/apis/apps/v1/namespaces/a/statefulsets");
         let (usual, hang) = (secs(5), secs(hang));
         let allowed = slow.span(&target, NOW).unwrap_or(usual);
-        let timed = Timed { quick: secs(2), allowed, took: hang.min(allowed), is_settled: hang < allowed };
+        let (took, is_settled) = (hang.min(allowed), hang < allowed);
+        let timed = Timed { quick: secs(2), allowed, is_cut_short: false, took, is_settled };
         slow.note(&target, &timed, || name.into(), NOW);
         allowed.as_secs()
     }
@@ -99,11 +102,14 @@ mod tests {
     }
 
     #[test]
-    fn a_write_that_the_end_of_its_tenure_cut_short_gets_the_time_of_a_quick_one_next() {
+    fn a_write_that_the_end_of_its_tenure_cut_short_gets_a_little_more_next_time() {
         let (mut slow, target) = (SlowWrites::default(), Target::parse("/api/v1/namespaces/a/services"));
-        let timed = Timed { quick: secs(8), allowed: secs(4), took: secs(4), is_settled: false };
-        slow.note(&target, &timed, String::new, NOW);
-        assert_eq!(slow.span(&target, NOW), Some(secs(8)));
+        for (quick, next) in [(secs(8), secs(8)), (secs(2), secs(6))] {
+            let timed =
+                Timed { quick, allowed: secs(4), is_cut_short: true, took: secs(4), is_settled: false };
+            slow.note(&target, &timed, String::new, NOW);
+            assert_eq!(slow.span(&target, NOW), Some(next));
+        }
     }
 
     #[test]

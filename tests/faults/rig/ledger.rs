@@ -114,7 +114,7 @@ impl Ledger {
         changes.iter().map(|it| format!("{} shard {} -> {:?}\n", it.from, it.shard, it.holder)).collect()
     }
 
-    /// The replicas' writes between two times, to tell a late one from a slow server.
+    /// The replicas' writes between two times and the Leases that they rested on, to tell a late one from a slow server.
     pub fn timeline(&self, from: Timestamp, to: Timestamp) -> String {
         let line = |it: &AuditEntry| {
             let [sent, answered] = [it.received, it.answered].map(|at| at.duration_since(from).as_secs_f64());
@@ -122,7 +122,13 @@ impl Ledger {
             let sender = sender(it).unwrap();
             format!("{sent:.2} to {answered:.2} s: {sender}: {verb} {resource} {namespace}/{name}: {code}\n")
         };
-        self.writes.iter().filter(|it| (from..=to).contains(&it.received)).map(line).collect()
+        let renewal = |it: &Term| {
+            let [sent, stored] = [it.from, it.stored].map(|at| at.duration_since(from).as_secs_f64());
+            format!("{sent:.2} to {stored:.2} s: {}: shard {} for {:?}\n", it.holder, it.shard, it.duration)
+        };
+        let terms = self.terms.values().flatten().filter(|it| (from - super::L..=to).contains(&it.from));
+        let writes = self.writes.iter().filter(|it| (from..=to).contains(&it.received));
+        writes.map(line).chain(terms.map(renewal)).collect()
     }
 
     /// Every write arrived while its shard's Lease named its sender and had not run out. If it
