@@ -104,6 +104,7 @@ async fn unknown_is_not_idle_and_every_signal_counts() {
 
     // A kernel older than the record does not take it back, and watching costs no writes.
     servers.kernels("computes", Answer::kernel("idle", &long_ago));
+    team.settle().await;
     let writes = team.writes().len();
     servers.checked("computes", 6).await;
     assert_eq!(team.writes()[writes..].iter().map(|write| &write.uri).collect::<Vec<_>>(), [""; 0]);

@@ -177,6 +177,11 @@ impl<'a> Team<'a> {
         let name = format!("settle-{}", fastrand::u32(..));
         self.notebook(&name, annotations(json!({STOPPED: ""}))).await;
         self.until("Notebook", &name, "/status/readyReplicas", 0).await;
+        // A write shows in the object before it is answered, and in the audit log only after.
+        eventually("its last write is audited", async || {
+            self.writes_to(&name).contains(&"patch notebooks status".to_owned())
+        })
+        .await;
     }
 
     /// What `dogwatch explain` says about a Notebook.

@@ -75,6 +75,7 @@ async fn published_manifests_get_their_children_and_real_pods_survive_adoption()
     )
     .await;
     team.until("Notebook", "test", "/status/containerState", state).await;
+    team.settle().await;
     let writes = team.writes_to("test");
     team.annotate("test", "touched", "yes").await;
     team.settle().await;
