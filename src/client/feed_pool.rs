@@ -73,6 +73,10 @@ impl FeedPool {
         self.lend(deadline).await?.call(request, deadline).await
     }
 
+    pub(crate) fn shares_connections(&self) -> bool {
+        !self.speaks_http1.load(Ordering::Relaxed)
+    }
+
     pub(crate) async fn lend(&self, deadline: Moment) -> Result<Arc<Connection>, Failure> {
         let open = async {
             if let Some(open) = self.reuse().await {

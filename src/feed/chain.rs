@@ -2,22 +2,32 @@
 
 use std::time::Duration;
 
+use futures::future::{BoxFuture, FutureExt};
+
 use super::list::{Listing, Patience};
 use super::partition::{Partition, revision};
 use super::{FeedDriver, Presence};
 use crate::protocol::{Attempt, Ending, Moment, Proof, millis, secs};
 
+type Watching<'a> = (Attempt, BoxFuture<'a, Ending>);
+
 impl FeedDriver {
     pub(super) async fn watch_for_ever(&self) {
         let mut rechecks = self.feed.recheck_since.subscribe();
         let mut patience = Patience::default();
+        let mut follower: Option<Watching<'_>> = None;
         loop {
-            let (attempt, cursor) = {
+            let (mut attempt, cursor) = {
                 let mut state = self.feed.state.lock();
                 let timing = self.kind.context.timing();
                 (state.proof.open(*rechecks.borrow_and_update(), Moment::now(), timing), state.cursor.clone())
             };
+            // After any setback a short watch is wanted, and a new one.
+            let open =
+                follower.take().filter(|(early, _)| early.window == attempt.window && cursor.is_some());
             let ending = if let Some(cursor) = cursor {
+                let watch;
+                (attempt, watch) = open.unwrap_or_else(|| (attempt, self.watch(attempt, cursor).boxed()));
                 let interrupts = |&since: &Moment| {
                     self.feed.state.lock().proof.should_interrupt(
                         attempt,
@@ -35,8 +45,9 @@ impl FeedDriver {
                     }
                 };
                 tokio::select! {
-                    ending = self.watch(attempt, &cursor) => ending,
+                    ending = watch => ending,
                     () = interruption => Ending::Interrupted,
+                    never = self.follow(attempt, &mut follower) => never,
                 }
             } else {
                 match self.relist(&mut patience).await {
@@ -54,6 +65,22 @@ impl FeedDriver {
                 }
             }
         }
+    }
+
+    /// Opens the next watch in good time if the server is slow, and leaves it in `follower`. Never returns.
+    async fn follow<'a>(&'a self, attempt: Attempt, follower: &mut Option<Watching<'a>>) -> Ending {
+        (attempt.opened + attempt.window).reached().await;
+        // Not at the price of a connection, and only if an event that comes twice can be told by its version.
+        let (context, cursor) = (&self.kind.context, self.feed.state.lock().cursor.clone());
+        if self.feed.essential
+            && context.feed_pool.shares_connections()
+            && let Some(cursor) = cursor.filter(|cursor| revision(cursor) > 0)
+            && let Some(next) = attempt.follower(Moment::now(), context.timing())
+        {
+            let (_, watch) = follower.insert((next, self.watch(next, cursor).boxed()));
+            *watch = std::future::ready((&mut *watch).await).boxed();
+        }
+        std::future::pending().await
     }
 
     fn conclude(&self, attempt: Attempt, ending: Ending) -> Duration {

@@ -35,6 +35,8 @@ pub(crate) struct Feed {
     wants_audit: Notify,
     /// Held by the one watch that has been given up and whose answer is still awaited.
     late_answer: Arc<tokio::sync::Mutex<()>>,
+    /// Held by the one watch whose events are being read.
+    reading: tokio::sync::Mutex<()>,
 }
 
 struct State {
@@ -96,6 +98,7 @@ impl Running {
             has_unloaded: Notify::new(),
             wants_audit: Notify::new(),
             late_answer: Arc::default(),
+            reading: Default::default(),
         });
         feed.direct(shards, Moment::default());
         kind.feeds.write().insert(namespace.to_owned(), Arc::clone(&feed));

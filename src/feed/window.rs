@@ -36,8 +36,8 @@ impl FeedDriver {
         request
     }
 
-    pub(super) async fn watch(&self, attempt: Attempt, cursor: &str) -> Ending {
-        match self.prove_window(attempt, cursor).await {
+    pub(super) async fn watch(&self, attempt: Attempt, cursor: String) -> Ending {
+        match self.prove_window(attempt, &cursor).await {
             Ok(()) => Ending::Closed,
             Err(ending) => ending,
         }
@@ -84,6 +84,10 @@ impl FeedDriver {
             return Err(refusal(head.status, &head.headers, &text.unwrap_or_default().to_bytes()));
         }
 
+        // An earlier watch that overlaps this one has gone on from the same cursor.
+        let _turn = self.feed.reading.lock().await;
+        let reached = self.feed.state.lock().cursor.clone().ok_or(Ending::Interrupted)?;
+        let seen = if reached == cursor { 0 } else { revision(&reached) };
         let mut last_event = answered;
         loop {
             let look_at =
@@ -96,7 +100,7 @@ impl FeedDriver {
             if let Some(chunk) = frame.as_ref().and_then(Frame::data_ref) {
                 splitter.push(chunk, |line| {
                     last_event = Moment::now();
-                    self.take_event(line)
+                    self.take_event(line, seen)
                 })?;
             }
             // Bytes that were waiting to be read may have the end behind them, but bytes alone must
@@ -114,8 +118,9 @@ impl FeedDriver {
         }
         let is_whole =
             attempt.window == context.timing().window() && attempt.has_run_its_course(Moment::now());
-        if let Some(target) = if_quiet.filter(|&target| is_whole && target > revision(cursor))
-            && let Some(current) = self.feed.state.lock().cursor.as_mut().filter(|current| *current == cursor)
+        if let Some(target) = if_quiet.filter(|&target| is_whole && target > revision(&reached))
+            && let Some(current) =
+                self.feed.state.lock().cursor.as_mut().filter(|current| **current == reached)
         {
             *current = target.to_string();
         }
@@ -148,12 +153,15 @@ impl FeedDriver {
         in_time.flatten()
     }
 
-    fn take_event(&self, line: &[u8]) -> Result<(), Ending> {
+    fn take_event(&self, line: &[u8], seen: u64) -> Result<(), Ending> {
         let (event_type, meta) = wire::skim_event(line)?;
         if event_type == EventType::Error {
             return Err(in_stream(wire::event_object(line)?.get()));
         }
         let (key, revision) = (Key::new(&meta.namespace, &meta.name), revision(&meta.resource_version));
+        if (1..=seen).contains(&revision) {
+            return Ok(());
+        }
         let shard = self
             .kind
             .context

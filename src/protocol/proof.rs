@@ -33,6 +33,13 @@ impl Attempt {
         now.since(self.opened) >= self.window - self.window / 50
     }
 
+    /// The watch to open as this one ends at the server, if word of that will come late. Events
+    /// in between would wait for two round trips.
+    pub(crate) fn follower(self, now: Moment, timing: Timing) -> Option<Self> {
+        let is_worth_it = self.window > SHORT_WINDOW && !timing.likely_read(now).is_zero();
+        is_worth_it.then_some(Self { opened: now, ..self })
+    }
+
     /// When a watch sent at `sent` counts as silent if the head of its answer has not come.
     pub(crate) fn unanswered_at(self, sent: Moment, timing: Timing) -> Moment {
         sent + self.window + timing.silence() + timing.latency.read() + (self.queued * 2).min(LONGEST_REQUEST)

@@ -10,6 +10,7 @@ mod adoption;
 mod bulk;
 mod echoes;
 mod isolation;
+mod overlap;
 mod ownership;
 mod predecessor;
 mod relations;
