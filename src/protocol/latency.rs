@@ -68,11 +68,12 @@ impl Latency {
         }
     }
 
-    /// The most that another replica may measure and still count as no slower than this one.
+    /// The most that another replica may measure and still count as no slower than this one. A write
+    /// takes as long as a read, even if none has shown that yet.
     pub(crate) fn with_tolerance(self) -> Self {
         let tolerated =
             |latency: Duration| if latency.is_zero() { latency } else { latency * 2 + NOTICEABLE };
-        Self::new(tolerated(self.read()), tolerated(self.write()), self.held_up)
+        Self::new(tolerated(self.read()), tolerated(self.worst()), self.held_up)
     }
 }
 

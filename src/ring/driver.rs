@@ -33,7 +33,7 @@ enum Answer {
     Write { sent: Moment, id: LeaseId, outcome: Result<Outcome, Refusal> },
 }
 
-/// The machine has at most one request per Lease, and one poll, under way, and one overdue.
+/// The machine has at most one request per Lease under way and one overdue, and a few polls.
 type Requests = SelectAll<BoxStream<'static, Answer>>;
 
 /// The answer to `request`, after word that it is overdue if the machine wants to wait on.

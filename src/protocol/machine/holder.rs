@@ -309,10 +309,11 @@ impl Claim {
                     && valid_until > self.valid_until + timing.renew_every()
             }
         };
-        // While a replica seems slow alone its Lease cannot grow. A renewal that gains nothing would be
-        // in the way of the one that does, once the others turn out to be as slow.
+        // While a replica seems slow alone its Lease cannot grow. A renewal that gains less than it takes
+        // would be in the way of the one that stretches it, once the others turn out to be as slow.
         let seems_alone = input.view.pace.slow_alone_since.is_some() && !self.is_tolerated();
-        let is_in_the_way = seems_alone && !is_news && valid_until < self.valid_until + secs(1);
+        let is_in_the_way =
+            seems_alone && !is_news && valid_until < self.valid_until + timing.latency.worst();
         if (!is_due && !helps) || is_in_the_way {
             return None;
         }

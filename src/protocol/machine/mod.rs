@@ -209,7 +209,9 @@ impl Machine {
         self.timing = self.member_leases.paced(self.timing);
         self.timing.latency = self.pace.own;
         self.timing.latency.held_up = self.pace.shared.held_up;
-        self.polling.allow_for(self.timing);
+        let is_comparing =
+            self.pace.slow_alone_since.is_some_and(|since| now.since(since) < self.timing.period / 2);
+        self.polling.allow_for(self.timing, is_comparing);
     }
 
     pub(crate) fn step(&mut self, health: &Health, now: Moment) -> Step {

@@ -27,6 +27,8 @@ pub(super) struct Polling {
     grace_began: Option<Moment>,
     /// What slowness adds to the gap between polls.
     allowance: Duration,
+    /// Writes may be waiting for word of the others' latency, so no poll waits for the last.
+    is_comparing: bool,
 }
 
 pub(super) struct Polled {
@@ -36,15 +38,15 @@ pub(super) struct Polled {
 }
 
 impl Polling {
-    pub(super) fn allow_for(&mut self, timing: Timing) {
-        self.allowance = timing.poll_gap();
+    pub(super) fn allow_for(&mut self, timing: Timing, is_comparing: bool) {
+        (self.allowance, self.is_comparing) = (timing.poll_gap(), is_comparing);
     }
 
     pub(super) fn next_poll(&self, hurry: bool) -> Option<Moment> {
         let is_quick = hurry && !self.failed_since_then && self.allowance.is_zero();
         let gap = if is_quick { POLL_DURING_HANDOVER } else { POLL_EVERY };
         let due = self.last_sent.map_or(Moment::default(), |sent| sent + gap);
-        (!self.in_flight).then_some(due.max(self.throttled_until))
+        (!self.in_flight || self.is_comparing).then_some(due.max(self.throttled_until))
     }
 
     pub(super) fn send(&mut self, now: Moment, timing: Timing) -> Wait {
