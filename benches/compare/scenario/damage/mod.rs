@@ -20,7 +20,8 @@ const SERVED: &str = "Served";
 const WORST: &str = "Worst wait, s";
 const MOVES: &str = "Moves";
 const REQUESTS: &str = "Requests a second";
-const CONNECTIONS: &str = "New connections a second";
+const FIRST_CONNECTIONS: &str = "New connections, first 15 s";
+const CONNECTIONS: &str = "New connections a second, later";
 
 type Row = (Damage, &'static str);
 
@@ -69,6 +70,7 @@ fn record(samples: &mut Samples, key: &str, outcome: &Outcome) {
         (WORST, worst),
         (MOVES, outcome.moves.into()),
         (REQUESTS, outcome.requests_a_second),
+        (FIRST_CONNECTIONS, outcome.first_connections as f64),
         (CONNECTIONS, outcome.connections_a_second),
     ] {
         samples.add(what, key, value);
@@ -81,7 +83,8 @@ fn key(contender: Contender, (_, label): Row) -> String {
 
 pub fn describe(samples: &Samples) -> Result<Section> {
     let of = |what, contender, row| samples.median(what, key(contender, row));
-    let columns = [(SERVED, 0), (WORST, 1), (MOVES, 0), (REQUESTS, 1), (CONNECTIONS, 2)];
+    let columns =
+        [(SERVED, 0), (WORST, 1), (MOVES, 0), (REQUESTS, 1), (FIRST_CONNECTIONS, 0), (CONNECTIONS, 2)];
     let cell = |what, decimals, row| -> Result<String> {
         let text = |contender| -> Result<String> {
             let value = of(what, contender, row)?;
@@ -102,7 +105,10 @@ pub fn describe(samples: &Samples) -> Result<Section> {
     }
     let mut section = Section::default();
     let served = format!("{SERVED}, of {}", of(CREATED, Dogwatch, HEALTHY)?);
-    section.table(&["dogwatch / client-go", &served, WORST, MOVES, REQUESTS, CONNECTIONS], lines);
+    section.table(
+        &["dogwatch / client-go", &served, WORST, MOVES, REQUESTS, FIRST_CONNECTIONS, CONNECTIONS],
+        lines,
+    );
 
     section.at_most("Notebooks not served, in all rows", 0.0, unserved, "");
     for (row, periods) in [(HOOK_ON_ALL, 1.0), (HOOK_ON_CHILDREN, 3.0), (CUT, 1.0), (RESTORED, 2.0)] {

@@ -11,6 +11,7 @@ use tokio::time::sleep;
 
 use super::team::{CHILDREN, POLL, Team};
 use crate::contender::Contender::{self, ClientGo, Dogwatch};
+use crate::scenario::LEASE_SECONDS;
 use crate::stage::objects::Name;
 use crate::stage::{Stage, until};
 
@@ -37,6 +38,9 @@ pub struct Outcome {
     pub waits: Vec<Option<f64>>,
     pub moves: i32,
     pub requests_a_second: f64,
+    /// In the first lease period.
+    pub first_connections: u64,
+    /// After it.
     pub connections_a_second: f64,
 }
 
@@ -97,10 +101,14 @@ impl<'a> Trial<'a> {
             // A server that has just started may not serve its custom resources yet.
             until("a create", Duration::from_millis(50), async || Ok(team.create(name).await.ok())).await
         });
-        try_join_all(arrivals).await?;
+        let onset = async {
+            sleep(Duration::from_secs_f64(LEASE_SECONDS).min(SPACING * self.names.len() as u32 / 2)).await;
+            Ok((Instant::now(), team.traffic()))
+        };
+        let (_, (settled, then)) = tokio::try_join!(try_join_all(arrivals), onset)?;
         let (ended, after) = (Instant::now(), team.traffic());
-        let [requests_a_second, connections_a_second] =
-            [0, 1].map(|it| (after[it] - before[it]) as f64 / (ended - started).as_secs_f64());
+        let requests_a_second = (after[0] - before[0]) as f64 / (ended - started).as_secs_f64();
+        let connections_a_second = (after[1] - then[1]) as f64 / (ended - settled).as_secs_f64();
         let waits = until("the cut-off", POLL, async || {
             let waits = team.waits(self.names)?;
             Ok((waits.iter().all(Option::is_some) || ended.elapsed().as_secs_f64() > CUT_OFF)
@@ -108,7 +116,13 @@ impl<'a> Trial<'a> {
         })
         .await?;
         let moves = team.acquisitions().await? - acquired;
-        Ok(Outcome { waits, moves, requests_a_second, connections_a_second })
+        Ok(Outcome {
+            waits,
+            moves,
+            requests_a_second,
+            first_connections: then[1] - before[1],
+            connections_a_second,
+        })
     }
 
     async fn strike(&self) -> Result<Option<HangingWebhook>> {
