@@ -306,7 +306,7 @@ impl Dispatcher {
         reason: &'static str,
         message: String,
     ) {
-        let notice = Notice { is_warning: true, reason: reason.into(), message };
+        let notice = Notice::warning(reason, message);
         self.controller.replica.events.post_once(tenure.clone(), &self.reference(key, object), &notice);
     }
 

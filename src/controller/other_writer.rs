@@ -49,8 +49,7 @@ impl Controller {
             rival = other_writer,
             "write loop"
         );
-        let notice = Notice { is_warning: true, reason: "WriteLoop".into(), message };
-        self.replica.events.post_once(tenure, &about, &notice);
+        self.replica.events.post_once(tenure, &about, &Notice::warning("WriteLoop", message));
     }
 
     /// By LIST, because a controller has that right on what it watches, and may lack GET.

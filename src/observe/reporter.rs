@@ -84,9 +84,6 @@ impl Reporter {
     /// `post` gets what is worth an Event about a shard's Lease.
     pub(crate) fn report(&self, note: &Note, post: impl Fn(Shard, Notice)) {
         let (metrics, me) = (&self.metrics, &self.identity);
-        let event = |shard, is_warning, reason: &str, message| {
-            post(shard, Notice { is_warning, reason: reason.into(), message })
-        };
         match note {
             &Note::Troubled { shard, ref faults } => {
                 tracing::warn!(shard, faults = summary(faults), "shard unproven")
@@ -98,12 +95,8 @@ impl Reporter {
                     faults,
                     "no replica does better: keeping the shard and serving what works"
                 );
-                event(
-                    shard,
-                    true,
-                    "Quarantined",
-                    format!("{me} keeps shard {shard}, since no replica does better: {faults}"),
-                );
+                let message = format!("{me} keeps shard {shard}, since no replica does better: {faults}");
+                post(shard, Notice::warning("Quarantined", message));
             }
             &Note::Recovered { shard } => tracing::info!(shard, "shard proven again"),
             &Note::Released { shard, ref to, cause: Move { reason, ref detail, .. } } => {
@@ -112,28 +105,23 @@ impl Reporter {
             }
             &Note::Acquired { shard, cause: Move { ref from, reason, ref detail, .. }, took } => {
                 let detail = Some(detail).filter(|it| !it.is_empty());
+                let lasted = format!("{took:.1?}");
                 tracing::info!(
                     shard,
                     from,
                     reason = reason.as_str(),
                     detail,
-                    took = format!("{took:.1?}"),
+                    took = lasted,
                     "acquired shard"
                 );
                 metrics.handovers.with_label_values(&[reason.as_str()]).inc();
                 if let Some(from) = from {
                     metrics.takeover_time.with_label_values(UNLABELLED).observe(took.as_secs_f64());
-                    let why = detail.map_or_else(
-                        || reason.as_str().to_owned(),
-                        |it| format!("{}: {it}", reason.as_str()),
-                    );
+                    let detail = detail.map(|it| format!(": {it}")).unwrap_or_default();
+                    let message =
+                        format!("{me} took shard {shard} from {from} ({}{detail})", reason.as_str());
                     let is_warning = matches!(reason, Reason::Fault | Reason::Expired);
-                    event(
-                        shard,
-                        is_warning,
-                        "HandedOver",
-                        format!("{me} took shard {shard} from {from} ({why})"),
-                    );
+                    post(shard, Notice { is_warning, ..Notice::normal("HandedOver", message) });
                 }
             }
             &Note::Lost { shard, ref to } => {

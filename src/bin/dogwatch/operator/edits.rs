@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use kube::api::ObjectMeta;
 
-use super::{events::Note, namespaces::Namespaces, values};
+use super::{events::Notice, namespaces::Namespaces, values};
 
 /// On a session or a Namespace.
 pub const APPLY_EDITS: &str = "dogwatch.dev/apply-edits";
@@ -32,7 +32,7 @@ impl Apply {
         session: &ObjectMeta,
         namespaces: &Namespaces,
         max_age: Duration,
-    ) -> kube::Result<(Self, Option<Note>)> {
+    ) -> kube::Result<(Self, Option<Notice>)> {
         let own = session.annotations.as_ref().and_then(|annotations| annotations.get(APPLY_EDITS));
         let (whose, asked) = match values::read(own.map(String::as_str), Self::parse) {
             Ok(None) => {
@@ -46,7 +46,7 @@ impl Apply {
             Ok(asked) => (asked.unwrap_or(self), None),
             Err(problem) => {
                 let message = format!("The {whose}'s annotation {APPLY_EDITS}: {problem}. Using next-start");
-                (Self::NextStart, Some(Note::warning("InvalidAnnotation", message)))
+                (Self::NextStart, Some(Notice::warning("InvalidAnnotation", message)))
             }
         })
     }

@@ -5,7 +5,7 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use dogwatch::internal::event::Notice;
+pub use dogwatch::internal::event::Notice;
 use k8s_openapi::{
     api::core::v1::{Event, ObjectReference},
     apimachinery::pkg::apis::meta::v1::Time,
@@ -30,40 +30,6 @@ use super::{
 const REMEMBER: Duration = Duration::from_secs(600);
 /// How long an Event that could not be posted waits for its next try.
 const RETRY: Duration = Duration::from_secs(30);
-const MESSAGE_BYTES: usize = 1024;
-
-/// Something to tell a session's owner.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Note {
-    pub warning: bool,
-    pub reason: String,
-    pub message: String,
-    /// Notes with the same subject, reason and cause are one Event. By default, the message.
-    cause: String,
-    count: i32,
-}
-
-impl Note {
-    pub fn normal(reason: impl Into<String>, message: impl Into<String>) -> Self {
-        let mut message = message.into();
-        message.truncate(message.floor_char_boundary(MESSAGE_BYTES));
-        Self { warning: false, reason: reason.into(), cause: message.clone(), message, count: 1 }
-    }
-
-    pub fn warning(reason: impl Into<String>, message: impl Into<String>) -> Self {
-        Self { warning: true, ..Self::normal(reason, message) }
-    }
-
-    /// Names the occurrence, where the message could vary for one or repeat for two.
-    pub fn caused_by(self, cause: impl ToString) -> Self {
-        Self { cause: cause.to_string(), ..self }
-    }
-
-    /// Says how often the cause has occurred. A higher count updates the Event.
-    pub fn count(self, count: i32) -> Self {
-        Self { count, ..self }
-    }
-}
 
 /// Posts core/v1 Events under one source name.
 pub struct Recorder {
@@ -90,7 +56,7 @@ impl Recorder {
 
     /// Posts `note` about `subject` unless it has been posted, and says whether it was news.
     /// A failure is logged, and gives `None`.
-    pub async fn try_post(&self, subject: &ObjectReference, note: &Note) -> Option<bool> {
+    pub async fn try_post(&self, subject: &ObjectReference, note: &Notice) -> Option<bool> {
         let name = event_name(subject, note);
         let known = self.posted.lock().get(&name).copied();
         if let Some(known) = known.filter(|known| known.count >= note.count && Instant::now() < known.until) {
@@ -125,7 +91,7 @@ impl Recorder {
         is_time
     }
 
-    async fn send(&self, name: &str, subject: &ObjectReference, note: &Note) -> kube::Result<bool> {
+    async fn send(&self, name: &str, subject: &ObjectReference, note: &Notice) -> kube::Result<bool> {
         let api =
             Api::<Event>::namespaced(self.client.clone(), subject.namespace.as_deref().unwrap_or_default());
         // Looking first keeps a restart free of writes. If the look fails, the create decides.
@@ -143,10 +109,7 @@ impl Recorder {
             });
             return api.patch(name, &PatchParams::default(), &Patch::Merge(patch)).await.map(|_| true);
         }
-        let notice =
-            Notice { is_warning: note.warning, reason: note.reason.clone(), message: note.message.clone() };
-        let event =
-            Event { count: Some(note.count), ..notice.to_event(name.into(), subject, self.component) };
+        let event = note.to_event(name.into(), subject, self.component);
         match api.create(&PostParams::default(), &event).await {
             Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(false),
             other => other.map(|_| true),
@@ -168,7 +131,7 @@ pub fn last_seen(event: &Event) -> Option<Timestamp> {
         .or(event.metadata.creation_timestamp.as_ref().map(|time| time.0))
 }
 
-fn event_name(subject: &ObjectReference, note: &Note) -> String {
+fn event_name(subject: &ObjectReference, note: &Notice) -> String {
     let name = subject.name.as_deref().unwrap_or_default();
     let stem = name[..name.floor_char_boundary(200)].trim_end_matches(['.', '-']);
     format!("{stem}.{}", fingerprint(&json!([subject.uid, note.reason, note.cause])))

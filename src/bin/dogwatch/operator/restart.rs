@@ -13,7 +13,7 @@ use kube::{
 };
 use serde_json::json;
 
-use super::{children, events::Note, resource::Session, writer::Writer};
+use super::{children, events::Notice, resource::Session, writer::Writer};
 
 pub const OWN: &str = "dogwatch.dev/restart";
 /// Open Data Hub's, then ours.
@@ -118,8 +118,8 @@ impl Restart {
     }
 }
 
-pub fn pod_replaced(name: &str, pod: &ObjectMeta, why: &str) -> Note {
-    Note::normal("PodReplaced", format!("Deleted pod {name} because {why}")).caused_by(json!(pod.uid))
+pub fn pod_replaced(name: &str, pod: &ObjectMeta, why: &str) -> Notice {
+    Notice::normal("PodReplaced", format!("Deleted pod {name} because {why}")).caused_by(json!(pod.uid))
 }
 
 /// How to make waiting edits apply, as a sentence.

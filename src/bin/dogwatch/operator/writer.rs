@@ -9,7 +9,7 @@ use kube::{Api, Resource, api::PropagationPolicy};
 use super::{
     children,
     edits::Apply,
-    events::{self, Note, Recorder},
+    events::{self, Notice, Recorder},
     namespaces,
     resource::Session,
     shared::Shared,
@@ -51,18 +51,18 @@ impl<K: Session> Writer<K> {
     }
 
     /// Posts an Event on the session, once, and says whether it was news. A failure holds nothing up.
-    pub async fn post(&self, session: &K, note: &Note) -> bool {
+    pub async fn post(&self, session: &K, note: &Notice) -> bool {
         self.try_post(session, note).await.unwrap_or(false)
     }
 
     /// As [`Self::post`], but `None` if it is still to be posted.
-    pub async fn try_post(&self, session: &K, note: &Note) -> Option<bool> {
+    pub async fn try_post(&self, session: &K, note: &Notice) -> Option<bool> {
         self.recorder.try_post(&events::subject(session), note).await
     }
 
     pub async fn post_adoption(&self, session: &K, kind: &str, name: &str) {
         let message = format!("Adopted {kind} {name}, which had no live owner");
-        self.post(session, &Note::normal("Adopted", message)).await;
+        self.post(session, &Notice::normal("Adopted", message)).await;
     }
 
     /// When the session's edits apply. Its owner is told of an annotation that cannot be read.

@@ -21,7 +21,7 @@ use super::{
     status::{IDLENESS_UNKNOWN, REPORTED_ACTIVITY, Update, in_seconds},
 };
 use crate::operator::{
-    events::Note,
+    events::Notice,
     idle::{
         Activity, Cause, Facts, History, Limits, Observation, Phase, Recorded, SOON, Unknown, Verdict, decide,
     },
@@ -85,17 +85,14 @@ pub fn judge(
     let decide_on = |limits: Limits, activity| {
         let observation = Some(Observation { activity, ..seen.clone() });
         let phase = Phase::Running { since: started };
-        decide(
-            &limits,
-            &Facts {
-                run_started: started,
-                phase,
-                last_activity: recorded,
-                unreachable_since: None,
-                observation,
-            },
-            now,
-        )
+        let facts = Facts {
+            run_started: started,
+            phase,
+            last_activity: recorded,
+            unreachable_since: None,
+            observation,
+        };
+        decide(&limits, &facts, now)
     };
     let idleness = decide_on(Limits { max_age: None, ..limits }, activity.clone());
     // Age needs an answer from Jupyter, but no metrics.
@@ -201,7 +198,7 @@ async fn probe_and_act(
     let unknown = judgement.unknown.map(describe_unknown);
     if let Some(why) = &unknown {
         let message = format!("Cannot tell whether the session is idle, so it is left running: {why}");
-        context.writer.post(&server, &Note::warning("IdlenessUnknown", message)).await;
+        context.writer.post(&server, &Notice::warning("IdlenessUnknown", message)).await;
     }
     match judgement.hibernate {
         // One answer cannot show that the server's times stand still.
@@ -209,7 +206,7 @@ async fn probe_and_act(
         Some(why) if context.shared.settings.dry_run => {
             context
                 .writer
-                .post(&server, &Note::normal("CullDryRun", format!("Would be hibernated: {why}")))
+                .post(&server, &Notice::normal("CullDryRun", format!("Would be hibernated: {why}")))
                 .await;
         }
         Some(why) if context.shared.budget.try_spend() => return hibernate(&server, &why, context).await,
@@ -233,7 +230,7 @@ pub async fn hibernate(server: &JupyterServer, why: &str, context: &Context) -> 
     let hibernated = context.update(server, hibernation(server, Timestamp::now())).await;
     hibernated.inspect_err(|error| context.shared.budget.refund_if_refused(error))?;
     tracing::info!(namespace = server.namespace(), name = server.name(), why, "hibernated a JupyterServer");
-    context.writer.post(server, &Note::normal("Culled", format!("Hibernated: {why}"))).await;
+    context.writer.post(server, &Notice::normal("Culled", format!("Hibernated: {why}"))).await;
     Ok(())
 }
 

@@ -14,7 +14,7 @@ use super::{
 use crate::operator::{
     children::fingerprint,
     edits::{APPLY_EDITS, Apply},
-    events::Note,
+    events::Notice,
     packed::Packed,
     restart::how_to_apply_edits,
 };
@@ -118,7 +118,7 @@ impl Record {
     }
 
     /// What to tell the session's owner about `pending`.
-    pub fn note(&self, server: &JupyterServer, pending: &[&str], apply: Apply) -> Note {
+    pub fn note(&self, server: &JupyterServer, pending: &[&str], apply: Apply) -> Notice {
         let (fixed, open): (Vec<&str>, Vec<&str>) = pending.iter().partition(|field| self.is_fixed(field));
         let outlook = if apply == Apply::NextStart || open == [RESOURCES] {
             how_to_apply_edits()
@@ -137,7 +137,7 @@ impl Record {
         let message = sentences.into_iter().flatten().collect::<Vec<_>>().join(". ");
         let cause =
             json!([message, Self::of(&server.spec).text(), server.spec.jupyter_server.resources.text()]);
-        Note::normal("EditPending", message).caused_by(cause)
+        Notice::normal("EditPending", message).caused_by(cause)
     }
 
     fn updated(&self, spec: &Spec, applies: impl Fn(&str) -> bool) -> Self {

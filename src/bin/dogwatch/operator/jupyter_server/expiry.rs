@@ -18,7 +18,7 @@ use super::{
 };
 use crate::operator::{
     children,
-    events::Note,
+    events::Notice,
     idle::{Facts, Phase, Recorded, Verdict, decide},
     values::show,
 };
@@ -116,7 +116,7 @@ pub async fn enforce(
     if context.shared.settings.dry_run {
         context
             .writer
-            .post(server, &Note::normal("CullDryRun", format!("Would be {}: {why}", expiry.verb())))
+            .post(server, &Notice::normal("CullDryRun", format!("Would be {}: {why}", expiry.verb())))
             .await;
         return Ok(None);
     }
@@ -138,7 +138,7 @@ pub async fn enforce(
     let deleted = children::delete(&context.writer.api(server), server, PropagationPolicy::Foreground).await;
     deleted.inspect_err(|error| context.shared.budget.refund_if_refused(error))?;
     tracing::info!(namespace = server.namespace(), name = server.name(), why, "deleted a JupyterServer");
-    context.writer.post(server, &Note::normal("Culled", format!("Deleted: {why}"))).await;
+    context.writer.post(server, &Notice::normal("Culled", format!("Deleted: {why}"))).await;
     Ok(None)
 }
 

@@ -49,15 +49,9 @@ pub async fn plan(
     namespaces: &[String],
 ) -> anyhow::Result<Vec<SessionPlan>> {
     let sessions = snapshot::read(&planner.client, namespaces, &dependents::child_kinds()).await?;
-    let planning = Planning {
-        planner,
-        settings,
-        extras: Extras::new(planner.client.clone(), settings),
-        terminating: planner
-            .namespaces
-            .terminating(sessions.iter().map(|(server, _)| server.namespace()))
-            .await,
-    };
+    let terminating = planner.namespaces.terminating(sessions.iter().map(|(it, _)| it.namespace())).await;
+    let planning =
+        Planning { planner, settings, extras: Extras::new(planner.client.clone(), settings), terminating };
     let plans: Vec<_> =
         sessions.into_iter().map(|(server, dependents)| planning.session(server, dependents)).collect();
     Ok(stream::iter(plans).buffered(SESSIONS_AT_ONCE).try_collect().await?)
@@ -69,12 +63,8 @@ impl Planning<'_> {
         let mut plan = SessionPlan::new(KIND, server.namespace(), name);
         if server.is_deleted() {
             if server.finalizers().iter().any(|finalizer| finalizer == KOPF_FINALIZER) {
-                plan.changes.push(Change::new(
-                    Effect::Change,
-                    KIND,
-                    name,
-                    "kopf's finalizer is removed, and its deletion goes on",
-                ));
+                let why = "kopf's finalizer is removed, and its deletion goes on";
+                plan.changes.push(Change::new(Effect::Change, KIND, name, why));
             }
             return Ok(plan);
         }
@@ -89,12 +79,8 @@ impl Planning<'_> {
         if !dependents.is_whole(&server) {
             for found in orphans::wanted(&server, &dependents, self.settings)? {
                 let why = "it was made for this JupyterServer and has no live owner";
-                plan.changes.push(Change::new(
-                    Effect::Adopt,
-                    &found.kind.kind,
-                    &found.object.name_any(),
-                    why,
-                ));
+                let name = found.object.name_any();
+                plan.changes.push(Change::new(Effect::Adopt, &found.kind.kind, &name, why));
                 dependents.insert(&found.key, &found.kind, &found.object);
                 dependents.restored = Some(Timestamp::now());
             }
@@ -133,14 +119,8 @@ impl Planning<'_> {
                 None => (Observation::quiet(now), "if a probe confirms it: "),
             };
             let cpu = signals.cpu(&seen).await;
-            let judgement = culling::judge(
-                &server,
-                started,
-                &seen,
-                cpu,
-                (None, self.settings.idle_check_period),
-                Timestamp::now(),
-            );
+            let pace = (None, self.settings.idle_check_period);
+            let judgement = culling::judge(&server, started, &seen, cpu, pace, Timestamp::now());
             plan.cannot_cull = judgement.unknown.map(culling::describe_unknown);
             ending = judgement.hibernate.map(|why| (Effect::Stop, format!("{proviso}{why}")));
         }

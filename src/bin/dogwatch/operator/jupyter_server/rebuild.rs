@@ -23,7 +23,7 @@ use super::{
 use crate::operator::{
     children::{self, merge_patch},
     edits::Apply,
-    events::Note,
+    events::Notice,
 };
 
 /// Applies the session's edits, if it has any and asks for that. Returns the session if they were.
@@ -50,7 +50,7 @@ pub async fn apply_edits(
             let outcome = if lasts { "It starts without its edits" } else { "Its start waits for its edits" };
             context
                 .writer
-                .post(server, &Note::warning("EditRefused", format!("{outcome}: {}", problem.message)))
+                .post(server, &Notice::warning("EditRefused", format!("{outcome}: {}", problem.message)))
                 .await;
             return if lasts { Ok(None) } else { Err(problem.into()) };
         }
@@ -68,7 +68,7 @@ pub async fn apply_edits(
     if fields.contains(&PATCHES) && !untouched.is_empty() {
         message += &format!(". Left as they are: {}", untouched.join(", "));
     }
-    let note = Note::normal("EditApplied", message).caused_by(json!([record, server.resource_version()]));
+    let note = Notice::normal("EditApplied", message).caused_by(json!([record, server.resource_version()]));
     context.writer.post(server, &note).await;
     Ok(updated)
 }

@@ -27,7 +27,7 @@ use super::{
 use crate::operator::{
     children,
     edits::Apply,
-    events::Note,
+    events::Notice,
     restart::{AFTERWARDS, Restart},
     retry::EAGER,
 };
@@ -133,10 +133,10 @@ async fn converge(server: &JupyterServer, context: &Context) -> Result<Option<Du
 /// Posts what the status says, and what is too large to be read at all.
 async fn tell(server: &JupyterServer, progress: &Progress, context: &Context) {
     if let Some(problem) = &progress.problem {
-        context.writer.post(server, &Note::warning(problem.reason, &problem.message)).await;
+        context.writer.post(server, &Notice::warning(problem.reason, &problem.message)).await;
     }
     if let Some(problem) = server.spec.size_problem() {
-        context.writer.post(server, &Note::warning("InvalidSpec", problem)).await;
+        context.writer.post(server, &Notice::warning("InvalidSpec", problem)).await;
     }
     let pending = edits::reported(server);
     if !pending.is_empty()

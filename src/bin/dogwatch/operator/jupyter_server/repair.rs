@@ -22,7 +22,7 @@ use super::{
 };
 use crate::operator::{
     children::{self, Ownership},
-    events::Note,
+    events::Notice,
 };
 
 /// The children to create, in order. Once a session is complete, only what it had is made again.
@@ -175,7 +175,10 @@ impl Creator<'_> {
             let message = format!("{} {} was missing and has been created again", kind.kind, manifest.name());
             context
                 .writer
-                .post(server, &Note::warning("Recreated", message).caused_by(child.uid().unwrap_or_default()))
+                .post(
+                    server,
+                    &Notice::warning("Recreated", message).caused_by(child.uid().unwrap_or_default()),
+                )
                 .await;
         }
         context.record(dependents, &manifest.key, &kind, child);

@@ -18,7 +18,7 @@ use super::{
     mark,
     resource::{CHECKED, Notebook, StatefulSet},
 };
-use crate::operator::{children::FIELD_MANAGER, events::Note};
+use crate::operator::{children::FIELD_MANAGER, events::Notice};
 
 /// Two signs this close together are a controller.
 const SUSPICION: Duration = Duration::from_secs(600);
@@ -40,7 +40,7 @@ pub struct OtherWriters {
 
 impl OtherWriters {
     /// Looks for new signs. Returns what to say if they begin or prolong a pause.
-    pub fn observe(&self, notebook: &Notebook, statefulset: Option<&StatefulSet>) -> Option<Note> {
+    pub fn observe(&self, notebook: &Notebook, statefulset: Option<&StatefulSet>) -> Option<Notice> {
         let writers = notebook
             .managed_fields()
             .iter()
@@ -71,7 +71,7 @@ impl OtherWriters {
              until that has been quiet for {} minutes. Scale one of the two to zero",
             PAUSE.as_secs() / 60
         );
-        Some(Note::warning("IncumbentActive", message).caused_by(""))
+        Some(Notice::warning("IncumbentActive", message).caused_by(""))
     }
 
     /// Takes in the reply to our own write. Another writer can erase the mark before the cache is next read.

@@ -8,7 +8,7 @@ use super::{
     resource::{Notebook, StatefulSet},
     template,
 };
-use crate::operator::{events::Note, restart};
+use crate::operator::{events::Notice, restart};
 
 /// What the API server fills in, so that a template has it although no Notebook asked.
 const DEFAULTED: [&str; 9] = [
@@ -33,10 +33,10 @@ pub fn fields(notebook: &Notebook, pod_spec: &Value, live: &StatefulSet) -> Vec<
     if fields.is_empty() || fields.len() > MOST_NAMED { vec![SPEC.into()] } else { fields }
 }
 
-pub fn note(notebook: &Notebook, fields: &[String]) -> Note {
+pub fn note(notebook: &Notebook, fields: &[String]) -> Notice {
     let message =
         format!("Edits are not in effect: {}. {}", fields.join(", "), restart::how_to_apply_edits());
-    Note::normal("EditPending", message).caused_by(json!(notebook.metadata.generation))
+    Notice::normal("EditPending", message).caused_by(json!(notebook.metadata.generation))
 }
 
 fn compare(path: &str, live: &Value, wanted: &Value, fields: &mut Vec<String>) {

@@ -50,15 +50,11 @@ pub async fn plan(
         // A plan that left Services out would mislead, so this time the failure counts.
         snapshot.services = ByName::read(client, &(), namespaces, &all).await?;
     }
-    let planning = Planning {
-        planner,
-        settings,
-        snapshot,
-        routes: match &settings.routing {
-            Some(routing) => ByName::read(client, &route::resource(routing.api), namespaces, &all).await?,
-            None => None,
-        },
+    let routes = match &settings.routing {
+        Some(routing) => ByName::read(client, &route::resource(routing.api), namespaces, &all).await?,
+        None => None,
     };
+    let planning = Planning { planner, settings, snapshot, routes };
     let sessions: Vec<_> =
         planning.snapshot.notebooks.iter().map(|notebook| planning.session(notebook)).collect();
     stream::iter(sessions).buffered(PROBES_AT_ONCE).try_collect().await

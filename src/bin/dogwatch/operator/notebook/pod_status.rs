@@ -16,7 +16,7 @@ use super::{
 };
 use crate::operator::{
     children::{is_owned_by, owner_name},
-    events::Note,
+    events::Notice,
     pods,
 };
 
@@ -78,7 +78,7 @@ pub fn replacement(
 }
 
 /// Recent out-of-memory kills. The kubelet posts no Event for them.
-pub fn oom_kills(pod: &Pod, now: Timestamp) -> Vec<Note> {
+pub fn oom_kills(pod: &Pod, now: Timestamp) -> Vec<Notice> {
     let kills = pods::containers(pod).filter_map(|container| {
         let ends = [&container.state, &container.last_state].into_iter().flatten();
         let end = ends.filter_map(|state| state.terminated.as_ref()).next()?;
@@ -89,7 +89,11 @@ pub fn oom_kills(pod: &Pod, now: Timestamp) -> Vec<Note> {
                 "Container {} ran out of memory and was killed. Use less memory, or raise its limit",
                 container.name
             );
-            Note::warning("OOMKilled", message).caused_by(serde_json::json!([pod.uid(), container.name, at]))
+            Notice::warning("OOMKilled", message).caused_by(serde_json::json!([
+                pod.uid(),
+                container.name,
+                at
+            ]))
         })
     });
     kills.collect()

@@ -11,7 +11,7 @@ use super::{
     context::Context,
     resource::{Notebook, StatefulSet},
 };
-use crate::operator::events::{Note, last_seen};
+use crate::operator::events::{Notice, last_seen};
 
 const CATCH_UP: Duration = Duration::from_secs(5);
 
@@ -58,16 +58,11 @@ fn concerns(event: &Event, statefulset: &StatefulSet, pod: &str) -> bool {
             >= statefulset.creation_timestamp().map(|time| time.0)
 }
 
-fn reissue(event: &Event) -> Note {
+fn reissue(event: &Event) -> Notice {
     let text = |text: &Option<String>| text.clone().unwrap_or_default();
     let (kind, name) = (text(&event.involved_object.kind).to_lowercase(), text(&event.involved_object.name));
-    let (reason, message) =
-        (text(&event.reason), format!("Reissued from {kind}/{name}: {}", text(&event.message)));
-    let note = if text(&event.type_) == "Warning" {
-        Note::warning(reason, message)
-    } else {
-        Note::normal(reason, message)
-    };
+    let message = format!("Reissued from {kind}/{name}: {}", text(&event.message));
+    let notice = Notice::normal(text(&event.reason), message).caused_by(text(&event.metadata.uid));
     let count = event.series.as_ref().and_then(|series| series.count).or(event.count);
-    note.caused_by(text(&event.metadata.uid)).count(count.unwrap_or(1).max(1))
+    Notice { is_warning: text(&event.type_) == "Warning", count: count.unwrap_or(1).max(1), ..notice }
 }

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::operator::{
     children::{Ownership, merge_patch},
-    events::Note,
+    events::Notice,
     report::Effect,
 };
 
@@ -32,18 +32,18 @@ pub fn name(notebook: &Notebook) -> String {
     format!("notebook-{}-{}", notebook.namespace(), notebook.name())
 }
 
-pub fn not_installed(api: RouteApi) -> Note {
+pub fn not_installed(api: RouteApi) -> Notice {
     let ApiResource { kind, plural, group, .. } = resource(api);
-    Note::warning(
+    Notice::warning(
         "RouteUnavailable",
         format!("No {kind} can be made: the CRD {plural}.{group} is not installed"),
     )
 }
 
 /// Says so if the headers annotation is being ignored.
-pub fn bad_headers(notebook: &Notebook) -> Option<Note> {
+pub fn bad_headers(notebook: &Notebook) -> Option<Notice> {
     let message = || format!("The annotation {HEADERS} is not a JSON object of strings, so no header is set");
-    headers(notebook).is_none().then(|| Note::warning("InvalidAnnotation", message()))
+    headers(notebook).is_none().then(|| Notice::warning("InvalidAnnotation", message()))
 }
 
 pub fn next(

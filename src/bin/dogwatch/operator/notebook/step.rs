@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::resource::Notebook;
-use crate::operator::{children::owner_reference, events::Note, report::Effect};
+use crate::operator::{children::owner_reference, events::Notice, report::Effect};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Step {
@@ -19,14 +19,14 @@ pub enum Step {
         why: &'static str,
     },
     /// Nothing can be done until someone changes something.
-    Blocked(Note),
+    Blocked(Notice),
 }
 
 impl Step {
     pub fn foreign(kind: &str, name: &str) -> Self {
         let message =
             format!("{kind} {name} exists and does not belong to this Notebook, so it is left alone");
-        Self::Blocked(Note::warning("NameTaken", message))
+        Self::Blocked(Notice::warning("NameTaken", message))
     }
 
     /// How the Event begins that tells of this step's refusal.
@@ -36,7 +36,7 @@ impl Step {
 
     pub fn bad_name(problem: &str) -> Self {
         let message = format!("The name cannot work: {problem}. Create the Notebook under another name");
-        Self::Blocked(Note::warning("InvalidName", message))
+        Self::Blocked(Notice::warning("InvalidName", message))
     }
 }
 

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::operator::{
     children::{Ownership, fingerprint, merge_patch, name_problem},
-    events::Note,
+    events::Notice,
     pods,
     report::Effect,
 };
@@ -50,7 +50,7 @@ impl Workload<'_> {
             (Ownership::Ours(live), _) if live.replicas() > 0 && live.replicas() != self.replicas() => {
                 self.scale_down(live, Mark::of(live))
             }
-            (_, Some(problem)) => Step::Blocked(Note::warning("InvalidSpec", problem)),
+            (_, Some(problem)) => Step::Blocked(Notice::warning("InvalidSpec", problem)),
             (Ownership::Missing, None) => self.create(),
             (Ownership::Orphan(live), None) => self.adopt(live),
             (Ownership::Ours(live), None) if self.defers => self.defer(live),

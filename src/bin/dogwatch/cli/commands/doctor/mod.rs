@@ -111,11 +111,8 @@ fn choose_settings(
         Ok(settings) => (settings, Some(format!("the flags of the pod {}", pod.name))),
         Err(error) => {
             let message = format!("cannot read the flags of the pod {}: {error}", pod.name);
-            findings.warning(
-                "settings",
-                message,
-                "use the replicas' version of dogwatch, or give flags after --",
-            );
+            let fix = "use the replicas' version of dogwatch, or give flags after --";
+            findings.warning("settings", message, fix);
             (given, None)
         }
     }
@@ -139,11 +136,8 @@ async fn check_cluster(
         }
     }
     if scope.resolve(client).await.is_ok_and(|served| served.is_some_and(|served| served.is_empty())) {
-        findings.warning(
-            "settings",
-            "no namespace matches the selector",
-            "label one, or correct the selector",
-        );
+        let fix = "label one, or correct the selector";
+        findings.warning("settings", "no namespace matches the selector", fix);
     }
 
     let kinds = apis::check_kinds(client, &settings.operator, findings).await;

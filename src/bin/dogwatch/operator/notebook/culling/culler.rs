@@ -15,7 +15,7 @@ use super::{
 };
 use crate::operator::{
     children,
-    events::Note,
+    events::Notice,
     idle::{Activity, Cause, History, Limits, Phase, Verdict},
     namespaces,
     notebook::{
@@ -142,13 +142,13 @@ impl Culler {
 
         notes.extend(unknown.map(|why| {
             let message = format!("Cannot tell whether it is idle, so it is not stopped for idleness: {why}");
-            Note::warning("IdlenessUnknown", message).caused_by(json!([started, why.to_string()]))
+            Notice::warning("IdlenessUnknown", message).caused_by(json!([started, why.to_string()]))
         }));
         if judgement.was_spoilt {
             let message =
                 format!("The annotation {LAST_ACTIVITY} was unreadable or in the future. Counting from now");
             notes.push(
-                Note::warning("InvalidAnnotation", message)
+                Notice::warning("InvalidAnnotation", message)
                     .caused_by(json!(notebook.annotation(LAST_ACTIVITY))),
             );
         }
@@ -180,7 +180,7 @@ impl Culler {
         let (namespace, name) = (notebook.namespace(), notebook.name());
         let is_due = verdict.expired(now).is_some();
         if context.shared.settings.dry_run {
-            let note = Note::normal("WouldCull", format!("Dry run: it would be stopped because {why}"));
+            let note = Notice::normal("WouldCull", format!("Dry run: it would be stopped because {why}"));
             if is_due && context.writer.post(notebook, &note).await {
                 tracing::info!(namespace, name, why, "dry run: would stop a Notebook");
             }
@@ -192,19 +192,19 @@ impl Culler {
             return Ok(false);
         }
         let when = if is_due { "at the next check".into() } else { format!("at {}", stamp(at)) };
-        let warning =
-            Note::warning("CullingSoon", format!("It will be stopped {when} because {why}")).caused_by(&why);
+        let warning = Notice::warning("CullingSoon", format!("It will be stopped {when} because {why}"))
+            .caused_by(&why);
         // A stop never comes in the same check as its warning, so it also rests on a second probe.
         if context.writer.post(notebook, &warning).await || !is_due {
             return Ok(false);
         }
         if !context.shared.budget.try_spend() {
             let message = "Its stop is delayed by the cap on stops per minute";
-            context.writer.post(notebook, &Note::normal("CullingDelayed", message).caused_by(&why)).await;
+            context.writer.post(notebook, &Notice::normal("CullingDelayed", message).caused_by(&why)).await;
             return Ok(false);
         }
 
-        let note = Note::normal("Culled", format!("Stopped because {why}"));
+        let note = Notice::normal("Culled", format!("Stopped because {why}"));
         let record = Record { stop: Some(Stop { at: now, why: why.clone() }), ..Record::default() };
         let stopped = self.store(notebook, &record, LastActivity::Remove).await;
         stopped.inspect_err(|error| context.shared.budget.refund_if_refused(error))?;

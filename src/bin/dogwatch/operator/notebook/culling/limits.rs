@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use crate::operator::{
-    events::Note,
+    events::Notice,
     idle::Limits,
     notebook::{
         resource::Notebook,
@@ -18,7 +18,7 @@ use crate::operator::{
 pub const IDLE_TIME: &str = "notebooks.dogwatch.dev/idle-time";
 
 /// The limits, and what to tell the owner of an annotation that was not followed.
-pub fn resolve(settings: &Culling, notebook: &Notebook, of_namespace: Option<&str>) -> (Limits, Vec<Note>) {
+pub fn resolve(settings: &Culling, notebook: &Notebook, of_namespace: Option<&str>) -> (Limits, Vec<Notice>) {
     // No limit is the longest limit.
     let long = |limit: Option<Duration>| limit.unwrap_or(Duration::MAX);
     let finite = |limit| (limit != Duration::MAX).then_some(limit);
@@ -47,7 +47,7 @@ pub fn resolve(settings: &Culling, notebook: &Notebook, of_namespace: Option<&st
         };
         let message =
             format!("The {whose}'s annotation {IDLE_TIME}: {problem}. Using {}", show_limit(finite(idle)));
-        notes.push(Note::warning("InvalidAnnotation", message));
+        notes.push(Notice::warning("InvalidAnnotation", message));
     }
     (
         Limits {

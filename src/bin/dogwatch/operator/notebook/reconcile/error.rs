@@ -1,15 +1,15 @@
 //! The ways in which a pass ends early. Only refusals and failed requests are errors of the ring.
 
-use crate::operator::{children, events::Note};
+use crate::operator::{children, events::Notice};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// Something that only the Notebook's owner can put right. An Event tells them.
     #[error("{}", .0.message)]
-    Mistake(Note),
+    Mistake(Notice),
     /// A refusal by the cluster: quota, admission or RBAC. An Event tells the Notebook's owner.
     #[error("{}", .0.message)]
-    Refused(Note),
+    Refused(Notice),
     #[error("cannot {attempt}: {source}")]
     Request { attempt: String, source: kube::Error },
     #[error("a child is still being deleted")]

@@ -21,7 +21,7 @@ use super::{
 use crate::operator::{
     children::{self, Ownership},
     edits::Apply,
-    events::Note,
+    events::Notice,
     namespaces,
     report::Effect,
     resource::Object,
@@ -274,7 +274,7 @@ impl Pass<'_> {
             };
             // Keyed without its figures, which for a quota change with everything else in the namespace.
             let cause = json!([kind, self.notebook.metadata.generation, why.replace(char::is_numeric, "")]);
-            let note = Note::warning(reason, step.refusal_prefix(kind) + why).caused_by(cause);
+            let note = Notice::warning(reason, step.refusal_prefix(kind) + why).caused_by(cause);
             if children::is_invalid(&error) { Error::Mistake(note) } else { Error::Refused(note) }
         })?;
         if let Step::Adopt(_) = step {
