@@ -3,14 +3,15 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
-use http::StatusCode;
+use bytes::Bytes;
+use http::{Request, Response, StatusCode};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIResource, APIResourceList};
 
 use super::partition::{Change, Entry, Key, Partition, Revision, home, revision};
 use super::window::refusal;
 use super::wire::{self, Garbled, Page};
 use super::{FeedDriver, Ticket};
-use crate::client::{Failure, get};
+use crate::client::{Failure, get, within};
 use crate::protocol::{Cause, Ending, Moment, Shard, Timing, secs};
 
 /// The API server's own limit.
@@ -74,14 +75,12 @@ impl FeedDriver {
         // A feed that keeps nothing needs only a version to watch from.
         let page_size = self.kind.page_size.div_ceil(1 << (2 * patience.divisions));
         let limit = if tickets.is_empty() { 1 } else { page_size }.to_string();
-        let (context, mut pages, mut throttled) = (&self.kind.context, 0, 0);
+        let (mut pages, mut throttled) = (0, 0);
         let mut continuation = String::new();
         loop {
             let query = [("limit", limit.as_str()), ("continue", &continuation)];
             let request = self.request(&query, metadata_only.then_some("PartialObjectMetadataList"));
-            let answer =
-                context.feed_pool.call(request, Moment::now() + patience.deadline(context.timing())).await;
-            let answer = answer.inspect_err(|failure| patience.learn(failure))?;
+            let answer = self.page(request, patience).await.inspect_err(|failure| patience.learn(failure))?;
             match answer.status() {
                 StatusCode::NOT_FOUND => {
                     return Err(Ending::Stumbled(Cause::new(answer.status().to_string())));
@@ -119,6 +118,20 @@ impl FeedDriver {
                 listing.resource_version = page.metadata.resource_version.into_owned();
                 patience.doublings = 0;
                 return Ok(listing);
+            }
+        }
+    }
+
+    /// The deadline moves if the ring finds meanwhile that the server keeps every replica waiting.
+    async fn page(&self, request: Request<Bytes>, patience: &Patience) -> Result<Response<Bytes>, Failure> {
+        let (context, sent) = (&self.kind.context, Moment::now());
+        let deadline = || sent + patience.deadline(context.timing());
+        let connection = context.feed_pool.lend(deadline()).await?;
+        let mut call = std::pin::pin!(connection.call(request, sent + LONGEST_PAGE));
+        loop {
+            match within(deadline(), &mut call).await {
+                Err(_) if Moment::now() < deadline() => {}
+                answer => return answer.inspect_err(|failure| connection.note_failure(failure)).flatten(),
             }
         }
     }
