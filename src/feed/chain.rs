@@ -29,12 +29,8 @@ impl FeedDriver {
                 let watch;
                 (attempt, watch) = open.unwrap_or_else(|| (attempt, self.watch(attempt, cursor).boxed()));
                 let interrupts = |&since: &Moment| {
-                    self.feed.state.lock().proof.should_interrupt(
-                        attempt,
-                        since,
-                        Moment::now(),
-                        self.kind.context.timing(),
-                    )
+                    let timing = self.kind.context.timing();
+                    self.feed.state.lock().proof.should_interrupt(attempt, since, Moment::now(), timing)
                 };
                 let interruption = async {
                     while rechecks.changed().await.is_ok() {

@@ -190,11 +190,8 @@ impl Proof {
                 return Duration::ZERO;
             }
             Ending::Closed => {
-                return self.conclude(
-                    attempt,
-                    Ending::Stumbled(Cause::new("the watch was ended early")),
-                    now,
-                );
+                let early = Ending::Stumbled(Cause::new("the watch was ended early"));
+                return self.conclude(attempt, early, now);
             }
             Ending::Stumbled(_) if !self.stumbled && self.failure.is_none() => {
                 self.stumbled = true;

@@ -41,12 +41,8 @@ impl Supervisor {
         work: impl Future<Output = ()> + Send + 'static,
     ) -> Task {
         let polls = Arc::new(AtomicU64::new(0));
-        self.watched.lock().push(Watched {
-            name: name.clone(),
-            polls: Arc::downgrade(&polls),
-            last_seen: 0,
-            looks: 0,
-        });
+        let watched = Watched { name: name.clone(), polls: Arc::downgrade(&polls), last_seen: 0, looks: 0 };
+        self.watched.lock().push(watched);
         let mut work = Box::pin(AssertUnwindSafe(work).catch_unwind());
         let counted = std::future::poll_fn(move |context| {
             polls.fetch_add(1, Ordering::Relaxed);

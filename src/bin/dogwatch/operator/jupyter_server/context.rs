@@ -126,11 +126,8 @@ impl Context {
         dependents
             .set_pod(server, self.pods.get(server.namespace(), &dependents.pod_name(server)).as_deref());
         if dependents.pod.is_none() && !server.is_hibernated() {
-            dependents.read_events(self.creations.find(
-                &self.statefulset_events,
-                server.namespace(),
-                dependents.name_of(STATEFULSET, server),
-            ));
+            let set = dependents.name_of(STATEFULSET, server);
+            dependents.read_events(self.creations.find(&self.statefulset_events, server.namespace(), set));
         }
         dependents
     }

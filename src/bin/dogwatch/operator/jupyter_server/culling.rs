@@ -204,10 +204,8 @@ async fn probe_and_act(
         // One answer cannot show that the server's times stand still.
         Some(_) if judgement.is_idle && compared.previous.is_none() => history.again_soon(now),
         Some(why) if context.shared.settings.dry_run => {
-            context
-                .writer
-                .post(&server, &Notice::normal("CullDryRun", format!("Would be hibernated: {why}")))
-                .await;
+            let notice = Notice::normal("CullDryRun", format!("Would be hibernated: {why}"));
+            context.writer.post(&server, &notice).await;
         }
         Some(why) if context.shared.budget.try_spend() => return hibernate(&server, &why, context).await,
         _ => {}

@@ -188,12 +188,9 @@ impl Pass<'_> {
             let is_closed =
                 matches!(&reply, Err(Error::Request { source, .. }) if namespaces::is_terminating(source));
             if matches!(step, Step::Create(_)) && !is_closed {
-                context.metrics.created.with_label_values(&[notebook.namespace()]).inc();
-                context
-                    .metrics
-                    .create_failed
-                    .with_label_values(&[notebook.namespace()])
-                    .inc_by(reply.is_err().into());
+                let (metrics, labels) = (&context.metrics, [notebook.namespace()]);
+                metrics.created.with_label_values(&labels).inc();
+                metrics.create_failed.with_label_values(&labels).inc_by(reply.is_err().into());
             }
             let Some(reply) = reply? else { return Ok(live.map(|live| (live, workload.defers))) };
             context.other_writers.wrote(notebook, &reply);
@@ -293,10 +290,8 @@ impl Pass<'_> {
         if let Some(patch) = status::patch(notebook, &self.spec, statefulset.as_deref(), pod.as_ref(), now) {
             self.admit().await?;
             let reply = children::patch_status(&self.api(), notebook, patch).await;
-            context
-                .caches
-                .notebooks
-                .record(written.insert(reply.map_err(Error::trying("write the status"))?).clone());
+            let reply = written.insert(reply.map_err(Error::trying("write the status"))?);
+            context.caches.notebooks.record(reply.clone());
         }
         if let Some((statefulset, pod)) = statefulset.zip(pod) {
             for note in pod_status::oom_kills(&pod, now) {
