@@ -16,6 +16,7 @@ impl FeedDriver {
         let mut rechecks = self.feed.recheck_since.subscribe();
         let mut patience = Patience::default();
         let mut follower: Option<Watching<'_>> = None;
+        let mut logged = Vec::new();
         loop {
             let (mut attempt, cursor) = {
                 let mut state = self.feed.state.lock();
@@ -53,7 +54,7 @@ impl FeedDriver {
             };
 
             let is_throttled = matches!(ending, Ending::Throttled(_));
-            let pause = self.conclude(attempt, ending);
+            let pause = self.conclude(attempt, ending, &mut logged);
             if !pause.is_zero() {
                 tokio::select! {
                     () = tokio::time::sleep(pause) => {}
@@ -79,7 +80,8 @@ impl FeedDriver {
         std::future::pending().await
     }
 
-    fn conclude(&self, attempt: Attempt, ending: Ending) -> Duration {
+    /// `logged` has the verbs whose failure the log has been told of, since the feed last worked.
+    fn conclude(&self, attempt: Attempt, ending: Ending, logged: &mut Vec<&str>) -> Duration {
         let (context, resource, namespace) =
             (&self.kind.context, &self.kind.resource, self.feed.check.namespace.as_deref());
         let is_routine = matches!(ending, Ending::Closed) && attempt.window == context.timing().window();
@@ -94,16 +96,16 @@ impl FeedDriver {
         let failure = state.proof.failure().cloned();
         drop(state);
 
-        match failure {
-            Some(cause) if !was_failing => {
-                let verb = if cause.listing { "list" } else { "watch" };
+        logged.retain(|_| was_failing);
+        if let Some(cause) = failure {
+            let verb = if cause.listing { "list" } else { "watch" };
+            if !logged.contains(&verb) {
+                logged.push(verb);
                 tracing::warn!(verb, resource, namespace, cause = &*cause.text, "feed failed");
             }
-            None if was_failing => {
-                tracing::info!(resource, namespace, "feed recovered");
-                context.announce_recovery();
-            }
-            _ => {}
+        } else if was_failing {
+            tracing::info!(resource, namespace, "feed recovered");
+            context.announce_recovery();
         }
         if !is_routine {
             context.news.send_replace(());

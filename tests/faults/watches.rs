@@ -110,3 +110,16 @@ async fn a_replica_that_fails_every_20_s_bounces_nothing(scope: Scope) {
     }
     incident.assert_moved_once();
 }
+
+#[tokio::test]
+async fn a_list_that_fails_after_a_failed_watch_is_logged_too() {
+    let fleet = Fleet::prepare(Scope::Cluster, [0]).await.serve(1, &[]).await;
+    let incident = fleet.incident("a watch fails, and then a LIST", 0);
+    let (proxy, watches) = (&incident.victim.proxy, Requests::watches().resource("pods"));
+    let failing = proxy.inject(watches.clone(), Fault::InternalError);
+    incident.expect_logged("WARN", r#""verb":"watch""#).await;
+    proxy.inject(Requests::lists().resource("pods"), Fault::Forbidden);
+    proxy.inject(watches, Fault::Gone);
+    failing.lift();
+    incident.expect_logged("WARN", r#""verb":"list""#).await;
+}
