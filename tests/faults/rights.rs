@@ -2,7 +2,7 @@
 
 use dogwatch::{
     shard_of,
-    testbed::{Fault, Requests},
+    testbed::{ControlPlane, Fault, Requests},
 };
 use jiff::Timestamp;
 use kube::api::PostParams;
@@ -78,7 +78,13 @@ async fn a_namespace_forbidden_for_one_replica_moves_its_shard() {
 
 scopes!(refused_kinds_and_writes_move_shards_but_quota_and_admission_do_not: cluster, full listed);
 async fn refused_kinds_and_writes_move_shards_but_quota_and_admission_do_not(scope: Scope) {
-    let mut fleet = Fleet::start(scope).await;
+    let plane = match policy_version() {
+        "v1" => ControlPlane::builder(),
+        _ => ControlPlane::builder()
+            .api_server_arg("--feature-gates=ValidatingAdmissionPolicy=true")
+            .api_server_arg("--runtime-config=admissionregistration.k8s.io/v1beta1=true"),
+    };
+    let mut fleet = Fleet::prepare_on(plane, scope, 0..SHARDS).await.serve(3, &[]).await;
     quota_and_admission(&fleet).await;
 
     let incident = fleet.incident("one child kind is forbidden for one replica", 0);
@@ -110,7 +116,7 @@ async fn quota_and_admission(fleet: &Fleet) {
     let quota = json!({"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "full"}, "spec": {"hard": none}});
     fleet.create(full, quota).await;
     fleet.namespace(full).set_status("ResourceQuota", "full", json!({"hard": none, "used": none})).await;
-    fleet.plane.apply(&POLICY.replace("NAMESPACE", policed)).await.unwrap();
+    fleet.plane.apply(&policy(policed)).await.unwrap();
 
     let service = json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "refused"}, "spec": {"ports": [{"port": 80}]}});
     let (service, dry_run) =
@@ -136,12 +142,22 @@ async fn quota_and_admission(fleet: &Fleet) {
     }
 
     fleet.delete(full, "ResourceQuota", "full").await;
-    fleet.plane.apply(&POLICY.replace("NAMESPACE", "elsewhere")).await.unwrap();
+    fleet.plane.apply(&policy("elsewhere")).await.unwrap();
     work.served(fleet).await;
 }
 
+/// Before Kubernetes 1.30 admission policies are in beta, and off.
+fn policy_version() -> &'static str {
+    let is_old = std::env::var("TESTBED_KUBERNETES_VERSION").is_ok_and(|it| it.starts_with("1.29"));
+    if is_old { "v1beta1" } else { "v1" }
+}
+
+fn policy(namespace: &str) -> String {
+    POLICY.replace("NAMESPACE", namespace).replace("VERSION", policy_version())
+}
+
 const POLICY: &str = r#"
-apiVersion: admissionregistration.k8s.io/v1
+apiVersion: admissionregistration.k8s.io/VERSION
 kind: ValidatingAdmissionPolicy
 metadata: {name: no-services}
 spec:
@@ -149,7 +165,7 @@ spec:
     resourceRules: [{apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [services]}]
   validations: [{expression: "request.namespace != 'NAMESPACE'", reason: Forbidden}]
 ---
-apiVersion: admissionregistration.k8s.io/v1
+apiVersion: admissionregistration.k8s.io/VERSION
 kind: ValidatingAdmissionPolicyBinding
 metadata: {name: no-services}
 spec: {policyName: no-services, validationActions: [Deny]}
