@@ -178,4 +178,11 @@ async fn missing_children_come_back_with_the_same_token() {
     let found = world.until("services", "lab", "/metadata/labels/amalthea.dev~1child-key", "service").await;
     assert_eq!(found["metadata"]["uid"], hidden["metadata"]["uid"]);
     world.until_at_rest(&replica).await;
+
+    // The write that records a new child is lost.
+    let lost = replica.proxy.inject(Requests::verb("patch").resource(SERVERS).times(1), Fault::InternalError);
+    world.delete("services", "lab").await;
+    let uid = world.until_exists("services", "lab").await["metadata"]["uid"].take();
+    world.until(SERVERS, "lab", "/status/create_fn/createdResources/service", uid).await;
+    assert_eq!(lost.hits(), 1);
 }

@@ -13,7 +13,7 @@ use kube::{
     api::{ApiResource, DynamicObject, ObjectMeta},
 };
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::{
     resource::{ADOPTED, CHILD_KEY, JupyterServer, KIND, PARENT_NAME, PARENT_UID, SECRET, STATEFULSET},
@@ -213,6 +213,14 @@ impl Dependents {
     /// Then its spec is not even rendered: an adopted session's patches may be for another layout.
     pub fn is_whole(&self, server: &JupyterServer) -> bool {
         server.created().is_some_and(|created| created.keys().all(|key| self.children.contains_key(key)))
+    }
+
+    /// The children's uids, if the session is whole and has recorded others. The write that was to
+    /// record a child made again can be lost, and no later pass has anything to repair.
+    pub fn unrecorded_uids(&self, server: &JupyterServer) -> Option<Map<String, Value>> {
+        let recorded = server.created()?;
+        let live = recorded.keys().map(|key| Some((key.clone(), self.children.get(key)?["uid"].clone())));
+        live.collect::<Option<Map<_, _>>>().filter(|live| live != recorded)
     }
 }
 

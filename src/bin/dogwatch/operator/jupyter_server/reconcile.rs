@@ -108,6 +108,7 @@ async fn converge(server: &JupyterServer, context: &Context) -> Result<Option<Du
     }
     set_aside(check_pod(server, &dependents, context).await, &mut progress.problem)?;
 
+    progress.created = progress.created.or_else(|| dependents.unrecorded_uids(server));
     let status = status::next(server, &dependents, &progress, &context.settings, Timestamp::now());
     let updated = context.update(server, status).await?;
     let server = updated.as_ref().unwrap_or(server);
