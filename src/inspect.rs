@@ -93,6 +93,8 @@ pub struct Member {
     pub failing_objects: u32,
     /// One of them, with what the API server said.
     pub failing_example: Option<String>,
+    /// How long its oldest unserved change has waited; zero if under a third of the lease period.
+    pub oldest_wait_seconds: u64,
 }
 
 /// One shard.
@@ -263,6 +265,7 @@ pub(crate) fn describe(namespace: &str, ring: &str, leases: &[Lease], now: Times
             lease_period_seconds: record.period().as_secs(),
             latency_seconds: record.latency.worst().as_secs_f64(),
             failing_objects: record.failing.objects,
+            oldest_wait_seconds: record.failing.oldest_wait.unwrap_or(0),
             failing_example: Some(record.failing.example.clone()).filter(|example| !example.is_empty()),
         }
     });

@@ -121,3 +121,117 @@ tests:
             exp_annotations:
               summary: Most idle probes get no usable answer, so idle sessions keep running.
               description: 90% of Notebook probes end as unknown.
+
+  - name: a cold start keeps work waiting for three minutes, and later a change is never served
+    interval: 1m
+    input_series:
+      - { series: 'dogwatch_oldest_wait_seconds{job="dogwatch", controller="notebook"}', values: "0+60x3 0x5 0+60x10" }
+    alert_rule_test:
+      - { eval_time: 3m, alertname: DogwatchChangeUnserved }
+      - { eval_time: 4m, alertname: DogwatchChangeUnserved }
+      - { eval_time: 15m, alertname: DogwatchChangeUnserved }
+      - eval_time: 16m
+        alertname: DogwatchChangeUnserved
+        exp_alerts:
+          - exp_labels: { severity: warning, job: dogwatch, controller: notebook }
+            exp_annotations:
+              summary: A change to a session has not been acted on.
+              description: The notebook controller has left one for 6m 0s.
+
+  - name: reconciles fail for a moment, and later for good
+    interval: 1m
+    input_series:
+      - { series: 'dogwatch_failing_objects{job="dogwatch", instance="a", controller="notebook"}', values: "0 9 9 0 0 2x9" }
+      - { series: 'dogwatch_failing_objects{job="dogwatch", instance="b", controller="notebook"}', values: "0x4 1x9" }
+    alert_rule_test:
+      - { eval_time: 2m, alertname: DogwatchReconcilesFailing }
+      - { eval_time: 7m, alertname: DogwatchReconcilesFailing }
+      - eval_time: 8m
+        alertname: DogwatchReconcilesFailing
+        exp_alerts:
+          - exp_labels: { severity: warning, job: dogwatch, controller: notebook }
+            exp_annotations:
+              summary: Reconciles keep failing.
+              description: 3 object(s) of the notebook controller fail. `dogwatch status` names one.
+
+  - name: one replica's queue is long and moves, another's is empty, and a third's stands still
+    interval: 1m
+    input_series:
+      - { series: 'workqueue_depth{job="dogwatch", instance="a", controller="notebook"}', values: "900x20" }
+      - { series: 'workqueue_work_duration_seconds_count{job="dogwatch", instance="a", controller="notebook"}', values: "0+50x20" }
+      - { series: 'workqueue_depth{job="dogwatch", instance="b", controller="notebook"}', values: "0x20" }
+      - { series: 'workqueue_work_duration_seconds_count{job="dogwatch", instance="b", controller="notebook"}', values: "7x20" }
+      - { series: 'workqueue_depth{job="dogwatch", instance="c", controller="notebook"}', values: "4x20" }
+      - { series: 'workqueue_work_duration_seconds_count{job="dogwatch", instance="c", controller="notebook"}', values: "0+9x5 45x14" }
+    alert_rule_test:
+      - { eval_time: 8m, alertname: DogwatchQueueStalled }
+      - eval_time: 11m
+        alertname: DogwatchQueueStalled
+        exp_alerts:
+          - exp_labels: { severity: critical, job: dogwatch, instance: c, controller: notebook }
+            exp_annotations:
+              summary: A replica has work waiting, and finishes none.
+              description: 4 object(s) wait for the notebook controller on c.
+
+  - name: one replica of three dies, and another has a brief fault and then a lasting one
+    interval: 1m
+    input_series:
+      - { series: 'dogwatch_replica_healthy{job="dogwatch", instance="a"}', values: "1 1 stale" }
+      - { series: 'dogwatch_replica_healthy{job="dogwatch", instance="b"}', values: "1x7 0 0 1 1 0x9" }
+      - { series: 'dogwatch_replica_healthy{job="dogwatch", instance="c"}', values: "1x21" }
+    alert_rule_test:
+      - { eval_time: 7m, alertname: DogwatchNoSpare }
+      - { eval_time: 9m, alertname: DogwatchNoSpare }
+      - { eval_time: 14m, alertname: DogwatchNoSpare }
+      - eval_time: 15m
+        alertname: DogwatchNoSpare
+        exp_alerts:
+          - exp_labels: { severity: warning, job: dogwatch }
+            exp_annotations:
+              summary: No replica could take over from another.
+              description: dogwatch has 1 healthy replica(s).
+
+  - name: one replica serves its probation, and another stays faulty
+    interval: 1m
+    input_series:
+      - { series: 'dogwatch_replica_healthy{job="dogwatch", instance="a"}', values: "1 0x5 1x9" }
+      - { series: 'dogwatch_replica_healthy{job="dogwatch", instance="b"}', values: "1 0x15" }
+    alert_rule_test:
+      - { eval_time: 6m, alertname: DogwatchReplicaFaulty }
+      - eval_time: 11m
+        alertname: DogwatchReplicaFaulty
+        exp_alerts:
+          - exp_labels: { severity: warning, job: dogwatch, instance: b }
+            exp_annotations:
+              summary: A replica stays unfit to serve.
+              description: b takes no shards. `dogwatch status` names the cause.
+
+  - name: a session is stopped every minute, and then many go at once
+    interval: 1m
+    input_series:
+      - { series: 'dogwatch_stops_total{job="dogwatch", instance="a", action="stop"}', values: "0+1x20 20x10" }
+      - { series: 'dogwatch_stops_total{job="dogwatch", instance="b", action="delete"}', values: "0x25 0+10x5" }
+    alert_rule_test:
+      - { eval_time: 20m, alertname: DogwatchManySessionsStopped }
+      - eval_time: 31m
+        alertname: DogwatchManySessionsStopped
+        exp_alerts:
+          - exp_labels: { severity: warning, job: dogwatch }
+            exp_annotations:
+              summary: Many sessions were stopped or deleted at once.
+              description: 50 in 5 minutes. If that is a mistake, run `dogwatch pause`.
+
+  - name: the cap delays stops for a while, and a pause is forgotten
+    interval: 1m
+    input_series:
+      - { series: 'dogwatch_stops_held_total{job="dogwatch", reason="cap"}', values: "0+5x30 150x400" }
+      - { series: 'dogwatch_stops_held_total{job="dogwatch", reason="paused"}', values: "0+1x430" }
+    alert_rule_test:
+      - { eval_time: 5h, alertname: DogwatchStopsHeld }
+      - eval_time: 7h
+        alertname: DogwatchStopsHeld
+        exp_alerts:
+          - exp_labels: { severity: warning, job: dogwatch, reason: paused }
+            exp_annotations:
+              summary: Sessions that are due to be stopped keep running.
+              description: Stops have been held back for 6 hours (paused).

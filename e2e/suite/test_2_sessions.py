@@ -1,12 +1,15 @@
 """Sessions that run a real Jupyter server."""
 
 import base64
+import subprocess
+import tarfile
 from datetime import datetime
 
 import pytest
 
+from chart import BINARY
 from cluster import Refused, restarts, throughout, until
-from release import TEAMS
+from release import NAMESPACE, TEAMS
 from workload import STOPPED, notebook
 
 JUPYTER = "localhost/jupyter:e2e"
@@ -94,3 +97,64 @@ def test_a_jupyterserver_starts_from_the_generated_config_and_wants_its_token(cl
     until("the status to follow", lambda: in_state("hibernated"))
     cluster.delete("jupyterservers", team, "session")
     until("its Secret to go", lambda: not cluster.items("secrets", team))
+
+
+def test_a_bundle_has_every_replicas_account_and_no_secret(cluster, release, tmp_path):
+    team, planted = TEAMS[2], "planted-secret-value"
+    env = [{"name": "PASSWORD", "value": planted}]
+    cluster.create("notebooks", notebook(team, "private", {}, env=env))
+    # The API server refuses these two, and quotes the value as it does so.
+    refused = [
+        *env,
+        {"name": "COPY", "valueFrom": {"secretKeyRef": {"name": planted + "!", "key": "a"}}},
+    ]
+    cluster.create("notebooks", notebook(team, "refused", {}, env=refused))
+    patch = [
+        {"op": "add", "path": "/statefulset/spec/template/spec/containers/0/env/-", "value": env[0]}
+    ]
+    cluster.create(
+        "jupyterservers",
+        {
+            "apiVersion": "amalthea.dev/v1alpha1",
+            "kind": "JupyterServer",
+            "metadata": {"namespace": team, "name": "guarded"},
+            "spec": {
+                "auth": {"token": planted},
+                "jupyterServer": {"image": JUPYTER, "hibernated": True},
+                "routing": {"host": "sessions.example.org", "path": "/guarded"},
+                "patches": [{"type": "application/json-patch+json", "patch": patch}],
+            },
+        },
+    )
+    secret = {"metadata": {"namespace": NAMESPACE, "name": "beside"}, "stringData": {"a": planted}}
+    cluster.create("secrets", secret)
+    for name in ("private", "guarded"):
+        until("its StatefulSet", lambda name=name: cluster.get("statefulsets", team, name))
+    generated = cluster.get("secrets", team, "guarded")["data"].values()
+
+    def refusals():
+        events = cluster.items("events", team)
+        return [each for each in events if each["involvedObject"]["name"] == "refused"]
+
+    assert planted not in str(until("the refusal's Event", refusals))
+
+    file = tmp_path / "bundle.tar.gz"
+    done = subprocess.run([BINARY, "bundle", "--file", file], capture_output=True, timeout=120)
+    assert done.returncode == 0, done
+    with tarfile.open(file) as archive:
+        texts = {each.name.partition("/")[2]: archive.extractfile(each).read() for each in archive}
+    assert {"status.json", "doctor.json", "leases.json", "versions.json"} <= set(texts)
+    for pod in release.pods():
+        assert b"joined the ring" in texts[f"replicas/{pod}/log.txt"]
+        assert b"dogwatch_shards_held" in texts[f"replicas/{pod}/metrics.txt"]
+        assert b'"shards"' in texts[f"replicas/{pod}/shards.json"]
+    secrets = [planted.encode(), b"eyJhbGciOi"]  # how every ServiceAccount token starts
+    secrets += [
+        form for each in generated if each for form in (each.encode(), base64.b64decode(each))
+    ]
+    assert [(name, each) for name, text in texts.items() for each in secrets if each in text] == []
+
+    cluster.delete("jupyterservers", team, "guarded")
+    for name in ("private", "refused"):
+        cluster.delete("notebooks", team, name)
+    cluster.await_no_pod(team, "private-0")

@@ -1,5 +1,6 @@
 //! A controller's loop: take objects from the queue, run them, and act on how that went.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -12,14 +13,14 @@ use kube::core::ObjectMeta;
 use tokio::task::JoinHandle;
 
 use super::Controller;
-use super::failures::Failures;
+use super::failures::{Failures, PassTimes};
 use super::loops::{Fingerprint, LoopGuard, LoopWrite};
 use super::pass::Verdict;
 use crate::feed::{Key, Object, revision};
 use crate::gate::{Pass, Refused, Target, Tenure, Written};
 use crate::objects::event::Notice;
 use crate::objects::metadata;
-use crate::protocol::{Moment, secs};
+use crate::protocol::{FailingWork, Moment, Shard, secs};
 
 /// A reconcile that has not come back this long after its time-out is blocking its thread.
 const BLOCKED_AFTER: Duration = secs(1);
@@ -27,7 +28,7 @@ const BLOCKED_AFTER: Duration = secs(1);
 struct Running {
     pass: Arc<Pass>,
     object: Object,
-    started: Moment,
+    times: PassTimes,
     thread: JoinHandle<Verdict>,
 }
 
@@ -36,9 +37,11 @@ struct Dispatcher {
     /// Each yields no verdict if its thread is blocked.
     running: FuturesUnordered<BoxFuture<'static, (Running, Option<Verdict>)>>,
     /// Threads that cannot be stopped. They keep their object, but not their place among the workers.
-    blocked: FuturesUnordered<BoxFuture<'static, Key>>,
+    blocked: FuturesUnordered<BoxFuture<'static, (Key, PassTimes)>>,
     loops: LoopGuard,
     failures: Failures,
+    /// When each shard's objects were last queued all together.
+    swept_at: BTreeMap<Shard, Moment>,
 }
 
 impl Controller {
@@ -54,6 +57,7 @@ impl Controller {
             blocked,
             loops: LoopGuard::default(),
             failures: Failures::default(),
+            swept_at: BTreeMap::new(),
         };
         loop {
             this.review_shards();
@@ -61,7 +65,7 @@ impl Controller {
             let next_timer = self.queue.lock().next_timer().filter(|_| this.has_room());
             tokio::select! {
                 Some((running, verdict)) = this.running.next() => this.finish(running, verdict),
-                Some(key) = this.blocked.next() => this.retry(key, None, Moment::now(), None),
+                Some((key, times)) = this.blocked.next() => this.retry(key, None, times, None),
                 () = self.has_work.notified() => {}
                 () = tokio::task::yield_now(), if more_to_start => {}
                 () = next_timer.unwrap_or_default().reached(), if next_timer.is_some() => {}
@@ -98,8 +102,12 @@ impl Dispatcher {
             .write_loops
             .with_label_values(&[&*controller.spec.name])
             .set(self.loops.sweep(now) as f64);
-        *controller.failing.lock() =
-            self.failures.summary(&controller.spec.name, context.timing().period / 3, now);
+        let (name, lasting) = (&*controller.spec.name, context.timing().period / 3);
+        let oldest = controller.queue.lock().oldest().into_iter().chain(self.failures.oldest()).min();
+        let wait = now.since(oldest.unwrap_or(now));
+        context.metrics.oldest_wait.with_label_values(&[name]).set(wait.as_secs_f64());
+        let oldest_wait = (wait >= lasting).then_some(wait.as_secs());
+        *controller.failing.lock() = FailingWork { oldest_wait, ..self.failures.summary(name, lasting, now) };
         if self.is_jammed() {
             context.supervisor.fail(format!(
                 "{} reconciles of controller {} block their threads",
@@ -119,7 +127,8 @@ impl Dispatcher {
         let (held, lost): (Vec<_>, Vec<_>) =
             shards.into_iter().partition(|&it| replica.gate.tenure(it).is_some());
         for shard in held {
-            self.controller.add(spec.primary.in_shard(shard).into_iter().map(|(key, _)| key));
+            let keys = spec.primary.in_shard(shard).into_iter().map(|(key, _)| key);
+            self.swept_at.insert(shard, self.controller.add(keys));
         }
         if !lost.is_empty() {
             let mut keys: Vec<_> = queue.lock().sleeping().chain(self.failures.keys()).cloned().collect();
@@ -183,7 +192,7 @@ impl Dispatcher {
             refusal: Default::default(),
         });
         let thread = self.controller.spawn_pass(Arc::clone(&pass), Arc::clone(&object));
-        let mut running = Running { pass, object, started: now, thread };
+        let mut running = Running { pass, object, times: PassTimes { queued_at, started: now }, thread };
         let patience = spec.timeout.saturating_add(BLOCKED_AFTER);
         self.running.push(Box::pin(async move {
             let verdict = tokio::time::timeout(patience, &mut running.thread).await.ok();
@@ -193,13 +202,14 @@ impl Dispatcher {
     }
 
     fn finish(&mut self, running: Running, verdict: Option<Verdict>) {
-        let Running { pass, object, started, thread } = running;
+        let Running { pass, object, times, thread } = running;
         let (controller, key, now) = (Arc::clone(&self.controller), pass.key.clone(), Moment::now());
-        controller.count(verdict.as_ref().unwrap_or(&Verdict::TimedOut), now.since(started));
+        controller.count(verdict.as_ref().unwrap_or(&Verdict::TimedOut), now.since(times.started));
         // An unguarded write that changes nothing is answered with whatever someone else has just written.
         if pass.writes.lock().iter().all(|written| written.is_guarded) {
             controller.queue.lock().acquit(&key, &pass.echoes.lock());
         }
+        let has_written = !pass.writes.lock().is_empty();
         self.look_for_loops(&pass, &object, now);
 
         let timeout = controller.spec.timeout;
@@ -228,17 +238,33 @@ impl Dispatcher {
         match verdict {
             None => self.blocked.push(Box::pin(async move {
                 let _ = thread.await;
-                key
+                (key, times)
             })),
             Some(verdict @ (Verdict::Done(_) | Verdict::Cancelled)) => {
-                self.failures.remove(&key);
+                let queued_at = self.failures.remove(&key).unwrap_or(times.queued_at);
+                if has_written && matches!(verdict, Verdict::Done(_)) {
+                    self.count_wait(pass.tenure.shard(), &object, queued_at, now);
+                }
                 controller.finish(key, verdict.requeue_after().map(|delay| now + delay), now);
             }
             Some(verdict @ Verdict::Failed(..)) => {
-                self.retry(key, Some(verdict.requeue_after()), started, refusal)
+                self.retry(key, Some(verdict.requeue_after()), times, refusal)
             }
-            Some(Verdict::Panicked | Verdict::TimedOut) => self.retry(key, None, started, refusal),
+            Some(Verdict::Panicked | Verdict::TimedOut) => self.retry(key, None, times, refusal),
         }
+    }
+
+    /// An object that was made shortly before a takeover has waited since then, although no replica saw it.
+    fn count_wait(&self, shard: Shard, object: &Object, queued_at: Moment, now: Moment) {
+        let Controller { spec, replica, .. } = &*self.controller;
+        let seen_for = now.since(queued_at);
+        let created = (spec.primary.meta)(object).and_then(|meta| meta.creation_timestamp.as_ref());
+        let age = created
+            .filter(|_| self.swept_at.get(&shard) == Some(&queued_at))
+            .and_then(|created| Duration::try_from(jiff::Timestamp::now().duration_since(created.0)).ok())
+            .filter(|&age| age < seen_for + 2 * replica.context.timing().period_in_force());
+        let wait = seen_for.max(age.unwrap_or_default());
+        replica.context.metrics.service_wait.with_label_values(&[&*spec.name]).observe(wait.as_secs_f64());
     }
 
     /// Schedules a failed object as its error policy chose or, with no such choice, with back-off.
@@ -246,11 +272,11 @@ impl Dispatcher {
         &mut self,
         key: Key,
         chosen: Option<Option<Duration>>,
-        started: Moment,
+        times: PassTimes,
         refusal: Option<Refused>,
     ) {
         let not_before = refusal.as_ref().and_then(|refusal| refusal.retry_at).unwrap_or_default();
-        let in_a_row = self.failures.add(key.clone(), started, refusal.map(|refusal| refusal.text));
+        let in_a_row = self.failures.add(key.clone(), times, refusal.map(|refusal| refusal.text));
         let delay = chosen.unwrap_or(Some(secs(1 << in_a_row.min(8))));
         let (Controller { spec, replica, .. }, now) = (&*self.controller, Moment::now());
         replica

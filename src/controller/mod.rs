@@ -95,6 +95,8 @@ impl Controller {
         for counter in [&metrics.queue_adds, &metrics.queue_retries] {
             counter.with_label_values(&[name; 2]);
         }
+        metrics.service_wait.with_label_values(&[name]);
+        metrics.work_time.with_label_values(&[name; 2]);
         metrics.most_workers.with_label_values(&[name]).set(spec.concurrency as f64);
         Self {
             check: Arc::new(Check {
@@ -185,12 +187,14 @@ impl Controller {
         }
     }
 
-    fn add(&self, keys: impl IntoIterator<Item = Key>) {
+    /// Returns the moment from which they wait.
+    fn add(&self, keys: impl IntoIterator<Item = Key>) -> Moment {
         let (now, mut queue) = (Moment::now(), self.queue.lock());
         let added = keys.into_iter().map(|key| u64::from(queue.add(key, now))).sum();
         drop(queue);
         self.replica.context.metrics.queue_adds.with_label_values(&[&*self.spec.name; 2]).inc_by(added);
         self.has_work.notify_one();
+        now
     }
 
     fn finish(&self, key: Key, wake_at: Option<Moment>, now: Moment) {

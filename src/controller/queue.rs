@@ -27,8 +27,17 @@ pub(super) struct Queue {
 #[derive(Clone, Copy)]
 enum State {
     Waiting { since: Moment },
-    Running { since: Moment, again: bool },
+    Running { queued_at: Moment, since: Moment, again: bool },
     Sleeping { until: Moment },
+}
+
+impl State {
+    fn queued_at(&self) -> Option<Moment> {
+        match *self {
+            Self::Waiting { since: queued_at } | Self::Running { queued_at, .. } => Some(queued_at),
+            Self::Sleeping { .. } => None,
+        }
+    }
 }
 
 impl Queue {
@@ -89,10 +98,9 @@ impl Queue {
             self.turns.push_back(home);
         }
         self.waiting -= 1;
-        match self.states.insert(key.clone(), State::Running { since: now, again: false }) {
-            Some(State::Waiting { since }) => Some((key, since)),
-            _ => Some((key, now)),
-        }
+        let queued_at = self.states.get(&key).and_then(State::queued_at).unwrap_or(now);
+        self.states.insert(key.clone(), State::Running { queued_at, since: now, again: false });
+        Some((key, queued_at))
     }
 
     /// Ends an object's run. A change that came meanwhile goes before `wake_at`.
@@ -124,6 +132,11 @@ impl Queue {
 
     pub(super) fn depth(&self) -> usize {
         self.waiting
+    }
+
+    /// When the object that has been waiting or running for longest was queued.
+    pub(super) fn oldest(&self) -> Option<Moment> {
+        self.states.values().filter_map(State::queued_at).min()
     }
 
     pub(super) fn running_since(&self) -> impl Iterator<Item = Moment> {
@@ -188,6 +201,18 @@ mod tests {
         assert!(drain(&mut queue, "", NOW).is_empty());
         queue.finish(key("a/1"), Some(NOW + secs(60)), NOW);
         assert_eq!(drain(&mut queue, "", NOW), ["a/1"]);
+    }
+
+    #[test]
+    fn a_change_is_unserved_from_being_queued_until_its_run_ends() {
+        let mut queue = Queue::default();
+        queue.add(key("a/1"), NOW);
+        queue.add(key("a/1"), NOW + secs(1));
+        queue.add(key("stuck/1"), NOW + secs(2));
+        drain(&mut queue, "stuck", NOW + secs(3));
+        assert_eq!(queue.oldest(), Some(NOW));
+        queue.finish(key("a/1"), Some(NOW + secs(60)), NOW + secs(4));
+        assert_eq!(queue.oldest(), Some(NOW + secs(2)));
     }
 
     #[test]

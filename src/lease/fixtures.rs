@@ -114,13 +114,25 @@ fn what_a_slow_member_adds_to_format_1_is_written_and_read() {
         profile: profile.into(),
         standing: Standing { faults, ..Standing::default() },
         latency: Latency::new(millis(750), secs(8), true),
-        failing: FailingWork { objects: 2, example: "notebook team-a/x".into() },
+        failing: FailingWork { objects: 2, example: "notebook team-a/x".into(), oldest_wait: None },
         ..MemberRecord::default()
     };
     assert_eq!(*decode("ring", std::slice::from_ref(&lease), secs(15)).members["a"].record, member);
     let write =
         Write { id: LeaseId::Member("a".into()), expected: None, change: Change::Member(member.into()) };
     assert_eq!(encode("ring", &write, written_at()), lease);
+}
+
+#[test]
+fn the_oldest_wait_is_stored_beside_the_failing_objects() {
+    let failing = FailingWork { oldest_wait: Some(90), ..FailingWork::default() };
+    let member = MemberRecord { failing: failing.clone(), ..MemberRecord::default() };
+    let write =
+        Write { id: LeaseId::Member("a".into()), expected: None, change: Change::Member(member.into()) };
+    let lease = encode("ring", &write, written_at());
+    let stored = &lease.metadata.annotations.as_ref().unwrap()["dogwatch.dev/failing"];
+    assert_eq!(stored, r#"{"objects":0,"example":"","oldestWaitSeconds":90}"#);
+    assert_eq!(decode("ring", &[lease], secs(15)).members["a"].record.failing, failing);
 }
 
 fn with_annotations(change: impl Fn(&str, &mut String)) -> Vec<Lease> {

@@ -12,8 +12,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::protocol::{
-    Change, ConfigRecord, LEASE_PERIODS, LeaseId, MemberRecord, ShardRecord, Snapshot, Stored, Version,
-    Write, secs,
+    Change, ConfigRecord, FailingWork, LEASE_PERIODS, LeaseId, MemberRecord, ShardRecord, Snapshot, Stored,
+    Version, Write, secs,
 };
 
 pub(crate) const PREFIX: &str = "dogwatch.dev/";
@@ -167,7 +167,7 @@ pub(crate) fn encode(ring: &str, write: &Write, now: Timestamp) -> Lease {
                 (HEALTH, json(&record.standing)),
                 (OFFERS, json(&record.offers).filter(|_| !record.offers.is_empty())),
                 (LATENCY, json(&record.latency).filter(|_| record.latency.is_slow())),
-                (FAILING, json(&record.failing).filter(|_| record.failing.objects > 0)),
+                (FAILING, json(&record.failing).filter(|_| record.failing != FailingWork::default())),
             ],
         ),
         Change::Delete => Default::default(),

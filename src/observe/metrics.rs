@@ -7,6 +7,7 @@ use prometheus::{GaugeVec, HistogramOpts, HistogramVec, IntCounterVec, Opts, Reg
 const CONTROLLER: &[&str] = &["controller"];
 const QUEUE: &[&str] = &["name", "controller"];
 const LATENCIES: &[f64] = &[0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 60.0];
+const WAITS: &[f64] = &[0.05, 0.1, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0, 15.0, 30.0, 60.0, 300.0, 1800.0];
 const TAKEOVERS: &[f64] = &[0.5, 1.0, 2.0, 3.0, 5.0, 7.5, 10.0, 15.0, 30.0, 60.0, 300.0];
 
 pub(crate) struct Metrics {
@@ -35,6 +36,9 @@ pub(crate) struct Metrics {
     pub(crate) api_latency: GaugeVec,
     pub(crate) lease_period: GaugeVec,
     pub(crate) failing: GaugeVec,
+    pub(crate) oldest_wait: GaugeVec,
+    pub(crate) service_wait: HistogramVec,
+    pub(crate) healthy: GaugeVec,
     pub(crate) handovers: IntCounterVec,
     pub(crate) takeover_time: HistogramVec,
     pub(crate) refused_writes: IntCounterVec,
@@ -78,6 +82,9 @@ impl Metrics {
             api_latency: gauge("dogwatch_api_latency_seconds", &["verb"], "Recent peak of this replica's Lease reads and writes; 0 if under half a second.")?,
             lease_period: gauge("dogwatch_lease_period_seconds", &[], "The lease period now in force, which a slow API server stretches.")?,
             failing: gauge("dogwatch_failing_objects", CONTROLLER, "Objects whose reconciles keep failing.")?,
+            oldest_wait: gauge("dogwatch_oldest_wait_seconds", CONTROLLER, "Age of the oldest change that is not served yet.")?,
+            service_wait: histogram("dogwatch_service_wait_seconds", CONTROLLER, WAITS, "Time from a change to the end of the reconcile that wrote its result.")?,
+            healthy: gauge("dogwatch_replica_healthy", &[], "1 if this replica is fit to take over shards, else 0.")?,
             handovers: counter("dogwatch_handovers_total", &["reason"], "Shards acquired, by the reason for the move.")?,
             takeover_time: histogram("dogwatch_takeover_seconds", &[], TAKEOVERS, "Time from seeing that a shard needs a successor to holding it.")?,
             refused_writes: counter("dogwatch_refused_writes_total", &["reason"], "Writes refused by the gate (not_owner) or by RBAC (rbac).")?,

@@ -95,12 +95,15 @@ impl Status {
     }
 
     pub(crate) fn metrics(&self) -> String {
-        let (metrics, summary) = (&self.metrics, &self.last_step().summary);
+        let (metrics, LastStep { health, summary }) = (&self.metrics, &*self.last_step());
         let ReplicaState { timing, held, .. } = (self.state)();
         for shard in &summary.profile.shards {
             metrics.shard_held.with_label_values(&[shard.to_string()]).set(f64::from(held.contains(shard)));
         }
         metrics.shards_held.with_label_values(UNLABELLED).set(held.len() as f64);
+        let is_ready = self.readiness().iter().all(|(_, problem)| problem.is_none());
+        let is_healthy = is_ready && summary.eligible && !health.barred;
+        metrics.healthy.with_label_values(UNLABELLED).set(f64::from(is_healthy));
         metrics.quarantined.with_label_values(UNLABELLED).set(summary.quarantined.len() as f64);
         for (verb, latency) in [("read", timing.latency.read()), ("write", timing.latency.write())] {
             metrics.api_latency.with_label_values(&[verb]).set(latency.as_secs_f64());
@@ -142,6 +145,7 @@ impl Status {
                 described
             }),
             "failingObjects": health.failing.objects,
+            "oldestWaitSeconds": health.failing.oldest_wait.unwrap_or(0),
             "shards": shards.collect::<Vec<_>>(),
             "probes": health.probes.values().map(check).collect::<Vec<_>>(),
         })

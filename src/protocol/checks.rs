@@ -164,20 +164,25 @@ pub(crate) fn word_fault(
     write!(out, "{verb} {resource}{place}: {cause}")
 }
 
-/// The objects whose reconciles keep failing on one replica, as published on its member Lease.
+/// The work that one replica does not get done, as published on its member Lease.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct FailingWork {
+    /// Those whose reconciles keep failing.
     pub(crate) objects: u32,
     /// One of them, and what the API server said of it. Never the reconciler's own error, which
     /// may quote the object.
     pub(crate) example: String,
+    /// The age of the oldest change that is not served yet, if that is worth telling.
+    #[serde(rename = "oldestWaitSeconds", skip_serializing_if = "Option::is_none")]
+    pub(crate) oldest_wait: Option<u64>,
 }
 
 impl FailingWork {
     pub(crate) fn and(self, other: Self) -> Self {
         let example = if self.objects > 0 { self.example } else { other.example };
-        Self { objects: self.objects.saturating_add(other.objects), example }
+        let oldest_wait = self.oldest_wait.max(other.oldest_wait);
+        Self { objects: self.objects.saturating_add(other.objects), example, oldest_wait }
     }
 }
 

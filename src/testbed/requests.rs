@@ -36,7 +36,9 @@ impl Attributes {
             let (verb, path) = (method.as_str().to_lowercase(), uri.path().to_owned());
             return Self { verb, path, ..Self::default() };
         }
-        let watch = form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes())
+        let query: Vec<_> = form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes()).collect();
+        let watch = query
+            .iter()
             .any(|(key, value)| key == "watch" && value != "0" && !value.eq_ignore_ascii_case("false"));
         let verb = match *method {
             Method::POST => "create",
@@ -48,6 +50,10 @@ impl Attributes {
             _ if watch => "watch",
             _ => "list",
         };
+        // The API server counts a list or watch of one name as a request for that object.
+        let selectors = query.iter().filter(|(key, _)| key == "fieldSelector" && name.is_empty());
+        let mut terms = selectors.flat_map(|(_, selector)| selector.split(','));
+        let name = terms.find_map(|term| term.strip_prefix("metadata.name=")).unwrap_or(name);
         let [verb, group, resource, subresource, namespace, name] =
             [verb, group, resource, subresource, namespace, name].map(str::to_owned);
         Self { verb, group, resource, subresource, namespace, name, path: String::new() }
@@ -207,6 +213,7 @@ mod tests {
             ("GET /api/v1/pods?&watch=1&timeoutSeconds=4", "watch||pods||"),
             ("GET /api/v1/pods?watch=false", "list||pods||"),
             ("GET /api/v1/pods?labelSelector=watch%3Dtrue", "list||pods||"),
+            ("GET /api/v1/pods?fieldSelector=a%3Db,metadata.name%3Dp", "list||pods||p"),
             ("GET /api/v1/namespaces", "list||namespaces||"),
             ("GET /api/v1/namespaces/a", "get||namespaces|a|a"),
             ("PUT /api/v1/namespaces/a/finalize", "update||namespaces/finalize|a|a"),

@@ -6,14 +6,18 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod bundle;
 mod collector;
 mod connecting;
 mod demo;
 mod doctor;
+mod habits;
 mod limits;
 mod manual;
 mod metrics;
+mod mistakes;
 mod plan;
+mod sessions;
 mod startup;
 mod support;
 mod tools;

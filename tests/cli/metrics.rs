@@ -2,51 +2,17 @@
 
 use std::{collections::BTreeSet, process::Command};
 
-use dogwatch::testbed::{ControlPlane, Fault, Port, Process, Requests};
+use dogwatch::testbed::{Fault, Port, Requests};
 use k8s_openapi::api::core::v1::Event;
 use kube::Api;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::{
-    common::{LEASE_NAMESPACE, Replica, equal, eventually, http_get},
+    common::{ALERTS, LEASE_NAMESPACE, Prometheus, Replica, equal, eventually},
     support::{finish, has_line, namespace_of, plane_with_notebooks, run_pod, serve, shares},
 };
 
 const DASHBOARD: &str = include_str!("../../charts/dogwatch/files/dashboard.json");
-const ALERTS: &str = include_str!("../../charts/dogwatch/files/alerts.yaml");
-
-struct Prometheus {
-    _process: Process,
-    port: Port,
-}
-
-impl Prometheus {
-    async fn scraping(plane: &ControlPlane, a: &Replica, b: &Replica) -> Self {
-        let targets = [a.admin_addr().await, b.admin_addr().await];
-        let job = json!({"job_name": "dogwatch", "scrape_interval": "1s", "static_configs": [{"targets": targets}]});
-        std::fs::write(plane.dir().join("prometheus.yml"), json!({"scrape_configs": [job]}).to_string())
-            .unwrap();
-        let port = Port::reserve().unwrap();
-        let mut command = Command::new("prometheus");
-        command.current_dir(plane.dir()).args(["--config.file=prometheus.yml", "--storage.tsdb.path=tsdb"]);
-        command.arg(format!("--web.listen-address={}", port.addr()));
-        Self { _process: Process::spawn(command, plane.dir().join("prometheus.log")).unwrap(), port }
-    }
-
-    /// Waits until the query returns a number, and returns the sum of its series.
-    async fn answer(&self, query: &str) -> f64 {
-        let encoded = form_urlencoded::Serializer::new(String::new()).append_pair("query", query).finish();
-        eventually(query, async || {
-            let reply = http_get(&format!("http://{}/api/v1/query?{encoded}", self.port.addr())).await;
-            let body = reply.map_err(|error| error.to_string())?.1;
-            let reply: Value = serde_json::from_str(&body).unwrap_or_default();
-            let series = reply["data"]["result"].as_array().into_iter().flatten();
-            let values = series.filter_map(|series| series["value"][1].as_str()?.parse::<f64>().ok());
-            values.filter(|value| value.is_finite()).reduce(|sum, value| sum + value).ok_or(body)
-        })
-        .await
-    }
-}
 
 #[tokio::test]
 #[ignore = "needs prometheus and promtool"]
@@ -61,7 +27,7 @@ async fn the_dashboard_and_the_alerts_find_their_data_in_a_real_prometheus() {
     let namespace = namespace_of(&plane, "a").await;
     serve(&plane, &namespace, "early").await;
     run_pod(&plane, &namespace, "early").await;
-    let prometheus = Prometheus::scraping(&plane, &a, &b).await;
+    let prometheus = Prometheus::start(plane.dir(), &[a.admin_addr().await, b.admin_addr().await], ALERTS);
     // Rates need a sample from before the work.
     prometheus.answer("count(up == 1) == 2").await;
     serve(&plane, &namespace, "private-name").await;

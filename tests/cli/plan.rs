@@ -31,10 +31,8 @@ async fn plan_fails_only_when_a_pod_would_be_disturbed() {
         .says(&["Notebook/old", "restart"])
         .says(&["1 session would be restarted"]);
 
-    for (scope, sessions) in
-        [("-n team-b", 1), ("--namespace-selector b=1", 1), ("--namespace-selector b=2", 0)]
-    {
+    for scope in ["-n team-b", "--namespace-selector b=1"] {
         let plan = tool(&plane, &format!("plan -o json {scope}")).await.exits(0).json();
-        assert_eq!(plan["sessions"].as_array().unwrap().len(), sessions, "{scope}");
+        assert_eq!(plan["sessions"].as_array().unwrap().len(), 1, "{scope}");
     }
 }

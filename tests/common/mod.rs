@@ -8,11 +8,15 @@ mod manifests;
 mod namespace;
 mod plane;
 #[cfg(feature = "cli")]
+mod prometheus;
+#[cfg(feature = "cli")]
 mod replica;
 mod wait;
 
 use std::path::{Path, PathBuf};
 
+#[cfg(feature = "cli")]
+pub use self::prometheus::*;
 pub use cases::*;
 pub use manifests::*;
 pub use namespace::*;

@@ -125,23 +125,7 @@ async fn full_a_conversion_webhook_that_is_down_is_named() {
 
     let began = Timestamp::now();
     webhook.take_down();
-    // Written at the stored version this needs no conversion, but each watcher of v1 does.
-    let mut notebook = crate::rig::notebook("unconverted");
-    notebook["apiVersion"] = "kubeflow.org/v1beta1".into();
-    let created = fleet
-        .plane
-        .client()
-        .request::<serde_json::Value>(
-            http::Request::post(format!(
-                "/apis/kubeflow.org/v1beta1/namespaces/{}/notebooks",
-                fleet.namespaces[0]
-            ))
-            .header("content-type", "application/json")
-            .body(notebook.to_string().into_bytes())
-            .unwrap(),
-        )
-        .await;
-    created.unwrap();
+    create_unconverted(&fleet).await;
     let work = Work::expected(began, [(fleet.namespaces[0].clone(), Chore::Create("unconverted".into()))]);
     let named = fleet.expect_problem("notebooks.kubeflow.org").await;
     fleet.measure("a conversion webhook that is down is named", began, named, L);
@@ -149,4 +133,14 @@ async fn full_a_conversion_webhook_that_is_down_is_named() {
     webhook.bring_up().unwrap();
     work.served(&fleet).await;
     fleet.assert_steady_since(began);
+}
+
+/// Written at the stored version this needs no conversion, but each watcher of v1 does.
+pub async fn create_unconverted(fleet: &Fleet) {
+    let mut notebook = crate::rig::notebook("unconverted");
+    notebook["apiVersion"] = "kubeflow.org/v1beta1".into();
+    let path = format!("/apis/kubeflow.org/v1beta1/namespaces/{}/notebooks", fleet.namespaces[0]);
+    let request = http::Request::post(path).header("content-type", "application/json");
+    let request = request.body(notebook.to_string().into_bytes()).unwrap();
+    fleet.plane.client().request::<serde_json::Value>(request).await.unwrap();
 }

@@ -35,6 +35,7 @@ macro_rules! scopes {
 mod common;
 mod rig;
 
+mod alerts;
 mod alone;
 mod at_rest;
 mod damaged;

@@ -9,7 +9,7 @@ use kube::api::PostParams;
 use serde_json::json;
 
 use crate::{
-    common::{LEASE_NAMESPACE, dogwatch, equal, eventually},
+    common::{equal, eventually},
     rig::{Chore, Fleet, L, SHARDS, Scope, Work, first_hit, promptly, secs, serving_rights, sleep_until},
 };
 
@@ -39,9 +39,7 @@ async fn a_namespace_forbidden_for_all_stops_only_itself() {
     incident.assert_no_flood();
     assert_eq!(incident.victim.get("/readyz").await.0, 200);
 
-    let mut status = dogwatch();
-    status.env("KUBECONFIG", fleet.plane.kubeconfig()).args(["status", "-n", LEASE_NAMESPACE]);
-    let status = String::from_utf8(status.output().unwrap().stdout).unwrap();
+    let (_, status) = fleet.run_status().await;
     let parts = ["watch ", "notebooks.kubeflow.org", &format!("in {forbidden}: 403")];
     assert!(status.lines().any(|line| parts.iter().all(|part| line.contains(part))), "{status}");
 
@@ -112,10 +110,7 @@ async fn refused_kinds_and_writes_move_shards_but_quota_and_admission_do_not(sco
 /// Both answer 403, as RBAC does.
 async fn quota_and_admission(fleet: &Fleet) {
     let (full, policed) = (&fleet.namespaces[0], &fleet.namespaces[1]);
-    let none = json!({"count/services": "0"});
-    let quota = json!({"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "full"}, "spec": {"hard": none}});
-    fleet.create(full, quota).await;
-    fleet.namespace(full).set_status("ResourceQuota", "full", json!({"hard": none, "used": none})).await;
+    allow_no_service(fleet, full).await;
     fleet.plane.apply(&policy(policed)).await.unwrap();
 
     let service = json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "refused"}, "spec": {"ports": [{"port": 80}]}});
@@ -144,6 +139,13 @@ async fn quota_and_admission(fleet: &Fleet) {
     fleet.delete(full, "ResourceQuota", "full").await;
     fleet.plane.apply(&policy("elsewhere")).await.unwrap();
     work.served(fleet).await;
+}
+
+pub async fn allow_no_service(fleet: &Fleet, namespace: &str) {
+    let none = json!({"count/services": "0"});
+    let quota = json!({"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "full"}, "spec": {"hard": none}});
+    fleet.create(namespace, quota).await;
+    fleet.namespace(namespace).set_status("ResourceQuota", "full", json!({"hard": none, "used": none})).await;
 }
 
 /// Before Kubernetes 1.30 admission policies are in beta, and off.

@@ -161,9 +161,20 @@ async fn full_work_that_keeps_failing_is_never_ok() {
     fleet.inject_everywhere(&Requests::verb("create").resource("statefulsets"), Fault::InternalError);
     let work = Work::make_in(&fleet, &fleet.namespaces, &[Chore::Create("failing".into())]).await;
     fleet.expect_problem("keep failing").await;
+    let waits =
+        async || fleet.status().await.members.iter().map(|it| it.oldest_wait_seconds).collect::<Vec<_>>();
+    eventually("each replica publishes its oldest wait", async || waits().await.iter().all(|&it| it >= 8))
+        .await;
     fleet.lift_everywhere();
     work.served(&fleet).await;
     fleet.expect_all_clear("keep failing").await;
+    eventually("nothing waits", async || equal(waits().await, [0; 3])).await;
+    // The retries are part of the wait of each replica's two Notebooks.
+    for replica in &fleet.replicas {
+        let up_to =
+            async |most| replica.metric("dogwatch_service_wait_seconds_bucket", &[("le", most)]).await;
+        assert!(up_to("+Inf").await - up_to("8").await >= 2.0);
+    }
     fleet.assert_steady_since(began);
 }
 

@@ -17,7 +17,7 @@ use crate::{common::*, world::*};
 /// By session: how often its status was asked for, and the last `Authorization` and query.
 type Probes = Arc<Mutex<HashMap<String, (usize, String)>>>;
 
-async fn stand_in() -> (String, Probes) {
+pub async fn stand_in() -> (String, Probes) {
     let probes = Probes::default();
     let seen = probes.clone();
     let answer = async move |Path((name, endpoint)): Path<(String, String)>,
@@ -54,7 +54,7 @@ async fn stand_in() -> (String, Probes) {
     (via, probes)
 }
 
-async fn run(world: &World, name: &str, culling: Value) {
+pub async fn run(world: &World, name: &str, culling: Value) {
     world.create_server(name, json!({"spec": {"culling": culling}})).await;
     world.run_pod(name, pod_status(true, LONG_AGO)).await;
 }

@@ -10,7 +10,7 @@ pub async fn is_deleted(world: &World, name: &str) -> bool {
     world.get(SERVERS, name).await["metadata"]["finalizers"] == json!(["foregroundDeletion"])
 }
 
-fn limited(state: &str, seconds: u64) -> Value {
+pub fn limited(state: &str, seconds: u64) -> Value {
     json!({"spec": {"culling": {format!("{state}SecondsThreshold"): seconds}, "storage": {"pvc": {"enabled": true}}}})
 }
 

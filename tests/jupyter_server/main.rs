@@ -16,5 +16,6 @@ mod expiry;
 mod keeping;
 mod lifecycle;
 mod outage;
+mod pause;
 mod real_jupyter;
 mod world;

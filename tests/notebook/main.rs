@@ -14,6 +14,7 @@ mod failures;
 mod jupyter;
 mod lifecycle;
 mod limits;
+mod pause;
 mod predecessor;
 mod restore;
 mod servers;

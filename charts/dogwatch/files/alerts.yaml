@@ -24,6 +24,71 @@ groups:
           summary: Some namespaces are served by no replica.
           description: "{{ $value }} shard(s) of {{ $labels.job }} have no holder. Sessions there do not start or stop."
 
+      - alert: DogwatchChangeUnserved
+        expr: max by (namespace, job, controller) (dogwatch_oldest_wait_seconds{job=~".*dogwatch.*"}) > 120
+        for: 3m
+        labels:
+          severity: warning
+        annotations:
+          summary: A change to a session has not been acted on.
+          description: "The {{ $labels.controller }} controller has left one for {{ $value | humanizeDuration }}."
+
+      - alert: DogwatchReconcilesFailing
+        expr: sum by (namespace, job, controller) (dogwatch_failing_objects{job=~".*dogwatch.*"}) > 0
+        for: 3m
+        labels:
+          severity: warning
+        annotations:
+          summary: Reconciles keep failing.
+          description: "{{ $value }} object(s) of the {{ $labels.controller }} controller fail. `dogwatch status` names one."
+
+      - alert: DogwatchQueueStalled
+        expr: |
+          workqueue_depth{job=~".*dogwatch.*"} > 0
+          and increase(workqueue_work_duration_seconds_count{job=~".*dogwatch.*"}[2m]) == 0
+        for: 3m
+        labels:
+          severity: critical
+        annotations:
+          summary: A replica has work waiting, and finishes none.
+          description: "{{ $value }} object(s) wait for the {{ $labels.controller }} controller on {{ $labels.instance }}."
+
+      - alert: DogwatchNoSpare
+        expr: sum by (namespace, job) (dogwatch_replica_healthy{job=~".*dogwatch.*"}) < 2
+        for: 3m
+        labels:
+          severity: warning
+        annotations:
+          summary: No replica could take over from another.
+          description: "{{ $labels.job }} has {{ $value }} healthy replica(s)."
+
+      - alert: DogwatchReplicaFaulty
+        # Longer than the longest probation, which follows a fault that is over.
+        expr: dogwatch_replica_healthy{job=~".*dogwatch.*"} == 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: A replica stays unfit to serve.
+          description: "{{ $labels.instance }} takes no shards. `dogwatch status` names the cause."
+
+      - alert: DogwatchManySessionsStopped
+        expr: sum by (namespace, job) (increase(dogwatch_stops_total{job=~".*dogwatch.*"}[5m])) >= 20
+        labels:
+          severity: warning
+        annotations:
+          summary: Many sessions were stopped or deleted at once.
+          description: '{{ $value | printf "%.0f" }} in 5 minutes. If that is a mistake, run `dogwatch pause`.'
+
+      - alert: DogwatchStopsHeld
+        expr: sum by (namespace, job, reason) (increase(dogwatch_stops_held_total{job=~".*dogwatch.*"}[1h])) > 0
+        for: 6h
+        labels:
+          severity: warning
+        annotations:
+          summary: Sessions that are due to be stopped keep running.
+          description: "Stops have been held back for 6 hours ({{ $labels.reason }})."
+
       - alert: DogwatchFeedQuarantined
         expr: sum by (namespace, job) (dogwatch_quarantined_feeds{job=~".*dogwatch.*"}) > 0
         for: 2m

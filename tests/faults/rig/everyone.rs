@@ -87,18 +87,23 @@ impl Fleet {
         .await;
     }
 
+    /// The exit code and the output of `dogwatch status`.
+    pub async fn run_status(&self) -> (Option<i32>, String) {
+        let mut status = tokio::process::Command::from(dogwatch());
+        status.env("KUBECONFIG", self.plane.kubeconfig()).args(["status", "-n", LEASE_NAMESPACE]);
+        let output = status.kill_on_drop(true).output().await.unwrap();
+        (output.status.code(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+    }
+
     async fn await_status(&self, what: &str, fits: impl Fn(Option<i32>, &str) -> bool) -> Timestamp {
         eventually(&format!("status says: {what}"), async || {
-            let mut status = tokio::process::Command::from(dogwatch());
-            status.env("KUBECONFIG", self.plane.kubeconfig()).args(["status", "-n", LEASE_NAMESPACE]);
-            let output = status.kill_on_drop(true).output().await.unwrap();
-            let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
-            if fits(output.status.code(), &text) {
+            let (code, text) = self.run_status().await;
+            if fits(code, &text) {
                 return Ok(Timestamp::now());
             }
             // A process for each look is dear.
             tokio::time::sleep(Duration::from_millis(400)).await;
-            Err((output.status, text))
+            Err((code, text))
         })
         .await
     }

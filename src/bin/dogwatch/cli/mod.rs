@@ -1,10 +1,13 @@
 //! The command line: [`commands`] do the work, from the [`flags`] that they share.
 
 mod commands;
+mod discovery;
 mod flags;
 mod outcome;
 mod output;
 mod ring_state;
+mod survey;
+mod table;
 
 use std::{io::ErrorKind, process::ExitCode};
 
@@ -12,8 +15,8 @@ use anyhow::Context;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::operator::{self, SessionKind};
-use commands::{demo, doctor, drain, explain, plan, run, status};
-use flags::{ReplicaFlags, variables};
+use commands::{bundle, demo, doctor, drain, explain, pause, plan, run, sessions, status};
+use flags::{ReplicaFlags, ToolFlags, variables};
 use outcome::{Outcome, complain, describe};
 
 /// Runs notebook sessions on Kubernetes with replicas that take over from one another when a watch fails.
@@ -32,12 +35,20 @@ enum Command {
     Status(status::Args),
     /// Say who serves a namespace, and why a session is stopped or when it will be
     Explain(Box<explain::Args>),
+    /// List sessions with their state, idle time, next stop and requests
+    Sessions(sessions::Args),
+    /// Hold back all stopping and deleting of sessions, at once
+    Pause(pause::Args),
+    /// End a pause
+    Resume(ToolFlags),
     /// Move a replica's shards to the others
     Drain(drain::Args),
     /// Look for missing rights, CRDs and settings, and say how to fix each
     Doctor(Box<doctor::Args>),
     /// Show what taking over from another operator would change; writes nothing
     Plan(Box<plan::Args>),
+    /// Write an archive for a bug report, with no secret in it
+    Bundle(bundle::Args),
     /// Print the CustomResourceDefinitions
     Crds {
         /// Print only those of these kinds
@@ -80,6 +91,10 @@ impl Command {
             Self::Run(args) => run::run(*args).await,
             Self::Status(args) => status::run(args).await,
             Self::Explain(args) => explain::run(*args).await,
+            Self::Sessions(args) => sessions::run(args).await,
+            Self::Pause(args) => pause::pause(args).await,
+            Self::Resume(tool) => pause::resume(tool).await,
+            Self::Bundle(args) => bundle::run(args).await,
             Self::Drain(args) => drain::run(args).await,
             Self::Doctor(args) => doctor::run(*args).await,
             Self::Plan(args) => plan::run(*args).await,

@@ -1,9 +1,10 @@
-//! What the tools print: styled text, tables and JSON. Colour is dropped unless stdout is a terminal.
+//! What the tools print: styled text and JSON. Colour is dropped unless stdout is a terminal.
 
 use std::{fmt, io::Write, time::Duration};
 
 use anstyle::{AnsiColor, Style};
 use jiff::Timestamp;
+use textwrap::{Options, WordSplitter, core::display_width};
 
 pub const PLAIN: Style = Style::new();
 pub const BOLD: Style = Style::new().bold();
@@ -76,54 +77,26 @@ pub fn or_dash(text: Option<impl fmt::Display>) -> Text {
 }
 
 impl Text {
-    fn width(&self) -> usize {
-        self.text.chars().count()
+    /// In columns of a terminal.
+    pub fn width(&self) -> usize {
+        display_width(&self.text)
+    }
+
+    pub fn widest_word(&self) -> usize {
+        self.text.split(' ').map(display_width).max().unwrap_or(0)
+    }
+
+    /// As lines of at most `width`, broken at spaces where that is enough.
+    pub fn wrapped(&self, width: usize) -> Vec<Self> {
+        let options = Options::new(width).word_splitter(WordSplitter::NoHyphenation);
+        let lines = textwrap::wrap(&self.text, options).into_iter();
+        lines.map(|line| Self { text: line.into_owned(), style: self.style }).collect()
     }
 }
 
 impl fmt::Display for Text {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{}{}{:#}", self.style, self.text, self.style)
-    }
-}
-
-/// Left-aligned columns, as kubectl prints them.
-#[derive(Default)]
-pub struct Table(Vec<Vec<Text>>);
-
-impl Table {
-    pub fn with_header(titles: &[&str]) -> Self {
-        Self(vec![titles.iter().map(|title| styled(BOLD, title)).collect()])
-    }
-
-    pub fn row(&mut self, cells: impl IntoIterator<Item = Text>) {
-        self.0.push(cells.into_iter().collect());
-    }
-
-    /// A row of a summary: a name and its value.
-    pub fn pair(&mut self, name: &str, value: Text) {
-        self.row([styled(BOLD, name), value]);
-    }
-}
-
-impl fmt::Display for Table {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let width = |column: usize| self.0.iter().filter_map(|row| row.get(column)).map(Text::width).max();
-        let columns = self.0.iter().map(Vec::len).max().unwrap_or(0);
-        let widths: Vec<_> = (0..columns).filter_map(width).collect();
-        for row in &self.0 {
-            // Padding is owed until a later cell needs it, so no line ends in spaces.
-            let mut owed = 0;
-            for (cell, width) in row.iter().zip(&widths) {
-                if cell.width() > 0 {
-                    write!(formatter, "{:owed$}{cell}", "")?;
-                    owed = 0;
-                }
-                owed += width - cell.width() + 3;
-            }
-            writeln!(formatter)?;
-        }
-        Ok(())
     }
 }
 
@@ -165,18 +138,6 @@ pub fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    fn without_colour(text: impl ToString) -> String {
-        anstream::adapter::strip_str(&text.to_string()).to_string()
-    }
-
-    #[test]
-    fn columns_align_whatever_their_colour_and_lines_end_without_padding() {
-        let mut table = Table::with_header(&["NAME", "STATE", "NOTE"]);
-        table.row([plain("a"), styled(GOOD, "ready"), plain("")]);
-        table.row([styled(BAD, "longer"), plain(""), plain("why")]);
-        assert_eq!(without_colour(table), "NAME     STATE   NOTE\na        ready\nlonger           why\n");
-    }
 
     #[test]
     fn text_from_a_cluster_cannot_drive_the_terminal() {

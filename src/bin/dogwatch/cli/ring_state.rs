@@ -1,11 +1,17 @@
 //! What a ring's Leases say of it, in words: its problems, states and moves.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use dogwatch::inspect::{Fault, Member, Move, RingStatus, Shard};
 use jiff::Timestamp;
 
-use super::output::{BAD, GOOD, Text, WARN, ago, count, list, styled};
+use super::output::{BAD, GOOD, Text, WARN, ago, count, list, short, styled};
+
+/// Work that has waited for this long is a problem, however slow the API server is.
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
 
 /// One sentence for each thing that is wrong; none for a healthy ring.
 pub fn problems(ring: &RingStatus) -> Vec<String> {
@@ -28,6 +34,7 @@ pub fn problems(ring: &RingStatus) -> Vec<String> {
         problems.extend(faults.iter().map(|fault| format!("{}{place}: {fault}", member.identity)));
         problems.extend(own_problems(ring, member).map(|problem| format!("{}: {problem}", member.identity)));
     }
+    problems.extend(lost_spare(ring));
     problems.extend(difference(ring, "run different controllers", |member| {
         (!member.controllers.is_empty()).then(|| list(&member.controllers))
     }));
@@ -52,7 +59,23 @@ fn own_problems(ring: &RingStatus, member: &Member) -> impl Iterator<Item = Stri
     let is_slow_alone = !member.eligible && member.latency_seconds >= 1.0 && ring.slowness.is_none();
     let slow =
         is_slow_alone.then(|| format!("its requests take {} s, and others' do not", member.latency_seconds));
-    [failing, twin, slow].into_iter().flatten()
+    let wait = Duration::from_secs(member.oldest_wait_seconds);
+    let waiting = (wait >= LONGEST_WAIT).then(|| format!("a change has been unserved for {}", short(wait)));
+    [failing, waiting, twin, slow].into_iter().flatten()
+}
+
+/// A ring may be meant to have one replica, so this is said only if there is a trace of another's fault.
+fn lost_spare(ring: &RingStatus) -> Option<String> {
+    let healthy: Vec<_> = ring.members.iter().filter(|member| member.live && member.eligible).collect();
+    let [last] = healthy[..] else { return None };
+    // A dead replica's member Lease is soon deleted, and then only the moves tell of it.
+    let forced = in_scope(ring)
+        .filter_map(|shard| shard.last_move.as_ref())
+        .filter(|moved| ["fault", "expired"].contains(&moved.reason.as_str()));
+    let others = ring.members.iter().map(|member| &member.identity).chain(forced.flat_map(|it| &it.from));
+    let lost: BTreeSet<_> = others.filter(|identity| **identity != last.identity).collect();
+    (!lost.is_empty())
+        .then(|| format!("no spare: without {}, nobody can take over from {}", list(lost), last.identity))
 }
 
 /// Names the replicas on each side, if they do not all say the same.
@@ -144,6 +167,24 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_lost_spare_and_a_long_wait_are_problems_and_a_ring_of_one_is_not() {
+        let problems_of = |others: serde_json::Value, from, reason, wait| {
+            let mut members =
+                vec![json!({"identity": "a", "live": true, "eligible": true, "oldestWaitSeconds": wait})];
+            members.extend(others.as_array().unwrap().clone());
+            let shard = json!({"inScope": true, "holder": "a", "lastMove": {"from": from, "reason": reason}});
+            problems(&serde_json::from_value(json!({"members": members, "shards": [shard]})).unwrap())
+        };
+        let no_spare = ["no spare: without b, nobody can take over from a"];
+        assert_eq!(problems_of(json!([]), "b", "expired", 0), no_spare);
+        assert_eq!(problems_of(json!([{"identity": "b", "live": true}]), "c", "drain", 0), no_spare);
+        assert_eq!(problems_of(json!([]), "b", "drain", 60), ["a: a change has been unserved for 1m"]);
+        assert_eq!(problems_of(json!([]), "a", "expired", 59), [""; 0]);
+        let spare = json!([{"identity": "c", "live": true, "eligible": true}]);
+        assert_eq!(problems_of(spare, "b", "expired", 0), [""; 0]);
+    }
 
     #[test]
     fn faults_with_one_cause_are_one_problem_and_a_dead_holders_are_none() {

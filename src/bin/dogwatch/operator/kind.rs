@@ -40,6 +40,7 @@ pub struct Definition {
     /// The CustomResourceDefinition, as YAML.
     pub crd: &'static str,
     pub predecessor: Predecessor,
-    /// Explains the sessions in a namespace, or the one of that name, from what the cluster stores.
-    pub explain: for<'a> fn(&'a Client, &'a str, Option<&'a str>) -> PerSession<'a, Explanation>,
+    /// Explains the sessions in these namespaces, or in the cluster if none is named, from what is stored.
+    /// With a name, only those that have it.
+    pub explain: for<'a> fn(&'a Client, &'a [String], Option<&'a str>) -> PerSession<'a, Explanation>,
 }

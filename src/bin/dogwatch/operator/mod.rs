@@ -14,16 +14,20 @@ mod listing;
 mod namespaces;
 mod notebook;
 mod packed;
+pub mod pause;
 mod planner;
 mod pods;
 mod predecessor;
+mod redact;
 pub mod report;
+pub mod requests;
 mod resource;
 mod restart;
 mod retry;
 mod schedule;
 mod settings;
 mod shared;
+mod stops;
 pub mod values;
 mod writer;
 
@@ -31,8 +35,9 @@ use dogwatch::Ring;
 use kube::Client;
 
 use kind::{Definition, KindOperator};
+use pause::PauseSwitch;
 use planner::Planner;
-use report::{Explanation, Plan, Right, RunningPredecessor};
+use report::{Plan, Right, RunningPredecessor};
 use settings::Common;
 use shared::Shared;
 
@@ -104,9 +109,14 @@ pub struct Operators(Vec<(SessionKind, Box<dyn KindOperator>)>);
 
 impl Operators {
     /// Adds the controllers to `ring`. Each sleeps until its CRD is installed.
-    pub fn register(self, ring: &Ring, common: Common) -> anyhow::Result<()> {
-        let shared = Shared::new(ring, common)?;
+    pub fn register(self, ring: &Ring, common: Common, pause: PauseSwitch) -> anyhow::Result<()> {
+        let shared = Shared::new(ring, common, pause)?;
         self.0.into_iter().try_for_each(|(_, operator)| operator.register(ring, &shared))
+    }
+
+    pub fn only(mut self, kinds: &[SessionKind]) -> Self {
+        self.0.retain(|(kind, _)| kinds.contains(kind));
+        self
     }
 
     /// What taking over `namespaces`, or the cluster if none is named, would do. Only reads.
@@ -142,23 +152,6 @@ impl Operators {
         }
         rights
     }
-}
-
-/// The sessions in `namespace`, or those of them called `name`.
-pub async fn explain(
-    client: &Client,
-    namespace: &str,
-    name: Option<&str>,
-) -> anyhow::Result<Vec<Explanation>> {
-    let (mut sessions, mut failure) = (Vec::new(), None);
-    for kind in SessionKind::ALL {
-        match (kind.definition().explain)(client, namespace, name).await {
-            Ok(found) => sessions.extend(found),
-            Err(error) => failure = failure.or(Some(error)),
-        }
-    }
-    // Whoever uses one kind seldom has the right to list another.
-    failure.filter(|_| sessions.is_empty()).map_or(Ok(sessions), Err)
 }
 
 /// The CustomResourceDefinitions of `kinds`, as one YAML stream.

@@ -5,6 +5,8 @@ use std::fmt;
 use jiff::Timestamp;
 use serde::Serialize;
 
+use super::requests::Requests;
+
 /// What taking over would do.
 #[derive(Clone, Debug, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -89,6 +91,9 @@ pub struct Explanation {
     pub state: String,
     /// Why it is in that state.
     pub reason: Option<String>,
+    pub created: Option<Timestamp>,
+    /// What it takes while it runs.
+    pub requests: Requests,
     pub last_activity: Option<Timestamp>,
     /// When it will be stopped if nothing happens in it.
     pub stops_at: Option<Timestamp>,

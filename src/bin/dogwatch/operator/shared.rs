@@ -7,9 +7,11 @@ use kube::Client;
 use prometheus::{IntCounterVec, Opts, Registry, TextEncoder, core::Collector};
 
 use super::{
-    idle::{Activity, Prober, StopBudget},
+    idle::{Activity, Prober},
     namespaces::Namespaces,
+    pause::PauseSwitch,
     settings::Common,
+    stops::Stops,
     values::show,
 };
 
@@ -20,14 +22,14 @@ pub struct Shared {
     pub settings: Common,
     pub namespaces: Arc<Namespaces>,
     pub prober: Prober,
-    pub budget: StopBudget,
+    pub stops: Stops,
     /// Whatever is registered here appears in `/metrics`.
     pub registry: Registry,
     probes: IntCounterVec,
 }
 
 impl Shared {
-    pub fn new(ring: &Ring, settings: Common) -> anyhow::Result<Arc<Self>> {
+    pub fn new(ring: &Ring, settings: Common, pause: PauseSwitch) -> anyhow::Result<Arc<Self>> {
         tracing::info!(
             cluster_domain = settings.cluster_domain,
             apply_edits = ?settings.apply_edits,
@@ -40,6 +42,10 @@ impl Shared {
         let registry = Registry::new();
         let help = "Idleness checks, by what they found.";
         let probes = counter(&registry, "dogwatch_idle_probes_total", help, &["kind", "result"])?;
+        let help = "Sessions that a limit has stopped or deleted.";
+        let made = counter(&registry, "dogwatch_stops_total", help, &["action"])?;
+        let help = "Times that a stop which was due was held back.";
+        let held = counter(&registry, "dogwatch_stops_held_total", help, &["reason"])?;
         let exported = registry.clone();
         ring.extend_metrics(move || {
             TextEncoder::new().encode_to_string(&exported.gather()).unwrap_or_default()
@@ -49,7 +55,7 @@ impl Shared {
             handle: ring.handle(),
             namespaces: Arc::new(Namespaces::new(ring.client())),
             prober: Prober::new(settings.probe_via.clone(), settings.probe_timeout)?,
-            budget: StopBudget::new(settings.max_stops_per_minute),
+            stops: Stops::new(pause, settings.max_stops_per_minute, made, held),
             settings,
             registry,
             probes,

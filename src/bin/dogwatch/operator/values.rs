@@ -105,9 +105,13 @@ pub fn positive_count(text: &str) -> Result<usize, String> {
 
 /// A duration with its unit, such as `90s` or `1h30m`.
 pub fn duration(text: &str) -> Result<Duration, String> {
+    // humantime panics on a sum of exactly 2^64 seconds, which no short text of short numbers reaches.
+    let unspaced: String = text.split_whitespace().collect();
+    let is_short =
+        text.len() <= 100 && unspaced.split(|c: char| !c.is_ascii_digit()).all(|it| it.len() <= 10);
     // Lower case, because humantime reads `5M` as five months.
-    let parsed = humantime::parse_duration(&text.to_lowercase())
-        .map_err(|_| format!("{text:?} is not a duration such as 30s, 45m or 6h"))?;
+    let parsed = is_short.then(|| humantime::parse_duration(&text.to_lowercase()).ok()).flatten();
+    let parsed = parsed.ok_or_else(|| format!("{text:?} is not a duration such as 30s, 45m or 6h"))?;
     within_reason(text, parsed)
 }
 
@@ -212,6 +216,9 @@ mod tests {
             assert!(minutes(text).is_err(), "{text}");
         }
         assert!(period("0s").is_err());
+        for text in ["18446744073709551615s 1000ms", "1844674407 3709551615s 1000ms"] {
+            assert!(duration(text).is_err(), "{text}");
+        }
         assert!(base_url("localhost:8888").is_err());
         assert!(dns_name("cluster.local/path").is_err());
         let given = Text { flag: "cull-idle-time".into(), text: "360".into() };

@@ -1,56 +1,69 @@
 //! `dogwatch explain`: who serves a namespace, whether its watches work, and the state of its sessions.
 
+use clap::ValueEnum;
 use dogwatch::inspect::{RingStatus, Shard};
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Namespace;
-use kube::{Api, Client};
+use kube::Client;
 
 use crate::{
     cli::{
+        discovery,
         flags::{NamespaceScope, ToolFlags, names},
         outcome::{Outcome, describe},
-        output::{BAD, GOOD, PLAIN, Table, Text, WARN, ago, or_dash, plain, problem_list, short, styled},
+        output::{BAD, GOOD, WARN, ago, or_dash, plain, problem_list, styled},
         ring_state,
+        survey::{Survey, pending, state, title, until},
+        table::Table,
     },
-    operator::{self, report::Explanation},
+    operator::{
+        SessionKind,
+        pause::{Pause, PauseSwitch},
+        report::Explanation,
+    },
 };
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]
+#[command(mut_arg("lease_namespace", |flag| flag.help("The session's namespace, or that of the ring's Leases")))]
 pub struct Args {
-    /// A namespace, or one session in it
-    #[arg(value_name = "NAMESPACE[/NAME]", value_parser = names::namespace_or_object)]
+    /// A namespace, NAMESPACE/NAME, or with -n a session's NAME or KIND/NAME
+    #[arg(value_name = "SUBJECT", value_parser = names::one_or_two)]
     subject: (String, Option<String>),
 
     #[command(flatten)]
     tool: ToolFlags,
 }
 
+struct Subject {
+    namespace: String,
+    name: Option<String>,
+    kind: Option<SessionKind>,
+}
+
 #[derive(Default, serde::Serialize)]
+#[serde(rename_all = "camelCase")]
 struct Report {
     namespace: String,
     /// `namespace/name`
     ring: Option<String>,
     shard: Option<Shard>,
+    stops_paused: Option<Pause>,
     sessions: Vec<Explanation>,
     problems: Vec<String>,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<Outcome> {
+pub async fn run(mut args: Args) -> anyhow::Result<Outcome> {
     let client = args.tool.cluster.client().await?;
-    let (namespace, name) = (&args.subject.0, args.subject.1.as_deref());
-    let mut report = Report { namespace: namespace.clone(), ..Report::default() };
+    let Subject { namespace, name, kind } = subject(&mut args, &client).await?;
+    let survey = Survey::take(&client, kind.as_slice(), Some(&namespace), name.as_deref()).await?;
+    let mut report = Report { namespace, sessions: survey.sessions, ..Report::default() };
 
     // A user who may not read the ring's Leases can still learn about their own session.
     match args.tool.ring.status(&client).await {
         Ok(ring) => report.add_service(&client, &ring).await,
         Err(error) => report.problems.push(describe(&error)),
     }
-    match operator::explain(&client, namespace, name).await {
-        Ok(none) if none.is_empty() => report.problems.extend(misspelling(&client, namespace, name).await),
-        Ok(sessions) => report.sessions = sessions,
-        Err(error) => report.problems.push(describe(&error)),
-    }
+    report.problems.extend(survey.unread);
     for session in &report.sessions {
         report.problems.extend(session.problems.iter().map(|it| format!("{}: {it}", title(session))));
     }
@@ -59,17 +72,45 @@ pub async fn run(args: Args) -> anyhow::Result<Outcome> {
     Ok(Outcome::fine_if(report.problems.is_empty()))
 }
 
-/// Why nothing was found, unless the namespace simply has no session.
-async fn misspelling(client: &Client, namespace: &str, name: Option<&str>) -> Option<String> {
-    match Api::<Namespace>::all(client.clone()).get_metadata_opt(namespace).await {
-        Ok(None) => Some(format!("the namespace {namespace} does not exist")),
-        _ => name.map(|name| format!("{namespace} has no session named {name}")),
+/// `-n` names the ring's namespace where a ring is there, and else the session's, as for kubectl.
+async fn subject(args: &mut Args, client: &Client) -> anyhow::Result<Subject> {
+    let (first, second) = args.subject.clone();
+    let from_variable = std::env::var("DOGWATCH_LEASE_NAMESPACE").ok();
+    let typed = args.tool.ring.lease_namespace.clone().filter(|it| from_variable.as_ref() != Some(it));
+    let kind = SessionKind::from_str(first.trim_end_matches('s'), true).ok().filter(|_| second.is_some());
+    if second.is_none() || kind.is_some() {
+        let namespace = typed.clone().unwrap_or_else(|| client.default_namespace().into());
+        let name = second.as_ref().unwrap_or(&first);
+        let exists = async || {
+            let found = Survey::take(client, kind.as_slice(), Some(&namespace), Some(name)).await;
+            found.is_ok_and(|found| !found.sessions.is_empty())
+        };
+        let ring = match typed {
+            Some(_) => Some(args.tool.ring.find(client).await),
+            None => None,
+        };
+        let is_session = match ring {
+            Some(Ok(None)) => true,
+            Some(Err(_)) => exists().await,
+            _ => !discovery::has_namespace(client, &first).await.unwrap_or(false) && exists().await,
+        };
+        if is_session {
+            if matches!(ring, Some(Ok(None) | Err(_))) {
+                args.tool.ring.lease_namespace = from_variable.and_then(|it| names::label(&it).ok());
+            }
+            return Ok(Subject { namespace, name: Some(name.clone()), kind });
+        }
     }
+    Ok(Subject { namespace: names::label(&first).map_err(anyhow::Error::msg)?, name: second, kind: None })
 }
 
 impl Report {
     async fn add_service(&mut self, client: &Client, ring: &RingStatus) {
         self.ring = Some(format!("{}/{}", ring.namespace, ring.ring));
+        match PauseSwitch::new(client, &ring.namespace, &ring.ring).read().await {
+            Ok(pause) => self.stops_paused = pause,
+            Err(error) => self.problems.push(describe(&error.into())),
+        }
         let served = NamespaceScope::of(ring).resolve(client).await;
         match served {
             Ok(Some(served)) if !served.contains(&self.namespace) => {
@@ -124,35 +165,14 @@ impl Report {
             };
             table.pair("Watches", watches);
         }
+        if let Some(pause) = &self.stops_paused {
+            table.pair("All stops", styled(WARN, pause));
+        }
         if let Some(moved) = &shard.last_move {
             table.pair("Last move", plain(ring_state::describe_move(moved, now)));
         }
         table
     }
-}
-
-fn title(session: &Explanation) -> String {
-    format!("{}/{}", session.kind, session.name)
-}
-
-fn state(session: &Explanation) -> Text {
-    let style = match session.state.as_str() {
-        _ if !session.problems.is_empty() => BAD,
-        "running" => GOOD,
-        _ => PLAIN,
-    };
-    styled(style, &session.state)
-}
-
-fn until(time: Timestamp, now: Timestamp) -> String {
-    time.duration_since(now)
-        .try_into()
-        .map_or("at the next check".into(), |left| format!("in {}", short(left)))
-}
-
-fn pending(session: &Explanation) -> Option<String> {
-    (!session.pending_edits.is_empty())
-        .then(|| format!("not in effect: {}", session.pending_edits.join(", ")))
 }
 
 fn details(session: &Explanation, now: Timestamp) -> Table {

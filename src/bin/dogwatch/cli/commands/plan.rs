@@ -1,12 +1,17 @@
 //! `dogwatch plan`: what taking over would change, and which pods it would restart.
 
+use std::collections::HashSet;
+
 use anstyle::Style;
+use anyhow::ensure;
 
 use crate::{
     cli::{
-        flags::{ClusterFlags, NamespaceScope},
+        discovery,
+        flags::{ClusterFlags, NamespaceScope, slips},
         outcome::Outcome,
-        output::{BAD, BOLD, GOOD, Output, PLAIN, Table, WARN, count, plain, styled},
+        output::{BAD, BOLD, GOOD, Output, PLAIN, WARN, count, plain, styled},
+        table::Table,
     },
     operator::{
         self,
@@ -32,13 +37,18 @@ pub struct Args {
 }
 
 pub async fn run(mut args: Args) -> anyhow::Result<Outcome> {
+    slips::check_environment()?;
     let (common, operators) = (args.operator.common.parse()?, args.operator.operators()?);
     args.scope.inherit(&args.operator)?;
     let client = args.cluster.client().await?;
-    let plan = match args.scope.resolve(&client).await? {
-        Some(none) if none.is_empty() => Plan::default(),
-        namespaces => operators.plan(&client, &common, &namespaces.unwrap_or_default()).await?,
-    };
+    let operators = operators.only(&discovery::installed_kinds(&client, &args.operator.kinds).await?);
+    let namespaces = args.scope.resolve(&client).await?;
+    ensure!(namespaces.as_ref().is_none_or(|it| !it.is_empty()), "there are no {}", args.scope);
+    let plan = operators.plan(&client, &common, &namespaces.unwrap_or_default()).await?;
+    let occupied: HashSet<_> = plan.sessions.iter().map(|session| &session.namespace).collect();
+    for namespace in args.scope.namespaces.iter().filter(|it| !occupied.contains(it)) {
+        discovery::confirm_empty(&client, namespace).await?;
+    }
     args.output.show(&plan, render)?;
     Ok(Outcome::fine_if(!plan.sessions.iter().any(|session| session.disrupts() || is_blocked(session))))
 }

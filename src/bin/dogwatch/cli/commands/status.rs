@@ -5,18 +5,22 @@ use std::{
     time::Duration,
 };
 
+use anyhow::Context;
 use dogwatch::inspect::RingStatus;
 use jiff::Timestamp;
 use kube::Client;
 
+use super::pause;
 use crate::cli::{
     flags::{NamespaceScope, ToolFlags, status_of},
     outcome::{Outcome, complain, describe},
     output::{
-        BAD, DIM, Format, GOOD, Table, WARN, ago, count, list, or_dash, plain, print, problem_list, styled,
+        BAD, DIM, Format, GOOD, WARN, ago, count, list, or_dash, plain, print, problem_list, short, styled,
     },
     ring_state,
+    table::Table,
 };
+use crate::operator::pause::{Pause, PauseSwitch};
 
 const WATCH_PERIOD: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &[u8] = b"\x1b[H\x1b[J";
@@ -33,15 +37,21 @@ pub struct Args {
 }
 
 #[derive(serde::Serialize)]
-struct Report {
+#[serde(rename_all = "camelCase")]
+pub struct Report {
     #[serde(flatten)]
     ring: RingStatus,
+    stops_paused: Option<Pause>,
     problems: Vec<String>,
 }
 
-impl From<RingStatus> for Report {
-    fn from(ring: RingStatus) -> Self {
-        Self { problems: ring_state::problems(&ring), ring }
+impl Report {
+    pub async fn of(client: &Client, ring: RingStatus) -> anyhow::Result<Self> {
+        let stops_paused = PauseSwitch::new(client, &ring.namespace, &ring.ring).read().await;
+        let stops_paused = stops_paused.context("cannot tell whether stops are paused")?;
+        let mut problems = ring_state::problems(&ring);
+        problems.extend(pause::ignored_by(&ring.members).filter(|_| stops_paused.is_some()));
+        Ok(Self { ring, stops_paused, problems })
     }
 }
 
@@ -50,7 +60,7 @@ pub async fn run(args: Args) -> anyhow::Result<Outcome> {
     if args.watch {
         return watch(&client, &ring.namespace, &ring.ring, args.tool.output.format).await;
     }
-    let report = Report::from(ring);
+    let report = Report::of(&client, ring).await?;
     args.tool.output.show(&report, |report| render(report, Timestamp::now()))?;
     Ok(Outcome::fine_if(report.problems.is_empty()))
 }
@@ -60,9 +70,9 @@ async fn watch(client: &Client, namespace: &str, ring: &str, format: Format) -> 
     let redraw = format == Format::Text && std::io::stdout().is_terminal();
     let mut shown = String::new();
     loop {
-        let report = status_of(client, namespace, ring).await.map(Report::from);
+        let report = async { Report::of(client, status_of(client, namespace, ring).await?).await }.await;
         let (report, now) = (report.map_err(|error| describe(&error)), Timestamp::now());
-        let state = report.as_ref().map_or_else(String::clone, |report| without_renewals(&report.ring));
+        let state = report.as_ref().map_or_else(String::clone, without_renewals);
         if redraw {
             std::io::stdout().write_all(CLEAR_SCREEN)?;
         }
@@ -81,13 +91,13 @@ async fn watch(client: &Client, namespace: &str, ring: &str, format: Format) -> 
 }
 
 /// A fingerprint that a mere renewal does not change.
-fn without_renewals(ring: &RingStatus) -> String {
-    let mut ring = ring.clone();
+fn without_renewals(report: &Report) -> String {
+    let mut ring = report.ring.clone();
     ring.members.iter_mut().for_each(|member| member.renewed = None);
-    format!("{ring:?}")
+    format!("{ring:?} {:?}", report.stops_paused)
 }
 
-fn render(Report { ring, problems }: &Report, now: Timestamp) -> String {
+fn render(Report { ring, stops_paused, problems }: &Report, now: Timestamp) -> String {
     let mut summary = Table::default();
     summary.pair("Ring", plain(format!("{}/{}", ring.namespace, ring.ring)));
     summary.pair("Scope", plain(NamespaceScope::of(ring)));
@@ -98,6 +108,9 @@ fn render(Report { ring, problems }: &Report, now: Timestamp) -> String {
     summary.pair("Health", verdict);
     if let Some(slowness) = &ring.slowness {
         summary.pair("Latency", styled(WARN, slowness));
+    }
+    if let Some(pause) = stops_paused {
+        summary.pair("Stops", styled(WARN, pause));
     }
 
     let mut sections = vec![summary.to_string()];
@@ -110,13 +123,18 @@ fn render(Report { ring, problems }: &Report, now: Timestamp) -> String {
 }
 
 fn replicas(ring: &RingStatus, now: Timestamp) -> Table {
-    let mut table = Table::with_header(&["REPLICA", "STATE", "VERSION", "RENEWED", "SHARDS"]);
+    let mut table =
+        Table::with_header(&["REPLICA", "STATE", "VERSION", "RENEWED", "FAILING", "OLDEST WAIT", "SHARDS"]);
     for member in &ring.members {
         table.row([
             plain(&member.identity),
             ring_state::member_state(member),
             plain(&member.version),
             or_dash(member.renewed.map(|time| ago(time, now))),
+            plain(member.failing_objects),
+            or_dash(
+                Some(member.oldest_wait_seconds).filter(|&it| it > 0).map(Duration::from_secs).map(short),
+            ),
             plain(if member.shards.is_empty() { "-".into() } else { list(&member.shards) }),
         ]);
     }

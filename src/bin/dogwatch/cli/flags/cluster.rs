@@ -1,6 +1,6 @@
 //! Reaching the cluster the way kubectl does.
 
-use std::{path::PathBuf, time::Duration};
+use std::{ffi::OsStr, path::PathBuf, time::Duration};
 
 use anyhow::{Context, anyhow, ensure};
 use kube::{
@@ -27,8 +27,13 @@ impl ClusterFlags {
     /// Unlike `Config::infer`, this never passes over a broken kubeconfig for the pod's credentials.
     pub async fn config(&self) -> anyhow::Result<Config> {
         let from_variable = std::env::var_os("KUBECONFIG").filter(|paths| !paths.is_empty());
+        let read = match (&self.kubeconfig, &from_variable) {
+            (Some(path), _) => Kubeconfig::read_from(path),
+            (None, Some(paths)) => read_those_that_exist(paths),
+            (None, None) => Kubeconfig::read(),
+        };
         let path = self.kubeconfig.clone().or(from_variable.map(PathBuf::from));
-        let kubeconfig = match self.kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from) {
+        let kubeconfig = match read {
             Err(error) if path.is_none() && self.context.is_none() && is_absent(&error) => {
                 ensure!(
                     std::env::var_os("KUBERNETES_SERVICE_HOST").is_some(),
@@ -59,6 +64,15 @@ impl ClusterFlags {
             other => Ok(other?),
         }
     }
+}
+
+/// Merges the files of `KUBECONFIG`. As for kubectl, one that is missing is skipped, unless all are.
+fn read_those_that_exist(paths: &OsStr) -> Result<Kubeconfig, KubeconfigError> {
+    let files = std::env::split_paths(paths).filter(|path| !path.as_os_str().is_empty());
+    let (absent, found): (Vec<_>, Vec<_>) =
+        files.map(Kubeconfig::read_from).partition(|read| read.as_ref().is_err_and(is_absent));
+    let merged = found.into_iter().reduce(|earlier, later| earlier?.merge(later?));
+    merged.or(absent.into_iter().next()).unwrap_or_else(Kubeconfig::read)
 }
 
 /// kube puts `proxy-url` and `HTTPS_PROXY` into one field, and the ring takes a value that equals the

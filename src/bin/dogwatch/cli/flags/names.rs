@@ -18,18 +18,18 @@ pub fn subdomain(text: &str) -> Result<String, String> {
     }
 }
 
-/// `NAMESPACE` or `NAMESPACE/NAME`.
-pub fn namespace_or_object(text: &str) -> Result<(String, Option<String>), String> {
+/// `NAME`, or `NAMESPACE/NAME` or `KIND/NAME`. The tools print a kind with capitals.
+pub fn one_or_two(text: &str) -> Result<(String, Option<String>), String> {
     match text.split_once('/') {
-        Some((namespace, name)) => Ok((label(namespace)?, Some(subdomain(name)?))),
-        None => Ok((label(text)?, None)),
+        Some((first, name)) => Ok((label(&first.to_lowercase())?, Some(subdomain(name)?))),
+        None => Ok((subdomain(text)?, None)),
     }
 }
 
 /// `NAMESPACE/NAME`.
 pub fn object(text: &str) -> Result<(String, String), String> {
-    let (namespace, name) = namespace_or_object(text)?;
-    Ok((namespace, name.ok_or("expected NAMESPACE/NAME")?))
+    let (namespace, name) = text.split_once('/').ok_or("expected NAMESPACE/NAME")?;
+    Ok((label(namespace)?, subdomain(name)?))
 }
 
 #[cfg(test)]

@@ -17,7 +17,7 @@ pub struct ReplicaFlags {
 
     /// The name shared by the replicas that split the work, and the prefix of their Leases
     #[arg(long, env = "DOGWATCH_RING", value_name = "NAME", default_value = "dogwatch")]
-    ring: String,
+    pub ring: String,
 
     /// Where the ring keeps its Leases [default: the pod's or the context's namespace]
     #[arg(long, env = "DOGWATCH_LEASE_NAMESPACE", value_name = "NAMESPACE", value_parser = names::label)]

@@ -28,7 +28,7 @@ impl ToolFlags {
     }
 }
 
-#[derive(Debug, clap::Args)]
+#[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Ring")]
 pub struct RingFlags {
     /// The namespace of the ring's Leases [default: wherever they are found]

@@ -1,6 +1,6 @@
 //! Parsing a command line whose flags can also come from variables.
 
-use std::ffi::OsString;
+use std::{ffi::OsString, path::Path};
 
 use clap::{
     Command, CommandFactory, FromArgMatches,
@@ -10,7 +10,12 @@ use clap::{
 /// Parses this process's arguments, or exits with status 2 and the reason.
 pub fn parse<T: CommandFactory + FromArgMatches>() -> T {
     let mut command = T::command().mut_subcommands(|command| command.mut_args(ignore_empty_variable));
-    let matches = command.try_get_matches_from_mut(std::env::args_os());
+    let mut words: Vec<_> = std::env::args_os().collect();
+    if words.first().and_then(|program| Path::new(program).file_stem()) == Some("kubectl-dogwatch".as_ref()) {
+        command = command.bin_name("kubectl dogwatch");
+    }
+    put_command_first(&mut words, &command);
+    let matches = command.try_get_matches_from_mut(words);
     matches.and_then(|matches| T::from_arg_matches(&matches)).unwrap_or_else(|mut error| {
         if let Some(variable) = variable_to_blame(&command, &error) {
             let tip = format!("the value comes from {}", variable.display());
@@ -18,6 +23,20 @@ pub fn parse<T: CommandFactory + FromArgMatches>() -> T {
         }
         error.exit()
     })
+}
+
+/// kubectl takes these flags before its command too, and people type them there.
+fn put_command_first(words: &mut [OsString], command: &Command) {
+    let is_general = |flag: &str| ["-n", "--namespace", "--context", "--kubeconfig"].contains(&flag);
+    let mut at = 1;
+    while let Some(word) = words.get(at).and_then(|word| word.to_str()) {
+        match word.split_once('=') {
+            None if is_general(word) => at += 2,
+            Some((flag, _)) if is_general(flag) => at += 1,
+            _ if command.find_subcommand(word).is_some() => return words[1..=at].rotate_right(1),
+            _ => return,
+        }
+    }
 }
 
 /// Templates often render "not set" as an empty variable.

@@ -18,6 +18,10 @@ impl StopBudget {
         Self { per_minute, spent: Mutex::default() }
     }
 
+    pub fn has_room(&self) -> bool {
+        self.spent.lock().iter().filter(|at| at.elapsed() < WINDOW).count() < self.per_minute
+    }
+
     /// Takes one stop from the budget, unless the last minute has used it up.
     pub fn try_spend(&self) -> bool {
         let now = Instant::now();

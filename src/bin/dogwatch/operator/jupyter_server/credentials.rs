@@ -51,7 +51,7 @@ pub fn stored(secret: &Value, key: &str) -> Option<String> {
     decode(secret["data"][key].as_str()?)
 }
 
-pub fn decode(base64: &str) -> Option<String> {
+fn decode(base64: &str) -> Option<String> {
     String::from_utf8(BASE64_STANDARD.decode(base64).ok()?).ok()
 }
 

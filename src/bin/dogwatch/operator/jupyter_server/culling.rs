@@ -207,8 +207,11 @@ async fn probe_and_act(
             let notice = Notice::normal("CullDryRun", format!("Would be hibernated: {why}"));
             context.writer.post(&server, &notice).await;
         }
-        Some(why) if context.shared.budget.try_spend() => return hibernate(&server, &why, context).await,
-        _ => {}
+        Some(why) => match context.shared.stops.permit().await {
+            Ok(()) => return hibernate(&server, &why, context).await,
+            Err(held) => _ = context.writer.post(&server, &held.notice(&why)).await,
+        },
+        None => {}
     }
     let mut status = server.status.clone();
     json_patch::merge(
@@ -223,10 +226,10 @@ async fn probe_and_act(
     Ok(())
 }
 
-/// Hibernates the session, for which a stop has been taken from the budget.
+/// Hibernates the session, whose stop has been permitted.
 pub async fn hibernate(server: &JupyterServer, why: &str, context: &Context) -> Result<(), Error> {
     let hibernated = context.update(server, hibernation(server, Timestamp::now())).await;
-    hibernated.inspect_err(|error| context.shared.budget.refund_if_refused(error))?;
+    context.shared.stops.record("stop", hibernated)?;
     tracing::info!(namespace = server.namespace(), name = server.name(), why, "hibernated a JupyterServer");
     context.writer.post(server, &Notice::normal("Culled", format!("Hibernated: {why}"))).await;
     Ok(())

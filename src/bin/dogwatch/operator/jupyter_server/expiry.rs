@@ -120,11 +120,16 @@ pub async fn enforce(
             .await;
         return Ok(None);
     }
+    // Also before the reads below, which a long pause would repeat without end.
+    if let Err(held) = context.shared.stops.check().await {
+        context.writer.post(server, &held.notice(&why)).await;
+        return Ok(Some(RECONSIDER));
+    }
     context.writer.admit(server).await?;
     let live = observe(server, dependents, context).await?;
     let confirmed = afresh(server, &live, progress, &context.settings, now);
     if !confirmed.is_some_and(|it| (it.state, it.deletes) == (expiry.state, expiry.deletes) && it.at <= now)
-        || !context.shared.budget.try_spend()
+        || context.shared.stops.permit().await.is_err()
     {
         return Ok(Some(RECONSIDER));
     }
@@ -136,7 +141,7 @@ pub async fn enforce(
     }
     // The preconditions make this the fresh look at the session itself: a resume is a conflict.
     let deleted = children::delete(&context.writer.api(server), server, PropagationPolicy::Foreground).await;
-    deleted.inspect_err(|error| context.shared.budget.refund_if_refused(error))?;
+    context.shared.stops.record("delete", deleted)?;
     tracing::info!(namespace = server.namespace(), name = server.name(), why, "deleted a JupyterServer");
     context.writer.post(server, &Notice::normal("Culled", format!("Deleted: {why}"))).await;
     Ok(None)

@@ -18,22 +18,23 @@ use crate::operator::{
     idle::Recorded,
     namespaces::{Namespaces, TERMINATING},
     report::Explanation,
+    requests,
     values::show,
 };
 
 pub async fn explain(
     client: &Client,
-    namespace: &str,
+    namespaces: &[String],
     name: Option<&str>,
 ) -> anyhow::Result<Vec<Explanation>> {
-    let sessions =
-        snapshot::read(client, &[namespace.to_owned()], &[ApiResource::erase::<StatefulSet>(&())]).await?;
+    let sessions = snapshot::read(client, namespaces, &[ApiResource::erase::<StatefulSet>(&())]).await?;
     let wanted = sessions.into_iter().filter(|(server, _)| name.is_none_or(|name| name == server.name()));
     let wanted: Vec<_> = wanted.collect();
     let homes = wanted.iter().map(|(server, _)| server.namespace());
-    let is_terminating = !Namespaces::new(client.clone()).terminating(homes).await.is_empty();
+    let terminating = Namespaces::new(client.clone()).terminating(homes).await;
     let explained = wanted.into_iter().map(|(server, dependents)| {
         let mut session = session(&server, dependents, Timestamp::now());
+        let is_terminating = terminating.contains(server.namespace());
         session.problems.extend((is_terminating && !server.is_deleted()).then(|| TERMINATING.to_owned()));
         session
     });
@@ -67,12 +68,17 @@ fn session(server: &JupyterServer, mut dependents: Dependents, now: Timestamp) -
 
     let last_activity = Recorded::read(server.annotation(LAST_ACTIVITY), now).time();
     let (stops_at, culling) = forecast(server, &dependents, last_activity, unknown, now);
+    // The StatefulSet has what `spec.patches` added.
+    let built = (dependents.statefulset.as_ref())
+        .and_then(|set| set.data.pointer("/spec/template/spec/containers/0/resources"));
     Explanation {
         kind: KIND,
         namespace: server.namespace().into(),
         name: server.name().into(),
         state: if server.is_deleted() { "deleting".into() } else { state.to_string() },
         reason,
+        created: server.metadata.creation_timestamp.as_ref().map(|time| time.0),
+        requests: requests::total([built.unwrap_or(&server.spec.jupyter_server.resources())]),
         last_activity,
         stops_at,
         culling,

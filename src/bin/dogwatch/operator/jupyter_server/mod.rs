@@ -18,7 +18,6 @@ mod pod_status;
 mod problem;
 mod rebuild;
 mod reconcile;
-mod redact;
 mod render;
 mod repair;
 mod resource;
@@ -65,7 +64,7 @@ impl KindOperator for Settings {
                 runs_as: is_amalthea,
                 namespaces: settings::namespaces,
             },
-            explain: |client, namespace, name| Box::pin(explain::explain(client, namespace, name)),
+            explain: |client, namespaces, name| Box::pin(explain::explain(client, namespaces, name)),
         }
     }
 

@@ -14,13 +14,13 @@ use super::{
     dependents::{self, Dependents, Unowned},
     edits,
     problem::Error,
-    redact::Redactor,
     render,
     resource::{ADOPTED, CHILD_KEY, JupyterServer, KIND, PARENT_NAME, PARENT_UID, STATEFULSET},
     settings::Settings,
 };
 use crate::operator::{
     children::{self, Ownership},
+    redact::Redactor,
     values::stamp,
 };
 

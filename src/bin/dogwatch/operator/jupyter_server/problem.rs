@@ -2,8 +2,7 @@
 
 use kube::core::Status;
 
-use super::redact::Redactor;
-use crate::operator::{children, namespaces};
+use crate::operator::{children, namespaces, redact::Redactor};
 
 /// Goes into `status.error` and a Warning Event, so its message must hold no secret.
 #[derive(Clone, Debug, PartialEq)]

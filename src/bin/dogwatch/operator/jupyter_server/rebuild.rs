@@ -14,7 +14,6 @@ use super::{
     dependents::{self, Dependents},
     edits::{self, BUILT_FROM, INGRESS_ANNOTATIONS, PATCHES, Record},
     problem::{Error, Outlook, Problem},
-    redact::Redactor,
     render::{self, Manifest},
     repair::{self, Creator},
     resource::{JupyterServer, STATEFULSET},
@@ -24,6 +23,7 @@ use crate::operator::{
     children::{self, merge_patch},
     edits::Apply,
     events::Notice,
+    redact::Redactor,
 };
 
 /// Applies the session's edits, if it has any and asks for that. Returns the session if they were.

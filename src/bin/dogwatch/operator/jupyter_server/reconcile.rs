@@ -17,9 +17,7 @@ use super::{
     edits::{self, Record},
     expiry,
     problem::{Error, Outlook, Problem, set_aside},
-    rebuild,
-    redact::Redactor,
-    repair,
+    rebuild, repair,
     resource::{JupyterServer, KOPF_FINALIZER, STATEFULSET},
     status::{self, Progress, Update},
     workload::{self, Resources},
@@ -28,6 +26,7 @@ use crate::operator::{
     children,
     edits::Apply,
     events::Notice,
+    redact::Redactor,
     restart::{AFTERWARDS, Restart},
     retry::EAGER,
 };

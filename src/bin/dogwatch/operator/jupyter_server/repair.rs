@@ -14,7 +14,6 @@ use super::{
     edits::{self, Record},
     orphans,
     problem::{Error, Outlook, Problem, set_aside},
-    redact::Redactor,
     render::{self, Manifest},
     resource::{CHILD_KEY, JupyterServer, PARENT_UID, SECRET, STATEFULSET},
     settings::Settings,
@@ -23,6 +22,7 @@ use super::{
 use crate::operator::{
     children::{self, Ownership},
     events::Notice,
+    redact::Redactor,
 };
 
 /// The children to create, in order. Once a session is complete, only what it had is made again.

@@ -21,6 +21,7 @@ use crate::operator::{
     idle::Recorded,
     pods,
     report::{Change, Effect, Explanation},
+    requests,
     values::stamp,
 };
 
@@ -29,18 +30,17 @@ type Routes = Vec<(Routing, Option<ByName<DynamicObject>>)>;
 
 pub async fn explain(
     client: &Client,
-    namespace: &str,
+    namespaces: &[String],
     name: Option<&str>,
 ) -> anyhow::Result<Vec<Explanation>> {
-    let namespaces = [namespace.to_owned()];
-    let mut snapshot = Snapshot::read(client, &namespaces).await?;
+    let mut snapshot = Snapshot::read(client, namespaces).await?;
     let mut notebooks = std::mem::take(&mut snapshot.notebooks);
     notebooks.retain(|notebook| name.is_none_or(|name| name == notebook.name()));
     let mut routes = Routes::new();
     for api in [RouteApi::Istio, RouteApi::Gateway].into_iter().filter(|_| !notebooks.is_empty()) {
         // Routes that the asker may not read are left out.
         if let Ok(found) =
-            ByName::read(client, &route::resource(api), &namespaces, &ListParams::default()).await
+            ByName::read(client, &route::resource(api), namespaces, &ListParams::default()).await
         {
             routes.push((Routing { api, gateway: String::new(), host: String::new() }, found));
         }
@@ -105,12 +105,16 @@ fn session(notebook: &Notebook, snapshot: &Snapshot, routes: &Routes) -> Explana
     problems.dedup();
     problems.extend(pod.into_iter().flat_map(|pod| pod_status::oom_kills(pod, now)).map(|note| note.message));
     problems.extend(record.unknown.iter().map(|why| format!("its idleness is unknown: {why}")));
+    let spec = notebook.pod_spec();
+    let containers = spec["containers"].as_array().into_iter().flatten();
     Explanation {
         kind: KIND,
         namespace: notebook.namespace().into(),
         name: notebook.name().into(),
         state: state.into(),
         reason,
+        created: notebook.metadata.creation_timestamp.as_ref().map(|time| time.0),
+        requests: requests::total(containers.map(|container| &container["resources"])),
         last_activity: Recorded::read(notebook.annotation(LAST_ACTIVITY), now).time(),
         stops_at: record.stops_at.filter(|_| !record.dry_run),
         culling: forecast(&record, pod.is_some() && !notebook.is_stopped()),

@@ -67,7 +67,7 @@ impl KindOperator for Settings {
                 runs_as: |_| true,
                 namespaces: || Ok(Vec::new()),
             },
-            explain: |client, namespace, name| Box::pin(explain::explain(client, namespace, name)),
+            explain: |client, namespaces, name| Box::pin(explain::explain(client, namespaces, name)),
         }
     }
 

@@ -10,8 +10,9 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::cli::{
     outcome::Outcome,
-    output::{BOLD, DIM, GOOD, Table, list, plain, print, styled},
+    output::{BOLD, DIM, GOOD, list, plain, print, styled},
     ring_state,
+    table::Table,
 };
 use cluster::{Cluster, LEASE_PERIOD};
 use timeline::seconds;

@@ -3,7 +3,10 @@
 use kube::Client;
 
 use super::finding::Findings;
-use crate::operator::{self, SessionKind, report::Right};
+use crate::{
+    cli::discovery::{is_installed, is_served},
+    operator::{self, SessionKind, report::Right},
+};
 
 /// Returns the kinds that are both wanted and installed: only those need rights.
 pub async fn check_kinds(
@@ -13,8 +16,7 @@ pub async fn check_kinds(
 ) -> Vec<SessionKind> {
     let (mut installed, mut absent) = (Vec::new(), Vec::new());
     for kind in flags.selected_kinds() {
-        let (resource, group) = kind.definition().crd_name.split_once('.').unwrap_or_default();
-        match is_served(client, group, resource).await {
+        match is_installed(client, kind).await {
             Ok(true) => {
                 findings.ok("CRDs", format!("{} is installed", kind.definition().crd_name));
                 installed.push(kind);
@@ -60,16 +62,4 @@ pub async fn check_add_ons(client: &Client, rights: &[Right], findings: &mut Fin
         }
         seen.push(name);
     }
-}
-
-/// Asks discovery, which needs no right.
-async fn is_served(client: &Client, group: &str, resource: &str) -> kube::Result<bool> {
-    let groups = client.list_api_groups().await?.groups;
-    for version in groups.iter().filter(|it| it.name == group).flat_map(|it| &it.versions) {
-        let resources = client.list_api_group_resources(&version.group_version).await?.resources;
-        if resources.iter().any(|it| it.name == resource) {
-            return Ok(true);
-        }
-    }
-    Ok(false)
 }

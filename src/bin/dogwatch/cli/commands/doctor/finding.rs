@@ -4,7 +4,8 @@ use serde::Serialize;
 
 use crate::cli::{
     outcome::describe,
-    output::{BAD, DIM, GOOD, Table, WARN, count, plain, styled},
+    output::{BAD, DIM, GOOD, WARN, count, plain, styled},
+    table::Table,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -43,10 +44,10 @@ impl Findings {
         self.findings.push(Finding { topic, severity: Severity::Problem, message, fix });
     }
 
-    /// A check that could not be made is never passed over in silence, and stops no other.
+    /// A check that could not be made is no all-clear, and stops no other.
     pub fn unchecked(&mut self, topic: &'static str, error: impl Into<anyhow::Error>) {
         let message = format!("not checked: {}", describe(&error.into()));
-        self.warning(topic, message, "run doctor again, as a user who may look");
+        self.problem(topic, message, "run doctor again, as a user who may look");
     }
 
     pub fn count(&self, severity: Severity) -> usize {

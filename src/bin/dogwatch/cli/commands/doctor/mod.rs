@@ -13,12 +13,13 @@ use kube::{Api, Client};
 
 use crate::{
     cli::{
-        flags::{NamespaceScope, ReplicaFlags, ToolFlags, names},
+        flags::{NamespaceScope, ReplicaFlags, RingFlags, ToolFlags, names, slips},
         outcome::{Outcome, describe},
     },
     operator::Operators,
 };
-use finding::{Findings, Severity};
+pub use finding::Findings;
+use finding::Severity;
 use replica_pod::ReplicaPod;
 use rights::Subject;
 
@@ -37,33 +38,51 @@ pub struct Args {
     tool: ToolFlags,
 }
 
-pub async fn run(mut args: Args) -> anyhow::Result<Outcome> {
-    let given = replica_pod::settings_from(&args.flags).context("`dogwatch run` would refuse these flags")?;
-    args.tool.ring.lease_namespace = args.tool.ring.lease_namespace.or(given.lease_namespace.clone());
-    let client = args.tool.cluster.client().await?;
+pub async fn run(args: Args) -> anyhow::Result<Outcome> {
+    let findings = examine(&args.tool, args.service_account, &args.flags).await?;
+    args.tool.output.show(&findings, Findings::render)?;
+    Ok(Outcome::fine_if(findings.count(Severity::Problem) == 0))
+}
+
+pub async fn examine(
+    tool: &ToolFlags,
+    service_account: Option<(String, String)>,
+    flags: &[String],
+) -> anyhow::Result<Findings> {
+    let given = replica_pod::settings_from(flags).context("`dogwatch run` would refuse these flags")?;
+    let mut wanted = tool.ring.clone();
+    wanted.lease_namespace = wanted.lease_namespace.or(given.lease_namespace.clone());
+    let client = tool.cluster.client().await?;
     let version = client.apiserver_version().await.context("cannot reach the cluster")?;
     let mut findings = Findings::default();
     findings.ok("cluster", format!("Kubernetes {} answers", version.git_version));
 
-    let ring = find_ring(&client, &args.tool, &mut findings).await;
+    let is_rehearsal = service_account.is_some() || !flags.is_empty();
+    let ring = find_ring(&client, &wanted, is_rehearsal, &mut findings).await;
     let pod = match &ring {
         Some(ring) => ReplicaPod::find(&client, ring).await,
-        None => None,
+        None => Ok(None),
     };
-    let (mut settings, origin) = choose_settings(&args, given, pod.as_ref(), &mut findings);
+    let pod = pod.unwrap_or_else(|error| {
+        if !is_rehearsal {
+            findings.unchecked("settings", error);
+        }
+        None
+    });
+    let (mut settings, origin) = choose_settings(flags, given, pod.as_ref(), &mut findings);
     if let Some(ring) = &ring {
         let is_told = origin.is_some() || std::env::var_os("DOGWATCH_SHARDS").is_some();
         ring::check(ring, is_told.then_some(settings.shards), &mut findings);
-        if settings.scope.is_whole_cluster() && args.flags.is_empty() {
+        if settings.scope.is_whole_cluster() && flags.is_empty() {
             settings.scope = NamespaceScope::of(ring);
         }
     }
     if ring.is_none() {
         settings.scope.inherit(&settings.operator)?;
     }
-    let lease_namespace = ring.map(|ring| ring.namespace).or(args.tool.ring.lease_namespace);
+    let lease_namespace = ring.map(|ring| ring.namespace).or(wanted.lease_namespace);
     let lease_namespace = lease_namespace.unwrap_or_else(|| client.default_namespace().into());
-    let subject = match (args.service_account, pod) {
+    let subject = match (service_account, pod) {
         (Some((namespace, name)), _) => Subject::ServiceAccount { namespace, name },
         (None, Some(pod)) => {
             Subject::ServiceAccount { namespace: lease_namespace.clone(), name: pod.service_account }
@@ -74,7 +93,7 @@ pub async fn run(mut args: Args) -> anyhow::Result<Outcome> {
     let origin = origin.unwrap_or_else(|| "the defaults and this shell's variables".into());
     // Nothing is sent to the cluster before a ring is run.
     let accepted =
-        Ring::new(settings.ring_settings(), args.tool.cluster.config().await?).map_err(anyhow::Error::from);
+        Ring::new(settings.ring_settings(), tool.cluster.config().await?).map_err(anyhow::Error::from);
     match accepted.and_then(|_| settings.operator.operators()) {
         Ok(operators) => {
             findings.ok("settings", format!("{origin} are valid; the scope is {}", settings.scope));
@@ -83,36 +102,45 @@ pub async fn run(mut args: Args) -> anyhow::Result<Outcome> {
         Err(error) => findings.problem("settings", describe(&error), "correct it, and run doctor again"),
     }
 
-    args.tool.output.show(&findings, Findings::render)?;
-    Ok(Outcome::fine_if(findings.count(Severity::Problem) == 0))
+    Ok(findings)
 }
 
-/// No ring is no problem: `doctor` is also for the day before installing.
-async fn find_ring(client: &Client, tool: &ToolFlags, findings: &mut Findings) -> Option<RingStatus> {
-    let found = tool.ring.find(client).await.map_err(|error| findings.unchecked("ring", error)).ok()?;
+/// In a rehearsal, on the day before installing, it is no problem that there is no ring.
+async fn find_ring(
+    client: &Client,
+    wanted: &RingFlags,
+    is_rehearsal: bool,
+    findings: &mut Findings,
+) -> Option<RingStatus> {
+    let found = wanted.find(client).await.map_err(|error| findings.unchecked("ring", error)).ok()?;
     if found.is_none() {
-        findings.warning("ring", tool.ring.nothing_found(), "install the chart, or start `dogwatch run`");
+        let report = if is_rehearsal { Findings::warning } else { Findings::problem };
+        report(findings, "ring", wanted.nothing_found(), "install the chart, or start `dogwatch run`");
     }
     found
 }
 
 /// The settings to check and where they are from; from nowhere if they are only a guess.
 fn choose_settings(
-    args: &Args,
+    flags: &[String],
     given: ReplicaFlags,
     pod: Option<&ReplicaPod>,
     findings: &mut Findings,
 ) -> (ReplicaFlags, Option<String>) {
-    if !args.flags.is_empty() {
-        return (given, Some("the given flags".into()));
+    let pod = pod.filter(|_| flags.is_empty());
+    match pod.map_or_else(slips::check_environment, |pod| slips::check(pod.variables())) {
+        Ok(unknown) => unknown.iter().for_each(|name| {
+            findings.warning("settings", format!("{name} is unknown, and has no effect"), "remove it");
+        }),
+        Err(error) => findings.problem("settings", describe(&error), "correct its name"),
     }
-    let Some(pod) = pod else { return (given, None) };
+    let Some(pod) = pod else { return (given, (!flags.is_empty()).then(|| "the given flags".into())) };
     match pod.settings() {
         Ok(settings) => (settings, Some(format!("the flags of the pod {}", pod.name))),
         Err(error) => {
             let message = format!("cannot read the flags of the pod {}: {error}", pod.name);
             let fix = "use the replicas' version of dogwatch, or give flags after --";
-            findings.warning("settings", message, fix);
+            findings.problem("settings", message, fix);
             (given, None)
         }
     }

@@ -14,18 +14,26 @@ pub struct ReplicaPod {
 }
 
 impl ReplicaPod {
-    /// A Pod beside the Leases that is named like a replica, if there is one and we may read it.
-    pub async fn find(client: &Client, ring: &RingStatus) -> Option<Self> {
+    /// A Pod beside the Leases that is named like a replica, if there is one.
+    pub async fn find(client: &Client, ring: &RingStatus) -> kube::Result<Option<Self>> {
         let pods = Api::<Pod>::namespaced(client.clone(), &ring.namespace);
         let mut members: Vec<_> = ring.members.iter().collect();
         members.sort_by_key(|member| !member.live);
         for name in members.iter().filter_map(|member| names::subdomain(&member.identity).ok()) {
-            let Some(spec) = pods.get_opt(&name).await.ok()?.and_then(|pod| pod.spec) else { continue };
-            let container = spec.containers.into_iter().find(|it| words(it).any(|word| word == "run"))?;
+            let Some(spec) = pods.get_opt(&name).await?.and_then(|pod| pod.spec) else { continue };
+            let container = spec.containers.into_iter().find(|it| words(it).any(|word| word == "run"));
             let service_account = spec.service_account_name.unwrap_or_else(|| "default".into());
-            return Some(Self { name, service_account, container });
+            return Ok(container.map(|container| Self { name, service_account, container }));
         }
-        None
+        Ok(None)
+    }
+
+    /// A value that only the kubelet can resolve is given as `?`.
+    pub fn variables(&self) -> impl Iterator<Item = (String, String)> {
+        self.container.env.iter().flatten().map(|variable| {
+            let unresolved = variable.value_from.as_ref().map(|_| "?".to_owned());
+            (variable.name.clone(), unresolved.or(variable.value.clone()).unwrap_or_default())
+        })
     }
 
     /// Its flags and its `DOGWATCH_*` variables, but for those that only the kubelet can resolve.

@@ -6,27 +6,35 @@ mod open_files;
 use anyhow::Context;
 use dogwatch::Ring;
 use tokio::net::TcpListener;
-use tracing::{error, info};
+use tracing::{error, info, warn};
 
 use crate::{
-    cli::{flags::ReplicaFlags, outcome::Outcome},
-    operator::SessionKind,
+    cli::{
+        flags::{ReplicaFlags, slips},
+        outcome::Outcome,
+    },
+    operator::{SessionKind, pause::PauseSwitch},
     telemetry,
 };
 
 pub async fn run(mut flags: ReplicaFlags) -> anyhow::Result<Outcome> {
     // Whatever can be refused is tried before the first log line, so that the refusal is the only output.
+    let unknown_variables = slips::check_environment()?;
     let (common, operators) = (flags.operator.common.parse()?, flags.operator.operators()?);
     flags.scope.inherit(&flags.operator)?;
     let config = flags.cluster.config().await?;
+    let lease_namespace = flags.lease_namespace.clone().unwrap_or_else(|| config.default_namespace.clone());
     let ring = Ring::new(flags.ring_settings(), config)?;
     let listener = TcpListener::bind(flags.admin_addr).await;
     let listener = listener.with_context(|| format!("cannot listen on --admin-addr {}", flags.admin_addr))?;
 
     let identity = flags.identity.clone().unwrap_or_else(|| gethostname::gethostname().display().to_string());
     let _telemetry = telemetry::Telemetry::install(&flags.telemetry, &identity)?;
+    for variable in unknown_variables {
+        warn!(variable, "this variable is unknown, and has no effect");
+    }
     let rights = operators.rights(SessionKind::ALL);
-    operators.register(&ring, common)?;
+    operators.register(&ring, common, PauseSwitch::new(&ring.client(), &lease_namespace, &flags.ring))?;
     open_files::warn_if_short(open_files::raise_limit(), flags.scope.namespaces.len(), &rights);
     info!(addr = %listener.local_addr()?, "admin server listening");
     ring.spawn("admin", admin_port::serve(listener, ring.admin_routes()));

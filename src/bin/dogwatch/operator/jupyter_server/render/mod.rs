@@ -16,14 +16,13 @@ use serde_json::{Value, json};
 pub use self::{manifest::Manifest, validate::is_path_segment};
 use super::{
     credentials::Credentials,
-    redact::Redactor,
     resource::{
         CHILD_KEY, JupyterServer, MAIN_POD, PARENT_NAME, PARENT_UID, PROXY_PORT, SECRET, SERVICE, STATEFULSET,
     },
     settings::Settings,
     workload,
 };
-use crate::operator::children::owner_reference;
+use crate::operator::{children::owner_reference, redact::Redactor};
 
 const MAX_CHILDREN: usize = 32;
 

@@ -198,16 +198,15 @@ impl Culler {
         if context.writer.post(notebook, &warning).await || !is_due {
             return Ok(false);
         }
-        if !context.shared.budget.try_spend() {
-            let message = "Its stop is delayed by the cap on stops per minute";
-            context.writer.post(notebook, &Notice::normal("CullingDelayed", message).caused_by(&why)).await;
+        if let Err(held) = context.shared.stops.permit().await {
+            context.writer.post(notebook, &held.notice(&why)).await;
             return Ok(false);
         }
 
         let note = Notice::normal("Culled", format!("Stopped because {why}"));
         let record = Record { stop: Some(Stop { at: now, why: why.clone() }), ..Record::default() };
         let stopped = self.store(notebook, &record, LastActivity::Remove).await;
-        stopped.inspect_err(|error| context.shared.budget.refund_if_refused(error))?;
+        context.shared.stops.record("stop", stopped)?;
         context.metrics.culled.with_label_values(&[namespace, name]).inc();
         tracing::info!(namespace, name, why, "stopped a Notebook");
         context.writer.post(notebook, &note).await;

@@ -11,6 +11,7 @@ use crate::operator::{
         resource::Notebook,
         settings::{Ceiling, Culling},
     },
+    requests,
     values::{self, show_limit},
 };
 
@@ -64,9 +65,7 @@ fn holds_gpu(pod_spec: &Value) -> bool {
     let containers = pod_spec["containers"].as_array().into_iter().flatten();
     let mut limits =
         containers.filter_map(|container| container["resources"]["limits"].as_object()).flatten();
-    limits.any(|(name, amount)| {
-        (name.contains("gpu") || name.starts_with("nvidia.com/mig-")) && *amount != "0" && *amount != 0
-    })
+    limits.any(|(name, amount)| requests::is_gpu(name) && *amount != "0" && *amount != 0)
 }
 
 #[cfg(test)]

@@ -23,6 +23,7 @@ use crate::operator::{
     edits::Apply,
     events::Notice,
     namespaces,
+    redact::Redactor,
     report::Effect,
     resource::Object,
     restart::{self, AFTERWARDS, Restart},
@@ -269,9 +270,10 @@ impl Pass<'_> {
             let Some(why) = children::refusal(&error) else {
                 return Error::trying(&format!("write the {kind}"))(error);
             };
+            let why = Redactor::of([&self.spec]).text(why);
             // Keyed without its figures, which for a quota change with everything else in the namespace.
             let cause = json!([kind, self.notebook.metadata.generation, why.replace(char::is_numeric, "")]);
-            let note = Notice::warning(reason, step.refusal_prefix(kind) + why).caused_by(cause);
+            let note = Notice::warning(reason, step.refusal_prefix(kind) + &why).caused_by(cause);
             if children::is_invalid(&error) { Error::Mistake(note) } else { Error::Refused(note) }
         })?;
         if let Step::Adopt(_) = step {

@@ -1,10 +1,9 @@
 //! Makes other people's error text safe to publish. The API server and admission webhooks quote
 //! the objects they refuse, and a session's children hold credentials.
 
+use base64::{Engine, prelude::BASE64_STANDARD};
 use kube::core::Status;
 use serde_json::Value;
-
-use super::credentials::decode;
 
 /// Shorter variables are flags and ports; hiding every `1` would only garble the message.
 const SHORTEST_SECRET_VARIABLE: usize = 8;
@@ -24,7 +23,8 @@ impl Redactor {
                 let data = ["data", "stringData"].into_iter().filter_map(|field| object[field].as_object());
                 for text in data.flat_map(|data| data.values()).filter_map(Value::as_str) {
                     redactor.learn(text);
-                    redactor.learn(&decode(text).unwrap_or_default());
+                    redactor
+                        .learn(&String::from_utf8_lossy(&BASE64_STANDARD.decode(text).unwrap_or_default()));
                 }
             }
             redactor.learn_variables(object);

@@ -1,0 +1,109 @@
+//! `DOGWATCH_*` variables that no flag reads. A misspelt one must not pass for its default.
+
+use anyhow::bail;
+use clap::{Args, Command};
+
+use super::ReplicaFlags;
+
+const PREFIX: &str = "DOGWATCH_";
+
+/// As [`check`], for this process.
+pub fn check_environment() -> anyhow::Result<Vec<String>> {
+    let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+    check(std::env::vars_os().map(|(name, value)| (text(name), text(value))))
+}
+
+/// Refuses a variable that is close to a known one, and returns the other unknown ones.
+pub fn check(variables: impl IntoIterator<Item = (String, String)>) -> anyhow::Result<Vec<String>> {
+    let command = ReplicaFlags::augment_args(Command::new("run"));
+    let known: Vec<_> = command.get_arguments().filter_map(|flag| flag.get_env()?.to_str()).collect();
+    let mut unknown = Vec::new();
+    for (name, value) in variables {
+        let spelt = name.trim().to_uppercase().replace('-', "_");
+        let is_unread = spelt.starts_with(PREFIX) && !known.contains(&name.as_str());
+        if !is_unread || value.trim().is_empty() || is_service_link(&name, &value) {
+            continue;
+        }
+        match known.iter().filter_map(|&known| Some((distance(&spelt, known)?, known))).min() {
+            Some((_, meant)) => bail!("there is no variable {name:?}; is {meant} meant?"),
+            None => unknown.push(name),
+        }
+    }
+    Ok(unknown)
+}
+
+/// What the kubelet sets for a Service whose name starts with `dogwatch`.
+fn is_service_link(name: &str, value: &str) -> bool {
+    let after_port = name.rsplit_once("_PORT_").map(|(_, rest)| rest);
+    name.ends_with("_SERVICE_HOST")
+        || name.contains("_SERVICE_PORT")
+        || (name.ends_with("_PORT") && value.contains("://"))
+        || after_port.is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
+}
+
+/// How far `given` is from `known`, if it is close: a few letters are wrong, or words are left out or moved.
+fn distance(given: &str, known: &str) -> Option<usize> {
+    let [given, known] =
+        [given, known].map(|name| name.trim_start_matches(PREFIX).split('_').collect::<Vec<_>>());
+    let (letters, edits) =
+        (known.concat().len(), strsim::damerau_levenshtein(&given.concat(), &known.concat()));
+    let has_its_words = given.len() > 1 && given.iter().all(|word| known.contains(word));
+    let is_inside = given.concat().len() > 5 && known.concat().ends_with(&given.concat());
+    (edits <= (letters / 3).min(3) || has_its_words || is_inside).then_some(edits)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn checked(name: &str, value: &str) -> Result<Vec<String>, String> {
+        check([(name.to_owned(), value.to_owned())]).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn a_slip_is_refused_with_the_name_that_was_meant() {
+        for slip in [
+            "CULL_DRYRUN",
+            "CULLING_DRY_RUN",
+            "DRY_RUN",
+            "DRYRUN",
+            "DRY_RUN_CULL",
+            "CULL-DRY-RUN",
+            "CULL_DRY_RUN ",
+        ] {
+            let refusal = checked(&format!("DOGWATCH_{slip}"), "true").unwrap_err();
+            assert!(refusal.contains("is DOGWATCH_CULL_DRY_RUN meant"), "{refusal}");
+        }
+        for (slip, meant) in
+            [("dogwatch_ring", "DOGWATCH_RING "), ("DOGWATCH_NAMESPACES", "DOGWATCH_NAMESPACE ")]
+        {
+            assert!(checked(slip, "a").unwrap_err().contains(meant), "{slip}");
+        }
+    }
+
+    #[test]
+    fn other_unknown_names_are_returned() {
+        for name in ["DOGWATCH_TOOLS", "DOGWATCH_TEAM", "DOGWATCH_VERSION", "DOGWATCH_METRICS_PORT"] {
+            assert_eq!(checked(name, "1"), Ok(vec![name.to_owned()]));
+        }
+    }
+
+    #[test]
+    fn what_kubernetes_injects_and_what_is_empty_are_no_mistake() {
+        for service in ["DOGWATCH", "DOGWATCH_ADMIN", "DOGWATCH_LOG"] {
+            for (suffix, value) in [
+                ("PORT", "tcp://10.0.0.1:8080"),
+                ("SERVICE_HOST", "10.0.0.1"),
+                ("SERVICE_PORT", "8080"),
+                ("SERVICE_PORT_ADMIN", "8080"),
+                ("PORT_8080_TCP", "tcp://10.0.0.1:8080"),
+                ("PORT_8080_TCP_PORT", "8080"),
+                ("PORT_8080_TCP_ADDR", "10.0.0.1"),
+            ] {
+                assert_eq!(checked(&format!("{service}_{suffix}"), value), Ok(Vec::new()), "{suffix}");
+            }
+        }
+        assert_eq!(checked("DOGWATCH_CULL_DRYRUN", " "), Ok(Vec::new()));
+        assert_eq!(checked("DOGWATCH_CULL_DRY_RUN", "true"), Ok(Vec::new()));
+    }
+}

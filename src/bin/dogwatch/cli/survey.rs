@@ -1,0 +1,70 @@
+//! The sessions that `explain` and `sessions` show, and what could not be read.
+
+use jiff::Timestamp;
+use kube::Client;
+
+use super::{
+    discovery,
+    outcome::describe,
+    output::{BAD, GOOD, PLAIN, Text, short, styled},
+};
+use crate::operator::{SessionKind, report::Explanation};
+
+#[derive(Default)]
+pub struct Survey {
+    pub sessions: Vec<Explanation>,
+    pub unread: Vec<String>,
+}
+
+impl Survey {
+    /// The sessions of `kinds`, or of every installed kind, in one namespace or in all.
+    pub async fn take(
+        client: &Client,
+        kinds: &[SessionKind],
+        namespace: Option<&str>,
+        name: Option<&str>,
+    ) -> anyhow::Result<Self> {
+        let (mut survey, namespaces) = (Self::default(), Vec::from_iter(namespace.map(String::from)));
+        for kind in discovery::installed_kinds(client, kinds).await? {
+            match (kind.definition().explain)(client, &namespaces, name).await {
+                Ok(found) => survey.sessions.extend(found),
+                Err(error) => survey.unread.push(describe(&error)),
+            }
+        }
+        match (survey.sessions.is_empty(), namespace, name) {
+            // Whoever uses one kind seldom has the right to list another.
+            (false, _, Some(_)) => survey.unread.clear(),
+            (true, Some(namespace), _) if survey.unread.is_empty() => {
+                let missing = name.map(|name| format!("{namespace} has no session named {name}"));
+                let unconfirmed = discovery::confirm_empty(client, namespace).await.err();
+                survey.unread.extend(unconfirmed.as_ref().map(describe).or(missing));
+            }
+            _ => {}
+        }
+        Ok(survey)
+    }
+}
+
+pub fn title(session: &Explanation) -> String {
+    format!("{}/{}", session.kind, session.name)
+}
+
+pub fn state(session: &Explanation) -> Text {
+    let style = match session.state.as_str() {
+        _ if !session.problems.is_empty() => BAD,
+        "running" => GOOD,
+        _ => PLAIN,
+    };
+    styled(style, &session.state)
+}
+
+pub fn until(time: Timestamp, now: Timestamp) -> String {
+    time.duration_since(now)
+        .try_into()
+        .map_or("at the next check".into(), |left| format!("in {}", short(left)))
+}
+
+pub fn pending(session: &Explanation) -> Option<String> {
+    (!session.pending_edits.is_empty())
+        .then(|| format!("not in effect: {}", session.pending_edits.join(", ")))
+}

@@ -1,0 +1,104 @@
+//! What every stop or deletion of a session must pass: the administrator's pause, and the cap.
+
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use prometheus::IntCounterVec;
+use tokio::time::Instant;
+
+use super::{events::Notice, idle::StopBudget, pause::PauseSwitch};
+
+/// A pause is believed for this long, so that overdue sessions do not each ask. Its absence never is.
+const PAUSE_BELIEVED: Duration = Duration::from_secs(2);
+
+/// Why a stop that is due does not happen now.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Held {
+    Paused,
+    PauseUnreadable,
+    Cap,
+}
+
+impl Held {
+    fn label(self) -> &'static str {
+        match self {
+            Self::Paused => "paused",
+            Self::PauseUnreadable => "unreadable",
+            Self::Cap => "cap",
+        }
+    }
+
+    /// Said once for each reason for the stop.
+    pub fn notice(self, why: &str) -> Notice {
+        let message = match self {
+            Self::Paused => "Its stop is delayed: an administrator has paused all stops",
+            Self::PauseUnreadable => "Its stop is delayed: dogwatch cannot tell whether stops are paused",
+            Self::Cap => "Its stop is delayed by the cap on stops per minute",
+        };
+        Notice::normal("CullingDelayed", message).caused_by(format!("{}: {why}", self.label()))
+    }
+}
+
+pub struct Stops {
+    switch: PauseSwitch,
+    seen_paused: Mutex<Option<Instant>>,
+    budget: StopBudget,
+    made: IntCounterVec,
+    held: IntCounterVec,
+}
+
+impl Stops {
+    pub fn new(switch: PauseSwitch, per_minute: usize, made: IntCounterVec, held: IntCounterVec) -> Self {
+        // A counter that starts to exist above 0 is invisible to `increase()`.
+        for action in ["stop", "delete"] {
+            made.with_label_values(&[action]);
+        }
+        for reason in [Held::Paused, Held::PauseUnreadable, Held::Cap] {
+            held.with_label_values(&[reason.label()]);
+        }
+        Self { switch, seen_paused: Mutex::default(), budget: StopBudget::new(per_minute), made, held }
+    }
+
+    /// Whether a stop would be permitted now.
+    pub async fn check(&self) -> Result<(), Held> {
+        self.obstacle().await.map_or(Ok(()), |reason| Err(self.hold(reason)))
+    }
+
+    /// Permits one stop, whose outcome is then to be given to [`Self::record`].
+    pub async fn permit(&self) -> Result<(), Held> {
+        self.check().await?;
+        if self.budget.try_spend() { Ok(()) } else { Err(self.hold(Held::Cap)) }
+    }
+
+    /// `action` is `stop` or `delete`.
+    pub fn record<T>(&self, action: &str, outcome: kube::Result<T>) -> kube::Result<T> {
+        match &outcome {
+            Ok(_) => self.made.with_label_values(&[action]).inc(),
+            Err(error) => self.budget.refund_if_refused(error),
+        }
+        outcome
+    }
+
+    async fn obstacle(&self) -> Option<Held> {
+        if self.seen_paused.lock().is_some_and(|at| at.elapsed() < PAUSE_BELIEVED) {
+            return Some(Held::Paused);
+        }
+        if !self.budget.has_room() {
+            return Some(Held::Cap);
+        }
+        let Ok(pause) = self.switch.read().await else { return Some(Held::PauseUnreadable) };
+        let was_paused =
+            std::mem::replace(&mut *self.seen_paused.lock(), pause.as_ref().map(|_| Instant::now()));
+        match (&pause, was_paused) {
+            (Some(pause), None) => tracing::warn!(%pause, "stops are held back"),
+            (None, Some(_)) => tracing::info!("stops are no longer paused"),
+            _ => {}
+        }
+        pause.map(|_| Held::Paused)
+    }
+
+    fn hold(&self, reason: Held) -> Held {
+        self.held.with_label_values(&[reason.label()]).inc();
+        reason
+    }
+}
