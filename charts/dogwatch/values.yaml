@@ -1,4 +1,4 @@
-# Durations carry a unit: 30s, 15m, 6h. An empty value leaves that setting off.
+# Durations carry a unit: 30s, 15m, 1.5h. A limit that is empty here is off.
 
 # Replicas share the namespaces and stand in for each other. Run at least two.
 replicaCount: 3
@@ -12,9 +12,15 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
+# Replaces "dogwatch" in names and in the label app.kubernetes.io/name. It cannot be changed later.
+nameOverride: ""
 # The name of the release's objects. Defaults to RELEASE-dogwatch, or to the release's name if
 # that contains "dogwatch".
 fullnameOverride: ""
+# Added to every object, and to the pods.
+commonLabels: {}
+# Further objects. One that is given as a string is a template.
+extraObjects: []
 
 # With neither of these set, every namespace is served, through a ClusterRole.
 scope:
@@ -36,16 +42,18 @@ ring:
   predecessorLease: ""
 
 crds:
-  # Install the CRDs of the enabled kinds, except any that the cluster already has from
-  # elsewhere. Uninstalling keeps them.
+  # Install the CRDs of the enabled kinds. Neither uninstalling nor a sync deletes them.
   enabled: false
+  # CRDs that come from elsewhere, such as notebooks.kubeflow.org. Helm and Flux find that out by
+  # themselves; Argo CD and "helm template" must be told.
+  except: []
 
 clusterDomain: cluster.local
 
-# Culling settings that apply to every kind.
 # With next-start, an edit of a running session waits for its next start or restart.
 applyEdits: default
 
+# Culling settings that apply to every kind.
 culling:
   # Report what would be stopped or deleted, and leave it running.
   dryRun: false
@@ -65,6 +73,7 @@ notebook:
     host: "*"
   culling:
     enabled: false
+    # Or "never".
     idleTime: 24h
     # A shorter limit for notebooks that hold a GPU.
     idleTimeGpu: ""

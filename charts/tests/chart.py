@@ -39,8 +39,10 @@ class Manifest(list[Object]):
         return {each["name"]: each["value"] for each in env if "value" in each}
 
 
-def render(*options: str, release: str = "dogwatch", **values: object) -> Manifest:
-    command = ["helm", "template", release, str(CHART), "--namespace=ops", "--kube-version=1.34.0"]
+def render(
+    *options: str, release: str = "dogwatch", chart: Path = CHART, **values: object
+) -> Manifest:
+    command = ["helm", "template", release, str(chart), "--namespace=ops", "--kube-version=1.34.0"]
     done = subprocess.run(
         [*command, *options, "--values", "-"],
         input=json.dumps(values),

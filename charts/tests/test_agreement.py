@@ -48,7 +48,7 @@ def test_the_manual_lists_exactly_the_charts_values():
     manual = (ROOT / "docs/install.md").read_text().partition("\n## Values")[2]
     first_cells = "".join(re.findall(r"^\|[^|]*", manual, re.MULTILINE))
     schema = json.loads((CHART / "values.schema.json").read_text())
-    assert set(re.findall(r"`(.+?)`", first_cells)) == leaves(schema) - {"global"}
+    assert set(re.findall(r"`(.+?)`", first_cells)) == leaves(schema) - {"enabled", "global"}
 
 
 def test_every_alert_has_a_runbook_entry_and_a_unit_test():

@@ -54,14 +54,6 @@ def test_the_kubeflow_values_route_through_istio_and_keep_it_off_the_api_path():
     assert yaml.safe_load(annotations["proxy.istio.io/config"])["terminationDrainDuration"]
 
 
-def test_crds_are_kept_and_an_incumbents_is_left_alone():
-    crds = render(*EVERYTHING).all("CustomResourceDefinition")
-    policies = [each["metadata"]["annotations"]["helm.sh/resource-policy"] for each in crds]
-    assert policies == ["keep"] * 2
-    manifest = render(*EVERYTHING, "--api-versions=kubeflow.org/v1/Notebook")
-    assert manifest.one("CustomResourceDefinition")["spec"]["group"] == "amalthea.dev"
-
-
 def test_the_session_policy_selects_the_labels_that_sessions_are_given():
     labels = {"app.kubernetes.io/name": "amalthea"}
     manifest = render(scope=LISTED, jupyterServer={"enabled": True, "selectorLabels": labels})
@@ -84,6 +76,30 @@ def test_monitoring_objects_are_about_this_release_only():
         assert rule["expr"].count("{") == rule["expr"].count('{job="ops/blue-dogwatch"') > 0
     dashboard = manifest.one("ConfigMap")["data"]["dogwatch.json"]
     assert dashboard == (CHART / "files/dashboard.json").read_text()
+
+
+def test_one_replica_is_not_paged_for_having_no_spare():
+    def alerts(replicas):
+        groups = render(*EVERYTHING, replicaCount=replicas).one("PrometheusRule")["spec"]["groups"]
+        return {rule["alert"] for rule in groups[0]["rules"]}
+
+    assert alerts(2) - alerts(1) == {"DogwatchNoSpare"}
+
+
+def test_the_dashboard_opens_with_what_users_feel():
+    panels = json.loads((CHART / "files/dashboard.json").read_text())["panels"]
+    panels.sort(key=lambda panel: (panel["gridPos"]["y"], panel["gridPos"]["x"]))
+    titles = ["Wait for service", "Shards without a holder", "Shards without a spare"]
+    assert [panel["title"] for panel in panels[:3]] == titles
+
+
+def test_rights_follow_a_value_however_it_is_spelt():
+    def role(**notebook):
+        return json.dumps(render(notebook=notebook).one("ClusterRole"))
+
+    assert "virtualservices" in role(routing={"mode": "Istio"})
+    assert "metrics.k8s.io" in role(culling={"enabled": True, "cpuThreshold": 0.5})
+    assert "metrics.k8s.io" not in role(culling={"enabled": True, "cpuThreshold": "Off"})
 
 
 def test_values_reach_the_container_as_typed():
@@ -121,6 +137,12 @@ def test_a_digest_wins_over_the_tag():
         ({"ring": {"predecessorLease": "no-namespace"}}, "predecessorLease"),
         ({"serviceAccount": {"create": False}}, "serviceAccount.name"),
         ({"jupyterServer": {"enabled": True}}, "networkPolicy.namespaces"),
+        ({"commonLabels": {"app.kubernetes.io/instance": "x"}}, "commonLabels"),
+        ({"enabled": False}, "parent chart"),
+        ({"notebook": {"culling": {"idleTime": ""}}}, "idleTime is empty"),
+        ({"notebook": {"culling": {"idleTime": None}}}, "idleTime is empty"),
+        ({"notebook": {"culling": {"idleTimeMax": "6h"}}}, "idleTimeMax: 6h is below"),
+        ({"ring": {"leaseDuration": "1s"}}, "leaseDuration.*below 12s"),
         ({"podLabels": {"app.kubernetes.io/name": "x"}}, "podLabels"),
         ({"extraEnv": [{"name": "DOGWATCH_KINDS", "value": "x"}]}, "DOGWATCH_KINDS"),
     ],

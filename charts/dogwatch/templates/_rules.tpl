@@ -32,12 +32,13 @@
 - {apiGroups: [""], resources: [services], verbs: [list, watch, create, patch]}
 - {apiGroups: [""], resources: [pods], verbs: [list, watch, delete]}
 - {apiGroups: [""], resources: [events], verbs: [get, list, watch, create, patch]}
-{{- if eq .routing.mode "istio" }}
+{{- $mode := include "dogwatch.word" .routing.mode }}
+{{- if eq $mode "istio" }}
 - {apiGroups: [networking.istio.io], resources: [virtualservices], verbs: [list, watch, create, patch]}
-{{- else if eq .routing.mode "gateway-api" }}
+{{- else if eq $mode "gateway-api" }}
 - {apiGroups: [gateway.networking.k8s.io], resources: [httproutes], verbs: [list, watch, create, patch]}
 {{- end }}
-{{- if and .culling.enabled .culling.cpuThreshold }}
+{{- if and .culling.enabled (not (has (include "dogwatch.word" .culling.cpuThreshold) (list "" "off"))) }}
 - {apiGroups: [metrics.k8s.io], resources: [pods], verbs: [get]}
 {{- end }}
 {{- end -}}
@@ -52,7 +53,7 @@
   verbs: [get, list, watch, create, patch]
 - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, delete]}
 - {apiGroups: [""], resources: [events], verbs: [get, list, watch, create]}
-{{- if or .cpuThreshold .resourceUsage.enabled }}
+{{- if or .resourceUsage.enabled (not (has (include "dogwatch.word" .cpuThreshold) (list "" "off"))) }}
 - {apiGroups: [metrics.k8s.io], resources: [pods], verbs: [get]}
 {{- end }}
 {{- if .resourceUsage.enabled }}

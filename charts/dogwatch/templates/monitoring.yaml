@@ -26,8 +26,17 @@ apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
   {{- include "dogwatch.metadata" $ | fromYaml | merge (dict "labels" (deepCopy .labels)) | toYaml | nindent 2 }}
+{{- $file := $.Files.Get "files/alerts.yaml" | replace `job=~".*dogwatch.*"` (printf "job=%q" $job) | fromYaml }}
+{{- $rules := list }}
+{{- range (first $file.groups).rules }}
+{{- /* One replica is not meant to have a spare. */}}
+{{- if or (ne .alert "DogwatchNoSpare") (gt (int $.Values.replicaCount) 1) }}{{ $rules = append $rules . }}{{ end }}
+{{- end }}
 spec:
-  {{- $.Files.Get "files/alerts.yaml" | replace `job=~".*dogwatch.*"` (printf "job=%q" $job) | fromYaml | toYaml | nindent 2 }}
+  groups:
+    - name: dogwatch
+      rules:
+        {{- toYaml $rules | nindent 8 }}
 {{- end }}
 {{- end }}
 

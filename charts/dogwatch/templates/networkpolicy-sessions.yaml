@@ -11,7 +11,9 @@ metadata:
     {{- include "dogwatch.labels" $ | nindent 4 }}
   annotations:
     # Sessions outlive the release, and must not be left open.
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
     helm.sh/resource-policy: keep
+    kustomize.toolkit.fluxcd.io/prune: disabled
 spec:
   podSelector:
     matchLabels:

@@ -1,4 +1,7 @@
-{{- /* Contradictions between values. values.schema.json checks each value by itself. */ -}}
+{{- /* Contradictions between values. values.schema.json checks their types. */ -}}
+{{- if and (hasKey .Values "enabled") (not .Values.enabled) }}
+{{- fail "enabled is false, but only a parent chart's condition can turn this chart off" }}
+{{- end }}
 {{- if and .Values.scope.namespaces .Values.scope.namespaceSelector }}
 {{- fail "scope.namespaces and scope.namespaceSelector exclude each other: set one" }}
 {{- end }}
@@ -14,8 +17,10 @@
 {{- end }}
 {{- end }}
 {{- range $label, $_ := include "dogwatch.selectorLabels" . | fromYaml }}
-{{- if hasKey $.Values.podLabels $label }}
-{{- fail (printf "podLabels cannot set %s, by which the Deployment selects its pods" $label) }}
+{{- range $name, $labels := pick $.Values "commonLabels" "podLabels" }}
+{{- if hasKey $labels $label }}
+{{- fail (printf "%s cannot set %s, by which the Deployment selects its pods" $name $label) }}
+{{- end }}
 {{- end }}
 {{- end }}
 {{- $settings := include "dogwatch.settings" . | fromYaml }}

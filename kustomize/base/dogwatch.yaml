@@ -1,0 +1,601 @@
+# Generated from the chart by kustomize/generate.py. Patch it; do not edit it.
+---
+# Source: dogwatch/templates/poddisruptionbudget.yaml
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: "dogwatch"
+  namespace: "dogwatch"
+  labels:
+    app.kubernetes.io/component: controller
+    app.kubernetes.io/instance: dogwatch
+    app.kubernetes.io/managed-by: kustomize
+    app.kubernetes.io/name: dogwatch
+    app.kubernetes.io/version: 0.1.0
+    helm.sh/chart: dogwatch-0.1.0
+spec:
+  maxUnavailable: 1
+  # A replica that is not ready serves nothing, so it must not hold up a node's drain.
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: "dogwatch"
+      app.kubernetes.io/instance: "dogwatch"
+      app.kubernetes.io/component: controller
+
+---
+# Source: dogwatch/templates/serviceaccount.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: "dogwatch"
+  namespace: "dogwatch"
+  labels:
+    app.kubernetes.io/component: controller
+    app.kubernetes.io/instance: dogwatch
+    app.kubernetes.io/managed-by: kustomize
+    app.kubernetes.io/name: dogwatch
+    app.kubernetes.io/version: 0.1.0
+    helm.sh/chart: dogwatch-0.1.0
+automountServiceAccountToken: false
+
+---
+# Source: dogwatch/templates/crds.yaml
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    helm.sh/resource-policy: keep
+    kustomize.toolkit.fluxcd.io/prune: disabled
+  labels:
+    app.kubernetes.io/component: controller
+    app.kubernetes.io/instance: dogwatch
+    app.kubernetes.io/managed-by: kustomize
+    app.kubernetes.io/name: dogwatch
+    app.kubernetes.io/version: 0.1.0
+    helm.sh/chart: dogwatch-0.1.0
+  name: notebooks.kubeflow.org
+spec:
+  group: kubeflow.org
+  names:
+    kind: Notebook
+    listKind: NotebookList
+    plural: notebooks
+    singular: notebook
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.readyReplicas
+      name: Ready
+      type: integer
+    - jsonPath: .metadata.annotations.kubeflow-resource-stopped
+      name: Stopped
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1
+    schema:
+      openAPIV3Schema:
+        description: A Notebook runs one pod for interactive work.
+        properties:
+          spec:
+            properties:
+              template:
+                properties:
+                  spec:
+                    description: A PodSpec, passed to the StatefulSet whole. The first
+                      container is the server.
+                    properties:
+                      containers:
+                        items:
+                          properties:
+                            image:
+                              type: string
+                            name:
+                              type: string
+                          required:
+                          - name
+                          - image
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        minItems: 1
+                        type: array
+                    required:
+                    - containers
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                required:
+                - spec
+                type: object
+            required:
+            - template
+            type: object
+          status:
+            properties:
+              conditions:
+                description: The pod's conditions.
+                items:
+                  properties:
+                    lastProbeTime:
+                      format: date-time
+                      type: string
+                    lastTransitionTime:
+                      format: date-time
+                      type: string
+                    message:
+                      type: string
+                    reason:
+                      type: string
+                    status:
+                      type: string
+                    type:
+                      type: string
+                  required:
+                  - type
+                  - status
+                  type: object
+                type: array
+              containerState:
+                description: The state of the server's container.
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              readyReplicas:
+                description: 1 while the pod is ready, else 0.
+                format: int32
+                type: integer
+            required:
+            - conditions
+            - containerState
+            - readyReplicas
+            type: object
+        required:
+        - spec
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+  - additionalPrinterColumns:
+    - jsonPath: .status.readyReplicas
+      name: Ready
+      type: integer
+    - jsonPath: .metadata.annotations.kubeflow-resource-stopped
+      name: Stopped
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1beta1
+    schema:
+      openAPIV3Schema:
+        description: A Notebook runs one pod for interactive work.
+        properties:
+          spec:
+            properties:
+              template:
+                properties:
+                  spec:
+                    description: A PodSpec, passed to the StatefulSet whole. The first
+                      container is the server.
+                    properties:
+                      containers:
+                        items:
+                          properties:
+                            image:
+                              type: string
+                            name:
+                              type: string
+                          required:
+                          - name
+                          - image
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        minItems: 1
+                        type: array
+                    required:
+                    - containers
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                required:
+                - spec
+                type: object
+            required:
+            - template
+            type: object
+          status:
+            properties:
+              conditions:
+                description: The pod's conditions.
+                items:
+                  properties:
+                    lastProbeTime:
+                      format: date-time
+                      type: string
+                    lastTransitionTime:
+                      format: date-time
+                      type: string
+                    message:
+                      type: string
+                    reason:
+                      type: string
+                    status:
+                      type: string
+                    type:
+                      type: string
+                  required:
+                  - type
+                  - status
+                  type: object
+                type: array
+              containerState:
+                description: The state of the server's container.
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              readyReplicas:
+                description: 1 while the pod is ready, else 0.
+                format: int32
+                type: integer
+            required:
+            - conditions
+            - containerState
+            - readyReplicas
+            type: object
+        required:
+        - spec
+        type: object
+    served: true
+    storage: false
+    subresources:
+      status: {}
+  - additionalPrinterColumns:
+    - jsonPath: .status.readyReplicas
+      name: Ready
+      type: integer
+    - jsonPath: .metadata.annotations.kubeflow-resource-stopped
+      name: Stopped
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: A Notebook runs one pod for interactive work.
+        properties:
+          spec:
+            properties:
+              template:
+                properties:
+                  spec:
+                    description: A PodSpec, passed to the StatefulSet whole. The first
+                      container is the server.
+                    properties:
+                      containers:
+                        items:
+                          properties:
+                            image:
+                              type: string
+                            name:
+                              type: string
+                          required:
+                          - name
+                          - image
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        minItems: 1
+                        type: array
+                    required:
+                    - containers
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                required:
+                - spec
+                type: object
+            required:
+            - template
+            type: object
+          status:
+            properties:
+              conditions:
+                description: The pod's conditions.
+                items:
+                  properties:
+                    lastProbeTime:
+                      format: date-time
+                      type: string
+                    lastTransitionTime:
+                      format: date-time
+                      type: string
+                    message:
+                      type: string
+                    reason:
+                      type: string
+                    status:
+                      type: string
+                    type:
+                      type: string
+                  required:
+                  - type
+                  - status
+                  type: object
+                type: array
+              containerState:
+                description: The state of the server's container.
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              readyReplicas:
+                description: 1 while the pod is ready, else 0.
+                format: int32
+                type: integer
+            required:
+            - conditions
+            - containerState
+            - readyReplicas
+            type: object
+        required:
+        - spec
+        type: object
+    served: true
+    storage: false
+    subresources:
+      status: {}
+
+---
+# Source: dogwatch/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  labels:
+    app.kubernetes.io/component: controller
+    app.kubernetes.io/instance: dogwatch
+    app.kubernetes.io/managed-by: kustomize
+    app.kubernetes.io/name: dogwatch
+    app.kubernetes.io/version: 0.1.0
+    helm.sh/chart: dogwatch-0.1.0
+  name: dogwatch-sessions
+rules:
+  - {apiGroups: [""], resources: [namespaces], verbs: [get]}
+  - {apiGroups: [kubeflow.org], resources: [notebooks], verbs: [list, watch, patch]}
+  - {apiGroups: [kubeflow.org], resources: [notebooks/status], verbs: [patch]}
+  - {apiGroups: [kubeflow.org], resources: [notebooks/finalizers], verbs: [update]}
+  - {apiGroups: [apps], resources: [statefulsets], verbs: [list, watch, create, patch]}
+  - {apiGroups: [""], resources: [services], verbs: [list, watch, create, patch]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch, delete]}
+  - {apiGroups: [""], resources: [events], verbs: [get, list, watch, create, patch]}
+---
+# Source: dogwatch/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/component: controller
+    app.kubernetes.io/instance: dogwatch
+    app.kubernetes.io/managed-by: kustomize
+    app.kubernetes.io/name: dogwatch
+    app.kubernetes.io/version: 0.1.0
+    helm.sh/chart: dogwatch-0.1.0
+  name: dogwatch-sessions
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: dogwatch-sessions}
+subjects:
+  - kind: ServiceAccount
+    name: "dogwatch"
+    namespace: "dogwatch"
+
+---
+# Source: dogwatch/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  labels:
+    app.kubernetes.io/component: controller
+    app.kubernetes.io/instance: dogwatch
+    app.kubernetes.io/managed-by: kustomize
+    app.kubernetes.io/name: dogwatch
+    app.kubernetes.io/version: 0.1.0
+    helm.sh/chart: dogwatch-0.1.0
+  name: dogwatch-ring
+  namespace: dogwatch
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, create, update, delete]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+---
+# Source: dogwatch/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/component: controller
+    app.kubernetes.io/instance: dogwatch
+    app.kubernetes.io/managed-by: kustomize
+    app.kubernetes.io/name: dogwatch
+    app.kubernetes.io/version: 0.1.0
+    helm.sh/chart: dogwatch-0.1.0
+  name: dogwatch-ring
+  namespace: dogwatch
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: dogwatch-ring}
+subjects:
+  - kind: ServiceAccount
+    name: "dogwatch"
+    namespace: "dogwatch"
+---
+# Source: dogwatch/templates/deployment.yaml
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: "dogwatch"
+  namespace: "dogwatch"
+  labels:
+    app.kubernetes.io/component: controller
+    app.kubernetes.io/instance: dogwatch
+    app.kubernetes.io/managed-by: kustomize
+    app.kubernetes.io/name: dogwatch
+    app.kubernetes.io/version: 0.1.0
+    helm.sh/chart: dogwatch-0.1.0
+spec:
+  replicas: 3
+  # An old replica goes only once its successor has shown that it can serve, and it hands
+  # its shards over as it goes.
+  minReadySeconds: 5
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: "dogwatch"
+      app.kubernetes.io/instance: "dogwatch"
+      app.kubernetes.io/component: controller
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/component: controller
+        app.kubernetes.io/instance: dogwatch
+        app.kubernetes.io/managed-by: kustomize
+        app.kubernetes.io/name: dogwatch
+        app.kubernetes.io/version: 0.1.0
+        helm.sh/chart: dogwatch-0.1.0
+      annotations:
+        kubectl.kubernetes.io/default-container: dogwatch
+    spec:
+      serviceAccountName: "dogwatch"
+      automountServiceAccountToken: true
+      # A Service named dogwatch-something would otherwise set DOGWATCH_* variables.
+      enableServiceLinks: false
+      containers:
+        - name: dogwatch
+          image: "localhost/dogwatch:0.1.0"
+          imagePullPolicy: IfNotPresent
+          args: ["run"]
+          env:
+            - name: DOGWATCH_IDENTITY
+              valueFrom:
+                fieldRef: {fieldPath: metadata.name}
+            - name: DOGWATCH_ADD_FSGROUP
+              value: "true"
+            - name: DOGWATCH_ADMIN_ADDR
+              value: "0.0.0.0:8080"
+            - name: DOGWATCH_APPLY_EDITS
+              value: "default"
+            - name: DOGWATCH_AUDIT_PERIOD
+              value: "5m"
+            - name: DOGWATCH_CLUSTER_DOMAIN
+              value: "cluster.local"
+            - name: DOGWATCH_CULL_DRY_RUN
+              value: "false"
+            - name: DOGWATCH_CULL_IDLE_TIME
+              value: "24h"
+            - name: DOGWATCH_CULL_IDLE_TIME_MIN
+              value: "5m"
+            - name: DOGWATCH_CULL_MAX_STOPS_PER_MINUTE
+              value: "60"
+            - name: DOGWATCH_CULL_WARNING_TIME
+              value: "15m"
+            - name: DOGWATCH_ENABLE_CULLING
+              value: "false"
+            - name: DOGWATCH_GATEWAY
+              value: "kubeflow/kubeflow-gateway"
+            - name: DOGWATCH_GATEWAY_HOST
+              value: "*"
+            - name: DOGWATCH_IDLENESS_CHECK_PERIOD
+              value: "1m"
+            - name: DOGWATCH_KINDS
+              value: "notebook"
+            - name: DOGWATCH_LEASE_DURATION
+              value: "15s"
+            - name: DOGWATCH_LEASE_NAMESPACE
+              value: "dogwatch"
+            - name: DOGWATCH_LOG_FORMAT
+              value: "json"
+            - name: DOGWATCH_LOG_LEVEL
+              value: "info"
+            - name: DOGWATCH_PROBE_TIMEOUT
+              value: "10s"
+            - name: DOGWATCH_RING
+              value: "dogwatch"
+            - name: DOGWATCH_ROUTING
+              value: "none"
+            - name: DOGWATCH_SHARDS
+              value: "12"
+          ports:
+            - {name: admin, containerPort: 8080}
+          livenessProbe:
+            httpGet: {path: /livez, port: admin}
+            failureThreshold: 3
+            periodSeconds: 10
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {path: /readyz, port: admin}
+            failureThreshold: 3
+            periodSeconds: 2
+            timeoutSeconds: 2
+          terminationMessagePolicy: FallbackToLogsOnError
+          resources:
+            limits:
+              memory: 1Gi
+            requests:
+              cpu: 100m
+              memory: 128Mi
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop:
+              - ALL
+            readOnlyRootFilesystem: true
+      topologySpreadConstraints:
+        - labelSelector:
+            matchLabels:
+              app.kubernetes.io/component: controller
+              app.kubernetes.io/instance: dogwatch
+              app.kubernetes.io/name: dogwatch
+          matchLabelKeys:
+          - pod-template-hash
+          maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+        - labelSelector:
+            matchLabels:
+              app.kubernetes.io/component: controller
+              app.kubernetes.io/instance: dogwatch
+              app.kubernetes.io/name: dogwatch
+          matchLabelKeys:
+          - pod-template-hash
+          maxSkew: 1
+          topologyKey: topology.kubernetes.io/zone
+          whenUnsatisfiable: ScheduleAnyway
+      nodeSelector:
+        kubernetes.io/os: linux
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile:
+          type: RuntimeDefault
+
+---
+# Source: dogwatch/templates/flowschema.yaml
+# Without this, a Lease renewal waits in the same queue as the account's own large LISTs.
+apiVersion: flowcontrol.apiserver.k8s.io/v1
+kind: FlowSchema
+metadata:
+  name: dogwatch-leases
+  labels:
+    app.kubernetes.io/component: controller
+    app.kubernetes.io/instance: dogwatch
+    app.kubernetes.io/managed-by: kustomize
+    app.kubernetes.io/name: dogwatch
+    app.kubernetes.io/version: 0.1.0
+    helm.sh/chart: dogwatch-0.1.0
+spec:
+  matchingPrecedence: 1000
+  priorityLevelConfiguration: {name: leader-election}
+  distinguisherMethod: {type: ByUser}
+  rules:
+    - subjects:
+        - kind: ServiceAccount
+          serviceAccount:
+            name: "dogwatch"
+            namespace: "dogwatch"
+      resourceRules:
+        - apiGroups: [coordination.k8s.io]
+          resources: [leases]
+          verbs: ["*"]
+          namespaces: ["*"]
