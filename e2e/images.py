@@ -1,14 +1,11 @@
-"""python3 images.py FOLDER [--dogwatch BINARY] [--fault-proxy BINARY]
+"""python3 images.py FOLDER [--fault-proxy BINARY]
 
-Packs the suite's images from programs on this machine, with no registry and no container
-engine. Each is a one-layer archive in the format of `docker save`.
+Packs the images that the suite needs beside dogwatch's, from programs on this machine, with no
+registry and no container engine. It needs image/ on PYTHONPATH.
 """
 
 import argparse
-import hashlib
 import io
-import json
-import platform
 import re
 import shutil
 import subprocess
@@ -18,7 +15,8 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+
+import oci
 
 NOBODY = "65532:65532"
 JOVYAN = 1000
@@ -34,7 +32,7 @@ class Layer:
         self._tar.add(source.resolve(), str(target), filter=owned_by_root)
 
     def write(self, target: str, content: str) -> None:
-        add_file(self._tar, target.lstrip("/"), io.BytesIO(content.encode()))
+        oci.add_file(self._tar, target.lstrip("/"), io.BytesIO(content.encode()))
 
     def link(self, target: str | Path, points_to: str | Path) -> None:
         entry = tarfile.TarInfo(str(target).lstrip("/"))
@@ -70,45 +68,17 @@ def owned_by_root(entry: tarfile.TarInfo) -> tarfile.TarInfo:
     return entry
 
 
-def add_file(tar: tarfile.TarFile, name: str, content: IO[bytes]) -> None:
-    entry = tarfile.TarInfo(name)
-    entry.size = content.seek(0, io.SEEK_END)
-    content.seek(0)
-    tar.addfile(entry, content)
-
-
 def on_path(name: str) -> Path:
     return Path(shutil.which(name) or sys.exit(f"{name} is not on PATH; see e2e/README.md"))
 
 
 @contextmanager
 def image(folder: Path, name: str, entrypoint: list[str], user: str = NOBODY) -> Iterator[Layer]:
-    with tempfile.NamedTemporaryFile(dir=folder) as layer:
+    with tempfile.TemporaryFile(dir=folder) as layer:
         with tarfile.open(fileobj=layer, mode="w") as tar:
             yield Layer(tar)
-        layer.flush()
-        with open(layer.name, "rb") as written:
-            digest = hashlib.file_digest(written, "sha256").hexdigest()
-        config = {
-            "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()],
-            "os": "linux",
-            "rootfs": {"type": "layers", "diff_ids": [f"sha256:{digest}"]},
-            "config": {"Entrypoint": entrypoint, "User": user, "Env": ["PATH=/bin:/usr/local/bin"]},
-        }
-        tag = f"localhost/{name}:e2e"
-        manifest = [{"Config": "config.json", "RepoTags": [tag], "Layers": ["layer.tar"]}]
-        with tarfile.open(folder / f"{name}.tar", "w") as archive:
-            add_file(archive, "manifest.json", io.BytesIO(json.dumps(manifest).encode()))
-            add_file(archive, "config.json", io.BytesIO(json.dumps(config).encode()))
-            add_file(archive, "layer.tar", layer)
-
-
-def dogwatch(folder: Path, binary: Path) -> None:
-    """What the Dockerfile makes, for a machine that cannot run it."""
-    with image(folder, "dogwatch", ["/usr/local/bin/dogwatch"]) as layer:
-        layer.program(binary, "/usr/local/bin/dogwatch")
-        roots = Path("/etc/ssl/certs/ca-certificates.crt")
-        layer.copy(roots, roots)
+        settings = {"Entrypoint": entrypoint, "User": user, "Env": ["PATH=/bin:/usr/local/bin"]}
+        oci.write(folder / f"{name}.tar", f"localhost/{name}:e2e", layer, settings)
 
 
 def jupyter(folder: Path) -> None:
@@ -143,7 +113,6 @@ def session_proxy(folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--dogwatch", type=Path)
     parser.add_argument("--fault-proxy", type=Path)
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
@@ -157,8 +126,6 @@ def main() -> None:
         layer.program(on_path("nft"), "/bin/nft")
         if args.fault_proxy:
             layer.program(args.fault_proxy, "/bin/fault-proxy")
-    if args.dogwatch:
-        dogwatch(args.folder, args.dogwatch)
 
 
 if __name__ == "__main__":

@@ -35,8 +35,9 @@ jobs:
           TOKEN: ${{ github.token }}
         run: |
           image=ghcr.io/${GITHUB_REPOSITORY,,}:${GITHUB_REF_NAME#v}-$ARCH
-          docker build --tag "$image" \
-            --label "org.opencontainers.image.source=$GITHUB_SERVER_URL/$GITHUB_REPOSITORY" .
+          rustup default 1.95
+          image/build.py --tag "$image" --source "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY"
+          docker load --input target/image/dogwatch.tar
           docker run --rm "$image" --version
           docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<<"$TOKEN"
           docker push "$image"

@@ -1,7 +1,7 @@
 //! The operators that are compared, and how to start a replica of each.
 
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
@@ -35,7 +35,7 @@ impl Contender {
     pub fn command(self, index: usize, kubeconfig: &Path) -> Command {
         let identity = format!("replica-{index}");
         let mut command = match self {
-            Self::Dogwatch => Command::new(env!("CARGO_BIN_EXE_dogwatch")),
+            Self::Dogwatch => Command::new(dogwatch_program()),
             Self::KubeRs | Self::Floor => peer(self.name()),
             Self::Kopf => Command::new("kopf"),
             Self::ClientGo => Command::new("kube-controller-manager"),
@@ -63,6 +63,11 @@ impl fmt::Display for Contender {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str(self.name())
     }
+}
+
+/// `TEST_BINARY` names another build, such as the image's.
+pub fn dogwatch_program() -> PathBuf {
+    std::env::var_os("TEST_BINARY").map_or_else(|| env!("CARGO_BIN_EXE_dogwatch").into(), PathBuf::from)
 }
 
 /// A program of `benches/peers`.

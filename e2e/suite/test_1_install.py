@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 from audit import forbidden
-from chart import BINARY, CHART, EVERYTHING, KUBEFLOW, render
-from cluster import is_ready, run
+from chart import BINARY, CHART, EVERYTHING, KUBEFLOW, ROOT, render
+from cluster import Refused, is_ready, run
 from release import NAME, NAMESPACE
 
 CRD = "CustomResourceDefinition"
@@ -86,6 +86,35 @@ def test_the_api_server_accepts_every_optional_object():
     built_in = [each for each in manifest if "coreos.com" not in each["apiVersion"]]
     stream = yaml.safe_dump_all(each for each in built_in if each["kind"] != CRD)
     run("kubectl", "create", "--dry-run=server", "--warnings-as-errors", "-f", "-", stdin=stream)
+
+
+@pytest.mark.parametrize("folder", ["base", "kubeflow"])
+def test_the_api_server_accepts_the_manifests_for_kustomize(folder):
+    objects = yaml.safe_load_all((ROOT / "kustomize" / folder / "dogwatch.yaml").read_text())
+    objects = [each for each in objects if each and each["kind"] != CRD]
+    for metadata in (each["metadata"] for each in objects):
+        metadata["name"] += "-trial"
+        if "namespace" in metadata:
+            metadata["namespace"] = NAMESPACE
+    stream = yaml.safe_dump_all(objects)
+    run("kubectl", "create", "--dry-run=server", "--warnings-as-errors", "-f", "-", stdin=stream)
+
+
+def test_the_image_resolves_names_and_has_certificate_authorities(release):
+    account = "/var/run/secrets/kubernetes.io/serviceaccount"
+    server = {"server": "https://kubernetes.default.svc"}
+    clusters = {"own": server | {"certificate-authority": f"{account}/ca.crt"}, "public": server}
+    kubeconfig = {
+        "clusters": [{"name": name, "cluster": each} for name, each in clusters.items()],
+        "users": [{"name": "pod", "user": {"tokenFile": f"{account}/token"}}],
+        "contexts": [{"name": it, "context": {"cluster": it, "user": "pod"}} for it in clusters],
+    }
+    status = ["dogwatch", "status", "-n", NAMESPACE, "--kubeconfig=/dev/stdin"]
+    in_a_replica = ["kubectl", "exec", "-i", "--namespace", NAMESPACE, min(release.pods()), "--"]
+    assert "ok, " in run(*in_a_replica, *status, "--context=own", stdin=json.dumps(kubeconfig))
+    # Without the image's authorities, it would not get as far as to doubt the cluster's own.
+    with pytest.raises(Refused, match="UnknownIssuer"):
+        run(*in_a_replica, *status, "--context=public", stdin=json.dumps(kubeconfig))
 
 
 def test_a_second_release_leaves_the_crds_that_it_finds_alone(release):

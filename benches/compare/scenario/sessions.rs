@@ -57,7 +57,7 @@ async fn stage(names: &[Name]) -> Result<Stage> {
 
 /// One replica that serves every shard, and has nothing left to do.
 async fn replica(stage: &Stage, flags: &[&str]) -> Result<Process> {
-    let mut command = std::process::Command::new(env!("CARGO_BIN_EXE_dogwatch"));
+    let mut command = std::process::Command::new(crate::contender::dogwatch_program());
     command.args(["run", "--admin-addr=127.0.0.1:0", "--identity=replica-0"]).args(flags);
     command.env("KUBECONFIG", stage.users[0].kubeconfig());
     let replica = stage.spawn(command)?;
