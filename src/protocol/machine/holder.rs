@@ -211,7 +211,10 @@ impl Claim {
             line.filter_map(|&member| Some((member, ready_offer(member, input.shard)?.score)))
         };
 
-        let better = offers().min_by_key(|&(_, offered)| offered).filter(|&(_, offered)| offered < score);
+        // A successor that the server keeps waiting too has only been luckier so far.
+        let only_waits = failing.iter().all(|it| it.failure.is_none() && it.waiting_since.is_some());
+        let candidates = offers().filter(|(member, _)| !(only_waits && member.latency.held_up));
+        let better = candidates.min_by_key(|&(_, offered)| offered).filter(|&(_, offered)| offered < score);
         self.better_offer_since = better.map(|_| self.better_offer_since.unwrap_or(now));
         if let (Some((successor, offered)), Some(since)) = (better, self.better_offer_since) {
             // The fault may be over, or have been one dead connection: only a failure after the

@@ -24,6 +24,8 @@ pub(super) fn run(world: &mut World) -> Result<Duration, String> {
     let mut unserved_since = vec![Some(Time::ZERO); usize::from(script.shards)];
     let (mut longest, mut moves_before_faults, mut settled, mut next_look) =
         (Duration::ZERO, 0, None, Time::ZERO);
+    // The most that a member has stretched its Lease past L, and the shards whose Lease went missing then.
+    let (mut stretch, mut lost_while_stretched) = (Duration::ZERO, BTreeSet::new());
     loop {
         world.advance();
         let now = world.now;
@@ -46,7 +48,14 @@ pub(super) fn run(world: &mut World) -> Result<Duration, String> {
             world.schedule(next_look, Event::Look);
         }
 
+        let leases = &world.store.leases;
+        let announced = leases.members.values().map(|member| member.record.duration).max();
+        stretch = stretch.max(announced.unwrap_or_default().saturating_sub(script.period));
+
         for (shard, since) in (0..).zip(&mut unserved_since) {
+            if !stretch.is_zero() && !leases.shards.contains_key(&shard) {
+                lost_while_stretched.insert(shard);
+            }
             let writers =
                 || (0..world.processes.len()).filter(|&id| world.processes[id].may_write(shard, now));
             if writers().count() > 1 {
@@ -59,6 +68,10 @@ pub(super) fn run(world: &mut World) -> Result<Duration, String> {
             let (from, limit) = match promise.longest_gap {
                 Some(limit) => (first_fault, limit),
                 None if promise.spares_the_rest && !is_struck(world, shard) => (first_fault, Duration::ZERO),
+                // One writer demands this wait: the Lease that is gone may have been as long.
+                None if lost_while_stretched.contains(&shard) => {
+                    (repaired_at, promise.after_repair + stretch)
+                }
                 None => (repaired_at, promise.after_repair),
             };
             let gap = now.saturating_sub(began.max(from));

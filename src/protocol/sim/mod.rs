@@ -172,6 +172,13 @@ fn without_announcing_a_stretch_a_deleted_lease_has_two_writers() {
 }
 
 #[test]
+fn a_holder_that_gets_429_does_not_yield_to_one_that_was_only_luckier() {
+    let mut world = World::new(50_672, None);
+    assert_eq!(world.script.promise.name, "429 for every replica");
+    judge::run(&mut world).unwrap();
+}
+
+#[test]
 fn a_seed_always_tells_the_same_story() {
     assert_eq!(tell(3), tell(3));
     assert!(tell(3).contains("acquired shard"));
