@@ -18,6 +18,8 @@ pub(crate) fn explain(status: StatusCode, body: &[u8]) -> String {
     let is_the_servers = status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS;
     match serde_json::from_slice::<Status>(body) {
         Ok(Status { message, .. }) if is_the_servers && !message.is_empty() => {
+            // A webhook or policy that denies a request can choose any status, and any words.
+            let message = message.split(" denied ").next().unwrap_or_default();
             format!("{status}: {}", &message[..message.floor_char_boundary(LONGEST_MESSAGE)])
         }
         _ => status.to_string(),
@@ -33,6 +35,8 @@ mod tests {
         let body = |message: &str| serde_json::json!({"message": message}).to_string().into_bytes();
         assert_eq!(explain(StatusCode::UNPROCESSABLE_ENTITY, &body("hunter2")), "422 Unprocessable Entity");
         assert_eq!(explain(StatusCode::GATEWAY_TIMEOUT, &body("webhook")), "504 Gateway Timeout: webhook");
+        let denial = body("webhook x denied the request: hunter2");
+        assert_eq!(explain(StatusCode::BAD_GATEWAY, &denial), "502 Bad Gateway: webhook x");
         assert_eq!(explain(StatusCode::BAD_GATEWAY, b"<html>"), "502 Bad Gateway");
         assert!(explain(StatusCode::BAD_GATEWAY, &body(&format!("x{}", "é".repeat(9000)))).len() < 400);
     }

@@ -116,3 +116,50 @@ async fn each_failure_is_told_once_and_retried() {
     assert_eq!(event_writes(), before);
     assert_eq!(poor.events("lab", "FailedCreate").await.len(), 1);
 }
+
+#[tokio::test]
+async fn what_a_policy_quotes_of_a_notebook_is_never_logged() {
+    let plane = plane_with_crds().await;
+    let (team, replica) = (Team::new(&plane, "team").await, replica(&plane, "only").start().await);
+    plane.apply(QUOTING_POLICY).await.unwrap();
+    let env =
+        [json!({"name": "LONG", "value": "planted-variable"}), json!({"name": "SHORT", "value": "hush!"})];
+    let container = json!({"name": "server", "image": "jupyter:1", "args": ["--token=planted"], "env": env});
+    let name = eventually("the policy is in force", async || {
+        let name = format!("lab-{}", fastrand::u32(..));
+        team.notebook(&name, pod_spec(json!({"containers": [container]}))).await;
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        (!team.events(&name, "FailedCreate").await.is_empty()).then_some(name)
+    })
+    .await;
+
+    let event = team.event(&name, "FailedCreate", "saw [redacted] [redacted] hush!").await;
+    assert!(!event.to_string().contains("planted"), "{event}");
+    eventually("the refused status is logged", async || {
+        json!(replica.logged("reconcile failed")).to_string().contains("cannot write the status")
+    })
+    .await;
+    let log = replica.process.log();
+    assert!(!log.contains("planted") && !log.contains("hush!"), "{log}");
+}
+
+const QUOTING_POLICY: &str = r#"
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: quoting}
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [apps], apiVersions: [v1], operations: [CREATE], resources: [statefulsets]}
+      - {apiGroups: [kubeflow.org], apiVersions: [v1], operations: [UPDATE], resources: [notebooks/status]}
+  variables: [{name: it, expression: "object.spec.template.spec.containers[0]"}]
+  validations:
+    - expression: "false"
+      reason: Forbidden
+      messageExpression: "'saw ' + variables.it.args[0] + ' ' + variables.it.env[0].value + ' ' + variables.it.env[1].value"
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: quoting}
+spec: {policyName: quoting, validationActions: [Deny]}
+"#;

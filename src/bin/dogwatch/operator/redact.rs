@@ -9,13 +9,16 @@ use serde_json::Value;
 const SHORTEST_SECRET_VARIABLE: usize = 8;
 const MAX_CHARS: usize = 900;
 
+/// What is logged in place of an admission policy's own words.
+pub const REFUSED: &str = "the cluster refused a write; the session's Events say why";
+
 #[derive(Default)]
 pub struct Redactor {
     secrets: Vec<String>,
 }
 
 impl Redactor {
-    /// Learns the Secret data, variables and probe headers in these objects.
+    /// Learns the Secret data, variables, arguments and probe headers in these objects.
     pub fn of<'a>(objects: impl IntoIterator<Item = &'a Value>) -> Self {
         let mut redactor = Self::default();
         for object in objects {
@@ -38,9 +41,9 @@ impl Redactor {
         match value {
             Value::Array(items) => items.iter().for_each(|item| self.learn_variables(item)),
             Value::Object(fields) => {
-                if let Some(text) =
-                    value["value"].as_str().filter(|text| text.len() >= SHORTEST_SECRET_VARIABLE)
-                {
+                let words = ["args", "command"].into_iter().filter_map(|field| value[field].as_array());
+                let texts = words.flatten().chain([&value["value"]]).filter_map(Value::as_str);
+                for text in texts.filter(|text| text.len() >= SHORTEST_SECRET_VARIABLE) {
                     self.learn(text.strip_prefix("token ").unwrap_or(text));
                 }
                 fields.values().for_each(|field| self.learn_variables(field));
@@ -70,6 +73,21 @@ impl Redactor {
             causes.map(|cause| format!("{}: {}", cause.field, without_value(&cause.message))).collect();
         self.text(&if causes.is_empty() { status.message.clone() } else { causes.join("; ") })
     }
+}
+
+/// What may be logged of a failed request. Logs leave the cluster, and no list of secrets is complete,
+/// so whatever might quote an object is left out.
+pub fn for_log(error: &kube::Error) -> String {
+    match error {
+        kube::Error::Api(status) if is_rbac(status) => status.message.clone(),
+        kube::Error::Api(status) => format!("the API server answered {} {}", status.code, status.reason),
+        kube::Error::SerdeError(_) => "the API server's answer cannot be decoded".into(),
+        _ => error.to_string(),
+    }
+}
+
+pub fn is_rbac(status: &Status) -> bool {
+    status.code == 403 && status.message.contains("is forbidden: User ")
 }
 
 /// `Invalid value: "x": must be…` becomes `Invalid value: must be…`.

@@ -1,8 +1,9 @@
 //! The two ways a step goes wrong: a problem for the session's owner, or an error to retry.
 
-use kube::core::Status;
-
-use crate::operator::{children, namespaces, redact::Redactor};
+use crate::operator::{
+    children, namespaces,
+    redact::{self, Redactor},
+};
 
 /// Goes into `status.error` and a Warning Event, so its message must hold no secret.
 #[derive(Clone, Debug, PartialEq)]
@@ -32,7 +33,7 @@ impl Problem {
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("{}", .0.message)]
+    #[error("{}", if .0.is_refusal { redact::REFUSED } else { .0.message.as_str() })]
     Problem(Problem),
     #[error("the object changed meanwhile")]
     Stale,
@@ -50,7 +51,7 @@ impl Error {
         match &error {
             kube::Error::Api(status) if children::refusal(&error).is_some() || status.code == 404 => {
                 let outlook = match status.code {
-                    _ if is_rbac(status) => Outlook::Forbidden,
+                    _ if redact::is_rbac(status) => Outlook::Forbidden,
                     404 | 500 => Outlook::Passing,
                     _ => Outlook::Lasting,
                 };
@@ -69,18 +70,12 @@ impl From<Problem> for Error {
     }
 }
 
-/// Errors are logged, so whatever might quote an object is left out.
 impl From<kube::Error> for Error {
     fn from(error: kube::Error) -> Self {
         match &error {
             _ if children::is_stale(&error) => Self::Stale,
             _ if namespaces::is_terminating(&error) => Self::Terminating,
-            kube::Error::Api(status) if is_rbac(status) => Self::Failed(status.message.clone()),
-            kube::Error::Api(status) => {
-                Self::Failed(format!("the API server answered {} {}", status.code, status.reason))
-            }
-            kube::Error::SerdeError(_) => Self::Failed("the API server's answer cannot be decoded".into()),
-            _ => Self::Failed(error.to_string()),
+            _ => Self::Failed(redact::for_log(&error)),
         }
     }
 }
@@ -94,8 +89,4 @@ pub fn set_aside(outcome: Result<(), Error>, first: &mut Option<Problem>) -> Res
         }
         other => other,
     }
-}
-
-fn is_rbac(status: &Status) -> bool {
-    status.code == 403 && status.message.contains("is forbidden: User ")
 }

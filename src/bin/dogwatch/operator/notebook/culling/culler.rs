@@ -23,6 +23,7 @@ use crate::operator::{
         resource::{KIND, Notebook},
         settings::Culling,
     },
+    redact,
     schedule::Check,
     values::stamp,
 };
@@ -54,7 +55,7 @@ impl Check for Culler {
         let error =
             checked.err().filter(|error| !children::is_stale(error) && !namespaces::is_terminating(error));
         if let Some(error) = error.as_ref().filter(|_| !memory.had_failed) {
-            tracing::warn!(namespace, name, %error, "an idleness check failed");
+            tracing::warn!(namespace, name, error = redact::for_log(error), "an idleness check failed");
         }
         memory.had_failed = error.is_some();
     }

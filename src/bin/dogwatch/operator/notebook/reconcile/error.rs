@@ -1,6 +1,6 @@
 //! The ways in which a pass ends early. Only refusals and failed requests are errors of the ring.
 
-use crate::operator::{children, events::Notice};
+use crate::operator::{children, events::Notice, redact};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -8,10 +8,10 @@ pub enum Error {
     #[error("{}", .0.message)]
     Mistake(Notice),
     /// A refusal by the cluster: quota, admission or RBAC. An Event tells the Notebook's owner.
-    #[error("{}", .0.message)]
+    #[error("{}", redact::REFUSED)]
     Refused(Notice),
-    #[error("cannot {attempt}: {source}")]
-    Request { attempt: String, source: kube::Error },
+    #[error("cannot {attempt}: {}", redact::for_log(.cause))]
+    Request { attempt: String, cause: kube::Error },
     #[error("a child is still being deleted")]
     Leaving,
     #[error("the Notebook changed meanwhile")]
@@ -20,11 +20,11 @@ pub enum Error {
 
 impl Error {
     pub fn trying(attempt: &str) -> impl Fn(kube::Error) -> Self {
-        move |source| {
-            if children::is_stale(&source) {
+        move |cause| {
+            if children::is_stale(&cause) {
                 Self::Stale
             } else {
-                Self::Request { attempt: attempt.into(), source }
+                Self::Request { attempt: attempt.into(), cause }
             }
         }
     }

@@ -45,7 +45,7 @@ pub async fn reconcile(notebook: Arc<Notebook>, context: Arc<Context>) -> Result
             context.backoff.succeeded(&*notebook);
             return Ok(next.map_or(Action::await_change(), Action::requeue));
         }
-        Err(Error::Request { source, .. }) if namespaces::is_terminating(&source) => {
+        Err(Error::Request { cause, .. }) if namespaces::is_terminating(&cause) => {
             context.writer.close(&notebook)
         }
         Err(Error::Stale) => context.backoff.failed(&*notebook, retry::EAGER),
@@ -76,7 +76,7 @@ async fn converge(notebook: &Notebook, context: &Context) -> Result<Option<Durat
     let children = pass.children().await;
     match &children {
         Err(Error::Mistake(note) | Error::Refused(note)) => drop(context.writer.post(notebook, note).await),
-        Err(Error::Request { source, .. }) if namespaces::is_terminating(source) => return children,
+        Err(Error::Request { cause, .. }) if namespaces::is_terminating(cause) => return children,
         _ => {}
     }
     // A restart waits until the edits that it applies have been written, or refused.
@@ -187,7 +187,7 @@ impl Pass<'_> {
             let step = workload.next(&ownership);
             let reply = self.take(&step, "StatefulSet", &api, cache, live.as_deref()).await;
             let is_closed =
-                matches!(&reply, Err(Error::Request { source, .. }) if namespaces::is_terminating(source));
+                matches!(&reply, Err(Error::Request { cause, .. }) if namespaces::is_terminating(cause));
             if matches!(step, Step::Create(_)) && !is_closed {
                 let (metrics, labels) = (&context.metrics, [notebook.namespace()]);
                 metrics.created.with_label_values(&labels).inc();
