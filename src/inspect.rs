@@ -81,6 +81,8 @@ pub struct Member {
     pub faults: Vec<Fault>,
     /// When it last wrote its member Lease, by its own clock.
     pub renewed: Option<Timestamp>,
+    /// When its member Lease was created, by the API server's clock.
+    pub joined: Option<Timestamp>,
     /// The identity that it was given, if another process has that too and `identity` is a stand-in.
     pub shared_identity: Option<String>,
     /// The names of its controllers; empty if its release does not say.
@@ -237,10 +239,9 @@ async fn in_time<T>(request: impl Future<Output = kube::Result<T>>) -> kube::Res
 
 pub(crate) fn describe(namespace: &str, ring: &str, leases: &[Lease], now: Timestamp) -> RingStatus {
     let snapshot = format::decode(ring, leases, secs(15));
-    let renewed = |id: LeaseId| {
-        let lease = leases.iter().find(|lease| format::identify(ring, lease).as_ref() == Some(&id))?;
-        Some(lease.spec.as_ref()?.renew_time.as_ref()?.0)
-    };
+    let lease = |id: LeaseId| leases.iter().find(|lease| format::identify(ring, lease).as_ref() == Some(&id));
+    let renewed = |id: LeaseId| Some(lease(id)?.spec.as_ref()?.renew_time.as_ref()?.0);
+    let created = |id: LeaseId| Some(lease(id)?.metadata.creation_timestamp.as_ref()?.0);
     let is_live = |renewed: Option<Timestamp>, duration| {
         renewed.and_then(|at| at.checked_add(duration).ok()).is_some_and(|end| now < end)
     };
@@ -259,6 +260,7 @@ pub(crate) fn describe(namespace: &str, ring: &str, leases: &[Lease], now: Times
             shards: held.map(|(&index, _)| index).collect(),
             faults: record.standing.faults.iter().map(Fault::of).collect(),
             renewed,
+            joined: created(LeaseId::Member(identity.clone())),
             shared_identity: Some(identity_of(&record.holder).to_owned())
                 .filter(|given| given != identity && snapshot.members.contains_key(given)),
             controllers: record.profile.controllers.iter().cloned().collect(),

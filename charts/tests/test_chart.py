@@ -140,7 +140,6 @@ def test_a_digest_wins_over_the_tag():
         ({"commonLabels": {"app.kubernetes.io/instance": "x"}}, "commonLabels"),
         ({"enabled": False}, "parent chart"),
         ({"notebook": {"culling": {"idleTime": ""}}}, "idleTime is empty"),
-        ({"notebook": {"culling": {"idleTime": None}}}, "idleTime is empty"),
         ({"notebook": {"culling": {"idleTimeMax": "6h"}}}, "idleTimeMax: 6h is below"),
         ({"ring": {"leaseDuration": "1s"}}, "leaseDuration.*below 12s"),
         ({"podLabels": {"app.kubernetes.io/name": "x"}}, "podLabels"),

@@ -164,3 +164,9 @@ def test_both_read_the_same_addresses(host):
     variables = {"DOGWATCH_ADMIN_ADDR": f"{host}:8080", "KUBECONFIG": "/nonexistent"}
     said = subprocess.run([BINARY, "run"], env=variables, capture_output=True, text=True).stderr
     assert (rendered("admin.host", host) is None) == ("--admin-addr" in said), said
+
+
+def test_a_removed_idle_time_is_the_default_and_a_slip_in_extra_env_is_refused():
+    assert "DOGWATCH_CULL_IDLE_TIME" not in rendered("notebook.culling.idleTime", None)
+    with pytest.raises(Unrenderable, match="DOGWATCH_CULL_DRY_RUN is set from"):
+        render(extraEnv=[{"name": "DOGWATCH_CULL_DRYRUN", "value": "true"}])

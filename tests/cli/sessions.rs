@@ -59,3 +59,13 @@ async fn sessions_of_both_kinds_are_listed_with_their_requests_and_next_stop() {
         .says(&["JupyterServer/asleep", "hibernated", "0.25"])
         .says(&["4 sessions; 2 running with CPU 1.5, memory 4Gi, GPUs 2"]);
 }
+
+#[tokio::test]
+async fn without_culling_it_does_not_claim_that_nothing_is_idle() {
+    let plane = plane_with_crds().await;
+    let _replica = Replica::start(&plane, "a").await;
+    serve(&plane, "default", "lab").await;
+    run_pod(&plane, "default", "lab").await;
+    tool(&plane, "sessions").await.exits(0).says(&["1 running"]);
+    tool(&plane, "sessions --idle-for 1h").await.exits(1).says(&["no activity", "1 running session"]);
+}

@@ -30,15 +30,16 @@
 {{- range $name, $period := pick .culling "checkPeriod" "idleTimeMin" "warningTime" }}
 {{- include "dogwatch.check.period" (list (print "notebook.culling." $name) $period) }}
 {{- end }}
-{{- if not (include "dogwatch.text" .culling.idleTime) }}
+{{- $culling := merge (deepCopy .culling) (hasKey .culling "idleTime" | ternary (dict) (dict "idleTime" "24h")) }}
+{{- if not (include "dogwatch.text" $culling.idleTime) }}
 {{- fail "notebook.culling.idleTime is empty, which the replicas would take for 24h: give a duration, or never" }}
 {{- end }}
 {{- $limits := dict }}
 {{- range $name := list "failedTime" "idleTime" "idleTimeGpu" "idleTimeMax" "unreachableTime" }}
-{{- $_ := set $limits $name (include "dogwatch.check.limit" (list (print "notebook.culling." $name) (get $.Values.notebook.culling $name)) | atoi) }}
+{{- $_ := set $limits $name (include "dogwatch.check.limit" (list (print "notebook.culling." $name) (get $culling $name)) | atoi) }}
 {{- end }}
 {{- if and $limits.idleTimeMax (lt $limits.idleTimeMax $limits.idleTime) }}
-{{- fail (printf "notebook.culling.idleTimeMax: %v is below the idleTime of %v" .culling.idleTimeMax .culling.idleTime) }}
+{{- fail (printf "notebook.culling.idleTimeMax: %v is below the idleTime of %v" $culling.idleTimeMax $culling.idleTime) }}
 {{- end }}
 {{- include "dogwatch.check.cpu" (list "notebook.culling.cpuThreshold" .culling.cpuThreshold) }}
 {{- end }}{{ end }}

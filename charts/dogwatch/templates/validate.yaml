@@ -28,4 +28,10 @@
 {{- if hasKey $settings .name }}
 {{- fail (printf "extraEnv cannot set %s, which the chart derives from its values" .name) }}
 {{- end }}
+{{- $given := .name }}
+{{- range keys $settings }}
+{{- if eq (replace "_" "" .) (regexReplaceAll "[-_]" (upper $given) "") }}
+{{- fail (printf "extraEnv: there is no variable %s; %s is set from the chart's values" $given .) }}
+{{- end }}
+{{- end }}
 {{- end }}

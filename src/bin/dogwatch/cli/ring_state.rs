@@ -66,16 +66,29 @@ fn own_problems(ring: &RingStatus, member: &Member) -> impl Iterator<Item = Stri
 
 /// A ring may be meant to have one replica, so this is said only if there is a trace of another's fault.
 fn lost_spare(ring: &RingStatus) -> Option<String> {
-    let healthy: Vec<_> = ring.members.iter().filter(|member| member.live && member.eligible).collect();
+    let moves = || in_scope(ring).filter_map(|shard| shard.last_move.as_ref());
+    // A dead replica's shards pass on a few seconds before its member Lease expires.
+    let has_died = |member: &Member| {
+        let mut lost =
+            moves().filter(|it| it.reason == "expired" && it.from.as_ref() == Some(&member.identity));
+        lost.any(|moved| moved.at > member.renewed)
+    };
+    let healthy: Vec<_> = ring.members.iter().filter(|it| it.live && it.eligible && !has_died(it)).collect();
     let [last] = healthy[..] else { return None };
-    // A dead replica's member Lease is soon deleted, and then only the moves tell of it.
-    let forced = in_scope(ring)
-        .filter_map(|shard| shard.last_move.as_ref())
-        .filter(|moved| ["fault", "expired"].contains(&moved.reason.as_str()));
+    // That Lease is then deleted, and only the moves tell of it.
+    let forced = moves().filter(|moved| {
+        moved.reason == "fault" || (moved.reason == "expired" && !is_replacement(last, moved))
+    });
     let others = ring.members.iter().map(|member| &member.identity).chain(forced.flat_map(|it| &it.from));
     let lost: BTreeSet<_> = others.filter(|identity| **identity != last.identity).collect();
     (!lost.is_empty())
         .then(|| format!("no spare: without {}, nobody can take over from {}", list(lost), last.identity))
+}
+
+/// A pod that replaces a dead one finds its Leases, and takes them over within a lease period of joining.
+fn is_replacement(member: &Member, moved: &Move) -> bool {
+    let served_beside = moved.at.zip(member.joined).map(|(at, joined)| at.duration_since(joined));
+    served_beside.is_some_and(|span| span.as_secs_f64() <= member.lease_period_seconds as f64)
 }
 
 /// Names the replicas on each side, if they do not all say the same.
@@ -184,6 +197,33 @@ mod tests {
         assert_eq!(problems_of(json!([]), "a", "expired", 59), [""; 0]);
         let spare = json!([{"identity": "c", "live": true, "eligible": true}]);
         assert_eq!(problems_of(spare, "b", "expired", 0), [""; 0]);
+    }
+
+    #[test]
+    fn a_lone_replica_that_replaced_a_dead_one_has_lost_no_spare() {
+        for (joined, problems_expected) in [("2026-01-01T00:00:45Z", 0), ("2026-01-01T00:00:44Z", 1)] {
+            let member = json!({"identity": "a", "live": true, "eligible": true, "joined": joined, "leasePeriodSeconds": 15});
+            let moved = json!({"from": "b", "reason": "expired", "at": "2026-01-01T00:01:00Z"});
+            let ring =
+                json!({"members": [member], "shards": [{"inScope": true, "holder": "a", "lastMove": moved}]});
+            assert_eq!(problems(&serde_json::from_value(ring).unwrap()).len(), problems_expected, "{joined}");
+        }
+    }
+
+    #[test]
+    fn a_replica_that_has_been_silent_since_its_shard_expired_is_no_spare() {
+        for (renewed, problems_expected) in [("2026-01-01T00:00:48Z", 1), ("2026-01-01T00:01:01Z", 0)] {
+            let members = ["a", "b"]
+                .map(|it| json!({"identity": it, "live": true, "eligible": true, "renewed": renewed}));
+            let moved = json!({"from": "b", "reason": "expired", "at": "2026-01-01T00:01:00Z"});
+            let ring =
+                json!({"members": members, "shards": [{"inScope": true, "holder": "a", "lastMove": moved}]});
+            assert_eq!(
+                problems(&serde_json::from_value(ring).unwrap()).len(),
+                problems_expected,
+                "{renewed}"
+            );
+        }
     }
 
     #[test]

@@ -30,6 +30,10 @@ pub struct Args {
     #[arg(value_name = "SUBJECT", value_parser = names::one_or_two)]
     subject: (String, Option<String>),
 
+    /// Only these kinds [default: each one whose CRD is installed]
+    #[arg(long, env = "DOGWATCH_KINDS", value_name = "KIND", value_delimiter = ',', ignore_case = true)]
+    kinds: Vec<SessionKind>,
+
     #[command(flatten)]
     tool: ToolFlags,
 }
@@ -55,7 +59,8 @@ struct Report {
 pub async fn run(mut args: Args) -> anyhow::Result<Outcome> {
     let client = args.tool.cluster.client().await?;
     let Subject { namespace, name, kind } = subject(&mut args, &client).await?;
-    let survey = Survey::take(&client, kind.as_slice(), Some(&namespace), name.as_deref()).await?;
+    let kinds = kind.map_or(args.kinds, |kind| vec![kind]);
+    let survey = Survey::take(&client, &kinds, Some(&namespace), name.as_deref()).await?;
     let mut report = Report { namespace, sessions: survey.sessions, ..Report::default() };
 
     // A user who may not read the ring's Leases can still learn about their own session.

@@ -78,7 +78,13 @@ pub async fn run(args: Args) -> anyhow::Result<Outcome> {
 
     let mut sessions: Vec<_> = survey.sessions.into_iter().map(|session| Row::of(session, now)).collect();
     sessions.sort_by_cached_key(|row| (row.session.namespace.clone(), row.session.name.clone()));
+    let mut problems = survey.unread;
     if let Some(least) = args.idle_for {
+        let is_unknown = |row: &&Row| row.session.state == "running" && row.idle_seconds.is_none();
+        let unknown = sessions.iter().filter(is_unknown).count();
+        problems.extend((unknown > 0).then(|| {
+            format!("no activity is recorded for {}; is culling off?", count(unknown, "running session"))
+        }));
         sessions.retain(|row| row.idle_seconds >= Some(least.as_secs()));
         sessions.sort_by_key(|row| Reverse(row.idle_seconds));
     }
@@ -87,7 +93,7 @@ pub async fn run(args: Args) -> anyhow::Result<Outcome> {
         sessions.retain(|row| row.session.stops_at.is_some_and(|at| at <= end));
         sessions.sort_by_key(|row| row.session.stops_at);
     }
-    let report = Report { sessions, stops_paused: known_pause(&client).await, problems: survey.unread };
+    let report = Report { sessions, stops_paused: known_pause(&client).await, problems };
     args.output.show(&report, |report| render(report, args.all_namespaces, now))?;
     Ok(Outcome::fine_if(report.problems.is_empty()))
 }
