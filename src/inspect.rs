@@ -23,7 +23,7 @@ use serde_json::json;
 use crate::lease::listing::{Listed, Listing};
 use crate::lease::{api, format};
 pub use crate::observe::Slowness;
-use crate::protocol::{self, Holder, Latency, LeaseId, ShardRecord, Timing, identity_of, secs};
+use crate::protocol::{self, Holder, Latency, LeaseId, ShardRecord, StandbyState, Timing, identity_of, secs};
 
 /// Where a ring lives.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -77,6 +77,12 @@ pub struct Member {
     pub draining: bool,
     /// The shards whose Leases name it.
     pub shards: Vec<u16>,
+    /// How many standbys it wants each shard to have.
+    pub standbys_wanted: u8,
+    /// The zone that it runs in, if it knows.
+    pub zone: Option<String>,
+    /// The node that it runs on, if it knows.
+    pub node: Option<String>,
     /// What keeps it from being eligible.
     pub faults: Vec<Fault>,
     /// When it last wrote its member Lease, by its own clock.
@@ -110,6 +116,8 @@ pub struct Shard {
     pub in_scope: bool,
     /// The identity that its Lease names.
     pub holder: Option<String>,
+    /// The other live replicas that keep it cached, or are about to.
+    pub standbys: Vec<Standby>,
     /// It has a holder, whose Lease has run out.
     pub expired: bool,
     /// It has faults, and no replica does better.
@@ -120,6 +128,20 @@ pub struct Shard {
     pub transitions: i32,
     /// The move that made its holder, or the one under way.
     pub last_move: Option<Move>,
+}
+
+/// A replica that stands by for a shard.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Standby {
+    /// Its name in the ring.
+    pub identity: String,
+    /// It could take the shard over without a LIST.
+    pub ready: bool,
+    /// `waiting` for its turn to list, `filling`, `ready`, `unproven`, or `failing` for so long that
+    /// another takes its place.
+    pub state: String,
 }
 
 /// A shard's change of holder.
@@ -258,6 +280,9 @@ pub(crate) fn describe(namespace: &str, ring: &str, leases: &[Lease], now: Times
             eligible: record.standing.eligible,
             draining: record.is_draining(),
             shards: held.map(|(&index, _)| index).collect(),
+            standbys_wanted: record.profile.standbys,
+            zone: record.profile.location.zone.clone(),
+            node: record.profile.location.node.clone(),
             faults: record.standing.faults.iter().map(Fault::of).collect(),
             renewed,
             joined: created(LeaseId::Member(identity.clone())),
@@ -286,8 +311,18 @@ pub(crate) fn describe(namespace: &str, ring: &str, leases: &[Lease], now: Times
     let shards = (0..shard_count).map(|index| {
         let missing = ShardRecord::default();
         let record = snapshot.shards.get(&index).map_or(&missing, |stored| &stored.record);
+        let others =
+            snapshot.members.values().zip(&members).filter(|(stored, member)| {
+                member.live && Some(&stored.record.holder) != record.holder.as_ref()
+            });
+        let standbys = others.filter_map(|(stored, member)| {
+            let state = stored.record.standby_for(index)?;
+            let (identity, ready) = (member.identity.clone(), state == StandbyState::Ready);
+            Some(Standby { identity, ready, state: state.as_str().into() })
+        });
         Shard {
             index,
+            standbys: standbys.collect(),
             in_scope: snapshot.members.is_empty()
                 || profiles().any(|profile| profile.shards.contains(&index)),
             holder: identity(&record.holder),
@@ -311,8 +346,8 @@ pub(crate) fn describe(namespace: &str, ring: &str, leases: &[Lease], now: Times
         shard_count,
         namespaces: namespaces.into_iter().collect(),
         namespace_selector: profiles().find_map(|profile| profile.selector.clone()),
-        members,
         shards: shards.collect(),
+        members,
         slowness,
         damaged_leases: Vec::new(),
     }

@@ -1,10 +1,11 @@
 //! What a ring is told before it starts.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::Error;
 use crate::objects::names::{is_label, is_subdomain};
-use crate::protocol::{LEASE_PERIODS, MOST_SHARDS, secs};
+use crate::protocol::{LEASE_PERIODS, Location, MOST_SHARDS, MOST_STANDBYS, secs};
 
 /// How to join a ring. [`Ring::new`](crate::Ring::new) checks the values.
 ///
@@ -27,6 +28,9 @@ pub struct Settings {
     pub(crate) namespace_selector: Option<String>,
     pub(crate) predecessor: Option<(String, String)>,
     pub(crate) audit_period: Duration,
+    standbys: Option<u8>,
+    pub(crate) location: Location,
+    pub(crate) state_dir: Option<PathBuf>,
 }
 
 impl Settings {
@@ -43,6 +47,9 @@ impl Settings {
             namespace_selector: None,
             predecessor: None,
             audit_period: secs(300),
+            standbys: None,
+            location: Location::default(),
+            state_dir: None,
         }
     }
 
@@ -96,6 +103,38 @@ impl Settings {
         Self { audit_period, ..self }
     }
 
+    /// How many other replicas keep each shard cached, so that taking it over needs no LIST: 0, 1 or
+    /// 2. Default: 1 in cluster scope, where that costs only memory, and 0 with listed
+    /// [`namespaces`](Self::namespaces), where it costs watches.
+    pub fn standbys(self, standbys: u8) -> Self {
+        Self { standbys: Some(standbys), ..self }
+    }
+
+    /// The zone that this replica runs in. A shard's standby is in another, if there is one.
+    /// Default, and if empty: unknown.
+    pub fn zone(mut self, zone: impl Into<String>) -> Self {
+        self.location.zone = known(&zone.into());
+        self
+    }
+
+    /// The node that this replica runs on. A shard's standby is on another, if there is one.
+    /// Default, and if empty: unknown.
+    pub fn node(mut self, node: impl Into<String>) -> Self {
+        self.location.node = known(&node.into());
+        self
+    }
+
+    /// A directory that outlasts a restart of this replica, such as its pod's `emptyDir`. A lock on a
+    /// file there shows a restarted replica that its former process has ended, so that it need not
+    /// wait for that one's Leases to expire. It works on Linux only. Default: none.
+    pub fn state_dir(self, directory: impl Into<PathBuf>) -> Self {
+        Self { state_dir: Some(directory.into()), ..self }
+    }
+
+    pub(crate) fn standby_count(&self) -> u8 {
+        self.standbys.unwrap_or(self.namespaces.is_empty().into())
+    }
+
     pub(crate) fn check(&self) -> Result<(), Error> {
         check_label("ring name", &self.ring)?;
         check_name("identity", &self.identity, 180)?;
@@ -115,6 +154,12 @@ impl Settings {
         require(self.audit_period >= secs(1), "audit period", || {
             format!("{:?} is under 1s", self.audit_period)
         })?;
+        let standbys = self.standby_count();
+        require(standbys <= MOST_STANDBYS, "standby count", || format!("{standbys} is not 0, 1 or 2"))?;
+        for (setting, name) in [("zone", &self.location.zone), ("node", &self.location.node)] {
+            let length = name.as_ref().map_or(0, String::len);
+            require(length <= 253, setting, || format!("its name has {length} bytes, which is over 253"))?;
+        }
         let Some(selector) = &self.namespace_selector else { return Ok(()) };
         require(self.namespaces.is_empty(), "namespace selector", || {
             "it narrows the whole cluster, so it cannot be combined with a list of namespaces".into()
@@ -123,6 +168,10 @@ impl Settings {
             format!("{selector:?} is not a label selector such as team=data or tier in (a,b)")
         })
     }
+}
+
+fn known(name: &str) -> Option<String> {
+    Some(name.trim().to_owned()).filter(|name| !name.is_empty())
 }
 
 fn require(holds: bool, setting: &'static str, problem: impl FnOnce() -> String) -> Result<(), Error> {
@@ -170,6 +219,8 @@ mod tests {
             (base().shards(257), "invalid shard count: 257"),
             (base().lease_duration(secs(11)), "invalid lease duration: 11s"),
             (base().lease_duration(secs(301)), "invalid lease duration: 301s"),
+            (base().standbys(3), "invalid standby count: 3"),
+            (base().zone("z".repeat(254)), "invalid zone: its name has 254 bytes"),
             (base().audit_period(Duration::ZERO), "invalid audit period"),
             (base().predecessor_lease("ns", "a?b"), "invalid name of the predecessor Lease"),
             (base().namespace_selector("a b"), "invalid namespace selector: \"a b\""),

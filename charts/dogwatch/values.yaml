@@ -32,10 +32,14 @@ scope:
 ring:
   # The prefix of the Leases. Defaults to the name of the release's objects.
   name: ""
-  # Fixed when the ring is first made. Replicas beyond this count stand by.
+  # Fixed when the ring is first made. Replicas beyond this count hold none.
   shards: 12
   # The longest that a faulty replica keeps a shard from a healthy one: 12s to 5m.
   leaseDuration: 15s
+  # How many other replicas keep each shard cached: 0, 1 or 2. Unset, it is 1, or 0 with scope.namespaces.
+  standbys: null
+  # An emptyDir by which a restarted container knows that its former process has ended.
+  stateVolume: true
   # How often each cache is compared with a consistent list.
   auditPeriod: 5m
   # NAMESPACE/NAME of the old controller's leader Lease. dogwatch waits for it, then holds it.

@@ -191,6 +191,23 @@ tests:
               summary: No replica could take over from another.
               description: dogwatch has 1 healthy replica(s).
 
+  - name: standbys are filled, then cannot be, and then no replica is left to be one
+    interval: 1m
+    input_series:
+      - { series: 'dogwatch_shards_without_standby{job="dogwatch", instance="a"}', values: "0 4x8 0 3x20" }
+      - { series: 'dogwatch_replica_healthy{job="dogwatch", instance="a"}', values: "1x31" }
+      - { series: 'dogwatch_replica_healthy{job="dogwatch", instance="b"}', values: "1x24 0x6" }
+    alert_rule_test:
+      - { eval_time: 9m, alertname: DogwatchNoStandby }
+      - eval_time: 22m
+        alertname: DogwatchNoStandby
+        exp_alerts:
+          - exp_labels: { severity: warning, job: dogwatch }
+            exp_annotations:
+              summary: A takeover would have to list the cluster first.
+              description: 3 shard(s) of dogwatch have no ready standby.
+      - { eval_time: 27m, alertname: DogwatchNoStandby }
+
   - name: one replica serves its probation, and another stays faulty
     interval: 1m
     input_series:

@@ -83,13 +83,31 @@ def test_one_replica_is_not_paged_for_having_no_spare():
         groups = render(*EVERYTHING, replicaCount=replicas).one("PrometheusRule")["spec"]["groups"]
         return {rule["alert"] for rule in groups[0]["rules"]}
 
-    assert alerts(2) - alerts(1) == {"DogwatchNoSpare"}
+    assert alerts(2) - alerts(1) == {"DogwatchNoSpare", "DogwatchNoStandby"}
+
+
+def test_standbys_and_the_state_volume_reach_the_container():
+    def pod(**values):
+        return render(**values).one("Deployment")["spec"]["template"]["spec"]
+
+    def variables(pod):
+        return {it["name"]: it.get("value") for it in pod["containers"][0]["env"]}
+
+    assert "DOGWATCH_STANDBYS" not in variables(pod())
+    assert variables(pod(ring={"standbys": 0}))["DOGWATCH_STANDBYS"] == "0"
+    own = {"name": "own", "mountPath": "/own"}
+    both = pod(volumes=[{"name": "own", "emptyDir": {}}], volumeMounts=[own])
+    assert [volume["name"] for volume in both["volumes"]] == ["own", "dogwatch-state"]
+    mounts = [mount["mountPath"] for mount in both["containers"][0]["volumeMounts"]]
+    assert mounts == ["/own", variables(both)["DOGWATCH_STATE_DIR"]]
+    without = pod(ring={"stateVolume": False})
+    assert "volumes" not in without and "DOGWATCH_STATE_DIR" not in variables(without)
 
 
 def test_the_dashboard_opens_with_what_users_feel():
     panels = json.loads((CHART / "files/dashboard.json").read_text())["panels"]
     panels.sort(key=lambda panel: (panel["gridPos"]["y"], panel["gridPos"]["x"]))
-    titles = ["Wait for service", "Shards without a holder", "Shards without a spare"]
+    titles = ["Wait for service", "Shards without a holder", "Shards without a standby"]
     assert [panel["title"] for panel in panels[:3]] == titles
 
 

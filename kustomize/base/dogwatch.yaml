@@ -435,8 +435,8 @@ metadata:
     helm.sh/chart: dogwatch-0.1.0
 spec:
   replicas: 3
-  # An old replica goes only once its successor has shown that it can serve, and it hands
-  # its shards over as it goes.
+  # An old replica goes only once its successor is ready, which it is when every shard has a
+  # standby. The old one hands its shards over as it goes.
   minReadySeconds: 5
   strategy:
     type: RollingUpdate
@@ -471,6 +471,15 @@ spec:
             - name: DOGWATCH_IDENTITY
               valueFrom:
                 fieldRef: {fieldPath: metadata.name}
+            - name: DOGWATCH_NODE
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+            # Empty unless the cluster copies this label from the node.
+            - name: DOGWATCH_ZONE
+              valueFrom:
+                fieldRef: {fieldPath: "metadata.labels['topology.kubernetes.io/zone']"}
+            - name: DOGWATCH_STATE_DIR
+              value: /run/dogwatch
             - name: DOGWATCH_ADD_FSGROUP
               value: "true"
             - name: DOGWATCH_ADMIN_ADDR
@@ -542,6 +551,9 @@ spec:
               drop:
               - ALL
             readOnlyRootFilesystem: true
+          volumeMounts:
+            - mountPath: /run/dogwatch
+              name: dogwatch-state
       topologySpreadConstraints:
         - labelSelector:
             matchLabels:
@@ -569,6 +581,11 @@ spec:
         runAsNonRoot: true
         seccompProfile:
           type: RuntimeDefault
+      volumes:
+        - emptyDir:
+            medium: Memory
+            sizeLimit: 1Mi
+          name: dogwatch-state
 
 ---
 # Source: dogwatch/templates/flowschema.yaml

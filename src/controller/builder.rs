@@ -176,17 +176,13 @@ impl<'ring, K: Watchable> ControllerBuilder<'ring, K> {
 
         let weak = Arc::downgrade(&controller);
         controller.spec.primary.listen(Box::new(move |shard, change| {
-            weak.upgrade()
-                .inspect(|controller| controller.enqueue_in(shard, change.key.clone(), change.new.as_ref()));
+            weak.upgrade().inspect(|it| it.take_change(shard, change, || [change.key.clone()]));
         }));
         for (kind, mapper) in self.relations {
             let weak = Arc::downgrade(&controller);
             kind.listen(Box::new(move |shard, change| {
-                if let Some(controller) = weak.upgrade().filter(|it| it.replica.gate.tenure(shard).is_some())
-                {
-                    related_keys(&controller, &mapper, change)
-                        .for_each(|key| controller.enqueue_in(shard, key, change.new.as_ref()));
-                }
+                weak.upgrade()
+                    .inspect(|it| it.take_change(shard, change, || related_keys(it, &mapper, change)));
             }));
         }
     }

@@ -12,7 +12,7 @@ use crate::protocol::Moment;
 
 /// The objects of one [`Watch`], from [`Ring::cache`](crate::Ring::cache).
 ///
-/// A replica has only the objects of its own shards. So in a reconcile, a cache is complete for the
+/// A replica has only the objects of the shards that it holds or stands by for. So in a reconcile, a cache is complete for the
 /// reconciled object's namespace, and says nothing about any other.
 ///
 /// ```

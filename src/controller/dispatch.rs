@@ -1,5 +1,6 @@
 //! A controller's loop: take objects from the queue, run them, and act on how that went.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -16,6 +17,7 @@ use super::Controller;
 use super::failures::{Failures, PassTimes};
 use super::loops::{Fingerprint, LoopGuard, LoopWrite};
 use super::pass::Verdict;
+use super::queue::Queue;
 use crate::feed::{Key, Object, revision};
 use crate::gate::{Pass, Refused, Target, Tenure, Written};
 use crate::objects::event::Notice;
@@ -97,6 +99,9 @@ impl Dispatcher {
         let (controller, now) = (&self.controller, Moment::now());
         let context = &controller.replica.context;
         controller.queue.lock().resume();
+        // What changed before that was served, or no takeover is near.
+        let remembered = context.timing().period_in_force() * 2;
+        controller.changed_elsewhere.lock().retain(|_, (_, at)| now.since(*at) < remembered);
         context
             .metrics
             .write_loops
@@ -119,23 +124,31 @@ impl Dispatcher {
         }
     }
 
-    /// Queues the objects of shards that were gained, and those with a timer or a failure in shards
-    /// that were lost, which clears both.
+    /// Queues the objects of shards that were gained, the latest to have changed first. Also queues
+    /// those with a timer or a failure in shards that were lost, which clears both.
     fn review_shards(&mut self) {
-        let Controller { spec, replica, to_review, queue, .. } = &*self.controller;
+        let Controller { spec, replica, to_review, queue, changed_elsewhere, .. } = &*self.controller;
         let shards = std::mem::take(&mut *to_review.lock());
         let (held, lost): (Vec<_>, Vec<_>) =
             shards.into_iter().partition(|&it| replica.gate.tenure(it).is_some());
-        for shard in held {
-            let keys = spec.primary.in_shard(shard).into_iter().map(|(key, _)| key);
-            self.swept_at.insert(shard, self.controller.add(keys));
+        let now = Moment::now();
+        if !held.is_empty() {
+            let mut changed: Vec<_> =
+                changed_elsewhere.lock().extract_if(|_, (shard, _)| held.contains(shard)).collect();
+            changed.sort_unstable_by_key(|&(_, (_, at))| Reverse(at));
+            self.controller.add(changed.into_iter().map(|(key, _)| key), Queue::add, now);
+
+            let mut all: Vec<_> = held.iter().flat_map(|&shard| spec.primary.in_shard(shard)).collect();
+            all.sort_unstable_by_key(|(_, entry)| Reverse(entry.revision));
+            self.controller.add(all.into_iter().map(|(key, _)| key), Queue::add_to_sweep, now);
+            self.swept_at.extend(held.iter().map(|&shard| (shard, now)));
         }
         if !lost.is_empty() {
             let mut keys: Vec<_> = queue.lock().sleeping().chain(self.failures.keys()).cloned().collect();
             keys.retain(|key| {
                 replica.context.shard_of(key.home()).is_some_and(|shard| lost.contains(&shard))
             });
-            self.controller.add(keys);
+            self.controller.add(keys, Queue::add, now);
         }
     }
 

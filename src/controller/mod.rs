@@ -6,6 +6,7 @@ mod cache;
 mod compare;
 mod dispatch;
 mod failures;
+mod lane;
 mod loops;
 mod other_writer;
 mod pass;
@@ -16,7 +17,7 @@ mod status;
 mod watch;
 mod work;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Once, OnceLock};
 use std::time::Duration;
 
@@ -35,7 +36,7 @@ use self::queue::Queue;
 pub(crate) use self::registry::Registry;
 use self::selection::Selection;
 pub use self::watch::{Watch, Watchable};
-use crate::feed::{Key, Object, Presence, WatchedKind};
+use crate::feed::{Change, Key, Object, Presence, WatchedKind};
 use crate::gate::Pass;
 use crate::protocol::{Check, FailingWork, Moment, Report, Shard};
 use crate::ring::Replica;
@@ -69,6 +70,8 @@ struct Controller {
     queue: Mutex<Queue>,
     /// The shards whose objects are all to be queued.
     to_review: Mutex<BTreeSet<Shard>>,
+    /// The objects that have lately changed in shards which this replica stands by for, and when.
+    changed_elsewhere: Mutex<HashMap<Key, (Shard, Moment)>>,
     failing: Mutex<FailingWork>,
     has_work: Notify,
     check: Arc<Check>,
@@ -111,6 +114,7 @@ impl Controller {
             selection,
             queue: Mutex::default(),
             to_review: Mutex::default(),
+            changed_elsewhere: Mutex::default(),
             failing: Mutex::default(),
             has_work: Notify::new(),
             turned_at: Mutex::new(Moment::now()),
@@ -171,6 +175,19 @@ impl Controller {
         }
     }
 
+    /// Takes in a change in a cache, which concerns the objects that `keys` finds.
+    fn take_change<Keys: IntoIterator<Item = Key>>(
+        &self,
+        shard: Shard,
+        change: &Change,
+        keys: impl FnOnce() -> Keys,
+    ) {
+        // What a first LIST finds is left to the sweep, unless that has been made.
+        if !change.is_initial || self.replica.gate.tenure(shard).is_some() {
+            keys().into_iter().for_each(|key| self.enqueue_in(shard, key, change.new.as_ref()));
+        }
+    }
+
     /// `changed` is the new version of the object whose change is the cause, if there is one.
     fn enqueue_in(&self, shard: Shard, key: Key, changed: Option<&Object>) {
         // A reconcile that records its own write knows of it already.
@@ -178,23 +195,29 @@ impl Controller {
             Pass::current().is_some_and(|pass| pass.controller == self.spec.name && pass.key == key);
         // The watch often brings that write before its reply does, and then only the run's end tells.
         let may_be_echo = || changed.is_some_and(|changed| self.queue.lock().suspect(&key, changed));
-        if !is_own_write && !may_be_echo() && self.replica.gate.tenure(shard).is_some() {
+        if is_own_write || may_be_echo() {
+            return;
+        }
+        let exists = self.spec.primary.get(&key.namespace, &key.name).is_some();
+        if self.replica.gate.tenure(shard).is_none() {
+            self.changed_elsewhere.lock().extend(exists.then(|| (key, (shard, Moment::now()))));
+        } else if exists || self.queue.lock().depth() < 10_000 {
             // A key that names nothing is kept only to clear what its object left behind.
-            let exists = self.spec.primary.get(&key.namespace, &key.name).is_some();
-            if exists || self.queue.lock().depth() < 10_000 {
-                self.add([key]);
-            }
+            self.add([key], Queue::add, Moment::now());
         }
     }
 
-    /// Returns the moment from which they wait.
-    fn add(&self, keys: impl IntoIterator<Item = Key>) -> Moment {
-        let (now, mut queue) = (Moment::now(), self.queue.lock());
-        let added = keys.into_iter().map(|key| u64::from(queue.add(key, now))).sum();
+    fn add(
+        &self,
+        keys: impl IntoIterator<Item = Key>,
+        to_lane: fn(&mut Queue, Key, Moment) -> bool,
+        now: Moment,
+    ) {
+        let mut queue = self.queue.lock();
+        let added = keys.into_iter().map(|key| u64::from(to_lane(&mut queue, key, now))).sum();
         drop(queue);
         self.replica.context.metrics.queue_adds.with_label_values(&[&*self.spec.name; 2]).inc_by(added);
         self.has_work.notify_one();
-        now
     }
 
     fn finish(&self, key: Key, wake_at: Option<Moment>, now: Moment) {

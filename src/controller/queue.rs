@@ -1,23 +1,27 @@
-//! A controller's work queue. Pure. An object is in it at most once, so it is no larger than the
-//! cache, and namespaces take turns, so a flood in one delays no other.
+//! A controller's work queue. Pure. An object waits in it at most once, so it is no larger than the
+//! cache. Changes go before the sweep of a whole shard, and namespaces take turns, so a flood in one
+//! delays no other.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
+use super::lane::Lane;
 use crate::feed::{Key, Object};
 use crate::protocol::Moment;
 
 /// Beyond this many changes during one run, the object simply runs again.
 const MOST_SUSPECTS: usize = 8;
 
+/// A sweep gets one start after this many changes, or a flood would keep it from ever ending.
+const CHANGES_PER_SWEPT: u32 = 15;
+
 #[derive(Default)]
 pub(super) struct Queue {
     states: HashMap<Key, State>,
-    /// By home, for homes that have objects waiting.
-    lanes: HashMap<Arc<str>, VecDeque<Key>>,
-    turns: VecDeque<Arc<str>>,
-    /// Homes whose lanes wait for a feed.
-    paused: Vec<Arc<str>>,
+    changes: Lane,
+    /// It may still name objects that have moved on to `changes`.
+    sweep: Lane,
+    changes_in_a_row: u32,
     timers: BTreeSet<(Moment, Key)>,
     waiting: usize,
     /// For running objects, the changes that may be only the echoes of their own writes.
@@ -26,7 +30,7 @@ pub(super) struct Queue {
 
 #[derive(Clone, Copy)]
 enum State {
-    Waiting { since: Moment },
+    Waiting { since: Moment, is_swept: bool },
     Running { queued_at: Moment, since: Moment, again: bool },
     Sleeping { until: Moment },
 }
@@ -34,28 +38,41 @@ enum State {
 impl State {
     fn queued_at(&self) -> Option<Moment> {
         match *self {
-            Self::Waiting { since: queued_at } | Self::Running { queued_at, .. } => Some(queued_at),
+            Self::Waiting { since: queued_at, .. } | Self::Running { queued_at, .. } => Some(queued_at),
             Self::Sleeping { .. } => None,
         }
     }
 }
 
 impl Queue {
-    /// Returns whether the object was not waiting already.
+    /// Queues an object that has changed. Returns whether it was not waiting already.
     pub(super) fn add(&mut self, key: Key, now: Moment) -> bool {
+        if let Some(State::Waiting { is_swept: is_swept @ true, .. }) = self.states.get_mut(&key) {
+            *is_swept = false;
+            self.changes.push(key);
+            return false;
+        }
+        self.insert(key, false, now)
+    }
+
+    /// The same for an object that is only to be looked at.
+    pub(super) fn add_to_sweep(&mut self, key: Key, now: Moment) -> bool {
+        self.insert(key, true, now)
+    }
+
+    fn insert(&mut self, key: Key, is_swept: bool, now: Moment) -> bool {
         match self.states.get_mut(&key) {
             Some(State::Waiting { .. }) => return false,
             Some(State::Running { again, .. }) => return !std::mem::replace(again, true),
             Some(&mut State::Sleeping { until }) => _ = self.timers.remove(&(until, key.clone())),
             None => {}
         }
-        self.states.insert(key.clone(), State::Waiting { since: now });
-        let home = Arc::clone(if key.namespace.is_empty() { &key.name } else { &key.namespace });
-        let lane = self.lanes.entry(Arc::clone(&home)).or_default();
-        if lane.is_empty() {
-            self.turns.push_back(home);
+        self.states.insert(key.clone(), State::Waiting { since: now, is_swept });
+        if is_swept {
+            self.sweep.push(key)
+        } else {
+            self.changes.push(key)
         }
-        lane.push_back(key);
         self.waiting += 1;
         true
     }
@@ -84,23 +101,24 @@ impl Queue {
             let (_, key) = self.timers.pop_first()?;
             self.add(key, now);
         }
-        let home = loop {
-            match self.turns.pop_front()? {
-                home if is_paused(&home) => self.paused.push(home),
-                home => break home,
-            }
-        };
-        let lane = self.lanes.get_mut(&home)?;
-        let key = lane.pop_front()?;
-        if lane.is_empty() {
-            self.lanes.remove(&home);
-        } else {
-            self.turns.push_back(home);
-        }
+        let is_sweep_due = self.changes_in_a_row >= CHANGES_PER_SWEPT;
+        let key = is_sweep_due.then(|| self.next_swept(&is_paused)).flatten();
+        let key = key.or_else(|| self.next_change(&is_paused)).or_else(|| self.next_swept(&is_paused))?;
         self.waiting -= 1;
         let queued_at = self.states.get(&key).and_then(State::queued_at).unwrap_or(now);
         self.states.insert(key.clone(), State::Running { queued_at, since: now, again: false });
         Some((key, queued_at))
+    }
+
+    fn next_change(&mut self, is_paused: impl Fn(&str) -> bool) -> Option<Key> {
+        self.changes.pop(is_paused).inspect(|_| self.changes_in_a_row += 1)
+    }
+
+    fn next_swept(&mut self, is_paused: impl Fn(&str) -> bool) -> Option<Key> {
+        self.changes_in_a_row = 0;
+        let is_swept =
+            |key: &Key| matches!(self.states.get(key), Some(State::Waiting { is_swept: true, .. }));
+        std::iter::from_fn(|| self.sweep.pop(&is_paused)).find(is_swept)
     }
 
     /// Ends an object's run. A change that came meanwhile goes before `wake_at`.
@@ -119,7 +137,8 @@ impl Queue {
 
     /// Gives the paused homes another turn.
     pub(super) fn resume(&mut self) {
-        self.turns.extend(self.paused.drain(..));
+        self.changes.resume();
+        self.sweep.resume();
     }
 
     pub(super) fn sleeping(&self) -> impl Iterator<Item = &Key> {
@@ -175,6 +194,21 @@ mod tests {
         assert_eq!(queue.depth(), 2);
         queue.resume();
         assert_eq!(drain(&mut queue, "", NOW), ["stuck/1", "stuck/2"]);
+    }
+
+    #[test]
+    fn changes_overtake_a_sweep_but_do_not_starve_it() {
+        let mut queue = Queue::default();
+        for text in ["a/1", "a/2", "b/1", "b/2"] {
+            queue.add_to_sweep(key(text), NOW);
+        }
+        assert_eq!(["a/new", "b/2"].map(|text| queue.add(key(text), NOW)), [true, false]);
+        assert_eq!(queue.depth(), 5);
+        assert_eq!(drain(&mut queue, "", NOW), ["a/new", "b/2", "a/1", "b/1", "a/2"]);
+
+        queue.add_to_sweep(key("calm/1"), NOW);
+        (0..100).for_each(|number| _ = queue.add(key(&format!("flood/{number}")), NOW));
+        assert_eq!(drain(&mut queue, "", NOW).iter().position(|it| it == "calm/1"), Some(15));
     }
 
     #[test]

@@ -123,8 +123,8 @@ impl Registry {
                 for controller in
                     controllers.iter().filter(|_| change.old.is_none()).filter_map(|it| it.upgrade())
                 {
-                    let objects = controller.spec.primary.in_namespace(&change.key.name);
-                    objects.into_iter().for_each(|(key, _)| controller.enqueue_in(shard, key, None));
+                    let objects = || controller.spec.primary.in_namespace(&change.key.name);
+                    controller.take_change(shard, change, || objects().into_iter().map(|(key, _)| key));
                 }
             }));
             let _ = self.selection.0.set(selected);

@@ -9,7 +9,7 @@ use crate::client::Context;
 use crate::feed::{Feed, Presence, Running, WatchedKind};
 use crate::gate::Gate;
 use crate::observe::WorkStatus;
-use crate::protocol::{FailingWork, Health, Moment, Orders, Shard};
+use crate::protocol::{CatchUp, FailingWork, Health, Moment, Orders, Shard};
 use crate::ring::{Replica, Work};
 
 pub(crate) struct Controllers {
@@ -81,6 +81,10 @@ impl Work for Controllers {
                 running.feed.direct(&order.shards, order.recheck_since);
             }
         }
+    }
+
+    fn catch_up(&mut self, shard: Shard, catch_up: &Arc<CatchUp>) {
+        self.feeds().for_each(|feed| feed.catch_up(shard, catch_up));
     }
 
     fn serve(&mut self, shard: Shard) {

@@ -94,7 +94,18 @@ impl FeedDriver {
         let was_failing = state.proof.failure().is_some();
         let pause = state.proof.conclude(attempt, ending, Moment::now());
         let failure = state.proof.failure().cloned();
+        let has_caught_up = state.forget_met(&self.feed.check);
+        let overdue = self.feed.reload_overdue(&mut state);
         drop(state);
+
+        if overdue > 0 {
+            tracing::warn!(
+                resource,
+                namespace,
+                "the watch has not brought the last holder's writes: listing again"
+            );
+            context.metrics.relists.with_label_values(&[resource, "behind"]).inc();
+        }
 
         logged.retain(|_| was_failing);
         if let Some(cause) = failure {
@@ -107,7 +118,7 @@ impl FeedDriver {
             tracing::info!(resource, namespace, "feed recovered");
             context.announce_recovery();
         }
-        if !is_routine {
+        if !is_routine || has_caught_up {
             context.news.send_replace(());
         }
         pause
@@ -178,6 +189,7 @@ impl FeedDriver {
         let tickets = {
             let mut state = self.feed.state.lock();
             state.is_absent = true;
+            state.behind.clear();
             state.tickets(|_| true)
         };
         self.store(Listing::empty(&tickets), Partition::replace).await;

@@ -149,9 +149,10 @@ impl WatchedKind {
         self.running_feeds().iter().flat_map(|feed| feed.entries(shard, None)).collect()
     }
 
-    /// Whether the cache for `home` is filled and its watch known to work.
+    /// Whether the cache for `home` is filled and caught up, and its watch known to work.
     pub(crate) fn serves(&self, home: &str, now: Moment) -> bool {
-        let report = self.locate(home).map(|(feed, shard)| feed.report(Some(shard), now));
+        let caught_up = self.locate(home).filter(|(feed, shard)| !feed.is_behind(*shard));
+        let report = caught_up.map(|(feed, shard)| feed.report(Some(shard), now));
         report.is_some_and(|report| report.is_proven_since(Moment::default(), now, self.context.timing()))
     }
 

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use http::{Request, Response, StatusCode};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIResource, APIResourceList};
 
+use super::decoders::Decoders;
 use super::partition::{Change, Entry, Key, Partition, Revision, home, revision};
 use super::window::refusal;
 use super::wire::{self, Garbled, Page};
@@ -64,19 +65,19 @@ type Load = fn(&mut Partition, HashMap<Key, Entry>, Revision) -> Vec<Change>;
 
 impl FeedDriver {
     /// Lists the objects of the shards in `tickets`, making a `T` of each.
-    pub(super) async fn list<T>(
+    pub(super) async fn list<T: Send + 'static>(
         &self,
         patience: &mut Patience,
         tickets: &BTreeMap<Shard, Ticket>,
         metadata_only: bool,
-        read: impl Fn(&Key, Revision, &str) -> T,
+        read: impl Fn(&Key, Revision, &str) -> T + Clone + Send + 'static,
     ) -> Result<Listing<T>, Ending> {
         let mut listing = Listing::empty(tickets);
         // A feed that keeps nothing needs only a version to watch from.
         let page_size = self.kind.page_size.div_ceil(1 << (2 * patience.divisions));
         let limit = if tickets.is_empty() { 1 } else { page_size }.to_string();
         let (mut pages, mut throttled) = (0, 0);
-        let mut continuation = String::new();
+        let (mut continuation, mut decoders) = (String::new(), Decoders::default());
         loop {
             let query = [("limit", limit.as_str()), ("continue", &continuation)];
             let request = self.request(&query, metadata_only.then_some("PartialObjectMetadataList"));
@@ -102,18 +103,41 @@ impl FeedDriver {
             if kept > MOST_OBJECTS || pages > MOST_PAGES {
                 return Err(Ending::Failed(Cause::new("the list does not end")));
             }
+            // A shard that has left meanwhile is not decoded any further.
+            listing
+                .shards
+                .retain(|&shard, (ticket, _)| self.feed.state.lock().redeem(shard, *ticket).is_some());
+            let mut by_shard = BTreeMap::<_, Vec<_>>::new();
             for item in page.items.unwrap_or_default() {
                 let meta = wire::skim(item.get().as_bytes()).ok_or(Garbled)?;
                 let shard = self.kind.context.shard_of(home(&meta.namespace, &meta.name));
-                if let Some((_, objects)) = shard.and_then(|shard| listing.shards.get_mut(&shard)) {
-                    let key = Key::new(&meta.namespace, &meta.name);
-                    let value = read(&key, revision(&meta.resource_version), item.get());
-                    objects.insert(key, value);
+                if let Some(shard) = shard.filter(|shard| listing.shards.contains_key(shard)) {
+                    let (names, json) =
+                        ([meta.namespace, meta.name].map(String::from), item.get().as_bytes());
+                    let found = (names, revision(&meta.resource_version), answer.body().slice_ref(json));
+                    by_shard.entry(shard).or_default().push(found);
                 }
                 // Lease renewals share this runtime.
                 tokio::task::coop::consume_budget().await;
             }
             continuation = page.metadata.continuation.into_owned();
+            for (&shard, (_, objects)) in &mut listing.shards {
+                let (Some(found), read) = (by_shard.remove(&shard), read.clone()) else { continue };
+                let read = move |([namespace, name], revision, json): ([String; 2], Revision, Bytes)| {
+                    let key = Key::new(&namespace, &name);
+                    let value = read(&key, revision, str::from_utf8(&json).unwrap_or_default());
+                    (key, value)
+                };
+                if pages > 1 || !continuation.is_empty() {
+                    let decoded = decoders.run(shard, move || Vec::from_iter(found.into_iter().map(read)));
+                    objects.extend(decoded.await.map_err(Ending::Failed)?);
+                    continue;
+                }
+                for object in found {
+                    objects.extend([read(object)]);
+                    tokio::task::coop::consume_budget().await;
+                }
+            }
             if continuation.is_empty() || tickets.is_empty() {
                 listing.resource_version = page.metadata.resource_version.into_owned();
                 patience.doublings = 0;
@@ -141,13 +165,13 @@ impl FeedDriver {
         patience: &mut Patience,
         tickets: &BTreeMap<Shard, Ticket>,
     ) -> Result<Listing<Entry>, Ending> {
-        let is_void = self.feed.state.lock().is_void;
-        let read = |key: &Key, revision, json: &str| {
-            let unchanged = self
+        let (is_void, this) = (self.feed.state.lock().is_void, self.clone());
+        let read = move |key: &Key, revision, json: &str| {
+            let unchanged = this
                 .kind
                 .get(&key.namespace, &key.name)
                 .filter(|it| !is_void && revision != 0 && it.revision == revision);
-            Entry::new(revision, unchanged.map_or_else(|| self.decode(key, json), |entry| entry.decoded))
+            Entry::new(revision, unchanged.map_or_else(|| this.decode(key, json), |entry| entry.decoded))
         };
         let listing = self.list(patience, tickets, self.kind.identity.metadata_only, read).await;
         listing.map_err(|ending| match ending {

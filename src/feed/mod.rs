@@ -2,8 +2,10 @@
 //! that it works.
 
 mod audit;
+mod catching_up;
 mod chain;
 mod conversion;
+mod decoders;
 mod etcd;
 mod kind;
 mod list;
@@ -23,7 +25,7 @@ use self::partition::Partition;
 pub(crate) use self::partition::{Change, Entry, Key, Object, revision};
 use self::quiet::QuietCursor;
 pub(crate) use self::wire::skim;
-use crate::protocol::{Cause, Check, Moment, Proof, Report, Shard};
+use crate::protocol::{CatchUp, Cause, Check, Moment, Proof, Report, Shard};
 use crate::runtime::supervisor::Task;
 
 pub(crate) struct Feed {
@@ -55,6 +57,8 @@ struct State {
     chain: u64,
     partitions: BTreeMap<Shard, (Ticket, Partition)>,
     tickets_issued: u64,
+    /// The shards whose earlier holders' writes have yet to come.
+    behind: BTreeMap<Shard, Arc<CatchUp>>,
     load_failure: Option<(Cause, Moment)>,
     conversion_failure: Option<Cause>,
     /// Two audits in a row found events missing.
@@ -85,6 +89,7 @@ impl Running {
             chain: 0,
             partitions: BTreeMap::new(),
             tickets_issued: 0,
+            behind: BTreeMap::new(),
             load_failure: None,
             conversion_failure: None,
             is_lossy: false,
@@ -122,6 +127,7 @@ impl Drop for Running {
 }
 
 /// The requests of one feed.
+#[derive(Clone)]
 struct FeedDriver {
     kind: Arc<WatchedKind>,
     feed: Arc<Feed>,
@@ -137,6 +143,7 @@ impl Feed {
         let state = &mut *self.state.lock();
         let dropped: Vec<_> = state.partitions.extract_if(.., |shard, _| !shards.contains(shard)).collect();
         if !dropped.is_empty() {
+            state.behind.retain(|shard, _| shards.contains(shard));
             // The caller renews the Leases, and freeing a shard takes as long as it is large.
             tokio::task::spawn_blocking(move || drop(dropped));
         }

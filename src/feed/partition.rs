@@ -67,6 +67,8 @@ pub(crate) struct Change {
     pub(crate) key: Key,
     pub(crate) old: Option<Object>,
     pub(crate) new: Option<Object>,
+    /// The object was merely found by the shard's first LIST.
+    pub(crate) is_initial: bool,
 }
 
 #[derive(Default)]
@@ -84,6 +86,15 @@ pub(super) struct Partition {
 impl Partition {
     pub(super) fn is_loaded(&self) -> bool {
         self.listed_at.is_some()
+    }
+
+    pub(super) fn listed_at(&self) -> Option<Revision> {
+        self.listed_at
+    }
+
+    /// Asks for a LIST to be merged in.
+    pub(super) fn unload(&mut self) {
+        self.listed_at = None;
     }
 
     /// Makes the next LIST replace every object, whatever its version.
@@ -125,7 +136,8 @@ impl Partition {
             self.get(&key.namespace, &key.name).filter(|it| it.is_ahead && it.revision > revision)
         {
             // Someone else's change, folded into our write's reply: nothing to store, but still news.
-            return Some(Change { old: decoded.and_then(Result::ok), new: ahead.decoded.clone().ok(), key });
+            let (old, new) = (decoded.and_then(Result::ok), ahead.decoded.clone().ok());
+            return Some(Change { key, old, new, is_initial: false });
         }
         if decoded.is_none() && (self.is_audited || !self.is_loaded()) {
             self.deleted.insert(key.clone(), revision);
@@ -176,6 +188,7 @@ impl Partition {
                 changes.push(self.set(key, Some(entry)));
             }
         }
+        changes.iter_mut().for_each(|change| change.is_initial = !self.is_loaded());
         (self.listed_at, self.deleted, self.is_audited) = (Some(listed_at), HashMap::new(), false);
         self.is_void = false;
         changes
@@ -219,7 +232,7 @@ impl Partition {
         if objects.is_empty() {
             self.objects.remove(&key.namespace);
         }
-        Change { key, old: old.and_then(|old| old.decoded.ok()), new }
+        Change { key, old: old.and_then(|old| old.decoded.ok()), new, is_initial: false }
     }
 }
 

@@ -189,8 +189,12 @@ impl FeedDriver {
         }
         let change =
             shard.and_then(|shard| Some((shard, state.partition_mut(shard)?.apply(key, revision, decoded)?)));
+        let has_caught_up = state.forget_met(&self.feed.check);
         drop(state);
         change.into_iter().for_each(|(shard, change)| self.kind.announce(shard, &change));
+        if has_caught_up {
+            self.kind.context.news.send_replace(());
+        }
         Ok(())
     }
 

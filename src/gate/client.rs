@@ -18,7 +18,7 @@ use super::slow_writes::{SlowWrites, Timed};
 use super::{Gate, MOST_REMEMBERED, NotOwner, Pass, Permit, Refused, Rights, Target, Tenure, Written};
 use crate::client::Context;
 use crate::client::{Failure, LIST_LIMIT, Pool, explain, retry_after};
-use crate::feed::skim;
+use crate::feed::{revision, skim};
 use crate::protocol::{Check, Moment, secs};
 
 const GET_DEADLINE: Duration = secs(10);
@@ -160,7 +160,7 @@ impl GatedClient {
 
         // In a task of its own: if a cancelled reconcile dropped the request, its outcome would be
         // unknown, and the hand-over would have to wait out its deadline.
-        let (this, aimed_at) = (self.clone(), target.clone());
+        let (this, aimed_at, is_delete) = (self.clone(), target.clone(), request.method() == Method::DELETE);
         let answer = tokio::spawn(async move {
             let (sent, body) = (Moment::now(), request.body().clone());
             let answer = this.pool.call(request, permit.deadline).await;
@@ -173,8 +173,11 @@ impl GatedClient {
                 return answer;
             }
             this.slow_writes.lock().note(&aimed_at, &timed, || name_of(&body, &aimed_at), now);
-            if is_settled {
-                permit.settle();
+            match &answer {
+                Ok(answer) if answer.status().is_success() => permit
+                    .settle_written(aimed_at.watched_resource(), revision_made(is_delete, answer.body())),
+                _ if is_settled => permit.settle(),
+                _ => {}
             }
             answer
         });
@@ -206,6 +209,13 @@ impl GatedClient {
         }
         Ok(answer)
     }
+}
+
+/// Zero if it is not known. The reply to a write that removes its object, as that of a last finalizer
+/// does, has the revision from before.
+fn revision_made(is_delete: bool, reply: &[u8]) -> u64 {
+    let may_have_removed = is_delete || memchr::memmem::find(reply, br#""deletionTimestamp":""#).is_some();
+    skim(reply).filter(|_| !may_have_removed).map_or(0, |meta| revision(&meta.resource_version))
 }
 
 /// When a 429 says to come back; at most a minute from now.

@@ -2,6 +2,7 @@
 //! may still land.
 
 mod client;
+mod lock_file;
 mod rights;
 mod slow_writes;
 mod target;
@@ -16,16 +17,22 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 pub(crate) use self::client::GatedClient;
+pub(crate) use self::lock_file::LockFile;
 pub(crate) use self::rights::Rights;
 pub(crate) use self::target::Target;
 pub use self::tenure::{NotOwner, Tenure};
 use crate::feed::{Key, Object};
-use crate::protocol::{Moment, Shard, Timing};
+use crate::protocol::{LATELY, LastWrites, Moment, Shard, Timing};
+
+/// A Lease names the last writes to at most this many resources.
+const MOST_NAMED: usize = 64;
 
 pub(crate) struct Gate {
     timing: Timing,
     shards: Mutex<BTreeMap<Shard, ShardGate>>,
     renewed: Notify,
+    /// Locked after `shards`.
+    lock_file: Mutex<Option<LockFile>>,
 }
 
 #[derive(Default)]
@@ -37,6 +44,22 @@ struct ShardGate {
     unanswered_until: Option<Moment>,
     /// The spans of the writes that wait for a tenure long enough for them.
     wanted: Vec<Duration>,
+    /// By resource, the answered writes of late.
+    written: BTreeMap<String, LastWrite>,
+}
+
+#[derive(Default)]
+struct LastWrite {
+    revision: u64,
+    at: Moment,
+    /// When there last was one whose revision is not known.
+    unknown_at: Option<Moment>,
+}
+
+impl ShardGate {
+    fn last_deadline(&self) -> Option<Moment> {
+        self.in_flight.iter().copied().max().max(self.unanswered_until)
+    }
 }
 
 /// A write's place among those that wait.
@@ -58,7 +81,21 @@ pub(crate) struct Permit {
 
 impl Gate {
     pub(crate) fn new(timing: Timing) -> Self {
-        Self { timing, shards: Mutex::default(), renewed: Notify::new() }
+        Self { timing, shards: Mutex::default(), renewed: Notify::new(), lock_file: Mutex::default() }
+    }
+
+    /// From now on every write is noted in `lock_file` before it is sent.
+    pub(crate) fn note_writes_in(&self, lock_file: LockFile) {
+        *self.lock_file.lock() = Some(lock_file);
+    }
+
+    /// Takes the writes that have been answered out of the lock file.
+    pub(crate) fn tidy_lock_file(&self, now: Moment) {
+        let shards = self.shards.lock();
+        if let Some(lock_file) = &mut *self.lock_file.lock() {
+            let last_deadline = shards.values().filter_map(ShardGate::last_deadline).max();
+            lock_file.shorten(last_deadline.unwrap_or_default() + self.timing.margin, now);
+        }
     }
 
     /// Opens the shard's gate until `valid_until`, or shuts it. Returns whether a tenure began or
@@ -107,10 +144,24 @@ impl Gate {
     pub(crate) fn quiet_from(&self, shard: Shard) -> Option<Moment> {
         let shards = self.shards.lock();
         let Some(gate) = shards.get(&shard) else { return Some(Moment::default()) };
-        let last_deadline = gate.in_flight.iter().copied().max().max(gate.unanswered_until);
+        let last_deadline = gate.last_deadline();
         gate.tenure
             .is_none()
             .then(|| last_deadline.map(|deadline| deadline + self.timing.margin).unwrap_or_default())
+    }
+
+    /// What a successor must have seen. `None` while more may be sent, or if a write of late went unanswered.
+    pub(crate) fn last_writes(&self, shard: Shard, now: Moment) -> Option<LastWrites> {
+        let shards = self.shards.lock();
+        let Some(gate) = shards.get(&shard) else { return Some(LastWrites::new()) };
+        let is_late = |at: Moment| now < at + LATELY + self.timing.margin;
+        if gate.tenure.is_some() || gate.last_deadline().is_some_and(is_late) {
+            return None;
+        }
+        let named = gate.written.iter().filter(|(_, last)| is_late(last.at)).map(|(resource, last)| {
+            (resource.clone(), if last.unknown_at.is_some_and(is_late) { 0 } else { last.revision })
+        });
+        Some(named.collect()).filter(|named: &LastWrites| named.len() <= MOST_NAMED)
     }
 
     /// The longest span that a write is waiting to have covered.
@@ -143,6 +194,10 @@ impl Gate {
         let now = Moment::now();
         let deadline = tenure.valid_until().min(now + span);
         let gate = shards.get_mut(&tenure.shard()).filter(|_| now < deadline)?;
+        if let Some(lock_file) = &mut *self.lock_file.lock() {
+            let noted = lock_file.extend(deadline + self.timing.margin);
+            noted.inspect_err(|error| tracing::error!(%error, "cannot write to the state directory")).ok()?;
+        }
         gate.in_flight.push(deadline);
         let is_cut_short = deadline < now + span;
         Some(Permit {
@@ -168,6 +223,19 @@ impl Drop for Wanted<'_> {
 impl Permit {
     fn settle(mut self) {
         self.is_settled = true;
+    }
+
+    /// Settles a write that the server has taken. `revision` is zero if the reply does not tell.
+    fn settle_written(self, resource: String, revision: u64) {
+        if let Some(gate) = self.gate.shards.lock().get_mut(&self.shard) {
+            let now = Moment::now();
+            // Replies can overtake each other, but after a restore of etcd an old revision is no lower one.
+            gate.written.retain(|_, last| now < last.at + LATELY + self.gate.timing.margin);
+            let last = gate.written.entry(resource).or_default();
+            (last.revision, last.at) = (last.revision.max(revision), now);
+            last.unknown_at = (revision == 0).then_some(now).or(last.unknown_at);
+        }
+        self.settle();
     }
 }
 
@@ -259,6 +327,20 @@ mod tests {
         gate.admit(&tenure, secs(5)).unwrap().settle();
         gate.set(3, None, || None);
         assert_eq!(gate.quiet_from(3), Some(Moment::default()));
+    }
+
+    #[test]
+    fn a_shut_gate_names_its_late_writes_unless_one_went_unanswered() {
+        let (gate, tenure) = open_gate(Moment::now() + secs(600));
+        for (resource, revision) in [("services", 8), ("services", 7), ("pods", 0), ("pods", 9)] {
+            gate.admit(&tenure, secs(5)).unwrap().settle_written(resource.into(), revision);
+        }
+        let (unanswered, now) = (gate.admit(&tenure, secs(5)).unwrap(), Moment::now());
+        gate.set(3, None, || None);
+        assert_eq!(gate.last_writes(3, now), None);
+        unanswered.settle();
+        assert_eq!(gate.last_writes(3, now), Some([("pods".into(), 0), ("services".into(), 8)].into()));
+        assert_eq!(gate.last_writes(3, now + secs(11)), Some(LastWrites::new()));
     }
 
     #[test]

@@ -40,6 +40,11 @@ impl Target {
         format!("{}{}{}", self.plural, suffix(".", &self.group), suffix("/", &self.subresource))
     }
 
+    /// The resource whose watch brings the write.
+    pub(super) fn watched_resource(&self) -> String {
+        Self { plural: self.plural.clone(), group: self.group.clone(), ..Self::default() }.resource()
+    }
+
     pub(crate) fn collection_path(&self) -> String {
         let Self { group, version, namespace, plural, .. } = self;
         let root = if group.is_empty() { "/api".to_owned() } else { format!("/apis/{group}") };

@@ -12,6 +12,7 @@ use crate::protocol::*;
 
 const FORMAT_1: &str = include_str!("../../tests/fixtures/leases/format-1.json");
 const FORMAT_1_LATENCY: &str = include_str!("../../tests/fixtures/leases/format-1-latency.json");
+const FORMAT_1_STANDBYS: &str = include_str!("../../tests/fixtures/leases/format-1-standbys.json");
 
 fn leases() -> Vec<Lease> {
     serde_json::from_str(FORMAT_1).unwrap()
@@ -45,6 +46,7 @@ fn meaning() -> (ConfigRecord, [ShardRecord; 2], MemberRecord) {
         successor: None,
         last_move: moved(Reason::Expired),
         traceparent: traceparent.clone(),
+        last_writes: None,
     };
     let released = ShardRecord {
         transitions: 1,
@@ -121,6 +123,32 @@ fn what_a_slow_member_adds_to_format_1_is_written_and_read() {
     let write =
         Write { id: LeaseId::Member("a".into()), expected: None, change: Change::Member(member.into()) };
     assert_eq!(encode("ring", &write, written_at()), lease);
+}
+
+#[test]
+fn what_standbys_add_to_format_1_is_written_and_read() {
+    use StandbyState::{Failing, Filling, Ready, Unproven, Waiting};
+    let leases: Vec<Lease> = serde_json::from_str(FORMAT_1_STANDBYS).unwrap();
+    let last_writes = Some([("pods".into(), 0), ("statefulsets.apps".into(), 812)].into());
+    let released = ShardRecord { transitions: 3, last_writes, ..ShardRecord::default() };
+    let location = Location { zone: Some("zone-a".into()), node: Some("node-1".into()) };
+    let member = MemberRecord {
+        holder: "a_1".into(),
+        duration: secs(15),
+        profile: Profile { standbys: 1, location, ..Profile::default() }.into(),
+        standby: (0..).zip([Waiting, Filling, Ready, Unproven, Failing]).collect(),
+        ..MemberRecord::default()
+    };
+    let snapshot = decode("ring", &leases, secs(15));
+    assert_eq!((&*snapshot.shards[&0].record, &*snapshot.members["a"].record), (&released, &member));
+    let written = [
+        (LeaseId::Shard(0), Change::Shard(released.into())),
+        (LeaseId::Member("a".into()), Change::Member(member.into())),
+    ];
+    let written =
+        written.map(|(id, change)| encode("ring", &Write { id, expected: None, change }, written_at()));
+    assert_eq!(written.as_slice(), leases);
+    assert_eq!(serde_json::from_str::<StandbyState>(r#""novel""#).unwrap(), Unproven);
 }
 
 #[test]

@@ -27,6 +27,8 @@ const LAST_MOVE: &str = "dogwatch.dev/last-move";
 const TRACEPARENT: &str = "dogwatch.dev/traceparent";
 const PROFILE: &str = "dogwatch.dev/profile";
 const OFFERS: &str = "dogwatch.dev/offers";
+const STANDBY: &str = "dogwatch.dev/standby";
+const LAST_WRITES: &str = "dogwatch.dev/last-writes";
 const LATENCY: &str = "dogwatch.dev/latency";
 const FAILING: &str = "dogwatch.dev/failing";
 
@@ -92,6 +94,7 @@ pub(crate) fn decode(ring: &str, leases: &[Lease], period: Duration) -> Snapshot
                     successor: text(lease, SUCCESSOR).map(Arc::from),
                     last_move: json(lease, LAST_MOVE),
                     traceparent: text(lease, TRACEPARENT).map(str::to_owned),
+                    last_writes: json(lease, LAST_WRITES),
                 };
                 snapshot.shards.insert(shard, stored(lease, record));
             }
@@ -103,6 +106,7 @@ pub(crate) fn decode(ring: &str, leases: &[Lease], period: Duration) -> Snapshot
                     profile: json(lease, PROFILE).unwrap_or_default(),
                     standing: json(lease, HEALTH).unwrap_or_default(),
                     offers: json(lease, OFFERS).unwrap_or_default(),
+                    standby: json(lease, STANDBY).unwrap_or_default(),
                     latency: json(lease, LATENCY).unwrap_or_default(),
                     failing: json(lease, FAILING).unwrap_or_default(),
                 };
@@ -157,6 +161,7 @@ pub(crate) fn encode(ring: &str, write: &Write, now: Timestamp) -> Lease {
                 (SUCCESSOR, record.successor.as_deref().map(str::to_owned)),
                 (LAST_MOVE, record.last_move.as_ref().and_then(json)),
                 (TRACEPARENT, record.traceparent.clone()),
+                (LAST_WRITES, record.last_writes.as_ref().and_then(json)),
             ],
         ),
         Change::Member(record) => (
@@ -166,6 +171,7 @@ pub(crate) fn encode(ring: &str, write: &Write, now: Timestamp) -> Lease {
                 (PROFILE, json(&record.profile)),
                 (HEALTH, json(&record.standing)),
                 (OFFERS, json(&record.offers).filter(|_| !record.offers.is_empty())),
+                (STANDBY, json(&record.standby).filter(|_| !record.standby.is_empty())),
                 (LATENCY, json(&record.latency).filter(|_| record.latency.is_slow())),
                 (FAILING, json(&record.failing).filter(|_| record.failing != FailingWork::default())),
             ],

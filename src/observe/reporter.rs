@@ -103,7 +103,7 @@ impl Reporter {
                 let (to, detail) = (to.as_deref().map(identity_of), Some(detail).filter(|it| !it.is_empty()));
                 tracing::info!(shard, to, reason = reason.as_str(), detail, "released shard");
             }
-            &Note::Acquired { shard, cause: Move { ref from, reason, ref detail, .. }, took } => {
+            &Note::Acquired { shard, cause: Move { ref from, reason, ref detail, .. }, took, .. } => {
                 let detail = Some(detail).filter(|it| !it.is_empty());
                 let lasted = format!("{took:.1?}");
                 tracing::info!(
@@ -127,6 +127,14 @@ impl Reporter {
             &Note::Lost { shard, ref to } => {
                 tracing::warn!(shard, to = to.as_deref().map(identity_of), "lost shard")
             }
+            &Note::StandbyFailing { shard, ref faults } => {
+                tracing::warn!(
+                    shard,
+                    faults = summary(faults),
+                    "cannot stand by for shard: another replica may"
+                )
+            }
+            &Note::Reclaiming { shard } => tracing::info!(shard, "releasing the Lease of the former process"),
             Note::OnProbation { faults, proof_needed } => {
                 let faults = (!faults.is_empty()).then(|| summary(faults));
                 tracing::warn!(

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::metrics::{Metrics, UNLABELLED};
 use super::slowness::Slowness;
 use crate::Settings;
-use crate::protocol::{Fault, Health, Moment, Report, Shard, Summary, Timing};
+use crate::protocol::{Fault, Health, Moment, Report, Shard, StandbyState, Summary, Timing, identity_of};
 
 /// The name of each part of a probe, and its problem if it has one.
 pub(crate) type Probes = Vec<(&'static str, Option<String>)>;
@@ -78,8 +78,16 @@ impl Status {
         vec![("tasks", (self.state)().broken_task)]
     }
 
-    /// Fails when this replica could serve nothing. A standby is ready.
+    /// Fails when this replica could serve nothing. A new one also waits for the ring's standbys,
+    /// which paces a rolling update.
     pub(crate) fn readiness(&self) -> Probes {
+        let mut checks = self.ability();
+        let is_arriving = self.last_step().summary.arriving;
+        checks.push(("standbys", is_arriving.then(|| "the ring's standbys are still being filled".into())));
+        checks
+    }
+
+    fn ability(&self) -> Probes {
         let summary = &self.last_step().summary;
         let mut checks = self.liveness();
         checks.extend([
@@ -99,10 +107,15 @@ impl Status {
         let ReplicaState { timing, held, .. } = (self.state)();
         for shard in &summary.profile.shards {
             metrics.shard_held.with_label_values(&[shard.to_string()]).set(f64::from(held.contains(shard)));
+            let is_standby = summary.standby.get(shard) == Some(&StandbyState::Ready);
+            metrics.shard_standby.with_label_values(&[shard.to_string()]).set(is_standby.into());
         }
+        let without_standby =
+            summary.standbys_of_held.values().filter(|standbys| standbys.is_empty()).count();
+        metrics.without_standby.with_label_values(UNLABELLED).set(without_standby as f64);
         metrics.shards_held.with_label_values(UNLABELLED).set(held.len() as f64);
-        let is_ready = self.readiness().iter().all(|(_, problem)| problem.is_none());
-        let is_healthy = is_ready && summary.eligible && !health.barred;
+        let is_able = self.ability().iter().all(|(_, problem)| problem.is_none());
+        let is_healthy = is_able && summary.eligible && !health.barred;
         metrics.healthy.with_label_values(UNLABELLED).set(f64::from(is_healthy));
         metrics.quarantined.with_label_values(UNLABELLED).set(summary.quarantined.len() as f64);
         for (verb, latency) in [("read", timing.latency.read()), ("write", timing.latency.write())] {
@@ -129,10 +142,17 @@ impl Status {
                 "quarantined": summary.quarantined.contains(&report.check),
             })
         };
-        let shards = health.shards.iter().map(|(shard, health)| {
-            let checks: Vec<_> = health.reports.iter().map(check).collect();
-            json!({"index": shard, "held": held.contains(shard), "checks": checks})
+        let checks = |shard| {
+            health.shards.get(shard).into_iter().flat_map(|it| &it.reports).map(check).collect::<Vec<_>>()
+        };
+        let is_only_standby = |shard: &Shard| summary.standby.contains_key(shard);
+        let shards = health.shards.keys().filter(|shard| !is_only_standby(shard)).map(|shard| {
+            let standbys = summary.standbys_of_held.get(shard).into_iter().flatten();
+            let standbys: Vec<_> = standbys.map(|holder| identity_of(holder)).collect();
+            json!({"index": shard, "held": held.contains(shard), "standbys": standbys, "checks": checks(shard)})
         });
+        let standby_for = (summary.standby.iter())
+            .map(|(shard, state)| json!({"index": shard, "state": state.as_str(), "checks": checks(shard)}));
         json!({
             "ring": self.ring,
             "identity": self.identity,
@@ -147,6 +167,7 @@ impl Status {
             "failingObjects": health.failing.objects,
             "oldestWaitSeconds": health.failing.oldest_wait.unwrap_or(0),
             "shards": shards.collect::<Vec<_>>(),
+            "standbyFor": standby_for.collect::<Vec<_>>(),
             "probes": health.probes.values().map(check).collect::<Vec<_>>(),
         })
     }

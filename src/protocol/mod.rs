@@ -1,6 +1,7 @@
 //! Every decision about who holds a shard, and the simulation that tests them. Nothing here does
 //! I/O or reads a clock: answers and the time come in as arguments.
 
+mod catch_up;
 mod checks;
 mod known_lease;
 mod latency;
@@ -14,14 +15,16 @@ mod sim;
 mod time;
 mod timing;
 
+pub(crate) use self::catch_up::{CatchUp, LATELY, LastWrites};
 pub(crate) use self::checks::{Cause, Check, FailingWork, Fault, Report, Score, word_fault};
 use self::known_lease::KnownLease;
 pub(crate) use self::latency::{Gauge, LONGEST_REQUEST, Latency};
 pub(crate) use self::machine::{Health, LEAVE_WITHIN, Machine, Note, Orders, ShardHealth, Summary};
 pub(crate) use self::proof::{Attempt, Ending, Proof, SECOND_LOOK, is_etcd_read_due};
 pub(crate) use self::record::{
-    Change, ConfigRecord, Holder, LeaseId, MemberRecord, Move, Offer, Outcome, Profile, Reason, Setback,
-    ShardRecord, Snapshot, Standing, Stored, Trouble, Version, Wait, Write, identity_of,
+    Change, ConfigRecord, Holder, LeaseId, Location, MOST_STANDBYS, MemberRecord, Move, Offer, Outcome,
+    Profile, Reason, Setback, ShardRecord, Snapshot, StandbyState, Standing, Stored, Trouble, Version, Wait,
+    Write, identity_of,
 };
 pub use self::shard::shard_of;
 pub(crate) use self::shard::{MOST_SHARDS, Shard};

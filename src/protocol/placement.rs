@@ -1,10 +1,10 @@
-//! Who should hold which shard. Every replica computes this from the same Leases and gets the same
+//! Who should hold which shard, and who stand by for it. Every replica computes this from the same Leases and gets the same
 //! answer, so two releases in one ring must agree on it.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use crate::protocol::Shard;
+use crate::protocol::{Location, Shard};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Candidate<'a, 's> {
@@ -58,6 +58,33 @@ pub(super) fn place<'a>(holders: &[Option<&str>], candidates: &[Candidate<'a, '_
         }
     }
     plan.into_iter().map(|member| member.map(|member| candidates[member].id)).collect()
+}
+
+/// The first standby of each shard of `plan`: whoever `place` would give it to if its holder failed,
+/// together with all that are as near to that as some candidate is not. So a takeover leaves even shares.
+pub(super) fn first_standbys<'a, 'l>(
+    plan: &[Option<&str>],
+    candidates: &[Candidate<'a, '_>],
+    location: impl Fn(&str) -> &'l Location,
+) -> Vec<Option<&'a str>> {
+    let mut standbys = vec![None; plan.len()];
+    for holder in plan.iter().flatten().copied().collect::<BTreeSet<_>>() {
+        let apart = |candidate: &Candidate<'_, '_>| nearness(location(holder), location(candidate.id));
+        let mut others: Vec<_> = candidates.iter().copied().filter(|it| it.id != holder).collect();
+        let farthest = others.iter().map(apart).min();
+        others.retain(|it| Some(apart(it)) == farthest);
+        for (shard, successor) in place(plan, &others).into_iter().enumerate() {
+            if plan[shard] == Some(holder) {
+                standbys[shard] = successor;
+            }
+        }
+    }
+    standbys
+}
+
+/// Whether two members are known to share a node, and a zone. Lower is farther apart.
+pub(super) fn nearness(one: &Location, other: &Location) -> (bool, bool) {
+    (one.node.is_some() && one.node == other.node, one.zone.is_some() && one.zone == other.zone)
 }
 
 /// Equal shares. The remainder goes first to those who hold that many already.
@@ -157,6 +184,46 @@ mod tests {
                     "seed {seed}"
                 );
             }
+        }
+    }
+
+    #[test]
+    fn after_any_one_failure_the_standbys_have_even_shares() {
+        let nowhere = Location::default();
+        for seed in 0..1000 {
+            let rng = &mut Rng::with_seed(seed);
+            let shards = rng.u16(1..40);
+            let scope = (0..shards).collect();
+            let ids = &IDS[..rng.usize(2..=7)];
+            let candidates: Vec<_> = ids.iter().map(|id| Candidate { id, scope: &scope }).collect();
+            let plan = place(&random_holders(rng, shards), &candidates);
+            let standbys = first_standbys(&plan, &candidates, |_| &nowhere);
+            for &failed in ids {
+                let after: Vec<_> = (plan.iter().zip(&standbys))
+                    .map(|(&holder, &standby)| if holder == Some(failed) { standby } else { holder })
+                    .collect();
+                let rest: Vec<_> = candidates.iter().copied().filter(|it| it.id != failed).collect();
+                assert_eq!(place(&after, &rest), after, "seed {seed}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_standby_is_in_another_zone_or_else_on_another_node() {
+        let scope = (0..12).collect();
+        let candidates: Vec<_> = IDS[..4].iter().map(|id| Candidate { id, scope: &scope }).collect();
+        let plan = place(&[None; 12], &candidates);
+        for (places, expected) in [
+            (["z1/n1", "z1/n2", "z2/n3", "z3/n4"], &["c_3", "d_4"][..]),
+            (["z1/n1", "z1/n1", "z1/n1", "z1/n2"], &["d_4"]),
+            (["z1/n1", "z1/n1", "z1/n1", "z1/n1"], &["b_2", "c_3", "d_4"]),
+        ] {
+            let locations =
+                places.map(|it| Location { zone: Some(it[..2].into()), node: Some(it[3..].into()) });
+            let location = |id: &str| &locations[IDS.iter().position(|it| *it == id).unwrap()];
+            let standbys = first_standbys(&plan, &candidates, location);
+            let of_a = plan.iter().zip(standbys).filter(|(holder, _)| **holder == Some("a_1"));
+            assert_eq!(Vec::from_iter(of_a.flat_map(|(_, it)| it).collect::<BTreeSet<_>>()), expected);
         }
     }
 

@@ -117,6 +117,10 @@ impl Proof {
         self.failure.as_ref()
     }
 
+    pub(crate) fn proven_until(&self) -> Moment {
+        self.proven_until
+    }
+
     pub(crate) fn attempted(&self) -> Option<Moment> {
         self.attempted
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::protocol::{FailingWork, Fault, LEASE_PERIODS, Latency, Score, Shard};
+use crate::protocol::{FailingWork, Fault, LEASE_PERIODS, LastWrites, Latency, Score, Shard};
 
 /// One process: `<identity>_<random>`. A restarted replica is a stranger to its old Leases.
 pub(crate) type Holder = Arc<str>;
@@ -74,6 +74,8 @@ pub(crate) struct ShardRecord {
     pub(crate) last_move: Option<Move>,
     /// The W3C context of a hand-over under way.
     pub(crate) traceparent: Option<String>,
+    /// On a released Lease, if its holder knows what became of all its writes.
+    pub(crate) last_writes: Option<LastWrites>,
 }
 
 /// What the holder of a shard cannot prove.
@@ -137,6 +139,8 @@ pub(crate) struct MemberRecord {
     pub(crate) profile: Arc<Profile>,
     pub(crate) standing: Standing,
     pub(crate) offers: BTreeMap<Shard, Offer>,
+    /// The shards that it keeps, or is about to keep, without holding them.
+    pub(crate) standby: BTreeMap<Shard, StandbyState>,
     pub(crate) latency: Latency,
     pub(crate) failing: FailingWork,
 }
@@ -155,6 +159,15 @@ impl MemberRecord {
     /// Whether placement gives it a share.
     pub(crate) fn takes_share(&self) -> bool {
         self.standing.eligible && !self.is_draining()
+    }
+
+    pub(crate) fn standby_for(&self, shard: Shard) -> Option<StandbyState> {
+        self.standby.get(&shard).copied()
+    }
+
+    /// Whether it could take the shard without a LIST, and keep it.
+    pub(crate) fn is_hot(&self, shard: Shard) -> bool {
+        self.takes_share() && self.standby_for(shard) == Some(StandbyState::Ready)
     }
 }
 
@@ -175,6 +188,54 @@ pub(crate) struct Profile {
     /// A member that states its period also renews often enough for any shorter one in the ring.
     #[serde(rename = "periodSeconds", skip_serializing_if = "Option::is_none")]
     pub(crate) period_seconds: Option<u64>,
+    /// How many standbys it wants each shard to have. With none, it is no standby itself.
+    #[serde(skip_serializing_if = "is_zero")]
+    pub(crate) standbys: u8,
+    #[serde(flatten)]
+    pub(crate) location: Location,
+}
+
+pub(crate) const MOST_STANDBYS: u8 = 2;
+
+fn is_zero(count: &u8) -> bool {
+    *count == 0
+}
+
+/// What a member is likely to fail together with.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Location {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) zone: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) node: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum StandbyState {
+    /// For its turn to list.
+    Waiting,
+    Filling,
+    /// The shard is cached, and whatever works for its holder is proven.
+    Ready,
+    /// It has been unproven for so long that another takes its place.
+    Failing,
+    /// Also stands in for the states of later releases.
+    #[serde(other)]
+    Unproven,
+}
+
+impl StandbyState {
+    pub(crate) fn as_str(self) -> &'static str {
+        match self {
+            Self::Waiting => "waiting",
+            Self::Filling => "filling",
+            Self::Ready => "ready",
+            Self::Failing => "failing",
+            Self::Unproven => "unproven",
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -134,6 +134,7 @@ impl Driver {
             reports: Vec::new(),
             quiet_from: gate.quiet_from(shard),
             wanted_cover: gate.wanted_cover(shard),
+            last_writes: gate.last_writes(shard, now),
         };
         let writes =
             self.orders.probes.keys().filter_map(|check| Some((Arc::clone(check), rights.report(check)?)));
@@ -155,6 +156,7 @@ impl Driver {
         let Replica { context, events, lease_namespace, .. } = &*self.replica;
         match *note {
             Note::Joined { shards, .. } => _ = context.shard_count.set(shards),
+            Note::Acquired { shard, ref catch_up, .. } => self.work.catch_up(shard, catch_up),
             Note::OutageEnded => self.work.audit_caches(),
             Note::Restored => self.work.distrust_caches(),
             Note::ShardCountChanged { shards } => {
@@ -176,6 +178,7 @@ impl Driver {
                 if gate.tenure(shard).is_some() { self.work.serve(shard) } else { self.work.stop(shard) }
             }
         }
+        gate.tidy_lock_file(Moment::now());
         rights.probe(&orders.probes);
         self.work.warm(&orders);
         self.orders = orders;

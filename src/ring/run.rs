@@ -1,5 +1,6 @@
 //! A replica's time in a ring, from starting its tasks to handing its shards over.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -9,6 +10,7 @@ use tokio_util::sync::CancellationToken;
 use super::driver::Driver;
 use super::replica::Replica;
 use super::work::Work;
+use crate::gate::{Gate, LockFile};
 use crate::lease::api::{Leases, RingLeases};
 use crate::lease::predecessor;
 use crate::observe::Reporter;
@@ -26,6 +28,7 @@ pub(crate) async fn run(
     shutdown: impl Future<Output = ()>,
 ) -> Result<(), Error> {
     let Replica { context, lease_namespace, .. } = &*replica;
+    let standbys = settings.standby_count();
     let Settings { ring, identity, .. } = settings;
     replica.status.show(work.status());
 
@@ -47,12 +50,18 @@ pub(crate) async fn run(
         namespaces: settings.namespaces,
         selector: settings.namespace_selector,
         controllers: work.names(),
+        standbys,
+        location: settings.location,
         ..Profile::default()
     };
     let (holder, timing) = (format!("{identity}_{random:016x}"), context.timing());
+    let mut machine = Machine::new(holder.as_str().into(), profile, settings.shards, timing, Moment::now());
+    if let Some(directory) = settings.state_dir {
+        take_lock(&directory.join(format!("{ring}.lock")), &holder, &replica.gate, &mut machine)?;
+    }
     let leases = Leases::new(context.transport.pool(), lease_namespace);
     let driver = Driver {
-        machine: Machine::new(holder.into(), profile, settings.shards, timing, Moment::now()),
+        machine,
         leases: Arc::new(RingLeases::new(leases, ring.clone(), timing.period)),
         reporter: Reporter::new(Arc::clone(&context.metrics), ring, identity, lease_namespace.clone()),
         replica: Arc::clone(&replica),
@@ -87,5 +96,20 @@ pub(crate) async fn run(
     // The machine is done in time, unless it is the task that hangs.
     let _ = tokio::time::timeout(LEAVE_WITHIN + millis(300), left.cancelled()).await;
     replica.gate.shut_all();
+    Ok(())
+}
+
+/// Tells the machine of the process that had the lock before, and has the gate do the same for the next.
+fn take_lock(path: &Path, holder: &str, gate: &Gate, machine: &mut Machine) -> Result<(), Error> {
+    let taken = LockFile::take(path, holder).map_err(|error| Error::Setting {
+        setting: "state directory",
+        problem: format!("cannot use {path:?}: {error}"),
+    })?;
+    let Some((lock_file, former)) = taken else {
+        tracing::warn!(?path, "another process uses the state directory, so this one does without");
+        return Ok(());
+    };
+    gate.note_writes_in(lock_file);
+    former.into_iter().for_each(|(former, quiet_from)| machine.follow(former, quiet_from));
     Ok(())
 }

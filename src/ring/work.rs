@@ -1,9 +1,10 @@
 //! The seam between a ring and what it shares out.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use crate::observe::WorkStatus;
-use crate::protocol::{Health, Moment, Orders, Shard};
+use crate::protocol::{CatchUp, Health, Moment, Orders, Shard};
 
 /// What a replica does for its shards. Every call is made on the task that renews the Leases, so
 /// none may wait, or do anything that grows with a shard. Dropping it ends its watches.
@@ -13,6 +14,10 @@ pub(crate) trait Work: Send {
 
     /// Keeps exactly the shards of `orders` ready to be served, and tries its probes.
     fn warm(&mut self, orders: &Orders);
+
+    /// The shard has been acquired, and its gate is about to open. Nothing is to be done there on a
+    /// view that does not meet `catch_up`.
+    fn catch_up(&mut self, shard: Shard, catch_up: &Arc<CatchUp>);
 
     /// A tenure has begun.
     fn serve(&mut self, shard: Shard);

@@ -51,5 +51,6 @@ mod rights;
 mod second_writer;
 mod shared;
 mod slow;
+mod standbys;
 mod start_up;
 mod watches;

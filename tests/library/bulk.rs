@@ -72,7 +72,8 @@ async fn freeing_a_shard_does_not_hold_up_the_renewal_of_another() {
         let reconcile = async |_, _| kube::Result::<_>::Ok(Action::await_change());
         ring.controller::<Heavy>(watcher::Config::default()).reconcile(reconcile, retry, Arc::new(()));
     };
-    let a = Member::start(&plane, "a", register).await;
+    // A standby would keep the shard.
+    let a = Member::start_with(&plane, "a", settings("a").standbys(0), register).await;
     a.holds(2).await;
 
     let _no_drop_ends = MAY_DROP.write();

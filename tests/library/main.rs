@@ -14,5 +14,6 @@ mod overlap;
 mod ownership;
 mod predecessor;
 mod relations;
+mod standbys;
 mod support;
 mod write_loops;

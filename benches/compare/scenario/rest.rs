@@ -27,15 +27,24 @@ struct Setup {
     label: &'static str,
     contender: Option<Contender>,
     listed: usize,
+    args: &'static [&'static str],
 }
 
 const CLUSTER: &str = "dogwatch, cluster scope";
-const SETUPS: [Setup; 5] = [
-    Setup { label: "No operator", contender: None, listed: 0 },
-    Setup { label: "kube-rs", contender: Some(KubeRs), listed: 0 },
-    Setup { label: CLUSTER, contender: Some(Dogwatch), listed: 0 },
-    Setup { label: "dogwatch, 10 listed namespaces", contender: Some(Dogwatch), listed: 10 },
-    Setup { label: "dogwatch, 100 listed namespaces", contender: Some(Dogwatch), listed: 100 },
+const NO_STANDBYS: &str = "The same with `--standbys 0`";
+const SETUPS: [Setup; 7] = [
+    Setup { label: "No operator", contender: None, listed: 0, args: &[] },
+    Setup { label: "kube-rs", contender: Some(KubeRs), listed: 0, args: &[] },
+    Setup { label: CLUSTER, contender: Some(Dogwatch), listed: 0, args: &[] },
+    Setup { label: NO_STANDBYS, contender: Some(Dogwatch), listed: 0, args: &["--standbys=0"] },
+    Setup { label: "dogwatch, 10 listed namespaces", contender: Some(Dogwatch), listed: 10, args: &[] },
+    Setup { label: "dogwatch, 100 listed namespaces", contender: Some(Dogwatch), listed: 100, args: &[] },
+    Setup {
+        label: "The same with `--standbys 1`",
+        contender: Some(Dogwatch),
+        listed: 100,
+        args: &["--standbys=1"],
+    },
 ];
 
 pub async fn measure(effort: Effort) -> Result<Samples> {
@@ -55,6 +64,7 @@ pub async fn measure(effort: Effort) -> Result<Samples> {
             for (index, contender) in setup.contender.into_iter().flat_map(|it| [it; REPLICAS]).enumerate() {
                 let mut command = contender.command(index, stage.users[index].kubeconfig());
                 command.args((0..setup.listed).map(|team| format!("--namespace={}", namespace(team))));
+                command.args(setup.args);
                 replicas.push(stage.spawn(command)?);
             }
             if setup.contender == Some(Dogwatch) {
@@ -130,6 +140,9 @@ pub fn describe(samples: &Samples) -> Result<Section> {
     );
     section.at_most("Lease writes a second, cluster scope", 6.0, samples.median(LEASE_WRITES, CLUSTER)?, "");
     section.at_most("Requests a second, cluster scope", 16.0, samples.median(REQUESTS, CLUSTER)?, "");
+    let added = samples.median(REQUESTS, CLUSTER)? - samples.median(REQUESTS, NO_STANDBYS)?;
+    let added = (added * 10.0).round().max(0.0) / 10.0;
+    section.at_most("Requests a second that standbys add, cluster scope", 0.0, added, "");
     section.at_most("Millicores a replica, cluster scope", 10.0, samples.median(REPLICA_CPU, CLUSTER)?, "");
     Ok(section)
 }

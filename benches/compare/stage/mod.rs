@@ -151,7 +151,7 @@ impl Stage {
         Ok(served.map(|(name, write)| Some(seconds(*created.get(name)?, write?.answered))).collect())
     }
 
-    /// Waits until the ring's shards are shared evenly among that many replicas.
+    /// Waits until the ring's shards are shared evenly among that many replicas, and have their standbys.
     pub async fn balanced(&self, replicas: usize) -> Result<()> {
         until("a balanced ring", Duration::from_millis(500), async || {
             let Ok(ring) = inspect::status(&self.plane.client(), "default", "dogwatch").await else {
@@ -162,6 +162,12 @@ impl Stage {
                 in_scope.iter().all(|it| it.holder.is_some() && !it.expired && it.faults.is_empty());
             let have_share =
                 ring.members.iter().filter(|it| it.live && it.shards.len() >= in_scope.len() / replicas);
+            let wanted = ring.members.iter().map(|it| usize::from(it.standbys_wanted)).max().unwrap_or(0);
+            let has_standbys = |it: &&inspect::Shard| {
+                it.standbys.len() == wanted.min(replicas - 1)
+                    && it.standbys.iter().all(|standby| standby.ready)
+            };
+            let are_held = are_held && in_scope.iter().all(has_standbys);
             Ok((are_held && !in_scope.is_empty() && have_share.count() == replicas).then_some(()))
         })
         .await

@@ -62,6 +62,18 @@ groups:
           summary: No replica could take over from another.
           description: "{{ $labels.job }} has {{ $value }} healthy replica(s)."
 
+      - alert: DogwatchNoStandby
+        # Longer than it takes to fill them. A ring with no spare has an alert of its own.
+        expr: |
+          sum by (namespace, job) (dogwatch_shards_without_standby{job=~".*dogwatch.*"}) > 0
+          and sum by (namespace, job) (dogwatch_replica_healthy{job=~".*dogwatch.*"}) >= 2
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: A takeover would have to list the cluster first.
+          description: "{{ $value }} shard(s) of {{ $labels.job }} have no ready standby."
+
       - alert: DogwatchReplicaFaulty
         # Longer than the longest probation, which follows a fault that is over.
         expr: dogwatch_replica_healthy{job=~".*dogwatch.*"} == 0

@@ -22,6 +22,7 @@ run with `kubectl exec` finds the ring of the replica that it runs in.
   "DOGWATCH_PROBE_TIMEOUT" $values.culling.probeTimeout
   "DOGWATCH_RING" (include "dogwatch.ring" .)
   "DOGWATCH_SHARDS" (int $values.ring.shards)
+  "DOGWATCH_STANDBYS" $values.ring.standbys
 }}
 {{- $groups := list $common }}
 

@@ -1,11 +1,18 @@
+{{- $state := dict "volumes" list "volumeMounts" list }}
+{{- if .Values.ring.stateVolume }}
+{{- $_ := set $state "volumes" (list (dict "name" "dogwatch-state" "emptyDir" (dict "medium" "Memory" "sizeLimit" "1Mi"))) }}
+{{- $_ := set $state "volumeMounts" (list (dict "name" "dogwatch-state" "mountPath" "/run/dogwatch")) }}
+{{- end }}
+{{- $volumes := concat (default list .Values.volumes) $state.volumes }}
+{{- $volumeMounts := concat (default list .Values.volumeMounts) $state.volumeMounts -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   {{- include "dogwatch.metadata" . | nindent 2 }}
 spec:
   replicas: {{ .Values.replicaCount }}
-  # An old replica goes only once its successor has shown that it can serve, and it hands
-  # its shards over as it goes.
+  # An old replica goes only once its successor is ready, which it is when every shard has a
+  # standby. The old one hands its shards over as it goes.
   minReadySeconds: {{ .Values.minReadySeconds }}
   strategy:
     type: RollingUpdate
@@ -33,6 +40,17 @@ spec:
             - name: DOGWATCH_IDENTITY
               valueFrom:
                 fieldRef: {fieldPath: metadata.name}
+            - name: DOGWATCH_NODE
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+            # Empty unless the cluster copies this label from the node.
+            - name: DOGWATCH_ZONE
+              valueFrom:
+                fieldRef: {fieldPath: "metadata.labels['topology.kubernetes.io/zone']"}
+            {{- range $state.volumeMounts }}
+            - name: DOGWATCH_STATE_DIR
+              value: {{ .mountPath }}
+            {{- end }}
             {{- range $name, $value := include "dogwatch.settings" . | fromYaml }}
             - name: {{ $name }}
               value: {{ toJson $value }}
@@ -49,7 +67,7 @@ spec:
             httpGet: {path: /readyz, port: admin}
             {{- toYaml .Values.readinessProbe | nindent 12 }}
           terminationMessagePolicy: FallbackToLogsOnError
-          {{- range $field, $value := dict "resources" .Values.resources "securityContext" .Values.containerSecurityContext "volumeMounts" .Values.volumeMounts }}
+          {{- range $field, $value := dict "resources" .Values.resources "securityContext" .Values.containerSecurityContext "volumeMounts" $volumeMounts }}
           {{- with $value }}
           {{ $field }}:
             {{- toYaml . | nindent 12 }}
@@ -65,7 +83,7 @@ spec:
         - {{ hasKey . "labelSelector" | ternary . (merge (dict) . $ours) | toYaml | nindent 10 | trim }}
         {{- end }}
       {{- end }}
-      {{- range $field, $value := pick .Values "affinity" "imagePullSecrets" "initContainers" "nodeSelector" "priorityClassName" "securityContext" "tolerations" "volumes" }}
+      {{- range $field, $value := set (pick .Values "affinity" "imagePullSecrets" "initContainers" "nodeSelector" "priorityClassName" "securityContext" "tolerations") "volumes" $volumes }}
       {{- with $value }}
       {{ $field }}:
         {{- toYaml . | nindent 8 }}

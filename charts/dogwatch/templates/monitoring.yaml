@@ -30,7 +30,7 @@ metadata:
 {{- $rules := list }}
 {{- range (first $file.groups).rules }}
 {{- /* One replica is not meant to have a spare. */}}
-{{- if or (ne .alert "DogwatchNoSpare") (gt (int $.Values.replicaCount) 1) }}{{ $rules = append $rules . }}{{ end }}
+{{- if or (not (has .alert (list "DogwatchNoSpare" "DogwatchNoStandby"))) (gt (int $.Values.replicaCount) 1) }}{{ $rules = append $rules . }}{{ end }}
 {{- end }}
 spec:
   groups:

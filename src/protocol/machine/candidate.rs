@@ -11,8 +11,8 @@ use super::polling::POLL_EVERY;
 use super::stretch::Stretch;
 use super::view::{RingView, ready_offer};
 use crate::protocol::{
-    Check, Fault, KnownLease, MemberRecord, Moment, Move, Offer, Reason, Report, Score, Shard, ShardRecord,
-    Trouble, identity_of, millis, secs,
+    CatchUp, Check, Fault, KnownLease, LATELY, MemberRecord, Moment, Move, Offer, Reason, Report, Score,
+    Shard, ShardRecord, StandbyState, Trouble, identity_of, millis, secs,
 };
 
 /// How long each member in line has before the next one joins in.
@@ -23,6 +23,12 @@ const BID_TAKES: Duration = millis(500);
 
 /// How long a slow auxiliary feed may hold up an offer before it is counted against it instead.
 const AUXILIARY_PATIENCE: Duration = secs(3);
+
+/// How long before the last holder's writes end a short window is opened, to prove that none was missed.
+const CATCH_UP_LEAD: Duration = millis(950);
+
+/// How many L the first LIST of a ring that is starting may take before a shard is served without it.
+const FIRST_LIST: u32 = 8;
 
 /// Why a shard may need a successor.
 #[derive(Clone, Copy, Debug)]
@@ -47,6 +53,11 @@ pub(super) struct CandidateInput<'a> {
     pub(super) arrivals: &'a Arrivals,
     /// The Lease names this process although it has no claim: an acquisition went unanswered.
     pub(super) is_mine: bool,
+    pub(super) may_even_out: bool,
+    /// No holder has been at work since this replica joined, and members say what they are listing.
+    pub(super) is_starting: bool,
+    /// When the Lease was first seen with its latest holder.
+    pub(super) holder_seen_at: Moment,
     /// The longest that any member may be valid for.
     pub(super) longest_lease: Duration,
     pub(super) announced_until: Moment,
@@ -63,6 +74,8 @@ pub(super) struct Candidacy {
     warm_since: Option<Moment>,
     outdone_since: Option<Moment>,
     probing: Vec<Arc<Check>>,
+    /// When a window was asked for to catch up with, and the end of writes that it is to cover.
+    catching_up: Option<(Moment, Moment)>,
     pub(super) offer: Option<Offer>,
 }
 
@@ -71,6 +84,7 @@ pub(super) struct Bid {
     pub(super) record: ShardRecord,
     pub(super) quarantined: BTreeSet<Arc<Check>>,
     pub(super) stretch: Stretch,
+    pub(super) catch_up: CatchUp,
 }
 
 impl<'a> CandidateInput<'a> {
@@ -82,6 +96,35 @@ impl<'a> CandidateInput<'a> {
             Some(record) => self.lease.since() + record.duration + self.view.pace.grace,
             None => self.lease.since() + self.longest_lease,
         }
+    }
+
+    fn catch_up(&self) -> CatchUp {
+        let Some(record) = self.lease.record().filter(|_| !self.is_mine) else {
+            return CatchUp::until(self.free_at());
+        };
+        let writes_end = self.lease.since() + record.duration;
+        match (&record.holder, &record.last_writes) {
+            (None, _) if record.transitions == 0 => CatchUp::default(),
+            // The holder knows nothing of what those before it wrote.
+            (None, Some(last_writes)) => CatchUp {
+                writes_end,
+                unnamed_until: self.holder_seen_at.max(writes_end - LATELY),
+                last_writes: last_writes.clone(),
+            },
+            _ => CatchUp::until(writes_end),
+        }
+    }
+
+    /// Replicas that start together would each list everything, for no LIST is over within a turn.
+    fn is_left_to_another(&self) -> bool {
+        let is_on_its_way = |member: &&MemberRecord| match member.standby_for(self.shard) {
+            Some(StandbyState::Filling) => true,
+            Some(StandbyState::Ready | StandbyState::Unproven) => {
+                self.view.now < self.free_at() + self.turn()
+            }
+            _ => false,
+        };
+        self.is_starting && self.others_in_line().0.iter().any(is_on_its_way)
     }
 
     fn turn(&self) -> Duration {
@@ -162,6 +205,7 @@ impl Candidacy {
             warm_since: None,
             outdone_since: None,
             probing: Vec::new(),
+            catching_up: None,
             offer: None,
         }
     }
@@ -171,7 +215,25 @@ impl Candidacy {
     }
 
     pub(super) fn order(&self) -> Option<ShardOrder> {
-        self.warm_since.map(|_| ShardOrder { valid_until: None, recheck_since: self.fresh_since })
+        let recheck_since = self.fresh_since.max(self.catching_up.unwrap_or_default().0);
+        self.warm_since.map(|_| ShardOrder { valid_until: None, recheck_since })
+    }
+
+    /// Asks for the window that shows that no write of the holder was missed, so that it ends as the
+    /// Lease does. Returns when to be called again.
+    pub(super) fn prepare_catch_up(&mut self, input: &CandidateInput<'_>) -> Option<Moment> {
+        let reports = &input.health.shards.get(&input.shard).filter(|_| self.is_warm())?.reports;
+        let (now, catch_up) = (input.view.now, input.catch_up());
+        if now < catch_up.writes_end - CATCH_UP_LEAD {
+            return Some(catch_up.writes_end - CATCH_UP_LEAD);
+        }
+        let mut feeds = reports.iter().filter(|report| report.check.verb == Check::WATCH);
+        if self.catching_up.is_none_or(|(_, covered)| covered != catch_up.writes_end)
+            && feeds.any(|feed| catch_up.needs_proof(&feed.check, feed.proven_until))
+        {
+            self.catching_up = Some((now, catch_up.writes_end));
+        }
+        None
     }
 
     pub(super) fn order_probes(&self, probes: &mut BTreeMap<Arc<Check>, Moment>) {
@@ -231,7 +293,8 @@ impl Candidacy {
         let myself = input.view.member(me);
         let probes = || self.probing.iter().map(|check| input.health.probes.get(check));
         match need {
-            Need::Unattended | Need::Planned => true,
+            Need::Unattended => self.is_ready() || !input.is_left_to_another(),
+            Need::Planned => true,
             Need::Drain { leaving } => leaving || myself.is_some_and(MemberRecord::takes_share),
             // A check that this replica does not even have, such as the holder's loop, cannot fail here.
             // A holder may quarantine before it has every answer, so a warm under way needs no new proof.
@@ -289,8 +352,10 @@ impl Candidacy {
         let RingView { now, timing, pace, me, .. } = *input.view;
         let reports = &input.health.shards.get(&input.shard)?.reports;
         // A warm that never ends must not keep the rest of a shard from being served.
+        let is_cluster_wide = reports.iter().all(|report| report.check.namespace.is_none());
+        let patience = timing.period * if input.is_starting && is_cluster_wide { FIRST_LIST } else { 1 };
         let is_prepared =
-            self.is_ready() || input.is_meant_for_me() || now.since(self.warm_since?) >= timing.period;
+            self.is_ready() || input.is_meant_for_me() || now.since(self.warm_since?) >= patience;
         if !self.is_warm() || !is_prepared || now < input.free_at() + self.deference(input) {
             return None;
         }
@@ -308,7 +373,7 @@ impl Candidacy {
             last_move: Some(input.cause()),
             ..ShardRecord::default()
         };
-        Some(Bid { record, quarantined, stretch })
+        Some(Bid { record, quarantined, stretch, catch_up: input.catch_up() })
     }
 
     /// How long a free Lease is left to others with a better right to it. The compare-and-swap
@@ -335,11 +400,15 @@ impl Candidacy {
 }
 
 /// The first in line warms at once, the second a turn later, and after two turns everyone, unless
-/// somebody has made a good offer by then. Those who have made a bad one are skipped.
+/// somebody has made a good offer by then. Those who have made a bad one are skipped. A standby
+/// has both turns to itself, since whoever joins in after it must list.
 fn is_my_turn(input: &CandidateInput<'_>, need: Need<'_>, willing_since: Moment) -> bool {
     let now = input.view.now;
-    if matches!(need, Need::Planned) || input.is_meant_for_me() {
+    if input.is_meant_for_me() {
         return true;
+    }
+    if matches!(need, Need::Planned) {
+        return input.may_even_out;
     }
     let is_good = |score: Score| match need {
         Need::Trouble(trouble) => score < trouble.score,
@@ -355,7 +424,8 @@ fn is_my_turn(input: &CandidateInput<'_>, need: Need<'_>, willing_since: Moment)
         ahead.iter().filter(|it| it.offers.get(&input.shard).is_none_or(|offer| is_good(offer.score)));
     // When a shared fault ends, the holder will notice within a turn as well.
     let extra = u32::from(matches!(need, Need::Trouble(trouble) if trouble.quarantined));
-    now >= willing_since + input.turn() * (hopeful.count().min(2) as u32 + extra)
+    let turns: u32 = hopeful.map(|member| if member.is_hot(input.shard) { 2 } else { 1 }).sum();
+    now >= willing_since + input.turn() * (turns.min(2) + extra)
 }
 
 #[cfg(test)]
@@ -390,6 +460,9 @@ mod tests {
                 health: &health,
                 arrivals: &arrivals,
                 is_mine: false,
+                may_even_out: true,
+                is_starting: false,
+                holder_seen_at: LAST_RENEWAL,
                 longest_lease: timing.period,
                 announced_until: now,
             };

@@ -3,15 +3,26 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
-use crate::protocol::{Profile, Shard, shard_of};
+use crate::protocol::{MemberRecord, Profile, Shard, shard_of};
+
+/// The members that take a share, each with the shards that it may be given.
+pub(super) fn scopes(
+    members: &[Arc<MemberRecord>],
+    shards: u16,
+) -> Vec<(&MemberRecord, Cow<'_, BTreeSet<Shard>>)> {
+    let sharing = || members.iter().map(|member| &**member).filter(|member| member.takes_share());
+    let mut profiles: Vec<_> = sharing().map(|member| &*member.profile).collect();
+    profiles.dedup_by(|one, other| {
+        (&one.controllers, &one.namespaces) == (&other.controllers, &other.namespaces)
+    });
+    let others = if profiles.len() > 1 { profiles.as_slice() } else { &[] };
+    sharing().map(|member| (member, best_served(&member.profile, others, shards))).collect()
+}
 
 /// The shards of `profile` in which none of `all` serves everything that it does, and more.
-pub(super) fn best_served<'a>(
-    profile: &'a Profile,
-    all: &[&Profile],
-    shards: u16,
-) -> Cow<'a, BTreeSet<Shard>> {
+fn best_served<'a>(profile: &'a Profile, all: &[&Profile], shards: u16) -> Cow<'a, BTreeSet<Shard>> {
     let mut scope = Cow::Borrowed(&profile.shards);
     for other in all {
         let are_known = !profile.controllers.is_empty() && !other.controllers.is_empty();

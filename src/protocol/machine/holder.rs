@@ -284,6 +284,7 @@ impl Claim {
             transitions: self.published.transitions,
             successor: closing.successor.clone(),
             last_move: Some(closing.cause.clone()),
+            last_writes: input.health.last_writes.clone().filter(|_| in_doubt.is_zero()),
             ..ShardRecord::default()
         })
     }

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::protocol::{
-    Check, FailingWork, Fault, Holder, Moment, Move, Profile, Reason, Report, Shard, Timing, Wait, Write,
+    CatchUp, Check, FailingWork, Fault, Holder, LastWrites, Moment, Move, Profile, Reason, Report, Shard,
+    StandbyState, Timing, Wait, Write,
 };
 
 /// What the work knows at this moment.
 #[derive(Debug, Default)]
 pub(crate) struct Health {
-    /// Each shard that is warm or held.
+    /// Each shard that is cached, held or not.
     pub(crate) shards: BTreeMap<Shard, ShardHealth>,
     /// Each ordered probe that this replica is able to run.
     pub(crate) probes: BTreeMap<Arc<Check>, Report>,
@@ -49,6 +50,8 @@ pub(crate) struct ShardHealth {
     pub(crate) quiet_from: Option<Moment>,
     /// The longest span that a write is waiting to have covered by the tenure.
     pub(crate) wanted_cover: Option<Duration>,
+    /// `None` while the gate is open, or if the fate of a late write is unknown.
+    pub(crate) last_writes: Option<LastWrites>,
 }
 
 /// What the work should be doing. It must be in force before the step's writes are sent.
@@ -108,6 +111,11 @@ pub(crate) struct Summary {
     pub(crate) in_touch: bool,
     pub(crate) eligible: bool,
     pub(crate) leaving: bool,
+    /// It has only just joined, and the ring's standbys are still being filled.
+    pub(crate) arriving: bool,
+    pub(crate) standby: BTreeMap<Shard, StandbyState>,
+    /// The ready standbys of each shard that it holds, if shards are to have any.
+    pub(crate) standbys_of_held: BTreeMap<Shard, Vec<Holder>>,
     pub(crate) quarantined: BTreeSet<Arc<Check>>,
     /// The spans in force, if the API server is slow for the whole ring.
     pub(crate) slowness: Option<Timing>,
@@ -157,6 +165,15 @@ pub(crate) enum Note {
         shard: Shard,
         cause: Move,
         took: Duration,
+        catch_up: Arc<CatchUp>,
+    },
+    StandbyFailing {
+        shard: Shard,
+        faults: Vec<Fault>,
+    },
+    /// The Lease of this replica's former process is being released.
+    Reclaiming {
+        shard: Shard,
     },
     Lost {
         shard: Shard,

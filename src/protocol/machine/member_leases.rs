@@ -245,10 +245,21 @@ impl MemberLeases {
 }
 
 /// Whether `record` cannot wait for the next renewal. A shorter duration can, and so can failing work.
+/// So must a standby's state on a slow server, where it would be in the way of an offer.
 fn is_news(record: &MemberRecord, known: &MemberRecord) -> bool {
-    let MemberRecord { holder, duration, drain_requested, profile, standing, offers, latency, failing: _ } =
-        record;
+    let MemberRecord {
+        holder,
+        duration,
+        drain_requested,
+        profile,
+        standing,
+        offers,
+        standby,
+        latency,
+        failing: _,
+    } = record;
     *duration > known.duration
+        || (*standby != known.standby && !latency.is_slow())
         || (holder, drain_requested, standing, offers, latency)
             != (&known.holder, &known.drain_requested, &known.standing, &known.offers, &known.latency)
         || *profile != known.profile

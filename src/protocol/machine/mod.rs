@@ -1,6 +1,7 @@
 //! Every decision of one replica, as a pure state machine: answers and the time go in, requests and
 //! orders come out. The driver and the simulation run this same code.
 
+mod arrival;
 mod candidate;
 mod coverage;
 #[cfg(test)]
@@ -13,12 +14,16 @@ mod pace;
 mod polling;
 mod probation;
 mod shard_state;
+mod standby;
+mod standby_lines;
 mod stretch;
 mod view;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use self::arrival::Arrival;
 use self::founding::{Count, Founding};
 use self::holder::Intent;
 pub(crate) use self::io::{Health, Note, Orders, ShardHealth, Step, Summary};
@@ -27,10 +32,12 @@ use self::pace::{Meter, Pace};
 use self::polling::Polling;
 use self::probation::Probation;
 use self::shard_state::{ShardState, StepInput};
+use self::standby::ListTurn;
+use self::standby_lines::StandbyLines;
 use self::view::RingView;
 use crate::protocol::{
     Check, Holder, LEASE_PERIODS, LeaseId, MemberRecord, Moment, Outcome, Profile, Setback, Shard, Snapshot,
-    Standing, Timing, millis, secs, shard_of, whole_seconds,
+    StandbyState, Standing, Timing, millis, secs, shard_of, whole_seconds,
 };
 
 /// A leaving replica is done after this long, whatever has become of its Leases.
@@ -57,6 +64,11 @@ pub(crate) struct Machine {
     probation: Probation,
     /// Empty until the shard count is agreed.
     shard_states: Vec<ShardState>,
+    standby_lines: StandbyLines,
+    list_turn: ListTurn,
+    arrival: Arrival,
+    /// See [`Self::follow`].
+    former: Option<(Holder, Moment)>,
     /// The last poll's findings and when it was sent, kept until the shard count is known.
     first_snapshot: Option<(Snapshot, Moment)>,
     joined_at: Moment,
@@ -80,11 +92,19 @@ impl Machine {
             meter: Meter::default(),
             revision: (0, now),
             bids_from: now,
+            arrival: if profile.standbys == 0 {
+                Arrival::Done
+            } else {
+                Arrival::Pending { steady_since: None }
+            },
             profile: Arc::new(Profile { period_seconds: Some(timing.period.as_secs()), ..profile }),
             polling: Polling::default(),
             founding: Founding::new(shards),
             probation: Probation::default(),
             shard_states: Vec::new(),
+            standby_lines: StandbyLines::default(),
+            list_turn: ListTurn::default(),
+            former: None,
             first_snapshot: None,
             joined_at: now,
             beat: now,
@@ -93,6 +113,11 @@ impl Machine {
             has_left: false,
             notes: Vec::new(),
         }
+    }
+
+    /// Takes in that the process `former` has ended, and that no write of it lands from `quiet_from` on.
+    pub(crate) fn follow(&mut self, former: Holder, quiet_from: Moment) {
+        self.former = Some((former, quiet_from));
     }
 
     /// What became of the [`Step::poll`] that was sent at `sent`.
@@ -180,7 +205,17 @@ impl Machine {
 
     pub(crate) fn summary(&self, now: Moment) -> Summary {
         let claims = self.shard_states.iter().filter_map(|state| state.claim.as_ref());
+        let members = self.member_leases.attending(self.polling.horizon(now), self.timing);
+        let ready_for = |shard| {
+            let ready = members.iter().filter(|it| it.standby_for(shard) == Some(StandbyState::Ready));
+            ready.filter(|it| it.holder != self.me).map(|it| Arc::clone(&it.holder)).collect()
+        };
+        let held =
+            (0..).zip(&self.shard_states).filter(|(_, it)| it.claim.is_some() && self.profile.standbys > 0);
         Summary {
+            arriving: self.arrival != Arrival::Done,
+            standby: self.standby(),
+            standbys_of_held: held.map(|(shard, _)| (shard, ready_for(shard))).collect(),
             profile: Arc::clone(&self.profile),
             in_touch: self.polling.is_current(now) && self.member_leases.is_renewed(now, self.timing),
             eligible: self.is_eligible(),
@@ -189,6 +224,10 @@ impl Machine {
             leaving: self.leaving_since.is_some(),
             quarantined: claims.flat_map(|claim| &claim.quarantined).cloned().collect(),
         }
+    }
+
+    fn standby(&self) -> BTreeMap<Shard, StandbyState> {
+        (0..).zip(&self.shard_states).filter_map(|(shard, it)| Some((shard, it.standby.state?))).collect()
     }
 
     fn is_eligible(&self) -> bool {
@@ -294,20 +333,23 @@ impl Machine {
         };
 
         let leases = self.shard_states.iter().map(|state| &state.lease);
-        let mut view = RingView::new(now, self.timing, &self.me, &self.polling, &members, leases);
+        let mut view = RingView::new(now, self.timing, &self.me, &self.polling, &members, leases)
+            .with_standbys(&mut self.standby_lines);
         view.pace = self.pace;
         // Until the others can see this replica, it has no place in any line.
         let is_known =
             self.member_leases.has_published() || now.since(self.joined_at) >= self.timing.overdue_after();
+        let is_staying = matches!(intent, Intent::Stay | Intent::Rebalance | Intent::Drain);
         let input = StepInput {
             view: &view,
             health,
             arrivals: self.member_leases.arrivals(),
             intent,
             beat: self.beat,
-            may_campaign: is_known
-                && now >= self.bids_from
-                && matches!(intent, Intent::Stay | Intent::Rebalance | Intent::Drain),
+            may_campaign: is_known && now >= self.bids_from && is_staying,
+            may_even_out: self.list_turn.is_server_free(&view) || self.profile.standbys == 0,
+            standbys: if is_staying { self.profile.standbys.into() } else { 0 },
+            former: self.former.as_ref(),
             is_founding: self
                 .founding
                 .founded_at()
@@ -319,6 +361,16 @@ impl Machine {
         for (shard, state) in (0..).zip(&mut self.shard_states) {
             is_busy |= state.step(&input, self.profile.shards.contains(&shard), &mut self.probation, step);
         }
+        // In cluster scope one LIST brings every shard, so a standby goes along with one that is made anyway.
+        let is_listing = self.profile.namespaces.is_empty()
+            && step.orders.shards.keys().any(|shard| !health.shards.contains_key(shard));
+        let is_waiting = self.shard_states.iter().any(|it| it.standby.state == Some(StandbyState::Waiting));
+        let may_list = self.list_turn.has_come(is_waiting, &view) || is_listing;
+        for (shard, state) in (0..).zip(&mut self.shard_states) {
+            state.stand_by(&input, self.profile.shards.contains(&shard), may_list, step);
+        }
+        let states = (0..).zip(self.shard_states.iter().map(|state| state.standby.state));
+        self.arrival.review(&view, states, self.joined_at);
         // After the shards, so that the feeds of a shard just lost go on as probes and are not started anew.
         for (check, since) in self.probation.probes() {
             step.orders.probes.entry(check).or_insert(since);
@@ -387,6 +439,7 @@ impl Machine {
                 .zip(&self.shard_states)
                 .filter_map(|(shard, state)| Some((shard, state.offer(is_attending)?.clone())))
                 .collect(),
+            standby: self.standby(),
         };
         self.member_leases.publish(record, self.beat, now, self.timing, step);
     }

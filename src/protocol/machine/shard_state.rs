@@ -1,4 +1,4 @@
-//! One shard's Lease and this replica's part in it: holder, candidate or bystander.
+//! One shard's Lease and this replica's part in it: holder, candidate, standby or bystander.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -6,14 +6,15 @@ use std::time::Duration;
 
 use super::candidate::{Bid, Candidacy, CandidateInput, Need};
 use super::holder::{Claim, Decision, HolderInput, Intent};
-use super::io::{Health, Note, ShardHealth, Step};
+use super::io::{Health, Note, ShardHealth, ShardOrder, Step};
 use super::member_leases::Arrivals;
 use super::probation::Probation;
+use super::standby::{Standby, StandbyInput};
 use super::stretch::Stretch;
 use super::view::RingView;
 use crate::protocol::{
-    Change, Check, KnownLease, LeaseId, Moment, Offer, Outcome, Reason, Setback, Shard, ShardRecord, Timing,
-    Write, millis,
+    CatchUp, Change, Check, Holder, KnownLease, LeaseId, Moment, Move, Offer, Outcome, Reason, Setback,
+    Shard, ShardRecord, Timing, Write, identity_of, millis, whole_seconds,
 };
 
 /// How much longer an overdue write of a shard's Lease is waited for.
@@ -25,12 +26,15 @@ pub(super) struct ShardState {
     pub(super) lease: KnownLease<ShardRecord>,
     pub(super) claim: Option<Claim>,
     candidacy: Option<Candidacy>,
+    pub(super) standby: Standby,
     /// The write under way, and before it one whose answer is overdue.
     sent: Vec<Sent>,
     /// The longest that a member has said it may be valid for, since the Lease was last seen.
     longest_lease: Duration,
     ever_existed: bool,
     first_look: Moment,
+    /// How often the Lease had been acquired when it was last seen, and since when that has been so.
+    acquisitions: (Option<i32>, Moment),
 }
 
 #[derive(Debug)]
@@ -45,6 +49,7 @@ enum Purpose {
     Acquire {
         quarantined: BTreeSet<Arc<Check>>,
         stretch: Stretch,
+        catch_up: Arc<CatchUp>,
     },
     Renew,
     /// A release or a first, empty Lease. What follows is read off the Lease itself.
@@ -59,7 +64,13 @@ pub(super) struct StepInput<'a> {
     pub(super) intent: Intent,
     pub(super) beat: Moment,
     pub(super) may_campaign: bool,
+    /// A shard may be warmed only because placement gives it to this replica.
+    pub(super) may_even_out: bool,
     pub(super) is_founding: bool,
+    /// How many standbys a shard should have; none if this replica is not to be one.
+    pub(super) standbys: usize,
+    /// This replica's former process, which is known to have ended, and when its last write runs out.
+    pub(super) former: Option<&'a (Holder, Moment)>,
     pub(super) longest_lease: Duration,
     pub(super) announced_until: Moment,
 }
@@ -71,10 +82,12 @@ impl ShardState {
             lease: KnownLease::absent(now),
             claim: None,
             candidacy: None,
+            standby: Standby::default(),
             sent: Vec::new(),
             longest_lease: Duration::ZERO,
             ever_existed: false,
             first_look: now,
+            acquisitions: (None, now),
         }
     }
 
@@ -105,10 +118,10 @@ impl ShardState {
             later.map(|it| it.at + it.record.duration).min().unwrap_or_default() - timing.margin;
         let Some(Sent { at, record, purpose }) = self.sent.drain(..).find(|it| it.at == sent) else { return };
         match (purpose, &mut self.claim) {
-            (Purpose::Acquire { quarantined, stretch }, claim) => {
+            (Purpose::Acquire { quarantined, stretch, catch_up }, claim) => {
                 let took = now.since(self.candidacy.take().map_or(at, |candidacy| candidacy.since));
                 let cause = record.last_move.clone().unwrap_or_default();
-                notes.push(Note::Acquired { shard: self.shard, cause, took });
+                notes.push(Note::Acquired { shard: self.shard, cause, took, catch_up });
                 if let Some(trouble) = &record.trouble {
                     notes.push(Note::Quarantined { shard: self.shard, faults: trouble.faults.clone() });
                 }
@@ -136,6 +149,11 @@ impl ShardState {
         if input.is_founding && !self.ever_existed && self.lease.is_writable(now) {
             self.send(ShardRecord::default(), Purpose::Clear, input.view, step);
         }
+        let acquisitions = self.lease.record().map(|record| record.transitions);
+        if acquisitions != self.acquisitions.0 {
+            self.acquisitions = (acquisitions, self.lease.since());
+        }
+        self.release_for_former(input, step);
         self.check_claim(input, probation, &mut step.notes);
         let is_busy = if self.claim.is_some() {
             self.hold(input, step)
@@ -149,6 +167,53 @@ impl ShardState {
             candidacy.order_probes(&mut step.orders.probes);
         }
         is_busy || self.lease.awaits_poll()
+    }
+
+    /// Keeps the shard cached if this replica is to stand by for it. It comes after every shard's
+    /// [`step`](Self::step), whose LISTs it can share.
+    pub(super) fn stand_by(
+        &mut self,
+        input: &StepInput<'_>,
+        in_scope: bool,
+        may_list: bool,
+        step: &mut Step,
+    ) {
+        if self.claim.is_some() || !in_scope || input.standbys == 0 {
+            return self.standby = Standby::default();
+        }
+        let standby = StandbyInput {
+            view: input.view,
+            shard: self.shard,
+            count: input.standbys,
+            health: input.health.shards.get(&self.shard),
+            trouble: self.lease.record().and_then(|record| record.trouble.as_ref()),
+            is_warming: step.orders.shards.contains_key(&self.shard),
+            may_list,
+        };
+        self.standby.review(&standby, &mut step.notes);
+        if self.standby.is_kept() {
+            let order = ShardOrder { valid_until: None, recheck_since: Moment::default() };
+            step.orders.shards.entry(self.shard).or_insert(order);
+        }
+    }
+
+    /// Does what the former process would have done had it been able to shut down. The shard then goes
+    /// to whoever can serve it first.
+    fn release_for_former(&mut self, input: &StepInput<'_>, step: &mut Step) {
+        let now = input.view.now;
+        let (Some((former, quiet_from)), Some(held)) = (input.former, self.lease.record()) else { return };
+        if held.holder.as_ref() != Some(former) || !input.may_campaign || !self.lease.is_writable(now) {
+            return;
+        }
+        let (from, detail) = (Some(identity_of(former).to_owned()), "its process ended".to_owned());
+        let released = ShardRecord {
+            duration: whole_seconds(quiet_from.since(now)).min(held.duration),
+            transitions: held.transitions,
+            last_move: Some(Move { from, reason: Reason::Expired, detail, at: None }),
+            ..ShardRecord::default()
+        };
+        step.notes.push(Note::Reclaiming { shard: self.shard });
+        self.send(released, Purpose::Clear, input.view, step);
     }
 
     /// Ends the claim if the Lease no longer bears it out.
@@ -226,6 +291,7 @@ impl ShardState {
     ) -> bool {
         let RingView { now, timing, me, polling, .. } = *input.view;
         let is_mine = self.lease.record().is_some_and(|record| record.holder.as_ref() == Some(me));
+        let is_unused = self.lease.record().is_some_and(|record| record.transitions == 0);
         let candidate = CandidateInput {
             view: input.view,
             shard: self.shard,
@@ -233,6 +299,9 @@ impl ShardState {
             health: input.health,
             arrivals: input.arrivals,
             is_mine,
+            may_even_out: input.may_even_out,
+            is_starting: input.standbys > 0 && (is_unused || self.lease.since() == self.first_look),
+            holder_seen_at: self.acquisitions.1,
             longest_lease: self.longest_lease,
             announced_until: input.announced_until,
         };
@@ -254,15 +323,17 @@ impl ShardState {
         if candidacy.is_warm() && candidate.free_at() > now {
             step.wake_at = step.wake_at.min(candidate.free_at());
         }
+        step.wake_at = candidacy.prepare_catch_up(&candidate).into_iter().fold(step.wake_at, Moment::min);
         let is_lasting = matches!(need, Need::Drain { leaving: false })
             || matches!(need, Need::Trouble(trouble) if trouble.quarantined);
         let is_busy = candidacy.is_warm() || !is_lasting;
-        if let Some(Bid { record, quarantined, stretch }) =
+        if let Some(Bid { record, quarantined, stretch, catch_up }) =
             candidacy.bid(&candidate).filter(|_| self.lease.is_writable(now))
         {
             let traceparent = self.lease.record().and_then(|record| record.traceparent.clone());
             step.notes.push(Note::Acquiring { shard: self.shard, traceparent });
-            self.send(record, Purpose::Acquire { quarantined, stretch }, input.view, step);
+            let purpose = Purpose::Acquire { quarantined, stretch, catch_up: Arc::new(catch_up) };
+            self.send(record, purpose, input.view, step);
         }
         is_busy
     }

@@ -3,9 +3,10 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use super::coverage::best_served;
+use super::coverage::scopes;
 use super::pace::Pace;
 use super::polling::Polling;
+use super::standby_lines::StandbyLines;
 use crate::protocol::placement::{Candidate, affinity, place};
 use crate::protocol::{Holder, KnownLease, MemberRecord, Moment, Offer, Shard, ShardRecord, Timing};
 
@@ -21,6 +22,10 @@ pub(super) struct RingView<'a> {
     /// The plan if every holder in difficulty were gone. It spreads their shards evenly, but moves
     /// nothing by itself: the difficulty may be everyone's.
     succession: Vec<Option<&'a str>>,
+    /// Empty for a replica that is no standby, in a ring that has none.
+    standby_lines: &'a [Vec<usize>],
+    /// No shard is being taken over, or about to be.
+    pub(super) is_calm: bool,
 }
 
 impl<'a> RingView<'a> {
@@ -34,9 +39,13 @@ impl<'a> RingView<'a> {
     ) -> Self {
         let mut holders = Vec::new();
         let mut in_difficulty = Vec::new();
+        let mut staying = Vec::new();
         for lease in shards {
             let record = lease.record();
             holders.push(record.and_then(|record| record.holder.as_deref().or(record.successor.as_deref())));
+            let holder =
+                members.iter().find(|it| Some(&it.holder) == record.and_then(|it| it.holder.as_ref()));
+            staying.push(holder.is_some_and(|holder| !holder.is_draining()));
             if let Some(record) = record
                 && (record.trouble.as_ref().is_some_and(|trouble| !trouble.quarantined)
                     || polling.horizon(now).since(lease.since()) >= timing.overdue_after())
@@ -44,20 +53,35 @@ impl<'a> RingView<'a> {
                 in_difficulty.extend(record.holder.as_deref());
             }
         }
-        let sharing = || members.iter().filter(|member| member.takes_share());
-        let mut profiles: Vec<_> = sharing().map(|member| &*member.profile).collect();
-        profiles.dedup_by(|one, other| {
-            (&one.controllers, &one.namespaces) == (&other.controllers, &other.namespaces)
-        });
-        let others = if profiles.len() > 1 { profiles.as_slice() } else { &[] };
-        let scopes: Vec<_> =
-            sharing().map(|member| best_served(&member.profile, others, holders.len() as Shard)).collect();
+        let scopes = scopes(members, holders.len() as Shard);
         let mut candidates: Vec<_> =
-            sharing().zip(&scopes).map(|(member, scope)| Candidate { id: &member.holder, scope }).collect();
+            scopes.iter().map(|(member, scope)| Candidate { id: &member.holder, scope }).collect();
         let plan = place(&holders, &candidates);
         candidates.retain(|candidate| !in_difficulty.contains(&candidate.id));
         let succession = if in_difficulty.is_empty() { plan.clone() } else { place(&holders, &candidates) };
-        Self { now, timing, pace: Pace::default(), me, polling, members, plan, succession }
+        let is_calm = polling.can_judge(now)
+            && in_difficulty.is_empty()
+            && plan.iter().zip(staying).all(|(planned, is_staying)| planned.is_none() || is_staying);
+        let (pace, standby_lines) = Default::default();
+        Self { now, timing, pace, me, polling, members, plan, succession, standby_lines, is_calm }
+    }
+
+    pub(super) fn with_standbys(self, lines: &'a mut StandbyLines) -> Self {
+        let has_any = self.members.iter().any(|member| member.profile.standbys > 0);
+        Self { standby_lines: if has_any { lines.of(&self.plan, self.members) } else { &[] }, ..self }
+    }
+
+    pub(super) fn others(&self) -> impl Iterator<Item = &'a MemberRecord> + Clone {
+        self.members.iter().map(|member| &**member).filter(|member| member.holder != *self.me)
+    }
+
+    /// Those who may stand by for a shard once it is with its planned holder, most suitable first.
+    pub(super) fn standby_line(
+        &self,
+        shard: Shard,
+    ) -> impl Iterator<Item = &'a MemberRecord> + Clone + use<'a> {
+        let (line, members) = (self.standby_lines.get(usize::from(shard)), self.members);
+        line.into_iter().flatten().map(|&index| &*members[index])
     }
 
     pub(super) fn member(&self, holder: &str) -> Option<&'a MemberRecord> {
@@ -74,7 +98,7 @@ impl<'a> RingView<'a> {
         self.plan.get(usize::from(shard)) == self.succession.get(usize::from(shard))
     }
 
-    /// Those who could take a shard from `holder`, most suitable first. Members on probation and drained ones
+    /// Those who could take a shard from `holder`, its standbys first. Members on probation and drained ones
     /// come last, but they do come: being served matters more than by whom.
     pub(super) fn line(&self, shard: Shard, holder: Option<&str>) -> Vec<&'a MemberRecord> {
         let first = self.succession.get(usize::from(shard)).copied().flatten();
@@ -84,7 +108,8 @@ impl<'a> RingView<'a> {
             .collect();
         line.sort_by_cached_key(|member| {
             let id = &*member.holder;
-            (Some(id) != first, member.is_draining(), !member.standing.eligible, Reverse(affinity(shard, id)))
+            let suitability = (Some(id) != first, member.is_draining(), !member.standing.eligible);
+            (!member.is_hot(shard), suitability, Reverse(affinity(shard, id)))
         });
         line
     }

@@ -5,14 +5,15 @@ use std::time::Duration;
 
 use super::script::{CALM_UNTIL, Harm, SLOW_ALONE, Script, Time};
 use super::world::{Event, Moved, World};
-use crate::protocol::{Moment, Shard, millis, secs};
+use crate::protocol::{Shard, StandbyState, millis, secs};
 
 pub(super) const TWO_WRITERS: &str = "two writers";
 pub(super) const UNSERVED: &str = "unserved";
+pub(super) const STALE_VIEW: &str = "before its last holder's writes were seen";
 
-/// The longest probation, and a rebalance after it.
-fn settling_time(period: Duration) -> Duration {
-    period * 20
+/// The longest probation, and a rebalance after it, with standbys to fill before and after that.
+fn settling_time(script: &Script) -> Duration {
+    script.period * 20 + script.filling_time() * 2
 }
 
 /// Runs the world to its end. Returns the longest that a shard went unserved: from the fault if the
@@ -26,9 +27,24 @@ pub(super) fn run(world: &mut World) -> Result<Duration, String> {
         (Duration::ZERO, 0, None, Time::ZERO);
     // The most that a member has stretched its Lease past L, and the shards whose Lease went missing then.
     let (mut stretch, mut lost_while_stretched) = (Duration::ZERO, BTreeSet::new());
+    let (last_fault, mut struck) = (script.faults.last().filter(|_| promise.lists_nothing), None);
     loop {
         world.advance();
         let now = world.now;
+        if let Some(shard) = world.stale_view {
+            return Err(format!("shard {shard} was reconciled {STALE_VIEW}"));
+        }
+        let listers = std::mem::take(&mut world.listers);
+        if let Some(fault) = last_fault.filter(|fault| (fault.from..fault.until).contains(&now)) {
+            let is_victim = |id: usize| Some(world.processes[id].replica) == fault.victim;
+            let is_its = |shard: &Shard| world.last_writes.get(shard).is_some_and(|&(id, _)| is_victim(id));
+            let waiting: &mut Vec<_> = struck.get_or_insert_with(|| (0..script.shards).collect());
+            waiting.retain(is_its);
+            let is_sound = |&&replica: &&usize| script.faults.iter().all(|it| it.victim != Some(replica));
+            if let Some((lister, shard)) = listers.iter().find(is_sound).zip(waiting.first()) {
+                return Err(format!("r{lister} listed before shard {shard} was taken over"));
+            }
+        }
         if now < first_fault {
             moves_before_faults = world.moves.len();
         }
@@ -93,7 +109,7 @@ pub(super) fn run(world: &mut World) -> Result<Duration, String> {
             {
                 settled = Some((now, world.moves.len()));
             }
-            None if now > repaired_at + settling_time(script.period) => {
+            None if now > repaired_at + settling_time(&script) => {
                 return Err("the shares never became even".into());
             }
             Some((_, moves)) if world.moves.len() > moves => {
@@ -109,7 +125,10 @@ pub(super) fn run(world: &mut World) -> Result<Duration, String> {
 /// replicas fail may the others have to even out their shares afterwards.
 fn is_needless(script: &Script, moved: &Moved) -> bool {
     let victims: BTreeSet<_> = script.faults.iter().filter_map(|fault| fault.victim).collect();
-    victims.contains(&moved.to) || (victims.len() == 1 && moved.from.is_none_or(|it| !victims.contains(&it)))
+    victims.contains(&moved.to)
+        || (victims.len() == 1
+            && script.are_standbys_even()
+            && moved.from.is_none_or(|it| !victims.contains(&it)))
 }
 
 fn is_struck(world: &World, shard: Shard) -> bool {
@@ -126,12 +145,8 @@ fn serves(world: &World, id: usize, shard: Shard) -> bool {
     let now = process.local(world.now);
     let feed_works = |index: usize| {
         let Some(feed) = process.feeds.get(&index) else { return false };
-        let opened = feed.opened;
-        feed.report(&world.specs[index], Some(shard), world.now).is_proven_since(
-            Moment::default(),
-            now,
-            process.timing,
-        ) && !opened.is_some_and(|opened| world.is_silenced(id, index, opened))
+        world.is_relied_on(id, index, shard)
+            && !feed.opened.is_some_and(|opened| world.is_silenced(id, index, opened))
             && !world.has_lost_etcd(process.replica, feed.connected_at)
             && feed.relisted_at <= world.now
     };
@@ -150,9 +165,7 @@ fn serves(world: &World, id: usize, shard: Shard) -> bool {
                 matches!(harm, Harm::Pause | Harm::Partition | Harm::Outage)
             })
             .is_none()
-        && (0..world.specs.len())
-            .filter(|&index| world.specs[index].essential && world.specs[index].covers(shard))
-            .all(feed_works)
+        && world.essential_feeds(shard).all(feed_works)
 }
 
 /// Every replica takes a share, the shares differ by at most one, and nothing is left lying about.
@@ -168,4 +181,20 @@ fn is_even(world: &World) -> bool {
             .all(|member| member.record.takes_share() && member.record.offers.is_empty())
         && shares().sum::<usize>() == usize::from(world.script.shards)
         && shares().max() <= shares().min().map(|least| least + 1)
+        && (0..world.script.shards).all(|shard| has_its_standbys(world, shard))
+        && !(world.script.faults.iter().any(|fault| fault.harm == Harm::Rollout)
+            && world.processes.iter().take(world.script.replicas).any(|it| it.is_alive))
+}
+
+/// As many as are wanted and can be had, all of them ready.
+fn has_its_standbys(world: &World, shard: Shard) -> bool {
+    let leases = &world.store.leases;
+    let holder = leases.shards.get(&shard).and_then(|lease| lease.record.holder.as_ref());
+    let others = leases.members.values().map(|it| &it.record).filter(|it| Some(&it.holder) != holder);
+    let wishes: Vec<_> =
+        others.clone().map(|it| usize::from(it.profile.standbys)).filter(|&it| it > 0).collect();
+    let states: Vec<_> = others.filter_map(|it| it.standby_for(shard)).collect();
+    let bound = |wish: Option<&usize>| wishes.len().min(wish.copied().unwrap_or(0));
+    states.iter().all(|&state| state == StandbyState::Ready)
+        && (bound(wishes.iter().min())..=bound(wishes.iter().max())).contains(&states.len())
 }

@@ -8,9 +8,11 @@ mod judge;
 mod network;
 mod process;
 mod script;
+mod standby_script;
 mod store;
 mod watches;
 mod world;
+mod writes;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -44,7 +46,10 @@ fn describe_write(write: &Write, outcome: &Outcome) -> String {
     let what = match &write.change {
         Change::Shard(record) => format!("for {:?}", record.duration),
         Change::Member(it) => {
-            format!("for {:?}, eligible: {}, {:?}", it.duration, it.standing.eligible, it.latency)
+            format!(
+                "for {:?}, eligible: {}, {:?}, {:?}",
+                it.duration, it.standing.eligible, it.latency, it.standby
+            )
         }
         Change::Config(_) | Change::Delete => String::new(),
     };
@@ -57,9 +62,10 @@ fn tell(seed: u64) -> String {
     let mut world = World::new(seed, None);
     world.timeline = Some(Vec::new());
     let verdict = judge::run(&mut world).err().unwrap_or("every promise was kept".into());
-    let script::Script { replicas, shards, is_listed, period, list_takes, promise, .. } = world.script;
+    let script::Script { replicas, shards, is_listed, period, list_takes, standbys, zones, promise, .. } =
+        world.script;
     format!(
-        "seed {seed}: {verdict}\n{}: {replicas} replicas, {shards} shards, {} scope, L = {period:?}, a LIST takes {list_takes:?}\n{}",
+        "seed {seed}: {verdict}\n{}: {replicas} replicas, {shards} shards, {} scope, L = {period:?}, a LIST takes {list_takes:?}, standbys {standbys:?}, {zones} zones\n{}",
         promise.name,
         if is_listed { "listed" } else { "cluster" },
         world.timeline.unwrap_or_default().join("\n"),
@@ -172,8 +178,24 @@ fn without_announcing_a_stretch_a_deleted_lease_has_two_writers() {
 }
 
 #[test]
+fn without_catching_up_a_lagging_standby_reconciles_an_old_view() {
+    assert_caught(Sabotage::CatchUp, standby_script::LAGGING, judge::STALE_VIEW);
+}
+
+#[test]
+fn without_standbys_a_slow_list_lies_between_fault_and_service() {
+    assert_caught(Sabotage::Standbys, standby_script::SLOW_LIST, "listed before");
+}
+
+#[test]
+fn without_waiting_for_a_former_process_s_write_there_are_two_writers() {
+    assert_caught(Sabotage::WriteInDoubt, "crash", judge::TWO_WRITERS);
+}
+
+#[test]
 fn a_holder_that_gets_429_does_not_yield_to_one_that_was_only_luckier() {
-    let mut world = World::new(50_672, None);
+    let mut rng = fastrand::Rng::with_seed(50_672);
+    let mut world = World::of(script::Script::new(&mut rng), rng, None);
     assert_eq!(world.script.promise.name, "429 for every replica");
     judge::run(&mut world).unwrap();
 }

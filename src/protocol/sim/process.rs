@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use super::script::{Feeds, Time};
 use crate::protocol::{
-    Attempt, Check, Ending, Health, Machine, Moment, Orders, Proof, Report, Shard, ShardHealth, Timing,
+    Attempt, CatchUp, Check, Ending, Health, Holder, Machine, Moment, Orders, Proof, Report, Shard,
+    ShardHealth, Timing,
 };
 
 /// One of the feeds that every replica has.
@@ -54,6 +55,10 @@ pub(super) struct Feed {
     /// Its next watch gets 410, and then its LIST takes this long.
     pub(super) gone: Option<Duration>,
     pub(super) relisted_at: Time,
+    /// Up to when its earlier watches have brought every event.
+    pub(super) seen_until: Time,
+    /// How long an event takes to come on the watch under way.
+    pub(super) delay: Duration,
 }
 
 impl Feed {
@@ -65,6 +70,7 @@ impl Feed {
 
 pub(super) struct Process {
     pub(super) replica: usize,
+    pub(super) holder: Holder,
     pub(super) machine: Machine,
     pub(super) timing: Timing,
     /// How fast its clock runs, and what it read at the true time zero.
@@ -80,6 +86,9 @@ pub(super) struct Process {
     pub(super) connected_at: Time,
     /// The span that its writes need, if that is longer than usual.
     pub(super) long_write: Option<Duration>,
+    pub(super) catch_ups: BTreeMap<Shard, Arc<CatchUp>>,
+    /// The revision of its last write in each shard.
+    pub(super) last_writes: BTreeMap<Shard, u64>,
 }
 
 impl Process {
@@ -136,7 +145,9 @@ impl Process {
         let shard_health = |shard: Shard| {
             let quiet_from =
                 self.in_doubt_until.get(&shard).map(|&until| until + self.timing.margin).unwrap_or_default();
+            let written = self.last_writes.get(&shard).map(|&revision| ("pods".to_owned(), revision));
             ShardHealth {
+                last_writes: self.open_until(shard).is_none().then(|| written.into_iter().collect()),
                 reports: Vec::new(),
                 quiet_from: self.open_until(shard).is_none().then_some(quiet_from),
                 wanted_cover: self.wanted_cover(shard, self.local(time)),

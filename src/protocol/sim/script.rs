@@ -43,6 +43,8 @@ pub(super) enum Harm {
         request: Duration,
         reply: Duration,
     },
+    /// Watches bring everything this much later, but not so late that they count as silent.
+    Lag(Duration),
     /// Every write waits for an admission webhook that hangs.
     Webhook(Duration),
     /// Reconcilers' writes need this long.
@@ -60,6 +62,8 @@ pub(super) enum Harm {
     Crash,
     /// Sent SIGTERM, and started again at the end.
     Restart,
+    /// Each replica is sent SIGTERM and replaced, as soon as the replacements so far are ready.
+    Rollout,
     Drain,
     Delete(LeaseId),
 }
@@ -88,6 +92,8 @@ pub(super) struct Promise {
     pub(super) moves_sparingly: bool,
     /// The shards that the first fault does not strike are served throughout.
     pub(super) spares_the_rest: bool,
+    /// No replica but the victim lists between the fault and the service of its shards.
+    pub(super) lists_nothing: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -101,11 +107,17 @@ pub(super) struct Script {
     pub(super) shares_connections: bool,
     pub(super) period: Duration,
     pub(super) list_takes: Duration,
+    /// By replica, how many standbys it wants a shard to have.
+    pub(super) standbys: Vec<u8>,
+    /// Replicas are in this many zones, in turn. They do not know theirs if it is zero.
+    pub(super) zones: usize,
+    /// A crashed replica starts again in the same pod, and can tell that its former process has ended.
+    pub(super) has_state_dir: bool,
     pub(super) faults: Vec<Fault>,
     pub(super) promise: Promise,
 }
 
-fn between(rng: &mut Rng, shortest_ms: u64, longest_ms: u64) -> Duration {
+pub(super) fn between(rng: &mut Rng, shortest_ms: u64, longest_ms: u64) -> Duration {
     millis(rng.u64(shortest_ms..=longest_ms))
 }
 
@@ -121,6 +133,9 @@ impl Script {
             shares_connections: rng.bool(),
             period,
             list_takes: between(rng, 10, 400),
+            standbys: Vec::new(),
+            zones: 0,
+            has_state_dir: false,
             faults: Vec::new(),
             promise: Promise {
                 name: "",
@@ -129,6 +144,7 @@ impl Script {
                 stays_put: false,
                 moves_sparingly: false,
                 spares_the_rest: false,
+                lists_nothing: false,
             },
         };
         match rng.u8(..16) {
@@ -154,11 +170,11 @@ impl Script {
         self.faults.iter().map(|fault| fault.until).min().unwrap_or(CALM_UNTIL)
     }
 
-    fn add(&mut self, harm: Harm, victim: Option<usize>, from: Time, lasts: Duration) {
+    pub(super) fn add(&mut self, harm: Harm, victim: Option<usize>, from: Time, lasts: Duration) {
         self.faults.push(Fault { harm, victim, from, until: from + lasts });
     }
 
-    fn some_feeds(&self, rng: &mut Rng) -> Feeds {
+    pub(super) fn some_feeds(&self, rng: &mut Rng) -> Feeds {
         match rng.u8(..4) {
             0 | 1 if self.is_listed => Feeds::OfShard(rng.u16(..self.shards)),
             0 => Feeds::Auxiliary,
@@ -248,6 +264,7 @@ impl Script {
             stays_put: true,
             moves_sparingly: false,
             spares_the_rest: true,
+            lists_nothing: false,
         };
     }
 

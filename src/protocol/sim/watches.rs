@@ -38,6 +38,8 @@ impl World {
                 answered: time,
                 gone: None,
                 relisted_at: Time::ZERO,
+                seen_until: Time::ZERO,
+                delay: Duration::ZERO,
             });
             let (listed_at, known) = (
                 time + self.script.list_takes + (there + back).saturating_sub(millis(50)),
@@ -46,6 +48,8 @@ impl World {
             wanted.iter().for_each(|&shard| _ = feed.loaded_at.entry(shard).or_insert(listed_at));
             let is_listing = feed.loaded_at.len() > known;
             feed.loaded_at.retain(|shard, _| wanted.contains(shard));
+
+            self.listers.extend(is_listing.then_some(process.replica));
 
             let is_hurried = recheck_since > feed.recheck_since;
             feed.recheck_since = feed.recheck_since.max(recheck_since);
@@ -141,7 +145,9 @@ impl World {
         );
         let (timing, is_shared) = (self.processes[id].timing, self.script.shares_connections);
         let (there, back) = self.delays(replica, false);
+        let back = back + self.lag(replica);
         let feed = self.feed(id, index);
+        feed.delay = back;
         feed.attempt = feed.proof.open(feed.recheck_since, now, timing);
         let (attempt, connected_at, gone) = (feed.attempt, feed.connected_at, feed.gone);
         let reads_etcd = is_etcd_read_due(feed.read_etcd_at, is_shared, now, timing)
@@ -181,7 +187,14 @@ impl World {
 
     fn conclude(&mut self, id: usize, index: usize, ending: Ending) {
         let (time, now, latency) = (self.now, self.processes[id].local(self.now), self.latency() / 10);
+        let seen_until = self.seen_until(id, index);
         let feed = self.feed(id, index);
+        // The server's timer and the replica's clock may differ by as much as the proof allows.
+        let whole = feed
+            .opened
+            .filter(|_| matches!(ending, Ending::Closed))
+            .map(|at| at + feed.attempt.window.mul_f64(1.02));
+        feed.seen_until = seen_until.max(whole.unwrap_or_default().min(time));
         (feed.opened, feed.ending) = (None, None);
         match &ending {
             Ending::Gone => feed.relisted_at = time + feed.gone.take().unwrap_or_default(),

@@ -10,8 +10,8 @@ use super::process::{FeedSpec, Process};
 use super::script::{Harm, Script, Time};
 use super::store::Store;
 use crate::protocol::{
-    Change, Check, LeaseId, Machine, Moment, Orders, Outcome, Profile, Setback, Shard, Snapshot, Timing,
-    Write, millis, secs, shard_of,
+    Change, Check, Holder, LeaseId, Location, Machine, Moment, Note, Orders, Outcome, Profile, Setback,
+    Shard, Snapshot, Timing, Write, millis, secs, shard_of,
 };
 
 /// A defence to take away, to show that the checks notice.
@@ -27,6 +27,12 @@ pub(super) enum Sabotage {
     PublishedLatency,
     /// Member Leases never say that a shard's Lease may be stretched.
     Announcement,
+    /// A successor reconciles as soon as it holds the Lease.
+    CatchUp,
+    /// No replica keeps any.
+    Standbys,
+    /// A restarted replica does not wait for the last write of its former process.
+    WriteInDoubt,
 }
 
 pub(super) enum Event {
@@ -71,6 +77,12 @@ pub(super) struct World {
     pub(super) specs: Vec<FeedSpec>,
     pub(super) processes: Vec<Process>,
     pub(super) moves: Vec<Moved>,
+    /// The replicas that have begun to list some shard since the judge last looked.
+    pub(super) listers: Vec<usize>,
+    /// By shard, the process that wrote last, and when.
+    pub(super) last_writes: BTreeMap<Shard, (usize, Time)>,
+    /// A shard that was reconciled before its last holder's writes were seen.
+    pub(super) stale_view: Option<Shard>,
     /// Kept only when a failure is run again to be shown.
     pub(super) timeline: Option<Vec<String>>,
     /// The process that last held each shard.
@@ -84,7 +96,12 @@ pub(super) struct World {
 impl World {
     pub(super) fn new(seed: u64, sabotage: Option<Sabotage>) -> Self {
         let mut rng = Rng::with_seed(seed);
-        let script = Script::new(&mut rng);
+        let mut script = Script::new(&mut rng);
+        script.add_standbys(&mut Rng::with_seed(!seed));
+        Self::of(script, rng, sabotage)
+    }
+
+    pub(super) fn of(script: Script, rng: Rng, sabotage: Option<Sabotage>) -> Self {
         let spec = |resource: &str, essential, only: Option<u16>| {
             let names = (0..).map(|number| format!("ns{number}"));
             let namespace =
@@ -112,6 +129,9 @@ impl World {
             specs,
             processes,
             moves: Vec::new(),
+            listers: Vec::new(),
+            last_writes: BTreeMap::new(),
+            stale_view: None,
             timeline: None,
             last_holders,
             sabotage,
@@ -215,7 +235,21 @@ impl World {
                 answer_takes.map(|takes| self.schedule(at + takes, Event::To(process, answer)));
             }
             Event::To(process, input) => self.deliver(process, input),
+            Event::Look if self.suffers_now(0, &Harm::Rollout) => self.roll_on(),
             Event::Look => {}
+        }
+    }
+
+    /// Replaces the next of the first processes, if every other is ready.
+    fn roll_on(&mut self) {
+        let is_ready = |it: &Process| {
+            let summary = it.machine.summary(it.local(self.now));
+            !summary.arriving && !summary.leaving
+        };
+        let next = self.processes.iter().take(self.script.replicas).position(|it| it.is_alive);
+        if let Some(id) = next.filter(|_| self.processes.iter().filter(|it| it.is_alive).all(is_ready)) {
+            self.deliver(id, Input::Terminate);
+            self.start_beside(self.processes[id].replica);
         }
     }
 
@@ -238,6 +272,10 @@ impl World {
         if let Some(earlier) = self.processes.iter().position(|it| it.is_alive && it.replica == replica) {
             self.end(earlier);
         }
+        self.start_beside(replica);
+    }
+
+    fn start_beside(&mut self, replica: usize) {
         let mut timing = Timing::new(self.script.period);
         if self.sabotage == Some(Sabotage::ValidityMargin) {
             timing.margin = Duration::ZERO;
@@ -248,19 +286,29 @@ impl World {
             self.specs.iter().filter_map(|spec| spec.check.namespace.clone()).collect();
         namespaces.dedup();
         let id = self.processes.len();
-        let holder =
-            if self.script.renames { format!("r{replica}-{id}_{id}") } else { format!("r{replica}_{id}") };
+        let holder: Holder =
+            if self.script.renames { format!("r{replica}-{id}_{id}") } else { format!("r{replica}_{id}") }
+                .into();
         let now = Moment(self.now.mul_f64(clock.0) + clock.1);
-        let machine = Machine::new(
-            holder.into(),
-            Profile { namespaces, ..Profile::default() },
-            self.script.shards,
-            timing,
-            now,
-        );
-        let (feeds, orders, in_doubt_until) = Default::default();
+        let standbys =
+            self.script.standbys.get(replica).filter(|_| self.sabotage != Some(Sabotage::Standbys));
+        let zone = replica.checked_rem(self.script.zones).map(|zone| zone.to_string());
+        let (standbys, location) = (standbys.copied().unwrap_or(0), Location { zone, node: None });
+        let profile = Profile { namespaces, standbys, location, ..Profile::default() };
+        let mut machine = Machine::new(Arc::clone(&holder), profile, self.script.shards, timing, now);
+        let former = self.processes.iter().rfind(|it| it.replica == replica);
+        if let Some(former) = former.filter(|_| self.script.has_state_dir && !self.script.renames) {
+            let in_doubt =
+                former.in_doubt_until.values().filter(|_| self.sabotage != Some(Sabotage::WriteInDoubt));
+            let left = in_doubt.max().map(|&until| (until + timing.margin).since(former.local(self.now)));
+            machine.follow(Arc::clone(&former.holder), now + left.unwrap_or_default());
+        }
+        let (feeds, orders, in_doubt_until, catch_ups, last_writes) = Default::default();
         self.processes.push(Process {
             replica,
+            holder,
+            catch_ups,
+            last_writes,
             machine,
             timing,
             clock,
@@ -334,6 +382,7 @@ impl World {
     }
 
     fn step(&mut self, id: usize) {
+        self.reconcile(id);
         // In a storm, a gate may shut on a write that then goes unanswered.
         let leaves_a_write = self.script.promise.name.ends_with("storm") && self.rng.bool();
         let long_write = self.harms(self.processes[id].replica).find_map(|harm| match *harm {
@@ -365,9 +414,15 @@ impl World {
 
         for note in step.notes {
             self.say(|| format!("r{replica}_{id}  {}", super::describe(&note)));
+            if let Note::Acquired { shard, catch_up, .. } = note {
+                self.processes[id].catch_ups.insert(shard, catch_up);
+            }
         }
         if is_new || self.processes[id].feeds.is_empty() {
             self.direct_feeds(id);
+        }
+        if is_new {
+            self.reconcile(id);
         }
         step.poll.into_iter().for_each(|wait| self.send(id, None, wait));
         step.writes.into_iter().for_each(|(write, wait)| self.send(id, Some(write), wait));

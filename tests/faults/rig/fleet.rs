@@ -9,7 +9,7 @@ use std::{
 use dogwatch::{
     inspect::{self, RingStatus},
     shard_of,
-    testbed::{ControlPlane, ControlPlaneBuilder, Requests, Rights, Snapshot},
+    testbed::{ControlPlane, ControlPlaneBuilder, Fault, Proxy, Requests, Rights, Snapshot},
 };
 use futures::future::join_all;
 use jiff::Timestamp;
@@ -113,7 +113,7 @@ impl Fleet {
         adjust: impl Fn(ReplicaBuilder) -> ReplicaBuilder,
     ) -> Self {
         let rights = self.rights();
-        self.launch_with(replicas, |replica| adjust(replica.rights(rights.clone()))).await;
+        self.launch_with(replicas, |replica| adjust(replica.rights(rights.clone())), |_| {}).await;
         self.settle().await;
         Work::first(&self).await.served(&self).await;
         self
@@ -144,10 +144,27 @@ impl Fleet {
 
     /// Adds replicas, named `a`, `b` and so on, and waits for nothing.
     pub async fn launch(&mut self, count: usize, args: &[&str], rights: Vec<Rights>) {
-        self.launch_with(count, |replica| replica.args(args).rights(rights.clone())).await;
+        self.launch_with(count, |replica| replica.args(args).rights(rights.clone()), |_| {}).await;
     }
 
-    async fn launch_with(&mut self, count: usize, adjust: impl Fn(ReplicaBuilder) -> ReplicaBuilder) {
+    /// As [`Self::launch`], with `requests` answered late from the first one on.
+    pub async fn launch_slowed(
+        &mut self,
+        count: usize,
+        requests: &Requests,
+        delay: Duration,
+        rights: Vec<Rights>,
+    ) {
+        let slow = |proxy: &Proxy| _ = proxy.inject(requests.clone(), Fault::Latency(delay));
+        self.launch_with(count, |replica| replica.rights(rights.clone()), slow).await;
+    }
+
+    async fn launch_with(
+        &mut self,
+        count: usize,
+        adjust: impl Fn(ReplicaBuilder) -> ReplicaBuilder,
+        inject: impl Fn(&Proxy),
+    ) {
         let listed = self.namespaces.iter().filter(|_| self.scope == Scope::Listed);
         let listed: Vec<_> = listed.map(|name| format!("--namespace={name}")).collect();
         let spawn = |identity: char| {
@@ -155,13 +172,14 @@ impl Fleet {
                 .env("DOGWATCH_KINDS", "notebook")
                 .env("DOGWATCH_SHARDS", SHARDS.to_string())
                 .args(&listed);
-            adjust(replica).spawn()
+            adjust(replica).spawn_with(&inject)
         };
         let launched = join_all(('a'..).skip(self.replicas.len()).take(count).map(spawn)).await;
         self.replicas.extend(launched);
     }
 
-    /// Waits until every replica is healthy and has an even share, and no hand-over is under way.
+    /// Waits until every replica is healthy and has an even share, no hand-over is under way, and the
+    /// standbys are filled.
     pub async fn settle(&self) {
         let wanted: BTreeSet<u16> = match self.scope {
             Scope::Cluster => (0..SHARDS).collect(),
@@ -180,6 +198,13 @@ impl Fleet {
             if !status.members.iter().all(is_fit) || status.shards.iter().any(|it| !it.faults.is_empty()) {
                 return Err(format!("{status:?}"));
             }
+            let willing = status.members.iter().filter(|it| it.standbys_wanted > 0);
+            for shard in status.shards.iter().filter(|it| it.in_scope) {
+                let others = willing.clone().filter(|it| shard.holder.as_ref() != Some(&it.identity));
+                let wanted = others.clone().map(|it| it.standbys_wanted.into()).min().unwrap_or(0);
+                let states: Vec<_> = shard.standbys.iter().map(|it| &it.state).collect();
+                equal(states, vec!["ready"; others.count().min(wanted)])?;
+            }
             // The Leases may still name an earlier process of the same identity.
             for (replica, member) in self.replicas.iter().zip(&status.members) {
                 let view: Value = serde_json::from_str(&replica.get("/shards").await.1).unwrap();
@@ -190,6 +215,7 @@ impl Fleet {
                 if !shards.iter().all(|shard| shard["held"] == true && is_proven(shard)) {
                     return Err(view.to_string());
                 }
+                equal(replica.get("/readyz").await.0, 200)?;
             }
             Ok(())
         })

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 pub use fleet::{Fleet, SHARDS, Scope, serving_rights};
 pub use incident::Incident;
 use jiff::Timestamp;
-pub use ledger::Ledger;
+pub use ledger::{Ledger, sender};
 pub use moments::*;
 pub use work::{Chore, Work, notebook};
 

@@ -43,8 +43,12 @@ pub async fn measure(effort: Effort) -> Result<Samples> {
     // Mixed, so that every contender meets the same load.
     let mut trials = Vec::new();
     for round in 0..effort.pick(10, 1) {
-        let contenders = if [0, 3, 6].contains(&round) { &OPERATORS[..] } else { &[Dogwatch] };
-        trials.extend(TROUBLES.iter().flat_map(|&trouble| contenders.iter().map(move |&it| (it, trouble))));
+        for trouble in TROUBLES {
+            // After a partition the times overlap, and three trials cannot tell who is ahead.
+            let has_peers = [0, 3, 6].contains(&round) || trouble.0 == Trouble::Partition;
+            let contenders = if has_peers { &OPERATORS[..] } else { &[Dogwatch] };
+            trials.extend(contenders.iter().map(|&it| (it, trouble)));
+        }
     }
     let stages = try_join_all((0..LANES).map(|_| Stage::new(ControlPlane::builder(), REPLICAS))).await?;
     let (samples, cut_off) = (RefCell::default(), effort.pick(CUT_OFF, 25.0));

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use dogwatch::inspect::{Fault, Member, Move, RingStatus, Shard};
+use dogwatch::inspect::{Fault, Member, Move, RingStatus, Shard, Standby};
 use jiff::Timestamp;
 
 use super::output::{BAD, GOOD, Text, WARN, ago, count, list, short, styled};
@@ -34,7 +34,7 @@ pub fn problems(ring: &RingStatus) -> Vec<String> {
         problems.extend(faults.iter().map(|fault| format!("{}{place}: {fault}", member.identity)));
         problems.extend(own_problems(ring, member).map(|problem| format!("{}: {problem}", member.identity)));
     }
-    problems.extend(lost_spare(ring));
+    problems.extend(lost_spare(ring).or_else(|| failed_standbys(ring)));
     problems.extend(difference(ring, "run different controllers", |member| {
         (!member.controllers.is_empty()).then(|| list(&member.controllers))
     }));
@@ -62,6 +62,37 @@ fn own_problems(ring: &RingStatus, member: &Member) -> impl Iterator<Item = Stri
     let wait = Duration::from_secs(member.oldest_wait_seconds);
     let waiting = (wait >= LONGEST_WAIT).then(|| format!("a change has been unserved for {}", short(wait)));
     [failing, waiting, twin, slow].into_iter().flatten()
+}
+
+/// Standbys are filled after every move, so only those that have failed with none to follow are a problem.
+fn failed_standbys(ring: &RingStatus) -> Option<String> {
+    let has_failed =
+        |it: &&Shard| !it.standbys.is_empty() && it.standbys.iter().all(|it| it.state == "failing");
+    let failed: Vec<_> = in_scope(ring).filter(has_failed).collect();
+    let names: BTreeSet<_> = failed.iter().flat_map(|it| &it.standbys).map(|it| &it.identity).collect();
+    let shards: Vec<_> = failed.iter().map(|shard| shard.index).collect();
+    (!shards.is_empty()).then(|| {
+        format!("no standby for {}: the feeds of {} are not proven", shard_list(&shards), list(names))
+    })
+}
+
+/// The shards that should have a ready standby, and have none.
+pub fn without_standby(ring: &RingStatus) -> Vec<u16> {
+    let mut live = ring.members.iter().filter(|member| member.live);
+    let is_wanted = live.clone().count() > 1 && live.any(|member| member.standbys_wanted > 0);
+    let lacking = in_scope(ring).filter(|shard| is_wanted && !shard.standbys.iter().any(|it| it.ready));
+    lacking.map(|shard| shard.index).collect()
+}
+
+/// `b`, or `b (failing), c (filling)`.
+pub fn describe_standbys(shard: &Shard) -> Option<String> {
+    let described =
+        shard.standbys.iter().map(
+            |Standby { identity, ready, state, .. }| {
+                if *ready { identity.clone() } else { format!("{identity} ({state})") }
+            },
+        );
+    Some(described.collect::<Vec<_>>().join(", ")).filter(|text| !text.is_empty())
 }
 
 /// A ring may be meant to have one replica, so this is said only if there is a trace of another's fault.
@@ -197,6 +228,27 @@ mod tests {
         assert_eq!(problems_of(json!([]), "a", "expired", 59), [""; 0]);
         let spare = json!([{"identity": "c", "live": true, "eligible": true}]);
         assert_eq!(problems_of(spare, "b", "expired", 0), [""; 0]);
+    }
+
+    #[test]
+    fn a_shard_without_a_standby_is_a_problem_only_if_none_is_on_its_way() {
+        let members = ["a", "b", "c"]
+            .map(|it| json!({"identity": it, "live": true, "eligible": true, "standbysWanted": 1}));
+        let standby =
+            |identity, state| json!({"identity": identity, "state": state, "ready": state == "ready"});
+        let shards = [
+            vec![standby("b", "ready")],
+            vec![standby("b", "failing"), standby("c", "filling")],
+            vec![standby("b", "failing")],
+            vec![],
+        ];
+        let shards: Vec<_> = (0..).zip(shards)
+            .map(|(index, standbys)| json!({"index": index, "inScope": true, "holder": "a", "standbys": standbys}))
+            .collect();
+        let ring = serde_json::from_value(json!({"members": members, "shards": shards})).unwrap();
+        assert_eq!(problems(&ring), ["no standby for shard 2: the feeds of b are not proven"]);
+        assert_eq!(without_standby(&ring), [1, 2, 3]);
+        assert_eq!(describe_standbys(&ring.shards[1]).unwrap(), "b (failing), c (filling)");
     }
 
     #[test]

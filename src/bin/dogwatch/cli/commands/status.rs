@@ -106,6 +106,13 @@ fn render(Report { ring, stops_paused, problems }: &Report, now: Timestamp) -> S
         many => styled(BAD, count(many, "problem")),
     };
     summary.pair("Health", verdict);
+    let without_standby = ring_state::without_standby(ring);
+    if !without_standby.is_empty() {
+        summary.pair(
+            "Standbys",
+            styled(WARN, format!("none ready for {}", ring_state::shard_list(&without_standby))),
+        );
+    }
     if let Some(slowness) = &ring.slowness {
         summary.pair("Latency", styled(WARN, slowness));
     }
@@ -142,12 +149,13 @@ fn replicas(ring: &RingStatus, now: Timestamp) -> Table {
 }
 
 fn shards(ring: &RingStatus, now: Timestamp) -> Table {
-    let mut table = Table::with_header(&["SHARD", "HOLDER", "STATE", "MOVES", "LAST MOVE"]);
+    let mut table = Table::with_header(&["SHARD", "HOLDER", "STATE", "STANDBY", "MOVES", "LAST MOVE"]);
     for shard in ring_state::in_scope(ring) {
         table.row([
             plain(shard.index),
             or_dash(shard.holder.as_deref()),
             ring_state::shard_state(shard),
+            or_dash(ring_state::describe_standbys(shard)),
             plain(shard.transitions),
             or_dash(shard.last_move.as_ref().map(|it| ring_state::describe_move(it, now))),
         ]);

@@ -1,6 +1,6 @@
 //! The flags of `dogwatch run`, which `doctor` reads too.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use dogwatch::Settings;
 
@@ -31,6 +31,22 @@ pub struct ReplicaFlags {
     #[arg(long, env = "DOGWATCH_LEASE_DURATION", value_name = "DURATION", default_value = "15s")]
     #[arg(value_parser = operator::values::duration)]
     lease_duration: Duration,
+
+    /// How many other replicas keep each shard cached, 0 to 2 [default: 1, or 0 with --namespaces]
+    #[arg(long, env = "DOGWATCH_STANDBYS", value_name = "COUNT")]
+    standbys: Option<u8>,
+
+    /// This replica's zone, so that a shard's standby is in another
+    #[arg(long, env = "DOGWATCH_ZONE", value_name = "NAME")]
+    zone: Option<String>,
+
+    /// This replica's node, so that a shard's standby is on another
+    #[arg(long, env = "DOGWATCH_NODE", value_name = "NAME")]
+    node: Option<String>,
+
+    /// A directory that outlasts a restart, so that the replica need not wait for its own old Leases
+    #[arg(long, env = "DOGWATCH_STATE_DIR", value_name = "DIRECTORY")]
+    state_dir: Option<PathBuf>,
 
     /// How often each cache is compared with a consistent list
     #[arg(long, env = "DOGWATCH_AUDIT_PERIOD", value_name = "DURATION", default_value = "5m")]
@@ -70,7 +86,15 @@ impl ReplicaFlags {
         let mut settings = Settings::new(&self.ring)
             .shards(self.shards)
             .lease_duration(self.lease_duration)
-            .audit_period(self.audit_period);
+            .audit_period(self.audit_period)
+            .zone(self.zone.clone().unwrap_or_default())
+            .node(self.node.clone().unwrap_or_default());
+        if let Some(standbys) = self.standbys {
+            settings = settings.standbys(standbys);
+        }
+        if let Some(directory) = &self.state_dir {
+            settings = settings.state_dir(directory);
+        }
         if let Some(identity) = &self.identity {
             settings = settings.identity(identity);
         }

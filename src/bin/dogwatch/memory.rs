@@ -1,0 +1,25 @@
+//! The allocator, and giving freed memory back to the system.
+
+use std::{
+    cell::Cell,
+    time::{Duration, Instant},
+};
+
+/// With glibc's, a sixth of the operator's processor time goes to allocating.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+const GIVE_BACK_EVERY: Duration = Duration::from_secs(5);
+
+thread_local! {
+    static GIVEN_BACK_AT: Cell<Instant> = Cell::new(Instant::now());
+}
+
+/// For a thread that is about to sleep. By itself the allocator does this only as a thread goes on
+/// allocating, which an operator at rest hardly does.
+pub fn give_back() {
+    if GIVEN_BACK_AT.get().elapsed() >= GIVE_BACK_EVERY {
+        mimalloc::collect(true);
+        GIVEN_BACK_AT.set(Instant::now());
+    }
+}

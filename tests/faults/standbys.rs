@@ -1,0 +1,203 @@
+//! Standbys take the LIST out of a takeover, and are filled again afterwards.
+
+use std::collections::BTreeSet;
+
+use dogwatch::testbed::{AuditEntry, ControlPlane, Fault, Requests, Rights};
+use jiff::Timestamp;
+use serde_json::Value;
+
+use crate::{
+    common::{equal, eventually, install_crds, report, throughout},
+    rig::{Chore, Fleet, Incident, L, SHARDS, Scope, Work, first_hit, secs, sender, watches_closed},
+};
+
+fn lists() -> Requests {
+    Requests::lists().except_leases()
+}
+
+async fn fleet_with_audited_reads(scope: Scope) -> Fleet {
+    let fleet = Fleet::prepare_on(ControlPlane::builder().audit_reads(), scope, 0..SHARDS).await;
+    fleet.serve(3, &["--standbys=1"]).await
+}
+
+fn lists_since(fleet: &Fleet, since: Timestamp) -> Vec<AuditEntry> {
+    let mut found = fleet.plane.audit(lists()).unwrap();
+    found.retain(|it| it.received >= since && sender(it).is_some());
+    found
+}
+
+/// Each of the victim's shards goes to its standby, which serves it before anyone has listed anything.
+async fn expect_takeover_without_list(
+    incident: &Incident<'_>,
+    standbys: &[String],
+    struck: Timestamp,
+    bound: u64,
+) {
+    let fleet = incident.fleet;
+    incident.expect_takeover(struck, secs(bound)).await;
+    let ledger = fleet.ledger();
+    let mut served = struck;
+    for (&shard, namespace) in incident.shards.iter().zip(&incident.namespaces) {
+        let standby = &*standbys[usize::from(shard)];
+        assert_eq!(ledger.holder(shard), Some(standby), "the holder of shard {shard}");
+        let is_its = |it: &&AuditEntry| {
+            it.received >= struck && it.namespace == *namespace && sender(it) == Some(standby)
+        };
+        served = served.max(ledger.writes.iter().find(is_its).unwrap().received);
+    }
+    let early: Vec<_> =
+        lists_since(fleet, incident.began).into_iter().filter(|it| it.received < served).collect();
+    assert!(early.is_empty(), "listed before {served}: {early:#?}");
+}
+
+/// By shard.
+async fn standbys(fleet: &Fleet) -> Vec<String> {
+    fleet.status().await.shards.iter().map(|shard| shard.standbys[0].identity.clone()).collect()
+}
+
+scopes!(no_list_lies_between_a_fault_and_service: cluster, full listed);
+async fn no_list_lies_between_a_fault_and_service(scope: Scope) {
+    let mut fleet = fleet_with_audited_reads(scope).await;
+
+    let (incident, ready) = (fleet.incident("watches get 403, with standbys", 0), standbys(&fleet).await);
+    let refused = first_hit(&incident.victim.proxy.inject(Requests::watches(), Fault::Forbidden)).await;
+    watches_closed(incident.victim).await;
+    expect_takeover_without_list(&incident, &ready, refused, 4).await;
+    expect_filling_in_turn(&fleet, refused).await;
+    fleet.restart([0]).await;
+
+    let (incident, ready) = (fleet.incident("a replica is killed, with standbys", 1), standbys(&fleet).await);
+    let struck = Timestamp::now();
+    incident.victim.process.kill();
+    expect_takeover_without_list(&incident, &ready, struck, L.as_secs()).await;
+}
+
+/// The two replicas that are left stand by for each other, and one has listed before the other begins.
+async fn expect_filling_in_turn(fleet: &Fleet, since: Timestamp) {
+    fleet.inject_everywhere(&lists(), Fault::Latency(secs(1)));
+    eventually("every shard has a standby again", async || {
+        fleet.status().await.shards.iter().all(|shard| shard.standbys.iter().any(|it| it.ready))
+    })
+    .await;
+    fleet.lift_everywhere();
+    let listed = lists_since(fleet, since);
+    let times = |identity| listed.iter().filter(move |it| sender(it) == Some(identity)).map(|it| it.received);
+    let (last_of_b, first_of_c) = (times("b").max().unwrap(), times("c").min().unwrap());
+    assert!(first_of_c >= last_of_b + secs(1), "b listed until {last_of_b}, and c from {first_of_c}");
+}
+
+scopes!(no_list_lies_between_any_other_fault_and_service: full cluster, full listed);
+async fn no_list_lies_between_any_other_fault_and_service(scope: Scope) {
+    let mut fleet = fleet_with_audited_reads(scope).await;
+    for (index, what) in ["silence", "a partition", "a pause", "SIGTERM", "a drain"].into_iter().enumerate() {
+        let (incident, ready) = (fleet.incident(what, index % 3), standbys(&fleet).await);
+        let (victim, mut struck) = (incident.victim, Timestamp::now());
+        match what {
+            "silence" => _ = victim.proxy.inject(Requests::watches(), Fault::Silence),
+            "a partition" => _ = victim.proxy.inject(Requests::all(), Fault::Partition),
+            "a pause" => victim.process.pause(),
+            "SIGTERM" => victim.process.terminate(),
+            _ => {
+                let (client, namespace) = (fleet.plane.client(), crate::common::LEASE_NAMESPACE);
+                dogwatch::inspect::set_draining(&client, namespace, "dogwatch", victim.identity(), true)
+                    .await
+                    .unwrap();
+            }
+        }
+        // These go on serving until they hand over.
+        if matches!(what, "SIGTERM" | "a drain") {
+            incident.expect_shards_lost(struck, secs(5)).await;
+            struck = Timestamp::now();
+        }
+        expect_takeover_without_list(&incident, &ready, struck, L.as_secs()).await;
+        victim.proxy.lift_all();
+        if what == "a pause" {
+            victim.process.resume();
+        }
+        fleet.restart([index % 3]).await;
+    }
+}
+
+#[tokio::test]
+async fn a_standby_that_cannot_prove_its_feeds_is_replaced_and_shown() {
+    // One shard is in use, so the standby holds nothing whose loss would give it away.
+    let fleet = Fleet::prepare(Scope::Listed, [0]).await.serve(3, &["--standbys=1"]).await;
+    let holder = &fleet.replicas[fleet.holder_of(&fleet.namespaces[0])];
+    let shard = async || fleet.status().await.shards.remove(0);
+    let first = shard().await.standbys.remove(0).identity;
+    let failing = fleet.replicas.iter().find(|it| it.identity() == first).unwrap();
+    let second =
+        fleet.replicas.iter().find(|it| ![holder.identity(), &first].contains(&it.identity())).unwrap();
+    assert_eq!(failing.metric("dogwatch_shard_standby", &[("shard", "0")]).await, 1.0);
+
+    let began = Timestamp::now();
+    failing.proxy.inject(Requests::watches(), Fault::Silence);
+    eventually("another stands by", async || {
+        let states: BTreeSet<_> =
+            shard().await.standbys.into_iter().map(|it| (it.state, it.identity)).collect();
+        equal(
+            states,
+            BTreeSet::from([("failing".into(), first.clone()), ("ready".into(), second.identity().into())]),
+        )
+    })
+    .await;
+    eventually("the holder knows of it", async || {
+        let view: Value = serde_json::from_str(&holder.get("/shards").await.1).unwrap();
+        equal(view["shards"][0]["standbys"].clone(), serde_json::json!([second.identity()]))
+    })
+    .await;
+    assert_eq!(holder.metric("dogwatch_shards_without_standby", &[]).await, 0.0);
+    assert_eq!(report(&fleet.plane, &["status"]).await["problems"], serde_json::json!([]));
+
+    second.proxy.inject(Requests::watches(), Fault::Forbidden);
+    fleet.expect_problem("no standby for shard 0").await;
+    assert_eq!(holder.metric("dogwatch_shards_without_standby", &[]).await, 1.0);
+    fleet.ledger().assert_no_hand_over_since(began);
+}
+
+#[tokio::test]
+async fn replicas_that_start_together_load_only_their_own_and_are_ready_only_then() {
+    let mut fleet = Fleet::prepare(Scope::Cluster, 0..SHARDS).await;
+    install_crds(&fleet.plane).await;
+    fleet.launch_slowed(3, &lists(), secs(4), vec![Rights::all()]).await;
+    let kept = async |index: usize| {
+        let view: Value = serde_json::from_str(&fleet.replicas[index].get("/shards").await.1).unwrap();
+        ["shards", "standbyFor"].map(|part| view[part].as_array().unwrap().len()).iter().sum::<usize>()
+    };
+    let has_its_own = async || equal([kept(0).await, kept(1).await, kept(2).await], [4; 3]);
+    eventually("each lists two shards to hold and two to stand by for", has_its_own).await;
+    let (status, checks) = fleet.replicas[0].get("/readyz?verbose").await;
+    assert!(status == 503 && checks.contains("standbys are still being filled"), "{checks}");
+    throughout(secs(8), "none loads more", has_its_own).await;
+    fleet.settle().await;
+}
+
+#[tokio::test]
+async fn a_restarted_replica_waits_only_for_a_write_in_doubt() {
+    let fleet = Fleet::prepare(Scope::Cluster, [0]).await;
+    let directory = fleet.plane.dir().to_owned();
+    // The Leases outlast every wait of this test.
+    let mut fleet = fleet
+        .serve_with(1, |it| it.args(["--lease-duration=30s"]).env("DOGWATCH_STATE_DIR", &directory))
+        .await;
+    tokio::time::sleep(secs(2)).await;
+    fleet.replicas[0].process.kill();
+    let work = Work::round(&fleet).await;
+    let restarted = Timestamp::now();
+    fleet.replicas[0].respawn();
+    fleet.expect_served("alone, killed at rest and started again", &work, restarted, secs(4)).await;
+
+    let stalled =
+        fleet.replicas[0].proxy.inject(Requests::verb("create").resource("statefulsets"), Fault::Stall);
+    let work = Work::make_in(&fleet, &fleet.namespaces, &[Chore::Create("in-doubt".into())]).await;
+    let sent = first_hit(&stalled).await;
+    fleet.replicas[0].process.kill();
+    stalled.lift();
+    fleet.replicas[0].respawn();
+    fleet.expect_served("alone, killed during a write and started again", &work, sent, secs(18)).await;
+    let acquired = fleet.ledger().acquired_since(0, sent).unwrap();
+    assert!(
+        acquired >= sent + secs(10),
+        "a write sent at {sent} has 10 s, but its shard was taken at {acquired}"
+    );
+}
