@@ -182,9 +182,13 @@ impl Controller {
         change: &Change,
         keys: impl FnOnce() -> Keys,
     ) {
-        // What a first LIST finds is left to the sweep, unless that has been made.
-        if !change.is_initial || self.replica.gate.tenure(shard).is_some() {
+        if !change.is_initial {
             keys().into_iter().for_each(|key| self.enqueue_in(shard, key, change.new.as_ref()));
+        } else if self.replica.gate.tenure(shard).is_some() {
+            // What a first LIST finds is left to the sweep, but this came too late for it.
+            let found =
+                keys().into_iter().filter(|it| self.spec.primary.get(&it.namespace, &it.name).is_some());
+            self.add(Vec::from_iter(found), Queue::add_to_sweep, Moment::now());
         }
     }
 

@@ -76,9 +76,8 @@ impl Work for Controllers {
                     running.remove(&index);
                     continue;
                 };
-                let running =
-                    running.entry(index).or_insert_with(|| Running::start(kind, namespace, &order.shards));
-                running.feed.direct(&order.shards, order.recheck_since);
+                let running = running.entry(index).or_insert_with(|| Running::start(kind, namespace, &order));
+                running.feed.direct(&order);
             }
         }
     }

@@ -1,13 +1,14 @@
 //! A feed's life: list, then watch after watch, and fill the partitions that join on the way.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures::future::{BoxFuture, FutureExt};
 
 use super::list::{Listing, Patience};
 use super::partition::{Partition, revision};
-use super::{FeedDriver, Presence};
-use crate::protocol::{Attempt, Ending, Moment, Proof, millis, secs};
+use super::{FeedDriver, Presence, Ticket};
+use crate::protocol::{Attempt, Ending, Moment, Proof, Shard, millis, secs};
 
 type Watching<'a> = (Attempt, BoxFuture<'a, Ending>);
 
@@ -221,7 +222,11 @@ impl FeedDriver {
             }
 
             let sent = Moment::now();
-            let pause = match self.list_objects(&mut patience, &tickets).await {
+            let listing = tokio::select! {
+                listing = self.list_objects(&mut patience, &tickets) => listing,
+                () = self.overtaken(&tickets) => continue,
+            };
+            let pause = match listing {
                 Ok(_) if self.feed.state.lock().chain != chain => continue,
                 // Versions that cannot be compared cannot be merged.
                 Ok(listing) if revision(&listing.resource_version) == 0 => {
@@ -249,6 +254,19 @@ impl FeedDriver {
                 Err(_) => secs(1),
             };
             tokio::time::sleep(pause).await;
+        }
+    }
+
+    /// Returns when a shard that is to be served waits for a LIST that only fills standbys.
+    async fn overtaken(&self, listing: &BTreeMap<Shard, Ticket>) {
+        loop {
+            self.feed.has_unloaded.notified().await;
+            let state = self.feed.state.lock();
+            let mut needed = state.tickets(|partition| !partition.is_loaded());
+            needed.retain(|shard, _| state.needed.contains(shard));
+            if !needed.is_empty() && needed.iter().all(|(shard, ticket)| listing.get(shard) != Some(ticket)) {
+                return;
+            }
         }
     }
 }

@@ -26,6 +26,8 @@ pub(super) struct Patience {
     doublings: u32,
     /// Pages of large objects must hold fewer.
     divisions: u32,
+    /// Since when every LIST has ended in a 429 or a 410.
+    put_off_since: Option<Moment>,
 }
 
 impl Patience {
@@ -138,7 +140,7 @@ impl FeedDriver {
                     tokio::task::coop::consume_budget().await;
                 }
             }
-            if continuation.is_empty() || tickets.is_empty() {
+            if continuation.is_empty() || listing.shards.is_empty() {
                 listing.resource_version = page.metadata.resource_version.into_owned();
                 patience.doublings = 0;
                 return Ok(listing);
@@ -174,6 +176,14 @@ impl FeedDriver {
             Entry::new(revision, unchanged.map_or_else(|| this.decode(key, json), |entry| entry.decoded))
         };
         let listing = self.list(patience, tickets, self.kind.identity.metadata_only, read).await;
+        let now = Moment::now();
+        let is_put_off = matches!(listing, Err(Ending::Throttled(_) | Ending::Gone));
+        patience.put_off_since = is_put_off.then(|| patience.put_off_since.unwrap_or(now));
+        // Until it counts as a failure, the other replicas wait for this one.
+        if patience.put_off_since.is_some_and(|since| now.since(since) >= self.kind.context.timing().period) {
+            let cause = Cause::new("the API server keeps putting it off").while_listing();
+            self.feed.state.lock().load_failure = Some((cause, now));
+        }
         listing.map_err(|ending| match ending {
             Ending::Failed(cause) => Ending::Failed(cause.while_listing()),
             Ending::Stumbled(cause) => Ending::Stumbled(cause.while_listing()),

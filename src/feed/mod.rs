@@ -25,7 +25,7 @@ use self::partition::Partition;
 pub(crate) use self::partition::{Change, Entry, Key, Object, revision};
 use self::quiet::QuietCursor;
 pub(crate) use self::wire::skim;
-use crate::protocol::{CatchUp, Cause, Check, Moment, Proof, Report, Shard};
+use crate::protocol::{CatchUp, Cause, Check, FeedOrder, Moment, Proof, Report, Shard};
 use crate::runtime::supervisor::Task;
 
 pub(crate) struct Feed {
@@ -57,6 +57,8 @@ struct State {
     chain: u64,
     partitions: BTreeMap<Shard, (Ticket, Partition)>,
     tickets_issued: u64,
+    /// The shards that are served or about to be. It stands by for the rest.
+    needed: Vec<Shard>,
     /// The shards whose earlier holders' writes have yet to come.
     behind: BTreeMap<Shard, Arc<CatchUp>>,
     load_failure: Option<(Cause, Moment)>,
@@ -78,7 +80,7 @@ pub(crate) struct Running {
 
 impl Running {
     /// Starts the feed of `kind` in `namespace`, or in all if that is empty.
-    pub(crate) fn start(kind: &Arc<WatchedKind>, namespace: &str, shards: &[Shard]) -> Self {
+    pub(crate) fn start(kind: &Arc<WatchedKind>, namespace: &str, order: &FeedOrder) -> Self {
         let state = State {
             proof: Proof::new(kind.context.timing(), Moment::now()),
             cursor: None,
@@ -89,6 +91,7 @@ impl Running {
             chain: 0,
             partitions: BTreeMap::new(),
             tickets_issued: 0,
+            needed: Vec::new(),
             behind: BTreeMap::new(),
             load_failure: None,
             conversion_failure: None,
@@ -105,7 +108,7 @@ impl Running {
             late_answer: Arc::default(),
             reading: Default::default(),
         });
-        feed.direct(shards, Moment::default());
+        feed.direct(order);
         kind.feeds.write().insert(namespace.to_owned(), Arc::clone(&feed));
         let driver = FeedDriver { kind: Arc::clone(kind), feed: Arc::clone(&feed) };
         let task = kind.context.supervisor.spawn(format!("feed of {}", kind.resource), async move {
@@ -138,9 +141,14 @@ impl Feed {
         self.check.namespace.as_deref().unwrap_or_default()
     }
 
-    /// Keeps the objects of exactly `shards`, and asks for an attempt opened at `recheck_since` or later.
-    pub(crate) fn direct(&self, shards: &[Shard], recheck_since: Moment) {
+    /// Keeps the objects of exactly the order's shards, and asks for as fresh an attempt as it does.
+    pub(crate) fn direct(&self, order: &FeedOrder) {
+        let FeedOrder { ref shards, ref needed, recheck_since } = *order;
         let state = &mut *self.state.lock();
+        if state.needed != *needed {
+            state.needed.clone_from(needed);
+            self.has_unloaded.notify_one();
+        }
         let dropped: Vec<_> = state.partitions.extract_if(.., |shard, _| !shards.contains(shard)).collect();
         if !dropped.is_empty() {
             state.behind.retain(|shard, _| shards.contains(shard));

@@ -22,7 +22,7 @@ pub(crate) use self::rights::Rights;
 pub(crate) use self::target::Target;
 pub use self::tenure::{NotOwner, Tenure};
 use crate::feed::{Key, Object};
-use crate::protocol::{LATELY, LastWrites, Moment, Shard, Timing};
+use crate::protocol::{LATELY, LastWrite, LastWrites, Moment, Shard, Timing};
 
 /// A Lease names the last writes to at most this many resources.
 const MOST_NAMED: usize = 64;
@@ -45,11 +45,11 @@ struct ShardGate {
     /// The spans of the writes that wait for a tenure long enough for them.
     wanted: Vec<Duration>,
     /// By resource, the answered writes of late.
-    written: BTreeMap<String, LastWrite>,
+    written: BTreeMap<String, Answered>,
 }
 
 #[derive(Default)]
-struct LastWrite {
+struct Answered {
     revision: u64,
     at: Moment,
     /// When there last was one whose revision is not known.
@@ -159,7 +159,10 @@ impl Gate {
             return None;
         }
         let named = gate.written.iter().filter(|(_, last)| is_late(last.at)).map(|(resource, last)| {
-            (resource.clone(), if last.unknown_at.is_some_and(is_late) { 0 } else { last.revision })
+            (
+                resource.clone(),
+                LastWrite { revision: last.revision, unknown: last.unknown_at.is_some_and(is_late) },
+            )
         });
         Some(named.collect()).filter(|named: &LastWrites| named.len() <= MOST_NAMED)
     }
@@ -339,7 +342,9 @@ mod tests {
         gate.set(3, None, || None);
         assert_eq!(gate.last_writes(3, now), None);
         unanswered.settle();
-        assert_eq!(gate.last_writes(3, now), Some([("pods".into(), 0), ("services".into(), 8)].into()));
+        let named = [("pods", 9, true), ("services", 8, false)]
+            .map(|(resource, revision, unknown)| (resource.into(), LastWrite { revision, unknown }));
+        assert_eq!(gate.last_writes(3, now), Some(named.into()));
         assert_eq!(gate.last_writes(3, now + secs(11)), Some(LastWrites::new()));
     }
 

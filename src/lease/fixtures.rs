@@ -129,7 +129,9 @@ fn what_a_slow_member_adds_to_format_1_is_written_and_read() {
 fn what_standbys_add_to_format_1_is_written_and_read() {
     use StandbyState::{Failing, Filling, Ready, Unproven, Waiting};
     let leases: Vec<Lease> = serde_json::from_str(FORMAT_1_STANDBYS).unwrap();
-    let last_writes = Some([("pods".into(), 0), ("statefulsets.apps".into(), 812)].into());
+    let written = |revision, unknown| crate::protocol::LastWrite { revision, unknown };
+    let last_writes =
+        Some([("pods".into(), written(0, true)), ("statefulsets.apps".into(), written(812, false))].into());
     let released = ShardRecord { transitions: 3, last_writes, ..ShardRecord::default() };
     let location = Location { zone: Some("zone-a".into()), node: Some("node-1".into()) };
     let member = MemberRecord {

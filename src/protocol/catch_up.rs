@@ -4,11 +4,22 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::protocol::{Check, Moment, secs};
 
-/// By resource, the newest revision that a holder has lately written. Zero if a write's revision is
-/// not known, as that of a delete is not.
-pub(crate) type LastWrites = BTreeMap<String, u64>;
+/// What a holder has lately written, by resource.
+pub(crate) type LastWrites = BTreeMap<String, LastWrite>;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct LastWrite {
+    /// The newest that is known; zero if none is.
+    pub(crate) revision: u64,
+    /// There was also a write whose revision is not known, as that of a delete is not.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) unknown: bool,
+}
 
 /// How far back [`LastWrites`] go. This is part of the stored format.
 pub(crate) const LATELY: Duration = secs(10);
@@ -33,17 +44,19 @@ impl CatchUp {
 
     /// Whether a feed that is proven until `proven_until`, and has come to `revision`, has it all.
     pub(crate) fn is_met(&self, feed: &Check, proven_until: Moment, revision: u64) -> bool {
-        let has_named = self.last_writes.get(&feed.resource).is_none_or(|&written| {
-            (1..=revision).contains(&written)
-                || (!must_bring(feed, written) && proven_until >= self.writes_end)
-        });
-        has_named && proven_until >= self.unnamed_until
+        let (written, is_proven_past) = (self.written_to(feed), proven_until >= self.writes_end);
+        let has_known = written.revision <= revision || (!hears_all(feed) && is_proven_past);
+        has_known && (!written.unknown || is_proven_past) && proven_until >= self.unnamed_until
+    }
+
+    fn written_to(&self, feed: &Check) -> LastWrite {
+        self.last_writes.get(&feed.resource).copied().unwrap_or_default()
     }
 
     /// Whether it may take a proof, and not only events, to meet this.
     pub(crate) fn needs_proof(&self, feed: &Check, proven_until: Moment) -> bool {
-        let sure_to_come = self.last_writes.get(&feed.resource).filter(|&&written| must_bring(feed, written));
-        !self.is_met(feed, proven_until, sure_to_come.copied().unwrap_or(0))
+        let sure_to_come = if hears_all(feed) { self.written_to(feed).revision } else { 0 };
+        !self.is_met(feed, proven_until, sure_to_come)
     }
 
     /// Whether a feed that has not met this should list the shard again. An API server's watch cache
@@ -54,8 +67,8 @@ impl CatchUp {
 }
 
 /// A feed that selects may never hear of a write to its resource.
-fn must_bring(feed: &Check, written: u64) -> bool {
-    written > 0 && feed.selector.is_empty() && feed.namespace.is_none()
+fn hears_all(feed: &Check) -> bool {
+    feed.selector.is_empty() && feed.namespace.is_none()
 }
 
 #[cfg(test)]
@@ -69,7 +82,9 @@ mod tests {
     #[test]
     fn a_named_write_must_arrive_and_any_other_needs_a_proof_past_it() {
         let at = |seconds| Moment(secs(seconds));
-        let last_writes = [("services".into(), 70), ("pods".into(), 0)].into();
+        let last_writes = [("services", 70, false), ("pods", 60, true)]
+            .map(|(resource, revision, unknown)| (resource.into(), LastWrite { revision, unknown }))
+            .into();
         let catch_up = CatchUp { writes_end: at(100), unnamed_until: at(90), last_writes };
         for (feed, proven_until, revision, is_met) in [
             (feed("services", ""), 97, 70, true),
@@ -79,7 +94,8 @@ mod tests {
             (feed("services", "app"), 99, 69, false),
             (feed("services", "app"), 100, 69, true),
             (feed("pods", ""), 99, 9000, false),
-            (feed("pods", ""), 100, 1, true),
+            (feed("pods", ""), 100, 59, false),
+            (feed("pods", ""), 100, 60, true),
             (feed("secrets", ""), 90, 1, true),
             (feed("secrets", ""), 89, 9000, false),
         ] {

@@ -15,11 +15,13 @@ mod sim;
 mod time;
 mod timing;
 
-pub(crate) use self::catch_up::{CatchUp, LATELY, LastWrites};
+pub(crate) use self::catch_up::{CatchUp, LATELY, LastWrite, LastWrites};
 pub(crate) use self::checks::{Cause, Check, FailingWork, Fault, Report, Score, word_fault};
 use self::known_lease::KnownLease;
 pub(crate) use self::latency::{Gauge, LONGEST_REQUEST, Latency};
-pub(crate) use self::machine::{Health, LEAVE_WITHIN, Machine, Note, Orders, ShardHealth, Summary};
+pub(crate) use self::machine::{
+    FeedOrder, Health, LEAVE_WITHIN, Machine, Note, Orders, ShardHealth, Summary,
+};
 pub(crate) use self::proof::{Attempt, Ending, Proof, SECOND_LOOK, is_etcd_read_due};
 pub(crate) use self::record::{
     Change, ConfigRecord, Holder, LeaseId, Location, MOST_STANDBYS, MemberRecord, Move, Offer, Outcome,

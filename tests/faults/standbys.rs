@@ -156,10 +156,38 @@ async fn a_standby_that_cannot_prove_its_feeds_is_replaced_and_shown() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
+async fn full_a_replica_whose_lists_are_throttled_holds_up_no_start() {
+    let mut fleet = Fleet::prepare(Scope::Cluster, 0..SHARDS).await;
+    install_crds(&fleet.plane).await;
+    let (began, throttled) = (Timestamp::now(), Fault::TooManyRequests(secs(1)));
+    fleet.launch_faulty(1, &lists(), throttled, vec![Rights::all()]).await;
+    fleet.launch(1, &[], vec![Rights::all()]).await;
+    fleet.expect_served("one replica's LISTs are throttled", &Work::first(&fleet).await, began, L * 2).await;
+}
+
+#[tokio::test]
+#[ignore = "slow"]
+async fn full_a_takeover_does_not_wait_for_a_list_that_fills_standbys() {
+    let fleet = Fleet::start(Scope::Cluster).await;
+    let survivor = &fleet.replicas[1];
+    let filling = survivor.proxy.inject(lists(), Fault::Stall);
+    fleet.replicas[0].process.terminate();
+    first_hit(&filling).await;
+    // The LISTs under way stay unanswered until they time out, in over 4 s.
+    filling.lift();
+    let (struck, before) = (Timestamp::now(), survivor.proxy.count(lists()));
+    fleet.replicas[2].process.terminate();
+    eventually("it lists again", async || survivor.proxy.count(lists()) > before + 4).await;
+    fleet.measure("a LIST that fills standbys is broken off", struck, Timestamp::now(), secs(3));
+    Work::round(&fleet).await.served(&fleet).await;
+}
+
+#[tokio::test]
 async fn replicas_that_start_together_load_only_their_own_and_are_ready_only_then() {
     let mut fleet = Fleet::prepare(Scope::Cluster, 0..SHARDS).await;
     install_crds(&fleet.plane).await;
-    fleet.launch_slowed(3, &lists(), secs(4), vec![Rights::all()]).await;
+    fleet.launch_faulty(3, &lists(), Fault::Latency(secs(4)), vec![Rights::all()]).await;
     let kept = async |index: usize| {
         let view: Value = serde_json::from_str(&fleet.replicas[index].get("/shards").await.1).unwrap();
         ["shards", "standbyFor"].map(|part| view[part].as_array().unwrap().len()).iter().sum::<usize>()

@@ -27,8 +27,10 @@ async fn pair(plane: &ControlPlane, register: impl Fn(&Ring, &'static str)) -> (
     let holder = start("a").await;
     holder.holds(2).await;
     let standby = start("b").await;
-    eventually("b stands by", async || standby.metric(r#"dogwatch_shard_standby{shard="0"}"#).await == 1.0)
-        .await;
+    eventually("b stands by", async || {
+        standby.get("/metrics").await.1.contains(r#"dogwatch_shard_standby{shard="0"} 1"#)
+    })
+    .await;
     (holder, standby)
 }
 

@@ -72,6 +72,11 @@ impl Orders {
         let recheck_since = wanted.clone().map(|(_, order)| order.recheck_since).max().max(probe);
         // In cluster scope a replica with no shard watches too, so it knows its health before it is needed.
         (recheck_since.is_some() || only.is_none()).then(|| FeedOrder {
+            needed: wanted
+                .clone()
+                .filter(|(_, it)| **it != ShardOrder::STAND_BY)
+                .map(|(&shard, _)| shard)
+                .collect(),
             shards: wanted.map(|(&shard, _)| shard).collect(),
             recheck_since: recheck_since.unwrap_or_default(),
         })
@@ -81,6 +86,8 @@ impl Orders {
 pub(crate) struct FeedOrder {
     /// The shards whose objects it keeps.
     pub(crate) shards: Vec<Shard>,
+    /// Those of them that are served, or about to be.
+    pub(crate) needed: Vec<Shard>,
     pub(crate) recheck_since: Moment,
 }
 
@@ -90,6 +97,10 @@ pub(crate) struct ShardOrder {
     pub(crate) valid_until: Option<Moment>,
     /// A feed with no attempt opened since then should make one now.
     pub(crate) recheck_since: Moment,
+}
+
+impl ShardOrder {
+    pub(super) const STAND_BY: Self = Self { valid_until: None, recheck_since: Moment(Duration::ZERO) };
 }
 
 #[derive(Debug, Default)]

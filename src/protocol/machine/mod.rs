@@ -26,7 +26,7 @@ use std::time::Duration;
 use self::arrival::Arrival;
 use self::founding::{Count, Founding};
 use self::holder::Intent;
-pub(crate) use self::io::{Health, Note, Orders, ShardHealth, Step, Summary};
+pub(crate) use self::io::{FeedOrder, Health, Note, Orders, ShardHealth, Step, Summary};
 use self::member_leases::MemberLeases;
 use self::pace::{Meter, Pace};
 use self::polling::Polling;

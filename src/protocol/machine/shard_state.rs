@@ -192,8 +192,7 @@ impl ShardState {
         };
         self.standby.review(&standby, &mut step.notes);
         if self.standby.is_kept() {
-            let order = ShardOrder { valid_until: None, recheck_since: Moment::default() };
-            step.orders.shards.entry(self.shard).or_insert(order);
+            step.orders.shards.entry(self.shard).or_insert(ShardOrder::STAND_BY);
         }
     }
 

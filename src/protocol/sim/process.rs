@@ -145,7 +145,9 @@ impl Process {
         let shard_health = |shard: Shard| {
             let quiet_from =
                 self.in_doubt_until.get(&shard).map(|&until| until + self.timing.margin).unwrap_or_default();
-            let written = self.last_writes.get(&shard).map(|&revision| ("pods".to_owned(), revision));
+            let written = self.last_writes.get(&shard).map(|&revision| {
+                ("pods".to_owned(), crate::protocol::LastWrite { revision, unknown: false })
+            });
             ShardHealth {
                 last_writes: self.open_until(shard).is_none().then(|| written.into_iter().collect()),
                 reports: Vec::new(),

@@ -147,16 +147,16 @@ impl Fleet {
         self.launch_with(count, |replica| replica.args(args).rights(rights.clone()), |_| {}).await;
     }
 
-    /// As [`Self::launch`], with `requests` answered late from the first one on.
-    pub async fn launch_slowed(
+    /// As [`Self::launch`], with `requests` meeting `fault` from the first one on.
+    pub async fn launch_faulty(
         &mut self,
         count: usize,
         requests: &Requests,
-        delay: Duration,
+        fault: Fault,
         rights: Vec<Rights>,
     ) {
-        let slow = |proxy: &Proxy| _ = proxy.inject(requests.clone(), Fault::Latency(delay));
-        self.launch_with(count, |replica| replica.rights(rights.clone()), slow).await;
+        let harm = |proxy: &Proxy| _ = proxy.inject(requests.clone(), fault);
+        self.launch_with(count, |replica| replica.rights(rights.clone()), harm).await;
     }
 
     async fn launch_with(
