@@ -24,6 +24,7 @@ impl Arrival {
         &mut self,
         view: &RingView<'_>,
         mut own: impl Iterator<Item = (Shard, Option<StandbyState>)>,
+        holds_any: bool,
         joined_at: Moment,
     ) {
         let (Self::Pending { steady_since }, now) = (*self, view.now) else { return };
@@ -37,7 +38,8 @@ impl Arrival {
             && view.others().all(|it| !it.standing.leaving)
             && own.all(is_done);
         let steady_since = is_steady.then(|| steady_since.unwrap_or(now));
-        let needed = if view.others().next().is_some() { STEADY } else { Duration::ZERO };
+        // The first of several that start together is alone too, but has not acquired anything by then.
+        let needed = if holds_any && view.others().next().is_none() { Duration::ZERO } else { STEADY };
         let is_over =
             steady_since.is_some_and(|since| now.since(since) >= needed) || now.since(joined_at) >= LONGEST;
         *self = if is_over { Self::Done } else { Self::Pending { steady_since } };

@@ -370,7 +370,8 @@ impl Machine {
             state.stand_by(&input, self.profile.shards.contains(&shard), may_list, step);
         }
         let states = (0..).zip(self.shard_states.iter().map(|state| state.standby.state));
-        self.arrival.review(&view, states, self.joined_at);
+        let holds_any = self.shard_states.iter().any(|state| state.claim.is_some());
+        self.arrival.review(&view, states, holds_any, self.joined_at);
         // After the shards, so that the feeds of a shard just lost go on as probes and are not started anew.
         for (check, since) in self.probation.probes() {
             step.orders.probes.entry(check).or_insert(since);

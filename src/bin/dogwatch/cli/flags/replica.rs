@@ -32,7 +32,7 @@ pub struct ReplicaFlags {
     #[arg(value_parser = operator::values::duration)]
     lease_duration: Duration,
 
-    /// How many other replicas keep each shard cached, 0 to 2 [default: 1, or 0 with --namespaces]
+    /// How many other replicas keep each shard cached, 0 to 2 [default: 1, or 0 with --namespace]
     #[arg(long, env = "DOGWATCH_STANDBYS", value_name = "COUNT")]
     standbys: Option<u8>,
 
