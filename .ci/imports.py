@@ -19,7 +19,8 @@ LAYERS = [
     {"gate"},
     {"ring"},
     {"controller"},
-    {"membership", "inspect", "testbed"},
+    {"membership", "inspect"},
+    {"testbed"},
 ]
 IMPURE = re.compile(
     r"\b(tokio|kube|hyper|tracing|rustix|std::(fs|net|io|process)|Instant|SystemTime)\b|::now\(\)"

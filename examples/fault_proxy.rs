@@ -26,12 +26,13 @@ use serde::Deserialize;
 use tokio::signal::unix::{SignalKind, signal};
 
 const SECOND: Duration = Duration::from_secs(1);
-const FAULTS: [(&str, Fault); 19] = [
+const FAULTS: [(&str, Fault); 20] = [
     ("forbidden", Fault::Forbidden),
     ("unauthorized", Fault::Unauthorized),
     ("gone", Fault::Gone),
     ("too-many-requests", Fault::TooManyRequests(SECOND)),
     ("internal-error", Fault::InternalError),
+    ("unavailable", Fault::Unavailable),
     ("silence", Fault::Silence),
     ("silence-open", Fault::SilenceOpen),
     ("lose-upstream", Fault::LoseUpstream),

@@ -14,7 +14,7 @@ pub enum Error {
         /// What is wrong with it, and what would do.
         problem: String,
     },
-    /// A controller cannot be sharded as it was described.
+    /// A controller cannot run as it was described.
     #[error("controller {controller}: {problem}")]
     #[non_exhaustive]
     Controller {
@@ -26,6 +26,24 @@ pub enum Error {
     /// The certificates or credentials of the [`kube::Config`] cannot be used.
     #[error("cannot set up the Kubernetes client")]
     Client(#[source] Box<kube::Error>),
+    /// The admin port cannot be opened.
+    #[error("cannot listen on {addr}: {cause}")]
+    #[non_exhaustive]
+    Listen {
+        /// Its address.
+        addr: std::net::SocketAddr,
+        /// What the system said.
+        cause: std::io::Error,
+    },
+    /// A `DOGWATCH_*` variable is misspelt, or its value cannot be read.
+    #[error("{variable}: {problem}")]
+    #[non_exhaustive]
+    Variable {
+        /// Its name.
+        variable: String,
+        /// What is wrong with it.
+        problem: String,
+    },
     /// The process lacks something: a Tokio runtime, signal handlers or randomness.
     #[error("cannot start: {0}")]
     Process(String),

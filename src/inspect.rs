@@ -71,7 +71,7 @@ pub struct Member {
     pub version: String,
     /// Its member Lease has not expired.
     pub live: bool,
-    /// False while it proves itself after a fault, or waits for a predecessor's Lease.
+    /// False while it proves itself after a fault, or waits for an operator that it replaces.
     pub eligible: bool,
     /// It has been drained, or is shutting down.
     pub draining: bool,
@@ -93,6 +93,10 @@ pub struct Member {
     pub shared_identity: Option<String>,
     /// The names of its controllers; empty if its release does not say.
     pub controllers: Vec<String>,
+    /// Those of them that run whole on the holder of shard 0.
+    pub unsharded: Vec<String>,
+    /// A trigger that it has lost in the last ten minutes, with the controller and the reason.
+    pub dropped_relation: Option<String>,
     /// The lease period that it was given.
     pub lease_period_seconds: u64,
     /// How long its Lease requests take; zero if under half a second.
@@ -289,6 +293,8 @@ pub(crate) fn describe(namespace: &str, ring: &str, leases: &[Lease], now: Times
             shared_identity: Some(identity_of(&record.holder).to_owned())
                 .filter(|given| given != identity && snapshot.members.contains_key(given)),
             controllers: record.profile.controllers.iter().cloned().collect(),
+            unsharded: record.profile.unsharded.iter().cloned().collect(),
+            dropped_relation: record.failing.dropped_relation.clone(),
             lease_period_seconds: record.period().as_secs(),
             latency_seconds: record.latency.worst().as_secs_f64(),
             failing_objects: record.failing.objects,

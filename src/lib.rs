@@ -2,7 +2,8 @@
 //!
 //! Replicas of an operator form a [`Ring`] and share out the namespaces. When one replica's watch is
 //! forbidden or goes silent, or the replica dies, another serves its namespaces within the lease
-//! period. Reconcilers and error policies are those of [`kube::runtime::Controller`].
+//! period. Reconcilers and error policies are those of [`kube::runtime::Controller`]. An operator whose
+//! objects relate across namespaces uses [`Watch::everywhere`] or [`ControllerBuilder::unsharded`].
 //!
 //! ```no_run
 //! use std::sync::Arc;
@@ -67,7 +68,7 @@ pub use kube::runtime::controller::Action;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub use self::client::tool::tool_client;
-pub use self::controller::{Cache, ControllerBuilder, Watch, Watchable, apply, covers};
+pub use self::controller::{Cache, ControllerBuilder, Rules, Watch, Watchable, apply, covers};
 pub use self::error::Error;
 pub use self::gate::{NotOwner, Tenure};
 pub use self::membership::{Handle, Ring};
@@ -79,4 +80,6 @@ pub use self::settings::Settings;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::objects::{event, metadata, names, quantity};
+    pub use crate::observe::admin_port::MOST_CONNECTIONS as MOST_ADMIN_CONNECTIONS;
+    pub use crate::settings::{slips, typed};
 }

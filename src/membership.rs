@@ -1,10 +1,11 @@
 //! [`Ring`], the one place where a ring and its controllers are joined.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 
-use crate::controller::{Cache, ControllerBuilder, Registry, Watch, Watchable};
+use crate::controller::{Cache, ControllerBuilder, Hook, Registry, Rules, Watch, Watchable};
 use crate::gate::Tenure;
-use crate::observe::admin;
+use crate::observe::{admin, admin_port};
 use crate::ring::{self, Replica};
 use crate::{Error, Settings};
 
@@ -43,7 +44,7 @@ impl Ring {
     /// a reconcile that of the reconciled object, elsewhere that of the write's target. Otherwise the
     /// write fails with [`NotOwner`](crate::NotOwner).
     ///
-    /// Every request has a deadline. No write is retried; a read is, after a 429 with `Retry-After`.
+    /// Every request has a deadline. No write is retried; a read is, after a 429, a 503 or a 504.
     #[must_use]
     pub fn client(&self) -> kube::Client {
         self.client.clone()
@@ -65,6 +66,91 @@ impl Ring {
     /// gives up its shards and fails `/livez`.
     pub fn spawn(&self, name: &str, task: impl Future<Output = ()> + Send + 'static) {
         self.registry.add_task(name.to_owned(), Box::pin(task));
+    }
+
+    /// Runs `task` on exactly one replica, the holder of shard 0, as [`Tenure::run`] does: its writes go
+    /// under that tenure, and it is dropped when that ends. The next holder starts it afresh, once the
+    /// caches that are kept [everywhere](Watch::everywhere) have caught up. Other caches may be partial.
+    ///
+    /// It may end. If it panics or blocks its thread, the replica gives up its shards and fails `/livez`.
+    ///
+    /// ```
+    /// # async fn collect_garbage(_: &kube::Client) {}
+    /// # fn register(ring: &dogwatch::Ring) {
+    /// let client = ring.client();
+    /// ring.spawn_singleton("garbage collector", move || {
+    ///     let client = client.clone();
+    ///     async move {
+    ///         loop {
+    ///             collect_garbage(&client).await;
+    ///             tokio::time::sleep(std::time::Duration::from_secs(60)).await;
+    ///         }
+    ///     }
+    /// });
+    /// # }
+    /// ```
+    pub fn spawn_singleton<Task>(&self, name: &str, task: impl Fn() -> Task + Send + Sync + 'static)
+    where
+        Task: Future<Output = ()> + Send + 'static,
+    {
+        self.registry.add_singleton(name.to_owned(), Box::new(move || Box::pin(task())));
+    }
+
+    /// Calls `hook` when this replica has gained a shard, before the first reconcile there. It must not
+    /// block or panic; start longer work with [`Tenure::run`].
+    ///
+    /// ```
+    /// # async fn poll_cloud(_shard: u16) {}
+    /// # fn register(ring: &dogwatch::Ring) {
+    /// ring.on_gain(|tenure| _ = tokio::spawn(tenure.clone().run(poll_cloud(tenure.shard()))));
+    /// ring.on_loss(|shard| println!("shard {shard} has gone"));
+    /// # }
+    /// ```
+    pub fn on_gain(&self, hook: impl Fn(&Tenure) + Send + Sync + 'static) {
+        self.registry.add_hook(Hook::Gain(Box::new(hook)));
+    }
+
+    /// Calls `hook` when a tenure that [`on_gain`](Self::on_gain) was told of has ended, and before it
+    /// is told of the shard's next. Another replica may be at work there already.
+    pub fn on_loss(&self, hook: impl Fn(u16) + Send + Sync + 'static) {
+        self.registry.add_hook(Hook::Loss(Box::new(hook)));
+    }
+
+    /// The rights that the ring needs, with the watches that have been described so far.
+    ///
+    /// ```
+    /// # use k8s_openapi::api::rbac::v1::ClusterRole;
+    /// fn cluster_role(ring: &dogwatch::Ring) -> ClusterRole {
+    ///     ClusterRole { rules: Some(ring.rules().cluster), ..ClusterRole::default() }
+    /// }
+    /// ```
+    #[must_use]
+    pub fn rules(&self) -> Rules {
+        self.registry.rules(&self.settings)
+    }
+
+    /// Serves the [admin routes](Self::admin_routes) at [`Settings::admin_addr`] while the ring runs, and
+    /// returns the address that it got.
+    ///
+    /// ```
+    /// # async fn run(ring: dogwatch::Ring) -> Result<(), dogwatch::Error> {
+    /// ring.serve_admin()?;
+    /// ring.run().await
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    /// If the address cannot be listened on.
+    pub fn serve_admin(&self) -> Result<SocketAddr, Error> {
+        let addr = self.settings.admin_addr;
+        let listen = || {
+            let listener = std::net::TcpListener::bind(addr)?;
+            listener.set_nonblocking(true)?;
+            Ok((listener.local_addr()?, tokio::net::TcpListener::from_std(listener)?))
+        };
+        let (bound, listener) = listen().map_err(|cause| Error::Listen { addr, cause })?;
+        self.spawn("admin", admin_port::serve(listener, self.admin_routes()));
+        Ok(bound)
     }
 
     /// Adds what `render` returns, in Prometheus's text format, to each answer of `/metrics`.
@@ -93,7 +179,7 @@ impl Ring {
     /// Takes part in the ring until SIGTERM or Ctrl-C, then hands its shards over within 5 seconds.
     ///
     /// # Errors
-    /// Only at the start: if a controller cannot be sharded, or signals cannot be caught.
+    /// Only at the start: if a controller cannot run as it was described, or signals cannot be caught.
     pub async fn run(self) -> Result<(), Error> {
         let signal =
             termination().map_err(|error| Error::Process(format!("cannot catch signals: {error}")))?;
@@ -103,9 +189,16 @@ impl Ring {
     /// Like [`run`](Self::run), but leaves when `shutdown` completes.
     ///
     /// # Errors
-    /// Only at the start, if a controller cannot be sharded.
+    /// Only at the start, if a controller cannot run as it was described.
     pub async fn run_until(self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
         let (controllers, tasks) = self.registry.close(&self.settings)?;
+        let finished = controllers.finished();
+        let shutdown = async {
+            tokio::select! {
+                () = shutdown => {}
+                () = finished => {}
+            }
+        };
         ring::run(self.replica, self.settings, Box::new(controllers), tasks, shutdown).await
     }
 }

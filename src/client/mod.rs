@@ -37,7 +37,7 @@ pub(crate) use self::feed_pool::{Connection, FeedPool};
 pub(crate) use self::refusal::{explain, retry_after};
 use crate::Error;
 use crate::observe::Metrics;
-use crate::protocol::{Moment, secs};
+use crate::protocol::{Moment, Shard, secs};
 
 const IDLE_TIMEOUT: Duration = secs(30);
 
@@ -110,6 +110,11 @@ impl Transport {
             .pool_timer(TokioTimer::new())
             .pool_idle_timeout(IDLE_TIMEOUT)
             .build(self.connector.clone())
+    }
+
+    /// Tells the API server's audit log under which shard's tenure a write is made.
+    pub(crate) fn user_agent_for(&self, shard: Shard) -> Option<HeaderValue> {
+        HeaderValue::try_from(format!("{} shard/{shard}", self.user_agent.to_str().ok()?)).ok()
     }
 
     pub(crate) fn silence_at(&self) -> Moment {

@@ -1,29 +1,34 @@
 //! Describing a controller.
 
 use std::fmt::Display;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::{BoxFuture, OptionFuture};
 use futures::stream::BoxStream;
 use futures::{FutureExt, Stream, StreamExt, TryFuture, TryFutureExt};
-use kube::runtime::controller::Action;
+use kube::runtime::controller::{self, Action};
 use kube::runtime::reflector::ObjectRef;
+use kube::runtime::watcher;
 
 use super::pass::Verdict;
 use super::registry::Registry;
-use super::{Controller, Spec, Watch, Watchable};
-use crate::feed::{Change, Key, Object, WatchedKind};
+use super::relation::Relation;
+use super::{Cache, Spec, Watch, Watchable};
+use crate::feed::{Key, Object, WatchedKind};
 use crate::protocol::secs;
 
-/// The objects to reconcile because of one object of a related kind.
-type Mapper = Box<dyn Fn(&Object) -> Vec<Key> + Send + Sync>;
+const UNREAD_RESULTS: usize = 1024;
+
+/// An item of kube's own stream of results.
+type Outcome<K, E> = Result<(ObjectRef<K>, Action), controller::Error<E, watcher::Error>>;
 
 /// A controller of `K` being described; see [`Ring::controller`](crate::Ring::controller). It takes
 /// effect with [`reconcile`](Self::reconcile).
 ///
-/// Related objects must be in the namespace of the object that they relate to, since only then are
-/// they in its shard. A relation that cannot be is refused by [`Ring::run`](crate::Ring::run).
+/// By default a related object must be in the namespace of the object that it relates to, since only
+/// then is it in that one's shard. [`Watch::everywhere`] lifts that for one kind, and
+/// [`unsharded`](Self::unsharded) for all. [`Ring::run`](crate::Ring::run) refuses a relation that cannot work.
 ///
 /// ```
 /// # use std::sync::Arc;
@@ -52,9 +57,11 @@ type Mapper = Box<dyn Fn(&Object) -> Vec<Key> + Send + Sync>;
 pub struct ControllerBuilder<'ring, K: Watchable> {
     registry: &'ring Registry,
     spec: Spec,
-    relations: Vec<(Arc<WatchedKind>, Mapper)>,
-    triggers: Vec<BoxStream<'static, Key>>,
-    kind: std::marker::PhantomData<fn() -> K>,
+    watch: Watch<K>,
+    relations: Vec<(Arc<WatchedKind>, Relation)>,
+    /// `None` stands for every object.
+    triggers: Vec<BoxStream<'static, Option<Key>>>,
+    shutdowns: Vec<BoxFuture<'static, ()>>,
 }
 
 impl<'ring, K: Watchable> ControllerBuilder<'ring, K> {
@@ -67,9 +74,49 @@ impl<'ring, K: Watchable> ControllerBuilder<'ring, K> {
             primary,
             concurrency: 16,
             timeout: secs(300),
+            debounce: Duration::ZERO,
             may_block: true,
+            unsharded: false.into(),
         };
-        Self { registry, spec, relations: Vec::new(), triggers: Vec::new(), kind: std::marker::PhantomData }
+        let (relations, triggers, shutdowns) = Default::default();
+        Self { registry, spec, watch: watch.clone(), relations, triggers, shutdowns }
+    }
+
+    /// Runs this controller whole on one replica, the holder of shard 0, with the proof, gate, standby and
+    /// takeover of that shard. It may then relate any objects, and every cache is complete in its
+    /// reconciles. All of a ring's unsharded controllers run on the same replica.
+    ///
+    /// Its tenure is not that of a namespace: a sharded controller can write to the same object at the
+    /// same time, from another replica.
+    ///
+    /// ```
+    /// # use k8s_openapi::api::core::v1::{Node, Pod};
+    /// # use kube::runtime::watcher::Config;
+    /// # fn register(ring: &dogwatch::Ring) {
+    /// let controller = ring.controller::<Node>(Config::default()).unsharded().owns::<Pod>(Config::default());
+    /// # }
+    /// ```
+    pub fn unsharded(self) -> Self {
+        self.spec.unshard();
+        self
+    }
+
+    /// A reader of the reconciled kind, for mappers above all.
+    ///
+    /// ```
+    /// # use k8s_openapi::api::core::v1::{Node, Service};
+    /// # use kube::runtime::{reflector::ObjectRef, watcher::Config};
+    /// # fn register(ring: &dogwatch::Ring) {
+    /// let controller = ring.controller::<Service>(Config::default());
+    /// let (services, nodes) = (controller.store(), dogwatch::Watch::new(Config::default()).everywhere());
+    /// let controller = controller.watches(nodes, move |_: &Node| {
+    ///     services.state().into_iter().map(|service| ObjectRef::from_obj(&*service))
+    /// });
+    /// # }
+    /// ```
+    #[must_use]
+    pub fn store(&self) -> Cache<K> {
+        self.registry.reader(self.watch.clone())
     }
 
     /// Its name in logs and metrics, unique in the ring. Default: the kind, in lower case.
@@ -94,13 +141,15 @@ impl<'ring, K: Watchable> ControllerBuilder<'ring, K> {
     }
 
     /// Reconciles the objects that `mapper` names when an `Other` changes. It is asked about the old
-    /// and the new version, and must not block. Objects in another namespace are not reconciled.
+    /// and the new version, and must not block. If it may not name an object in another namespace and does,
+    /// that trigger is lost, and shows in `dogwatch_dropped_relations_total`, `/shards` and `status`.
     pub fn watches<Other: Watchable, Refs: IntoIterator<Item = ObjectRef<K>>>(
         self,
         watch: impl Into<Watch<Other>>,
         mapper: impl Fn(&Other) -> Refs + Send + Sync + 'static,
     ) -> Self {
-        self.relate(&watch.into(), move |other| mapper(other).into_iter().map(|it| key_of(&it)).collect())
+        let key_of = self.keys();
+        self.relate(&watch.into(), move |other| mapper(other).into_iter().map(key_of).collect())
     }
 
     fn relate<Other: Watchable>(
@@ -111,15 +160,61 @@ impl<'ring, K: Watchable> ControllerBuilder<'ring, K> {
         let kind = self.registry.kind(watch);
         self.spec.essential.extend(watch.is_essential.then(|| Arc::clone(&kind)));
         self.spec.related.push(Arc::clone(&kind));
-        self.relations
-            .push((kind, Box::new(move |object| object.downcast_ref().map(&mapper).unwrap_or_default())));
+        let mapper = move |object: &Object| object.downcast_ref().map(&mapper).unwrap_or_default();
+        self.relations.push((kind, Relation { filter: watch.filter(), mapper: Some(Box::new(mapper)) }));
         self
     }
 
     /// Reconciles each object that `triggers` yields, if this replica serves it. Every replica needs
     /// the same triggers, since each drops those of the others' shards.
     pub fn reconcile_on(mut self, triggers: impl Stream<Item = ObjectRef<K>> + Send + 'static) -> Self {
-        self.triggers.push(triggers.map(|reference| key_of(&reference)).boxed());
+        self.triggers.push(triggers.map(self.keys()).map(Some).boxed());
+        self
+    }
+
+    /// Reconciles every object that this replica serves whenever `triggers` yields. Changes still go first.
+    ///
+    /// ```
+    /// # use k8s_openapi::api::core::v1::ConfigMap;
+    /// # use kube::runtime::watcher::Config;
+    /// # fn register(ring: &dogwatch::Ring) {
+    /// let (reload, reloads) = futures::channel::mpsc::channel(1);
+    /// let controller = ring.controller::<ConfigMap>(Config::default()).reconcile_all_on(reloads);
+    /// # }
+    /// ```
+    pub fn reconcile_all_on(mut self, triggers: impl Stream<Item = ()> + Send + 'static) -> Self {
+        self.triggers.push(triggers.map(|()| None).boxed());
+        self
+    }
+
+    /// Once `trigger` completes, no controller of this replica starts another reconcile. When those under
+    /// way have ended, it hands its shards over and [`Ring::run`](crate::Ring::run) returns. Until then
+    /// nobody serves them, so keep reconciles short. A signal still ends the ring at once.
+    ///
+    /// ```
+    /// # use k8s_openapi::api::core::v1::ConfigMap;
+    /// # use kube::runtime::watcher::Config;
+    /// # fn register(ring: &dogwatch::Ring, stop: tokio_util::sync::CancellationToken) {
+    /// let controller = ring.controller::<ConfigMap>(Config::default()).graceful_shutdown_on(stop.cancelled_owned());
+    /// # }
+    /// ```
+    pub fn graceful_shutdown_on(mut self, trigger: impl Future<Output = ()> + Send + 'static) -> Self {
+        self.shutdowns.push(trigger.boxed());
+        self
+    }
+
+    /// Reconciles a changed object only once it has had no trigger for `period`, or after ten such
+    /// periods. At most an hour. Default: zero.
+    ///
+    /// ```
+    /// # use k8s_openapi::api::core::v1::ConfigMap;
+    /// # use kube::runtime::watcher::Config;
+    /// # fn register(ring: &dogwatch::Ring) {
+    /// let controller = ring.controller::<ConfigMap>(Config::default()).debounce(std::time::Duration::from_secs(1));
+    /// # }
+    /// ```
+    pub fn debounce(mut self, period: Duration) -> Self {
+        self.spec.debounce = period;
         self
     }
 
@@ -159,61 +254,105 @@ impl<'ring, K: Watchable> ControllerBuilder<'ring, K> {
         Reconciled: TryFuture<Ok = Action, Error: Display> + Send + 'static,
         Context: Send + Sync + 'static,
     {
-        let callbacks = Arc::new((reconciler, error_policy));
+        self.add(reconciler, error_policy, context, |_, _| None);
+    }
+
+    /// Like [`reconcile`](Self::reconcile), and returns the results as kube's `Controller::run` does. The
+    /// stream ends with the ring. A reconcile waits for room in it, so read it or drop it.
+    ///
+    /// It has no item for a reconcile that panicked, timed out or lost its tenure, nor for a feed's
+    /// fault. The ring logs those.
+    ///
+    /// ```
+    /// # use std::sync::Arc;
+    /// # use dogwatch::{Action, Ring};
+    /// # use futures::StreamExt;
+    /// # use k8s_openapi::api::core::v1::ConfigMap;
+    /// # use kube::runtime::watcher::Config;
+    /// # async fn reconcile(_: Arc<ConfigMap>, _: Arc<()>) -> kube::Result<Action> { Ok(Action::await_change()) }
+    /// # async fn run(ring: Ring) -> Result<(), dogwatch::Error> {
+    /// let controller = ring.controller::<ConfigMap>(Config::default());
+    /// let results = controller.run(reconcile, |_, _, _| Action::await_change(), Arc::new(()));
+    /// tokio::spawn(results.for_each(async |result| println!("{result:?}")));
+    /// ring.run().await
+    /// # }
+    /// ```
+    pub fn run<Reconciled, Context>(
+        self,
+        reconciler: impl Fn(Arc<K>, Arc<Context>) -> Reconciled + Send + Sync + 'static,
+        error_policy: impl Fn(Arc<K>, &Reconciled::Error, Arc<Context>) -> Action + Send + Sync + 'static,
+        context: Arc<Context>,
+    ) -> BoxStream<'static, Outcome<K, Reconciled::Error>>
+    where
+        Reconciled: TryFuture<Ok = Action, Error: Display + Send> + Send + 'static,
+        Context: Send + Sync + 'static,
+    {
+        let (sender, mut results) = tokio::sync::mpsc::channel(UNREAD_RESULTS);
+        let (dyntype, ended) = (self.watch.dyntype.clone(), self.registry.ended.token().clone());
+        self.add(reconciler, error_policy, context, move |object, result| {
+            let (reference, sender) = (ObjectRef::from_obj_with(object, dyntype.clone()), sender.clone());
+            let outcome = match result {
+                Ok(action) => Ok((reference, action)),
+                Err(error) => Err(controller::Error::ReconcilerFailed(error, Box::new(reference.erase()))),
+            };
+            Some(async move { _ = sender.send(outcome).await }.boxed())
+        });
+        let mut ended = Box::pin(ended.cancelled_owned().fuse());
+        let next = move |context: &mut std::task::Context<'_>| {
+            if ended.poll_unpin(context).is_ready() {
+                results.close();
+            }
+            results.poll_recv(context)
+        };
+        futures::stream::poll_fn(next).boxed()
+    }
+
+    fn add<Reconciled, Context>(
+        self,
+        reconciler: impl Fn(Arc<K>, Arc<Context>) -> Reconciled + Send + Sync + 'static,
+        error_policy: impl Fn(Arc<K>, &Reconciled::Error, Arc<Context>) -> Action + Send + Sync + 'static,
+        context: Arc<Context>,
+        publish: impl Fn(&K, Result<Action, Reconciled::Error>) -> Option<BoxFuture<'static, ()>>
+        + Send
+        + Sync
+        + 'static,
+    ) where
+        Reconciled: TryFuture<Ok = Action, Error: Display> + Send + 'static,
+        Context: Send + Sync + 'static,
+    {
+        let callbacks = Arc::new((reconciler, error_policy, publish));
         let run = move |object: Object| {
             let (callbacks, context) = (Arc::clone(&callbacks), Arc::clone(&context));
             let pass = async move {
+                let (reconciler, error_policy, publish) = &*callbacks;
                 let Ok(object) = object.downcast::<K>() else { return Verdict::Cancelled };
-                match TryFutureExt::into_future(callbacks.0(Arc::clone(&object), Arc::clone(&context))).await
-                {
-                    Ok(action) => Verdict::Done(action),
-                    Err(error) => Verdict::Failed(error.to_string(), callbacks.1(object, &error, context)),
-                }
+                let reconciled =
+                    TryFutureExt::into_future(reconciler(Arc::clone(&object), Arc::clone(&context)));
+                let conclude = |result: Result<Action, Reconciled::Error>| {
+                    let verdict = match &result {
+                        Ok(action) => Verdict::Done(action.clone()),
+                        Err(error) => Verdict::Failed(
+                            error.to_string(),
+                            error_policy(Arc::clone(&object), error, context),
+                        ),
+                    };
+                    (verdict, publish(&object, result))
+                };
+                let (verdict, publishing) = reconciled.map(conclude).await;
+                OptionFuture::from(publishing).await;
+                verdict
             };
             pass.boxed()
         };
+        self.shutdowns.into_iter().for_each(|trigger| self.registry.stop_on(trigger));
         let controller = self.registry.add(self.spec, Box::new(run), self.triggers);
-
-        let weak = Arc::downgrade(&controller);
-        controller.spec.primary.listen(Box::new(move |shard, change| {
-            weak.upgrade().inspect(|it| it.take_change(shard, change, || [change.key.clone()]));
-        }));
-        for (kind, mapper) in self.relations {
-            let weak = Arc::downgrade(&controller);
-            kind.listen(Box::new(move |shard, change| {
-                weak.upgrade()
-                    .inspect(|it| it.take_change(shard, change, || related_keys(it, &mapper, change)));
-            }));
-        }
+        controller.follow(&controller.spec.primary, Relation { filter: self.watch.filter(), mapper: None });
+        self.relations.into_iter().for_each(|(kind, relation)| controller.follow(&kind, relation));
     }
-}
 
-fn related_keys<'a>(
-    controller: &'a Controller,
-    mapper: &'a Mapper,
-    change: &'a Change,
-) -> impl Iterator<Item = Key> + 'a {
-    let keys = change.old.iter().chain(&change.new).flat_map(|object| {
-        catch_unwind(AssertUnwindSafe(|| mapper(object))).unwrap_or_else(|_| {
-            tracing::error!(controller = &*controller.spec.name, object = %change.key, "a mapper panicked");
-            Vec::new()
-        })
-    });
-    // Dropped even if the two namespaces happen to share a shard: what works must not depend on a hash.
-    keys.filter(|key| {
-        let is_local = key.home() == change.key.home();
-        if !is_local {
-            controller.warned_of_crossing.call_once(|| {
-                tracing::error!(
-                    controller = &*controller.spec.name, from = %change.key, to = %key,
-                    "a relation leads to another namespace; such relations are ignored",
-                );
-            });
-        }
-        is_local
-    })
-}
-
-fn key_of<K: Watchable>(reference: &ObjectRef<K>) -> Key {
-    Key::new(reference.namespace.as_deref().unwrap_or_default(), &reference.name)
+    /// Makes keys of references. As in kube, the namespace of one to a cluster-scoped object is ignored.
+    fn keys(&self) -> impl Fn(ObjectRef<K>) -> Key + Copy + Send + Sync + use<K> {
+        let is_namespaced = self.watch.is_namespaced;
+        move |it| Key::new(it.namespace.as_deref().filter(|_| is_namespaced).unwrap_or_default(), &it.name)
+    }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use kube::ResourceExt;
+use kube::runtime::reflector::ObjectRef;
 
 use super::selection::Selection;
 use super::{Watch, Watchable};
@@ -13,7 +14,8 @@ use crate::protocol::Moment;
 /// The objects of one [`Watch`], from [`Ring::cache`](crate::Ring::cache).
 ///
 /// A replica has only the objects of the shards that it holds or stands by for. So in a reconcile, a cache is complete for the
-/// reconciled object's namespace, and says nothing about any other.
+/// reconciled object's namespace, and says nothing about any other. It is complete for all of them if its watch is
+/// kept [everywhere](Watch::everywhere), or the controller is [unsharded](crate::ControllerBuilder::unsharded).
 ///
 /// ```
 /// # use k8s_openapi::api::core::v1::{ConfigMap, Pod};
@@ -34,6 +36,35 @@ impl<K: Watchable> Cache<K> {
     #[must_use]
     pub fn get(&self, namespace: &str, name: &str) -> Option<Arc<K>> {
         typed(self.kind.get(namespace, name)?)
+    }
+
+    /// The same by reference, as kube's `Store::get`.
+    ///
+    /// ```
+    /// # use k8s_openapi::api::core::v1::Node;
+    /// # use kube::runtime::reflector::ObjectRef;
+    /// fn is_known(nodes: &dogwatch::Cache<Node>, name: &str) -> bool {
+    ///     nodes.lookup(&ObjectRef::new(name)).is_some()
+    /// }
+    /// ```
+    #[must_use]
+    pub fn lookup(&self, reference: &ObjectRef<K>) -> Option<Arc<K>> {
+        let namespace = reference.namespace.as_deref().filter(|_| self.watch.is_namespaced);
+        self.get(namespace.unwrap_or_default(), &reference.name)
+    }
+
+    /// Every object that this replica has, as kube's `Store::state`. In a mapper that is all that it
+    /// could be asked to reconcile.
+    ///
+    /// ```
+    /// # use k8s_openapi::api::core::v1::Node;
+    /// fn size_of_cluster(nodes: &dogwatch::Cache<Node>) -> usize {
+    ///     nodes.state().len()
+    /// }
+    /// ```
+    #[must_use]
+    pub fn state(&self) -> Vec<Arc<K>> {
+        self.kind.everything().into_iter().filter_map(|(_, entry)| typed(entry)).collect()
     }
 
     /// The objects of one namespace, by name.
@@ -62,7 +93,7 @@ impl<K: Watchable> Cache<K> {
     /// only if that is so of every feed of its controller, except auxiliary ones.
     #[must_use]
     pub fn is_proven(&self, namespace: &str) -> bool {
-        self.kind.serves(namespace, Moment::now())
+        self.kind.is_proven_in(namespace, Moment::now())
     }
 
     /// Stores the reply to a write without waiting for the watch to bring it. The next reconcile

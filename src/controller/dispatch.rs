@@ -76,7 +76,7 @@ impl Controller {
                     // What failed during a fault should not wait for its error policy's delay.
                     let recoveries = context.recoveries.load(Ordering::Relaxed);
                     if std::mem::replace(&mut recoveries_seen, recoveries) != recoveries {
-                        this.failures.keys().for_each(|key| self.enqueue(key.clone()));
+                        this.failures.keys().for_each(|key| self.enqueue_change(key.clone(), None));
                     }
                 }
                 _ = tick.tick() => this.tick(),
@@ -87,7 +87,9 @@ impl Controller {
 
 impl Dispatcher {
     fn has_room(&self) -> bool {
-        self.running.len() < self.controller.spec.concurrency && !self.is_jammed()
+        self.running.len() < self.controller.spec.concurrency
+            && !self.is_jammed()
+            && !self.controller.stopping.is_cancelled()
     }
 
     /// So many threads are lost that no more may be risked.
@@ -112,7 +114,9 @@ impl Dispatcher {
         let wait = now.since(oldest.unwrap_or(now));
         context.metrics.oldest_wait.with_label_values(&[name]).set(wait.as_secs_f64());
         let oldest_wait = (wait >= lasting).then_some(wait.as_secs());
-        *controller.failing.lock() = FailingWork { oldest_wait, ..self.failures.summary(name, lasting, now) };
+        let dropped_relation = controller.dropped_relation(now);
+        *controller.failing.lock() =
+            FailingWork { oldest_wait, dropped_relation, ..self.failures.summary(name, lasting, now) };
         if self.is_jammed() {
             context.supervisor.fail(format!(
                 "{} reconciles of controller {} block their threads",
@@ -138,7 +142,11 @@ impl Dispatcher {
             changed.sort_unstable_by_key(|&(_, (_, at))| Reverse(at));
             self.controller.add(changed.into_iter().map(|(key, _)| key), Queue::add, now);
 
-            let mut all: Vec<_> = held.iter().flat_map(|&shard| spec.primary.in_shard(shard)).collect();
+            let mut all = if spec.is_unsharded() {
+                spec.primary.everything()
+            } else {
+                held.iter().flat_map(|&shard| spec.primary.in_shard(shard)).collect()
+            };
             all.sort_unstable_by_key(|(_, entry)| Reverse(entry.revision));
             self.controller.add(all.into_iter().map(|(key, _)| key), Queue::add_to_sweep, now);
             self.swept_at.extend(held.iter().map(|&shard| (shard, now)));
@@ -146,7 +154,7 @@ impl Dispatcher {
         if !lost.is_empty() {
             let mut keys: Vec<_> = queue.lock().sleeping().chain(self.failures.keys()).cloned().collect();
             keys.retain(|key| {
-                replica.context.shard_of(key.home()).is_some_and(|shard| lost.contains(&shard))
+                self.controller.shard_of(key.home()).is_some_and(|shard| lost.contains(&shard))
             });
             self.controller.add(keys, Queue::add, now);
         }
@@ -158,8 +166,7 @@ impl Dispatcher {
         for _ in 0..256 {
             let now = Moment::now();
             // Work of a shard that has gone is not kept waiting: it is taken, and dropped.
-            let is_paused =
-                |home: &str| controller.replica.tenure(home).is_some() && !controller.serves(home, now);
+            let is_paused = |home: &str| controller.is_paused(home, now);
             let next = self.has_room().then(|| controller.queue.lock().start(is_paused, now));
             let Some((key, queued_at)) = next.flatten() else { return false };
             if let Err(wake_at) = self.start(&key, queued_at, now) {
@@ -175,7 +182,8 @@ impl Dispatcher {
     /// Starts a pass, or says when to try again, if ever.
     fn start(&mut self, key: &Key, queued_at: Moment, now: Moment) -> Result<(), Option<Moment>> {
         let Controller { spec, replica, selection, .. } = &*self.controller;
-        let tenure = replica.tenure(key.home()).filter(|_| selection.includes(&key.namespace)).ok_or(None)?;
+        let tenure =
+            self.controller.tenure(key.home()).filter(|_| selection.includes(&key.namespace)).ok_or(None)?;
         let object = spec.primary.get(&key.namespace, &key.name).ok_or(None)?.decoded.map_err(|problem| {
             self.warn(
                 &tenure,
@@ -196,14 +204,7 @@ impl Dispatcher {
             .queue_time
             .with_label_values(&[&*spec.name; 2])
             .observe(now.since(queued_at).as_secs_f64());
-        let pass = Arc::new(Pass {
-            tenure,
-            controller: Arc::clone(&spec.name),
-            key: key.clone(),
-            writes: Default::default(),
-            echoes: Default::default(),
-            refusal: Default::default(),
-        });
+        let pass = Pass::new(tenure, Arc::clone(&spec.name), key.clone());
         let thread = self.controller.spawn_pass(Arc::clone(&pass), Arc::clone(&object));
         let mut running = Running { pass, object, times: PassTimes { queued_at, started: now }, thread };
         let patience = spec.timeout.saturating_add(BLOCKED_AFTER);

@@ -56,7 +56,7 @@ impl Failures {
             None => format!("{controller} {key}"),
         };
         let example = example.map(describe).unwrap_or_default();
-        FailingWork { objects: failing.count() as u32, example, oldest_wait: None }
+        FailingWork { objects: failing.count() as u32, example, ..FailingWork::default() }
     }
 }
 
@@ -76,7 +76,7 @@ mod tests {
             );
         }
         assert_eq!(failures.summary("c", secs(5), began + secs(4)), FailingWork::default());
-        let expected = FailingWork { objects: 2, example: "c ns/b (500)".into(), oldest_wait: None };
+        let expected = FailingWork { objects: 2, example: "c ns/b (500)".into(), ..FailingWork::default() };
         assert_eq!(failures.summary("c", secs(5), began + secs(5)), expected);
         assert_eq!(failures.oldest(), Some(began - secs(1)));
     }

@@ -8,23 +8,29 @@ mod dispatch;
 mod failures;
 mod lane;
 mod loops;
+mod objections;
 mod other_writer;
 mod pass;
 mod queue;
 mod registry;
+mod relation;
+mod rules;
 mod selection;
 mod status;
+mod tenures;
 mod watch;
 mod work;
 
 use std::collections::{BTreeSet, HashMap};
-use std::sync::{Arc, Once, OnceLock};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures::future::BoxFuture;
 use kube::core::ObjectMeta;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
 
 pub use self::apply::apply;
 pub use self::builder::ControllerBuilder;
@@ -34,11 +40,14 @@ use self::loops::Fingerprint;
 use self::pass::{FailureLog, Verdict};
 use self::queue::Queue;
 pub(crate) use self::registry::Registry;
+pub use self::rules::Rules;
 use self::selection::Selection;
+pub(crate) use self::tenures::Hook;
+use self::tenures::Tenures;
 pub use self::watch::{Watch, Watchable};
-use crate::feed::{Change, Key, Object, Presence, WatchedKind};
-use crate::gate::Pass;
-use crate::protocol::{Check, FailingWork, Moment, Report, Shard};
+use crate::feed::{Key, Object, Presence, WatchedKind};
+use crate::gate::{Pass, Tenure};
+use crate::protocol::{Check, FailingWork, Moment, Report, Shard, UNSHARDED};
 use crate::ring::Replica;
 
 type Reconciler = Box<dyn Fn(Object) -> BoxFuture<'static, Verdict> + Send + Sync>;
@@ -51,10 +60,21 @@ struct Spec {
     essential: Vec<Arc<WatchedKind>>,
     concurrency: usize,
     timeout: Duration,
+    debounce: Duration,
     may_block: bool,
+    /// Settled before the ring runs.
+    unsharded: AtomicBool,
 }
 
 impl Spec {
+    fn unshard(&self) {
+        self.unsharded.store(true, Ordering::Relaxed);
+    }
+
+    fn is_unsharded(&self) -> bool {
+        self.unsharded.load(Ordering::Relaxed)
+    }
+
     fn uses(&self, kind: &Arc<WatchedKind>) -> bool {
         self.related.iter().chain([&self.primary]).any(|used| Arc::ptr_eq(used, kind))
     }
@@ -67,6 +87,8 @@ struct Controller {
     reconciler: Reconciler,
     replica: Arc<Replica>,
     selection: Arc<Selection>,
+    tenures: Arc<Tenures>,
+    stopping: CancellationToken,
     queue: Mutex<Queue>,
     /// The shards whose objects are all to be queued.
     to_review: Mutex<BTreeSet<Shard>>,
@@ -77,11 +99,18 @@ struct Controller {
     check: Arc<Check>,
     turned_at: Mutex<Moment>,
     failure_log: Arc<FailureLog>,
-    warned_of_crossing: Once,
+    last_dropped: Mutex<Option<(String, Moment)>>,
 }
 
 impl Controller {
-    fn new(spec: Spec, reconciler: Reconciler, replica: Arc<Replica>, selection: Arc<Selection>) -> Self {
+    fn new(
+        spec: Spec,
+        reconciler: Reconciler,
+        replica: Arc<Replica>,
+        selection: Arc<Selection>,
+        tenures: Arc<Tenures>,
+        stopping: CancellationToken,
+    ) -> Self {
         let (metrics, name) = (&replica.context.metrics, &*spec.name);
         // A counter that starts to exist at 1 is invisible to `increase()`.
         for result in ["success", "error", "requeue", "requeue_after"] {
@@ -92,6 +121,7 @@ impl Controller {
             &metrics.reconcile_panics,
             &metrics.reconcile_timeouts,
             &metrics.write_loops_found,
+            &metrics.dropped_relations,
         ] {
             counter.with_label_values(&[name]);
         }
@@ -107,19 +137,21 @@ impl Controller {
                 resource: name.into(),
                 ..Check::default()
             }),
+            queue: Mutex::new(Queue::new(spec.debounce)),
             spec,
             shared: OnceLock::new(),
             reconciler,
             replica,
             selection,
-            queue: Mutex::default(),
+            tenures,
+            stopping,
             to_review: Mutex::default(),
             changed_elsewhere: Mutex::default(),
             failing: Mutex::default(),
             has_work: Notify::new(),
             turned_at: Mutex::new(Moment::now()),
             failure_log: Arc::default(),
-            warned_of_crossing: Once::new(),
+            last_dropped: Mutex::default(),
         }
     }
 
@@ -145,8 +177,25 @@ impl Controller {
         self.spec.essential.iter().chain(self.shared().filter(|kind| kind.is_essential()))
     }
 
-    fn serves(&self, home: &str, now: Moment) -> bool {
-        self.essential_kinds().all(|kind| kind.serves(home, now))
+    /// The shard under whose tenure the objects of `home` are reconciled.
+    fn shard_of(&self, home: &str) -> Option<Shard> {
+        if self.spec.is_unsharded() { Some(UNSHARDED) } else { self.replica.context.shard_of(home) }
+    }
+
+    fn tenure(&self, home: &str) -> Option<Tenure> {
+        self.replica.gate.tenure(self.shard_of(home)?)
+    }
+
+    /// Whether work in `home` is held here, and must wait for a feed or a hook.
+    fn is_paused(&self, home: &str, now: Moment) -> bool {
+        self.tenure(home).map(|tenure| tenure.shard()).is_some_and(|shard| {
+            !self.tenures.is_announced(shard)
+                || !self.essential_kinds().all(|kind| kind.serves(home, shard, now))
+        })
+    }
+
+    fn exists(&self, key: &Key) -> bool {
+        self.spec.primary.get(&key.namespace, &key.name).is_some()
     }
 
     /// The loop is part of each shard's proof: working feeds are no use if nothing acts on them.
@@ -165,35 +214,23 @@ impl Controller {
     /// Has the loop queue every object of a shard. The caller renews the Leases, so it does no work
     /// that grows with the shard.
     fn review(&self, shard: Shard) {
-        self.to_review.lock().insert(shard);
-        self.has_work.notify_one();
-    }
-
-    fn enqueue(&self, key: Key) {
-        if let Some(shard) = self.replica.context.shard_of(key.home()) {
-            self.enqueue_in(shard, key, None);
+        if shard == UNSHARDED || !self.spec.is_unsharded() {
+            self.to_review.lock().insert(shard);
+            self.has_work.notify_one();
         }
     }
 
-    /// Takes in a change in a cache, which concerns the objects that `keys` finds.
-    fn take_change<Keys: IntoIterator<Item = Key>>(
-        &self,
-        shard: Shard,
-        change: &Change,
-        keys: impl FnOnce() -> Keys,
-    ) {
-        if !change.is_initial {
-            keys().into_iter().for_each(|key| self.enqueue_in(shard, key, change.new.as_ref()));
-        } else if self.replica.gate.tenure(shard).is_some() {
-            // What a first LIST finds is left to the sweep, but this came too late for it.
-            let found =
-                keys().into_iter().filter(|it| self.spec.primary.get(&it.namespace, &it.name).is_some());
-            self.add(Vec::from_iter(found), Queue::add_to_sweep, Moment::now());
+    /// Queues one object, or with `None` all that this replica serves.
+    fn trigger(&self, key: Option<Key>) {
+        match key {
+            Some(key) => self.enqueue_change(key, None),
+            None => self.replica.gate.held().into_iter().for_each(|shard| self.review(shard)),
         }
     }
 
     /// `changed` is the new version of the object whose change is the cause, if there is one.
-    fn enqueue_in(&self, shard: Shard, key: Key, changed: Option<&Object>) {
+    fn enqueue_change(&self, key: Key, changed: Option<&Object>) {
+        let Some(shard) = self.shard_of(key.home()) else { return };
         // A reconcile that records its own write knows of it already.
         let is_own_write =
             Pass::current().is_some_and(|pass| pass.controller == self.spec.name && pass.key == key);
@@ -202,12 +239,12 @@ impl Controller {
         if is_own_write || may_be_echo() {
             return;
         }
-        let exists = self.spec.primary.get(&key.namespace, &key.name).is_some();
+        let exists = self.exists(&key);
         if self.replica.gate.tenure(shard).is_none() {
             self.changed_elsewhere.lock().extend(exists.then(|| (key, (shard, Moment::now()))));
         } else if exists || self.queue.lock().depth() < 10_000 {
             // A key that names nothing is kept only to clear what its object left behind.
-            self.add([key], Queue::add, Moment::now());
+            self.add([key], Queue::add_change, Moment::now());
         }
     }
 

@@ -4,6 +4,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::lane::Lane;
 use crate::feed::{Key, Object};
@@ -15,8 +16,12 @@ const MOST_SUSPECTS: usize = 8;
 /// A sweep gets one start after this many changes, or a flood would keep it from ever ending.
 const CHANGES_PER_SWEPT: u32 = 15;
 
+/// An object that never stops changing is run after this many debounce periods.
+const MOST_DEBOUNCES: u32 = 10;
+
 #[derive(Default)]
 pub(super) struct Queue {
+    debounce: Duration,
     states: HashMap<Key, State>,
     changes: Lane,
     /// It may still name objects that have moved on to `changes`.
@@ -30,9 +35,20 @@ pub(super) struct Queue {
 
 #[derive(Clone, Copy)]
 enum State {
-    Waiting { since: Moment, is_swept: bool },
-    Running { queued_at: Moment, since: Moment, again: bool },
-    Sleeping { until: Moment },
+    Waiting {
+        since: Moment,
+        is_swept: bool,
+    },
+    Running {
+        queued_at: Moment,
+        since: Moment,
+        again: bool,
+    },
+    /// Changes can move `until`, but not past `latest`.
+    Sleeping {
+        until: Moment,
+        latest: Moment,
+    },
 }
 
 impl State {
@@ -45,7 +61,32 @@ impl State {
 }
 
 impl Queue {
-    /// Queues an object that has changed. Returns whether it was not waiting already.
+    pub(super) fn new(debounce: Duration) -> Self {
+        Self { debounce, ..Self::default() }
+    }
+
+    /// Queues an object once its changes have paused for the debounce period.
+    pub(super) fn add_change(&mut self, key: Key, now: Moment) -> bool {
+        let longest = now + self.debounce * MOST_DEBOUNCES;
+        let latest = match self.states.get(&key) {
+            _ if self.debounce.is_zero() => return self.add(key, now),
+            Some(State::Waiting { .. } | State::Running { .. }) => return self.add(key, now),
+            Some(&State::Sleeping { until, latest }) => {
+                self.timers.remove(&(until, key.clone()));
+                latest.min(longest)
+            }
+            None => longest,
+        };
+        self.sleep(key, latest.min(now + self.debounce), latest);
+        latest == longest
+    }
+
+    fn sleep(&mut self, key: Key, until: Moment, latest: Moment) {
+        self.timers.insert((until, key.clone()));
+        self.states.insert(key, State::Sleeping { until, latest });
+    }
+
+    /// Queues an object ahead of any sweep. Returns whether it was not waiting already.
     pub(super) fn add(&mut self, key: Key, now: Moment) -> bool {
         if let Some(State::Waiting { is_swept: is_swept @ true, .. }) = self.states.get_mut(&key) {
             *is_swept = false;
@@ -64,7 +105,7 @@ impl Queue {
         match self.states.get_mut(&key) {
             Some(State::Waiting { .. }) => return false,
             Some(State::Running { again, .. }) => return !std::mem::replace(again, true),
-            Some(&mut State::Sleeping { until }) => _ = self.timers.remove(&(until, key.clone())),
+            Some(&mut State::Sleeping { until, .. }) => _ = self.timers.remove(&(until, key.clone())),
             None => {}
         }
         self.states.insert(key.clone(), State::Waiting { since: now, is_swept });
@@ -127,10 +168,9 @@ impl Queue {
         let has_changed = self.suspects.remove(&key).is_some_and(|suspects| !suspects.is_empty());
         let was_added = matches!(self.states.remove(&key), Some(State::Running { again: true, .. }));
         if was_added || has_changed {
-            self.add(key, now);
+            self.add_change(key, now);
         } else if let Some(until) = wake_at {
-            self.timers.insert((until, key.clone()));
-            self.states.insert(key, State::Sleeping { until });
+            self.sleep(key, until, until);
         }
         has_changed && !was_added
     }
@@ -247,6 +287,22 @@ mod tests {
         assert_eq!(queue.oldest(), Some(NOW));
         queue.finish(key("a/1"), Some(NOW + secs(60)), NOW + secs(4));
         assert_eq!(queue.oldest(), Some(NOW + secs(2)));
+    }
+
+    #[test]
+    fn changes_are_debounced_but_neither_for_ever_nor_past_a_requeue() {
+        let mut queue = Queue::new(secs(2));
+        let mut runs = Vec::new();
+        queue.finish(key("a/requeued"), Some(NOW + secs(3)), NOW);
+        for second in 0..=20 {
+            let now = NOW + secs(second);
+            let changed = [("a/burst", 3), ("a/requeued", 2), ("a/restless", 19)];
+            for (name, _) in changed.into_iter().filter(|&(_, last)| second <= last) {
+                queue.add_change(key(name), now);
+            }
+            runs.extend(drain(&mut queue, "", now).into_iter().map(|name| format!("{name} at {second}")));
+        }
+        assert_eq!(runs, ["a/requeued at 3", "a/burst at 5", "a/restless at 20"]);
     }
 
     #[test]

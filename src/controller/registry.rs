@@ -1,4 +1,4 @@
-//! Everything that was registered with a ring, and whether it can be sharded.
+//! Everything that was registered with a ring.
 
 use std::sync::Arc;
 
@@ -9,30 +9,42 @@ use k8s_openapi::api::core::v1::Namespace;
 use kube::core::PartialObjectMeta;
 use kube::runtime::watcher;
 use parking_lot::Mutex;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::selection::Selection;
-use super::work::Controllers;
-use super::{Cache, Controller, Reconciler, Spec, Watch, Watchable};
+use super::tenures::{Hook, Singleton, Tenures};
+use super::work::{Controllers, Feeds};
+use super::{Cache, Controller, Reconciler, Rules, Spec, Watch, Watchable, objections};
 use crate::feed::{Key, WatchedKind};
+use crate::protocol::Extent;
 use crate::ring::{NamedTask, Replica};
 use crate::{Error, Settings};
 
 pub(crate) struct Registry {
     replica: Arc<Replica>,
     selection: Arc<Selection>,
+    tenures: Arc<Tenures>,
+    /// No further reconcile is started once this is cancelled.
+    stopping: CancellationToken,
+    /// Cancels its token when the ring is over.
+    pub(super) ended: DropGuard,
     contents: Mutex<Contents>,
 }
 
 #[derive(Default)]
 struct Contents {
     kinds: Vec<Arc<WatchedKind>>,
+    /// Those that have a [`Cache`].
+    cached: Vec<Arc<WatchedKind>>,
     controllers: Vec<Arc<Controller>>,
     tasks: Vec<NamedTask>,
+    singletons: Vec<(String, Singleton)>,
 }
 
 impl Registry {
     pub(crate) fn new(replica: Arc<Replica>) -> Self {
-        Self { replica, selection: Arc::default(), contents: Mutex::default() }
+        let (selection, tenures, stopping, contents) = Default::default();
+        Self { replica, selection, tenures, stopping, ended: CancellationToken::new().drop_guard(), contents }
     }
 
     pub(super) fn kind<K: Watchable>(&self, watch: &Watch<K>) -> Arc<WatchedKind> {
@@ -45,10 +57,18 @@ impl Registry {
         if watch.is_essential {
             kind.make_essential();
         }
+        kind.extend(watch.extent);
         kind
     }
 
     pub(crate) fn cache<K: Watchable>(&self, watch: Watch<K>) -> Cache<K> {
+        let reader = self.reader(watch);
+        self.contents.lock().cached.push(Arc::clone(&reader.kind));
+        reader
+    }
+
+    /// A cache that is only meant for the controller of that kind.
+    pub(super) fn reader<K: Watchable>(&self, watch: Watch<K>) -> Cache<K> {
         Cache {
             gate: Arc::clone(&self.replica.gate),
             selection: Arc::clone(&self.selection),
@@ -65,13 +85,15 @@ impl Registry {
         &self,
         spec: Spec,
         reconciler: Reconciler,
-        triggers: Vec<BoxStream<'static, Key>>,
+        triggers: Vec<BoxStream<'static, Option<Key>>>,
     ) -> Arc<Controller> {
         let controller = Arc::new(Controller::new(
             spec,
             reconciler,
             Arc::clone(&self.replica),
             Arc::clone(&self.selection),
+            Arc::clone(&self.tenures),
+            self.stopping.clone(),
         ));
         self.add_task(
             format!("controller {}", controller.spec.name),
@@ -82,95 +104,112 @@ impl Registry {
             let name = format!("triggers of controller {}", controller.spec.name);
             // A stream of triggers is free to end.
             let triggers = triggers.chain(futures::stream::pending());
-            self.add_task(name, Box::pin(triggers.map(move |key| controller.enqueue(key)).collect()));
+            self.add_task(name, Box::pin(triggers.map(move |key| controller.trigger(key)).collect()));
         }
         self.contents.lock().controllers.push(Arc::clone(&controller));
         controller
     }
 
+    /// The ring leaves once `trigger` has completed and the reconciles under way have ended.
+    pub(super) fn stop_on(&self, trigger: BoxFuture<'static, ()>) {
+        let stopping = self.stopping.clone();
+        let task = async move {
+            trigger.await;
+            stopping.cancel();
+            std::future::pending().await
+        };
+        self.add_task("shutdown trigger".into(), Box::pin(task));
+    }
+
+    pub(crate) fn add_hook(&self, hook: Hook) {
+        self.tenures.hooks.write().push(hook);
+    }
+
+    pub(crate) fn add_singleton(&self, name: String, task: Singleton) {
+        self.contents.lock().singletons.push((name, task));
+    }
+
+    pub(crate) fn rules(&self, settings: &Settings) -> Rules {
+        Rules::of(settings, &self.replica.lease_namespace, &self.contents.lock().kinds)
+    }
+
     /// Ends registration.
     pub(crate) fn close(self, settings: &Settings) -> Result<(Controllers, Vec<NamedTask>), Error> {
+        let read = self.contents.lock().unclaimed();
         let selected = settings.namespace_selector.as_deref().map(|selector| {
-            self.kind(&Watch::<PartialObjectMeta<Namespace>>::new(
+            self.cache(Watch::<PartialObjectMeta<Namespace>>::new(
                 watcher::Config::default().labels(selector),
             ))
+            .kind
         });
         let contents = self.contents.into_inner();
-        if contents.controllers.is_empty() {
-            return Err(Error::Setting { setting: "ring", problem: "it has no controller".into() });
-        }
-        // A kind that is only read, through a cache, may be read by any controller.
-        let is_unclaimed = |kind: &&Arc<WatchedKind>| {
-            !contents.controllers.iter().any(|controller| controller.spec.uses(kind))
-        };
-        let shared: Vec<_> = contents.kinds.iter().filter(is_unclaimed).cloned().collect();
-        for (index, controller) in contents.controllers.iter().enumerate() {
-            let Spec { name, .. } = &controller.spec;
-            let is_twin = contents.controllers[..index].iter().any(|other| other.spec.name == *name);
-            let problem =
-                is_twin.then(|| "another controller has this name; tell them apart with `named`".to_owned());
-            let read =
-                shared.iter().filter(|kind| !selected.iter().any(|selected| Arc::ptr_eq(selected, kind)));
-            if let Some(problem) = problem.or_else(|| objection(&controller.spec, read, settings)) {
-                return Err(Error::Controller { controller: name.to_string(), problem });
-            }
-            controller.share(&shared);
-        }
+        contents.settle_sharding(&read, settings)?;
+        let shared = contents.unclaimed();
+        contents.controllers.iter().for_each(|controller| controller.share(&shared));
 
         if let Some(selected) = selected {
             let controllers: Vec<_> = contents.controllers.iter().map(Arc::downgrade).collect();
+            let kind = Arc::downgrade(&selected);
             selected.listen(Box::new(move |shard, change| {
-                for controller in
-                    controllers.iter().filter(|_| change.old.is_none()).filter_map(|it| it.upgrade())
-                {
-                    let objects = || controller.spec.primary.in_namespace(&change.key.name);
-                    controller.take_change(shard, change, || objects().into_iter().map(|(key, _)| key));
+                let Some(kind) = kind.upgrade().filter(|_| change.old.is_none()) else { return };
+                for controller in controllers.iter().filter_map(|it| it.upgrade()) {
+                    let objects = || controller.spec.primary.in_namespace(&change.key.name).into_iter();
+                    controller.take_change(&kind, shard, change, || objects().map(|(key, _)| key).collect());
                 }
             }));
             let _ = self.selection.0.set(selected);
         }
-        let Contents { kinds, controllers, tasks } = contents;
-        Ok((Controllers::new(&self.replica, controllers, kinds, settings.namespaces.clone()), tasks))
+
+        let Contents { kinds, controllers, mut tasks, singletons, .. } = contents;
+        let (tenures, replica) = (|| Arc::clone(&self.tenures), || Arc::clone(&self.replica));
+        tasks.push(("hooks".into(), Box::pin(tenures().call_hooks_for_ever(replica()))));
+        let has_singleton = !singletons.is_empty();
+        for (name, task) in singletons {
+            tasks.push((name, Box::pin(tenures().run_singleton_for_ever(replica(), kinds.clone(), task))));
+        }
+        let listed = settings.namespaces.clone();
+        let kinds = kinds.into_iter().map(Feeds::new).collect();
+        let (replica, tenures, stopping, _ended) = (replica(), tenures(), self.stopping, self.ended);
+        Ok((
+            Controllers { replica, controllers, kinds, listed, has_singleton, tenures, stopping, _ended },
+            tasks,
+        ))
     }
 }
 
-/// Why the controller cannot be sharded, if it cannot.
-fn objection<'a>(
-    spec: &'a Spec,
-    read: impl Iterator<Item = &'a Arc<WatchedKind>>,
-    settings: &Settings,
-) -> Option<String> {
-    let primary = &spec.primary.identity;
-    if spec.concurrency == 0 || spec.timeout.is_zero() {
-        return Some("its concurrency and its time-out must be above zero".into());
+impl Contents {
+    /// The kinds that are only read, through a cache. Any controller may read them.
+    fn unclaimed(&self) -> Vec<Arc<WatchedKind>> {
+        let is_claimed = |kind| self.controllers.iter().any(|controller| controller.spec.uses(kind));
+        self.kinds.iter().filter(|kind| !is_claimed(kind)).cloned().collect()
     }
-    // A Namespace hashes its name, so it shares a shard with everything in it.
-    let is_namespace =
-        |kind: &WatchedKind| kind.identity.api.group.is_empty() && kind.identity.api.kind == "Namespace";
-    let follows_namespaces = |kind: &WatchedKind| kind.identity.is_namespaced || is_namespace(kind);
-    let read: Vec<_> = read.collect();
-    for kind in spec.related.iter().chain(read.iter().copied().filter(|_| follows_namespaces(&spec.primary)))
-    {
-        if !follows_namespaces(kind) || !follows_namespaces(&spec.primary) {
-            let (related, primary) = (&kind.identity.api.kind, &primary.api.kind);
-            return Some(format!(
-                "a {related} and the {primary} that it relates to would be in different shards, because a \
-                 cluster-scoped object is placed by its own name; read it with the client instead"
-            ));
+
+    /// Decides which controllers are unsharded, and refuses those that cannot run.
+    fn settle_sharding(&self, read: &[Arc<WatchedKind>], settings: &Settings) -> Result<(), Error> {
+        if self.controllers.is_empty() {
+            return Err(Error::Setting { setting: "ring", problem: "it has no controller".into() });
         }
+        for (index, controller) in self.controllers.iter().enumerate() {
+            let spec = &controller.spec;
+            let refusal = |problem| Err(Error::Controller { controller: spec.name.to_string(), problem });
+            if self.controllers[..index].iter().any(|other| other.spec.name == spec.name) {
+                return refusal("another controller has this name; tell them apart with `named`".into());
+            }
+            objections::to_running(spec, read).map_or(Ok(()), refusal)?;
+            if !spec.is_unsharded()
+                && let Some(problem) = objections::to_sharding(spec, read, settings)
+            {
+                // An existing ring may have more shards than were asked for, so one is not enough in itself.
+                if settings.shards > 1 {
+                    return refusal(problem);
+                }
+                spec.unshard();
+            }
+            if spec.is_unsharded() {
+                let kinds = [&spec.primary].into_iter().chain(&spec.related).chain(&self.cached);
+                kinds.for_each(|kind| kind.extend(Extent::Unsharded));
+            }
+        }
+        Ok(())
     }
-    let mut kinds = [&spec.primary].into_iter().chain(&spec.related).chain(read);
-    if let Some(kind) =
-        kinds.clone().find(|kind| !kind.identity.is_namespaced && !settings.namespaces.is_empty())
-    {
-        return Some(format!(
-            "{} is cluster-scoped, but the ring serves only listed namespaces",
-            kind.identity.api.kind
-        ));
-    }
-    kinds.find_map(|kind| {
-        let selector = &kind.identity.label_selector;
-        (!selector.is_empty() && !crate::objects::selector::is_valid(selector))
-            .then(|| format!("{selector:?} is not a label selector"))
-    })
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::Controller;
 use crate::feed::WatchedKind;
 use crate::observe::{Metrics, WorkStatus};
-use crate::protocol::{Fault, Moment, Timing};
+use crate::protocol::{Extent, Fault, Moment, Timing};
 
 pub(super) struct ControllersStatus {
     pub(super) controllers: Vec<Arc<Controller>>,
@@ -22,7 +22,13 @@ impl WorkStatus for ControllersStatus {
             let reports = feeds.iter().map(|feed| feed.report(None, now));
             let failing: Vec<_> = reports.filter(|it| it.is_unproven(now, timing)).collect();
             let paused: BTreeSet<_> = failing.iter().map(|report| &report.check.namespace).collect();
-            if feeds.is_empty() || feeds.iter().any(|feed| !paused.contains(&feed.check.namespace)) {
+            let pauses_all = |kind: &Arc<WatchedKind>| {
+                (controller.spec.is_unsharded() || kind.extent() == Extent::Everywhere)
+                    && kind.running_feeds().iter().any(|feed| feed.report(None, now).is_unproven(now, timing))
+            };
+            let has_work =
+                feeds.is_empty() || feeds.iter().any(|feed| !paused.contains(&feed.check.namespace));
+            if has_work && !controller.essential_kinds().any(pauses_all) {
                 return None;
             }
             example = example.or(Fault::summarise(&failing).into_iter().next());

@@ -6,11 +6,12 @@ use std::sync::Arc;
 
 use kube::Resource;
 use kube::core::{ApiResource, ClusterResourceScope};
-use kube::runtime::watcher;
+use kube::runtime::{Predicate, watcher};
 use serde::de::DeserializeOwned;
 
 use crate::client::Context;
-use crate::feed::{Identity, Object, WatchedKind};
+use crate::feed::{Change, Identity, Object, Origin, WatchedKind};
+use crate::protocol::Extent;
 
 /// A type that a ring can watch. Every Kubernetes resource type that can be deserialised is one.
 pub trait Watchable: Resource<DynamicType: Clone> + DeserializeOwned + Send + Sync + 'static {}
@@ -19,11 +20,14 @@ impl<K: Resource<DynamicType: Clone> + DeserializeOwned + Send + Sync + 'static>
 
 type Trim<K> = Arc<dyn Fn(&mut K) + Send + Sync>;
 
+/// Whether a change calls for a reconcile.
+pub(super) type Filter = Box<dyn Fn(&Change) -> bool + Send + Sync>;
+
 /// What to watch: a kind and its selectors. Wherever one is asked for, a plain
 /// [`watcher::Config`] will do.
 ///
 /// Of that config, the selectors and the page size are used; the length of watches is the ring's to
-/// choose. Watches with the same type and selectors share one feed, and the first one's
+/// choose. Watches with the same type, selectors and namespace share one feed, and the first one's
 /// [`trim`](Self::trim).
 ///
 /// ```
@@ -42,6 +46,9 @@ pub struct Watch<K: Watchable> {
     pub(super) is_essential: bool,
     pub(super) is_namespaced: bool,
     pub(super) trim: Option<Trim<K>>,
+    pub(super) extent: Extent,
+    pub(super) within: Option<String>,
+    pub(super) predicate: Option<Arc<dyn Predicate<K> + Send + Sync>>,
 }
 
 impl<K: Watchable> Watch<K> {
@@ -57,12 +64,56 @@ impl<K: Watchable> Watch<K> {
     /// with its [`ApiResource`]. It is taken to be namespaced; see [`cluster_scoped`](Self::cluster_scoped).
     pub fn dynamic(config: watcher::Config, dyntype: K::DynamicType) -> Self {
         let is_namespaced = TypeId::of::<K::Scope>() != TypeId::of::<ClusterResourceScope>();
-        Self { config, dyntype, is_essential: true, is_namespaced, trim: None }
+        let (trim, extent, within, predicate) = Default::default();
+        Self { config, dyntype, is_essential: true, is_namespaced, trim, extent, within, predicate }
     }
 
     /// Says that a dynamic kind has no namespaces.
     pub fn cluster_scoped(self) -> Self {
         Self { is_namespaced: false, ..self }
+    }
+
+    /// Keeps every object of this watch on every replica, where by default each has those of its own
+    /// shards. It is for what objects of any namespace refer to, such as a cluster-scoped class or the
+    /// operator's credentials, and for children outside their owner's namespace.
+    ///
+    /// A [`Cache`](crate::Cache) of it is complete, and its mapper may name objects in any namespace: each
+    /// replica reconciles those that it serves. While its feed is unproven, the controller pauses in
+    /// every namespace.
+    ///
+    /// ```
+    /// # use k8s_openapi::api::core::v1::{Node, Secret};
+    /// # use kube::runtime::watcher::Config;
+    /// use dogwatch::Watch;
+    ///
+    /// let nodes = Watch::<Node>::new(Config::default()).everywhere();
+    /// let credentials = Watch::<Secret>::new(Config::default()).within("operators").everywhere();
+    /// ```
+    pub fn everywhere(self) -> Self {
+        Self { extent: Extent::Everywhere, ..self }
+    }
+
+    /// Watches one namespace only, as an `Api::namespaced` does. A Role there is enough for it.
+    ///
+    /// ```
+    /// # use k8s_openapi::api::core::v1::ConfigMap;
+    /// let settings = dogwatch::Watch::<ConfigMap>::new(Default::default()).within("operators");
+    /// ```
+    pub fn within(self, namespace: impl Into<String>) -> Self {
+        Self { within: Some(namespace.into()), ..self }
+    }
+
+    /// Lets an update trigger a reconcile only if `predicate` finds a difference, as kube's
+    /// `predicate_filter` does. Creations and deletions always do, and the cache stays current.
+    ///
+    /// ```
+    /// # use k8s_openapi::api::apps::v1::Deployment;
+    /// use kube::runtime::predicates;
+    ///
+    /// let edits = dogwatch::Watch::<Deployment>::new(Default::default()).predicate(predicates::generation);
+    /// ```
+    pub fn predicate(self, predicate: impl Predicate<K> + Send + Sync + 'static) -> Self {
+        Self { predicate: Some(Arc::new(predicate)), ..self }
     }
 
     /// Lets the controller go on while this feed is unproven. By default it pauses, rather than
@@ -82,6 +133,21 @@ impl<K: Watchable> Watch<K> {
         object
     }
 
+    pub(super) fn filter(&self) -> Filter {
+        let predicate = self.predicate.clone();
+        Box::new(move |change| {
+            let Some(predicate) = predicate.as_ref().filter(|_| change.origin == Origin::Update) else {
+                return true;
+            };
+            let property = |object: &Option<Object>| {
+                let object: &K = object.as_ref()?.downcast_ref()?;
+                let hash = catch_unwind(AssertUnwindSafe(|| predicate.hash_property(object))).ok()??;
+                Some((object.meta().uid.clone(), hash))
+            };
+            property(&change.old).is_none_or(|old| Some(old) != property(&change.new))
+        })
+    }
+
     pub(super) fn identity(&self) -> Identity {
         Identity {
             rust_type: TypeId::of::<K>(),
@@ -90,6 +156,7 @@ impl<K: Watchable> Watch<K> {
             metadata_only: K::metadata_api(),
             label_selector: self.config.label_selector.clone().unwrap_or_default(),
             field_selector: self.config.field_selector.clone().unwrap_or_default(),
+            within: self.within.clone(),
         }
     }
 
@@ -135,7 +202,14 @@ fn describe_mismatch<K: DeserializeOwned>(json: &str) -> String {
 
 impl<K: Watchable> Clone for Watch<K> {
     fn clone(&self) -> Self {
-        Self { config: self.config.clone(), dyntype: self.dyntype.clone(), trim: self.trim.clone(), ..*self }
+        Self {
+            config: self.config.clone(),
+            dyntype: self.dyntype.clone(),
+            trim: self.trim.clone(),
+            within: self.within.clone(),
+            predicate: self.predicate.clone(),
+            ..*self
+        }
     }
 }
 

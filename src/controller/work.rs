@@ -1,78 +1,101 @@
 //! Controllers as a ring's work: its orders become feeds and queued objects.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::sync::Arc;
+
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::Controller;
 use super::status::ControllersStatus;
-use crate::client::Context;
+use super::tenures::Tenures;
 use crate::feed::{Feed, Presence, Running, WatchedKind};
-use crate::gate::Gate;
 use crate::observe::WorkStatus;
-use crate::protocol::{CatchUp, FailingWork, Health, Moment, Orders, Shard};
+use crate::protocol::{
+    CatchUp, Extent, FailingWork, Health, Moment, Orders, Profile, Reach, Shard, UNSHARDED, millis, shard_of,
+};
 use crate::ring::{Replica, Work};
 
 pub(crate) struct Controllers {
-    context: Arc<Context>,
-    gate: Arc<Gate>,
-    controllers: Vec<Arc<Controller>>,
-    kinds: Vec<Feeds>,
+    pub(super) replica: Arc<Replica>,
+    pub(super) controllers: Vec<Arc<Controller>>,
+    pub(super) kinds: Vec<Feeds>,
     /// Empty in cluster scope.
-    namespaces: Vec<String>,
-    /// Where feeds run: each listed namespace with its shard, or the empty name with all shards.
-    places: Vec<(String, Option<Shard>)>,
+    pub(super) listed: Vec<String>,
+    pub(super) has_singleton: bool,
+    pub(super) tenures: Arc<Tenures>,
+    pub(super) stopping: CancellationToken,
+    pub(super) _ended: DropGuard,
 }
 
-struct Feeds {
+pub(super) struct Feeds {
     kind: Arc<WatchedKind>,
     was_absent: bool,
+    /// Where they may run: a namespace, or the empty name for all. Known once the shard count is.
+    places: Vec<(String, Reach)>,
     /// By index into `places`.
     running: HashMap<usize, Running>,
 }
 
+impl Feeds {
+    pub(super) fn new(kind: Arc<WatchedKind>) -> Self {
+        Self { kind, was_absent: false, places: Vec::new(), running: HashMap::new() }
+    }
+}
+
 impl Controllers {
-    pub(super) fn new(
-        replica: &Replica,
-        controllers: Vec<Arc<Controller>>,
-        kinds: Vec<Arc<WatchedKind>>,
-        namespaces: Vec<String>,
-    ) -> Self {
-        let kinds = kinds.into_iter().map(|kind| Feeds { kind, was_absent: false, running: HashMap::new() });
-        let (context, gate) = (Arc::clone(&replica.context), Arc::clone(&replica.gate));
-        Self { context, gate, controllers, kinds: kinds.collect(), namespaces, places: Vec::new() }
+    /// Completes when a graceful shutdown has been asked for, and no reconcile runs any more.
+    pub(crate) fn finished(&self) -> impl Future<Output = ()> + use<> {
+        let (stopping, controllers) = (self.stopping.clone(), self.controllers.clone());
+        async move {
+            stopping.cancelled().await;
+            while controllers.iter().any(|it| it.queue.lock().running_since().next().is_some()) {
+                tokio::time::sleep(millis(100)).await;
+            }
+        }
     }
 
     fn feeds(&self) -> impl Iterator<Item = &Feed> {
         self.kinds.iter().flat_map(|feeds| feeds.running.values()).map(|running| &*running.feed)
     }
+
+    fn review(&self, shard: Shard) {
+        self.controllers.iter().for_each(|controller| controller.review(shard));
+        self.tenures.changed.send_replace(());
+    }
 }
 
 impl Work for Controllers {
-    fn names(&self) -> BTreeSet<String> {
-        self.controllers.iter().map(|controller| controller.name().to_owned()).collect()
+    fn describe(&self, profile: &mut Profile) {
+        let specs = self.controllers.iter().map(|controller| &controller.spec);
+        profile.controllers = specs.clone().map(|spec| spec.name.to_string()).collect();
+        profile.unsharded =
+            specs.filter(|spec| spec.is_unsharded()).map(|spec| spec.name.to_string()).collect();
+        profile.shards.extend((self.has_singleton || !profile.unsharded.is_empty()).then_some(UNSHARDED));
     }
 
     fn warm(&mut self, orders: &Orders) {
-        let Self { context, gate, controllers, namespaces, places, .. } = self;
-        if places.is_empty() && context.shard_count.get().is_some() {
-            places
-                .extend(namespaces.iter().map(|namespace| (namespace.clone(), context.shard_of(namespace))));
-            places.extend(namespaces.is_empty().then(|| (String::new(), None)));
-        }
-        for Feeds { kind, was_absent, running } in &mut self.kinds {
+        let Self { replica, controllers, listed, .. } = self;
+        let Some(&shard_count) = replica.context.shard_count.get() else { return };
+        for Feeds { kind, was_absent, places, running } in &mut self.kinds {
+            if places.is_empty() {
+                places.extend(kind.identity.places(listed).into_iter().map(|namespace| {
+                    let only = (!namespace.is_empty()).then(|| shard_of(namespace, shard_count));
+                    (namespace.to_owned(), Reach { only, extent: kind.extent(), shard_count })
+                }));
+            }
             // A reconciler may do more, or less, now that a kind has come or gone.
             let is_absent = kind.presence() == Presence::Absent;
             if std::mem::replace(was_absent, is_absent) != is_absent {
                 for controller in controllers.iter().filter(|controller| controller.needs(kind)) {
-                    gate.held().into_iter().for_each(|shard| controller.review(shard));
+                    replica.gate.held().into_iter().for_each(|shard| controller.review(shard));
                 }
             }
-            if !controllers.iter().any(|controller| controller.needs(kind)) {
+            if !is_needed(kind, controllers) {
                 running.clear();
                 continue;
             }
-            for (index, (namespace, only)) in places.iter().enumerate() {
-                let Some(order) = orders.for_feed(*only, || kind.check(namespace)) else {
+            for (index, (namespace, reach)) in places.iter().enumerate() {
+                let Some(order) = orders.for_feed(*reach, || kind.check(namespace)) else {
                     running.remove(&index);
                     continue;
                 };
@@ -87,25 +110,30 @@ impl Work for Controllers {
     }
 
     fn serve(&mut self, shard: Shard) {
-        self.controllers.iter().for_each(|controller| controller.review(shard));
+        self.review(shard);
     }
 
     fn stop(&mut self, shard: Shard) {
-        self.controllers.iter().for_each(|controller| controller.review(shard));
+        self.review(shard);
     }
 
     fn report(&mut self, orders: &Orders, health: &mut Health, now: Moment) {
         // A kind may have been installed since the last orders; its feeds must count from now.
-        let is_needed = |kind| self.controllers.iter().any(|controller| controller.needs(kind));
-        if self.kinds.iter().any(|feeds| feeds.running.is_empty() && is_needed(&feeds.kind)) {
+        if self
+            .kinds
+            .iter()
+            .any(|feeds| feeds.running.is_empty() && is_needed(&feeds.kind, &self.controllers))
+        {
             self.warm(orders);
         }
         for shard in health.shards.values_mut() {
             shard.reports.extend(self.controllers.iter().map(|controller| controller.report(now)));
         }
-        for (&index, Running { feed, .. }) in self.kinds.iter().flat_map(|feeds| &feeds.running) {
-            let only = self.places.get(index).and_then(|&(_, only)| only);
-            health.add_feed(orders, only, &feed.check, |shard| feed.report(shard, now));
+        for Feeds { places, running, .. } in &self.kinds {
+            for (&index, Running { feed, .. }) in running {
+                let reach = places.get(index).map(|&(_, reach)| reach).unwrap_or_default();
+                health.add_feed(orders, reach, &feed.check, |shard| feed.report(shard, now));
+            }
         }
         let failing = self.controllers.iter().map(|controller| controller.failing());
         health.failing = failing.reduce(FailingWork::and).unwrap_or_default();
@@ -123,4 +151,9 @@ impl Work for Controllers {
         let kinds = self.kinds.iter().map(|feeds| Arc::clone(&feeds.kind)).collect();
         Box::new(ControllersStatus { controllers: self.controllers.clone(), kinds })
     }
+}
+
+/// What is kept everywhere may be read outside any controller.
+fn is_needed(kind: &Arc<WatchedKind>, controllers: &[Arc<Controller>]) -> bool {
+    kind.extent() == Extent::Everywhere || controllers.iter().any(|controller| controller.needs(kind))
 }

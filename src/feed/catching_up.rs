@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::partition::{Partition, revision};
+use super::partition::revision;
 use super::{Feed, State};
 use crate::protocol::{CatchUp, Check, Shard};
 
@@ -23,8 +23,8 @@ impl Feed {
     pub(super) fn reload_overdue(&self, state: &mut State) -> usize {
         let proven_until = state.proof.proven_until();
         let overdue: Vec<_> = state.behind.extract_if(.., |_, it| it.is_overdue(proven_until)).collect();
-        for (shard, _) in &overdue {
-            if let Some((ticket, partition)) = state.partitions.get_mut(shard) {
+        for (shard, (ticket, partition)) in &mut state.partitions {
+            if overdue.iter().any(|(behind, _)| behind == shard || state.extent.is_whole_for(*behind)) {
                 // A LIST that is under way may be older than those writes.
                 state.tickets_issued += 1;
                 *ticket = state.tickets_issued;
@@ -39,12 +39,13 @@ impl Feed {
 impl State {
     /// Returns whether the feed has just caught up with some shard.
     pub(super) fn forget_met(&mut self, check: &Check) -> bool {
-        let Self { behind, partitions, proof, cursor, .. } = self;
-        let is_met = |shard: &Shard, catch_up: &mut Arc<CatchUp>| {
-            let listed_at = partitions.get(shard).and_then(|(_, it)| Partition::listed_at(it));
-            let reached = cursor.as_deref().map(revision).max(listed_at).unwrap_or(0);
-            catch_up.is_met(check, proof.proven_until(), reached)
+        let mut behind = std::mem::take(&mut self.behind);
+        let is_met = |&shard: &Shard, catch_up: &mut Arc<CatchUp>| {
+            let reached = self.cursor.as_deref().map(revision).max(self.listed_at_for(shard)).unwrap_or(0);
+            catch_up.is_met(check, self.proof.proven_until(), reached)
         };
-        behind.extract_if(.., is_met).count() > 0
+        let met = behind.extract_if(.., is_met).count();
+        self.behind = behind;
+        met > 0
     }
 }

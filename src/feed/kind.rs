@@ -11,7 +11,7 @@ use parking_lot::{Mutex, RwLock};
 use super::Feed;
 use super::partition::{Change, Decoded, Entry, Key, Object, home};
 use crate::client::Context;
-use crate::protocol::{Check, Moment, Shard};
+use crate::protocol::{Check, Extent, Moment, Shard};
 
 /// Watches with equal identities share their feeds.
 #[derive(Clone, PartialEq, Eq)]
@@ -22,6 +22,19 @@ pub(crate) struct Identity {
     pub(crate) metadata_only: bool,
     pub(crate) label_selector: String,
     pub(crate) field_selector: String,
+    /// The one namespace that is watched, if there is only one.
+    pub(crate) within: Option<String>,
+}
+
+impl Identity {
+    /// The namespaces of its feeds in a ring that lists `listed`. The empty name stands for the whole cluster.
+    pub(crate) fn places<'a>(&'a self, listed: &'a [String]) -> Vec<&'a str> {
+        match &self.within {
+            Some(namespace) => vec![namespace],
+            None if listed.is_empty() || !self.is_namespaced => vec![""],
+            None => listed.iter().map(String::as_str).collect(),
+        }
+    }
 }
 
 pub(crate) type Decode = Box<dyn Fn(&str) -> Decoded + Send + Sync>;
@@ -45,6 +58,7 @@ pub(crate) struct WatchedKind {
     pub(crate) meta: fn(&Object) -> Option<&ObjectMeta>,
     pub(super) context: Arc<Context>,
     essential: AtomicBool,
+    extent: Mutex<Extent>,
     presence: Mutex<Presence>,
     /// Whether it is stored at another version than the watched one, and when that was asked.
     pub(super) is_converted: tokio::sync::Mutex<Option<(bool, Moment)>>,
@@ -70,6 +84,7 @@ impl WatchedKind {
             meta,
             context,
             essential: AtomicBool::new(false),
+            extent: Mutex::default(),
             presence: Mutex::new(Presence::Unknown),
             is_converted: Default::default(),
             listeners: RwLock::default(),
@@ -83,6 +98,16 @@ impl WatchedKind {
 
     pub(crate) fn is_essential(&self) -> bool {
         self.essential.load(Ordering::Relaxed)
+    }
+
+    /// It is kept for the most demanding of those who watch it.
+    pub(crate) fn extend(&self, wanted: Extent) {
+        let extent = &mut *self.extent.lock();
+        *extent = wanted.max(*extent);
+    }
+
+    pub(crate) fn extent(&self) -> Extent {
+        *self.extent.lock()
     }
 
     pub(crate) fn presence(&self) -> Presence {
@@ -149,11 +174,34 @@ impl WatchedKind {
         self.running_feeds().iter().flat_map(|feed| feed.entries(shard, None)).collect()
     }
 
-    /// Whether the cache for `home` is filled and caught up, and its watch known to work.
-    pub(crate) fn serves(&self, home: &str, now: Moment) -> bool {
-        let caught_up = self.locate(home).filter(|(feed, shard)| !feed.is_behind(*shard));
-        let report = caught_up.map(|(feed, shard)| feed.report(Some(shard), now));
-        report.is_some_and(|report| report.is_proven_since(Moment::default(), now, self.context.timing()))
+    /// Every object that this replica has.
+    pub(crate) fn everything(&self) -> Vec<(Key, Entry)> {
+        let shards = 0..self.context.shard_count.get().copied().unwrap_or(0);
+        shards.flat_map(|shard| self.in_shard(shard)).collect()
+    }
+
+    /// Whether what work in `home` under the tenure of `shard` may read is filled and caught up, and
+    /// its watches known to work.
+    pub(crate) fn serves(&self, home: &str, shard: Shard, now: Moment) -> bool {
+        let serves = |feed: &Arc<Feed>| {
+            !feed.is_behind(shard)
+                && feed.report(Some(shard), now).is_proven_since(
+                    Moment::default(),
+                    now,
+                    self.context.timing(),
+                )
+        };
+        if self.extent().is_whole_for(shard) {
+            let feeds = self.running_feeds();
+            return !feeds.is_empty() && feeds.iter().all(serves);
+        }
+        self.identity.within.as_ref().is_some_and(|within| within != home)
+            || self.locate(home).is_some_and(|(feed, _)| serves(&feed))
+    }
+
+    /// The same for work in the shard of `home` itself.
+    pub(crate) fn is_proven_in(&self, home: &str, now: Moment) -> bool {
+        self.context.shard_of(home).is_some_and(|shard| self.serves(home, shard, now))
     }
 
     pub(crate) fn record(&self, key: Key, resource_version: &str, object: Object) {

@@ -22,10 +22,10 @@ use tokio::sync::{Notify, watch};
 
 pub(crate) use self::kind::{Identity, Presence, WatchedKind};
 use self::partition::Partition;
-pub(crate) use self::partition::{Change, Entry, Key, Object, revision};
+pub(crate) use self::partition::{Change, Entry, Key, Object, Origin, revision};
 use self::quiet::QuietCursor;
 pub(crate) use self::wire::skim;
-use crate::protocol::{CatchUp, Cause, Check, FeedOrder, Moment, Proof, Report, Shard};
+use crate::protocol::{CatchUp, Cause, Check, Extent, FeedOrder, Moment, Proof, Report, Shard};
 use crate::runtime::supervisor::Task;
 
 pub(crate) struct Feed {
@@ -42,6 +42,7 @@ pub(crate) struct Feed {
 }
 
 struct State {
+    extent: Extent,
     proof: Proof,
     /// Where the next watch resumes. `None` until a LIST has said.
     cursor: Option<String>,
@@ -82,6 +83,7 @@ impl Running {
     /// Starts the feed of `kind` in `namespace`, or in all if that is empty.
     pub(crate) fn start(kind: &Arc<WatchedKind>, namespace: &str, order: &FeedOrder) -> Self {
         let state = State {
+            extent: kind.extent(),
             proof: Proof::new(kind.context.timing(), Moment::now()),
             cursor: None,
             quiet: QuietCursor::new(matches!(kind.resource.as_str(), "events" | "events.events.k8s.io")),
@@ -194,7 +196,7 @@ impl Feed {
             // There is nothing to watch, for any replica.
             return Report { proven_until: now, attempted: Some(now), failure: None, ..report };
         }
-        report.loaded = shard.is_none_or(|shard| state.partition(shard).is_some_and(Partition::is_loaded));
+        report.loaded = shard.is_none_or(|shard| state.listed_at_for(shard).is_some());
         if let (false, None, Some((cause, sent))) = (report.loaded, &report.failure, &state.load_failure) {
             (report.failure, report.attempted) = (Some(cause.clone()), Some(*sent));
         }
@@ -215,6 +217,15 @@ impl Feed {
 impl State {
     fn partition(&self, shard: Shard) -> Option<&Partition> {
         self.partitions.get(&shard).map(|(_, partition)| partition)
+    }
+
+    /// The revision of the oldest LIST that `shard` rests on. `None` while one is missing.
+    fn listed_at_for(&self, shard: Shard) -> Option<u64> {
+        let own = self.partition(shard)?.listed_at();
+        if !self.extent.is_whole_for(shard) {
+            return own;
+        }
+        self.partitions.values().map(|(_, partition)| partition.listed_at()).min().flatten()
     }
 
     fn partition_mut(&mut self, shard: Shard) -> Option<&mut Partition> {

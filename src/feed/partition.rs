@@ -67,8 +67,17 @@ pub(crate) struct Change {
     pub(crate) key: Key,
     pub(crate) old: Option<Object>,
     pub(crate) new: Option<Object>,
-    /// The object was merely found by the shard's first LIST.
-    pub(crate) is_initial: bool,
+    pub(crate) origin: Origin,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Origin {
+    /// The object went from `old` to `new`.
+    Update,
+    /// It was merely found by the shard's first LIST.
+    FirstList,
+    /// Someone else made it `old`, and the reply to a later write has made it `new` already.
+    Overtaken,
 }
 
 #[derive(Default)]
@@ -137,7 +146,7 @@ impl Partition {
         {
             // Someone else's change, folded into our write's reply: nothing to store, but still news.
             let (old, new) = (decoded.and_then(Result::ok), ahead.decoded.clone().ok());
-            return Some(Change { key, old, new, is_initial: false });
+            return Some(Change { key, old, new, origin: Origin::Overtaken });
         }
         if decoded.is_none() && (self.is_audited || !self.is_loaded()) {
             self.deleted.insert(key.clone(), revision);
@@ -188,7 +197,9 @@ impl Partition {
                 changes.push(self.set(key, Some(entry)));
             }
         }
-        changes.iter_mut().for_each(|change| change.is_initial = !self.is_loaded());
+        if !self.is_loaded() {
+            changes.iter_mut().for_each(|change| change.origin = Origin::FirstList);
+        }
         (self.listed_at, self.deleted, self.is_audited) = (Some(listed_at), HashMap::new(), false);
         self.is_void = false;
         changes
@@ -232,7 +243,7 @@ impl Partition {
         if objects.is_empty() {
             self.objects.remove(&key.namespace);
         }
-        Change { key, old: old.and_then(|old| old.decoded.ok()), new, is_initial: false }
+        Change { key, old: old.and_then(|old| old.decoded.ok()), new, origin: Origin::Update }
     }
 }
 

@@ -1,5 +1,5 @@
 //! The client that reconcilers get: every request has a deadline, every write passes the gate, and
-//! nothing is retried behind the gate's back.
+//! only reads are retried.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,12 +19,19 @@ use super::{Gate, MOST_REMEMBERED, NotOwner, Pass, Permit, Refused, Rights, Targ
 use crate::client::Context;
 use crate::client::{Failure, LIST_LIMIT, Pool, explain, retry_after};
 use crate::feed::{revision, skim};
-use crate::protocol::{Check, Moment, secs};
+use crate::protocol::{Check, Moment, millis, secs};
 
 const GET_DEADLINE: Duration = secs(10);
 
 /// The API server's own limit.
 const LIST_DEADLINE: Duration = secs(60);
+
+/// Between the tries of a read.
+const FIRST_PAUSE: Duration = millis(100);
+const LONGEST_PAUSE: Duration = secs(2);
+
+/// A try needs this much of the deadline. With less, the server's answer says more than a time-out would.
+const LAST_TRY: Duration = secs(1);
 
 type Answer = Response<Either<Full<Bytes>, Incoming>>;
 
@@ -86,9 +93,11 @@ impl GatedClient {
             || matches!(target.subresource.as_str(), "log" | "proxy")
             || query(&request).any(|(key, value)| key == "watch" && value != "false");
         if is_stream {
-            return Ok(self.pool.open(request, Moment::now() + span).await?.map(Either::Right));
+            let answer = self.retrying(span, |deadline| self.pool.open(request.clone(), deadline)).await?;
+            return Ok(answer.map(Either::Right));
         }
-        let answer = self.read_whole(request, span).await?;
+        let ask = |deadline| self.pool.call_up_to(LIST_LIMIT, request.clone(), deadline);
+        let answer = self.retrying(span, ask).await?;
         Ok(answer.map(|body| Either::Left(Full::new(body))))
     }
 
@@ -114,15 +123,31 @@ impl GatedClient {
         Ok(answer.map(|body| Either::Left(Full::new(body))))
     }
 
-    /// Asks again when a 429 says so, as client-go does, for up to two lease periods.
-    async fn read_whole(&self, request: Request<Bytes>, span: Duration) -> Result<Response<Bytes>, Failure> {
-        let give_up_at = Moment::now() + self.context.timing().period * 2;
+    /// Asks again while the server is busy or unavailable: within the read's `span` or, if the server
+    /// says when to come back, for up to two lease periods.
+    async fn retrying<B, Asked>(
+        &self,
+        span: Duration,
+        ask: impl Fn(Moment) -> Asked,
+    ) -> Result<Response<B>, Failure>
+    where
+        Asked: Future<Output = Result<Response<B>, Failure>>,
+    {
+        let (began, mut pause) = (Moment::now(), FIRST_PAUSE);
+        let mut deadline = began + span;
         loop {
-            let answer = self.pool.call_up_to(LIST_LIMIT, request.clone(), Moment::now() + span).await?;
-            match throttled_until(&answer) {
-                Some(again) if again < give_up_at => again.reached().await,
+            let answer = ask(deadline).await?;
+            let again = match asked_back_at(&answer) {
+                _ if !matches!(answer.status().as_u16(), 429 | 503 | 504) => return Ok(answer),
+                Some(again) if again < began + self.context.timing().period * 2 => {
+                    deadline = again + span;
+                    again
+                }
+                None if Moment::now() + pause + LAST_TRY < deadline => Moment::now() + pause,
                 _ => return Ok(answer),
-            }
+            };
+            again.reached().await;
+            pause = (pause * 2).min(LONGEST_PAUSE);
         }
     }
 
@@ -156,7 +181,10 @@ impl GatedClient {
             .flat_map(|it| [it, "&"])
             .collect();
         *request.uri_mut() = format!("{}?{others}timeout={timeout}ms", request.uri().path()).parse()?;
-        let verb = target.write_verb(request.method());
+        let (verb, shard) = (target.write_verb(request.method()), permit.shard);
+        request
+            .headers_mut()
+            .extend(self.context.transport.user_agent_for(shard).map(|it| (header::USER_AGENT, it)));
 
         // In a task of its own: if a cancelled reconcile dropped the request, its outcome would be
         // unknown, and the hand-over would have to wait out its deadline.
@@ -190,7 +218,7 @@ impl GatedClient {
             };
             if let Some(refusal) = refusal {
                 let text = format!("{} {}: {refusal}", verb.unwrap_or_default(), target.resource());
-                let retry_at = answer.as_ref().ok().and_then(throttled_until);
+                let retry_at = answer.as_ref().ok().and_then(asked_back_at);
                 *pass.refusal.lock() = Some(Refused { text, retry_at });
             }
         }
@@ -199,13 +227,14 @@ impl GatedClient {
         if let Some(verb) = verb.filter(|_| !target.is_event() && is_refused_by_rbac(&answer)) {
             self.context.metrics.refused_writes.with_label_values(&["rbac"]).inc();
             let namespace = Some(target.namespace.clone()).filter(|namespace| !namespace.is_empty());
-            self.rights.suspect(Check {
+            let check = Check {
                 verb: verb.into(),
                 resource: target.resource(),
                 namespace,
                 name: target.name,
                 ..Check::default()
-            });
+            };
+            self.rights.suspect(check, shard);
         }
         Ok(answer)
     }
@@ -218,10 +247,10 @@ fn revision_made(is_delete: bool, reply: &[u8]) -> u64 {
     skim(reply).filter(|_| !may_have_removed).map_or(0, |meta| revision(&meta.resource_version))
 }
 
-/// When a 429 says to come back; at most a minute from now.
-fn throttled_until(answer: &Response<Bytes>) -> Option<Moment> {
-    let asked = retry_after(answer.headers()).filter(|_| answer.status() == StatusCode::TOO_MANY_REQUESTS)?;
-    Some(Moment::now() + asked.clamp(secs(1), secs(60)))
+/// When the server says to come back; at most a minute from now.
+fn asked_back_at<B>(answer: &Response<B>) -> Option<Moment> {
+    let may_ask = matches!(answer.status(), StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE);
+    Some(Moment::now() + retry_after(answer.headers()).filter(|_| may_ask)?.clamp(secs(1), secs(60)))
 }
 
 fn query(request: &Request<Bytes>) -> form_urlencoded::Parse<'_> {

@@ -256,7 +256,7 @@ impl Drop for Permit {
 /// How many of one pass's writes are remembered.
 pub(crate) const MOST_REMEMBERED: usize = 64;
 
-/// One run of a reconciler on one object.
+/// One run of a reconciler on one object, or of other work under a tenure.
 pub(crate) struct Pass {
     pub(crate) tenure: Tenure,
     pub(crate) controller: Arc<str>,
@@ -287,6 +287,11 @@ tokio::task_local! {
 }
 
 impl Pass {
+    pub(crate) fn new(tenure: Tenure, controller: Arc<str>, key: Key) -> Arc<Self> {
+        let (writes, echoes, refusal) = Default::default();
+        Arc::new(Self { tenure, controller, key, writes, echoes, refusal })
+    }
+
     pub(crate) fn current() -> Option<Arc<Self>> {
         PASS.try_with(Arc::clone).ok()
     }

@@ -14,7 +14,7 @@ use tokio::sync::Notify;
 
 use crate::client::Context;
 use crate::client::{Pool, request};
-use crate::protocol::{Cause, Check, Moment, Report, millis, secs};
+use crate::protocol::{Cause, Check, Moment, Report, Shard, millis, secs};
 
 /// How many refused writes count for one shard. A Lease names only so many faults, and a successor
 /// that could not try them all would seem to do better.
@@ -33,6 +33,8 @@ struct Right {
     report: Report,
     /// When a write of our own was last refused.
     refused_at: Option<Moment>,
+    /// The one shard that needs it, if it is known to be only one.
+    shard: Option<Shard>,
     /// Set while the ring wants this probed: from when an attempt counts.
     probed_since: Option<Moment>,
 }
@@ -42,19 +44,23 @@ impl Rights {
         Self { context, checks: Mutex::default(), has_news: Notify::new() }
     }
 
-    /// Notes that RBAC refused a write. It becomes a fault once a review agrees.
-    pub(super) fn suspect(&self, check: Check) {
+    /// Notes that RBAC refused a write made for the shard `writer`. It becomes a fault once a review agrees.
+    pub(super) fn suspect(&self, check: Check, writer: Shard) {
+        // Any shard may be the next to write outside its own namespaces.
         let shard =
-            |check: &Check| check.namespace.as_deref().map(|namespace| self.context.shard_of(namespace));
+            check.namespace.as_deref().and_then(|it| self.context.shard_of(it)).filter(|&it| it == writer);
         let mut checks = self.checks.lock();
-        let refused = checks.iter().filter(|(_, right)| right.refused_at.is_some()).map(|(known, _)| known);
-        let in_shard: Vec<_> = refused.filter(|known| shard(known) == shard(&check)).cloned().collect();
+        let refused = checks.iter().filter(|(_, right)| right.refused_at.is_some() && right.shard == shard);
+        let in_shard: Vec<_> = refused.map(|(known, _)| Arc::clone(known)).collect();
         // One object stands for all that are refused alike.
         let like =
             in_shard.iter().find(|known| Check { name: check.name.clone(), ..Check::clone(known) } == check);
         if like.is_some() || in_shard.len() < MOST_FOR_A_SHARD {
             let check = like.cloned().unwrap_or_else(|| Arc::new(check));
-            self.update(&mut checks, &check, |right| right.refused_at = Some(Moment::now()));
+            self.update(&mut checks, &check, |right| {
+                right.shard = shard.filter(|_| right.refused_at.is_none() || right.shard.is_some());
+                right.refused_at = Some(Moment::now());
+            });
         }
     }
 
@@ -74,19 +80,22 @@ impl Rights {
     ) {
         if !checks.contains_key(check) {
             let report = Report::new(Arc::clone(check), Moment::now());
-            checks.insert(Arc::clone(&report.check), Right { report, refused_at: None, probed_since: None });
+            checks.insert(
+                Arc::clone(&report.check),
+                Right { report, refused_at: None, shard: None, probed_since: None },
+            );
             self.has_news.notify_one();
         }
         checks.get_mut(check).map(change);
     }
 
-    /// The rights that this replica needed and lacks.
-    pub(crate) fn lacking(&self) -> Vec<Report> {
+    /// The rights that this replica needed and lacks, each with its shard if it has one.
+    pub(crate) fn lacking(&self) -> Vec<(Report, Option<Shard>)> {
         let checks = self.checks.lock();
         let needed = checks.values().filter(|right| right.refused_at.is_some());
         needed
             .filter(|right| right.report.failure.as_ref().is_some_and(|it| it.refused))
-            .map(|it| it.report.clone())
+            .map(|it| (it.report.clone(), it.shard))
             .collect()
     }
 

@@ -17,7 +17,7 @@ use crate::protocol::{Moment, Shard};
 /// # async fn back_up_volume() {}
 /// # async fn reconcile() {
 /// if let Some(tenure) = dogwatch::Tenure::current() {
-///     tokio::spawn(tenure.token().run_until_cancelled_owned(back_up_volume()));
+///     tokio::spawn(tenure.run(back_up_volume()));
 /// }
 /// # }
 /// ```
@@ -39,10 +39,21 @@ impl Tenure {
         Self(Arc::new(Inner { shard, valid_until, ended: CancellationToken::new(), takeover }))
     }
 
-    /// The tenure of the reconcile that the calling task is running, if it is running one.
+    /// The tenure of the reconcile, or other work, that the calling task is running under one.
     #[must_use]
     pub fn current() -> Option<Self> {
         super::Pass::current().map(|pass| pass.tenure.clone())
+    }
+
+    /// Runs `work` as a reconcile is run: its writes through [`Ring::client`](crate::Ring::client) go under
+    /// this tenure, whatever they are aimed at. It is dropped when the tenure ends, which yields `None`.
+    pub async fn run<T>(self, work: impl Future<Output = T>) -> Option<T> {
+        let pass = super::Pass::new(self.clone(), "".into(), crate::feed::Key::new("", ""));
+        tokio::select! {
+            biased;
+            () = self.ended() => None,
+            output = pass.run(work) => Some(output),
+        }
     }
 
     /// The shard that it is for.

@@ -116,7 +116,7 @@ fn what_a_slow_member_adds_to_format_1_is_written_and_read() {
         profile: profile.into(),
         standing: Standing { faults, ..Standing::default() },
         latency: Latency::new(millis(750), secs(8), true),
-        failing: FailingWork { objects: 2, example: "notebook team-a/x".into(), oldest_wait: None },
+        failing: FailingWork { objects: 2, example: "notebook team-a/x".into(), ..FailingWork::default() },
         ..MemberRecord::default()
     };
     assert_eq!(*decode("ring", std::slice::from_ref(&lease), secs(15)).members["a"].record, member);
@@ -163,6 +163,21 @@ fn the_oldest_wait_is_stored_beside_the_failing_objects() {
     let stored = &lease.metadata.annotations.as_ref().unwrap()["dogwatch.dev/failing"];
     assert_eq!(stored, r#"{"objects":0,"example":"","oldestWaitSeconds":90}"#);
     assert_eq!(decode("ring", &[lease], secs(15)).members["a"].record.failing, failing);
+}
+
+#[test]
+fn unsharded_controllers_and_a_dropped_relation_are_stored_beside_what_was_there() {
+    let failing = FailingWork { dropped_relation: Some("why".into()), ..FailingWork::default() };
+    let profile = Profile { unsharded: ["tenant".into()].into(), ..Profile::default() };
+    let member = MemberRecord { failing, profile: profile.into(), ..MemberRecord::default() };
+    let change = Change::Member(member.clone().into());
+    let lease =
+        encode("ring", &Write { id: LeaseId::Member("a".into()), expected: None, change }, written_at());
+    let stored = lease.metadata.annotations.as_ref().unwrap();
+    assert_eq!(stored["dogwatch.dev/failing"], r#"{"objects":0,"example":"","droppedRelation":"why"}"#);
+    assert_eq!(stored["dogwatch.dev/profile"], r#"{"version":"","shards":[],"unsharded":["tenant"]}"#);
+    let read = &decode("ring", &[lease], secs(15)).members["a"].record;
+    assert_eq!((&read.failing, &read.profile), (&member.failing, &member.profile));
 }
 
 fn with_annotations(change: impl Fn(&str, &mut String)) -> Vec<Lease> {

@@ -48,6 +48,7 @@ pub(crate) struct Metrics {
     pub(crate) write_loops: GaugeVec,
     pub(crate) undecodable: IntCounterVec,
     pub(crate) relists: IntCounterVec,
+    pub(crate) dropped_relations: IntCounterVec,
 }
 
 impl Metrics {
@@ -96,6 +97,7 @@ impl Metrics {
             write_loops: gauge("dogwatch_write_loops", CONTROLLER, "Objects whose reconciles are slowed because of a write loop.")?,
             undecodable: counter("dogwatch_undecodable_objects_total", &["resource"], "Versions of objects that did not fit their type.")?,
             relists: counter("dogwatch_relists_total", &["resource", "reason"], "Times a feed had to list again.")?,
+            dropped_relations: counter("dogwatch_dropped_relations_total", CONTROLLER, "Triggers that were lost, because a mapper panicked or named an object in another namespace.")?,
             registry,
         })
     }

@@ -2,6 +2,7 @@
 //! It is told what has happened, and decides nothing.
 
 pub(crate) mod admin;
+pub(crate) mod admin_port;
 mod handover_trace;
 mod metrics;
 mod reporter;

@@ -115,7 +115,7 @@ impl Status {
         metrics.without_standby.with_label_values(UNLABELLED).set(without_standby as f64);
         metrics.shards_held.with_label_values(UNLABELLED).set(held.len() as f64);
         let is_able = self.ability().iter().all(|(_, problem)| problem.is_none());
-        let is_healthy = is_able && summary.eligible && !health.barred;
+        let is_healthy = is_able && summary.eligible && !health.barred && !summary.awaits_rival;
         metrics.healthy.with_label_values(UNLABELLED).set(f64::from(is_healthy));
         metrics.quarantined.with_label_values(UNLABELLED).set(summary.quarantined.len() as f64);
         for (verb, latency) in [("read", timing.latency.read()), ("write", timing.latency.write())] {
@@ -159,6 +159,7 @@ impl Status {
             "shardCount": shard_count,
             "eligible": summary.eligible,
             "waitingForPredecessor": health.barred,
+            "waitingForOtherSharding": summary.awaits_rival,
             "slowness": summary.slowness.map(Slowness::of).map(|slowness| {
                 let mut described = json!(slowness);
                 described["message"] = slowness.to_string().into();
@@ -166,6 +167,7 @@ impl Status {
             }),
             "failingObjects": health.failing.objects,
             "oldestWaitSeconds": health.failing.oldest_wait.unwrap_or(0),
+            "droppedRelation": health.failing.dropped_relation,
             "shards": shards.collect::<Vec<_>>(),
             "standbyFor": standby_for.collect::<Vec<_>>(),
             "probes": health.probes.values().map(check).collect::<Vec<_>>(),

@@ -176,13 +176,17 @@ pub(crate) struct FailingWork {
     /// The age of the oldest change that is not served yet, if that is worth telling.
     #[serde(rename = "oldestWaitSeconds", skip_serializing_if = "Option::is_none")]
     pub(crate) oldest_wait: Option<u64>,
+    /// A relation that has lately been ignored.
+    #[serde(rename = "droppedRelation", skip_serializing_if = "Option::is_none")]
+    pub(crate) dropped_relation: Option<String>,
 }
 
 impl FailingWork {
     pub(crate) fn and(self, other: Self) -> Self {
         let example = if self.objects > 0 { self.example } else { other.example };
         let oldest_wait = self.oldest_wait.max(other.oldest_wait);
-        Self { objects: self.objects.saturating_add(other.objects), example, oldest_wait }
+        let dropped_relation = self.dropped_relation.or(other.dropped_relation);
+        Self { objects: self.objects.saturating_add(other.objects), example, oldest_wait, dropped_relation }
     }
 }
 

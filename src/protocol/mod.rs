@@ -8,6 +8,7 @@ mod latency;
 mod machine;
 mod placement;
 mod proof;
+mod reach;
 mod record;
 mod shard;
 #[cfg(test)]
@@ -23,6 +24,7 @@ pub(crate) use self::machine::{
     FeedOrder, Health, LEAVE_WITHIN, Machine, Note, Orders, ShardHealth, Summary,
 };
 pub(crate) use self::proof::{Attempt, Ending, Proof, SECOND_LOOK, is_etcd_read_due};
+pub(crate) use self::reach::{Extent, Reach, UNSHARDED};
 pub(crate) use self::record::{
     Change, ConfigRecord, Holder, LeaseId, Location, MOST_STANDBYS, MemberRecord, Move, Offer, Outcome,
     Profile, Reason, Setback, ShardRecord, Snapshot, StandbyState, Standing, Stored, Trouble, Version, Wait,

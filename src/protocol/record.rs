@@ -185,6 +185,9 @@ pub(crate) struct Profile {
     /// Empty if it does not say.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub(crate) controllers: BTreeSet<String>,
+    /// Those of them that run whole on one replica.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub(crate) unsharded: BTreeSet<String>,
     /// A member that states its period also renews often enough for any shorter one in the ring.
     #[serde(rename = "periodSeconds", skip_serializing_if = "Option::is_none")]
     pub(crate) period_seconds: Option<u64>,

@@ -13,7 +13,8 @@ use crate::client::within;
 use crate::lease::api::{Refusal, RingLeases};
 use crate::observe::{LastStep, Reporter, Traces};
 use crate::protocol::{
-    Health, LeaseId, Machine, Moment, Note, Orders, Outcome, Setback, ShardHealth, Snapshot, Wait, millis,
+    Health, LeaseId, Machine, Moment, Note, Orders, Outcome, Reach, Setback, ShardHealth, Snapshot, Wait,
+    millis,
 };
 
 pub(super) struct Driver {
@@ -129,7 +130,7 @@ impl Driver {
     }
 
     fn health(&mut self, now: Moment) -> Health {
-        let Replica { context, gate, rights, .. } = &*self.replica;
+        let Replica { gate, rights, .. } = &*self.replica;
         let shard_health = |shard| ShardHealth {
             reports: Vec::new(),
             quiet_from: gate.quiet_from(shard),
@@ -145,9 +146,8 @@ impl Driver {
             ..Health::default()
         };
         self.work.report(&self.orders, &mut health, now);
-        for lacking in rights.lacking() {
-            let only = lacking.check.namespace.as_deref().and_then(|namespace| context.shard_of(namespace));
-            health.add_to_shards(only, |_| lacking.clone());
+        for (lacking, only) in rights.lacking() {
+            health.add_to_shards(Reach::sharded(only), |_| lacking.clone());
         }
         health
     }

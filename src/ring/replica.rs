@@ -16,7 +16,7 @@ pub(crate) struct Replica {
     pub(crate) events: EventPoster,
     pub(crate) status: Arc<Status>,
     pub(super) rights: Arc<Rights>,
-    pub(super) lease_namespace: String,
+    pub(crate) lease_namespace: String,
 }
 
 impl Replica {

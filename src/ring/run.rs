@@ -45,15 +45,15 @@ pub(crate) async fn run(
     }
 
     let random = getrandom::u64().map_err(|error| Error::Process(format!("no randomness: {error}")))?;
-    let profile = Profile {
+    let mut profile = Profile {
         version: env!("CARGO_PKG_VERSION").into(),
         namespaces: settings.namespaces,
         selector: settings.namespace_selector,
-        controllers: work.names(),
         standbys,
         location: settings.location,
         ..Profile::default()
     };
+    work.describe(&mut profile);
     let (holder, timing) = (format!("{identity}_{random:016x}"), context.timing());
     let mut machine = Machine::new(holder.as_str().into(), profile, settings.shards, timing, Moment::now());
     if let Some(directory) = settings.state_dir {

@@ -1,16 +1,16 @@
 //! The seam between a ring and what it shares out.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use crate::observe::WorkStatus;
-use crate::protocol::{CatchUp, Health, Moment, Orders, Shard};
+use crate::protocol::{CatchUp, Health, Moment, Orders, Profile, Shard};
 
 /// What a replica does for its shards. Every call is made on the task that renews the Leases, so
 /// none may wait, or do anything that grows with a shard. Dropping it ends its watches.
 pub(crate) trait Work: Send {
-    /// What it is made of. Where members differ, a shard goes to one that has it all.
-    fn names(&self) -> BTreeSet<String>;
+    /// Fills in what it is made of, and any shard that it needs besides those of its namespaces.
+    /// Where members differ, a shard goes to one that has it all.
+    fn describe(&self, profile: &mut Profile);
 
     /// Keeps exactly the shards of `orders` ready to be served, and tries its probes.
     fn warm(&mut self, orders: &Orders);

@@ -2,7 +2,8 @@
 //!
 //! A [`ControlPlane`] runs `etcd` and `kube-apiserver`. Each replica under test gets a [`User`] of its
 //! own and reaches the API server through a [`Proxy`], where a [`Fault`] can be injected into chosen
-//! [`Requests`]. The [audit log](ControlPlane::audit) then tells who wrote what.
+//! [`Requests`]. The [audit log](ControlPlane::audit) then tells who wrote what. [`ControlPlane::fault_table`] does
+//! all of that in one call.
 //!
 //! ```no_run
 //! use std::process::Command;
@@ -32,9 +33,11 @@
 
 mod audit;
 mod error;
+mod fault_table;
 mod guard;
 mod install;
 mod kubeconfig;
+mod ledger;
 mod listener;
 mod objects;
 mod plane;
@@ -50,7 +53,9 @@ mod webhook;
 
 pub use audit::AuditEntry;
 pub use error::Error;
+pub use fault_table::{FaultTable, Job, Row, Trial};
 pub use install::Progress;
+pub use ledger::{Ledger, Term};
 pub use plane::{ControlPlane, ControlPlaneBuilder, Snapshot};
 pub use port::Port;
 pub use process::Process;

@@ -64,7 +64,7 @@ async fn restore(scope: Scope, is_unseen: bool) {
     }
     let highest = revision(&fleet).await;
     let childless = childless.again();
-    fleet.restore_etcd(&snapshot).await;
+    fleet.plane.restore_etcd(&snapshot).await.unwrap();
     let mut returned = Timestamp::now();
     assert!(revision(&fleet).await < highest || !is_unseen);
     // New objects, edits and deletions, at revisions that the replicas believe they have behind them.

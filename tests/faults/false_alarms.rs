@@ -25,7 +25,7 @@ async fn full_everyone_loses_a_write_right_in_a_hundred_namespaces() {
 
     let work = Work::make_in(&fleet, &crowd, &[Chore::Create("refused".into())]).await;
     eventually("a write is refused in each namespace", async || {
-        let writes = fleet.ledger().writes;
+        let writes = &fleet.ledger().writes;
         let is_refused = |name: &&String| writes.iter().any(|it| it.namespace == **name && it.code == 403);
         equal(crowd.iter().filter(is_refused).count(), crowd.len())
     })

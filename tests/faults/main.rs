@@ -53,4 +53,5 @@ mod shared;
 mod slow;
 mod standbys;
 mod start_up;
+mod table;
 mod watches;

@@ -124,7 +124,7 @@ async fn quota_and_admission(fleet: &Fleet) {
     let work = Work::make_in(fleet, &fleet.namespaces[..2], &[Chore::Create("refused".into())]).await;
     for namespace in [full, policed] {
         eventually("the replica's Service gets 403", async || {
-            let writes = fleet.ledger().writes;
+            let writes = &fleet.ledger().writes;
             let last = writes.iter().rfind(|it| it.namespace == *namespace && it.resource == "services");
             equal(last.map(|write| write.code), Some(403))
         })

@@ -7,26 +7,17 @@ use std::time::Duration;
 use dogwatch::{Action, Cache, Ring, Settings, Watch};
 use futures::SinkExt;
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Node, Secret};
-use kube::api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams};
+use kube::api::{DynamicObject, Patch, PatchParams};
 use kube::core::PartialObjectMeta;
 use kube::runtime::events::{Event, EventType, Recorder};
 use kube::runtime::finalizer::{self, finalizer};
 use kube::runtime::reflector::ObjectRef;
-use kube::runtime::watcher;
 use kube::{Api, Client, Resource, ResourceExt};
 use parking_lot::Mutex;
 use serde_json::json;
 
 use crate::common::{equal, eventually, throughout};
 use crate::support::*;
-
-fn all() -> watcher::Config {
-    watcher::Config::default()
-}
-
-fn gadgets() -> ApiResource {
-    ApiResource::from_gvk(&GroupVersionKind::gvk("example.com", "v1", "Gadget"))
-}
 
 struct Context {
     client: Client,
@@ -258,6 +249,31 @@ async fn what_cannot_be_sharded_is_refused_at_start_up_with_the_reason() {
         |ring: &Ring| ring.controller::<Widget>(all().labels("a: b")).reconcile(idle, retry, unit());
     refusal(cluster(), &mistyped, "\"a: b\" is not a label selector").await;
     refusal(cluster(), &|_| {}, "it has no controller").await;
+
+    // Each refusal has the line that mends it, and the line does.
+    let lines =
+        "watch it with `Watch::<Node>::new(config).everywhere()`, or add `.unsharded()` to the controller";
+    refusal(cluster(), &watches_nodes, lines).await;
+    refusal(cluster().namespaces(["a"]), &nodes, "add `.unsharded()` to the controller").await;
+    let elsewhere = |configs: Watch<ConfigMap>| {
+        move |ring: &Ring| {
+            let controller = ring.controller::<Widget>(all());
+            controller.watches(configs.clone(), |_: &ConfigMap| None).reconcile(idle, retry, unit())
+        }
+    };
+    let (listed, within) = (|| cluster().namespaces(["a"]), |name| Watch::new(all()).within(name));
+    refusal(listed(), &elsewhere(within("b")), "ConfigMap is watched in b, but the ring serves only").await;
+    refusal(cluster(), &elsewhere(within("A b")), "\"A b\", in `.within(…)`, is not the name").await;
+    let nodes_within = |ring: &Ring| _ = (widgets(ring), ring.cache(Watch::<Node>::new(all()).within("a")));
+    refusal(cluster(), &nodes_within, "Node is cluster-scoped; remove `.within(…)`").await;
+    assert_eq!(verdict(listed(), &elsewhere(within("b").everywhere())).await, Ok(()));
+    let whole = |ring: &Ring| {
+        ring.controller::<Node>(all()).unsharded().owns::<Secret>(all()).reconcile(idle, retry, unit())
+    };
+    assert_eq!(verdict(listed(), &whole).await, Ok(()));
+    for register in [&watches_nodes as &dyn Fn(&Ring), &owns_secrets, &reads_nodes, &nodes] {
+        assert_eq!(verdict(listed().shards(1), register).await, Ok(()));
+    }
 
     // A Namespace is in the shard of its own contents.
     let namespaces = |ring: &Ring| {

@@ -6,19 +6,22 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::body::Body;
-use dogwatch::testbed::{ControlPlane, Grant, Proxy, Rights, User};
-use dogwatch::{Action, Handle, Ring, Settings};
+use dogwatch::testbed::{ControlPlane, Fault, Grant, Proxy, Requests, Rights, Rule, User};
+use dogwatch::{Action, Handle, Ring, Settings, Tenure, inspect};
 use k8s_openapi::api::core::v1::Event;
-use kube::api::{ObjectMeta, Patch, PatchParams};
+use kube::api::{ApiResource, GroupVersionKind, ObjectMeta, Patch, PatchParams};
 use kube::core::NamespaceResourceScope;
+use kube::runtime::reflector::ObjectRef;
+use kube::runtime::watcher::Config;
 use kube::{Api, Client, Resource, ResourceExt};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use tower::ServiceExt;
 
-use crate::common::{equal, eventually, open_crd, start_plane};
+use crate::common::{equal, eventually, open_crd, start_when_calm, throughout};
 
 /// With two shards, these namespaces are in different ones.
 pub const NAMESPACES: [&str; 2] = ["east", "north"];
@@ -75,7 +78,7 @@ pub async fn install(plane: &ControlPlane, kind: &str, scope: &str) {
 }
 
 pub async fn plane_with_widgets() -> ControlPlane {
-    let plane = start_plane().await;
+    let plane = start_when_calm(ControlPlane::builder().audit_lease_bodies()).await;
     plane.create_namespaces(NAMESPACES).await.unwrap();
     install(&plane, "Widget", "Namespaced").await;
     plane
@@ -85,6 +88,90 @@ pub async fn put_widget(plane: &ControlPlane, namespace: &str, name: &str, size:
     let metadata = json!({"namespace": namespace, "name": name});
     let widget = json!({"apiVersion": "example.com/v1", "kind": "Widget", "metadata": metadata, "spec": {"size": size}});
     plane.apply(&widget.to_string()).await.unwrap();
+}
+
+/// Applies an object of the core group, or a Gadget. A cluster-scoped one has an empty namespace.
+pub async fn put(plane: &ControlPlane, kind: &str, [namespace, name]: [&str; 2], labels: Value) {
+    let version = if kind == "Gadget" { "example.com/v1" } else { "v1" };
+    let namespace = Some(namespace).filter(|it| !it.is_empty());
+    let metadata = json!({"namespace": namespace, "name": name, "labels": labels});
+    plane.apply_object(&json!({"apiVersion": version, "kind": kind, "metadata": metadata})).await.unwrap();
+}
+
+pub fn all() -> Config {
+    Config::default()
+}
+
+pub fn gadgets() -> ApiResource {
+    ApiResource::from_gvk(&GroupVersionKind::gvk("example.com", "v1", "Gadget"))
+}
+
+/// The widget that an object's labels name.
+pub fn named_by<K: ResourceExt>(object: &K) -> Option<ObjectRef<Widget>> {
+    Some(ObjectRef::new(object.labels().get("widget")?).within(object.labels().get("in")?))
+}
+
+/// What has happened, in order.
+#[derive(Clone, Default)]
+pub struct Log(Arc<Mutex<Vec<String>>>);
+
+impl Log {
+    pub fn add(&self, line: impl Into<String>) {
+        self.0.lock().push(line.into());
+    }
+
+    pub fn take(&self) -> Vec<String> {
+        std::mem::take(&mut self.0.lock())
+    }
+
+    pub fn lines(&self) -> Vec<String> {
+        self.0.lock().clone()
+    }
+
+    /// Waits for exactly these lines, in any order, and forgets them.
+    pub async fn gets(&self, expected: &[&str]) {
+        let mut expected = expected.to_vec();
+        expected.sort_unstable();
+        let is_as_expected = async || {
+            let mut lines = self.lines();
+            lines.sort_unstable();
+            equal(lines, &*expected)
+        };
+        eventually("the expected lines", &is_as_expected).await;
+        throughout(Duration::from_millis(500), "no further line", &is_as_expected).await;
+        self.take();
+    }
+
+    /// A reconciler that adds `identity namespace/name`.
+    pub fn reconciler(
+        &self,
+        identity: &'static str,
+    ) -> impl Fn(Arc<Widget>, Arc<()>) -> std::future::Ready<kube::Result<Action>> + use<> {
+        let log = self.clone();
+        move |widget, _| {
+            assert!(Tenure::current().is_some());
+            log.add(format!("{identity} {}/{}", widget.namespace().unwrap(), widget.name_any()));
+            std::future::ready(Ok(Action::await_change()))
+        }
+    }
+}
+
+/// Waits until each of two members holds a shard and stands by for the other's. Returns them by shard.
+pub async fn settled<'a>(plane: &ControlPlane, mut members: [&'a Member; 2]) -> [&'a Member; 2] {
+    eventually("the ring has settled", async || {
+        let ring = inspect::status(&plane.client(), "default", "widgets").await.unwrap();
+        let has_standbys = ring.shards.iter().all(|shard| shard.standbys.iter().any(|it| it.ready));
+        has_standbys && members.iter().all(|member| member.held().len() == 1)
+    })
+    .await;
+    members.sort_by_key(|member| dogwatch::shard_of(member.held()[0], 2));
+    members
+}
+
+pub fn assert_one_writer(plane: &ControlPlane) {
+    let ledger = plane.ledger("widgets", 2).unwrap();
+    assert!(!ledger.writes.is_empty());
+    assert_eq!(ledger.foreign_writes(), [""; 0]);
 }
 
 pub fn api_for(widget: &Widget, client: &Client) -> Api<Widget> {
@@ -139,7 +226,7 @@ pub struct Member {
     routes: Router,
     shutdown: CancellationToken,
     running: AbortOnDropHandle<Result<(), dogwatch::Error>>,
-    _grant: Grant,
+    _grants: Vec<Grant>,
 }
 
 impl Member {
@@ -153,16 +240,31 @@ impl Member {
         settings: Settings,
         register: impl FnOnce(&Ring),
     ) -> Self {
+        let register = |ring: &Ring| {
+            register(ring);
+            vec![Rights::all()]
+        };
+        Self::start_with_rights(plane, user, settings, register).await
+    }
+
+    /// `register` returns the rights that it gets.
+    pub async fn start_with_rights(
+        plane: &ControlPlane,
+        user: &str,
+        settings: Settings,
+        register: impl FnOnce(&Ring) -> Vec<Rights>,
+    ) -> Self {
         let user = plane.user(user).await.unwrap();
-        let _grant = user.grant(Rights::all()).await.unwrap();
         let proxy = user.proxy().unwrap();
-        let ring = Ring::new(settings, proxy.config()).unwrap();
-        register(&ring);
+        let (ring, mut _grants) = (Ring::new(settings, proxy.config()).unwrap(), Vec::new());
+        for rights in register(&ring) {
+            _grants.push(user.grant(rights).await.unwrap());
+        }
         let routes = Router::new().route("/own", axum::routing::get("mine")).merge(ring.admin_routes());
         let (handle, client, shutdown) = (ring.handle(), ring.client(), CancellationToken::new());
         let running =
             AbortOnDropHandle::new(tokio::spawn(ring.run_until(shutdown.clone().cancelled_owned())));
-        Self { handle, client, proxy, user, routes, shutdown, running, _grant }
+        Self { handle, client, proxy, user, routes, shutdown, running, _grants }
     }
 
     pub fn held(&self) -> Vec<&'static str> {
@@ -198,6 +300,16 @@ impl Member {
         value.unwrap_or_else(|| panic!("no {series} in\n{text}")).parse().unwrap()
     }
 
+    pub fn has_ended(&self) -> bool {
+        self.running.is_finished()
+    }
+
+    pub fn forbid(&self, resource: &str) -> Rule {
+        let rule = self.proxy.inject(Requests::watches().resource(resource), Fault::Forbidden);
+        self.proxy.reset_watches();
+        rule
+    }
+
     pub async fn stop(self) {
         self.shutdown.cancel();
         self.running.await.unwrap().unwrap();
@@ -206,9 +318,5 @@ impl Member {
 
 /// Registers the plain widget controller.
 pub fn widgets(ring: &Ring) {
-    ring.controller::<Widget>(kube::runtime::watcher::Config::default()).reconcile(
-        serve,
-        retry,
-        Arc::new(ring.client()),
-    );
+    ring.controller::<Widget>(all()).reconcile(serve, retry, Arc::new(ring.client()));
 }

@@ -82,10 +82,10 @@ async fn forbidden_spares_open_watches(fixture: Fixture) {
 
 async fn refusals_are_not_forwarded(fixture: Fixture) {
     let busy = Fault::TooManyRequests(Duration::from_millis(1500));
-    for fault in [Fault::Unauthorized, Fault::InternalError, busy] {
+    for fault in [Fault::Unauthorized, Fault::InternalError, Fault::Unavailable, busy] {
         fixture.proxy.inject(Requests::writes().times(1), fault);
     }
-    for code in [401, 500, 429] {
+    for code in [401, 500, 503, 429] {
         assert_eq!(refusal(create(&fixture.api, "a").await).code, code);
     }
     create(&fixture.api, "a").await.unwrap();

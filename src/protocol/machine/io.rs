@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::protocol::{
-    CatchUp, Check, FailingWork, Fault, Holder, LastWrites, Moment, Move, Profile, Reason, Report, Shard,
-    StandbyState, Timing, Wait, Write,
+    CatchUp, Check, Extent, FailingWork, Fault, Holder, LastWrites, Moment, Move, Profile, Reach, Reason,
+    Report, Shard, StandbyState, Timing, Wait, Write,
 };
 
 /// What the work knows at this moment.
@@ -22,9 +22,8 @@ pub(crate) struct Health {
 }
 
 impl Health {
-    /// Adds a report to the shard `only`, or to all.
-    pub(crate) fn add_to_shards(&mut self, only: Option<Shard>, report: impl Fn(Shard) -> Report) {
-        let concerned = self.shards.iter_mut().filter(|&(&shard, _)| only.is_none_or(|only| only == shard));
+    pub(crate) fn add_to_shards(&mut self, reach: Reach, report: impl Fn(Shard) -> Report) {
+        let concerned = self.shards.iter_mut().filter(|&(&shard, _)| reach.concerns(shard));
         concerned.for_each(|(&shard, health)| health.reports.push(report(shard)));
     }
 
@@ -32,11 +31,11 @@ impl Health {
     pub(crate) fn add_feed(
         &mut self,
         orders: &Orders,
-        only: Option<Shard>,
+        reach: Reach,
         check: &Arc<Check>,
         report: impl Fn(Option<Shard>) -> Report,
     ) {
-        self.add_to_shards(only, |shard| report(Some(shard)));
+        self.add_to_shards(reach, |shard| report(Some(shard)));
         if orders.probes.contains_key(check) {
             self.probes.insert(Arc::clone(check), report(None));
         }
@@ -64,20 +63,18 @@ pub(crate) struct Orders {
 }
 
 impl Orders {
-    /// What they ask of the feed of a namespace in the shard `only`, or of a feed of the whole
-    /// cluster. `None` if it is not to run.
-    pub(crate) fn for_feed(&self, only: Option<Shard>, check: impl FnOnce() -> Check) -> Option<FeedOrder> {
-        let wanted = self.shards.iter().filter(|&(&shard, _)| only.is_none_or(|only| only == shard));
+    /// What they ask of a feed. `None` if it is not to run.
+    pub(crate) fn for_feed(&self, reach: Reach, check: impl FnOnce() -> Check) -> Option<FeedOrder> {
+        let wanted = self.shards.iter().filter(|&(&shard, _)| reach.concerns(shard));
         let probe = (!self.probes.is_empty()).then(|| self.probes.get(&check()).copied()).flatten();
         let recheck_since = wanted.clone().map(|(_, order)| order.recheck_since).max().max(probe);
+        let needed = wanted.clone().filter(|(_, order)| **order != ShardOrder::STAND_BY);
+        let is_everywhere = reach.extent == Extent::Everywhere;
+        let always = (0..reach.shard_count).filter(|_| is_everywhere);
         // In cluster scope a replica with no shard watches too, so it knows its health before it is needed.
-        (recheck_since.is_some() || only.is_none()).then(|| FeedOrder {
-            needed: wanted
-                .clone()
-                .filter(|(_, it)| **it != ShardOrder::STAND_BY)
-                .map(|(&shard, _)| shard)
-                .collect(),
-            shards: wanted.map(|(&shard, _)| shard).collect(),
+        (recheck_since.is_some() || reach.only.is_none() || is_everywhere).then(|| FeedOrder {
+            shards: reach.kept_for(wanted.map(|(&shard, _)| shard).chain(always).collect()),
+            needed: reach.kept_for(needed.map(|(&shard, _)| shard).collect()),
             recheck_since: recheck_since.unwrap_or_default(),
         })
     }
@@ -122,6 +119,8 @@ pub(crate) struct Summary {
     pub(crate) in_touch: bool,
     pub(crate) eligible: bool,
     pub(crate) leaving: bool,
+    /// It waits until no member runs unsharded what it runs sharded, or the other way round.
+    pub(crate) awaits_rival: bool,
     /// It has only just joined, and the ring's standbys are still being filled.
     pub(crate) arriving: bool,
     pub(crate) standby: BTreeMap<Shard, StandbyState>,

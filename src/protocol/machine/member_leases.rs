@@ -95,7 +95,7 @@ impl MemberLeases {
         on_time.filter_map(KnownLease::shared).collect()
     }
 
-    fn others(&self) -> impl Iterator<Item = (&MemberRecord, Moment)> + Clone {
+    pub(super) fn others(&self) -> impl Iterator<Item = (&MemberRecord, Moment)> + Clone {
         let records = self.leases.values().filter_map(|lease| Some((lease.record()?, lease.since())));
         records.filter(|(record, _)| record.holder != self.me)
     }

@@ -82,7 +82,7 @@ pub(crate) struct Machine {
 }
 
 impl Machine {
-    /// `profile.shards` is filled in once the shard count is known.
+    /// The shards of `profile.namespaces` are added to `profile.shards` once the shard count is known.
     pub(crate) fn new(me: Holder, profile: Profile, shards: u16, timing: Timing, now: Moment) -> Self {
         Self {
             member_leases: MemberLeases::new(Arc::clone(&me), now),
@@ -222,12 +222,25 @@ impl Machine {
             slowness: Some(Timing { latency: self.pace.shared, ..self.timing })
                 .filter(|it| it.latency.is_slow()),
             leaving: self.leaving_since.is_some(),
+            awaits_rival: self.awaits_rival(),
             quarantined: claims.flat_map(|claim| &claim.quarantined).cloned().collect(),
         }
     }
 
     fn standby(&self) -> BTreeMap<Shard, StandbyState> {
         (0..).zip(&self.shard_states).filter_map(|(shard, it)| Some((shard, it.standby.state?))).collect()
+    }
+
+    /// Of [rivals](coverage::are_rivals), those that hold shards go on, unless both do.
+    fn awaits_rival(&self) -> bool {
+        let holds = |holder: &Holder| {
+            let mut records = self.shard_states.iter().filter_map(|state| state.lease.record());
+            records.any(|record| record.holder.as_ref() == Some(holder))
+        };
+        let mut rivals = (self.member_leases.others()).filter(|(other, _)| {
+            self.shard_states.len() > 1 && coverage::are_rivals(&self.profile, &other.profile)
+        });
+        rivals.any(|(rival, _)| !holds(&self.me) || holds(&rival.holder))
     }
 
     fn is_eligible(&self) -> bool {
@@ -296,10 +309,10 @@ impl Machine {
 
     fn join(&mut self, shards: u16, now: Moment) {
         let profile = Arc::make_mut(&mut self.profile);
-        profile.shards = match profile.namespaces.as_slice() {
-            [] => (0..shards).collect(),
-            listed => listed.iter().map(|namespace| shard_of(namespace, shards)).collect(),
-        };
+        match profile.namespaces.as_slice() {
+            [] => profile.shards.extend(0..shards),
+            listed => profile.shards.extend(listed.iter().map(|namespace| shard_of(namespace, shards))),
+        }
         self.shard_states = (0..shards).map(|shard| ShardState::new(shard, now)).collect();
         self.joined_at = now;
         if let Some((snapshot, sent)) = self.first_snapshot.take() {
@@ -322,7 +335,7 @@ impl Machine {
         let members = self.member_leases.attending(self.polling.horizon(now), self.timing);
         let intent = match self.leaving_since {
             Some(since) => Intent::Leave { since },
-            None if health.barred => Intent::Barred,
+            None if health.barred || self.awaits_rival() => Intent::Barred,
             None if self.member_leases.drain_requested() => Intent::Drain,
             None if self.is_plan_misled() => Intent::Stay,
             // A member that is late may be back in a moment, and want back what was moved.
@@ -432,7 +445,7 @@ impl Machine {
             drain_requested: self.member_leases.drain_requested(),
             profile: Arc::clone(&self.profile),
             standing: Standing {
-                eligible: self.is_eligible() && !health.barred,
+                eligible: self.is_eligible() && !health.barred && !self.awaits_rival(),
                 leaving: self.leaving_since.is_some(),
                 faults,
             },

@@ -159,7 +159,9 @@ impl Process {
         let mut health = Health { shards, ..Health::default() };
         for (&index, feed) in &self.feeds {
             let spec = &specs[index];
-            health.add_feed(&self.orders, spec.only, &spec.check, |shard| feed.report(spec, shard, time));
+            health.add_feed(&self.orders, crate::protocol::Reach::sharded(spec.only), &spec.check, |shard| {
+                feed.report(spec, shard, time)
+            });
         }
         health
     }

@@ -19,7 +19,10 @@ impl World {
         for index in 0..self.specs.len() {
             let (spec, process, time) = (&self.specs[index], &mut self.processes[id], self.now);
             let now = process.local(time);
-            let Some(order) = process.orders.for_feed(spec.only, || Check::clone(&spec.check)) else {
+            let Some(order) = process
+                .orders
+                .for_feed(crate::protocol::Reach::sharded(spec.only), || Check::clone(&spec.check))
+            else {
                 process.feeds.remove(&index);
                 continue;
             };

@@ -134,6 +134,8 @@ impl ControlPlaneBuilder {
             kubeconfig: dir.write("admin.kubeconfig", admin.kubeconfig(&credential, "default"))?,
             audit: Mutex::new(audit::Reader::new(dir.path())),
             etcd_ports,
+            restores: Mutex::default(),
+            audits_lease_bodies: self.audit.lease_bodies,
             endpoint,
             dir,
         };

@@ -60,6 +60,7 @@ impl ControlPlane {
     pub async fn restore_etcd(&self, snapshot: &Snapshot) -> Result<()> {
         self.kill_api_server();
         self.etcd.lock().take();
+        self.restores.lock().push(jiff::Timestamp::now());
         let data = self.dir().join(ETCD_DATA);
         fs::remove_dir_all(&data)
             .and_then(|()| copy_folder(snapshot.0.path(), &data))

@@ -63,6 +63,9 @@ pub struct ControlPlane {
     config: kube::Config,
     kubeconfig: PathBuf,
     audit: Mutex<audit::Reader>,
+    pub(super) audits_lease_bodies: bool,
+    /// When etcd's revision went back.
+    pub(super) restores: Mutex<Vec<jiff::Timestamp>>,
     etcd_ports: [Port; 2],
     /// Where users connect.
     endpoint: Arc<Endpoint>,

@@ -52,6 +52,11 @@ pub(super) fn internal_error() -> Response<Body> {
     refusal(StatusCode::INTERNAL_SERVER_ERROR, "InternalError", "Internal error occurred: injected fault")
 }
 
+pub(super) fn unavailable() -> Response<Body> {
+    let message = "the server is currently unable to handle the request";
+    refusal(StatusCode::SERVICE_UNAVAILABLE, "ServiceUnavailable", message)
+}
+
 pub(super) fn not_found() -> Response<Body> {
     refusal(StatusCode::NOT_FOUND, "NotFound", "the server could not find the requested resource")
 }

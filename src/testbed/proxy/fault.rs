@@ -55,6 +55,8 @@ pub enum Fault {
     /// The request is held this long, and dropped if the client hangs up meanwhile. It adds to every
     /// other rule.
     SlowRequest(Duration),
+    /// 503, as from an API server that is starting or an aggregated API that is down.
+    Unavailable,
 }
 
 /// A fault that was injected. It lasts until it is lifted, even if this value is dropped.

@@ -64,6 +64,7 @@ impl Relay {
             Some(Fault::Gone) => answers::gone(&exchange.request),
             Some(Fault::TooManyRequests(retry_after)) => answers::too_many_requests(retry_after),
             Some(Fault::InternalError) => answers::internal_error(),
+            Some(Fault::Unavailable) => answers::unavailable(),
             Some(Fault::EndWatch) => answers::empty_watch(),
             Some(Fault::Drip) => endless(answers::dripping_watch()),
             Some(Fault::EndlessBody) => endless(answers::endless_list(&exchange.request)),

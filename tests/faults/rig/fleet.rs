@@ -9,7 +9,7 @@ use std::{
 use dogwatch::{
     inspect::{self, RingStatus},
     shard_of,
-    testbed::{ControlPlane, ControlPlaneBuilder, Fault, Proxy, Requests, Rights, Snapshot},
+    testbed::{ControlPlane, ControlPlaneBuilder, Fault, Proxy, Requests, Rights},
 };
 use futures::future::join_all;
 use jiff::Timestamp;
@@ -40,7 +40,6 @@ pub struct Fleet {
     pub namespaces: Vec<String>,
     /// How many rounds of [`Work`] have been made.
     pub(super) rounds: Cell<usize>,
-    restores: RefCell<Vec<Timestamp>>,
     overruns: RefCell<Vec<String>>,
     share: Option<RwLockReadGuard<'static, ()>>,
 }
@@ -86,7 +85,6 @@ impl Fleet {
             scope,
             namespaces,
             rounds: Cell::new(0),
-            restores: RefCell::default(),
             overruns: RefCell::default(),
             share,
         }
@@ -243,14 +241,7 @@ impl Fleet {
     }
 
     pub fn ledger(&self) -> Ledger {
-        Ledger::read(&self.plane, &self.restores.borrow())
-    }
-
-    /// Restores etcd, and lets the ledger know that revisions start over.
-    pub async fn restore_etcd(&self, snapshot: &Snapshot) {
-        self.plane.kill_api_server();
-        self.restores.borrow_mut().push(Timestamp::now());
-        self.plane.restore_etcd(snapshot).await.unwrap();
+        Ledger::read(&self.plane)
     }
 
     /// Those of `requests` that concern `namespace`, as far as this scope's feeds tell them apart.

@@ -1,77 +1,39 @@
-//! Who held which shard and who wrote what, by the API server's record and not the replicas' word.
+//! Questions that the tests ask of the audit log's record of Leases and writes.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::ops::{Deref, DerefMut};
 
 use dogwatch::{
     shard_of,
-    testbed::{AuditEntry, ControlPlane, Requests},
+    testbed::{self, AuditEntry, ControlPlane, Term},
 };
 use jiff::Timestamp;
 
-use super::{SHARDS, secs};
-use crate::common::LEASE_NAMESPACE;
+use super::SHARDS;
 
-/// One stored version of a shard's Lease.
-#[derive(Clone, Debug)]
-pub struct Term {
-    pub shard: u16,
-    /// The user that the holding process runs as, which is its identity unless two share one. Or empty.
-    pub holder: String,
-    pub from: Timestamp,
-    /// By when it was certainly stored.
-    stored: Timestamp,
-    pub duration: Duration,
-    revision: u64,
+pub struct Ledger(testbed::Ledger);
+
+impl Deref for Ledger {
+    type Target = testbed::Ledger;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
 }
 
-pub struct Ledger {
-    /// By shard, oldest first.
-    terms: BTreeMap<u16, Vec<Term>>,
-    /// Every write that a replica sent to users' namespaces, accepted or not.
-    pub writes: Vec<AuditEntry>,
+impl DerefMut for Ledger {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.0
+    }
 }
 
 /// The identity of the replica that sent a request, if one did.
 pub fn sender(entry: &AuditEntry) -> Option<&str> {
-    entry.user.strip_prefix("system:serviceaccount:testbed:")
-}
-
-/// A deleted Lease ends no term: its holder is good for as long as it last wrote.
-fn term(entry: &AuditEntry, users: &BTreeMap<&str, &str>) -> Option<Term> {
-    let (holder, lease) = (entry.lease_holder()?, entry.response_object.as_ref()?);
-    Some(Term {
-        shard: lease["metadata"]["name"].as_str()?.strip_prefix("dogwatch-shard-")?.parse().unwrap(),
-        holder: users.get(holder).copied().unwrap_or(holder).to_owned(),
-        from: entry.received,
-        stored: entry.answered,
-        duration: secs(lease["spec"]["leaseDurationSeconds"].as_u64().unwrap_or(0)),
-        revision: lease["metadata"]["resourceVersion"].as_str()?.parse().unwrap(),
-    })
+    entry.sender()
 }
 
 impl Ledger {
-    /// `restores` are the times at which etcd's revision went back.
-    pub fn read(plane: &ControlPlane, restores: &[Timestamp]) -> Self {
-        let mut writes = plane.audit(Requests::writes()).unwrap();
-        // A process is the first to write its own name.
-        let claims = writes
-            .iter()
-            .rev()
-            .filter_map(|it| it.lease_holder().filter(|it| !it.is_empty()).zip(sender(it)));
-        let mut users = BTreeMap::new();
-        users.extend(claims);
-        let mut terms = BTreeMap::<_, Vec<_>>::new();
-        for term in writes.iter().filter_map(|entry| term(entry, &users)) {
-            terms.entry(term.shard).or_default().push(term);
-        }
-        let order = |term: &Term| (restores.partition_point(|at| *at < term.from), term.revision);
-        terms.values_mut().for_each(|terms| terms.sort_by_key(order));
-        writes.retain(|entry| {
-            sender(entry).is_some()
-                && entry.namespace != LEASE_NAMESPACE
-                && entry.resource != "selfsubjectaccessreviews"
-        });
-        Self { terms, writes }
+    pub fn read(plane: &ControlPlane) -> Self {
+        Self(plane.ledger("dogwatch", SHARDS).unwrap())
     }
 
     pub fn latest(&self, shard: u16) -> Option<&Term> {
@@ -131,23 +93,14 @@ impl Ledger {
         writes.map(line).chain(terms.map(renewal)).collect()
     }
 
-    /// Every write arrived while its shard's Lease named its sender and had not run out. If it
-    /// succeeded, it did so before another replica had the shard.
+    /// No write is foreign, and none was made under the tenure of another namespace's shard.
     pub fn assert_single_writer(&self) {
         assert!(!self.writes.is_empty(), "the audit log shows no write by a replica");
+        let foreign = self.foreign_writes();
+        assert!(foreign.is_empty(), "{}", foreign.join("\n"));
         for write in &self.writes {
-            let terms = self.terms.get(&shard_of(&write.namespace, SHARDS)).into_iter().flatten();
-            let term = terms.clone().rev().find(|term| term.from <= write.received);
-            let is_held =
-                |it: &Term| Some(&*it.holder) == sender(write) && write.received < it.from + it.duration;
-            assert!(term.is_some_and(is_held), "a write without the shard: {write:?}\nThe Lease: {term:?}");
-            let is_rival = |it: &&Term| !it.holder.is_empty() && Some(&*it.holder) != sender(write);
-            let successor =
-                terms.filter(is_rival).find(|it| write.received < it.from && it.stored < write.answered);
-            assert!(
-                successor.is_none() || !write.succeeded(),
-                "a write that outlasted the shard: {write:?}\nThe Lease: {successor:?}"
-            );
+            let claimed = write.user_agent.rsplit_once(" shard/").map(|(_, shard)| shard.parse().unwrap());
+            assert!(claimed.is_none_or(|it: u16| it == shard_of(&write.namespace, SHARDS)), "{write:?}");
         }
     }
 

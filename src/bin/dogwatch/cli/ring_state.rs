@@ -36,7 +36,10 @@ pub fn problems(ring: &RingStatus) -> Vec<String> {
     }
     problems.extend(lost_spare(ring).or_else(|| failed_standbys(ring)));
     problems.extend(difference(ring, "run different controllers", |member| {
-        (!member.controllers.is_empty()).then(|| list(&member.controllers))
+        let described = |name: &String| {
+            if member.unsharded.contains(name) { format!("{name} (unsharded)") } else { name.clone() }
+        };
+        (!member.controllers.is_empty()).then(|| list(member.controllers.iter().map(described)))
     }));
     problems.extend(difference(ring, "have different lease periods", |member| {
         Some(format!("{} s", member.lease_period_seconds))
@@ -61,7 +64,7 @@ fn own_problems(ring: &RingStatus, member: &Member) -> impl Iterator<Item = Stri
         is_slow_alone.then(|| format!("its requests take {} s, and others' do not", member.latency_seconds));
     let wait = Duration::from_secs(member.oldest_wait_seconds);
     let waiting = (wait >= LONGEST_WAIT).then(|| format!("a change has been unserved for {}", short(wait)));
-    [failing, waiting, twin, slow].into_iter().flatten()
+    [failing, waiting, twin, slow, member.dropped_relation.clone()].into_iter().flatten()
 }
 
 /// Standbys are filled after every move, so only those that have failed with none to follow are a problem.

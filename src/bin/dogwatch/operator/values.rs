@@ -6,11 +6,10 @@ use clap::{
     Arg, Command,
     builder::{StringValueParser, TypedValueParser, ValueParserFactory},
 };
+use dogwatch::internal::typed::within_reason;
+pub use dogwatch::internal::typed::{duration, read};
 use jiff::Timestamp;
 use reqwest::Url;
-
-/// No setting needs more, and date arithmetic stays far from overflow.
-const LONGEST: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 #[derive(Debug, thiserror::Error)]
 #[error("{name}: {problem}")]
@@ -78,16 +77,6 @@ pub fn variable<T>(name: &str, parse: impl Fn(&str) -> Result<T, String>) -> Res
     read(text.as_deref(), parse).map_err(|problem| Error { name: name.into(), problem })
 }
 
-/// Parses `text` without the spaces and quotes around it. Empty text is no value.
-pub fn read<T>(text: Option<&str>, parse: impl Fn(&str) -> Result<T, String>) -> Result<Option<T>, String> {
-    let text = text.unwrap_or_default().trim();
-    let unquoted = ['"', '\''].into_iter().find_map(|quote| text.strip_prefix(quote)?.strip_suffix(quote));
-    match unquoted.unwrap_or(text).trim() {
-        "" => Ok(None),
-        text => parse(text).map(Some),
-    }
-}
-
 pub fn boolean(text: &str) -> Result<bool, String> {
     match text.to_lowercase().as_str() {
         "true" | "yes" | "on" | "1" => Ok(true),
@@ -101,18 +90,6 @@ pub fn positive_count(text: &str) -> Result<usize, String> {
         .ok()
         .filter(|count| *count > 0)
         .ok_or_else(|| format!("{text:?} is not a whole number above 0"))
-}
-
-/// A duration with its unit, such as `90s` or `1h30m`.
-pub fn duration(text: &str) -> Result<Duration, String> {
-    // humantime panics on a sum of exactly 2^64 seconds, which no short text of short numbers reaches.
-    let unspaced: String = text.split_whitespace().collect();
-    let is_short =
-        text.len() <= 100 && unspaced.split(|c: char| !c.is_ascii_digit()).all(|it| it.len() <= 10);
-    // Lower case, because humantime reads `5M` as five months.
-    let parsed = is_short.then(|| humantime::parse_duration(&text.to_lowercase()).ok()).flatten();
-    let parsed = parsed.ok_or_else(|| format!("{text:?} is not a duration such as 30s, 45m or 6h"))?;
-    within_reason(text, parsed)
 }
 
 /// A duration that cannot be zero.
@@ -149,10 +126,6 @@ pub fn zero_is_off(duration: Duration) -> Option<Duration> {
 fn whole(text: &str, unit_seconds: u64, unit: &str) -> Result<Duration, String> {
     let count: u64 = text.parse().map_err(|_| format!("{text:?} is not a whole number of {unit}"))?;
     within_reason(text, Duration::from_secs(count.saturating_mul(unit_seconds)))
-}
-
-fn within_reason(text: &str, duration: Duration) -> Result<Duration, String> {
-    if duration > LONGEST { Err(format!("{text:?} is over 100 years")) } else { Ok(duration) }
 }
 
 pub fn dns_name(text: &str) -> Result<String, String> {

@@ -59,7 +59,7 @@ pub struct ReplicaFlags {
 
     /// Where to serve /livez, /readyz, /metrics and /shards
     #[arg(long, env = "DOGWATCH_ADMIN_ADDR", value_name = "IP:PORT", default_value = "0.0.0.0:8080")]
-    #[arg(value_parser = socket_address)]
+    #[arg(value_parser = dogwatch::internal::typed::socket_address)]
     pub admin_addr: SocketAddr,
 
     #[command(flatten)]
@@ -75,18 +75,13 @@ pub struct ReplicaFlags {
     pub cluster: ClusterFlags,
 }
 
-/// Also takes Go's `:8080`, which people bring from other operators.
-fn socket_address(text: &str) -> Result<SocketAddr, &'static str> {
-    let host = if text.starts_with(':') { "0.0.0.0" } else { "" };
-    format!("{host}{text}").parse().map_err(|_| "expected an address such as 0.0.0.0:8080 or [::]:8080")
-}
-
 impl ReplicaFlags {
     pub fn ring_settings(&self) -> Settings {
         let mut settings = Settings::new(&self.ring)
             .shards(self.shards)
             .lease_duration(self.lease_duration)
             .audit_period(self.audit_period)
+            .admin_addr(self.admin_addr)
             .zone(self.zone.clone().unwrap_or_default())
             .node(self.node.clone().unwrap_or_default());
         if let Some(standbys) = self.standbys {

@@ -1,11 +1,9 @@
 //! `DOGWATCH_*` variables that no flag reads. A misspelt one must not pass for its default.
 
-use anyhow::bail;
+use anyhow::anyhow;
 use clap::{Args, Command};
 
 use super::ReplicaFlags;
-
-const PREFIX: &str = "DOGWATCH_";
 
 /// As [`check`], for this process.
 pub fn check_environment() -> anyhow::Result<Vec<String>> {
@@ -17,39 +15,8 @@ pub fn check_environment() -> anyhow::Result<Vec<String>> {
 pub fn check(variables: impl IntoIterator<Item = (String, String)>) -> anyhow::Result<Vec<String>> {
     let command = ReplicaFlags::augment_args(Command::new("run"));
     let known: Vec<_> = command.get_arguments().filter_map(|flag| flag.get_env()?.to_str()).collect();
-    let mut unknown = Vec::new();
-    for (name, value) in variables {
-        let spelt = name.trim().to_uppercase().replace('-', "_");
-        let is_unread = spelt.starts_with(PREFIX) && !known.contains(&name.as_str());
-        if !is_unread || value.trim().is_empty() || is_service_link(&name, &value) {
-            continue;
-        }
-        match known.iter().filter_map(|&known| Some((distance(&spelt, known)?, known))).min() {
-            Some((_, meant)) => bail!("there is no variable {name:?}; is {meant} meant?"),
-            None => unknown.push(name),
-        }
-    }
-    Ok(unknown)
-}
-
-/// What the kubelet sets for a Service whose name starts with `dogwatch`.
-fn is_service_link(name: &str, value: &str) -> bool {
-    let after_port = name.rsplit_once("_PORT_").map(|(_, rest)| rest);
-    name.ends_with("_SERVICE_HOST")
-        || name.contains("_SERVICE_PORT")
-        || (name.ends_with("_PORT") && value.contains("://"))
-        || after_port.is_some_and(|rest| rest.starts_with(|c: char| c.is_ascii_digit()))
-}
-
-/// How far `given` is from `known`, if it is close: a few letters are wrong, or words are left out or moved.
-fn distance(given: &str, known: &str) -> Option<usize> {
-    let [given, known] =
-        [given, known].map(|name| name.trim_start_matches(PREFIX).split('_').collect::<Vec<_>>());
-    let (letters, edits) =
-        (known.concat().len(), strsim::damerau_levenshtein(&given.concat(), &known.concat()));
-    let has_its_words = given.len() > 1 && given.iter().all(|word| known.contains(word));
-    let is_inside = given.concat().len() > 5 && known.concat().ends_with(&given.concat());
-    (edits <= (letters / 3).min(3) || has_its_words || is_inside).then_some(edits)
+    let refusal = |(name, meant)| anyhow!("there is no variable {name:?}; is {meant} meant?");
+    dogwatch::internal::slips::unknown(variables, &known).map_err(refusal)
 }
 
 #[cfg(test)]

@@ -1,9 +1,14 @@
 //! A pod's resource usage, from the metrics API.
 
+use std::time::Duration;
+
 use kube::{Client, api::GetParams, core::Request};
 use serde::Deserialize;
 
 use super::{Activity, Unknown};
+
+/// While metrics-server is down every read gets a 503, which the client would retry for longer.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Deserialize)]
 pub struct PodUsage {
@@ -23,7 +28,11 @@ impl PodUsage {
         let pods = Request::new(format!("/apis/metrics.k8s.io/v1beta1/namespaces/{namespace}/pods"));
         // `send`, because `request` logs a warning for each plain-text 404 of an API that is not there.
         let request = pods.get(pod, &GetParams::default()).ok()?.map(Into::into);
-        let response = client.send(request).await.ok().filter(|response| response.status().is_success())?;
+        let response = tokio::time::timeout(PATIENCE, client.send(request))
+            .await
+            .ok()?
+            .ok()
+            .filter(|response| response.status().is_success())?;
         serde_json::from_slice(&response.into_body().collect_bytes().await.ok()?).ok()
     }
 

@@ -1,11 +1,8 @@
 //! `dogwatch run`: one replica.
 
-mod admin_port;
 mod open_files;
 
-use anyhow::Context;
 use dogwatch::Ring;
-use tokio::net::TcpListener;
 use tracing::{error, info, warn};
 
 use crate::{
@@ -25,8 +22,12 @@ pub async fn run(mut flags: ReplicaFlags) -> anyhow::Result<Outcome> {
     let config = flags.cluster.config().await?;
     let lease_namespace = flags.lease_namespace.clone().unwrap_or_else(|| config.default_namespace.clone());
     let ring = Ring::new(flags.ring_settings(), config)?;
-    let listener = TcpListener::bind(flags.admin_addr).await;
-    let listener = listener.with_context(|| format!("cannot listen on --admin-addr {}", flags.admin_addr))?;
+    let addr = ring.serve_admin().map_err(|error| match error {
+        dogwatch::Error::Listen { addr, cause, .. } => {
+            anyhow::anyhow!("cannot listen on --admin-addr {addr}: {cause}")
+        }
+        other => other.into(),
+    })?;
 
     let identity = flags.identity.clone().unwrap_or_else(|| gethostname::gethostname().display().to_string());
     let _telemetry = telemetry::Telemetry::install(&flags.telemetry, &identity)?;
@@ -36,8 +37,7 @@ pub async fn run(mut flags: ReplicaFlags) -> anyhow::Result<Outcome> {
     let rights = operators.rights(SessionKind::ALL);
     operators.register(&ring, common, PauseSwitch::new(&ring.client(), &lease_namespace, &flags.ring))?;
     open_files::warn_if_short(open_files::raise_limit(), flags.scope.namespaces.len(), &rights);
-    info!(addr = %listener.local_addr()?, "admin server listening");
-    ring.spawn("admin", admin_port::serve(listener, ring.admin_routes()));
+    info!(%addr, "admin server listening");
 
     // From here on a failure is a log line, in the log's format.
     let outcome = ring.run().await.inspect_err(|error| error!(%error, "replica failed"));

@@ -3,7 +3,6 @@
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracing::warn;
 
-use super::admin_port;
 use crate::operator::report::Right;
 
 /// For Leases, writes, probes of sessions and the process itself.
@@ -22,7 +21,7 @@ pub fn warn_if_short(limit: Option<u64>, namespaces: usize, rights: &[Right]) {
     let watched = rights.iter().filter(|right| right.verbs.contains(&"watch"));
     // Events have up to two feeds.
     let feeds = namespaces * watched.map(|it| if it.resource == "events" { 2 } else { 1 }).sum::<usize>();
-    let needed = feeds + admin_port::MOST_CONNECTIONS + SPARE;
+    let needed = feeds + dogwatch::internal::MOST_ADMIN_CONNECTIONS + SPARE;
     if let Some(limit) = limit.filter(|&limit| namespaces > 0 && limit < needed as u64) {
         warn!(
             limit,

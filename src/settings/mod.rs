@@ -1,5 +1,10 @@
 //! What a ring is told before it starts.
 
+pub mod slips;
+pub mod typed;
+mod variables;
+
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -31,6 +36,7 @@ pub struct Settings {
     standbys: Option<u8>,
     pub(crate) location: Location,
     pub(crate) state_dir: Option<PathBuf>,
+    pub(crate) admin_addr: SocketAddr,
 }
 
 impl Settings {
@@ -50,6 +56,7 @@ impl Settings {
             standbys: None,
             location: Location::default(),
             state_dir: None,
+            admin_addr: ([0, 0, 0, 0], 8080).into(),
         }
     }
 
@@ -129,6 +136,15 @@ impl Settings {
     /// wait for that one's Leases to expire. It works on Linux only. Default: none.
     pub fn state_dir(self, directory: impl Into<PathBuf>) -> Self {
         Self { state_dir: Some(directory.into()), ..self }
+    }
+
+    /// Where [`Ring::serve_admin`](crate::Ring::serve_admin) listens. Default: `0.0.0.0:8080`.
+    ///
+    /// ```
+    /// let settings = dogwatch::Settings::new("my-operator").admin_addr(([0, 0, 0, 0], 9090).into());
+    /// ```
+    pub fn admin_addr(self, admin_addr: SocketAddr) -> Self {
+        Self { admin_addr, ..self }
     }
 
     pub(crate) fn standby_count(&self) -> u8 {

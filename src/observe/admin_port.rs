@@ -12,12 +12,13 @@ use tokio::{
 };
 use tower::ServiceExt;
 
+/// Beyond this many, the oldest is closed.
 pub const MOST_CONNECTIONS: usize = 128;
 const LARGEST_HEAD: usize = 32 << 10;
 const HEAD_DEADLINE: Duration = Duration::from_secs(5);
 const CONNECTION_DEADLINE: Duration = Duration::from_secs(30);
 
-pub async fn serve(listener: TcpListener, routes: Router) {
+pub(crate) async fn serve(listener: TcpListener, routes: Router) {
     let mut open = VecDeque::<JoinHandle<()>>::new();
     loop {
         let Ok((stream, _)) = listener.accept().await else {

@@ -1,0 +1,209 @@
+//! One fault after another against three replicas of anyone's operator.
+
+mod replicas;
+mod table;
+
+use std::{fmt::Display, process::Command, time::Duration};
+
+use jiff::Timestamp;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use self::replicas::{Replica, Replicas};
+pub use self::table::{FaultTable, Row, Trial};
+use super::{
+    ControlPlane, Fault, Ledger, Requests,
+    error::{Context, Error, Result},
+    wait::PATIENCE,
+};
+use crate::protocol::UNSHARDED;
+use crate::shard_of;
+
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
+const OUTAGE: Duration = Duration::from_secs(20);
+
+/// How long a replica whose fault has ended is given to make a write that it must not.
+const AFTERMATH: Duration = Duration::from_secs(2);
+
+/// One piece of work, such as an object to create.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Job {
+    /// A new name. A cluster-scoped object of this name is in the shard of `namespace`.
+    pub name: String,
+    /// A namespace that exists.
+    pub namespace: String,
+}
+
+impl Job {
+    /// A job of your own, to try `submit` and `is_served` without a table.
+    ///
+    /// ```
+    /// assert_eq!(dogwatch::testbed::Job::new("team-a", "first").name, "first");
+    /// ```
+    pub fn new(namespace: impl Into<String>, name: impl Into<String>) -> Self {
+        Self { name: name.into(), namespace: namespace.into() }
+    }
+}
+
+impl ControlPlane {
+    /// Starts three replicas with `command`, and runs `trials` against them. After each fault it calls `submit`
+    /// with a [`Job`] in every shard, and then `is_served` until that is true of all. A trial takes about
+    /// 25 seconds.
+    ///
+    /// A replica gets all rights, `KUBECONFIG`, `DOGWATCH_IDENTITY` and `DOGWATCH_ADMIN_ADDR`. The fault strikes
+    /// the holder of shard 0, which runs any unsharded controllers. Of an operator without a ring it
+    /// strikes the replica that wrote last, and all its writes count as foreign.
+    ///
+    /// ```no_run
+    /// # use std::{process::Command, time::Duration};
+    /// # use k8s_openapi::api::{apps::v1::Deployment, core::v1::ConfigMap};
+    /// # use kube::Api;
+    /// use dogwatch::testbed::{ControlPlane, Job, Trial};
+    ///
+    /// # async fn test() -> Result<(), dogwatch::testbed::Error> {
+    /// let plane = ControlPlane::builder().audit_lease_bodies().start().await?;
+    /// let submit = async |job: &Job| {
+    ///     let metadata = serde_json::json!({"name": job.name, "namespace": job.namespace});
+    ///     let site = serde_json::json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata});
+    ///     plane.apply_object(&site).await
+    /// };
+    /// let is_served = async |job: &Job| {
+    ///     Api::<Deployment>::namespaced(plane.client(), &job.namespace).get(&job.name).await.is_ok()
+    /// };
+    /// let table = plane.fault_table(Trial::ALL, || Command::new("my-operator"), submit, is_served).await?;
+    /// assert!(table.passes(Duration::from_secs(15)), "{table}");
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// If the control plane does not [audit Lease bodies](super::ControlPlaneBuilder::audit_lease_bodies), if
+    /// `submit` fails, or if the replicas do not serve work with no fault.
+    pub async fn fault_table<T, E: Display>(
+        &self,
+        trials: &[Trial],
+        command: impl Fn() -> Command,
+        submit: impl AsyncFn(&Job) -> std::result::Result<T, E>,
+        is_served: impl AsyncFn(&Job) -> bool,
+    ) -> Result<FaultTable> {
+        if !self.audits_lease_bodies {
+            return Err(Error::new("a fault table needs `ControlPlane::builder().audit_lease_bodies()`"));
+        }
+        let mut judged_until = Timestamp::now();
+        let mut replicas = Replicas::start(self, &command).await?;
+        let namespaces = self.namespaces_for(&replicas).await?;
+        let shards = replicas.ring.as_ref().map_or(1, |ring| ring.shard_count);
+        let serve_round = async |since: Instant| {
+            let jobs: Vec<_> = namespaces.iter().map(|namespace| job_in(namespace, shards)).collect();
+            for job in &jobs {
+                let submitted = timeout(PATIENCE, submit(job)).await.cannot("submit work")?;
+                submitted.map_err(|error| Error::new(format!("cannot submit {job:?}: {error}")))?;
+            }
+            let served = async {
+                for job in &jobs {
+                    while !is_served(job).await {
+                        sleep(Duration::from_millis(50)).await;
+                    }
+                }
+                since.elapsed()
+            };
+            Result::Ok(timeout_at(since + LONGEST_WAIT, served).await.ok())
+        };
+        if serve_round(Instant::now()).await?.is_none() {
+            let problem = format!("has not served its work within {LONGEST_WAIT:?}, with no fault");
+            return Err(replicas.all[0].process.failure(&problem));
+        }
+
+        let mut rows = Vec::new();
+        for (done, &trial) in (1..).zip(trials) {
+            let victim = self.victim(&replicas)?;
+            let struck = self.strike(trial, &replicas.all[victim], &replicas.all).await?;
+            let served_after = serve_round(struck).await?;
+            replicas.all.iter().for_each(|it| it.proxy.lift_all());
+            replicas.all[victim].process.resume();
+            sleep(AFTERMATH).await;
+
+            let ended = replicas.all.iter().enumerate().filter_map(|(index, replica)| {
+                let status = replica.process.exit_status()?;
+                let is_meant = trial == Trial::Kill || (trial == Trial::Terminate && status.success());
+                (index != victim || !is_meant).then(|| (replica.name.clone(), status))
+            });
+            let exits = ended.collect();
+            // A new process saves waiting out the old one's probation.
+            if done < trials.len() {
+                replicas.renew(|index| index == victim).await?;
+            }
+            let (from, until) = (judged_until, Timestamp::now());
+            let mut ledger = self.ledger_of(&replicas)?;
+            ledger.writes.retain(|write| (from..until).contains(&write.answered));
+            judged_until = until;
+            rows.push(Row { trial, served_after, exits, foreign_writes: ledger.foreign_writes() });
+        }
+        Ok(FaultTable { rows })
+    }
+
+    /// Those that the ring lists, or else one for each shard.
+    async fn namespaces_for(&self, replicas: &Replicas<'_>) -> Result<Vec<String>> {
+        let namespaces = match &replicas.ring {
+            Some(ring) if !ring.namespaces.is_empty() => ring.namespaces.clone(),
+            Some(ring) => {
+                (0..ring.shard_count).map(|shard| name_in("team", shard, ring.shard_count)).collect()
+            }
+            None => vec!["team-0".into()],
+        };
+        self.create_namespaces(&namespaces).await.map(|()| namespaces)
+    }
+
+    fn ledger_of(&self, replicas: &Replicas<'_>) -> Result<Ledger> {
+        let (ring, shards) = replicas.ring.as_ref().map_or(("", 1), |ring| (&ring.ring, ring.shard_count));
+        let mut ledger = self.ledger(ring, shards)?;
+        ledger.writes.retain(|write| replicas.index_of(write.sender()).is_some());
+        Ok(ledger)
+    }
+
+    fn victim(&self, replicas: &Replicas<'_>) -> Result<usize> {
+        let ledger = self.ledger_of(replicas)?;
+        let holders = ledger.terms.range(UNSHARDED..).filter_map(|(_, terms)| Some(&*terms.last()?.holder));
+        let mut names = holders.chain(ledger.writes.last().and_then(|write| write.sender()));
+        Ok(names.find_map(|name| replicas.index_of(Some(name))).unwrap_or(0))
+    }
+
+    /// Returns the moment that the time counts from.
+    async fn strike(&self, trial: Trial, victim: &Replica, all: &[Replica]) -> Result<Instant> {
+        let refuse = |replica: &Replica, requests, fault| {
+            replica.proxy.inject(requests, fault);
+            // The API server checks a watch only when it opens.
+            replica.proxy.reset_watches();
+        };
+        match trial {
+            Trial::WatchesForbidden => refuse(victim, Requests::watches(), Fault::Forbidden),
+            Trial::WatchesSilent => _ = victim.proxy.inject(Requests::watches(), Fault::Silence),
+            Trial::OpenWatchesSilent => _ = victim.proxy.inject(Requests::watches(), Fault::SilenceOpen),
+            Trial::Unauthorized => refuse(victim, Requests::all(), Fault::Unauthorized),
+            Trial::Partition => _ = victim.proxy.inject(Requests::all(), Fault::Partition),
+            Trial::Kill => victim.process.kill(),
+            Trial::Pause => victim.process.pause(),
+            Trial::Terminate => victim.process.terminate(),
+            Trial::AllLoseRights => {
+                all.iter().for_each(|replica| refuse(replica, Requests::all(), Fault::Forbidden));
+                sleep(OUTAGE).await;
+                all.iter().for_each(|replica| replica.proxy.lift_all());
+            }
+            Trial::ApiServerDown => {
+                self.kill_api_server();
+                sleep(OUTAGE).await;
+                self.restart_api_server().await?;
+            }
+        }
+        Ok(Instant::now())
+    }
+}
+
+fn job_in(namespace: &str, shards: u16) -> Job {
+    let prefix = format!("job-{:08x}", fastrand::u32(..));
+    Job::new(namespace, name_in(&prefix, shard_of(namespace, shards), shards))
+}
+
+fn name_in(prefix: &str, shard: u16, shards: u16) -> String {
+    let mut names = (0_u64..).map(|number| format!("{prefix}-{number}"));
+    names.find(|name| shard_of(name, shards) == shard).unwrap_or_default()
+}
