@@ -27,6 +27,8 @@ pub(crate) struct Context {
     pub(crate) audit_period: Duration,
     /// Known once the ring is joined.
     pub(crate) shard_count: OnceLock<u16>,
+    /// No controller is sharded.
+    pub(crate) is_all_unsharded: AtomicBool,
     /// Signalled when some check's report has changed in a way that someone may be waiting for.
     pub(crate) news: watch::Sender<()>,
     /// Counts the times that a failing check began to work again.
@@ -53,6 +55,7 @@ impl Context {
             revision: Default::default(),
             audit_period: settings.audit_period,
             shard_count: OnceLock::new(),
+            is_all_unsharded: AtomicBool::new(false),
             news: Default::default(),
             recoveries: AtomicU64::new(0),
             is_restore_suspected: AtomicBool::new(false),

@@ -116,7 +116,7 @@ impl<'ring, K: Watchable> ControllerBuilder<'ring, K> {
     /// ```
     #[must_use]
     pub fn store(&self) -> Cache<K> {
-        self.registry.reader(self.watch.clone())
+        self.registry.cache(self.watch.clone())
     }
 
     /// Its name in logs and metrics, unique in the ring. Default: the kind, in lower case.
@@ -126,7 +126,8 @@ impl<'ring, K: Watchable> ControllerBuilder<'ring, K> {
     }
 
     /// Reconciles the owner of a `Child` when that changes. Owners are matched by group and kind,
-    /// whatever version the reference names.
+    /// whatever version the reference names. As in Kubernetes, a namespaced owner is in its child's
+    /// namespace; for children elsewhere use [`watches`](Self::watches).
     pub fn owns<Child: Watchable>(self, watch: impl Into<Watch<Child>>) -> Self {
         let owner = self.spec.primary.identity.clone();
         self.relate(&watch.into(), move |child| {

@@ -83,6 +83,7 @@ impl Spec {
 struct Controller {
     spec: Spec,
     /// The kinds that no controller names: the selected Namespaces, and those only read from a cache.
+    /// For an unsharded controller, all that have a cache.
     shared: OnceLock<Vec<Arc<WatchedKind>>>,
     reconciler: Reconciler,
     replica: Arc<Replica>,
@@ -242,9 +243,11 @@ impl Controller {
         let exists = self.exists(&key);
         if self.replica.gate.tenure(shard).is_none() {
             self.changed_elsewhere.lock().extend(exists.then(|| (key, (shard, Moment::now()))));
-        } else if exists || self.queue.lock().depth() < 10_000 {
-            // A key that names nothing is kept only to clear what its object left behind.
+        } else if exists {
             self.add([key], Queue::add_change, Moment::now());
+        } else if self.queue.lock().depth() < 10_000 {
+            // A key that names nothing is kept only to clear what its object left behind.
+            self.add([key], Queue::add, Moment::now());
         }
     }
 

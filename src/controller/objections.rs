@@ -62,9 +62,10 @@ pub(super) fn to_sharding(spec: &Spec, read: &[Arc<WatchedKind>], settings: &Set
                 fix(kind),
             ));
         }
-        if let Some((own, other)) = primary.within.as_ref().zip(kind.identity.within.as_ref())
-            && own != other
+        if let Some(other) = &kind.identity.within
+            && primary.within.as_ref() != Some(other)
         {
+            let own = primary.within.as_deref().unwrap_or("every namespace");
             return Some(format!(
                 "{related} is watched in {other}, and {} in {own}; {}",
                 primary.api.kind,

@@ -1,6 +1,7 @@
 //! Everything that was registered with a ring.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use futures::StreamExt;
 use futures::future::BoxFuture;
@@ -62,19 +63,9 @@ impl Registry {
     }
 
     pub(crate) fn cache<K: Watchable>(&self, watch: Watch<K>) -> Cache<K> {
-        let reader = self.reader(watch);
-        self.contents.lock().cached.push(Arc::clone(&reader.kind));
-        reader
-    }
-
-    /// A cache that is only meant for the controller of that kind.
-    pub(super) fn reader<K: Watchable>(&self, watch: Watch<K>) -> Cache<K> {
-        Cache {
-            gate: Arc::clone(&self.replica.gate),
-            selection: Arc::clone(&self.selection),
-            kind: self.kind(&watch),
-            watch,
-        }
+        let kind = self.kind(&watch);
+        self.contents.lock().cached.push(Arc::clone(&kind));
+        Cache { gate: Arc::clone(&self.replica.gate), selection: Arc::clone(&self.selection), kind, watch }
     }
 
     pub(crate) fn add_task(&self, name: String, task: BoxFuture<'static, ()>) {
@@ -144,8 +135,12 @@ impl Registry {
         });
         let contents = self.contents.into_inner();
         contents.settle_sharding(&read, settings)?;
-        let shared = contents.unclaimed();
-        contents.controllers.iter().for_each(|controller| controller.share(&shared));
+        let unclaimed = contents.unclaimed();
+        for controller in &contents.controllers {
+            controller.share(if controller.spec.is_unsharded() { &contents.cached } else { &unclaimed });
+        }
+        let is_unsharded = contents.controllers.iter().all(|controller| controller.spec.is_unsharded());
+        self.replica.context.is_all_unsharded.store(is_unsharded, Ordering::Relaxed);
 
         if let Some(selected) = selected {
             let controllers: Vec<_> = contents.controllers.iter().map(Arc::downgrade).collect();

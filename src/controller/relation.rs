@@ -63,6 +63,12 @@ impl Controller {
                 Err(_) => self.note_dropped(kind, change, "its mapper panicked"),
             }
         }
+        if self.spec.primary.identity.is_namespaced
+            && keys.extract_if(.., |key| key.namespace.is_empty()).last().is_some()
+        {
+            let why = "it names an object without its namespace; use `watches`, and `within` in its mapper";
+            self.note_dropped(kind, change, why);
+        }
         let may_cross = self.spec.is_unsharded()
             || kind.extent() == Extent::Everywhere
             || self.replica.context.shard_count.get() == Some(&1);
@@ -79,8 +85,8 @@ impl Controller {
     }
 
     fn note_dropped(&self, kind: &WatchedKind, change: &Change, why: &str) {
-        // A standby sees the same change.
-        if self.tenure(change.key.home()).is_none() {
+        // A standby sees the same change. What is kept everywhere is mapped by each replica for itself.
+        if kind.extent() != Extent::Everywhere && self.tenure(change.key.home()).is_none() {
             return;
         }
         let (name, now) = (self.name(), Moment::now());

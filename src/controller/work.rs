@@ -43,12 +43,16 @@ impl Feeds {
 }
 
 impl Controllers {
-    /// Completes when a graceful shutdown has been asked for, and no reconcile runs any more.
+    /// Completes when a graceful shutdown has been asked for, and no reconcile runs any more. One that
+    /// blocks its thread is not waited for past its time-out, since the shards are held meanwhile.
     pub(crate) fn finished(&self) -> impl Future<Output = ()> + use<> {
         let (stopping, controllers) = (self.stopping.clone(), self.controllers.clone());
         async move {
             stopping.cancelled().await;
-            while controllers.iter().any(|it| it.queue.lock().running_since().next().is_some()) {
+            let is_busy = |it: &Arc<Controller>| {
+                it.queue.lock().running_since().any(|since| Moment::now().since(since) < it.spec.timeout)
+            };
+            while controllers.iter().any(is_busy) {
                 tokio::time::sleep(millis(100)).await;
             }
         }

@@ -2,6 +2,7 @@
 //! only reads are retried.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -19,7 +20,7 @@ use super::{Gate, MOST_REMEMBERED, NotOwner, Pass, Permit, Refused, Rights, Targ
 use crate::client::Context;
 use crate::client::{Failure, LIST_LIMIT, Pool, explain, retry_after};
 use crate::feed::{revision, skim};
-use crate::protocol::{Check, Moment, millis, secs};
+use crate::protocol::{Check, Moment, UNSHARDED, millis, secs};
 
 const GET_DEADLINE: Duration = secs(10);
 
@@ -106,6 +107,7 @@ impl GatedClient {
         let pass = Pass::current();
         let tenure = match &pass {
             Some(pass) => Some(pass.tenure.clone()),
+            None if self.context.is_all_unsharded.load(Ordering::Relaxed) => self.gate.tenure(UNSHARDED),
             None => {
                 self.context.shard_of(&home_of(&request, &target)).and_then(|shard| self.gate.tenure(shard))
             }

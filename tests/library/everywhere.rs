@@ -59,7 +59,7 @@ async fn reference_data_is_whole_on_every_replica_and_part_of_its_proof(listed: 
     let (a, b) = (start("a").await, start("b").await);
     settled(&plane, [&a, &b]).await;
     let both_read = async |values: &str| {
-        let served = [&a, &b].map(|it| it.held().into_iter().map(|held| (it.user.name(), held)));
+        let served = [&a, &b].map(|it| it.held().into_iter().map(|held| (&it.name, held)));
         let lines = served.into_iter().flatten().map(|(name, held)| format!("{name} {held} {values}"));
         log.gets(&lines.collect::<Vec<_>>().iter().map(String::as_str).collect::<Vec<_>>()).await;
     };
@@ -159,4 +159,20 @@ async fn a_dropped_relation_shows_in_a_metric_on_the_admin_port_and_in_status() 
         if report["problems"].to_string().contains(text) { Ok(()) } else { Err(report) }
     })
     .await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_owner_reference_that_cannot_be_followed_is_a_dropped_relation() {
+    let plane = plane_with_widgets().await;
+    let member = Member::start(&plane, "a", |ring| {
+        let controller = ring.controller::<Widget>(all()).owns(Watch::<Node>::new(all()).everywhere());
+        controller.reconcile(serve, retry, Arc::new(ring.client()));
+    })
+    .await;
+    serve_new_widgets(&plane, "w").await;
+    let owner = json!({"apiVersion": "example.com/v1", "kind": "Widget", "name": "w", "uid": "1"});
+    let metadata = json!({"name": "n", "ownerReferences": [owner]});
+    plane.apply_object(&json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata})).await.unwrap();
+    let text = "ignores Node n: it names an object without its namespace; use `watches`";
+    eventually("/shards says so", async || member.get("/shards").await.1.contains(text)).await;
 }

@@ -1,6 +1,7 @@
 //! The methods that kube's `Controller` has too.
 
 use std::sync::Arc;
+use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use dogwatch::testbed::{Fault, Requests};
@@ -10,6 +11,7 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::Patch;
 use kube::runtime::{controller, predicates};
 use kube::{Api, Client, ResourceExt};
+use parking_lot::Mutex;
 use serde_json::json;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
@@ -130,4 +132,27 @@ async fn a_read_is_retried_within_its_deadline_and_a_write_never() {
     let refusals = member.proxy.inject(of_configs(), Fault::Unavailable);
     assert_eq!(code(configs.get("c").await.unwrap_err()), 503);
     assert!((3..=9).contains(&refusals.hits()), "{} tries", refusals.hits());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_graceful_shutdown_does_not_wait_for_ever_for_a_blocked_thread() {
+    let plane = plane_with_widgets().await;
+    let (stop, (_unblock, blocked)) = (CancellationToken::new(), std::sync::mpsc::channel::<()>());
+    let member = Member::start(&plane, "a", |ring| {
+        let controller =
+            ring.controller::<Widget>(all()).graceful_shutdown_on(stop.clone().cancelled_owned());
+        let block = async |_, context: Arc<(CancellationToken, Mutex<Receiver<()>>)>| {
+            context.0.cancel();
+            let _ = context.1.lock().recv();
+            kube::Result::<_>::Ok(Action::await_change())
+        };
+        controller.timeout(Duration::from_secs(1)).reconcile(
+            block,
+            retry,
+            Arc::new((stop, Mutex::new(blocked))),
+        );
+    })
+    .await;
+    put_widget(&plane, "east", "w", 1).await;
+    eventually("the ring has ended", async || member.has_ended()).await;
 }

@@ -262,7 +262,16 @@ async fn what_cannot_be_sharded_is_refused_at_start_up_with_the_reason() {
         }
     };
     let (listed, within) = (|| cluster().namespaces(["a"]), |name| Watch::new(all()).within(name));
-    refusal(listed(), &elsewhere(within("b")), "ConfigMap is watched in b, but the ring serves only").await;
+    for settings in [cluster(), listed()] {
+        refusal(
+            settings,
+            &elsewhere(within("b")),
+            "ConfigMap is watched in b, and Widget in every namespace",
+        )
+        .await;
+    }
+    let configs = |ring: &Ring| ring.controller::<ConfigMap>(within("b")).reconcile(idle, retry, unit());
+    refusal(listed(), &configs, "ConfigMap is watched in b, but the ring serves only").await;
     refusal(cluster(), &elsewhere(within("A b")), "\"A b\", in `.within(…)`, is not the name").await;
     let nodes_within = |ring: &Ring| _ = (widgets(ring), ring.cache(Watch::<Node>::new(all()).within("a")));
     refusal(cluster(), &nodes_within, "Node is cluster-scoped; remove `.within(…)`").await;

@@ -219,6 +219,7 @@ pub fn settings(identity: &str) -> Settings {
 }
 
 pub struct Member {
+    pub name: String,
     pub handle: Handle,
     pub client: Client,
     pub proxy: Proxy,
@@ -254,7 +255,7 @@ impl Member {
         settings: Settings,
         register: impl FnOnce(&Ring) -> Vec<Rights>,
     ) -> Self {
-        let user = plane.user(user).await.unwrap();
+        let (name, user) = (user.to_owned(), plane.user(user).await.unwrap());
         let proxy = user.proxy().unwrap();
         let (ring, mut _grants) = (Ring::new(settings, proxy.config()).unwrap(), Vec::new());
         for rights in register(&ring) {
@@ -264,7 +265,7 @@ impl Member {
         let (handle, client, shutdown) = (ring.handle(), ring.client(), CancellationToken::new());
         let running =
             AbortOnDropHandle::new(tokio::spawn(ring.run_until(shutdown.clone().cancelled_owned())));
-        Self { handle, client, proxy, user, routes, shutdown, running, _grants }
+        Self { name, handle, client, proxy, user, routes, shutdown, running, _grants }
     }
 
     pub fn held(&self) -> Vec<&'static str> {
@@ -272,10 +273,8 @@ impl Member {
     }
 
     pub async fn holds(&self, count: usize) {
-        eventually(&format!("{} holds {count} shards", self.user.name()), async || {
-            equal(self.held().len(), count)
-        })
-        .await;
+        eventually(&format!("{} holds {count} shards", self.name), async || equal(self.held().len(), count))
+            .await;
     }
 
     pub async fn get(&self, route: &str) -> (u16, String) {

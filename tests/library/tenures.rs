@@ -79,7 +79,7 @@ async fn a_singleton_runs_on_one_replica_and_ends_before_the_next_begins() {
         Member::start(&plane, identity, register).await
     };
     let (a, b) = (start("a").await, start("b").await);
-    let [first, second] = settled(&plane, [&a, &b]).await.map(|member| member.user.name());
+    let [first, second] = settled(&plane, [&a, &b]).await.map(|member| &*member.name);
     let configs = Api::<ConfigMap>::namespaced(plane.client(), namespace);
     let is_polled_by = async |name: &str| {
         equal(

@@ -32,7 +32,7 @@ async fn it_relates_anything_beside_a_sharded_one_and_is_taken_over_without_a_li
     };
     let (a, b) = (start("a").await, start("b").await);
     let [holder, standby] = settled(&plane, [&a, &b]).await;
-    let by = |member: &Member| NAMESPACES.map(|namespace| format!("{} {namespace}/w", member.user.name()));
+    let by = |member: &Member| NAMESPACES.map(|namespace| format!("{} {namespace}/w", member.name));
 
     serve_new_widgets(&plane, "w").await;
     let writes = |member: &Member| member.proxy.count(Requests::writes().resource("widgets/status"));
@@ -116,5 +116,18 @@ async fn a_version_that_shards_differently_waits_for_the_other_to_leave() {
         serve_new_widgets(&plane, identity).await;
         old = new;
     }
+    assert_one_writer(&plane);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_task_that_its_reconcile_spawns_writes_to_any_namespace() {
+    let plane = plane_with_widgets().await;
+    let register = |ring: &Ring| {
+        let reconcile = async |widget, client| tokio::spawn(serve(widget, client)).await.unwrap();
+        ring.controller::<Widget>(all()).unsharded().reconcile(reconcile, retry, Arc::new(ring.client()));
+    };
+    let (a, b) = (Member::start(&plane, "a", register).await, Member::start(&plane, "b", register).await);
+    settled(&plane, [&a, &b]).await;
+    serve_new_widgets(&plane, "w").await;
     assert_one_writer(&plane);
 }

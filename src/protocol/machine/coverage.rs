@@ -43,13 +43,6 @@ fn best_served<'a>(profile: &'a Profile, all: &[&Profile], shards: u16) -> Cow<'
     scope
 }
 
-/// Whether one runs a controller unsharded that the other runs sharded. Their Leases would not keep
-/// them from serving the same object.
-pub(super) fn are_rivals(one: &Profile, other: &Profile) -> bool {
-    let runs = |profile: &Profile, name| profile.controllers.is_empty() || profile.controllers.contains(name);
-    one.unsharded.symmetric_difference(&other.unsharded).any(|name| runs(one, name) && runs(other, name))
-}
-
 /// The shards in which `one` serves a namespace that `other` does not.
 fn beyond(one: &Profile, other: &Profile, shards: u16) -> BTreeSet<Shard> {
     match (one.namespaces.as_slice(), other.namespaces.as_slice()) {
@@ -76,14 +69,6 @@ mod tests {
             shards: [0, 1].into(),
             ..Profile::default()
         }
-    }
-
-    #[test]
-    fn members_are_rivals_if_only_one_shards_a_controller_that_both_may_run() {
-        let mine = Profile { unsharded: ["a".into()].into(), ..profile(&["a", "b"], &[]) };
-        let others = [mine.clone(), profile(&["b"], &[]), profile(&["a"], &[]), profile(&[], &[])];
-        assert_eq!(others.each_ref().map(|other| are_rivals(&mine, other)), [false, false, true, true]);
-        assert_eq!(others.each_ref().map(|other| are_rivals(other, &mine)), [false, false, true, true]);
     }
 
     #[test]

@@ -13,6 +13,7 @@ mod member_leases;
 mod pace;
 mod polling;
 mod probation;
+mod rivals;
 mod shard_state;
 mod standby;
 mod standby_lines;
@@ -31,6 +32,7 @@ use self::member_leases::MemberLeases;
 use self::pace::{Meter, Pace};
 use self::polling::Polling;
 use self::probation::Probation;
+use self::rivals::{Rivalry, RivalryInput, are_rivals};
 use self::shard_state::{ShardState, StepInput};
 use self::standby::ListTurn;
 use self::standby_lines::StandbyLines;
@@ -67,6 +69,7 @@ pub(crate) struct Machine {
     standby_lines: StandbyLines,
     list_turn: ListTurn,
     arrival: Arrival,
+    rivalry: Rivalry,
     /// See [`Self::follow`].
     former: Option<(Holder, Moment)>,
     /// The last poll's findings and when it was sent, kept until the shard count is known.
@@ -104,6 +107,7 @@ impl Machine {
             shard_states: Vec::new(),
             standby_lines: StandbyLines::default(),
             list_turn: ListTurn::default(),
+            rivalry: Rivalry::default(),
             former: None,
             first_snapshot: None,
             joined_at: now,
@@ -222,25 +226,13 @@ impl Machine {
             slowness: Some(Timing { latency: self.pace.shared, ..self.timing })
                 .filter(|it| it.latency.is_slow()),
             leaving: self.leaving_since.is_some(),
-            awaits_rival: self.awaits_rival(),
+            awaits_rival: self.rivalry.must_wait,
             quarantined: claims.flat_map(|claim| &claim.quarantined).cloned().collect(),
         }
     }
 
     fn standby(&self) -> BTreeMap<Shard, StandbyState> {
         (0..).zip(&self.shard_states).filter_map(|(shard, it)| Some((shard, it.standby.state?))).collect()
-    }
-
-    /// Of [rivals](coverage::are_rivals), those that hold shards go on, unless both do.
-    fn awaits_rival(&self) -> bool {
-        let holds = |holder: &Holder| {
-            let mut records = self.shard_states.iter().filter_map(|state| state.lease.record());
-            records.any(|record| record.holder.as_ref() == Some(holder))
-        };
-        let mut rivals = (self.member_leases.others()).filter(|(other, _)| {
-            self.shard_states.len() > 1 && coverage::are_rivals(&self.profile, &other.profile)
-        });
-        rivals.any(|(rival, _)| !holds(&self.me) || holds(&rival.holder))
     }
 
     fn is_eligible(&self) -> bool {
@@ -332,10 +324,20 @@ impl Machine {
             self.beat = now;
         }
         self.recheck_after_refusal(health, now);
-        let members = self.member_leases.attending(self.polling.horizon(now), self.timing);
+        let rivalry = RivalryInput {
+            me: &self.me,
+            profile: &self.profile,
+            others: self.member_leases.others().map(|(member, _)| member).collect(),
+            leases: self.shard_states.iter().map(|state| &state.lease).collect(),
+            longest_lease: self.member_leases.longest_lease(self.timing),
+        };
+        self.rivalry.review(&rivalry, now);
+        let mut members = self.member_leases.attending(self.polling.horizon(now), self.timing);
+        // A rival of a release that knows of no rivals would take what it is offered.
+        members.retain(|it| self.shard_states.len() == 1 || !are_rivals(&self.profile, &it.profile));
         let intent = match self.leaving_since {
             Some(since) => Intent::Leave { since },
-            None if health.barred || self.awaits_rival() => Intent::Barred,
+            None if health.barred || self.rivalry.must_wait => Intent::Barred,
             None if self.member_leases.drain_requested() => Intent::Drain,
             None if self.is_plan_misled() => Intent::Stay,
             // A member that is late may be back in a moment, and want back what was moved.
@@ -359,7 +361,7 @@ impl Machine {
             arrivals: self.member_leases.arrivals(),
             intent,
             beat: self.beat,
-            may_campaign: is_known && now >= self.bids_from && is_staying,
+            may_campaign: is_known && now >= self.bids_from.max(self.rivalry.bids_from) && is_staying,
             may_even_out: self.list_turn.is_server_free(&view) || self.profile.standbys == 0,
             standbys: if is_staying { self.profile.standbys.into() } else { 0 },
             former: self.former.as_ref(),
@@ -445,7 +447,7 @@ impl Machine {
             drain_requested: self.member_leases.drain_requested(),
             profile: Arc::clone(&self.profile),
             standing: Standing {
-                eligible: self.is_eligible() && !health.barred && !self.awaits_rival(),
+                eligible: self.is_eligible() && !health.barred && !self.rivalry.must_wait,
                 leaving: self.leaving_since.is_some(),
                 faults,
             },
