@@ -187,7 +187,7 @@ async fn full_a_takeover_does_not_wait_for_a_list_that_fills_standbys() {
 async fn replicas_that_start_together_load_only_their_own_and_are_ready_only_then() {
     let mut fleet = Fleet::prepare(Scope::Cluster, 0..SHARDS).await;
     install_crds(&fleet.plane).await;
-    fleet.launch_faulty(3, &lists(), Fault::Latency(secs(4)), vec![Rights::all()]).await;
+    fleet.launch_faulty(3, &lists(), Fault::Latency(secs(7)), vec![Rights::all()]).await;
     let kept = async |index: usize| {
         let view: Value = serde_json::from_str(&fleet.replicas[index].get("/shards").await.1).unwrap();
         ["shards", "standbyFor"].map(|part| view[part].as_array().unwrap().len()).iter().sum::<usize>()
@@ -196,7 +196,7 @@ async fn replicas_that_start_together_load_only_their_own_and_are_ready_only_the
     eventually("each lists two shards to hold and two to stand by for", has_its_own).await;
     let (status, checks) = fleet.replicas[0].get("/readyz?verbose").await;
     assert!(status == 503 && checks.contains("standbys are still being filled"), "{checks}");
-    throughout(secs(8), "none loads more", has_its_own).await;
+    throughout(secs(10), "none loads more", has_its_own).await;
     fleet.settle().await;
 }
 

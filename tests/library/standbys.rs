@@ -56,7 +56,8 @@ fn counting(ring: &Ring, children: Config) {
             Patch::Merge(json!({"status": {"passes": widget.status["passes"].as_u64().unwrap_or(0) + 1}}));
         let reply = api_for(&widget, client).patch_status("counter", &Default::default(), &status).await?;
         widgets.record(reply);
-        kube::Result::<_>::Ok(Action::requeue(Duration::from_millis(50)))
+        // Any faster, and it would be slowed as a write loop before the hand-over.
+        kube::Result::<_>::Ok(Action::requeue(Duration::from_millis(250)))
     };
     let context = (ring.client(), ring.cache(children), ring.cache(Config::default()));
     ring.controller::<Widget>(Config::default()).reconcile(reconcile, retry, Arc::new(context));
@@ -69,7 +70,7 @@ async fn assert_nothing_is_done_twice(children: Config, harm: impl Fn(&Member)) 
     harm(&standby);
     put_widget(&plane, NAMESPACE, "counter", 1).await;
     let writes = |member: &Member| member.proxy.count(Requests::writes().resource("widgets/status"));
-    eventually("the holder is at work", async || writes(&holder) > 5).await;
+    eventually("the holder is at work", async || writes(&holder) > 1).await;
     drain(&plane, "a").await;
     eventually("the standby is at work", async || writes(&standby) > 5).await;
 

@@ -120,14 +120,15 @@ async fn a_version_that_shards_differently_waits_for_the_other_to_leave() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_task_that_its_reconcile_spawns_writes_to_any_namespace() {
+async fn it_reads_shards_held_by_others_and_a_task_that_it_spawns_writes_there() {
     let plane = plane_with_widgets().await;
     let register = |ring: &Ring| {
         let reconcile = async |widget, client| tokio::spawn(serve(widget, client)).await.unwrap();
         ring.controller::<Widget>(all()).unsharded().reconcile(reconcile, retry, Arc::new(ring.client()));
     };
-    let (a, b) = (Member::start(&plane, "a", register).await, Member::start(&plane, "b", register).await);
-    settled(&plane, [&a, &b]).await;
+    let start = async |name| Member::start_with(&plane, name, settings(name).standbys(0), register).await;
+    let (a, b) = (start("a").await, start("b").await);
+    tokio::join!(a.holds(1), b.holds(1));
     serve_new_widgets(&plane, "w").await;
     assert_one_writer(&plane);
 }
