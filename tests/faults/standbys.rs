@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde_json::Value;
 
 use crate::{
-    common::{equal, eventually, install_crds, report, throughout},
+    common::{equal, eventually, install_crds, report, throughout, within},
     rig::{Chore, Fleet, Incident, L, SHARDS, Scope, Work, first_hit, secs, sender, watches_closed},
 };
 
@@ -187,16 +187,18 @@ async fn full_a_takeover_does_not_wait_for_a_list_that_fills_standbys() {
 async fn replicas_that_start_together_load_only_their_own_and_are_ready_only_then() {
     let mut fleet = Fleet::prepare(Scope::Cluster, 0..SHARDS).await;
     install_crds(&fleet.plane).await;
-    fleet.launch_faulty(3, &lists(), Fault::Latency(secs(7)), vec![Rights::all()]).await;
+    let listing = secs(7);
+    fleet.launch_faulty(3, &lists(), Fault::Latency(listing), vec![Rights::all()]).await;
     let kept = async |index: usize| {
         let view: Value = serde_json::from_str(&fleet.replicas[index].get("/shards").await.1).unwrap();
         ["shards", "standbyFor"].map(|part| view[part].as_array().unwrap().len()).iter().sum::<usize>()
     };
     let has_its_own = async || equal([kept(0).await, kept(1).await, kept(2).await], [4; 3]);
-    eventually("each lists two shards to hold and two to stand by for", has_its_own).await;
+    // Shares even out after the LISTs anyway, but by then the memory is taken.
+    within(listing, "each lists two shards to hold and two to stand by for", has_its_own).await;
     let (status, checks) = fleet.replicas[0].get("/readyz?verbose").await;
     assert!(status == 503 && checks.contains("standbys are still being filled"), "{checks}");
-    throughout(secs(10), "none loads more", has_its_own).await;
+    throughout(listing, "none loads more", has_its_own).await;
     fleet.settle().await;
 }
 
