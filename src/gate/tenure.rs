@@ -47,6 +47,15 @@ impl Tenure {
 
     /// Runs `work` as a reconcile is run: its writes through [`Ring::client`](crate::Ring::client) go under
     /// this tenure, whatever they are aimed at. It is dropped when the tenure ends, which yields `None`.
+    ///
+    /// ```
+    /// /// For a reconciler: a spawned task would otherwise outlive the tenure.
+    /// fn in_the_background(work: impl Future<Output = ()> + Send + 'static) {
+    ///     if let Some(tenure) = dogwatch::Tenure::current() {
+    ///         tokio::spawn(tenure.run(work));
+    ///     }
+    /// }
+    /// ```
     pub async fn run<T>(self, work: impl Future<Output = T>) -> Option<T> {
         let pass = super::Pass::new(self.clone(), "".into(), crate::feed::Key::new("", ""));
         tokio::select! {

@@ -8,6 +8,14 @@ use super::{AuditEntry, ControlPlane, Requests, error::Result, user};
 use crate::shard_of;
 
 /// One stored version of a shard's Lease.
+///
+/// ```
+/// use dogwatch::testbed::{Ledger, Term};
+///
+/// fn latest(ledger: &Ledger, shard: u16) -> Option<&Term> {
+///     ledger.terms.get(&shard)?.last()
+/// }
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Term {

@@ -45,6 +45,14 @@ impl Trial {
 }
 
 /// What came of one trial.
+///
+/// ```
+/// use dogwatch::testbed::{FaultTable, Row, Trial};
+///
+/// fn after_a_crash(table: &FaultTable) -> Option<&Row> {
+///     table.rows.iter().find(|row| row.trial == Trial::Kill)
+/// }
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Row {
