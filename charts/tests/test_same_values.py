@@ -10,7 +10,7 @@ import select
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from tempfile import NamedTemporaryFile
+from tempfile import NamedTemporaryFile, TemporaryDirectory
 
 import pytest
 
@@ -113,7 +113,11 @@ def rendered(path, value):
 
 def refusal(variables):
     """Why a replica does not start, or None if it gets as far as calling its API server."""
-    with socket.create_server(("127.0.0.1", 0)) as server, NamedTemporaryFile("w") as kubeconfig:
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        NamedTemporaryFile("w") as kubeconfig,
+        TemporaryDirectory() as volume,
+    ):
         cluster = {
             "name": "c",
             "cluster": {"server": f"http://127.0.0.1:{server.getsockname()[1]}"},
@@ -124,7 +128,9 @@ def refusal(variables):
         )
         kubeconfig.flush()
         local = {"DOGWATCH_ADMIN_ADDR": "127.0.0.1:0", "DOGWATCH_IDENTITY": "a"}
-        variables = variables | local | {"KUBECONFIG": kubeconfig.name}
+        variables = (
+            variables | local | {"KUBECONFIG": kubeconfig.name, "DOGWATCH_STATE_DIR": volume}
+        )
         with subprocess.Popen([BINARY, "run"], env=variables, stderr=subprocess.PIPE) as replica:
             ended = os.pidfd_open(replica.pid)
             ready, _, _ = select.select([server, ended], [], [], 60)
