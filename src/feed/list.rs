@@ -78,12 +78,19 @@ impl FeedDriver {
         // A feed that keeps nothing needs only a version to watch from.
         let page_size = self.kind.page_size.div_ceil(1 << (2 * patience.divisions));
         let limit = if tickets.is_empty() { 1 } else { page_size }.to_string();
-        let (mut pages, mut throttled) = (0, 0);
+        let (mut pages, mut throttled, mut is_second_try) = (0, 0, false);
         let (mut continuation, mut decoders) = (String::new(), Decoders::default());
         loop {
             let query = [("limit", limit.as_str()), ("continue", &continuation)];
             let request = self.request(&query, metadata_only.then_some("PartialObjectMetadataList"));
-            let answer = self.page(request, patience).await.inspect_err(|failure| patience.learn(failure))?;
+            let answer = match self.page(request, patience).await.inspect_err(|it| patience.learn(it)) {
+                // Starting over would add to the load that has made this page late.
+                Err(Failure::Deadline) if pages > 0 && !is_second_try => {
+                    is_second_try = true;
+                    continue;
+                }
+                answer => answer?,
+            };
             match answer.status() {
                 StatusCode::NOT_FOUND => {
                     return Err(Ending::Stumbled(Cause::new(answer.status().to_string())));
@@ -101,7 +108,7 @@ impl FeedDriver {
             }
             let page: Page<'_> = serde_json::from_slice(answer.body()).map_err(|_| Garbled)?;
             let kept: usize = listing.shards.values().map(|(_, objects)| objects.len()).sum();
-            (pages, throttled) = (pages + 1, 0);
+            (pages, throttled, is_second_try) = (pages + 1, 0, false);
             if kept > MOST_OBJECTS || pages > MOST_PAGES {
                 return Err(Ending::Failed(Cause::new("the list does not end")));
             }

@@ -79,7 +79,8 @@ fn read_line(line: &str, place: &str) -> Option<Former> {
     Some((holder.into(), Moment(millis(quiet_from.parse().ok()?))))
 }
 
-#[cfg(all(test, target_os = "linux", feature = "testbed"))]
+#[cfg(test)]
+#[cfg(all(target_os = "linux", feature = "testbed"))]
 mod tests {
     use super::*;
     use crate::protocol::secs;

@@ -17,6 +17,7 @@ mod like_kube;
 mod main_function;
 mod overlap;
 mod ownership;
+mod pages;
 mod predecessor;
 mod relations;
 mod standbys;
