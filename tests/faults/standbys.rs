@@ -26,6 +26,11 @@ fn lists_since(fleet: &Fleet, since: Timestamp) -> Vec<AuditEntry> {
     found
 }
 
+/// In listed scope, a replica that tries another's failing feed asks for one object, to get a version.
+fn is_probe(list: &AuditEntry) -> bool {
+    !list.namespace.is_empty() && list.uri.split(['?', '&']).any(|it| it == "limit=1")
+}
+
 /// Each of the victim's shards goes to its standby, which serves it before anyone has listed anything.
 async fn expect_takeover_without_list(
     incident: &Incident<'_>,
@@ -36,7 +41,7 @@ async fn expect_takeover_without_list(
     let fleet = incident.fleet;
     incident.expect_takeover(struck, secs(bound)).await;
     let ledger = fleet.ledger();
-    let mut served = struck;
+    let (mut served, lists) = (struck, lists_since(fleet, incident.began));
     for (&shard, namespace) in incident.shards.iter().zip(&incident.namespaces) {
         let standby = &*standbys[usize::from(shard)];
         assert_eq!(ledger.holder(shard), Some(standby), "the holder of shard {shard}");
@@ -45,8 +50,10 @@ async fn expect_takeover_without_list(
         };
         served = served.max(ledger.writes.iter().find(is_its).unwrap().received);
     }
+    let standby_of = |namespace: &str| &*standbys[usize::from(dogwatch::shard_of(namespace, SHARDS))];
+    let is_by_another = |it: &AuditEntry| sender(it) != Some(standby_of(&it.namespace));
     let early: Vec<_> =
-        lists_since(fleet, incident.began).into_iter().filter(|it| it.received < served).collect();
+        lists.iter().filter(|it| it.received < served && !(is_probe(it) && is_by_another(it))).collect();
     assert!(early.is_empty(), "listed before {served}: {early:#?}");
 }
 
@@ -80,7 +87,8 @@ async fn expect_filling_in_turn(fleet: &Fleet, since: Timestamp) {
     })
     .await;
     fleet.lift_everywhere();
-    let listed = lists_since(fleet, since);
+    let mut listed = lists_since(fleet, since);
+    listed.retain(|it| !is_probe(it));
     let times = |identity| listed.iter().filter(move |it| sender(it) == Some(identity)).map(|it| it.received);
     let (last_of_b, first_of_c) = (times("b").max().unwrap(), times("c").min().unwrap());
     assert!(first_of_c >= last_of_b + secs(1), "b listed until {last_of_b}, and c from {first_of_c}");
