@@ -200,8 +200,9 @@ grafana:
     labels:
       grafana_dashboard: "1"
 
-# For up to 5,000 Notebooks, all on one replica; docs/performance.md has other sizes. There is no
-# CPU limit, because throttling delays Lease renewals.
+# For up to 5,000 Notebooks, even when one replica holds or stands by for every shard. 20,000 need a
+# request of 320Mi; docs/performance.md has other sizes. There is no CPU limit, because throttling
+# delays Lease renewals.
 resources:
   requests:
     cpu: 100m
