@@ -177,6 +177,17 @@ fn without_announcing_a_stretch_a_deleted_lease_has_two_writers() {
     assert_caught(Sabotage::Announcement, "stretched Lease deleted", judge::TWO_WRITERS);
 }
 
+/// Too few of the first hundred seeds are such.
+#[test]
+fn a_lagging_standby_waits_for_named_writes_and_for_deletes() {
+    for seed in 0..1000 {
+        let mut world = World::new(seed, None);
+        if world.script.promise.name == standby_script::LAGGING {
+            assert_eq!(judge::run(&mut world).err(), None, "seed {seed}");
+        }
+    }
+}
+
 #[test]
 fn without_catching_up_a_lagging_standby_reconciles_an_old_view() {
     assert_caught(Sabotage::CatchUp, standby_script::LAGGING, judge::STALE_VIEW);

@@ -146,7 +146,7 @@ impl Process {
             let quiet_from =
                 self.in_doubt_until.get(&shard).map(|&until| until + self.timing.margin).unwrap_or_default();
             let written = self.last_writes.get(&shard).map(|&revision| {
-                ("pods".to_owned(), crate::protocol::LastWrite { revision, unknown: false })
+                ("pods".to_owned(), crate::protocol::LastWrite { revision, unknown: revision == 0 })
             });
             ShardHealth {
                 last_writes: self.open_until(shard).is_none().then(|| written.into_iter().collect()),
