@@ -30,14 +30,15 @@ impl FeedDriver {
             let ending = if let Some(cursor) = cursor {
                 let watch;
                 (attempt, watch) = open.unwrap_or_else(|| (attempt, self.watch(attempt, cursor).boxed()));
-                let interrupts = |&since: &Moment| {
+                let interrupt_at = |since: Moment| {
                     let timing = self.kind.context.timing();
-                    self.feed.state.lock().proof.should_interrupt(attempt, since, Moment::now(), timing)
+                    self.feed.state.lock().proof.interrupt_at(attempt, since, Moment::now(), timing)
                 };
                 let interruption = async {
                     while rechecks.changed().await.is_ok() {
                         let since = *rechecks.borrow_and_update();
-                        if interrupts(&since) {
+                        if let Some(at) = interrupt_at(since) {
+                            at.reached().await;
                             break;
                         }
                     }

@@ -165,21 +165,24 @@ impl Proof {
         self.waiting_since.get_or_insert(since);
     }
 
-    /// Whether to abandon `attempt` for a recheck. Not if the proof would go stale for want of it.
-    pub(crate) fn should_interrupt(
+    /// When to abandon `attempt` for a recheck. Never if the proof would go stale for want of it, and
+    /// not just before it shows whether a failed feed has recovered.
+    pub(crate) fn interrupt_at(
         &self,
         attempt: Attempt,
         recheck_since: Moment,
         now: Moment,
         timing: Timing,
-    ) -> bool {
+    ) -> Option<Moment> {
         // While the server stays slow, starting over again and again would keep a failed feed from ever recovering.
         let is_spare = if self.failure.is_some() {
             self.latencies[1] < SILENCE || timing.latency.read() < self.latencies[1]
         } else {
             now.since(self.proven_until) <= self.window
         };
-        attempt.opened < recheck_since && is_spare
+        let may_recover = self.failure.is_some() && now.since(attempt.opened) >= attempt.window * 3 / 4;
+        let at = if may_recover { now.max(attempt.opened + attempt.window + SECOND_LOOK) } else { now };
+        (attempt.opened < recheck_since && is_spare).then_some(at)
     }
 
     /// Takes in how an attempt ended, and returns how long to wait before the next.
@@ -314,8 +317,17 @@ mod tests {
     #[test]
     fn rechecks_cannot_starve_the_proof() {
         let (proof, attempt) = proven();
-        assert!(!proof.should_interrupt(attempt, at(1010), at(2000), timing()));
-        assert!(proof.should_interrupt(attempt, at(5000), at(5000), timing()));
-        assert!(!proof.should_interrupt(attempt, at(5001), at(5001), timing()));
+        assert_eq!(proof.interrupt_at(attempt, at(1010), at(2000), timing()), None);
+        assert_eq!(proof.interrupt_at(attempt, at(5000), at(5000), timing()), Some(at(5000)));
+        assert_eq!(proof.interrupt_at(attempt, at(5001), at(5001), timing()), None);
+    }
+
+    #[test]
+    fn a_recheck_waits_for_a_recovery_that_is_nearly_proven() {
+        let (mut proof, attempt) = proven();
+        proof.conclude(attempt, Ending::Failed(Cause::new("silent")), at(6000));
+        let attempt = proof.open(NO_RECHECK, at(6000), timing());
+        let interrupted = |now| proof.interrupt_at(attempt, at(now), at(now), timing()).unwrap();
+        assert_eq!([6749, 6750, 7099, 7500].map(interrupted), [6749, 7100, 7100, 7500].map(at));
     }
 }

@@ -220,9 +220,9 @@ impl Candidacy {
     }
 
     /// Asks for the window that shows that no write of the holder was missed, so that it ends as the
-    /// Lease does. Returns when to be called again.
+    /// Lease does. It would cut short the first proof, so that comes first. Returns when to be called again.
     pub(super) fn prepare_catch_up(&mut self, input: &CandidateInput<'_>) -> Option<Moment> {
-        let reports = &input.health.shards.get(&input.shard).filter(|_| self.is_warm())?.reports;
+        let reports = &input.health.shards.get(&input.shard).filter(|_| self.is_ready())?.reports;
         let (now, catch_up) = (input.view.now, input.catch_up());
         if now < catch_up.writes_end - CATCH_UP_LEAD {
             return Some(catch_up.writes_end - CATCH_UP_LEAD);

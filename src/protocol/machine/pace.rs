@@ -110,12 +110,14 @@ impl Meter {
 
         let exceeds =
             |sustained: Duration, tolerated: Duration| sustained >= TOO_SLOW && sustained > tolerated;
-        // One slow read is a hiccup, unless it is very slow or a write was slow too.
+        // One slow read is a hiccup, unless it is very slow or a write was slow too. Then a read that
+        // is still under way counts, or the next renewal would go out before it.
         let latest = self.reads.latest();
+        let awaited = now.since(timing.telling_poll(now).filter(|&sent| sent >= self.woke_at).unwrap_or(now));
         let reads = if latest >= TOO_SLOW * 2 {
             latest
         } else {
-            self.reads.sustained().max(latest.min(self.writes.latest()))
+            self.reads.sustained().max(latest.max(awaited).min(self.writes.latest()))
         };
         let slow_alone_since = [
             exceeds(reads, tolerated.read()).then_some(self.quick_at.0),

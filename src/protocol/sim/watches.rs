@@ -63,14 +63,11 @@ impl World {
                 continue;
             }
             let has_listed = feed.attempt.window > Duration::ZERO;
-            match feed.opened {
-                Some(_)
-                    if is_hurried
-                        && feed.proof.should_interrupt(feed.attempt, recheck_since, now, process.timing) =>
-                {
-                    self.conclude(id, index, Ending::Interrupted);
-                }
-                None if is_hurried && has_listed && feed.relisted_at <= time => {
+            let interrupt_at = feed.proof.interrupt_at(feed.attempt, recheck_since, now, process.timing);
+            match (feed.opened, interrupt_at.filter(|_| is_hurried)) {
+                (Some(_), Some(at)) if at <= now => self.conclude(id, index, Ending::Interrupted),
+                (Some(opened), Some(at)) => self.interrupt_later(id, index, opened, at),
+                (None, _) if is_hurried && has_listed && feed.relisted_at <= time => {
                     self.await_feed(id, index, time)
                 }
                 _ => {}
@@ -78,6 +75,16 @@ impl World {
             if is_listing {
                 self.schedule(listed_at, Event::To(id, Input::Feed { index, serial: 0 }));
             }
+        }
+    }
+
+    /// Cuts the open watch short at `at`, unless it has ended well by then.
+    fn interrupt_later(&mut self, id: usize, index: usize, opened: Time, at: Moment) {
+        let (at, is_silenced) = (self.processes[id].true_time(at), self.is_silenced(id, index, opened));
+        let feed = self.feed(id, index);
+        if is_silenced || feed.ending.is_some() || feed.answered + feed.attempt.window > at {
+            feed.ending = Some(Ending::Interrupted);
+            self.await_feed(id, index, at);
         }
     }
 
