@@ -18,7 +18,7 @@ LAYERS = [
     {"feed", "lease"},
     {"gate"},
     {"ring"},
-    {"controller"},
+    {"controller", "wrap"},
     {"membership", "inspect"},
     {"testbed"},
 ]

@@ -20,6 +20,7 @@ use kube::{Client, ResourceExt};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use crate::gate::Target;
 use crate::lease::listing::{Listed, Listing};
 use crate::lease::{api, format};
 pub use crate::observe::Slowness;
@@ -107,6 +108,49 @@ pub struct Member {
     pub failing_example: Option<String>,
     /// How long its oldest unserved change has waited; zero if under a third of the lease period.
     pub oldest_wait_seconds: u64,
+    /// The program that it runs, if it is a `dogwatch wrap`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub operator: Option<Operator>,
+}
+
+/// A program under `dogwatch wrap`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Operator {
+    /// `stopped`, `starting`, `running`, `waiting` behind its own leader election, `stopping`, or
+    /// `failed` and not yet due to start again.
+    pub state: String,
+    /// How often it has failed on this replica.
+    pub faults: u32,
+    /// Why it failed last, if that was lately.
+    pub fault: Option<String>,
+    /// What it watches; empty unless it is at work.
+    pub watches: Vec<OperatorWatch>,
+}
+
+/// Something that a wrapped program watches.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct OperatorWatch {
+    /// Such as `pods` or `deployments.apps`.
+    pub resource: String,
+    /// `None` for all namespaces.
+    pub namespace: Option<String>,
+}
+
+impl Operator {
+    fn of(operator: &protocol::Operator) -> Self {
+        let protocol::Operator { state, faults, fault, watches } = operator.clone();
+        let watch = |url: &String| {
+            let target = Target::parse(url.split('?').next().unwrap_or_default());
+            let resource = target.resource();
+            OperatorWatch { resource, namespace: Some(target.namespace).filter(|it| !it.is_empty()) }
+        };
+        let watches: BTreeSet<_> = watches.iter().map(watch).collect();
+        Self { state, faults, fault, watches: watches.into_iter().collect() }
+    }
 }
 
 /// One shard.
@@ -299,6 +343,7 @@ pub(crate) fn describe(namespace: &str, ring: &str, leases: &[Lease], now: Times
             latency_seconds: record.latency.worst().as_secs_f64(),
             failing_objects: record.failing.objects,
             oldest_wait_seconds: record.failing.oldest_wait.unwrap_or(0),
+            operator: record.operator.as_deref().map(Operator::of),
             failing_example: Some(record.failing.example.clone()).filter(|example| !example.is_empty()),
         }
     });

@@ -60,6 +60,8 @@ mod runtime;
 mod settings;
 #[cfg(feature = "testbed")]
 pub mod testbed;
+#[cfg(feature = "cli")]
+mod wrap;
 
 #[doc(no_inline)]
 pub use kube::runtime::controller::Action;
@@ -82,4 +84,13 @@ pub mod internal {
     pub use crate::objects::{event, metadata, names, quantity};
     pub use crate::observe::admin_port::MOST_CONNECTIONS as MOST_ADMIN_CONNECTIONS;
     pub use crate::settings::{slips, typed};
+    pub use crate::wrap::{ACCOUNT_DIR, GUARD_COMMAND, WrapOptions, Wrapper, guard};
+
+    /// What [`Ring::new`](crate::Ring::new) would say of the settings.
+    ///
+    /// # Errors
+    /// If a value cannot work.
+    pub fn check(settings: &crate::Settings) -> Result<(), crate::Error> {
+        settings.check()
+    }
 }

@@ -7,6 +7,7 @@ use crate::controller::{Cache, ControllerBuilder, Hook, Registry, Rules, Watch, 
 use crate::gate::Tenure;
 use crate::observe::{admin, admin_port};
 use crate::ring::{self, Replica};
+use crate::runtime::signals::termination;
 use crate::{Error, Settings};
 
 /// One replica's membership of a ring. Describe its controllers, then [`run`](Self::run) it; the
@@ -29,13 +30,7 @@ impl Ring {
     /// If a setting or the client's configuration cannot work, or there is no Tokio runtime.
     pub fn new(settings: Settings, config: kube::Config) -> Result<Self, Error> {
         let default_namespace = config.default_namespace.clone();
-        let lease_namespace = settings.lease_namespace.clone().unwrap_or_else(|| default_namespace.clone());
-        let settings = settings.lease_namespace(&lease_namespace);
-        settings.check()?;
-        tokio::runtime::Handle::try_current()
-            .map_err(|_| Error::Process("a ring needs a Tokio runtime".into()))?;
-
-        let replica = Arc::new(Replica::new(&settings, lease_namespace, config)?);
+        let replica = Arc::new(Replica::new(&settings, config)?);
         let client = replica.client.for_kube(&default_namespace);
         Ok(Self { registry: Registry::new(Arc::clone(&replica)), settings, replica, client })
     }
@@ -142,13 +137,7 @@ impl Ring {
     /// # Errors
     /// If the address cannot be listened on.
     pub fn serve_admin(&self) -> Result<SocketAddr, Error> {
-        let addr = self.settings.admin_addr;
-        let listen = || {
-            let listener = std::net::TcpListener::bind(addr)?;
-            listener.set_nonblocking(true)?;
-            Ok((listener.local_addr()?, tokio::net::TcpListener::from_std(listener)?))
-        };
-        let (bound, listener) = listen().map_err(|cause| Error::Listen { addr, cause })?;
+        let (bound, listener) = admin_port::listen(self.settings.admin_addr)?;
         self.spawn("admin", admin_port::serve(listener, self.admin_routes()));
         Ok(bound)
     }
@@ -181,9 +170,7 @@ impl Ring {
     /// # Errors
     /// Only at the start: if a controller cannot run as it was described, or signals cannot be caught.
     pub async fn run(self) -> Result<(), Error> {
-        let signal =
-            termination().map_err(|error| Error::Process(format!("cannot catch signals: {error}")))?;
-        self.run_until(signal).await
+        self.run_until(termination()?).await
     }
 
     /// Like [`run`](Self::run), but leaves when `shutdown` completes.
@@ -216,22 +203,4 @@ impl Handle {
     pub fn is_ready(&self) -> bool {
         self.0.status.readiness().iter().all(|(_, problem)| problem.is_none())
     }
-}
-
-#[cfg(unix)]
-fn termination() -> std::io::Result<impl Future<Output = ()>> {
-    use tokio::signal::unix::{SignalKind, signal};
-
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    Ok(async move {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    })
-}
-
-#[cfg(not(unix))]
-fn termination() -> std::io::Result<impl Future<Output = ()>> {
-    Ok(async { _ = tokio::signal::ctrl_c().await })
 }

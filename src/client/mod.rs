@@ -113,8 +113,11 @@ impl Transport {
     }
 
     /// Tells the API server's audit log under which shard's tenure a write is made.
-    pub(crate) fn user_agent_for(&self, shard: Shard) -> Option<HeaderValue> {
-        HeaderValue::try_from(format!("{} shard/{shard}", self.user_agent.to_str().ok()?)).ok()
+    pub(crate) fn user_agent_for(&self, shard: Shard, author: Option<&HeaderValue>) -> Option<HeaderValue> {
+        let agent = author.unwrap_or(&self.user_agent).as_bytes();
+        // The field manager is whatever comes before the first slash.
+        let slash = if agent.contains(&b'/') { "" } else { "/" };
+        HeaderValue::from_bytes(&[agent, format!("{slash} shard/{shard}").as_bytes()].concat()).ok()
     }
 
     pub(crate) fn silence_at(&self) -> Moment {

@@ -9,7 +9,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIResource, APIResourceLis
 
 use super::decoders::Decoders;
 use super::partition::{Change, Entry, Key, Partition, Revision, home, revision};
-use super::window::refusal;
+use super::short_watch::refusal;
 use super::wire::{self, Garbled, Page};
 use super::{FeedDriver, Ticket};
 use crate::client::{Failure, get, within};

@@ -11,8 +11,9 @@ mod kind;
 mod list;
 mod partition;
 mod quiet;
+pub(crate) mod short_watch;
 mod window;
-mod wire;
+pub(crate) mod wire;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -17,7 +17,7 @@ pub(super) struct Splitter {
 
 #[derive(Debug, thiserror::Error)]
 #[error("the answer is not what an API server sends")]
-pub(super) struct Garbled;
+pub(crate) struct Garbled;
 
 impl Splitter {
     pub(super) fn push<E: From<Garbled>>(
@@ -73,7 +73,7 @@ pub(crate) fn skim(object: &[u8]) -> Option<Meta<'_>> {
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
 #[serde(rename_all = "UPPERCASE")]
-pub(super) enum EventType {
+pub(crate) enum EventType {
     Added,
     Modified,
     Deleted,
@@ -89,12 +89,12 @@ pub(super) struct Event<O> {
     pub(super) object: O,
 }
 
-pub(super) fn skim_event(line: &[u8]) -> Result<(EventType, Meta<'_>), Garbled> {
+pub(crate) fn skim_event(line: &[u8]) -> Result<(EventType, Meta<'_>), Garbled> {
     let event: Event<Skimmed<'_>> = serde_json::from_slice(line).map_err(|_| Garbled)?;
     Ok((event.event_type, event.object.metadata))
 }
 
-pub(super) fn event_object(line: &[u8]) -> Result<&RawValue, Garbled> {
+pub(crate) fn event_object(line: &[u8]) -> Result<&RawValue, Garbled> {
     serde_json::from_slice(line).map(|event: Event<_>| event.object).map_err(|_| Garbled)
 }
 

@@ -10,13 +10,14 @@ use futures::future::OptionFuture;
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use http_body_util::{Either, Full};
 use hyper::body::Incoming;
-use kube::core::Status;
 use parking_lot::Mutex;
 use tower::BoxError;
-use tracing::{Instrument, Span, field};
+use tracing::{Instrument, Span};
 
 use super::slow_writes::{SlowWrites, Timed};
-use super::{Gate, MOST_REMEMBERED, NotOwner, Pass, Permit, Refused, Rights, Target, Tenure, Written};
+use super::{
+    Gate, MOST_REMEMBERED, NotOwner, Pass, Permit, Refused, Rights, Target, Tenure, Written, call_span,
+};
 use crate::client::Context;
 use crate::client::{Failure, LIST_LIMIT, Pool, explain, retry_after};
 use crate::feed::{revision, skim};
@@ -35,6 +36,10 @@ const LONGEST_PAUSE: Duration = secs(2);
 const LAST_TRY: Duration = secs(1);
 
 type Answer = Response<Either<Full<Bytes>, Incoming>>;
+
+/// On a write: the `User-Agent` of the program that it is made for, which names its field manager.
+#[derive(Clone)]
+pub(crate) struct OnBehalfOf(pub(crate) HeaderValue);
 
 #[derive(Clone)]
 pub(crate) struct GatedClient {
@@ -67,22 +72,16 @@ impl GatedClient {
         let (head, body) = request.into_parts();
         let mut request = Request::from_parts(head, body.collect_bytes().await?);
         let target = Target::parse(request.uri().path());
-        let span = span_for(&request, &target);
-        let traceparent = crate::observe::traceparent(&span).and_then(|it| HeaderValue::try_from(it).ok());
-        request
-            .headers_mut()
-            .extend(traceparent.map(|it| (header::HeaderName::from_static("traceparent"), it)));
+        // A call is traced only as part of something else.
+        let span =
+            if Span::current().is_none() { Span::none() } else { call_span::begin(&mut request, &target) };
 
         let answer = if target.write_verb(request.method()).is_some() {
             self.write_for_caller(request, target).instrument(span.clone()).await
         } else {
             self.read(request, &target).instrument(span.clone()).await.map_err(BoxError::from)
         };
-        let status = answer.as_ref().ok().map(Response::status);
-        span.record("http.response.status_code", status.map(|status| i64::from(status.as_u16())));
-        if status.is_none_or(|status| status.is_client_error() || status.is_server_error()) {
-            span.record("otel.status_code", "ERROR");
-        }
+        call_span::end(&span, answer.as_ref().ok().map(Response::status));
         answer
     }
 
@@ -184,9 +183,9 @@ impl GatedClient {
             .collect();
         *request.uri_mut() = format!("{}?{others}timeout={timeout}ms", request.uri().path()).parse()?;
         let (verb, shard) = (target.write_verb(request.method()), permit.shard);
-        request
-            .headers_mut()
-            .extend(self.context.transport.user_agent_for(shard).map(|it| (header::USER_AGENT, it)));
+        let agent =
+            self.context.transport.user_agent_for(shard, request.extensions().get().map(|OnBehalfOf(it)| it));
+        request.headers_mut().extend(agent.map(|it| (header::USER_AGENT, it)));
 
         // In a task of its own: if a cancelled reconcile dropped the request, its outcome would be
         // unknown, and the hand-over would have to wait out its deadline.
@@ -271,26 +270,9 @@ fn name_of(body: &[u8], target: &Target) -> String {
     }
 }
 
-/// Quotas and admission answer 403 as well, but would refuse every replica alike.
+/// Quotas and admission answer 403 as well, but would refuse every replica alike. The words are the
+/// same in JSON and in protobuf.
 fn is_refused_by_rbac(answer: &Response<Bytes>) -> bool {
-    let names_a_user = |status: Status| {
-        status.message.contains(" is forbidden: User ") && status.message.contains(" cannot ")
-    };
-    answer.status() == StatusCode::FORBIDDEN && serde_json::from_slice(answer.body()).is_ok_and(names_a_user)
-}
-
-/// A call is traced only as part of something else. The query is left out: an exec has its command there.
-fn span_for(request: &Request<Bytes>, target: &Target) -> Span {
-    if Span::current().is_none() {
-        return Span::none();
-    }
-    tracing::info_span!(
-        "api",
-        otel.name = format!("{} {}", request.method(), target.resource()),
-        otel.kind = "client",
-        otel.status_code = field::Empty,
-        http.request.method = request.method().as_str(),
-        http.response.status_code = field::Empty,
-        url.path = request.uri().path(),
-    )
+    let says = |words: &str| memchr::memmem::find(answer.body(), words.as_bytes()).is_some();
+    answer.status() == StatusCode::FORBIDDEN && says(" is forbidden: User ") && says(" cannot ")
 }

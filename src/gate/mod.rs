@@ -1,7 +1,8 @@
 //! The write gate: no write is sent without a valid tenure, and no Lease is released while a write
 //! may still land.
 
-mod client;
+pub(crate) mod call_span;
+pub(crate) mod client;
 mod lock_file;
 mod rights;
 mod slow_writes;
@@ -148,6 +149,13 @@ impl Gate {
         gate.tenure
             .is_none()
             .then(|| last_deadline.map(|deadline| deadline + self.timing.margin).unwrap_or_default())
+    }
+
+    /// From when nothing that has been sent so far can land any more.
+    #[cfg(feature = "cli")]
+    pub(crate) fn writes_end(&self, shard: Shard) -> Moment {
+        let last_deadline = self.shards.lock().get(&shard).and_then(ShardGate::last_deadline);
+        last_deadline.map(|deadline| deadline + self.timing.margin).unwrap_or_default()
     }
 
     /// What a successor must have seen. `None` while more may be sent, or if a write of late went unanswered.

@@ -15,7 +15,7 @@ pub(crate) struct Target {
 }
 
 impl Target {
-    pub(super) fn parse(path: &str) -> Self {
+    pub(crate) fn parse(path: &str) -> Self {
         let segments: Vec<_> = path.split('/').filter(|segment| !segment.is_empty()).collect();
         let (group, version, rest) = match segments.as_slice() {
             ["api", version, rest @ ..] => ("", *version, rest),
@@ -57,7 +57,7 @@ impl Target {
     }
 
     /// The RBAC verb of a request that changes something; `None` for one that does not.
-    pub(super) fn write_verb(&self, method: &Method) -> Option<&'static str> {
+    pub(crate) fn write_verb(&self, method: &Method) -> Option<&'static str> {
         // Access and token reviews are questions, although they are posted.
         if matches!(self.group.as_str(), "authorization.k8s.io" | "authentication.k8s.io") {
             return None;

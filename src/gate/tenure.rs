@@ -87,7 +87,7 @@ impl Tenure {
         self.0.ended.cancelled().await;
     }
 
-    pub(super) fn valid_until(&self) -> Moment {
+    pub(crate) fn valid_until(&self) -> Moment {
         *self.0.valid_until.lock()
     }
 

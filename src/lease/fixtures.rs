@@ -166,6 +166,19 @@ fn the_oldest_wait_is_stored_beside_the_failing_objects() {
 }
 
 #[test]
+fn a_wrapped_operator_is_stored_in_an_annotation_of_its_own() {
+    let (state, fault, watches) = ("running".into(), Some("why".into()), vec!["/api/v1/pods?".into()]);
+    let operator = crate::protocol::Operator { state, faults: 2, fault, watches };
+    let member = MemberRecord { operator: Some(operator.into()), ..MemberRecord::default() };
+    let change = Change::Member(member.clone().into());
+    let lease =
+        encode("ring", &Write { id: LeaseId::Member("a".into()), expected: None, change }, written_at());
+    let stored = &lease.metadata.annotations.as_ref().unwrap()["dogwatch.dev/operator"];
+    assert_eq!(stored, r#"{"state":"running","faults":2,"fault":"why","watches":["/api/v1/pods?"]}"#);
+    assert_eq!(decode("ring", &[lease], secs(15)).members["a"].record.operator, member.operator);
+}
+
+#[test]
 fn unsharded_controllers_and_a_dropped_relation_are_stored_beside_what_was_there() {
     let failing = FailingWork { dropped_relation: Some("why".into()), ..FailingWork::default() };
     let profile = Profile { unsharded: ["tenant".into()].into(), ..Profile::default() };

@@ -31,6 +31,7 @@ const STANDBY: &str = "dogwatch.dev/standby";
 const LAST_WRITES: &str = "dogwatch.dev/last-writes";
 const LATENCY: &str = "dogwatch.dev/latency";
 const FAILING: &str = "dogwatch.dev/failing";
+const OPERATOR: &str = "dogwatch.dev/operator";
 
 pub(crate) fn name(ring: &str, id: &LeaseId) -> String {
     match id {
@@ -109,6 +110,7 @@ pub(crate) fn decode(ring: &str, leases: &[Lease], period: Duration) -> Snapshot
                     standby: json(lease, STANDBY).unwrap_or_default(),
                     latency: json(lease, LATENCY).unwrap_or_default(),
                     failing: json(lease, FAILING).unwrap_or_default(),
+                    operator: json(lease, OPERATOR),
                 };
                 snapshot.members.insert(identity, stored(lease, record));
             }
@@ -174,6 +176,7 @@ pub(crate) fn encode(ring: &str, write: &Write, now: Timestamp) -> Lease {
                 (STANDBY, json(&record.standby).filter(|_| !record.standby.is_empty())),
                 (LATENCY, json(&record.latency).filter(|_| record.latency.is_slow())),
                 (FAILING, json(&record.failing).filter(|_| record.failing != FailingWork::default())),
+                (OPERATOR, record.operator.as_ref().and_then(json)),
             ],
         ),
         Change::Delete => Default::default(),

@@ -1,6 +1,6 @@
 //! Serves the admin routes, within limits that keep their clients from starving the replica.
 
-use std::{collections::VecDeque, time::Duration};
+use std::{collections::VecDeque, net::SocketAddr, time::Duration};
 
 use axum::Router;
 use hyper::{server::conn::http1, service::service_fn};
@@ -12,11 +12,23 @@ use tokio::{
 };
 use tower::ServiceExt;
 
+use crate::Error;
+
 /// Beyond this many, the oldest is closed.
 pub const MOST_CONNECTIONS: usize = 128;
 const LARGEST_HEAD: usize = 32 << 10;
 const HEAD_DEADLINE: Duration = Duration::from_secs(5);
 const CONNECTION_DEADLINE: Duration = Duration::from_secs(30);
+
+/// Returns the address that it got.
+pub(crate) fn listen(addr: SocketAddr) -> Result<(SocketAddr, TcpListener), Error> {
+    let listen = || {
+        let listener = std::net::TcpListener::bind(addr)?;
+        listener.set_nonblocking(true)?;
+        Ok((listener.local_addr()?, TcpListener::from_std(listener)?))
+    };
+    listen().map_err(|cause| Error::Listen { addr, cause })
+}
 
 pub(crate) async fn serve(listener: TcpListener, routes: Router) {
     let mut open = VecDeque::<JoinHandle<()>>::new();

@@ -49,6 +49,10 @@ pub(crate) struct Metrics {
     pub(crate) undecodable: IntCounterVec,
     pub(crate) relists: IntCounterVec,
     pub(crate) dropped_relations: IntCounterVec,
+    #[cfg(feature = "cli")]
+    pub(crate) operator_state: GaugeVec,
+    #[cfg(feature = "cli")]
+    pub(crate) operator_faults: IntCounterVec,
 }
 
 impl Metrics {
@@ -98,6 +102,10 @@ impl Metrics {
             undecodable: counter("dogwatch_undecodable_objects_total", &["resource"], "Versions of objects that did not fit their type.")?,
             relists: counter("dogwatch_relists_total", &["resource", "reason"], "Times a feed had to list again.")?,
             dropped_relations: counter("dogwatch_dropped_relations_total", CONTROLLER, "Triggers that were lost, because a mapper panicked or named an object in another namespace.")?,
+            #[cfg(feature = "cli")]
+            operator_state: gauge("dogwatch_operator_state", &["state"], "1 for the state that the wrapped operator is in, else 0.")?,
+            #[cfg(feature = "cli")]
+            operator_faults: counter("dogwatch_operator_faults_total", &["reason"], "Times the wrapped operator has failed.")?,
             registry,
         })
     }

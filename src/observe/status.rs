@@ -167,6 +167,7 @@ impl Status {
             }),
             "failingObjects": health.failing.objects,
             "oldestWaitSeconds": health.failing.oldest_wait.unwrap_or(0),
+            "operator": health.operator,
             "droppedRelation": health.failing.dropped_relation,
             "shards": shards.collect::<Vec<_>>(),
             "standbyFor": standby_for.collect::<Vec<_>>(),

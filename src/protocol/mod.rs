@@ -26,9 +26,9 @@ pub(crate) use self::machine::{
 pub(crate) use self::proof::{Attempt, Ending, Proof, SECOND_LOOK, is_etcd_read_due};
 pub(crate) use self::reach::{Extent, Reach, UNSHARDED};
 pub(crate) use self::record::{
-    Change, ConfigRecord, Holder, LeaseId, Location, MOST_STANDBYS, MemberRecord, Move, Offer, Outcome,
-    Profile, Reason, Setback, ShardRecord, Snapshot, StandbyState, Standing, Stored, Trouble, Version, Wait,
-    Write, identity_of,
+    Change, ConfigRecord, Holder, LeaseId, Location, MOST_STANDBYS, MemberRecord, Move, Offer, Operator,
+    Outcome, Profile, Reason, Setback, ShardRecord, Snapshot, StandbyState, Standing, Stored, Trouble,
+    Version, Wait, Write, identity_of,
 };
 pub use self::shard::shard_of;
 pub(crate) use self::shard::{MOST_SHARDS, Shard};

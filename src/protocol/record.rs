@@ -143,6 +143,22 @@ pub(crate) struct MemberRecord {
     pub(crate) standby: BTreeMap<Shard, StandbyState>,
     pub(crate) latency: Latency,
     pub(crate) failing: FailingWork,
+    pub(crate) operator: Option<Arc<Operator>>,
+}
+
+/// The program that a member wraps.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Operator {
+    pub(crate) state: String,
+    /// How often it has failed under this member.
+    pub(crate) faults: u32,
+    /// Why it failed last, if that was lately.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) fault: Option<String>,
+    /// What it watches while it is at work, as paths with selectors.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) watches: Vec<String>,
 }
 
 impl MemberRecord {

@@ -91,6 +91,7 @@ impl Driver {
 
     fn step(&mut self, requests: &mut Requests, traces: &mut Traces) -> Moment {
         let now = Moment::now();
+        self.work.hear(&mut self.machine.others());
         let health = self.health(now);
         let (mut step, context) = (self.machine.step(&health, now), &self.replica.context);
         step.notes

@@ -20,11 +20,12 @@ pub(crate) struct Replica {
 }
 
 impl Replica {
-    pub(crate) fn new(
-        settings: &Settings,
-        lease_namespace: String,
-        config: kube::Config,
-    ) -> Result<Self, Error> {
+    pub(crate) fn new(settings: &Settings, config: kube::Config) -> Result<Self, Error> {
+        let lease_namespace = settings.lease_namespace.as_ref().unwrap_or(&config.default_namespace).clone();
+        settings.clone().lease_namespace(&lease_namespace).check()?;
+        tokio::runtime::Handle::try_current()
+            .map_err(|_| Error::Process("a ring needs a Tokio runtime".into()))?;
+
         let context =
             Arc::new(Context::new(settings, etcd_read_path(&lease_namespace, &settings.ring), config)?);
         let (gate, rights) =

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::observe::WorkStatus;
-use crate::protocol::{CatchUp, Health, Moment, Orders, Profile, Shard};
+use crate::protocol::{CatchUp, Health, MemberRecord, Moment, Orders, Profile, Shard};
 
 /// What a replica does for its shards. Every call is made on the task that renews the Leases, so
 /// none may wait, or do anything that grows with a shard. Dropping it ends its watches.
@@ -24,6 +24,9 @@ pub(crate) trait Work: Send {
 
     /// A tenure has ended. The gate is shut already.
     fn stop(&mut self, shard: Shard);
+
+    /// What the other members have published. It comes before each [`report`](Self::report).
+    fn hear(&mut self, _others: &mut dyn Iterator<Item = &MemberRecord>) {}
 
     /// Adds its reports to each shard in `health`, and those on the probes that it can run.
     fn report(&mut self, orders: &Orders, health: &mut Health, now: Moment);

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::protocol::{
-    CatchUp, Check, Extent, FailingWork, Fault, Holder, LastWrites, Moment, Move, Profile, Reach, Reason,
-    Report, Shard, StandbyState, Timing, Wait, Write,
+    CatchUp, Check, Extent, FailingWork, Fault, Holder, LastWrites, Moment, Move, Operator, Profile, Reach,
+    Reason, Report, Shard, StandbyState, Timing, Wait, Write,
 };
 
 /// What the work knows at this moment.
@@ -19,6 +19,7 @@ pub(crate) struct Health {
     /// An operator that we replace may be at work, so nothing may be held.
     pub(crate) barred: bool,
     pub(crate) failing: FailingWork,
+    pub(crate) operator: Option<Arc<Operator>>,
 }
 
 impl Health {

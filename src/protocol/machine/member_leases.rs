@@ -244,7 +244,7 @@ impl MemberLeases {
     }
 }
 
-/// Whether `record` cannot wait for the next renewal. A shorter duration can, and so can failing work.
+/// Whether `record` cannot wait for the next renewal. A shorter duration can, and so can word of the work.
 /// So must a standby's state on a slow server, where it would be in the way of an offer.
 fn is_news(record: &MemberRecord, known: &MemberRecord) -> bool {
     let MemberRecord {
@@ -257,6 +257,7 @@ fn is_news(record: &MemberRecord, known: &MemberRecord) -> bool {
         standby,
         latency,
         failing: _,
+        operator: _,
     } = record;
     *duration > known.duration
         || (*standby != known.standby && !latency.is_slow())

@@ -203,6 +203,11 @@ impl Machine {
         self.timing
     }
 
+    /// The other members, as last seen.
+    pub(crate) fn others(&self) -> impl Iterator<Item = &MemberRecord> {
+        self.member_leases.others().map(|(member, _)| member)
+    }
+
     pub(crate) fn has_left(&self) -> bool {
         self.has_left
     }
@@ -444,6 +449,7 @@ impl Machine {
             duration: self.announcement(health, now),
             latency: self.pace.own,
             failing: health.failing.clone(),
+            operator: health.operator.clone(),
             drain_requested: self.member_leases.drain_requested(),
             profile: Arc::clone(&self.profile),
             standing: Standing {

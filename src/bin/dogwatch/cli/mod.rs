@@ -9,17 +9,17 @@ mod ring_state;
 mod survey;
 mod table;
 
-use std::{io::ErrorKind, process::ExitCode};
+use std::{io::ErrorKind, path::PathBuf, process::ExitCode};
 
 use anyhow::Context;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::operator::{self, SessionKind};
-use commands::{bundle, demo, doctor, drain, explain, pause, plan, run, sessions, status};
+use commands::{bundle, demo, doctor, drain, explain, inject, pause, plan, run, sessions, status, wrap};
 use flags::{ReplicaFlags, ToolFlags, variables};
 use outcome::{Outcome, complain, describe};
 
-/// Runs notebook sessions on Kubernetes with replicas that take over from one another when a watch fails.
+/// Runs notebook sessions, or any Kubernetes operator, with replicas that take over from one another when a watch fails.
 #[derive(Debug, Parser)]
 #[command(name = "dogwatch", version, max_term_width = 110)]
 struct Cli {
@@ -31,6 +31,10 @@ struct Cli {
 enum Command {
     /// Run one replica
     Run(Box<ReplicaFlags>),
+    /// Run an operator in any language as one replica of a ring
+    Wrap(Box<wrap::Args>),
+    /// Print manifests with an operator's Deployment put under `wrap`
+    Inject(inject::Args),
     /// Show a ring's replicas, shards, faults and last moves
     Status(status::Args),
     /// Say who serves a namespace, and why a session is stopped or when it will be
@@ -60,6 +64,12 @@ enum Command {
     Demo(demo::Args),
     /// Print a script that completes commands and flags in a shell
     Completions { shell: clap_complete::Shell },
+    /// For `wrap`: kill its operator once it has ended
+    #[command(name = dogwatch::internal::GUARD_COMMAND, hide = true)]
+    Guard { dir: Option<PathBuf> },
+    /// For the init container of `inject`, whose image has no `cp`
+    #[command(name = inject::COPY_COMMAND, hide = true)]
+    Copy { to: PathBuf },
 }
 
 pub fn main() -> ExitCode {
@@ -80,6 +90,7 @@ pub fn main() -> ExitCode {
     match outcome {
         Ok(Outcome::Fine) => ExitCode::SUCCESS,
         Ok(Outcome::SomethingWrong) => ExitCode::FAILURE,
+        Ok(Outcome::Code(code)) => code.into(),
         Err(error) => {
             if error.downcast_ref::<std::io::Error>().is_none_or(|it| it.kind() != ErrorKind::BrokenPipe) {
                 complain(&describe(&error));
@@ -93,6 +104,13 @@ impl Command {
     async fn run(self) -> anyhow::Result<Outcome> {
         match self {
             Self::Run(args) => run::run(*args).await,
+            Self::Wrap(args) => wrap::run(*args).await,
+            Self::Inject(args) => inject::run(&args),
+            Self::Guard { dir } => {
+                dogwatch::internal::guard(dir.as_deref());
+                Ok(Outcome::Fine)
+            }
+            Self::Copy { to } => inject::copy_program(&to),
             Self::Status(args) => status::run(args).await,
             Self::Explain(args) => explain::run(*args).await,
             Self::Sessions(args) => sessions::run(args).await,
@@ -123,9 +141,11 @@ mod tests {
     }
 
     #[test]
-    fn each_flag_of_run_has_a_variable_of_the_same_name() {
+    fn each_flag_of_a_replica_has_a_variable_of_the_same_name() {
         let command = Cli::command();
-        for flag in command.find_subcommand("run").unwrap().get_arguments().filter(|it| !it.is_hide_set()) {
+        let flags =
+            ["run", "wrap"].into_iter().flat_map(|it| command.find_subcommand(it).unwrap().get_arguments());
+        for flag in flags.filter(|it| !it.is_hide_set() && !it.is_positional()) {
             let expected = format!("DOGWATCH_{}", flag.get_long().unwrap().to_uppercase().replace('-', "_"));
             assert_eq!(flag.get_env(), Some(expected.as_ref()));
         }

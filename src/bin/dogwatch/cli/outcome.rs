@@ -8,6 +8,8 @@ use super::output::{BAD, plain, styled};
 pub enum Outcome {
     Fine,
     SomethingWrong,
+    /// As a program that it ran did.
+    Code(u8),
 }
 
 impl Outcome {

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use dogwatch::inspect::{Fault, Member, Move, RingStatus, Shard, Standby};
+use dogwatch::inspect::{Fault, Member, Move, OperatorWatch, RingStatus, Shard, Standby};
 use jiff::Timestamp;
 
 use super::output::{BAD, GOOD, Text, WARN, ago, count, list, short, styled};
@@ -64,7 +64,14 @@ fn own_problems(ring: &RingStatus, member: &Member) -> impl Iterator<Item = Stri
         is_slow_alone.then(|| format!("its requests take {} s, and others' do not", member.latency_seconds));
     let wait = Duration::from_secs(member.oldest_wait_seconds);
     let waiting = (wait >= LONGEST_WAIT).then(|| format!("a change has been unserved for {}", short(wait)));
-    [failing, waiting, twin, slow, member.dropped_relation.clone()].into_iter().flatten()
+    // While its shards say the same, once is enough.
+    let held = ring.shards.iter().filter(|shard| live_holder(shard) == Some(&member.identity));
+    let is_said = |cause: &&String| {
+        held.clone().flat_map(|it| &it.faults).chain(&member.faults).any(|it| it.cause == **cause)
+    };
+    let operator = member.operator.iter().flat_map(|it| &it.fault).find(|cause| !is_said(cause));
+    let operator = operator.map(|cause| format!("its operator has just failed: {cause}"));
+    [failing, waiting, twin, slow, operator, member.dropped_relation.clone()].into_iter().flatten()
 }
 
 /// Standbys are filled after every move, so only those that have failed with none to follow are a problem.
@@ -153,6 +160,14 @@ pub fn summarise<'a>(faults: impl IntoIterator<Item = &'a Fault>) -> Vec<String>
         format!("{verb} {}{place}: {cause}", list(resources))
     });
     sentences.collect()
+}
+
+pub fn is_wrapped(ring: &RingStatus) -> bool {
+    ring.members.iter().any(|member| member.operator.is_some())
+}
+
+pub fn operator_watches(ring: &RingStatus) -> impl Iterator<Item = &OperatorWatch> {
+    ring.members.iter().flat_map(|member| &member.operator).flat_map(|operator| &operator.watches)
 }
 
 pub fn in_scope(ring: &RingStatus) -> impl Iterator<Item = &Shard> {

@@ -1,6 +1,7 @@
 //! `dogwatch status`: replicas, shards, faults and last moves, from the Leases alone.
 
 use std::{
+    collections::BTreeSet,
     io::{IsTerminal, Write},
     time::Duration,
 };
@@ -100,7 +101,12 @@ fn without_renewals(report: &Report) -> String {
 fn render(Report { ring, stops_paused, problems }: &Report, now: Timestamp) -> String {
     let mut summary = Table::default();
     summary.pair("Ring", plain(format!("{}/{}", ring.namespace, ring.ring)));
-    summary.pair("Scope", plain(NamespaceScope::of(ring)));
+    if ring_state::is_wrapped(ring) {
+        let watched: BTreeSet<_> = ring_state::operator_watches(ring).map(|it| &it.resource).collect();
+        summary.pair("Watches", or_dash((!watched.is_empty()).then(|| list(watched))));
+    } else {
+        summary.pair("Scope", plain(NamespaceScope::of(ring)));
+    }
     let verdict = match problems.len() {
         0 => styled(GOOD, format!("ok, {} served", count(ring_state::in_scope(ring).count(), "shard"))),
         many => styled(BAD, count(many, "problem")),
@@ -130,18 +136,23 @@ fn render(Report { ring, stops_paused, problems }: &Report, now: Timestamp) -> S
 }
 
 fn replicas(ring: &RingStatus, now: Timestamp) -> Table {
+    // Of a wrapped operator's objects nothing is known.
+    let work = if ring_state::is_wrapped(ring) { ["OPERATOR", "FAULTS"] } else { ["FAILING", "OLDEST WAIT"] };
     let mut table =
-        Table::with_header(&["REPLICA", "STATE", "VERSION", "RENEWED", "FAILING", "OLDEST WAIT", "SHARDS"]);
+        Table::with_header(&["REPLICA", "STATE", "VERSION", "RENEWED", work[0], work[1], "SHARDS"]);
     for member in &ring.members {
+        let wait = Some(member.oldest_wait_seconds).filter(|&it| it > 0).map(Duration::from_secs);
+        let (first, second) = match &member.operator {
+            Some(operator) => (plain(&operator.state), plain(operator.faults)),
+            None => (plain(member.failing_objects), or_dash(wait.map(short))),
+        };
         table.row([
             plain(&member.identity),
             ring_state::member_state(member),
             plain(&member.version),
             or_dash(member.renewed.map(|time| ago(time, now))),
-            plain(member.failing_objects),
-            or_dash(
-                Some(member.oldest_wait_seconds).filter(|&it| it > 0).map(Duration::from_secs).map(short),
-            ),
+            first,
+            second,
             plain(if member.shards.is_empty() { "-".into() } else { list(&member.shards) }),
         ]);
     }

@@ -1,12 +1,17 @@
 //! Reaching the cluster the way kubectl does.
 
-use std::{ffi::OsStr, path::PathBuf, time::Duration};
+use std::{
+    ffi::OsStr,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use anyhow::{Context, anyhow, ensure};
 use kube::{
     Client, Config,
     config::{KubeConfigOptions, Kubeconfig, KubeconfigError},
 };
+use rustls::pki_types::{CertificateDer, pem::PemObject};
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
 const READ_DEADLINE: Duration = Duration::from_secs(20);
@@ -26,6 +31,11 @@ pub struct ClusterFlags {
 impl ClusterFlags {
     /// Unlike `Config::infer`, this never passes over a broken kubeconfig for the pod's credentials.
     pub async fn config(&self) -> anyhow::Result<Config> {
+        self.config_with_account(None).await
+    }
+
+    /// As [`Self::config`], in a pod whose service account may be mounted in an unusual place.
+    pub async fn config_with_account(&self, account_dir: Option<&Path>) -> anyhow::Result<Config> {
         let from_variable = std::env::var_os("KUBECONFIG").filter(|paths| !paths.is_empty());
         let read = match (&self.kubeconfig, &from_variable) {
             (Some(path), _) => Kubeconfig::read_from(path),
@@ -39,7 +49,8 @@ impl ClusterFlags {
                     std::env::var_os("KUBERNETES_SERVICE_HOST").is_some(),
                     "no cluster to use: there is no ~/.kube/config; pass --kubeconfig or set KUBECONFIG"
                 );
-                return Config::incluster().context("cannot use the pod's service account");
+                let config = account_dir.map_or_else(|| Ok(Config::incluster()?), account_in);
+                return config.context("cannot use the pod's service account");
             }
             other => other,
         };
@@ -64,6 +75,24 @@ impl ClusterFlags {
             other => Ok(other?),
         }
     }
+}
+
+fn account_in(dir: &Path) -> anyhow::Result<Config> {
+    let variable = |name| std::env::var(name).with_context(|| format!("cannot read {name}"));
+    let read = |name| {
+        std::fs::read_to_string(dir.join(name))
+            .with_context(|| format!("cannot read {name} in {}", dir.display()))
+    };
+    let (host, port) = (variable("KUBERNETES_SERVICE_HOST")?, variable("KUBERNETES_SERVICE_PORT")?);
+    let host = if host.contains(':') { format!("[{host}]") } else { host };
+    let mut config = Config::new(format!("https://{host}:{port}").parse()?);
+    config.default_namespace = read("namespace")?.trim().to_owned();
+    let authorities = read("ca.crt")?;
+    let authorities =
+        CertificateDer::pem_slice_iter(authorities.as_bytes()).map(|it| it.map(|der| der.to_vec()));
+    config.root_cert = Some(authorities.collect::<Result<_, _>>().context("ca.crt is damaged")?);
+    config.auth_info.token_file = Some(dir.join("token").display().to_string());
+    Ok(config)
 }
 
 /// Merges the files of `KUBECONFIG`. As for kubectl, one that is missing is skipped, unless all are.

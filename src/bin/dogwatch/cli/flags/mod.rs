@@ -1,14 +1,17 @@
 //! The flags that several commands take, and what each leads to.
 
 mod cluster;
+mod member;
 pub mod names;
 mod namespaces;
 mod replica;
 pub mod slips;
 mod tool;
 pub mod variables;
+mod wrap;
 
 pub use cluster::ClusterFlags;
 pub use namespaces::NamespaceScope;
 pub use replica::ReplicaFlags;
 pub use tool::{RingFlags, ToolFlags, status_of};
+pub use wrap::WrapFlags;

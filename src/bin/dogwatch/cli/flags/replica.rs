@@ -1,66 +1,23 @@
 //! The flags of `dogwatch run`, which `doctor` reads too.
 
-use std::{net::SocketAddr, path::PathBuf, time::Duration};
+use std::time::Duration;
 
 use dogwatch::Settings;
 
-use super::{cluster::ClusterFlags, names, namespaces::NamespaceScope};
+use super::{cluster::ClusterFlags, member::MemberFlags, namespaces::NamespaceScope};
 use crate::{operator, telemetry};
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]
 #[command(next_help_heading = "Ring")]
 pub struct ReplicaFlags {
-    /// This replica's name, unique in the ring [default: the host's name]
-    #[arg(long, env = "DOGWATCH_IDENTITY", value_name = "NAME")]
-    pub identity: Option<String>,
-
-    /// The name shared by the replicas that split the work, and the prefix of their Leases
-    #[arg(long, env = "DOGWATCH_RING", value_name = "NAME", default_value = "dogwatch")]
-    pub ring: String,
-
-    /// Where the ring keeps its Leases [default: the pod's or the context's namespace]
-    #[arg(long, env = "DOGWATCH_LEASE_NAMESPACE", value_name = "NAMESPACE", value_parser = names::label)]
-    pub lease_namespace: Option<String>,
-
-    /// How many shards a new ring has; an existing ring keeps its count
-    #[arg(long, env = "DOGWATCH_SHARDS", value_name = "COUNT", default_value_t = 12)]
-    pub shards: u16,
-
-    /// The longest that a faulty replica keeps a shard from a healthy one, 12s to 5m
-    #[arg(long, env = "DOGWATCH_LEASE_DURATION", value_name = "DURATION", default_value = "15s")]
-    #[arg(value_parser = operator::values::duration)]
-    lease_duration: Duration,
-
-    /// How many other replicas keep each shard cached, 0 to 2 [default: 1, or 0 with --namespace]
-    #[arg(long, env = "DOGWATCH_STANDBYS", value_name = "COUNT")]
-    standbys: Option<u8>,
-
-    /// This replica's zone, so that a shard's standby is in another
-    #[arg(long, env = "DOGWATCH_ZONE", value_name = "NAME")]
-    zone: Option<String>,
-
-    /// This replica's node, so that a shard's standby is on another
-    #[arg(long, env = "DOGWATCH_NODE", value_name = "NAME")]
-    node: Option<String>,
-
-    /// A directory that outlasts a restart, so that the replica need not wait for its own old Leases
-    #[arg(long, env = "DOGWATCH_STATE_DIR", value_name = "DIRECTORY")]
-    state_dir: Option<PathBuf>,
+    #[command(flatten)]
+    pub member: MemberFlags,
 
     /// How often each cache is compared with a consistent list
     #[arg(long, env = "DOGWATCH_AUDIT_PERIOD", value_name = "DURATION", default_value = "5m")]
     #[arg(value_parser = operator::values::duration)]
     audit_period: Duration,
-
-    /// The leader-election Lease of the operator being replaced; nothing is served while it holds it
-    #[arg(long, env = "DOGWATCH_PREDECESSOR_LEASE", value_name = "NAMESPACE/NAME", value_parser = names::object)]
-    pub predecessor_lease: Option<(String, String)>,
-
-    /// Where to serve /livez, /readyz, /metrics and /shards
-    #[arg(long, env = "DOGWATCH_ADMIN_ADDR", value_name = "IP:PORT", default_value = "0.0.0.0:8080")]
-    #[arg(value_parser = dogwatch::internal::typed::socket_address)]
-    pub admin_addr: SocketAddr,
 
     #[command(flatten)]
     pub scope: NamespaceScope,
@@ -77,33 +34,12 @@ pub struct ReplicaFlags {
 
 impl ReplicaFlags {
     pub fn ring_settings(&self) -> Settings {
-        let mut settings = Settings::new(&self.ring)
-            .shards(self.shards)
-            .lease_duration(self.lease_duration)
-            .audit_period(self.audit_period)
-            .admin_addr(self.admin_addr)
-            .zone(self.zone.clone().unwrap_or_default())
-            .node(self.node.clone().unwrap_or_default());
-        if let Some(standbys) = self.standbys {
-            settings = settings.standbys(standbys);
-        }
-        if let Some(directory) = &self.state_dir {
-            settings = settings.state_dir(directory);
-        }
-        if let Some(identity) = &self.identity {
-            settings = settings.identity(identity);
-        }
-        if let Some(namespace) = &self.lease_namespace {
-            settings = settings.lease_namespace(namespace);
-        }
+        let mut settings = self.member.settings().audit_period(self.audit_period);
         if !self.scope.namespaces.is_empty() {
             settings = settings.namespaces(self.scope.namespaces.clone());
         }
         if let Some(selector) = &self.scope.namespace_selector {
             settings = settings.namespace_selector(selector);
-        }
-        if let Some((namespace, name)) = &self.predecessor_lease {
-            settings = settings.predecessor_lease(namespace, name);
         }
         settings
     }
@@ -122,6 +58,6 @@ mod tests {
             &ReplicaFlags::augment_args(Command::new("run")).get_matches_from(given),
         )
         .unwrap();
-        assert_eq!((args.audit_period.as_secs(), args.lease_duration.as_secs()), (300, 60));
+        assert_eq!((args.audit_period.as_secs(), args.member.lease_duration.as_secs()), (300, 60));
     }
 }

@@ -3,7 +3,7 @@
 use anyhow::anyhow;
 use clap::{Args, Command};
 
-use super::ReplicaFlags;
+use super::{ReplicaFlags, WrapFlags};
 
 /// As [`check`], for this process.
 pub fn check_environment() -> anyhow::Result<Vec<String>> {
@@ -13,8 +13,12 @@ pub fn check_environment() -> anyhow::Result<Vec<String>> {
 
 /// Refuses a variable that is close to a known one, and returns the other unknown ones.
 pub fn check(variables: impl IntoIterator<Item = (String, String)>) -> anyhow::Result<Vec<String>> {
-    let command = ReplicaFlags::augment_args(Command::new("run"));
-    let known: Vec<_> = command.get_arguments().filter_map(|flag| flag.get_env()?.to_str()).collect();
+    let commands = [ReplicaFlags::augment_args, WrapFlags::augment_args].map(|flags| flags(Command::new("")));
+    let known: Vec<_> = commands
+        .iter()
+        .flat_map(Command::get_arguments)
+        .filter_map(|flag| flag.get_env()?.to_str())
+        .collect();
     let refusal = |(name, meant)| anyhow!("there is no variable {name:?}; is {meant} meant?");
     dogwatch::internal::slips::unknown(variables, &known).map_err(refusal)
 }

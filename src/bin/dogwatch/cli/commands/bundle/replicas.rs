@@ -10,6 +10,7 @@ use kube::{
 use serde_json::{Value, json};
 
 use super::archive::Archive;
+use crate::cli::commands::inject::PORT_NAME as WRAP_PORT;
 
 const MOST_LOG_LINES: i64 = 20_000;
 const DEFAULT_ADMIN_PORT: i32 = 8080;
@@ -38,7 +39,8 @@ pub async fn add(
         let (name, containers) = (pod.name_any(), || pod.spec.iter().flat_map(|spec| &spec.containers));
         let is_member = members.iter().any(|member| member.identity == name);
         let of_the_chart = containers().find(|it| it.name == "dogwatch" && admin_port(it).is_some());
-        let Some(container) = of_the_chart.or(containers().next().filter(|_| is_member)) else { continue };
+        let of_a_member = containers().find(|it| port(it, WRAP_PORT).is_some()).or(containers().next());
+        let Some(container) = of_the_chart.or(of_a_member.filter(|_| is_member)) else { continue };
 
         let file = |file| format!("replicas/{name}/{file}");
         archive.add_json(&file("pod.json"), Ok(summary(pod, container)))?;
@@ -48,9 +50,13 @@ pub async fn add(
                 .logs(&name, &LogParams { container, previous, tail_lines, ..LogParams::default() })
                 .await?)
         };
-        archive.add(&file("log.txt"), log(false).await)?;
+        // A wrapped operator's output is in there too, and nobody has vouched for that.
+        let is_own_log = port(container, WRAP_PORT).is_none();
+        if is_own_log {
+            archive.add(&file("log.txt"), log(false).await)?;
+        }
         let mut statuses = pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
-        if statuses.any(|status| status.name == container.name && status.restart_count > 0) {
+        if is_own_log && statuses.any(|status| status.name == container.name && status.restart_count > 0) {
             archive.add(&file("previous-log.txt"), log(true).await)?;
         }
         let port = admin_port(container).unwrap_or(DEFAULT_ADMIN_PORT);
@@ -64,8 +70,12 @@ pub async fn add(
 }
 
 fn admin_port(container: &Container) -> Option<i32> {
+    port(container, WRAP_PORT).or(port(container, "admin"))
+}
+
+fn port(container: &Container, name: &str) -> Option<i32> {
     let mut ports = container.ports.iter().flatten();
-    ports.find(|port| port.name.as_deref() == Some("admin")).map(|port| port.container_port)
+    ports.find(|port| port.name.as_deref() == Some(name)).map(|port| port.container_port)
 }
 
 /// Chosen fields only: a pod's variables, arguments and annotations can hold credentials.

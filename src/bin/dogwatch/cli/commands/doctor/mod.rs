@@ -5,6 +5,7 @@ mod finding;
 mod replica_pod;
 mod rights;
 mod ring;
+mod wrapped;
 
 use anyhow::Context;
 use dogwatch::{Ring, inspect::RingStatus};
@@ -15,6 +16,7 @@ use crate::{
     cli::{
         flags::{NamespaceScope, ReplicaFlags, RingFlags, ToolFlags, names, slips},
         outcome::{Outcome, describe},
+        ring_state,
     },
     operator::Operators,
 };
@@ -51,7 +53,7 @@ pub async fn examine(
 ) -> anyhow::Result<Findings> {
     let given = replica_pod::settings_from(flags).context("`dogwatch run` would refuse these flags")?;
     let mut wanted = tool.ring.clone();
-    wanted.lease_namespace = wanted.lease_namespace.or(given.lease_namespace.clone());
+    wanted.lease_namespace = wanted.lease_namespace.or(given.member.lease_namespace.clone());
     let client = tool.cluster.client().await?;
     let version = client.apiserver_version().await.context("cannot reach the cluster")?;
     let mut findings = Findings::default();
@@ -59,6 +61,10 @@ pub async fn examine(
 
     let is_rehearsal = service_account.is_some() || !flags.is_empty();
     let ring = find_ring(&client, &wanted, is_rehearsal, &mut findings).await;
+    if let Some(ring) = ring.as_ref().filter(|ring| ring_state::is_wrapped(ring)) {
+        wrapped::check(&client, ring, service_account, &mut findings).await;
+        return Ok(findings);
+    }
     let pod = match &ring {
         Some(ring) => ReplicaPod::find(&client, ring).await,
         None => Ok(None),
@@ -72,7 +78,7 @@ pub async fn examine(
     let (mut settings, origin) = choose_settings(flags, given, pod.as_ref(), &mut findings);
     if let Some(ring) = &ring {
         let is_told = origin.is_some() || std::env::var_os("DOGWATCH_SHARDS").is_some();
-        ring::check(ring, is_told.then_some(settings.shards), &mut findings);
+        ring::check(ring, is_told.then_some(settings.member.shards), &mut findings);
         if settings.scope.is_whole_cluster() && flags.is_empty() {
             settings.scope = NamespaceScope::of(ring);
         }
@@ -171,7 +177,7 @@ async fn check_cluster(
     let kinds = apis::check_kinds(client, &settings.operator, findings).await;
     let rights = operators.rights(&kinds);
     apis::check_add_ons(client, &rights, findings).await;
-    let needs = rights::needs(&rights, scope, lease_namespace, settings.predecessor_lease.as_ref());
+    let needs = rights::needs(&rights, scope, lease_namespace, settings.member.predecessor_lease.as_ref());
     rights::check(client, subject, needs, findings).await;
 
     match operators.predecessors(client).await {

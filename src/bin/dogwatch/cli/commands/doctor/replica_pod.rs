@@ -2,7 +2,7 @@
 
 use clap::{Args as _, Command, FromArgMatches};
 use dogwatch::inspect::RingStatus;
-use k8s_openapi::api::core::v1::{Container, Pod};
+use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
 use kube::{Api, Client};
 
 use crate::cli::flags::{ReplicaFlags, names, variables};
@@ -14,18 +14,11 @@ pub struct ReplicaPod {
 }
 
 impl ReplicaPod {
-    /// A Pod beside the Leases that is named like a replica, if there is one.
     pub async fn find(client: &Client, ring: &RingStatus) -> kube::Result<Option<Self>> {
-        let pods = Api::<Pod>::namespaced(client.clone(), &ring.namespace);
-        let mut members: Vec<_> = ring.members.iter().collect();
-        members.sort_by_key(|member| !member.live);
-        for name in members.iter().filter_map(|member| names::subdomain(&member.identity).ok()) {
-            let Some(spec) = pods.get_opt(&name).await?.and_then(|pod| pod.spec) else { continue };
-            let container = spec.containers.into_iter().find(|it| words(it).any(|word| word == "run"));
-            let service_account = spec.service_account_name.unwrap_or_else(|| "default".into());
-            return Ok(container.map(|container| Self { name, service_account, container }));
-        }
-        Ok(None)
+        let Some((name, spec)) = of_a_member(client, ring).await? else { return Ok(None) };
+        let service_account = service_account(&spec);
+        let container = spec.containers.into_iter().find(|it| words(it).any(|word| word == "run"));
+        Ok(container.map(|container| Self { name, service_account, container }))
     }
 
     /// A value that only the kubelet can resolve is given as `?`.
@@ -53,6 +46,23 @@ impl ReplicaPod {
         flags.retain(|word| !(word.starts_with("--") && word.contains("$(")));
         parse(command.mut_args(|flag| flag.env(None)), &flags)
     }
+}
+
+/// A Pod beside the Leases that is named like a replica, if there is one.
+pub async fn of_a_member(client: &Client, ring: &RingStatus) -> kube::Result<Option<(String, PodSpec)>> {
+    let pods = Api::<Pod>::namespaced(client.clone(), &ring.namespace);
+    let mut members: Vec<_> = ring.members.iter().collect();
+    members.sort_by_key(|member| !member.live);
+    for name in members.iter().filter_map(|member| names::subdomain(&member.identity).ok()) {
+        if let Some(spec) = pods.get_opt(&name).await?.and_then(|pod| pod.spec) {
+            return Ok(Some((name, spec)));
+        }
+    }
+    Ok(None)
+}
+
+pub fn service_account(pod: &PodSpec) -> String {
+    pod.service_account_name.clone().unwrap_or_else(|| "default".into())
 }
 
 fn words(container: &Container) -> impl Iterator<Item = &String> {

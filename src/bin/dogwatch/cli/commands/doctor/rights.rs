@@ -19,6 +19,15 @@ pub enum Subject {
     Caller,
 }
 
+impl std::fmt::Display for Subject {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::ServiceAccount { namespace, name } => write!(out, "the ServiceAccount {namespace}/{name}"),
+            Self::Caller => out.write_str("your own user"),
+        }
+    }
+}
+
 /// One RBAC rule that must hold in one place.
 pub struct Need {
     right: Right,
@@ -72,10 +81,7 @@ pub async fn check(client: &Client, subject: &Subject, needs: Vec<Need>, finding
     };
     unmet.retain(|(_, verbs)| !verbs.is_empty());
 
-    let who = match subject {
-        Subject::ServiceAccount { namespace, name } => format!("the ServiceAccount {namespace}/{name}"),
-        Subject::Caller => "your own user".into(),
-    };
+    let who = subject.to_string();
     if unmet.is_empty() {
         findings.ok("rights", format!("{who} has every right that these settings need"));
     }
@@ -124,7 +130,7 @@ async fn unmet<'a>(
     Ok((need, denied))
 }
 
-async fn is_allowed(client: &Client, subject: &Subject, attributes: Value) -> anyhow::Result<bool> {
+pub async fn is_allowed(client: &Client, subject: &Subject, attributes: Value) -> anyhow::Result<bool> {
     let (review, spec) = match subject {
         Subject::Caller => ("selfsubjectaccessreviews", json!({"resourceAttributes": attributes})),
         Subject::ServiceAccount { namespace, name } => {

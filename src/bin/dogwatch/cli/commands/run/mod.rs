@@ -20,22 +20,21 @@ pub async fn run(mut flags: ReplicaFlags) -> anyhow::Result<Outcome> {
     let (common, operators) = (flags.operator.common.parse()?, flags.operator.operators()?);
     flags.scope.inherit(&flags.operator)?;
     let config = flags.cluster.config().await?;
-    let lease_namespace = flags.lease_namespace.clone().unwrap_or_else(|| config.default_namespace.clone());
+    let lease_namespace =
+        flags.member.lease_namespace.clone().unwrap_or_else(|| config.default_namespace.clone());
     let ring = Ring::new(flags.ring_settings(), config)?;
-    let addr = ring.serve_admin().map_err(|error| match error {
-        dogwatch::Error::Listen { addr, cause, .. } => {
-            anyhow::anyhow!("cannot listen on --admin-addr {addr}: {cause}")
-        }
-        other => other.into(),
-    })?;
+    let addr = ring.serve_admin().map_err(|error| flags.member.blame(error))?;
 
-    let identity = flags.identity.clone().unwrap_or_else(|| gethostname::gethostname().display().to_string());
-    let _telemetry = telemetry::Telemetry::install(&flags.telemetry, &identity)?;
+    let _telemetry = telemetry::Telemetry::install(&flags.telemetry, &flags.member.name())?;
     for variable in unknown_variables {
         warn!(variable, "this variable is unknown, and has no effect");
     }
     let rights = operators.rights(SessionKind::ALL);
-    operators.register(&ring, common, PauseSwitch::new(&ring.client(), &lease_namespace, &flags.ring))?;
+    operators.register(
+        &ring,
+        common,
+        PauseSwitch::new(&ring.client(), &lease_namespace, &flags.member.ring),
+    )?;
     open_files::warn_if_short(open_files::raise_limit(), flags.scope.namespaces.len(), &rights);
     info!(%addr, "admin server listening");
 

@@ -1,0 +1,81 @@
+//! A ring of `dogwatch wrap`: the state of its operators, and the rights to what they watch.
+
+use std::collections::BTreeSet;
+
+use dogwatch::inspect::{OperatorWatch, RingStatus};
+use kube::Client;
+use serde_json::json;
+
+use super::{
+    finding::Findings,
+    replica_pod,
+    rights::{self, Subject},
+    ring,
+};
+use crate::cli::{flags::NamespaceScope, ring_state};
+
+pub async fn check(
+    client: &Client,
+    ring: &RingStatus,
+    account: Option<(String, String)>,
+    findings: &mut Findings,
+) {
+    ring::check(ring, None, findings);
+    for member in ring.members.iter().filter(|member| member.live) {
+        let Some(operator) = &member.operator else { continue };
+        let message = format!("on {} it is {}", member.identity, operator.state);
+        match &operator.fault {
+            Some(fault) => findings.problem(
+                "operator",
+                format!("{message}: {fault}"),
+                "read its output in that replica's log",
+            ),
+            None => findings.ok("operator", message),
+        }
+    }
+
+    let subject = match (account, replica_pod::of_a_member(client, ring).await) {
+        (Some((namespace, name)), _) => Subject::ServiceAccount { namespace, name },
+        (None, Ok(Some((_, pod)))) => Subject::ServiceAccount {
+            namespace: ring.namespace.clone(),
+            name: replica_pod::service_account(&pod),
+        },
+        (None, Ok(None)) => Subject::Caller,
+        (None, Err(error)) => return findings.unchecked("rights", error),
+    };
+    rights::check(
+        client,
+        &subject,
+        rights::needs(&[], &NamespaceScope::of(ring), &ring.namespace, None),
+        findings,
+    )
+    .await;
+    for watch in ring_state::operator_watches(ring).collect::<BTreeSet<_>>() {
+        if let Err(error) = check_watch(client, &subject, watch, findings).await {
+            return findings.unchecked("watches", error);
+        }
+    }
+}
+
+async fn check_watch(
+    client: &Client,
+    subject: &Subject,
+    watch: &OperatorWatch,
+    findings: &mut Findings,
+) -> anyhow::Result<()> {
+    let (resource, group) = watch.resource.split_once('.').unwrap_or((&watch.resource, ""));
+    let place = watch.namespace.as_ref().map_or("cluster-wide".into(), |namespace| format!("in {namespace}"));
+    for verb in ["list", "watch"] {
+        let attributes =
+            json!({"verb": verb, "group": group, "resource": resource, "namespace": watch.namespace});
+        if !rights::is_allowed(client, subject, attributes).await? {
+            let fix = format!(
+                "grant it: {{apiGroups: [{group:?}], resources: [{resource}], verbs: [list, watch]}}"
+            );
+            findings.problem("watches", format!("{subject} may not {verb} {} {place}", watch.resource), fix);
+            return Ok(());
+        }
+    }
+    findings.ok("watches", format!("{} {place}", watch.resource));
+    Ok(())
+}

@@ -1,0 +1,60 @@
+//! The flags of `dogwatch wrap`, which `inject` reads too.
+
+use std::path::PathBuf;
+
+use super::{cluster::ClusterFlags, member::MemberFlags, names};
+use crate::telemetry;
+
+#[derive(Debug, clap::Args)]
+#[group(skip)]
+#[command(next_help_heading = "Operator")]
+#[command(mut_arg("ring", |flag| {
+    flag.default_value("wrap").help("The name shared by this operator's replicas, and by no other's")
+}))]
+#[command(mut_arg("shards", |flag| {
+    flag.default_value("1").help("With more than 1, each replica's operator sees only some namespaces; not every operator can bear that")
+}))]
+#[command(mut_arg("standbys", |flag| {
+    flag.help("How many other replicas keep proving that they could watch what the operator does, 0 to 2 [default: 1]")
+}))]
+// Operators tend to have 8080 themselves.
+#[command(mut_arg("admin_addr", |flag| flag.default_value("0.0.0.0:8790")))]
+pub struct WrapFlags {
+    /// It serves webhooks: run it on standbys too, where it waits for its own leader election
+    #[arg(long, env = "DOGWATCH_WEBHOOKS", value_name = "BOOL", default_value_t = false)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(action = clap::ArgAction::Set, value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]
+    pub webhooks: bool,
+
+    /// The Lease of its own leader election, to be answered locally; client-go's is found without this
+    #[arg(long, env = "DOGWATCH_ELECTION_LEASE", value_name = "NAME", value_parser = names::subdomain)]
+    pub election_lease: Option<String>,
+
+    /// In a pod: where the real token is mounted. The usual directory then gets the operator's
+    #[arg(long, env = "DOGWATCH_SERVICE_ACCOUNT_DIR", value_name = "DIRECTORY")]
+    pub service_account_dir: Option<PathBuf>,
+
+    /// Whether the usual directory gets a token [default: true, unless the command names kopf]
+    #[arg(long, env = "DOGWATCH_ACCOUNT_TOKEN", value_name = "BOOL")]
+    #[arg(value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]
+    pub account_token: Option<bool>,
+
+    #[command(flatten)]
+    pub member: MemberFlags,
+
+    #[command(flatten)]
+    pub telemetry: telemetry::Flags,
+
+    #[command(flatten)]
+    pub cluster: ClusterFlags,
+}
+
+impl WrapFlags {
+    pub fn check(&self) -> anyhow::Result<()> {
+        anyhow::ensure!(
+            !self.webhooks || self.member.shards <= 1,
+            "--webhooks cannot go with --shards: a webhook would judge by the few namespaces that it sees"
+        );
+        Ok(dogwatch::internal::check(&self.member.settings())?)
+    }
+}

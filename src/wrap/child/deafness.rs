@@ -1,0 +1,155 @@
+//! Whether an operator whose process lives has stopped listening.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::FutureExt;
+use http::StatusCode;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::client::get;
+use crate::protocol::{LONGEST_REQUEST, Moment, millis, secs};
+use crate::wrap::failures::Kind;
+use crate::wrap::instance::Instance;
+use crate::wrap::probe::current_version;
+use crate::wrap::shared::Shared;
+use crate::wrap::watched::Watched;
+use crate::wrap::watchers::{SLOWEST, WatcherId};
+
+/// After a longer gap between two looks, it is this process that was not running.
+const PAUSE: Duration = secs(2);
+
+/// With this much processor time in a second an operator is busy, and not frozen.
+const BUSY: Duration = millis(50);
+
+/// Pure.
+#[derive(Default)]
+struct Pulse {
+    looked_at: Moment,
+    alive_at: Moment,
+    /// When the processor time was last read, and what it was.
+    sample: Option<(Moment, Duration)>,
+}
+
+impl Pulse {
+    /// For how long the operator has owed an answer and given no sign of life.
+    fn silence(
+        &mut self,
+        owed_since: Option<Moment>,
+        last_call: Moment,
+        processor_time: impl FnOnce() -> Duration,
+        now: Moment,
+    ) -> Duration {
+        let was_paused = now.since(std::mem::replace(&mut self.looked_at, now)) > PAUSE;
+        self.alive_at = self.alive_at.max(last_call).max(owed_since.filter(|_| !was_paused).unwrap_or(now));
+        if now.since(self.alive_at) >= secs(1) && self.sample.is_none_or(|(at, _)| now.since(at) >= secs(1)) {
+            let used = processor_time();
+            let before = self.sample.replace((now, used)).filter(|&(at, _)| at >= self.alive_at);
+            if before.is_some_and(|(_, before)| used >= before + BUSY) {
+                self.alive_at = now;
+            }
+        }
+        now.since(self.alive_at)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Deafness {
+    pulse: Pulse,
+    inquiry: Option<Inquiry>,
+}
+
+/// Whether a watcher that has not come back had anything to come back to.
+struct Inquiry {
+    id: WatcherId,
+    watched: Watched,
+    began: Moment,
+    finding: AbortOnDropHandle<Finding>,
+}
+
+enum Finding {
+    Watchable,
+    Removed,
+    Unknown,
+}
+
+impl Deafness {
+    pub(super) fn judge(
+        &mut self,
+        shared: &Arc<Shared>,
+        instance: &Instance,
+        processor_time: impl FnOnce() -> Duration,
+    ) -> Option<(Kind, String)> {
+        let now = Moment::now();
+        let patience = shared.state.lock().failures.patience(shared.context().timing().period, now);
+        let slowest = (patience * SLOWEST).as_secs();
+        let Some(last_call) = instance.last_call(now) else {
+            let cause = || format!("it has made no request in {slowest} s; does it read KUBECONFIG?");
+            return (now.since(instance.started).as_secs() >= slowest).then(|| (Kind::NeverCalled, cause()));
+        };
+        let owed_since = instance.watchers.lock().awaited_since();
+        let silence = self.pulse.silence(owed_since, last_call, processor_time, now);
+        if silence >= patience / 2 {
+            return Some((
+                Kind::Frozen,
+                format!("it is frozen: no sign of life for {} s", silence.as_secs()),
+            ));
+        }
+
+        let mut watchers = instance.watchers.lock();
+        watchers.tidy(patience, now);
+        if self.inquiry.is_none() {
+            let (id, watched) = watchers.take_suspect(patience, now)?;
+            let finding = AbortOnDropHandle::new(tokio::spawn(look_for(Arc::clone(shared), watched.clone())));
+            self.inquiry = Some(Inquiry { id, watched, began: now, finding });
+        }
+        let finding = (&mut self.inquiry.as_mut()?.finding).now_or_never()?;
+        let Inquiry { id, watched, .. } =
+            self.inquiry.take().filter(|it| watchers.is_still_suspect(it.id, it.began))?;
+        match finding.unwrap_or(Finding::Unknown) {
+            Finding::Watchable => {
+                let resource = &watched.0.resource;
+                return Some((Kind::DeadWatcher, format!("it has not watched {resource} for {slowest} s")));
+            }
+            Finding::Removed => watchers.forget(id),
+            Finding::Unknown => {}
+        }
+        None
+    }
+}
+
+async fn look_for(shared: Arc<Shared>, watched: Watched) -> Finding {
+    match current_version(&shared, &watched).await {
+        Err(refusal) if refusal.code() == StatusCode::NOT_FOUND => return Finding::Removed,
+        Err(_) => return Finding::Unknown,
+        Ok(_) => {}
+    }
+    let Some(namespace) = &watched.0.namespace else { return Finding::Watchable };
+    let request = get(&format!("/api/v1/namespaces/{namespace}"));
+    match shared.pool.call(request, Moment::now() + LONGEST_REQUEST).await {
+        Ok(answer) if answer.status() == StatusCode::NOT_FOUND => Finding::Removed,
+        _ => Finding::Watchable,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The silence that is found at the last of `looks`, in seconds after an answer became due.
+    fn silence(looks: impl Iterator<Item = u64>, last_call: u64, busy_ms_a_second: u64) -> u64 {
+        let (mut pulse, at) = (Pulse::default(), |seconds| Moment(secs(100 + seconds)));
+        let found = looks.map(|now| {
+            pulse.silence(Some(at(0)), at(last_call.min(now)), || millis(now * busy_ms_a_second), at(now))
+        });
+        found.fold(0, |_, silence| silence.as_secs())
+    }
+
+    #[test]
+    fn silence_counts_from_the_last_call_or_computing_or_pause_of_our_own() {
+        assert_eq!(silence(0..=8, 0, 49), 8);
+        assert_eq!(silence(0..=8, 5, 0), 3);
+        assert_eq!(silence(0..=8, 0, 50), 0);
+        assert_eq!(silence([0, 1, 7, 8].into_iter(), 0, 0), 1);
+    }
+}

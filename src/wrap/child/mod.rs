@@ -1,0 +1,12 @@
+//! The operator's process: what it is given, how it is started and ended, and when.
+
+mod access;
+mod deafness;
+mod guard;
+mod process;
+mod supervisor;
+
+pub use self::access::ACCOUNT_DIR;
+pub(super) use self::access::Access;
+pub use self::guard::{GUARD_COMMAND, guard};
+pub(super) use self::supervisor::Supervisor;

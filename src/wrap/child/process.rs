@@ -1,0 +1,141 @@
+//! Being a parent: starting a process, ending it with all that descends from it, and reaping orphans.
+
+use std::io;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::Path;
+use std::process::{Child, Command, ExitStatus};
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, WaitOptions, getpgrp, getpid, kill_process, kill_process_group, waitpid};
+
+use super::guard::Guard;
+use crate::protocol::{Moment, millis, secs};
+
+const LOOK_EVERY: Duration = millis(10);
+
+/// A process that outlasts SIGKILL by this long is stuck in the kernel, and runs none of its code again.
+const DYING: Duration = secs(1);
+
+pub(super) struct Parent {
+    guard: Option<Guard>,
+    child: Option<Child>,
+}
+
+/// A line of Linux's `/proc`.
+struct Entry {
+    pid: Pid,
+    parent: i32,
+    group: i32,
+    is_zombie: bool,
+    /// Processor time, in hundredths of a second.
+    ticks: u64,
+}
+
+impl Parent {
+    pub(super) fn new(temporary_dir: Option<&Path>) -> io::Result<Self> {
+        #[cfg(target_os = "linux")]
+        rustix::process::set_child_subreaper(Some(getpid()))?;
+        Ok(Self { guard: Guard::start(temporary_dir)?, child: None })
+    }
+
+    pub(super) fn start(&mut self, command: &mut Command) -> io::Result<u32> {
+        let child = self.child.insert(command.process_group(0).spawn()?);
+        self.guard.iter_mut().for_each(|guard| guard.tell(Some(Pid::from_child(child))));
+        Ok(child.id())
+    }
+
+    fn pid(&self) -> Option<Pid> {
+        self.child.as_ref().map(Pid::from_child)
+    }
+
+    pub(super) fn exit_status(&mut self) -> Option<ExitStatus> {
+        self.child.as_mut()?.try_wait().ok()?
+    }
+
+    pub(super) fn pass_on(&mut self, signal: Signal) {
+        if let Some(pid) = self.pid().filter(|_| self.exit_status().is_none()) {
+            let _ = kill_process(pid, signal);
+        }
+    }
+
+    /// Asks the child's group to end, and at `kill_at` kills whatever is left of it or descends from it.
+    /// Returns the child's exit code, as a shell would give it.
+    pub(super) async fn end(&mut self, kill_at: Moment) -> u8 {
+        let Some(group) = self.pid() else { return 0 };
+        let _ = [Signal::TERM, Signal::CONT].map(|signal| kill_process_group(group, signal));
+        while Moment::now() < kill_at && self.is_anything_left() {
+            tokio::time::sleep(LOOK_EVERY.min(kill_at.since(Moment::now()))).await;
+        }
+        let given_up_at = Moment::now() + DYING;
+        let _ = kill_process_group(group, Signal::KILL);
+        while self.is_anything_left() && Moment::now() < given_up_at {
+            // An init program such as tini puts the real operator in a group of its own.
+            self.descendants().iter().for_each(|entry| _ = kill_process(entry.pid, Signal::KILL));
+            tokio::time::sleep(LOOK_EVERY).await;
+        }
+        let code = self.exit_status().and_then(|it| it.code().or(it.signal().map(|signal| 128 + signal)));
+        self.child = None;
+        self.guard.iter_mut().for_each(|guard| guard.tell(None));
+        code.and_then(|code| code.try_into().ok()).unwrap_or(137)
+    }
+
+    fn is_anything_left(&mut self) -> bool {
+        self.exit_status().is_none() || self.descendants().iter().any(|entry| !entry.is_zombie)
+    }
+
+    pub(super) fn reap_orphans(&self) {
+        let is_orphan =
+            |it: &&Entry| it.is_zombie && it.parent == getpid().as_raw_pid() && Some(it.pid) != self.pid();
+        self.descendants()
+            .iter()
+            .filter(is_orphan)
+            .for_each(|it| _ = waitpid(Some(it.pid), WaitOptions::NOHANG));
+    }
+
+    pub(super) fn processor_time(&self) -> Duration {
+        millis(10 * self.descendants().iter().map(|entry| entry.ticks).sum::<u64>())
+    }
+
+    /// Without the guard, and without credential plugins, which are in our own group.
+    fn descendants(&self) -> Vec<Entry> {
+        let files = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+        let pids = files.filter_map(|file| file.file_name().to_str()?.parse::<u32>().ok());
+        let mut others: Vec<_> =
+            pids.filter_map(|pid| parse(&std::fs::read(format!("/proc/{pid}/stat")).ok()?)).collect();
+        let (own_group, guard) = (getpgrp().as_raw_pid(), self.guard.as_ref().map(Guard::pid));
+        others.retain(|it| it.group != own_group && Some(it.pid) != guard);
+        let (mut found, mut parents) = (Vec::new(), vec![getpid()]);
+        while let Some(parent) = parents.pop() {
+            for child in others.extract_if(.., |it| it.parent == parent.as_raw_pid()) {
+                parents.push(child.pid);
+                found.push(child);
+            }
+        }
+        found
+    }
+}
+
+fn parse(stat: &[u8]) -> Option<Entry> {
+    let stat = String::from_utf8_lossy(stat);
+    let fields: Vec<_> = stat.rsplit_once(')')?.1.split_whitespace().collect();
+    let ticks = |index: usize| fields.get(index)?.parse::<u64>().ok();
+    Some(Entry {
+        pid: Pid::from_raw(stat.split_once(' ')?.0.parse().ok()?)?,
+        is_zombie: *fields.first()? == "Z",
+        parent: fields.get(1)?.parse().ok()?,
+        group: fields.get(2)?.parse().ok()?,
+        ticks: ticks(11)? + ticks(12)?,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_process_s_name_cannot_pass_for_its_other_fields() {
+        let entry = parse(b"42 (a) Z 7 7 \xff) S 1 40 40 0 -1 4194560 100 0 0 0 12 30 0 0 20 0").unwrap();
+        let Entry { pid, parent, group, is_zombie, ticks } = entry;
+        assert_eq!((pid.as_raw_pid(), parent, group, is_zombie, ticks), (42, 1, 40, false, 42));
+    }
+}

@@ -1,0 +1,126 @@
+//! How the operator has failed on this replica, and what follows for its next run. Pure.
+
+use std::time::Duration;
+
+use crate::protocol::{Moment, secs};
+
+/// Long enough for another replica to take over first.
+const FIRST_PAUSE: Duration = secs(4);
+const FIRST_PAUSE_ALONE: Duration = secs(1);
+const LONGEST_PAUSE: Duration = secs(60);
+
+/// A failure after this long without one starts a new series.
+const FORGIVEN_AFTER: Duration = secs(600);
+
+/// How long after the pause a failure is still shown, so that a crash loop never looks healthy.
+const SHOWN_FOR: Duration = secs(30);
+
+const MOST_DOUBLINGS_OF_PATIENCE: u32 = 4;
+const PATIENCE_LASTS: Duration = secs(86_400);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    Exited,
+    NeverCalled,
+    Frozen,
+    DeadWatcher,
+}
+
+impl Kind {
+    pub(super) const LABELS: [&str; 4] = ["exited", "never_called", "frozen", "dead_watcher"];
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Failures {
+    /// By [`Kind`].
+    pub(super) counts: [u32; 4],
+    in_a_row: u32,
+    /// How many were judged from its silence.
+    judged: u32,
+    cause: String,
+    retry_at: Option<Moment>,
+}
+
+impl Failures {
+    /// Returns the pause before the next start.
+    pub(super) fn note(&mut self, kind: Kind, cause: String, has_peers: bool, now: Moment) -> Duration {
+        self.judged = self.doublings(now);
+        if self.retry_at.is_some_and(|at| now.since(at) >= FORGIVEN_AFTER) {
+            self.in_a_row = 0;
+        }
+        let first = if has_peers { FIRST_PAUSE } else { FIRST_PAUSE_ALONE };
+        let pause = (first * (1 << self.in_a_row.min(8))).min(LONGEST_PAUSE);
+        self.in_a_row = self.in_a_row.saturating_add(1);
+        self.judged = self.judged.saturating_add((kind != Kind::Exited).into());
+        self.counts[kind as usize] = self.counts[kind as usize].saturating_add(1);
+        (self.cause, self.retry_at) = (cause, Some(now + pause));
+        pause
+    }
+
+    /// The lease period, as far as the operator's silence is measured by it. It doubles with each such
+    /// verdict, so that an operator which is only slow is not ended again and again.
+    pub(super) fn patience(&self, period: Duration, now: Moment) -> Duration {
+        period * (1 << self.doublings(now))
+    }
+
+    fn doublings(&self, now: Moment) -> u32 {
+        let has_lapsed = self.retry_at.is_some_and(|at| now.since(at) >= PATIENCE_LASTS);
+        if has_lapsed { 0 } else { self.judged.min(MOST_DOUBLINGS_OF_PATIENCE) }
+    }
+
+    /// The cause, while the operator must not be started.
+    pub(super) fn pausing(&self, now: Moment) -> Option<&str> {
+        self.retry_at.filter(|&at| now < at).map(|_| &*self.cause)
+    }
+
+    pub(super) fn recent(&self, now: Moment) -> Option<&str> {
+        self.retry_at.filter(|&at| now < at + SHOWN_FOR).map(|_| &*self.cause)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn at(seconds: u64) -> Moment {
+        Moment(secs(seconds))
+    }
+
+    #[test]
+    fn pauses_double_up_to_a_minute_and_start_over_after_ten_good_ones() {
+        for (has_peers, expected) in
+            [(false, [1, 2, 4, 8, 16, 32, 60, 1]), (true, [4, 8, 16, 32, 60, 60, 60, 4])]
+        {
+            let mut failures = Failures::default();
+            let pauses = [0, 100, 200, 300, 400, 500, 600, 1260]
+                .map(|now| failures.note(Kind::Exited, "it exited".into(), has_peers, at(now)).as_secs());
+            assert_eq!(pauses, expected);
+        }
+    }
+
+    #[test]
+    fn a_failure_is_shown_for_longer_than_it_keeps_the_operator_down() {
+        let mut failures = Failures::default();
+        failures.note(Kind::Exited, "why".into(), true, at(100));
+        let seen = [103, 104, 133, 134].map(|now| (failures.pausing(at(now)), failures.recent(at(now))));
+        assert_eq!(
+            seen,
+            [(Some("why"), Some("why")), (None, Some("why")), (None, Some("why")), (None, None)]
+        );
+    }
+
+    #[test]
+    fn only_verdicts_from_silence_double_the_patience_and_that_lasts_a_day() {
+        let mut failures = Failures::default();
+        let kinds =
+            [Kind::Exited, Kind::Frozen, Kind::DeadWatcher, Kind::NeverCalled, Kind::Frozen, Kind::Frozen];
+        let patience = kinds.map(|kind| {
+            failures.note(kind, String::new(), false, at(0));
+            failures.patience(secs(15), at(86_400)).as_secs()
+        });
+        assert_eq!(patience, [15, 30, 60, 120, 240, 240]);
+        failures.note(Kind::Frozen, String::new(), false, at(86_500));
+        assert_eq!(failures.patience(secs(15), at(86_500)), secs(30));
+        assert_eq!(failures.patience(secs(15), at(200_000)), secs(15));
+    }
+}

@@ -1,0 +1,108 @@
+//! The operator's own leader election, answered here. The ring has decided already, and a real one
+//! would keep each new process waiting for the last one's Lease.
+
+use bytes::Bytes;
+use http::{Method, Response, StatusCode, header};
+use jiff::Timestamp;
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use serde_json::{Value, json};
+
+use super::request::Asked;
+use crate::client::get;
+use crate::lease::format;
+use crate::protocol::{LONGEST_REQUEST, Moment};
+use crate::wrap::instance::Instance;
+use crate::wrap::refusal::{Refusal, json_answer};
+use crate::wrap::shared::Shared;
+
+const MOST_ELECTIONS: usize = 64;
+
+pub(super) async fn lease(
+    shared: &Shared,
+    instance: &Instance,
+    asked: Asked,
+) -> Result<Response<Bytes>, Refusal> {
+    let (method, path) = (asked.request.method(), asked.request.uri().path());
+    let with_spec = |spec: Value| {
+        let metadata =
+            json!({"namespace": asked.target.namespace, "name": asked.target.name, "resourceVersion": "1"});
+        json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": metadata, "spec": spec})
+    };
+    if instance.tenures.get().is_none() {
+        let now = MicroTime(Timestamp::now());
+        let held = json!({"holderIdentity": "dogwatch", "leaseDurationSeconds": 3600, "acquireTime": now, "renewTime": now});
+        return match *method {
+            Method::GET => Ok(json_answer(StatusCode::OK, &with_spec(held))),
+            _ => Err(Refusal::new(StatusCode::CONFLICT, "another replica is at work")),
+        };
+    }
+
+    let stored = instance.elections.lock().get(path).cloned();
+    let written = match (method, stored) {
+        (&Method::GET, Some(stored)) => return Ok(stored),
+        (&Method::GET, None) => {
+            let unheld = || json_answer(StatusCode::OK, &with_spec(json!({})));
+            return Ok(held_by_unwrapped(shared, path).await?.unwrap_or_else(unheld));
+        }
+        // It may be protobuf, and only its sender reads it again.
+        (&Method::PUT, _) => {
+            let mut echo = Response::new(asked.request.body().clone());
+            let own_type = asked.request.headers().get(header::CONTENT_TYPE).cloned();
+            echo.headers_mut().insert(
+                header::CONTENT_TYPE,
+                own_type.unwrap_or(header::HeaderValue::from_static("application/json")),
+            );
+            echo
+        }
+        (&Method::PATCH, stored) => {
+            let stored = stored.and_then(|it| serde_json::from_slice(it.body()).ok());
+            let lease = patched(stored.unwrap_or_else(|| with_spec(json!({}))), asked.request.body());
+            json_answer(
+                StatusCode::OK,
+                &lease.ok_or_else(|| Refusal::new(StatusCode::BAD_REQUEST, "the patch does not apply"))?,
+            )
+        }
+        _ => json_answer(StatusCode::OK, &with_spec(json!({}))),
+    };
+    let mut elections = instance.elections.lock();
+    if elections.len() < MOST_ELECTIONS || elections.contains_key(path) {
+        elections.insert(path.to_owned(), written.clone());
+    }
+    Ok(written)
+}
+
+/// The real Lease, while a replica that is not wrapped yet renews it. The operator then waits for that.
+async fn held_by_unwrapped(shared: &Shared, path: &str) -> Result<Option<Response<Bytes>>, Refusal> {
+    let answer = shared.pool.call(get(path), Moment::now() + LONGEST_REQUEST).await?;
+    if answer.status().is_server_error() || answer.status() == StatusCode::TOO_MANY_REQUESTS {
+        return Err(answer.into());
+    }
+    let is_held = |lease: Lease| {
+        // With --predecessor-lease, the ring holds it.
+        format::holder(&lease).filter(|holder| !holder.starts_with("dogwatch/"))?;
+        let end = lease.spec.as_ref()?.renew_time.as_ref()?.0.checked_add(format::duration(&lease)?).ok()?;
+        Some(Timestamp::now() < end)
+    };
+    let is_held = answer.status().is_success()
+        && serde_json::from_slice(answer.body()).ok().and_then(is_held) == Some(true);
+    Ok(is_held.then_some(answer))
+}
+
+fn patched(mut object: Value, patch: &[u8]) -> Option<Value> {
+    match serde_json::from_slice(patch).ok()? {
+        steps @ Value::Array(_) => {
+            json_patch::patch(&mut object, &serde_json::from_value::<json_patch::Patch>(steps).ok()?).ok()?
+        }
+        fields => json_patch::merge(&mut object, &fields),
+    }
+    Some(object)
+}
+
+/// kopf pauses for the peers that it reads of. None that is wrapped ever writes of itself.
+pub(super) fn peering(asked: &Asked) -> Response<Bytes> {
+    let target = &asked.target;
+    let api_version = format!("{}/{}", target.group, target.version);
+    let object = json!({"apiVersion": api_version, "metadata": {"name": target.name}, "status": {}});
+    json_answer(StatusCode::OK, &patched(object.clone(), asked.request.body()).unwrap_or(object))
+}

@@ -1,0 +1,147 @@
+//! Requests whose bodies pass as they are: reads, writes through the gate, and upgraded connections.
+
+use std::time::Duration;
+
+use axum::body::Body;
+use futures::stream;
+use http::{Response, StatusCode, header};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use hyper_util::rt::TokioIo;
+use tracing::Instrument;
+
+use super::request::Asked;
+use crate::client::{Failure, within};
+use crate::feed::short_watch::read_refusal;
+use crate::gate::client::OnBehalfOf;
+use crate::gate::{Tenure, call_span};
+use crate::protocol::{Moment, millis, secs};
+use crate::wrap::instance::Instance;
+use crate::wrap::refusal::Refusal;
+use crate::wrap::shared::Shared;
+
+/// The API server's own limit, and a second to hear of it.
+const LONGEST_READ: Duration = secs(61);
+
+/// With less of a tenure left than this, a write waits to see whether it is renewed.
+const IN_DOUBT: Duration = secs(1);
+
+pub(super) fn read_deadline(shared: &Shared) -> Moment {
+    Moment::now() + LONGEST_READ + shared.context().timing().poll_gap()
+}
+
+pub(super) async fn read(
+    shared: &Shared,
+    instance: &Instance,
+    mut asked: Asked,
+) -> Result<Response<Body>, Refusal> {
+    // A server's cache may not have the last holder's writes yet.
+    let is_starting = Moment::now().since(instance.started) < shared.context().timing().period * 2;
+    if is_starting && asked.parameter("resourceVersion") == "0" && asked.target.subresource.is_empty() {
+        ask_for_the_latest(&mut asked);
+    }
+    let is_stream = matches!(&*asked.target.subresource, "log" | "proxy");
+    let answer = shared.pool.open(asked.request, read_deadline(shared)).await?;
+    if answer.status().is_client_error() || answer.status().is_server_error() {
+        let mut answer = read_refusal(shared.context(), answer).await;
+        answer.headers_mut().remove(header::CONTENT_LENGTH);
+        return Err(answer.into());
+    }
+    Ok(answer.map(if is_stream { Body::new } else { unless_stalled }))
+}
+
+/// A client that takes any version gets the whole list from a cache, so it may not follow pages.
+fn ask_for_the_latest(asked: &mut Asked) {
+    let uri = asked.request.uri();
+    let is_kept = |pair: &&str| {
+        !matches!(pair.split('=').next(), Some("resourceVersion" | "resourceVersionMatch" | "limit"))
+    };
+    let kept: Vec<_> = uri.query().unwrap_or_default().split('&').filter(is_kept).collect();
+    if let Ok(uri) = format!("{}?{}", uri.path(), kept.join("&")).parse() {
+        *asked.request.uri_mut() = uri;
+    }
+}
+
+fn unless_stalled(body: Incoming) -> Body {
+    Body::from_stream(stream::try_unfold(body, async |mut body| {
+        let frame = within(Moment::now() + LONGEST_READ, body.frame()).await?.transpose();
+        let data = frame.map_err(Failure::from_error)?.map(|frame| frame.into_data().unwrap_or_default());
+        Ok::<_, Failure>(data.map(|data| (data, body)))
+    }))
+}
+
+/// Any other answer would make kopf give the object up.
+fn not_held(shared: &Shared) -> Refusal {
+    shared.context().metrics.refused_writes.with_label_values(&["not_owner"]).inc();
+    Refusal::new(
+        StatusCode::SERVICE_UNAVAILABLE,
+        "the write was not sent: this replica does not hold the Lease",
+    )
+}
+
+fn tenure_for(shared: &Shared, instance: &Instance, asked: &Asked) -> Result<Tenure, Refusal> {
+    let namespace = &asked.target.namespace;
+    let Some(shard) = instance.view.shard_for_write(namespace) else {
+        shared.context().metrics.refused_writes.with_label_values(&["not_owner"]).inc();
+        let what = if namespace.is_empty() {
+            "cluster-scoped objects".into()
+        } else {
+            format!("in {namespace}, which is another shard's")
+        };
+        return Err(Refusal::new(
+            StatusCode::FORBIDDEN,
+            &format!("with --shards, the operator may not write {what}"),
+        ));
+    };
+    instance.tenure(shard).cloned().ok_or_else(|| not_held(shared))
+}
+
+pub(super) async fn write(
+    shared: &Shared,
+    instance: &Instance,
+    asked: Asked,
+) -> Result<Response<Body>, Refusal> {
+    let tenure = tenure_for(shared, instance, &asked)?;
+    let Asked { mut request, target, .. } = asked;
+    request.headers_mut().remove(header::ACCEPT_ENCODING);
+    if let Some(agent) = request.headers().get(header::USER_AGENT).cloned() {
+        request.extensions_mut().insert(OnBehalfOf(agent));
+    }
+    let span = call_span::begin(&mut request, &target);
+    let written = async {
+        while tenure.is_valid() && tenure.valid_until() < Moment::now() + IN_DOUBT {
+            tokio::time::sleep(millis(20)).await;
+        }
+        shared.replica.client.write(Some(&tenure), request).await
+    };
+    let answer = tokio::select! {
+        biased;
+        () = instance.ending.cancelled() => Err(Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "the operator is being ended")),
+        answer = written.instrument(span.clone()) => answer.map_err(|error| match error.downcast::<Failure>() {
+            Ok(failure) => (*failure).into(),
+            Err(other) => Refusal::new(StatusCode::SERVICE_UNAVAILABLE, &other.to_string()),
+        }),
+    };
+    call_span::end(&span, answer.as_ref().ok().map(Response::status));
+    Ok(answer?.map(Body::from))
+}
+
+/// It may take any time, so it needs a tenure to begin, and is cut when the operator is ended.
+pub(super) async fn connect(
+    shared: &Shared,
+    instance: &Instance,
+    mut asked: Asked,
+) -> Result<Response<Body>, Refusal> {
+    tenure_for(shared, instance, &asked)?;
+    let near = hyper::upgrade::on(&mut asked.request);
+    let mut answer = shared.pool.open(asked.request, read_deadline(shared)).await?;
+    if answer.status() == StatusCode::SWITCHING_PROTOCOLS {
+        let far = hyper::upgrade::on(&mut answer);
+        tokio::spawn(instance.ending.clone().run_until_cancelled_owned(async move {
+            if let Ok((near, far)) = tokio::try_join!(near, far) {
+                let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(near), &mut TokioIo::new(far)).await;
+            }
+        }));
+    }
+    Ok(answer.map(Body::new))
+}

@@ -1,0 +1,12 @@
+//! The API server as the operator sees it.
+
+mod election;
+mod forward;
+mod listing;
+mod outbox;
+mod pages;
+mod relay;
+mod request;
+mod server;
+
+pub(super) use self::server::serve;

@@ -1,0 +1,204 @@
+//! What one of the operator's requests is for. Pure.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderName, Method, Request, header};
+
+use crate::gate::Target;
+use crate::protocol::secs;
+use crate::wrap::chain::accepting;
+use crate::wrap::watched::{Watched, parameter};
+use crate::wrap::watchers::Client;
+
+pub(super) struct Asked {
+    /// Without the headers that are meant for us.
+    pub(super) request: Request<Bytes>,
+    pub(super) target: Target,
+    /// Its path has the older form of a watch, such as `/api/v1/watch/pods`.
+    has_watch_path: bool,
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Purpose {
+    /// About the Lease of its own leader election.
+    Election,
+    /// kopf's word to its peers.
+    Peering,
+    Watch(Watched),
+    List(Watched),
+    Write,
+    /// An exec, an attach, a port-forward, or a write to a pod or a Service through the API server.
+    Connect,
+    Read,
+}
+
+impl Asked {
+    pub(super) fn new(mut request: Request<Bytes>) -> Self {
+        let headers = request.headers_mut();
+        let ours =
+            [header::HOST, header::AUTHORIZATION, header::TRANSFER_ENCODING, header::EXPECT, header::TE];
+        let hop = (!headers.contains_key(header::UPGRADE)).then_some(header::CONNECTION);
+        ours.into_iter().chain(hop).for_each(|name| _ = headers.remove(name));
+        let path = request.uri().path();
+        let target = Target::parse(path);
+        let has_watch_path = target.plural == "watch" && target.namespace.is_empty();
+        let target = if has_watch_path { Target::parse(&path.replacen("/watch/", "/", 1)) } else { target };
+        Self { request, target, has_watch_path }
+    }
+
+    fn query(&self) -> &str {
+        self.request.uri().query().unwrap_or_default()
+    }
+
+    pub(super) fn parameter(&self, name: &str) -> String {
+        parameter(self.query(), name)
+    }
+
+    /// As the API server reads it: Python sends `True`.
+    pub(super) fn flag(&self, name: &str) -> bool {
+        let mut pairs = form_urlencoded::parse(self.query().as_bytes());
+        pairs.any(|(key, value)| key == name && value != "0" && !value.eq_ignore_ascii_case("false"))
+    }
+
+    pub(super) fn header(&self, name: HeaderName) -> &str {
+        self.request.headers().get(name).and_then(|it| it.to_str().ok()).unwrap_or_default()
+    }
+
+    pub(super) fn purpose(&self, election_lease: Option<&str>) -> Purpose {
+        let Self { request, target, .. } = self;
+        let is_write = target.write_verb(request.method()).is_some() && self.parameter("dryRun") != "All";
+        let is_get = request.method() == Method::GET;
+        // client-go marks the requests of its election.
+        let is_election = self.header(header::USER_AGENT).ends_with("/leader-election")
+            || election_lease == Some(&target.name);
+        match (&*target.group, &*target.plural) {
+            _ if request.headers().contains_key(header::UPGRADE) => Purpose::Connect,
+            _ if target.subresource == "proxy" && !is_get => Purpose::Connect,
+            ("coordination.k8s.io", "leases") if is_election && !target.name.is_empty() => Purpose::Election,
+            ("kopf.dev" | "zalando.org", "clusterkopfpeerings" | "kopfpeerings")
+                if request.method() == Method::PATCH && self.client() == Client::Kopf =>
+            {
+                Purpose::Peering
+            }
+            _ if is_write => Purpose::Write,
+            _ => match self.watched().filter(|_| is_get) {
+                Some(watched) if self.has_watch_path || self.flag("watch") => Purpose::Watch(watched),
+                Some(watched) => Purpose::List(watched),
+                None => Purpose::Read,
+            },
+        }
+    }
+
+    fn watched(&self) -> Option<Watched> {
+        if !self.has_watch_path || self.target.name.is_empty() {
+            return Watched::new(&self.target, self.query());
+        }
+        let query = format!("fieldSelector=metadata.name%3D{}&{}", self.target.name, self.query());
+        Watched::new(&Target { name: String::new(), ..self.target.clone() }, &query)
+    }
+
+    pub(super) fn client(&self) -> Client {
+        let agent = self.header(header::USER_AGENT);
+        // An informer picks its time-out from this range. A loop in Python that happens to do the
+        // same would take an early end for its own time-out.
+        let is_informer = self.flag("allowWatchBookmarks")
+            && self.timeout().is_some_and(|it| (secs(300)..=secs(600)).contains(&it))
+            && !agent.to_ascii_lowercase().contains("python");
+        match agent.starts_with("kopf/") {
+            true => Client::Kopf,
+            false if is_informer => Client::Informer,
+            false => Client::Other,
+        }
+    }
+
+    pub(super) fn timeout(&self) -> Option<Duration> {
+        self.parameter("timeoutSeconds").parse().ok().filter(|&it: &u32| it > 0).map(|it| secs(it.into()))
+    }
+
+    /// Its rights are not those of the other replicas, so it is nothing for them to prove.
+    pub(super) fn is_impersonating(&self) -> bool {
+        self.request.headers().contains_key("impersonate-user")
+    }
+
+    /// Its headers, asking for JSON: a watch's events, or else a list.
+    pub(super) fn json_headers(&self, of_list: bool) -> HeaderMap {
+        let as_type = if of_list { "PartialObjectMetadataList" } else { "PartialObjectMetadata" };
+        let is_metadata = self.header(header::ACCEPT).contains("as=PartialObjectMetadata");
+        accepting(self.request.headers().clone(), is_metadata.then_some(as_type))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn asked(line: &str, agent: &str) -> Asked {
+        let (method, uri) = line.split_once(' ').unwrap();
+        Asked::new(
+            Request::builder()
+                .method(method)
+                .uri(uri)
+                .header("user-agent", agent)
+                .body(Bytes::new())
+                .unwrap(),
+        )
+    }
+
+    #[test]
+    fn each_request_goes_its_way() {
+        let watched = |url| Watched::parse(url).unwrap();
+        let (go, elector, kopf) = (
+            "manager/v0.0.0",
+            "manager/v0.0.0 (linux/amd64) kubernetes/$Format/leader-election",
+            "kopf/1.36",
+        );
+        let lease =
+            |method, name| format!("{method} /apis/coordination.k8s.io/v1/namespaces/a/leases/{name}");
+        for (line, agent, purpose) in [
+            ("GET /apis", go, Purpose::Read),
+            ("GET /api/v1/namespaces/a/pods/x/log?follow=true", go, Purpose::Read),
+            ("GET /api/v1/pods?watch=false&limit=5", go, Purpose::List(watched("/api/v1/pods?"))),
+            ("GET /api/v1/pods?watch=True", go, Purpose::Watch(watched("/api/v1/pods?"))),
+            (
+                "GET /api/v1/watch/namespaces/a/pods",
+                go,
+                Purpose::Watch(watched("/api/v1/namespaces/a/pods?")),
+            ),
+            (
+                "GET /api/v1/watch/nodes/n",
+                go,
+                Purpose::Watch(watched("/api/v1/nodes?fieldSelector=metadata.name=n")),
+            ),
+            ("DELETE /api/v1/namespaces/a/pods", go, Purpose::Write),
+            ("POST /api/v1/namespaces/a/pods?dryRun=", go, Purpose::Write),
+            ("POST /api/v1/namespaces/a/pods?dryRun=All", go, Purpose::Read),
+            ("POST /apis/authorization.k8s.io/v1/subjectaccessreviews", go, Purpose::Read),
+            ("POST /api/v1/namespaces/a/services/x/proxy/reload", go, Purpose::Connect),
+            (&lease("PUT", "x"), elector, Purpose::Election),
+            (&lease("GET", "named"), go, Purpose::Election),
+            (&lease("PUT", "x"), go, Purpose::Write),
+            ("PATCH /apis/kopf.dev/v1/clusterkopfpeerings/default", kopf, Purpose::Peering),
+            ("PATCH /apis/kopf.dev/v1/clusterkopfpeerings/default", go, Purpose::Write),
+        ] {
+            assert_eq!(asked(line, agent).purpose(Some("named")), purpose, "{line}");
+        }
+    }
+
+    #[test]
+    fn only_clients_that_reopen_their_watches_are_recognised() {
+        for (query, agent, client) in [
+            ("", "kopf/1.45", Client::Kopf),
+            ("allowWatchBookmarks=true&timeoutSeconds=423", "manager/v0", Client::Informer),
+            ("allowWatchBookmarks=True&timeoutSeconds=300", "OpenAPI-Generator/36/python", Client::Other),
+            ("allowWatchBookmarks=true&timeoutSeconds=290", "", Client::Other),
+            ("timeoutSeconds=423", "manager/v0", Client::Other),
+        ] {
+            assert_eq!(
+                asked(&format!("GET /api/v1/pods?watch=1&{query}"), agent).client(),
+                client,
+                "{query}"
+            );
+        }
+    }
+}

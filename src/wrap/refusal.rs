@@ -1,0 +1,78 @@
+//! An answer that is no success, from the API server or made up here.
+
+use bytes::Bytes;
+use http::{HeaderValue, Response, StatusCode, header};
+use serde_json::{Value, json};
+
+use crate::client::Failure;
+use crate::feed::short_watch;
+use crate::protocol::{Cause, Ending};
+
+pub(super) struct Refusal {
+    pub(super) answer: Box<Response<Bytes>>,
+    /// What it means for a proof.
+    pub(super) ending: Ending,
+}
+
+impl Refusal {
+    /// One of our own, in the API server's form.
+    pub(super) fn new(code: StatusCode, message: &str) -> Self {
+        let mut answer = json_answer(code, &status(code, message));
+        if code == StatusCode::SERVICE_UNAVAILABLE {
+            answer.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
+        }
+        Self { answer: Box::new(answer), ending: Ending::Stumbled(Cause::new(message)) }
+    }
+
+    pub(super) fn code(&self) -> StatusCode {
+        self.answer.status()
+    }
+
+    /// Whether the same request may work later, or on another replica.
+    pub(super) fn is_fault(&self) -> bool {
+        self.code().is_server_error()
+            || matches!(self.code(), StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)
+    }
+}
+
+impl From<Response<Bytes>> for Refusal {
+    fn from(answer: Response<Bytes>) -> Self {
+        let ending = short_watch::refusal(answer.status(), answer.headers(), answer.body());
+        Self { answer: Box::new(answer), ending }
+    }
+}
+
+impl From<Failure> for Refusal {
+    fn from(failure: Failure) -> Self {
+        // Only what was certainly not sent is answered with a call to repeat it.
+        let code = match failure {
+            Failure::Connect(_) => StatusCode::SERVICE_UNAVAILABLE,
+            Failure::Deadline => StatusCode::GATEWAY_TIMEOUT,
+            Failure::Broken(_) | Failure::TooLarge(_) => StatusCode::BAD_GATEWAY,
+        };
+        Self { answer: Self::new(code, &format!("the API server: {failure}")).answer, ending: failure.into() }
+    }
+}
+
+pub(super) fn status(code: StatusCode, message: &str) -> Value {
+    let reason = match code {
+        StatusCode::GONE => "Expired".into(),
+        StatusCode::GATEWAY_TIMEOUT => "Timeout".into(),
+        other => other.canonical_reason().unwrap_or_default().replace(' ', ""),
+    };
+    json!({
+        "kind": "Status", "apiVersion": "v1", "metadata": {}, "status": "Failure",
+        "message": format!("dogwatch: {message}"), "reason": reason, "code": code.as_u16(),
+    })
+}
+
+pub(super) fn json_answer(code: StatusCode, object: &Value) -> Response<Bytes> {
+    with_json_head(code, object.to_string().into())
+}
+
+pub(super) fn with_json_head<B>(code: StatusCode, body: B) -> Response<B> {
+    let mut answer = Response::new(body);
+    *answer.status_mut() = code;
+    answer.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    answer
+}

@@ -1,0 +1,88 @@
+//! What the operator's supervisor, its proxy and the ring's driver have in common.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+use tokio_util::sync::CancellationToken;
+
+use super::failures::Failures;
+use super::instance::Instance;
+use super::watched::Watched;
+use crate::client::{Context, Pool};
+use crate::protocol::Moment;
+use crate::ring::Replica;
+
+/// What to run, and how it elects its leader.
+#[derive(Clone, Debug, Default)]
+pub struct WrapOptions {
+    /// The operator's program.
+    pub program: OsString,
+    /// Its arguments.
+    pub arguments: Vec<OsString>,
+    /// It runs on every replica, and waits for its own leader election where it is not to work.
+    pub runs_on_standbys: bool,
+    /// The name of the Lease of that election, for a client that does not say what it is for.
+    pub election_lease: Option<String>,
+    /// Where in-cluster clients look for credentials, if that is ours to fill.
+    pub account_dir: Option<PathBuf>,
+    /// Whether the token goes there too.
+    pub has_account_token: bool,
+}
+
+pub(super) struct Shared {
+    pub(super) replica: Arc<Replica>,
+    pub(super) options: WrapOptions,
+    /// For the operator's reads.
+    pub(super) pool: Pool,
+    pub(super) state: Mutex<State>,
+    /// A watch with no attempt opened since then should make one now.
+    pub(super) recheck_since: watch::Sender<Moment>,
+    pub(super) tenures_changed: Notify,
+    /// See [`Self::unwanted_shards`].
+    pub(super) refused_ring: CancellationToken,
+    may_shard: bool,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    /// From before the operator's process is started until nothing of it is left.
+    pub(super) instance: Option<Arc<Instance>>,
+    pub(super) failures: Failures,
+    /// What the ring's operators watch, or did when one was last at work.
+    pub(super) ring_watches: Vec<Watched>,
+    pub(super) has_peers: bool,
+    /// When the writes of the holder before this one ended.
+    pub(super) earlier_writes_end: Moment,
+}
+
+impl Shared {
+    pub(super) fn new(replica: Arc<Replica>, options: WrapOptions, may_shard: bool) -> Self {
+        let (state, recheck_since, tenures_changed, refused_ring) = Default::default();
+        let pool = replica.context.transport.wary_pool();
+        Self { replica, options, pool, state, recheck_since, tenures_changed, refused_ring, may_shard }
+    }
+
+    pub(super) fn context(&self) -> &Arc<Context> {
+        &self.replica.context
+    }
+
+    pub(super) fn instance(&self) -> Option<Arc<Instance>> {
+        self.state.lock().instance.clone()
+    }
+
+    /// The ring's shard count, if it is sharded and nobody has said that the operator can bear that.
+    pub(super) fn unwanted_shards(&self) -> Option<u16> {
+        self.context().shard_count.get().copied().filter(|&shards| shards > 1 && !self.may_shard)
+    }
+
+    pub(super) fn ask_for_recheck(&self, since: Moment) {
+        self.recheck_since.send_if_modified(|asked| std::mem::replace(asked, since.max(*asked)) < since);
+    }
+
+    pub(super) fn wake_ring(&self) {
+        self.context().news.send_replace(());
+    }
+}

@@ -1,0 +1,67 @@
+//! What the Leases and the admin routes show of the wrapped operator.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::failures::Kind;
+use super::shared::{Shared, State};
+use crate::observe::{Metrics, WorkStatus};
+use crate::protocol::{Check, Fault, Moment, Operator, Report, Timing};
+
+const STATES: [&str; 6] = ["stopped", "starting", "running", "waiting", "stopping", "failed"];
+
+/// All but its watches.
+pub(super) fn describe(State { instance, failures, .. }: &State, now: Moment) -> Operator {
+    let state = match instance {
+        _ if failures.pausing(now).is_some() => "failed",
+        None => "stopped",
+        Some(instance) if instance.ending.is_cancelled() => "stopping",
+        Some(instance) if instance.last_call(now).is_none() => "starting",
+        Some(instance) if instance.tenures.get().is_none() => "waiting",
+        Some(_) => "running",
+    };
+    Operator {
+        state: state.into(),
+        faults: failures.counts.into_iter().fold(0, u32::saturating_add),
+        fault: failures.recent(now).map(str::to_owned),
+        watches: Vec::new(),
+    }
+}
+
+pub(super) struct WrappedStatus {
+    pub(super) shared: Arc<Shared>,
+    /// Those of the ring's last step.
+    pub(super) reports: Arc<Mutex<Vec<Report>>>,
+}
+
+impl WorkStatus for WrappedStatus {
+    fn total_stoppage(&self, now: Moment, timing: Timing) -> Option<Fault> {
+        let reports = self.reports.lock();
+        let (watches, life): (Vec<_>, Vec<_>) = reports.iter().partition(|it| it.check.verb == Check::WATCH);
+        let all_fail = |reports: &Vec<&Report>| reports.iter().all(|it| it.is_unproven(now, timing));
+        [life, watches].into_iter().filter(all_fail).flatten().next().map(Report::fault)
+    }
+
+    fn update_gauges(&self, metrics: &Metrics, now: Moment) {
+        let mut oldest = BTreeMap::new();
+        for report in self.reports.lock().iter().filter(|it| it.check.verb == Check::WATCH) {
+            let proof = oldest.entry(report.check.resource.clone()).or_insert(report.proven_until);
+            *proof = report.proven_until.min(*proof);
+        }
+        metrics.proof_age.reset();
+        for (resource, proof) in oldest {
+            metrics.proof_age.with_label_values(&[resource]).set(now.since(proof).as_secs_f64());
+        }
+        let state = self.shared.state.lock();
+        let current = describe(&state, now).state;
+        STATES
+            .iter()
+            .for_each(|&it| metrics.operator_state.with_label_values(&[it]).set((it == current).into()));
+        for (kind, count) in Kind::LABELS.into_iter().zip(state.failures.counts) {
+            let counter = metrics.operator_faults.with_label_values(&[kind]);
+            counter.inc_by(u64::from(count).saturating_sub(counter.get()));
+        }
+    }
+}

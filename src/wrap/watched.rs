@@ -1,0 +1,82 @@
+//! What a watch or a LIST is of, spelled the same on every replica. Pure.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::{HeaderMap, Request};
+
+use crate::client::{get, with_query};
+use crate::gate::Target;
+use crate::protocol::Check;
+
+const SELECTORS: [&str; 3] = ["labelSelector", "fieldSelector", "shardSelector"];
+
+/// Its check has the path and the selectors, so that another replica can try the same.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Watched(pub(super) Arc<Check>);
+
+/// The first value of a query's parameter; empty if there is none.
+pub(super) fn parameter(query: &str, name: &str) -> String {
+    let mut pairs = form_urlencoded::parse(query.as_bytes());
+    pairs.find(|(key, _)| key == name).map(|(_, value)| value.into_owned()).unwrap_or_default()
+}
+
+impl Watched {
+    /// `None` unless `target` is a collection.
+    pub(super) fn new(target: &Target, query: &str) -> Option<Self> {
+        let selectors = SELECTORS.map(|name| parameter(query, name));
+        let pairs = SELECTORS.into_iter().zip(selectors.iter().map(String::as_str));
+        (!target.plural.is_empty() && target.name.is_empty()).then(|| {
+            Self(Arc::new(Check {
+                verb: Check::WATCH.into(),
+                resource: target.resource(),
+                namespace: Some(target.namespace.clone()).filter(|namespace| !namespace.is_empty()),
+                selector: with_query(&target.collection_path(), pairs),
+                ..Check::default()
+            }))
+        })
+    }
+
+    /// From another replica's [`url`](Self::url).
+    pub(super) fn parse(url: &str) -> Option<Self> {
+        let (path, query) = url.split_once('?')?;
+        Self::new(&Target::parse(path), query)
+    }
+
+    pub(super) fn url(&self) -> &str {
+        &self.0.selector
+    }
+
+    /// A GET of the collection. Empty values in `query` are left out.
+    pub(super) fn request(&self, query: &[(&str, &str)], headers: &HeaderMap) -> Request<Bytes> {
+        let more = with_query("", query.iter().copied());
+        let joint = if self.url().ends_with('?') { "" } else { "&" };
+        let mut request = get(&format!("{}{joint}{}", self.url(), more.trim_start_matches('?')));
+        *request.headers_mut() = headers.clone();
+        request
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_same_watch_is_spelled_one_way_and_selectors_stay_text() {
+        let watched = Watched::parse(
+            "/apis/apps/v1/namespaces/a/deployments/?watch=1&fieldSelector=x%3D%26y&labelSelector=a+in+(b)",
+        );
+        let url = "/apis/apps/v1/namespaces/a/deployments?labelSelector=a+in+%28b%29&fieldSelector=x%3D%26y";
+        assert_eq!(watched.as_ref().map(Watched::url), Some(url));
+        assert_eq!(Watched::parse(url), watched);
+        let request = watched.unwrap().request(&[("limit", "1"), ("continue", "")], &HeaderMap::new());
+        assert_eq!(request.uri().to_string(), format!("{url}&limit=1"));
+    }
+
+    #[test]
+    fn only_collections_are_watched() {
+        for url in ["", "?", "/version?", "/api/v1?", "/api/v1/namespaces/a/secrets/x?", "app=web"] {
+            assert_eq!(Watched::parse(url), None, "{url}");
+        }
+    }
+}

@@ -1,0 +1,336 @@
+//! The operator's watches, as far as its requests show them: which it has, how their proofs stand, and
+//! which it has failed to open again. Pure.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::watched::Watched;
+use crate::protocol::{Ending, Moment, Proof, Report, Timing, secs};
+
+/// How many lease periods an operator that is otherwise alive has to come back to a watch.
+pub(super) const SLOWEST: u32 = 4;
+
+/// How long a watch that need not come back is kept, in case it does.
+const LINGER: Duration = secs(2);
+
+/// Of watches and of failing LISTs, and of those that are remembered as the operator's.
+const MOST_WATCHERS: usize = 4096;
+
+/// Who is asking. The first two always open a watch again when it ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Client {
+    /// One of its watchers can die while the process lives.
+    Kopf,
+    /// client-go's. It stops only when it is told to.
+    Informer,
+    Other,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum State {
+    Watching,
+    /// It is getting the objects that exist.
+    Listing,
+    /// It has left so many events unread that no more are fetched.
+    Behind,
+    /// By us, in good order.
+    Ended,
+    /// By the client, or with an error.
+    Closed,
+    /// The LIST that comes before it has failed.
+    Unlisted,
+}
+
+/// A proof, for something that has nothing to prove at times.
+pub(super) struct Progress {
+    pub(super) proof: Proof,
+    is_idle: bool,
+}
+
+pub(super) type SharedProgress = Arc<Mutex<Progress>>;
+
+impl Progress {
+    pub(super) fn new(timing: Timing, now: Moment) -> SharedProgress {
+        Arc::new(Mutex::new(Self { proof: Proof::new(timing, now), is_idle: false }))
+    }
+
+    pub(super) fn rest(&mut self) {
+        self.is_idle = true;
+    }
+
+    /// Time at rest is not held against it. A failure stands until a watch has worked.
+    pub(super) fn resume(&mut self, timing: Timing, now: Moment) {
+        let has_aged = now.since(self.proof.proven_until()) > secs(1) + timing.latency.read() * 2;
+        if std::mem::take(&mut self.is_idle) && has_aged && self.proof.failure().is_none() {
+            self.proof = Proof::new(timing, now);
+        }
+    }
+
+    pub(super) fn report(&self, watched: &Watched, now: Moment) -> Report {
+        let report = self.proof.report(&watched.0, true);
+        let is_excused = self.is_idle && report.failure.is_none();
+        if is_excused { Report { proven_until: now, attempted: Some(now), ..report } } else { report }
+    }
+}
+
+struct Watcher {
+    watched: Watched,
+    client: Client,
+    state: State,
+    since: Moment,
+    progress: SharedProgress,
+    /// The version that the client has got to, and a later one with no event for it in between.
+    skip: Option<(String, String)>,
+}
+
+impl Watcher {
+    fn is_open(&self) -> bool {
+        matches!(self.state, State::Watching | State::Listing | State::Behind)
+    }
+}
+
+pub(super) type WatcherId = u64;
+
+#[derive(Default)]
+pub(super) struct Watchers {
+    all: BTreeMap<WatcherId, Watcher>,
+    issued: WatcherId,
+    /// What the operator is known to rely on. Only a failure of these is a fault.
+    known: BTreeSet<Watched>,
+}
+
+impl Watchers {
+    pub(super) fn new(known: impl IntoIterator<Item = Watched>) -> Self {
+        Self { known: known.into_iter().collect(), ..Self::default() }
+    }
+
+    pub(super) fn knows(&self, watched: &Watched) -> bool {
+        self.known.contains(watched)
+    }
+
+    pub(super) fn learn(&mut self, watched: &Watched) {
+        if self.known.len() >= MOST_WATCHERS {
+            self.known.retain(|known| self.all.values().any(|it| it.watched == *known));
+        }
+        self.known.insert(watched.clone());
+    }
+
+    /// One that is not open, or else a new one.
+    fn claim(
+        &mut self,
+        watched: &Watched,
+        client: Client,
+        timing: Timing,
+        now: Moment,
+    ) -> (WatcherId, &mut Watcher) {
+        let closed =
+            self.all.iter().find(|(_, it)| !it.is_open() && (&it.watched, it.client) == (watched, client));
+        let id = closed.map_or(self.issued, |(&id, _)| id);
+        self.issued += 1;
+        let new = || {
+            let (watched, progress) = (watched.clone(), Progress::new(timing, now));
+            Watcher { watched, client, state: State::Closed, since: now, progress, skip: None }
+        };
+        (id, self.all.entry(id).or_insert_with(new))
+    }
+
+    /// A watch from `version` has been asked for. Returns the version to go on from, too.
+    pub(super) fn open(
+        &mut self,
+        watched: &Watched,
+        client: Client,
+        version: &str,
+        timing: Timing,
+        now: Moment,
+    ) -> (WatcherId, SharedProgress, String) {
+        let (id, watcher) = self.claim(watched, client, timing, now);
+        (watcher.state, watcher.since) = (State::Watching, now);
+        let later = watcher.skip.take().filter(|(got_to, _)| got_to == version).map(|(_, later)| later);
+        (id, Arc::clone(&watcher.progress), later.unwrap_or_else(|| version.to_owned()))
+    }
+
+    pub(super) fn set(&mut self, id: WatcherId, state: State, skip: Option<(String, String)>, now: Moment) {
+        if let Some(watcher) = self.all.get_mut(&id) {
+            (watcher.state, watcher.since, watcher.skip) = (state, now, skip);
+            if state != State::Watching {
+                watcher.progress.lock().rest();
+            }
+        }
+    }
+
+    /// A LIST has been answered, so a watch may be about to follow.
+    pub(super) fn listed(&mut self, watched: &Watched, now: Moment) {
+        self.all.retain(|_, it| it.watched != *watched || it.state != State::Unlisted);
+        self.all.values_mut().filter(|it| it.watched == *watched).for_each(|it| it.since = now);
+    }
+
+    /// A LIST has failed. Returns whether that is a fault of the replica.
+    pub(super) fn unlisted(
+        &mut self,
+        watched: &Watched,
+        client: Client,
+        ending: Ending,
+        timing: Timing,
+        now: Moment,
+    ) -> bool {
+        let is_known = self.knows(watched);
+        let is_watched = self.all.values().any(|it| it.watched == *watched && it.is_open());
+        if is_watched || self.all.len() >= MOST_WATCHERS || !(is_known || client == Client::Kopf) {
+            return false;
+        }
+        let (_, watcher) = self.claim(watched, client, timing, now);
+        (watcher.state, watcher.since) = (State::Unlisted, now);
+        let mut progress = watcher.progress.lock();
+        let attempt = progress.proof.open(Moment::default(), now, timing);
+        progress.proof.conclude(attempt, ending, now);
+        progress.rest();
+        is_known
+    }
+
+    /// Forgets the watchers that need not come back, and those that have done so on another connection.
+    pub(super) fn tidy(&mut self, patience: Duration, now: Moment) {
+        let open: BTreeSet<_> =
+            self.all.values().filter(|it| it.is_open()).map(|it| it.watched.clone()).collect();
+        self.all.retain(|_, it| match (it.state, it.client) {
+            (State::Closed | State::Unlisted, _) if open.contains(&it.watched) => false,
+            (_, Client::Kopf) | (State::Watching | State::Listing | State::Behind, _) => true,
+            (State::Unlisted, _) | (State::Ended, Client::Informer) => {
+                now.since(it.since) < patience * SLOWEST
+            }
+            (State::Closed | State::Ended, _) => now.since(it.since) < LINGER,
+        });
+    }
+
+    /// Since when the operator has owed an answer to the end of a watch, which a live one gives at once.
+    pub(super) fn awaited_since(&self) -> Option<Moment> {
+        let is_awaited =
+            |it: &&Watcher| it.client != Client::Other && matches!(it.state, State::Ended | State::Behind);
+        self.all.values().filter(is_awaited).map(|it| it.since).min()
+    }
+
+    /// A watcher that seems to have died, unless it has nothing left to watch. It counts as just seen.
+    pub(super) fn take_suspect(&mut self, patience: Duration, now: Moment) -> Option<(WatcherId, Watched)> {
+        let is_suspect = |it: &Watcher| {
+            it.client == Client::Kopf
+                && !matches!(it.state, State::Watching | State::Listing)
+                && now.since(it.since) >= patience * SLOWEST
+        };
+        let (&id, watcher) = self.all.iter_mut().find(|(_, it)| is_suspect(it))?;
+        watcher.since = now;
+        Some((id, watcher.watched.clone()))
+    }
+
+    /// Whether nothing has been heard of a suspect since it was taken at `taken`.
+    pub(super) fn is_still_suspect(&self, id: WatcherId, taken: Moment) -> bool {
+        self.all.get(&id).is_some_and(|it| it.since == taken)
+    }
+
+    pub(super) fn forget(&mut self, id: WatcherId) {
+        self.all.remove(&id);
+    }
+
+    /// The proof of each thing that the operator relies on; of several, the worst.
+    pub(super) fn proofs(&self, now: Moment) -> BTreeMap<Watched, SharedProgress> {
+        let mut known: Vec<_> = self.all.values().filter(|it| self.knows(&it.watched)).collect();
+        known.sort_by_cached_key(|it| {
+            let report = it.progress.lock().report(&it.watched, now);
+            (report.failure.is_some(), now.since(report.proven_until))
+        });
+        let mut proofs = BTreeMap::new();
+        proofs.extend(known.into_iter().map(|it| (it.watched.clone(), Arc::clone(&it.progress))));
+        proofs
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::Cause;
+
+    const L: Duration = secs(15);
+
+    fn at(seconds: u64) -> Moment {
+        Moment(secs(100 + seconds))
+    }
+
+    fn pods() -> Watched {
+        Watched::parse("/api/v1/pods?").unwrap()
+    }
+
+    fn open(watchers: &mut Watchers, client: Client, version: &str) -> (WatcherId, String) {
+        let (id, _, version) = watchers.open(&pods(), client, version, Timing::new(L), at(0));
+        (id, version)
+    }
+
+    fn left(client: Client, state: State) -> Watchers {
+        let mut watchers = Watchers::new([pods()]);
+        let (id, _) = open(&mut watchers, client, "1");
+        watchers.set(id, state, Some(("1".into(), "9".into())), at(0));
+        watchers
+    }
+
+    fn is_suspect(watchers: &mut Watchers, seconds: u64) -> bool {
+        watchers.tidy(L, at(seconds));
+        watchers.take_suspect(L, at(seconds)).is_some()
+    }
+
+    #[test]
+    fn only_kopf_s_watchers_are_taken_for_dead_and_only_after_four_lease_periods() {
+        for state in [State::Ended, State::Closed, State::Behind, State::Unlisted] {
+            let mut kopf = left(Client::Kopf, state);
+            assert_eq!([59, 60, 119, 120].map(|now| is_suspect(&mut kopf, now)), [false, true, false, true]);
+            for client in [Client::Informer, Client::Other] {
+                assert!(!is_suspect(&mut left(client, state), 60));
+            }
+        }
+        assert!(!is_suspect(&mut left(Client::Kopf, State::Watching), 600));
+    }
+
+    #[test]
+    fn an_answer_is_owed_only_for_what_we_ended_or_hold_back() {
+        let is_owed = |client, state| left(client, state).awaited_since().is_some();
+        for client in [Client::Kopf, Client::Informer] {
+            assert!(is_owed(client, State::Ended) && is_owed(client, State::Behind));
+            assert!(!is_owed(client, State::Closed) && !is_owed(client, State::Watching));
+        }
+        assert!(!is_owed(Client::Other, State::Ended));
+    }
+
+    #[test]
+    fn a_watch_that_came_back_before_its_hang_up_was_seen_is_not_missed() {
+        let mut watchers = Watchers::new([pods()]);
+        let (first, _) = open(&mut watchers, Client::Kopf, "1");
+        open(&mut watchers, Client::Kopf, "1");
+        watchers.set(first, State::Closed, None, at(0));
+        assert!(!is_suspect(&mut watchers, 60));
+    }
+
+    #[test]
+    fn a_watch_skips_ahead_only_from_where_it_had_got_to() {
+        let resumed = |version| open(&mut left(Client::Kopf, State::Ended), Client::Kopf, version).1;
+        assert_eq!([resumed("1"), resumed("5")], ["9", "5"]);
+    }
+
+    #[test]
+    fn waiting_for_a_busy_operator_is_no_fault_but_a_refused_list_of_its_kind_is() {
+        let is_failing = |watchers: &Watchers| {
+            let is_unproven =
+                |it: &SharedProgress| it.lock().report(&pods(), at(50)).is_unproven(at(50), Timing::new(L));
+            watchers.proofs(at(50)).values().any(is_unproven)
+        };
+        assert!(is_failing(&left(Client::Kopf, State::Watching)));
+        assert!(
+            !is_failing(&left(Client::Kopf, State::Ended)) && !is_failing(&left(Client::Kopf, State::Behind))
+        );
+        for (mut watchers, is_known) in [(Watchers::new([pods()]), true), (Watchers::default(), false)] {
+            let refused = Ending::Failed(Cause::refusal("403"));
+            assert_eq!(watchers.unlisted(&pods(), Client::Kopf, refused, Timing::new(L), at(0)), is_known);
+            assert_eq!(is_failing(&watchers), is_known);
+            watchers.listed(&pods(), at(1));
+            assert!(!is_failing(&watchers) && !is_suspect(&mut watchers, 600));
+        }
+    }
+}
