@@ -12,6 +12,7 @@ mod connecting;
 mod demo;
 mod doctor;
 mod habits;
+mod inject;
 mod limits;
 mod manual;
 mod metrics;

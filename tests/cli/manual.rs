@@ -23,7 +23,9 @@ async fn every_flag_of_every_command_is_in_the_manual() {
     let manual: String =
         pages.filter_map(|page| std::fs::read_to_string(page.unwrap().path()).ok()).collect();
     let mut missing = Vec::new();
-    for command in "run status explain sessions pause resume drain doctor plan bundle crds demo".split(' ') {
+    for command in
+        "run wrap inject status explain sessions pause resume drain doctor plan bundle crds demo".split(' ')
+    {
         let help = run(&[command, "--help"]).await.stdout;
         let flags: Vec<_> =
             words(&help).filter(|word| word.starts_with("--") && !["--", "--help"].contains(word)).collect();

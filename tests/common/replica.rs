@@ -97,6 +97,12 @@ pub struct ReplicaBuilder<'a> {
 }
 
 impl ReplicaBuilder<'_> {
+    /// In place of `run`.
+    pub fn command(mut self, command: &'static str) -> Self {
+        self.launch.command = command;
+        self
+    }
+
     /// Arguments after `dogwatch run`.
     pub fn args(mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
         self.launch.args.extend(args.into_iter().map(|arg| arg.as_ref().to_owned()));
@@ -164,6 +170,7 @@ impl ReplicaBuilder<'_> {
 struct Launch {
     identity: String,
     program: PathBuf,
+    command: &'static str,
     limits: Vec<String>,
     dir: PathBuf,
     args: Vec<OsString>,
@@ -185,7 +192,7 @@ impl Launch {
             .env("DOGWATCH_ADMIN_ADDR", "127.0.0.1:0")
             .env("DOGWATCH_LOG_FORMAT", "json")
             .envs(self.env.iter().cloned())
-            .arg("run")
+            .arg(self.command)
             .args(&self.args);
         Process::spawn(command, self.dir.join(format!("replica-{}-{restarts}.log", self.identity))).unwrap()
     }
@@ -207,6 +214,7 @@ impl Replica {
         let launch = Launch {
             identity: identity.to_owned(),
             program: program(),
+            command: "run",
             limits: Vec::new(),
             dir: plane.dir().to_owned(),
             args: Vec::new(),

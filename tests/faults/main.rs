@@ -1,4 +1,4 @@
-//! Faults on real `dogwatch run` processes and a real API server, with a lease period of 15 s.
+//! Faults on real `dogwatch run` and `dogwatch wrap` processes and a real API server, with a lease period of 15 s.
 //!
 //! Times come from the API server's audit log. `--show-output` prints each on a line that starts
 //! with `measured:`. `TEST_BINARY=$(.ci/released)` runs the tests on the released build.
@@ -55,3 +55,4 @@ mod standbys;
 mod start_up;
 mod table;
 mod watches;
+mod wrap;

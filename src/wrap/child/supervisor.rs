@@ -212,6 +212,7 @@ impl Supervisor {
     /// The process is gone before any of its Leases can pass to another replica.
     async fn end(&mut self) -> u8 {
         let Some(Running { instance, valid_until, .. }) = self.running.take() else { return 0 };
+        tracing::info!("ending the operator");
         instance.ending.cancel();
         let code = self.parent.end(valid_until.into_iter().fold(Moment::now() + GRACE, Moment::min)).await;
         tracing::info!(code, "the operator has ended");

@@ -111,8 +111,8 @@ fn launch(deployment: &str, container: &Value, choices: &Choices) -> anyhow::Res
         let [name, image] = ["name", "image"].map(|field| container[field].as_str().unwrap_or_default());
         bail!(
             "its container {name} has no `command`, so only its image knows what to run; add one, or pass \
-             --command with what this prints: docker inspect -f '{{{{json .Config.Entrypoint}}}} {{{{json .Config.Cmd}}}}' {image} \
-             (the entry point, followed by Cmd unless the container has `args`)"
+             --command with the image's Entrypoint, followed by its Cmd unless the container has `args` \
+             (`docker inspect {image}` shows both)"
         );
     };
     ensure!(program.rsplit('/').next() != Some("dogwatch"), "it runs dogwatch already");

@@ -1,0 +1,231 @@
+//! Wrapped replicas of one operator, each behind a fault proxy, and work for them.
+
+use std::{
+    path::Path,
+    sync::atomic::{AtomicUsize, Ordering},
+    time::Duration,
+};
+
+use dogwatch::{
+    inspect::{self, RingStatus},
+    testbed::{AuditEntry, ControlPlane, Requests},
+};
+use jiff::Timestamp;
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::json;
+
+use crate::common::{
+    LEASE_NAMESPACE, Replica, ReplicaBuilder, eventually, field, start_when_calm, with_leeway,
+};
+
+pub const RING: &str = "wrap";
+pub const TEAM: &str = "team";
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Operator {
+    /// 1.45.
+    Kopf,
+    /// 1.36.
+    OldKopf,
+    /// kube-controller-manager's Deployment and ReplicaSet controllers, with their leader election.
+    ClientGo,
+    /// A shell script.
+    Script(&'static str),
+}
+
+impl Operator {
+    fn command(self) -> Vec<&'static str> {
+        let widgets = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/faults/wrap/widgets.py");
+        let manager = r#"exec kube-controller-manager --controllers=deployment,replicaset --secure-port=0 --kubeconfig "$KUBECONFIG""#;
+        match self {
+            Self::Kopf => vec!["kopf", "run", "-A", widgets],
+            Self::OldKopf => vec!["old-kopf", "run", "-A", widgets],
+            Self::ClientGo => vec!["sh", "-c", manager],
+            Self::Script(script) => vec!["sh", "-c", script],
+        }
+    }
+
+    pub fn watches(self) -> &'static str {
+        if self == Self::ClientGo { "deployments.apps" } else { "widgets.example.com" }
+    }
+}
+
+pub struct Crew {
+    pub replicas: Vec<Replica>,
+    pub plane: ControlPlane,
+    pub operator: Operator,
+    jobs: AtomicUsize,
+}
+
+impl Crew {
+    /// With no replica yet. kopf finds a peering object, so it holds an election too.
+    pub async fn new(operator: Operator) -> Self {
+        let plane = start_when_calm(ControlPlane::builder().audit_lease_bodies()).await;
+        plane.create_namespaces([TEAM, LEASE_NAMESPACE]).await.unwrap();
+        if matches!(operator, Operator::Kopf | Operator::OldKopf) {
+            plane.apply(include_str!("widgets.yaml")).await.unwrap();
+            plane.apply(include_str!("../../../benches/compare/stage/peering.yaml")).await.unwrap();
+        }
+        Self { replicas: Vec::new(), plane, operator, jobs: AtomicUsize::new(0) }
+    }
+
+    pub async fn start(operator: Operator, replicas: usize, flags: &[&str]) -> Self {
+        let mut crew = Self::new(operator).await;
+        for _ in 0..replicas {
+            crew.replicas.push(crew.builder(flags).spawn().await);
+        }
+        crew
+    }
+
+    /// The next replica.
+    pub fn builder(&self, flags: &[&str]) -> ReplicaBuilder<'_> {
+        let builder = Replica::builder(&self.plane, &format!("r{}", self.replicas.len())).command("wrap");
+        builder.env("TMPDIR", self.plane.dir()).args(flags).args(["--"]).args(self.operator.command())
+    }
+
+    pub async fn status(&self) -> RingStatus {
+        inspect::status(&self.plane.client(), LEASE_NAMESPACE, RING).await.unwrap()
+    }
+
+    fn index_of(&self, identity: &str) -> usize {
+        self.replicas.iter().position(|it| it.identity() == identity).unwrap()
+    }
+
+    /// The replica that holds shard 0.
+    pub async fn holder(&self) -> usize {
+        let holder = async || self.status().await.shards.first()?.holder.clone();
+        self.index_of(&eventually("shard 0 is held", holder).await)
+    }
+
+    /// Waits until every replica is sound, the operator is watching, and a standby proves the same.
+    pub async fn settled(&self) -> usize {
+        eventually("the ring has settled", async || {
+            let ring = self.status().await;
+            let watches = |member: &inspect::Member| {
+                member
+                    .operator
+                    .iter()
+                    .flat_map(|it| &it.watches)
+                    .any(|it| it.resource == self.operator.watches())
+            };
+            let sound = ring
+                .members
+                .iter()
+                .filter(|it| it.live && it.eligible && it.shards.is_empty() != watches(it));
+            let is_well = |it: &inspect::Shard| {
+                let has_standby = self.replicas.len() == 1 || it.standbys.iter().any(|it| it.ready);
+                it.holder.is_some() && !it.expired && it.faults.is_empty() && has_standby
+            };
+            let is_settled = sound.count() == self.replicas.len() && ring.shards.iter().all(is_well);
+            if is_settled { Ok(()) } else { Err(ring) }
+        })
+        .await;
+        self.served(&self.submit(TEAM).await).await;
+        self.holder().await
+    }
+
+    /// Creates an object for the operator, and returns its name.
+    pub async fn submit(&self, namespace: &str) -> String {
+        let name = format!("job{}x", self.jobs.fetch_add(1, Ordering::Relaxed));
+        let (metadata, labels) = (json!({"namespace": namespace, "name": name}), json!({"app": name}));
+        let template =
+            json!({"metadata": {"labels": labels}, "spec": {"containers": [{"name": "c", "image": "i"}]}});
+        let spec = json!({"selector": {"matchLabels": labels}, "template": template});
+        let (api_version, kind) = if self.operator == Operator::ClientGo {
+            ("apps/v1", "Deployment")
+        } else {
+            ("example.com/v1", "Widget")
+        };
+        self.plane
+            .apply_object(
+                &json!({"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec}),
+            )
+            .await
+            .unwrap();
+        name
+    }
+
+    /// The operator's first write for that job.
+    pub async fn served(&self, job: &str) -> AuditEntry {
+        let resource = if self.operator == Operator::ClientGo { "replicasets" } else { "widgets" };
+        eventually(&format!("{job} is served"), async || {
+            let writes = self.plane.audit(Requests::writes().resource(resource)).unwrap();
+            writes.into_iter().find(|it| it.sender().is_some() && it.succeeded() && it.name.starts_with(job))
+        })
+        .await
+    }
+
+    /// Submits a job, and asserts that another replica than `victim` serves it, with an operator that was
+    /// started within `bound` of `since`.
+    pub async fn assert_takeover(&self, what: &str, victim: usize, since: Timestamp, bound: Duration) {
+        let write = self.served(&self.submit(TEAM).await).await;
+        let successor = self.index_of(write.sender().unwrap());
+        assert_ne!(successor, victim, "{what}");
+        let started = *times(&self.replicas[successor], STARTED).last().unwrap();
+        println!(
+            "measured: {:?}, {what}: its own start took {:.1} s",
+            self.operator,
+            seconds(started, write.answered)
+        );
+        self.assert_within(what, since, started, bound);
+    }
+
+    pub fn assert_within(&self, what: &str, from: Timestamp, to: Timestamp, bound: Duration) {
+        let took = seconds(from, to);
+        println!("measured: {:?}, {what}: {took:.1} s (bound {bound:?})", self.operator);
+        assert!((0.0..=with_leeway(bound).as_secs_f64()).contains(&took), "{what} took {took:.1} s");
+    }
+
+    /// By the audit log: each write came from its shard's holder, and none went to the operator's own election.
+    pub fn assert_one_writer(&self, shards: u16) {
+        let ledger = self.plane.ledger(RING, shards).unwrap();
+        assert!(!ledger.writes.is_empty());
+        assert_eq!(ledger.foreign_writes(), [""; 0]);
+        let mut elections =
+            ledger.writes.iter().filter(|it| ["leases", "clusterkopfpeerings"].contains(&&*it.resource));
+        assert!(elections.next().is_none(), "the operator's own election reached the API server");
+    }
+}
+
+pub const STARTED: &str = "started the operator";
+pub const ENDED: &str = "the operator has ended";
+pub const FAILED: &str = "the operator has failed";
+
+/// When the replica logged `message`.
+pub fn times(replica: &Replica, message: &str) -> Vec<Timestamp> {
+    replica.logged(message).iter().map(|line| field(line, "timestamp").unwrap().parse().unwrap()).collect()
+}
+
+/// Waits for the operator's first failure, and returns its cause.
+pub async fn failure(replica: &Replica) -> String {
+    eventually("the operator fails", async || {
+        Some(field(replica.logged(FAILED).first()?, "cause")?.to_owned())
+    })
+    .await
+}
+
+/// The process id of the replica's latest operator.
+pub async fn operator_pid(replica: &Replica) -> i32 {
+    eventually("the operator starts", async || replica.logged(STARTED).last()?["pid"].as_i64()).await as i32
+}
+
+pub fn signal(pid: i32, signal: Signal) {
+    kill_process(Pid::from_raw(pid).unwrap(), signal).unwrap();
+}
+
+/// Also while it is a zombie.
+pub fn exists(pid: i32) -> bool {
+    Path::new(&format!("/proc/{pid}")).exists()
+}
+
+pub fn seconds(from: Timestamp, to: Timestamp) -> f64 {
+    to.duration_since(from).as_secs_f64()
+}
+
+/// What a script has printed after `label`, last.
+pub async fn printed(replica: &Replica, label: &str) -> String {
+    let find = async || {
+        replica.process.log().lines().rev().find_map(|line| Some(line.strip_prefix(label)?.trim().to_owned()))
+    };
+    eventually(&format!("the script prints {label}"), find).await
+}

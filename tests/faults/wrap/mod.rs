@@ -1,0 +1,9 @@
+//! `dogwatch wrap` around operators that know nothing of it.
+
+mod crew;
+mod deafness;
+mod elections;
+mod parent;
+mod proxy;
+mod sharding;
+mod table;

@@ -1,0 +1,211 @@
+//! `wrap` as an API server. The test takes the operator's part, with the kubeconfig of a script.
+
+use dogwatch::{
+    shard_of,
+    testbed::{Fault, Requests},
+};
+use futures::{AsyncBufReadExt, StreamExt, stream::BoxStream};
+use kube::{Client, Config, config::Kubeconfig};
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use super::crew::{Crew, Operator, STARTED, TEAM, operator_pid, printed, signal, times};
+use crate::common::{MEMORY_CAP, Namespace, PATIENCE, Replica, eventually};
+
+pub const IDLE: Operator = Operator::Script(r#"echo "kubeconfig: $KUBECONFIG"; exec sleep 600"#);
+
+pub async fn client_of(replica: &Replica) -> Client {
+    let kubeconfig = Kubeconfig::read_from(printed(replica, "kubeconfig:").await).unwrap();
+    let config = Config::from_custom_kubeconfig(kubeconfig, &Default::default()).await.unwrap();
+    dogwatch::tool_client(&config).unwrap()
+}
+
+/// The answer, or the status code of the refusal.
+pub async fn send(client: &Client, method: &str, path: &str, body: Value) -> Result<Value, u16> {
+    let request = http::Request::builder().method(method).uri(path).header("user-agent", "widget-operator");
+    let body = if body.is_null() { Vec::new() } else { body.to_string().into_bytes() };
+    client.request(request.body(body).unwrap()).await.map_err(|error| match error {
+        kube::Error::Api(status) => status.code,
+        other => panic!("{other}"),
+    })
+}
+
+pub struct Watch(BoxStream<'static, std::io::Result<String>>);
+
+impl Watch {
+    pub async fn open(client: &Client, path: &str) -> Self {
+        let stream = client.request_stream(http::Request::get(path).body(Vec::new()).unwrap()).await.unwrap();
+        Self(stream.lines().boxed())
+    }
+
+    /// `None` at its end.
+    pub async fn next(&mut self) -> Option<Value> {
+        let line = tokio::time::timeout(PATIENCE, self.0.next()).await.unwrap()?;
+        Some(serde_json::from_str(&line.unwrap()).unwrap())
+    }
+
+    pub async fn next_name(&mut self) -> String {
+        self.next().await.unwrap()["object"]["metadata"]["name"].as_str().unwrap().to_owned()
+    }
+}
+
+fn named(name: &str) -> Value {
+    json!({"metadata": {"name": name}})
+}
+
+#[tokio::test]
+async fn requests_are_answered_as_by_the_api_server_and_a_watch_sees_no_fault() {
+    let crew = Crew::start(IDLE, 1, &[]).await;
+    let (replica, team) = (&crew.replicas[0], Namespace::existing(&crew.plane, TEAM));
+    let (client, maps) = (client_of(replica).await, format!("/api/v1/namespaces/{TEAM}/configmaps"));
+    assert!(!client.list_api_groups().await.unwrap().groups.is_empty());
+    let made =
+        send(&client, "POST", &maps, json!({"metadata": {"name": "a"}, "data": {"k": "v"}})).await.unwrap();
+    assert_eq!(made["metadata"]["managedFields"][0]["manager"], "widget-operator");
+    assert_eq!(send(&client, "POST", &maps, named("a")).await, Err(409));
+    assert_eq!(
+        send(&client, "GET", &format!("{maps}?watch=1&resourceVersion=1&labelSelector=a+b"), Value::Null)
+            .await,
+        Err(400)
+    );
+    assert_eq!(send(&client, "GET", "/apis/example.com/v1/gadgets?watch=1", Value::Null).await, Err(404));
+
+    let streamed = "sendInitialEvents=true&resourceVersionMatch=NotOlderThan&allowWatchBookmarks=true";
+    let mut list = Watch::open(&client, &format!("{maps}?watch=1&{streamed}&timeoutSeconds=1")).await;
+    assert_eq!(list.next().await.unwrap(), json!({"type": "ADDED", "object": made}));
+    assert_eq!(
+        list.next().await.unwrap()["object"]["metadata"]["annotations"]["k8s.io/initial-events-end"],
+        "true"
+    );
+    while let Some(event) = list.next().await {
+        assert_eq!(event["type"], "BOOKMARK");
+    }
+
+    let mut watch = Watch::open(&client, &format!("{maps}?watch=True")).await;
+    assert_eq!(watch.next_name().await, "a");
+    let faults =
+        [Fault::Forbidden, Fault::InternalError, Fault::NotFound, Fault::Unauthorized, Fault::EndWatch];
+    for (index, fault) in faults.into_iter().enumerate() {
+        promptly_open(replica).await;
+        let rule = replica.proxy.inject(Requests::watches().times(2), fault);
+        replica.proxy.reset_watches();
+        eventually("the fault strikes", async || rule.hits() == 2).await;
+        team.create("ConfigMap", named(&format!("after-{index}"))).await;
+        assert_eq!(watch.next_name().await, format!("after-{index}"), "{fault:?}");
+    }
+    replica.proxy.inject(Requests::watches().times(1), Fault::Gone);
+    replica.proxy.reset_watches();
+    assert_eq!((&watch.next().await.unwrap()["object"]["code"], watch.next().await), (&json!(410), None));
+
+    // A process that outlives its run has no way in.
+    signal(operator_pid(replica).await, Signal::KILL);
+    eventually("it is started again", async || times(replica, STARTED).len() == 2).await;
+    assert_eq!(send(&client, "POST", &maps, named("late")).await, Err(401));
+    crew.assert_one_writer(1);
+}
+
+async fn promptly_open(replica: &Replica) {
+    crate::rig::promptly("a watch is open", || replica.proxy.count_open(Requests::watches()) > 0).await;
+}
+
+#[tokio::test]
+#[ignore = "slow"]
+async fn full_a_reader_that_stalls_costs_little_memory_loses_nothing_and_is_no_fault() {
+    let mut crew = Crew::new(IDLE).await;
+    crew.replicas.push(crew.builder(&[]).limits(&[MEMORY_CAP]).spawn().await);
+    let (replica, team) = (&crew.replicas[0], Namespace::existing(&crew.plane, TEAM));
+    let mut watch =
+        Watch::open(&client_of(replica).await, &format!("/api/v1/namespaces/{TEAM}/configmaps?watch=1"))
+            .await;
+    team.create("ConfigMap", json!({"metadata": {"name": "big"}, "data": {"ballast": "x".repeat(900_000)}}))
+        .await;
+    assert_eq!(watch.next_name().await, "big");
+    let before = replica.footprint().heap_kib;
+    for round in 0..90 {
+        team.patch("ConfigMap", "big", json!({"data": {"round": round.to_string()}})).await;
+    }
+    let grown = replica.footprint().heap_kib.saturating_sub(before) >> 10;
+    assert!(grown < 40, "80 MiB of unread events took {grown} MiB");
+    crate::common::throughout(crate::rig::secs(8), "it is no fault", async || {
+        replica.logged("shard unproven").is_empty()
+    })
+    .await;
+    for round in 0..90 {
+        assert_eq!(watch.next().await.unwrap()["object"]["data"]["round"], round.to_string());
+    }
+}
+
+#[tokio::test]
+#[ignore = "slow"]
+async fn full_a_sharded_operator_sees_and_writes_only_its_namespaces() {
+    let mut crew = Crew::start(IDLE, 2, &["--shards=2"]).await;
+    eventually("each has a shard, and has been restarted for that", async || {
+        let members = crew.status().await.members;
+        let has_one = |it: &Replica| {
+            it.logged(STARTED)
+                .last()
+                .is_some_and(|line| ["[0]", "[1]"].contains(&line["shards"].as_str().unwrap()))
+        };
+        members.len() == 2
+            && members.iter().all(|it| it.shards.len() == 1)
+            && crew.replicas.iter().all(has_one)
+    })
+    .await;
+    let client = client_of(&crew.replicas[crew.holder().await]).await;
+    let [own, foreign] =
+        [0, 1].map(|shard| (0..).map(|it| format!("team-{it}")).find(|it| shard_of(it, 2) == shard).unwrap());
+    let (own, foreign) =
+        (Namespace::new(&crew.plane, &own).await, Namespace::new(&crew.plane, &foreign).await);
+    let labelled = |name: String| json!({"metadata": {"name": name, "labels": {"test": "yes"}}});
+    for index in 0..300 {
+        futures::join!(
+            own.create("ConfigMap", labelled(format!("own-{index}"))),
+            foreign.create("ConfigMap", labelled(format!("foreign-{index}")))
+        );
+    }
+
+    let all = "/api/v1/configmaps?labelSelector=test";
+    let get = async |path: String| send(&client, "GET", &path, Value::Null).await.unwrap();
+    let namespaces = |list: &Value| {
+        list["items"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|it| it["metadata"]["namespace"].clone())
+            .collect::<Vec<_>>()
+    };
+    let whole = get(format!("{all}&resourceVersion=0&limit=10")).await;
+    assert_eq!(namespaces(&whole), vec![json!(own.name); 300]);
+    let first = get(format!("{all}&limit=400")).await;
+    let second =
+        get(format!("{all}&limit=400&continue={}", first["metadata"]["continue"].as_str().unwrap())).await;
+    assert_eq!(
+        ([namespaces(&first), namespaces(&second)].concat(), &second["metadata"]["continue"]),
+        (namespaces(&whole), &Value::Null)
+    );
+    assert_eq!(
+        get(format!("/api/v1/namespaces/{}/configmaps/foreign-0", foreign.name)).await["kind"],
+        "ConfigMap"
+    );
+
+    let mut watch = Watch::open(
+        &client,
+        &format!("{all}&watch=1&resourceVersion={}", whole["metadata"]["resourceVersion"].as_str().unwrap()),
+    )
+    .await;
+    foreign.create("ConfigMap", labelled("hidden".into())).await;
+    let create = async |path: String| send(&client, "POST", &path, labelled("new".into())).await.map(drop);
+    assert_eq!(create(format!("/api/v1/namespaces/{}/configmaps", own.name)).await, Ok(()));
+    assert_eq!(watch.next_name().await, "new");
+    assert_eq!(create(format!("/api/v1/namespaces/{}/configmaps", foreign.name)).await, Err(403));
+    assert_eq!(create("/api/v1/namespaces".into()).await, Err(403));
+    crew.assert_one_writer(2);
+
+    // One that was not told to shard must not be given a part for the whole.
+    crew.replicas.push(crew.builder(&[]).spawn().await);
+    assert_eq!(crew.replicas[2].process.wait(PATIENCE).await.unwrap().code(), Some(1));
+    assert!(
+        crew.replicas[2].process.log().contains("the ring wrap has 2 shards")
+            && times(&crew.replicas[2], STARTED).is_empty()
+    );
+}

@@ -1,0 +1,154 @@
+//! Each fault, on each real operator.
+
+use dogwatch::testbed::{Fault, Requests};
+use jiff::Timestamp;
+
+use super::crew::{Crew, ENDED, Operator, STARTED, TEAM, times};
+use crate::{
+    common::{PATIENCE, eventually, throughout},
+    rig::{L, first_hit, promptly, secs},
+};
+
+/// Returns as a watch has just been opened, so that silence takes longest to notice.
+async fn window_opens(crew: &Crew, replica: usize) {
+    let proxy = &crew.replicas[replica].proxy;
+    let watches = Requests::watches().resource(crew.operator.watches().split('.').next().unwrap());
+    let before = proxy.count(watches.clone());
+    promptly("a watch opens", || proxy.count(watches.clone()) > before).await;
+}
+
+/// A new process, so that the next fault need not wait for the end of a probation.
+async fn replace(crew: &mut Crew, victim: usize) -> usize {
+    let replica = &mut crew.replicas[victim];
+    replica.proxy.lift_all();
+    replica.process.terminate();
+    replica.process.wait(PATIENCE).await.unwrap();
+    replica.respawn();
+    replica.wait_ready().await;
+    crew.settled().await
+}
+
+async fn watches_are_forbidden(crew: &Crew, victim: usize) {
+    let rule = crew.replicas[victim].proxy.inject(Requests::watches(), Fault::Forbidden);
+    crew.replicas[victim].proxy.reset_watches();
+    let since = first_hit(&rule).await;
+    crew.assert_takeover("watches get 403", victim, since, secs(4)).await;
+    let successor = &crew.replicas[crew.holder().await];
+    assert!(
+        times(&crew.replicas[victim], ENDED).last().unwrap() <= times(successor, STARTED).last().unwrap()
+    );
+}
+
+async fn three_replicas(operator: Operator) {
+    let mut crew = Crew::start(operator, 3, &[]).await;
+    let victim = crew.settled().await;
+    watches_are_forbidden(&crew, victim).await;
+
+    let victim = replace(&mut crew, victim).await;
+    window_opens(&crew, victim).await;
+    let (since, rule) =
+        (Timestamp::now(), crew.replicas[victim].proxy.inject(Requests::watches(), Fault::Silence));
+    crew.assert_takeover("watches go silent", victim, since, L).await;
+    assert!(rule.hits() > 0);
+
+    let victim = replace(&mut crew, victim).await;
+    let since = Timestamp::now();
+    crew.replicas[victim].process.kill();
+    crew.assert_takeover("killed", victim, since, L).await;
+
+    let victim = replace(&mut crew, victim).await;
+    let since = Timestamp::now();
+    crew.replicas[victim].proxy.inject(Requests::all(), Fault::Partition);
+    crew.assert_takeover("cut off", victim, since, L).await;
+    let (ended, acquired) =
+        (times(&crew.replicas[victim], ENDED), times(&crew.replicas[crew.holder().await], "acquired shard"));
+    assert!(ended.last().unwrap() < acquired.last().unwrap(), "the operator outlived its Lease");
+
+    // It serves until a successor is ready, so the wait begins when its operator is told to end.
+    let victim = replace(&mut crew, victim).await;
+    let leaver = &crew.replicas[victim];
+    leaver.process.terminate();
+    leaver.process.wait(PATIENCE).await.unwrap();
+    crew.assert_takeover("SIGTERM", victim, *times(leaver, "ending the operator").last().unwrap(), secs(2))
+        .await;
+    crew.assert_one_writer(1);
+}
+
+/// Its operator notices nothing, and is not restarted.
+async fn alone(operator: Operator) {
+    let crew = Crew::start(operator, 1, &[]).await;
+    let replica = &crew.replicas[crew.settled().await];
+
+    let rule = replica.proxy.inject(Requests::verbs(["list", "watch"]).except_leases(), Fault::Forbidden);
+    replica.proxy.reset_watches();
+    eventually("the fault is named", async || crew.status().await.shards[0].quarantined).await;
+    let job = crew.submit(TEAM).await;
+    throughout(secs(2), "it stays alive", async || replica.get("/livez").await.0 == 200).await;
+    assert_eq!(replica.get("/readyz").await.0, 503);
+    let repaired = Timestamp::now();
+    rule.lift();
+    crew.assert_within("alone, 403 and its repair", repaired, crew.served(&job).await.answered, secs(5));
+
+    crew.settled().await;
+    window_opens(&crew, 0).await;
+    let (since, rule) = (Timestamp::now(), replica.proxy.inject(Requests::watches(), Fault::SilenceOpen));
+    let served = crew.served(&crew.submit(TEAM).await).await;
+    crew.assert_within("alone, open watches go silent", since, served.answered, secs(8));
+    assert!(rule.hits() > 0);
+    assert_eq!(times(replica, STARTED).len(), 1);
+    crew.assert_one_writer(1);
+}
+
+#[tokio::test]
+#[ignore = "needs kopf"]
+async fn old_kopf_alone() {
+    alone(Operator::OldKopf).await;
+}
+
+#[tokio::test]
+#[ignore = "needs kube-controller-manager"]
+async fn client_go_is_taken_over_after_a_403() {
+    let crew = Crew::start(Operator::ClientGo, 2, &[]).await;
+    watches_are_forbidden(&crew, crew.settled().await).await;
+    crew.assert_one_writer(1);
+}
+
+macro_rules! slow_tests {
+    ($($test:ident: $scenario:ident($operator:ident)),+) => {$(
+        #[tokio::test]
+        #[ignore = "slow"]
+        async fn $test() {
+            $scenario(Operator::$operator).await;
+        }
+    )+};
+}
+
+slow_tests! {
+    full_kopf: three_replicas(Kopf),
+    full_old_kopf: three_replicas(OldKopf),
+    full_client_go: three_replicas(ClientGo),
+    full_kopf_alone: alone(Kopf),
+    full_client_go_alone: alone(ClientGo)
+}
+
+#[tokio::test]
+#[ignore = "slow"]
+async fn full_a_fault_that_all_share_moves_nothing_and_a_relist_in_it_is_survived() {
+    let crew = Crew::start(Operator::OldKopf, 3, &[]).await;
+    let holder = crew.settled().await;
+    let replica = &crew.replicas[holder];
+    let gone = replica.proxy.inject(Requests::watches().resource("widgets").times(1), Fault::Gone);
+    let widgets = || Requests::verbs(["list", "watch"]).resource("widgets");
+    let refusals = replica.proxy.inject(Requests::lists().resource("widgets"), Fault::Forbidden);
+    let others = crew.replicas.iter().filter(|it| it.identity() != replica.identity());
+    others.for_each(|other| _ = other.proxy.inject(widgets(), Fault::Forbidden));
+    eventually("the shard is quarantined", async || crew.status().await.shards[0].quarantined).await;
+    let job = crew.submit(TEAM).await;
+    throughout(L, "the shard stays", async || crew.holder().await == holder).await;
+    assert!(gone.hits() == 1 && refusals.hits() > 1);
+
+    let repaired = Timestamp::now();
+    crew.replicas.iter().for_each(|it| it.proxy.lift_all());
+    crew.assert_within("403 for all, and its repair", repaired, crew.served(&job).await.answered, secs(5));
+    assert_eq!((crew.holder().await, times(replica, STARTED).len()), (holder, 1));
+}

@@ -1,0 +1,15 @@
+"""A kopf operator as its tutorial would have it. It knows nothing of dogwatch."""
+
+import time
+from typing import Any
+
+import kopf
+
+
+@kopf.on.create("example.com", "v1", "widgets")
+async def serve(spec: kopf.Spec, patch: kopf.Patch, **_: Any) -> None:
+    # This keeps kopf from doing anything else, its watches included.
+    busy_until = time.monotonic() + spec.get("busySeconds", 0)
+    while time.monotonic() < busy_until:
+        pass
+    patch.status["served"] = True
