@@ -55,6 +55,21 @@ class Layer:
             self.copy(Path(library), library)
         self._libraries |= needed
 
+    def environment_of(self, program: str, target: str) -> None:
+        """The virtual environment that `program` comes from, and the Python under it."""
+        environment = on_path(program).resolve().parent.parent
+        if not (environment / "pyvenv.cfg").exists():
+            sys.exit(f"{program} must be in a virtual environment of its own; see e2e/README.md")
+        python = (environment / "bin/python").resolve()
+        stdlib = python.parent.parent / "lib" / python.name
+        self.program(python, python)
+        self.copy(stdlib, stdlib)
+        for part in ("etc", "lib", "pyvenv.cfg"):
+            if (environment / part).exists():
+                self.copy(environment / part, f"{target}/{part}")
+        self.link(f"{target}/bin/python", python)
+        self.libraries_of([*stdlib.rglob("*.so"), *environment.glob("lib/**/*.so")])
+
     def shell(self) -> None:
         self.program(on_path("busybox"), "/bin/busybox")
         for applet in ("du", "nc", "sh", "sleep", "wget"):
@@ -82,24 +97,22 @@ def image(folder: Path, name: str, entrypoint: list[str], user: str = NOBODY) ->
 
 
 def jupyter(folder: Path) -> None:
-    """The virtual environment that `jupyter-server` comes from, and the Python under it."""
-    environment = on_path("jupyter-server").resolve().parent.parent
-    if not (environment / "pyvenv.cfg").exists():
-        sys.exit("jupyter-server must be in a virtual environment of its own; see e2e/README.md")
-    python = (environment / "bin/python").resolve()
-    stdlib = python.parent.parent / "lib" / python.name
     entrypoint = ["/opt/jupyter/bin/python", "-m", "jupyter_server"]
     with image(folder, "jupyter", entrypoint, f"{JOVYAN}:100") as layer:
         layer.shell()  # for du, which measures the workspace
-        layer.program(python, python)
-        layer.copy(stdlib, stdlib)
-        for part in ("etc", "lib", "pyvenv.cfg"):
-            layer.copy(environment / part, f"/opt/jupyter/{part}")
-        layer.link(entrypoint[0], python)
-        layer.libraries_of([*stdlib.rglob("*.so"), *environment.glob("lib/**/*.so")])
+        layer.environment_of("jupyter-server", "/opt/jupyter")
         layer.write("/etc/passwd", f"jovyan:x:{JOVYAN}:100::/home/jovyan:/bin/sh\n")
         layer.folder("/home/jovyan", JOVYAN)
         layer.folder("/tmp", 0, 0o1777)
+
+
+def kopf(folder: Path) -> None:
+    """With no client library, which is the kopf that is hardest to redirect."""
+    with image(folder, "kopf", SLEEP) as layer:
+        layer.shell()
+        layer.environment_of("old-kopf", "/opt/kopf")
+        layer.program(on_path("kubectl"), "/bin/kubectl")
+        layer.write("/etc/passwd", f"operator:x:{NOBODY}::/:/bin/sh\n")
 
 
 def session_proxy(folder: Path) -> None:
@@ -118,6 +131,7 @@ def main() -> None:
     args.folder.mkdir(parents=True, exist_ok=True)
 
     jupyter(args.folder)
+    kopf(args.folder)
     session_proxy(args.folder)
     with image(args.folder, "pause", SLEEP) as layer:
         layer.shell()

@@ -9,6 +9,7 @@ mod sessions;
 mod start;
 mod takeover;
 pub mod throughput;
+mod wrap;
 
 use anyhow::Result;
 use clap::ValueEnum;
@@ -31,6 +32,7 @@ pub enum Scenario {
     Throughput,
     Flood,
     Rest,
+    Wrap,
 }
 
 #[derive(Clone, Copy)]
@@ -68,6 +70,7 @@ impl Scenario {
             Self::Throughput => throughput::measure(effort).await,
             Self::Flood => flood::measure(effort).await,
             Self::Rest => rest::measure(effort).await,
+            Self::Wrap => wrap::measure(effort).await,
         }
     }
 
@@ -82,6 +85,7 @@ impl Scenario {
             Self::Throughput => throughput::describe(samples),
             Self::Flood => flood::describe(samples),
             Self::Rest => rest::describe(samples),
+            Self::Wrap => wrap::describe(samples),
         }
     }
 }
