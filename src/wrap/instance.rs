@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
 
 use bytes::Bytes;
 use http::Response;
@@ -25,6 +26,10 @@ pub(super) struct Instance {
     pub(super) watchers: Mutex<Watchers>,
     /// What it last wrote to the Lease of each of its elections, by name.
     pub(super) elections: Mutex<HashMap<String, Response<Bytes>>>,
+    /// It has asked for the Lease of an election while it had no tenure, and so has done no work.
+    pub(super) has_lost_election: AtomicBool,
+    /// The paths of the objects through which it looks for kopf's peers.
+    pub(super) peerings: Mutex<BTreeSet<String>>,
     calls: Mutex<Calls>,
 }
 
@@ -67,9 +72,20 @@ impl View {
 
 impl Instance {
     pub(super) fn new(token: &str, view: View, watchers: Watchers) -> Self {
-        let (tenures, ending, elections, calls) = Default::default();
+        let (tenures, ending, elections, has_lost_election, peerings, calls) = Default::default();
         let (token_digest, watchers) = (digest(token, 32), Mutex::new(watchers));
-        Self { token_digest, started: Moment::now(), view, tenures, ending, watchers, elections, calls }
+        Self {
+            token_digest,
+            started: Moment::now(),
+            view,
+            tenures,
+            ending,
+            watchers,
+            elections,
+            has_lost_election,
+            peerings,
+            calls,
+        }
     }
 
     /// Digests are compared, so the time that it takes tells nothing of the token.

@@ -28,10 +28,15 @@ impl Refusal {
         self.answer.status()
     }
 
+    /// Of a whole LIST's failures, only this one would show in a standby's small one too. To count
+    /// any other against a replica would send the shard round the ring.
+    pub(super) fn is_for_lack_of_rights(&self) -> bool {
+        matches!(self.code(), StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)
+    }
+
     /// Whether the same request may work later, or on another replica.
     pub(super) fn is_fault(&self) -> bool {
-        self.code().is_server_error()
-            || matches!(self.code(), StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)
+        self.code().is_server_error() || self.is_for_lack_of_rights()
     }
 }
 

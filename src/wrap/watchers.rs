@@ -81,6 +81,8 @@ struct Watcher {
     client: Client,
     state: State,
     since: Moment,
+    /// When it was last taken as a suspect.
+    suspected: Moment,
     progress: SharedProgress,
     /// The version that the client has got to, and a later one with no event for it in between.
     skip: Option<(String, String)>,
@@ -132,7 +134,15 @@ impl Watchers {
         self.issued += 1;
         let new = || {
             let (watched, progress) = (watched.clone(), Progress::new(timing, now));
-            Watcher { watched, client, state: State::Closed, since: now, progress, skip: None }
+            Watcher {
+                watched,
+                client,
+                state: State::Closed,
+                since: now,
+                suspected: now,
+                progress,
+                skip: None,
+            }
         };
         (id, self.all.entry(id).or_insert_with(new))
     }
@@ -162,21 +172,23 @@ impl Watchers {
     }
 
     /// A LIST has been answered, so a watch may be about to follow.
-    pub(super) fn listed(&mut self, watched: &Watched, now: Moment) {
-        self.all.retain(|_, it| it.watched != *watched || it.state != State::Unlisted);
-        self.all.values_mut().filter(|it| it.watched == *watched).for_each(|it| it.since = now);
+    pub(super) fn listed(&mut self, watched: &Watched, client: Client, now: Moment) {
+        // A handler's own LIST says nothing of kopf's watcher.
+        let is_its = |it: &Watcher| (&it.watched, it.client) == (watched, client);
+        self.all.retain(|_, it| !is_its(it) || it.state != State::Unlisted);
+        self.all.values_mut().filter(|it| is_its(it)).for_each(|it| it.since = now);
     }
 
-    /// A LIST has failed. Returns whether that is a fault of the replica.
+    /// A LIST has failed, perhaps by a `fault` of this replica. Returns whether the ring will hear of that.
     pub(super) fn unlisted(
         &mut self,
         watched: &Watched,
         client: Client,
-        ending: Ending,
+        fault: Option<Ending>,
         timing: Timing,
         now: Moment,
     ) -> bool {
-        let is_known = self.knows(watched);
+        let is_known = self.knows(watched) && fault.is_some();
         let is_watched = self.all.values().any(|it| it.watched == *watched && it.is_open());
         if is_watched || self.all.len() >= MOST_WATCHERS || !(is_known || client == Client::Kopf) {
             return false;
@@ -184,8 +196,10 @@ impl Watchers {
         let (_, watcher) = self.claim(watched, client, timing, now);
         (watcher.state, watcher.since) = (State::Unlisted, now);
         let mut progress = watcher.progress.lock();
-        let attempt = progress.proof.open(Moment::default(), now, timing);
-        progress.proof.conclude(attempt, ending, now);
+        if let Some(ending) = fault {
+            let attempt = progress.proof.open(Moment::default(), now, timing);
+            progress.proof.conclude(attempt, ending, now);
+        }
         progress.rest();
         is_known
     }
@@ -211,21 +225,21 @@ impl Watchers {
         self.all.values().filter(is_awaited).map(|it| it.since).min()
     }
 
-    /// A watcher that seems to have died, unless it has nothing left to watch. It counts as just seen.
+    /// A watcher that seems to have died, unless it has nothing left to watch. It is not taken again for as long.
     pub(super) fn take_suspect(&mut self, patience: Duration, now: Moment) -> Option<(WatcherId, Watched)> {
         let is_suspect = |it: &Watcher| {
             it.client == Client::Kopf
                 && !matches!(it.state, State::Watching | State::Listing)
-                && now.since(it.since) >= patience * SLOWEST
+                && now.since(it.since.max(it.suspected)) >= patience * SLOWEST
         };
         let (&id, watcher) = self.all.iter_mut().find(|(_, it)| is_suspect(it))?;
-        watcher.since = now;
+        watcher.suspected = now;
         Some((id, watcher.watched.clone()))
     }
 
     /// Whether nothing has been heard of a suspect since it was taken at `taken`.
     pub(super) fn is_still_suspect(&self, id: WatcherId, taken: Moment) -> bool {
-        self.all.get(&id).is_some_and(|it| it.since == taken)
+        self.all.get(&id).is_some_and(|it| it.since < taken)
     }
 
     pub(super) fn forget(&mut self, id: WatcherId) {
@@ -234,7 +248,10 @@ impl Watchers {
 
     /// The proof of each thing that the operator relies on; of several, the worst.
     pub(super) fn proofs(&self, now: Moment) -> BTreeMap<Watched, SharedProgress> {
-        let mut known: Vec<_> = self.all.values().filter(|it| self.knows(&it.watched)).collect();
+        // Whether it has died or was stopped, the ring has no use for a watch that was given up.
+        let is_given_up = |it: &Watcher| it.state == State::Closed && now.since(it.since) >= LINGER;
+        let mut known: Vec<_> =
+            self.all.values().filter(|it| self.knows(&it.watched) && !is_given_up(it)).collect();
         known.sort_by_cached_key(|it| {
             let report = it.progress.lock().report(&it.watched, now);
             (report.failure.is_some(), now.since(report.proven_until))
@@ -309,6 +326,16 @@ mod tests {
     }
 
     #[test]
+    fn a_watch_that_was_given_up_is_not_proven_and_only_kopf_s_own_list_puts_off_suspicion() {
+        for (lister, is_suspected) in [(Client::Other, true), (Client::Kopf, false)] {
+            let mut watchers = left(Client::Kopf, State::Closed);
+            assert_eq!([1, 2].map(|now| watchers.proofs(at(now)).len()), [1, 0]);
+            watchers.listed(&pods(), lister, at(30));
+            assert_eq!(is_suspect(&mut watchers, 60), is_suspected);
+        }
+    }
+
+    #[test]
     fn a_watch_skips_ahead_only_from_where_it_had_got_to() {
         let resumed = |version| open(&mut left(Client::Kopf, State::Ended), Client::Kopf, version).1;
         assert_eq!([resumed("1"), resumed("5")], ["9", "5"]);
@@ -327,9 +354,12 @@ mod tests {
         );
         for (mut watchers, is_known) in [(Watchers::new([pods()]), true), (Watchers::default(), false)] {
             let refused = Ending::Failed(Cause::refusal("403"));
-            assert_eq!(watchers.unlisted(&pods(), Client::Kopf, refused, Timing::new(L), at(0)), is_known);
+            assert_eq!(
+                watchers.unlisted(&pods(), Client::Kopf, Some(refused), Timing::new(L), at(0)),
+                is_known
+            );
             assert_eq!(is_failing(&watchers), is_known);
-            watchers.listed(&pods(), at(1));
+            watchers.listed(&pods(), Client::Kopf, at(1));
             assert!(!is_failing(&watchers) && !is_suspect(&mut watchers, 600));
         }
     }

@@ -9,7 +9,7 @@ use crate::{
     support::{Ran, finish},
 };
 
-const OTHER: &str = "# Hands off.\nkind: ConfigMap\napiVersion: v1\nmetadata: {name: notes}   # this too\ndata:\n  text: |\n    kind: Deployment\n    ---\n";
+const OTHER: &str = "# Hands off.\nkind: ConfigMap\napiVersion: v1\nmetadata: {name: notes}   # this too\nbinaryData: {a: !!binary /w==}\ndata:\n  text: |\n    kind: Deployment\n    ---\n";
 
 const DEPLOYMENT: &str = r#"---
 # Source: operator.yaml
@@ -52,7 +52,7 @@ async fn inject(input: impl AsRef<[u8]>, arguments: &[&str]) -> Ran {
 }
 
 fn documents(text: &str) -> Vec<Value> {
-    serde_saphyr::from_multiple(text).unwrap()
+    serde_saphyr::from_multiple(&text.replace("!!binary", "")).unwrap()
 }
 
 fn container(ran: Ran) -> Value {
@@ -108,7 +108,8 @@ async fn other_documents_stay_as_they_are_and_a_second_pass_changes_nothing() {
     );
 
     // Other flags replace those from before, and the ring keeps its name.
-    let again = container(inject(&once, &["--", "--shards=4"]).await);
+    let again =
+        container(inject(&once, &["--", "--shards=4"]).await.says(&["warning", "had --lease-duration"]));
     assert_eq!(again["command"], json!([&command[..5], &["--shards=4"], &command[7..]].concat()));
 }
 
@@ -129,7 +130,7 @@ async fn every_spelling_of_the_input_gives_the_same_container() {
     ] {
         assert_eq!(container(inject(&input, arguments).await), expected, "{input}");
     }
-    let with_own = DEPLOYMENT.replace("livenessProbe", "readinessProbe");
+    let with_own = DEPLOYMENT.replace("livenessProbe", "readinessProbe").replace("[kopf, run]", "[/manager]");
     assert_eq!(
         container(inject(&with_own, &["--", "--webhooks"]).await)["readinessProbe"],
         json!({"httpGet": {"port": 8080}})
@@ -152,11 +153,13 @@ async fn what_cannot_be_wrapped_is_named_and_nothing_is_printed() {
         ),
         (changed("image: widgets:1", "ports: [{containerPort: 8790}]"), &[], "uses port 8790 already"),
         (changed("image: widgets:1", "env: hunter2"), &[], "its `env` is not a list"),
+        (changed("widgets:1", "1234e567"), &[], "a value needs quotes"),
+        (DEPLOYMENT.into(), &["--", "--webhooks"], "kopf would run its handlers on every replica"),
         (changed("containers:", "container:"), &[], "it has no list of containers"),
         (
             [OTHER.as_bytes(), &changed("kind: Deployment", "kind: Deployment: hunter2")].concat(),
             &[],
-            "not valid YAML at line 12",
+            "not valid YAML at line 13",
         ),
         (DEPLOYMENT.repeat(2).into(), &[], "several Deployments"),
         (DEPLOYMENT.into(), &["--deployment=web"], "no Deployment web, only widgets.example"),

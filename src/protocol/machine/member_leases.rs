@@ -244,8 +244,8 @@ impl MemberLeases {
     }
 }
 
-/// Whether `record` cannot wait for the next renewal. A shorter duration can, and so can word of the work.
-/// So must a standby's state on a slow server, where it would be in the way of an offer.
+/// Whether `record` cannot wait for the next renewal. A shorter duration can, and so can failing work.
+/// So must the state of a standby or a wrapped operator on a slow server, where it would be in the way of an offer.
 fn is_news(record: &MemberRecord, known: &MemberRecord) -> bool {
     let MemberRecord {
         holder,
@@ -257,12 +257,14 @@ fn is_news(record: &MemberRecord, known: &MemberRecord) -> bool {
         standby,
         latency,
         failing: _,
-        operator: _,
+        operator,
     } = record;
     *duration > known.duration
         || (*standby != known.standby && !latency.is_slow())
         || (holder, drain_requested, standing, offers, latency)
             != (&known.holder, &known.drain_requested, &known.standing, &known.offers, &known.latency)
+        || (operator.as_ref().map(|it| &it.state) != known.operator.as_ref().map(|it| &it.state)
+            && !latency.is_slow())
         || *profile != known.profile
 }
 

@@ -4,14 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
-use http::StatusCode;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::client::get;
-use crate::protocol::{LONGEST_REQUEST, Moment, millis, secs};
+use super::inquiry::{Finding, inquire};
+use crate::protocol::{Moment, millis, secs};
 use crate::wrap::failures::Kind;
 use crate::wrap::instance::Instance;
-use crate::wrap::probe::current_version;
 use crate::wrap::shared::Shared;
 use crate::wrap::watched::Watched;
 use crate::wrap::watchers::{SLOWEST, WatcherId};
@@ -59,18 +57,12 @@ pub(super) struct Deafness {
     inquiry: Option<Inquiry>,
 }
 
-/// Whether a watcher that has not come back had anything to come back to.
+/// About a watcher that has not come back.
 struct Inquiry {
     id: WatcherId,
     watched: Watched,
     began: Moment,
     finding: AbortOnDropHandle<Finding>,
-}
-
-enum Finding {
-    Watchable,
-    Removed,
-    Unknown,
 }
 
 impl Deafness {
@@ -100,7 +92,8 @@ impl Deafness {
         watchers.tidy(patience, now);
         if self.inquiry.is_none() {
             let (id, watched) = watchers.take_suspect(patience, now)?;
-            let finding = AbortOnDropHandle::new(tokio::spawn(look_for(Arc::clone(shared), watched.clone())));
+            let inquiry = inquire(Arc::clone(shared), watched.clone(), instance.peerings.lock().clone());
+            let finding = AbortOnDropHandle::new(tokio::spawn(inquiry));
             self.inquiry = Some(Inquiry { id, watched, began: now, finding });
         }
         let finding = (&mut self.inquiry.as_mut()?.finding).now_or_never()?;
@@ -115,20 +108,6 @@ impl Deafness {
             Finding::Unknown => {}
         }
         None
-    }
-}
-
-async fn look_for(shared: Arc<Shared>, watched: Watched) -> Finding {
-    match current_version(&shared, &watched).await {
-        Err(refusal) if refusal.code() == StatusCode::NOT_FOUND => return Finding::Removed,
-        Err(_) => return Finding::Unknown,
-        Ok(_) => {}
-    }
-    let Some(namespace) = &watched.0.namespace else { return Finding::Watchable };
-    let request = get(&format!("/api/v1/namespaces/{namespace}"));
-    match shared.pool.call(request, Moment::now() + LONGEST_REQUEST).await {
-        Ok(answer) if answer.status() == StatusCode::NOT_FOUND => Finding::Removed,
-        _ => Finding::Watchable,
     }
 }
 

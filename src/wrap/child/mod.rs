@@ -3,6 +3,7 @@
 mod access;
 mod deafness;
 mod guard;
+mod inquiry;
 mod process;
 mod supervisor;
 

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::process::Command;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures::stream::{self, BoxStream, SelectAll, StreamExt};
@@ -162,7 +163,13 @@ impl Supervisor {
         let Some(instance) = self.running.as_ref().map(|running| Arc::clone(&running.instance)) else {
             return false;
         };
-        if instance.tenures.get().is_none() && !tenures.is_empty() && self.may_lead(&instance, &tenures) {
+        let is_due_to_lead = instance.tenures.get().is_none() && !tenures.is_empty();
+        if is_due_to_lead && !instance.has_lost_election.load(Ordering::Relaxed) {
+            // It may have been at work all along, and be about to repeat writes that were refused.
+            tracing::warn!("the operator has not waited for a leader election, so it is restarted");
+            return true;
+        }
+        if is_due_to_lead && self.may_lead(&instance, &tenures) {
             tracing::info!("the operator may win its leader election");
             let _ = instance.tenures.set(tenures.clone());
         }

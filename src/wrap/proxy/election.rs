@@ -1,6 +1,8 @@
 //! The operator's own leader election, answered here. The ring has decided already, and a real one
 //! would keep each new process waiting for the last one's Lease.
 
+use std::sync::atomic::Ordering;
+
 use bytes::Bytes;
 use http::{Method, Response, StatusCode, header};
 use jiff::Timestamp;
@@ -30,6 +32,7 @@ pub(super) async fn lease(
         json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": metadata, "spec": spec})
     };
     if instance.tenures.get().is_none() {
+        instance.has_lost_election.store(true, Ordering::Relaxed);
         let now = MicroTime(Timestamp::now());
         let held = json!({"holderIdentity": "dogwatch", "leaseDurationSeconds": 3600, "acquireTime": now, "renewTime": now});
         return match *method {
@@ -100,8 +103,11 @@ fn patched(mut object: Value, patch: &[u8]) -> Option<Value> {
 }
 
 /// kopf pauses for the peers that it reads of. None that is wrapped ever writes of itself.
-pub(super) fn peering(asked: &Asked) -> Response<Bytes> {
-    let target = &asked.target;
+pub(super) fn peering(instance: &Instance, asked: &Asked) -> Response<Bytes> {
+    let (target, mut peerings) = (&asked.target, instance.peerings.lock());
+    if peerings.len() < MOST_ELECTIONS {
+        peerings.insert(format!("{}/{}", target.collection_path(), target.name));
+    }
     let api_version = format!("{}/{}", target.group, target.version);
     let object = json!({"apiVersion": api_version, "metadata": {"name": target.name}, "status": {}});
     json_answer(StatusCode::OK, &patched(object.clone(), asked.request.body()).unwrap_or(object))

@@ -33,10 +33,11 @@ pub(super) async fn answer(
         let is_fault = match &answer {
             _ if asked.is_impersonating() => false,
             Err(refusal) if refusal.is_fault() => {
-                instance.watchers.lock().unlisted(&watched, client, refusal.ending.clone(), timing, now)
+                let fault = refusal.is_for_lack_of_rights().then(|| refusal.ending.clone());
+                instance.watchers.lock().unlisted(&watched, client, fault, timing, now)
             }
             _ => {
-                instance.watchers.lock().listed(&watched, now);
+                instance.watchers.lock().listed(&watched, client, now);
                 false
             }
         };

@@ -196,12 +196,17 @@ impl Relay {
             self.missing_since.is_some_and(|since| now.since(since) < self.shared.context().timing().period);
         let may_pass = refusal.is_fault() || code == StatusCode::TOO_MANY_REQUESTS || may_be_back;
         let is_known = self.is_own && self.delivery.instance.watchers.lock().knows(&self.chain.watched);
-        match self.delivery.head.take() {
-            Some(head) if !may_pass || !is_known => _ = head.send(refusal),
-            None if !may_pass => _ = self.demand_list(),
-            _ => return Ok(()),
+        if !may_pass || (self.delivery.head.is_some() && !is_known) {
+            return Err(self.pass_on(refusal));
         }
-        Err(Over)
+        self.delivery.begin();
+        Ok(())
+    }
+
+    fn pass_on(&mut self, refusal: Refusal) -> Over {
+        let Some(head) = self.delivery.head.take() else { return self.demand_list() };
+        let _ = head.send(refusal);
+        Over
     }
 
     /// Every client answers a 410 with a LIST, which then tells it how things stand.
@@ -222,6 +227,7 @@ impl Relay {
             self.chain.pause().await;
             let Page { api_version, kind, version, items } = match pages.next(&self.shared).await {
                 Ok(page) => page,
+                Err(refusal) if refusal.code().is_server_error() => return Err(self.pass_on(refusal)),
                 Err(refusal) => {
                     self.chain.note_failed_list(&refusal);
                     self.absorb(refusal)?;

@@ -67,7 +67,9 @@ impl Asked {
 
     pub(super) fn purpose(&self, election_lease: Option<&str>) -> Purpose {
         let Self { request, target, .. } = self;
-        let is_write = target.write_verb(request.method()).is_some() && self.parameter("dryRun") != "All";
+        // A delete with a body takes its options from there.
+        let is_dry_run = self.parameter("dryRun") == "All" && request.method() != Method::DELETE;
+        let is_write = target.write_verb(request.method()).is_some() && !is_dry_run;
         let is_get = request.method() == Method::GET;
         // client-go marks the requests of its election.
         let is_election = self.header(header::USER_AGENT).ends_with("/leader-election")
@@ -170,7 +172,7 @@ mod tests {
                 go,
                 Purpose::Watch(watched("/api/v1/nodes?fieldSelector=metadata.name=n")),
             ),
-            ("DELETE /api/v1/namespaces/a/pods", go, Purpose::Write),
+            ("DELETE /api/v1/namespaces/a/pods?dryRun=All", go, Purpose::Write),
             ("POST /api/v1/namespaces/a/pods?dryRun=", go, Purpose::Write),
             ("POST /api/v1/namespaces/a/pods?dryRun=All", go, Purpose::Read),
             ("POST /apis/authorization.k8s.io/v1/subjectaccessreviews", go, Purpose::Read),

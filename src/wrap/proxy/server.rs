@@ -79,7 +79,7 @@ async fn answer(shared: Arc<Shared>, request: Request<Incoming>) -> Result<Respo
     let asked = Asked::new(Request::from_parts(head, body.to_bytes()));
     match asked.purpose(shared.options.election_lease.as_deref()) {
         Purpose::Election => election::lease(&shared, &instance, asked).await.map(|it| it.map(Body::from)),
-        Purpose::Peering => Ok(election::peering(&asked).map(Body::from)),
+        Purpose::Peering => Ok(election::peering(&instance, &asked).map(Body::from)),
         Purpose::Watch(watched) => relay::answer(&shared, &instance, watched, &asked).await,
         Purpose::List(watched) => listing::answer(&shared, &instance, watched, asked).await,
         Purpose::Write => forward::write(&shared, &instance, asked).await,

@@ -128,3 +128,21 @@ async fn an_operator_that_keeps_exiting_is_restarted_ever_later_and_the_tools_sa
     assert_eq!(replica.metric("dogwatch_operator_state", &[]).await, 1.0);
     assert_eq!(replica.get("/livez").await.0, 200);
 }
+
+#[tokio::test]
+#[ignore = "slow"]
+async fn full_a_namespace_that_stays_terminating_is_not_missed() {
+    let mut crew = Crew::new(Operator::OldKopf).await;
+    crew.plane.create_namespaces(["team-old"]).await.unwrap();
+    let script =
+        concat!("exec old-kopf run -n 'team*' ", env!("CARGO_MANIFEST_DIR"), "/tests/faults/wrap/widgets.py");
+    crew.operator = Operator::Script(script);
+    crew.replicas.push(crew.builder(&["--lease-duration=12s"]).spawn().await);
+    let replica = &crew.replicas[crew.settled().await];
+    let watches = || replica.proxy.count_open(Requests::watches().namespace("team-old"));
+    eventually("the namespace is watched", async || watches() > 0).await;
+    let delete = http::Request::delete("/api/v1/namespaces/team-old").body(Vec::new()).unwrap();
+    crew.plane.client().request_text(delete).await.unwrap();
+    throughout(secs(55), "kopf is left alone", async || times(replica, FAILED).is_empty()).await;
+    assert_eq!(watches(), 0);
+}

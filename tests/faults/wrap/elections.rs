@@ -4,8 +4,10 @@ use std::process::Command;
 
 use dogwatch::testbed::{Process, Requests, Rights};
 use jiff::Timestamp;
+use serde_json::json;
 
-use super::crew::{Crew, Operator, STARTED, TEAM, operator_pid, times};
+use super::crew::{Crew, Operator, STARTED, TEAM, operator_pid, seconds, times};
+use super::proxy::{IDLE, client_of, send};
 use crate::{
     common::{eventually, report, throughout},
     rig::secs,
@@ -36,11 +38,12 @@ async fn full_with_webhooks_a_standby_s_operator_runs_and_is_promoted_by_a_drain
         states(&crew).await[holder] == "waiting" && times(&crew.replicas[holder], STARTED).len() == 2
     })
     .await;
-    let findings = report(&crew.plane, &["doctor"]).await.to_string();
-    assert!(
-        findings.contains("deployments.apps cluster-wide") && !findings.contains("problem"),
-        "{findings}"
-    );
+    eventually("doctor finds the watches, and no problem", async || {
+        let findings = report(&crew.plane, &["doctor"]).await.to_string();
+        let is_well = findings.contains("deployments.apps cluster-wide") && !findings.contains("problem");
+        if is_well { Ok(()) } else { Err(findings) }
+    })
+    .await;
     crew.assert_one_writer(1);
 }
 
@@ -67,4 +70,34 @@ async fn full_a_wrapped_operator_waits_for_a_leader_that_is_not_wrapped() {
     throughout(secs(20), "only the old leader writes", async || !has_written()).await;
     bare.kill();
     assert_eq!(crew.served(&crew.submit(TEAM).await).await.sender(), Some("r0"));
+}
+
+#[tokio::test]
+#[ignore = "slow"]
+async fn full_with_webhooks_an_operator_that_holds_no_election_writes_nothing_and_is_not_promoted() {
+    let crew = Crew::start(IDLE, 2, &["--webhooks"]).await;
+    let holder = crew.holder().await;
+    let standby = &crew.replicas[1 - holder];
+    let (client, maps) = (client_of(standby).await, format!("/api/v1/namespaces/{TEAM}/configmaps"));
+    let create = async |query| {
+        send(&client, "POST", &format!("{maps}?{query}"), json!({"metadata": {"name": "a"}})).await.map(drop)
+    };
+    assert_eq!((create("").await, create("dryRun=All").await), (Err(503), Ok(())));
+    crew.replicas[holder].process.terminate();
+    eventually("it is started anew", async || times(standby, STARTED).len() == 2).await;
+    assert_eq!(create("").await, Err(401));
+}
+
+#[tokio::test]
+#[ignore = "slow"]
+async fn full_kopf_pauses_for_a_peer_that_is_not_wrapped_and_is_not_taken_for_deaf() {
+    let crew = Crew::start(Operator::Kopf, 1, &["--lease-duration=12s"]).await;
+    let replica = &crew.replicas[crew.settled().await];
+    let peer = json!({"priority": 666, "lifetime": 60, "lastseen": Timestamp::now()});
+    let peering = json!({"apiVersion": "kopf.dev/v1", "kind": "ClusterKopfPeering", "metadata": {"name": "default"}, "status": {"laptop": peer}});
+    crew.plane.apply_object(&peering).await.unwrap();
+    eventually("kopf pauses", async || replica.process.log().contains("Pausing operations")).await;
+    let (paused, job) = (Timestamp::now(), crew.submit(TEAM).await);
+    assert!(seconds(paused, crew.served(&job).await.received) > 50.0);
+    assert_eq!(times(replica, STARTED).len(), 1);
 }

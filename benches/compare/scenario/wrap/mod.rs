@@ -29,7 +29,10 @@ const SHARDED: &str = "The same in a new process, with `--shards`, MiB";
 fn wrapped(stage: &Stage, index: usize, shards: u16, operator: &[impl AsRef<OsStr>]) -> Command {
     let mut command = Command::new(dogwatch_program());
     command.args(["wrap", "--ring=dogwatch", "--admin-addr=127.0.0.1:0"]);
-    command.args([format!("--identity=replica-{index}"), format!("--shards={shards}")]).arg("--").args(operator);
+    command
+        .args([format!("--identity=replica-{index}"), format!("--shards={shards}")])
+        .arg("--")
+        .args(operator);
     command.env("KUBECONFIG", stage.users[index].kubeconfig());
     command
 }
@@ -43,11 +46,22 @@ pub async fn measure(effort: Effort) -> Result<Samples> {
 
 pub fn describe(samples: &Samples) -> Result<Section> {
     let mut section = Section::default();
-    let rows = [(KOPF_START, 1), (GO_START, 1), (READ, 2), (WRITE, 2), (RATE, 1), (STALLED, 0), (LISTED, 0), (SHARDED, 0)];
+    let rows = [
+        (KOPF_START, 1),
+        (GO_START, 1),
+        (READ, 2),
+        (WRITE, 2),
+        (RATE, 1),
+        (STALLED, 0),
+        (LISTED, 0),
+        (SHARDED, 0),
+    ];
     let cells = |(what, decimals)| row(what, [BARE, WRAPPED].map(|of| samples.cell(what, of, decimals)));
     section.table(&["", BARE, WRAPPED], rows.map(cells));
     let medians = |what| anyhow::Ok((samples.median(what, BARE)?, samples.median(what, WRAPPED)?));
-    for (what, aim) in [(KOPF_START, "kopf's cold start, to bare"), (GO_START, "client-go's cold start, to bare")] {
+    for (what, aim) in
+        [(KOPF_START, "kopf's cold start, to bare"), (GO_START, "client-go's cold start, to bare")]
+    {
         let (bare, wrapped) = medians(what)?;
         section.at_most(aim, 1.1, wrapped / bare, "×");
     }
@@ -58,6 +72,11 @@ pub fn describe(samples: &Samples) -> Result<Section> {
     let peak = samples.median(LISTED, WRAPPED)?.max(samples.median(SHARDED, WRAPPED)?);
     section.at_most("Memory at 20,000 objects", 30.0, peak, " MiB");
     let (one, four) = medians(RATE)?;
-    section.target("Four sharded replicas, to one", "at least 3×", format!("{:.2}×", four / one), four / one >= 3.0);
+    section.target(
+        "Four sharded replicas, to one",
+        "at least 3×",
+        format!("{:.2}×", four / one),
+        four / one >= 3.0,
+    );
     Ok(section)
 }

@@ -17,7 +17,14 @@ use crate::scenario::{Effort, SHARDS};
 use crate::stage::objects::{Name, deployment, population};
 use crate::stage::{Stage, for_all, seconds, until};
 
-const KOPF: &[&str] = &["kopf", "run", "--quiet", "--standalone", "-A", concat!(env!("CARGO_MANIFEST_DIR"), "/benches/peers/kopf_waiting.py")];
+const KOPF: &[&str] = &[
+    "kopf",
+    "run",
+    "--quiet",
+    "--standalone",
+    "-A",
+    concat!(env!("CARGO_MANIFEST_DIR"), "/benches/peers/kopf_waiting.py"),
+];
 
 /// At its default of 20 requests a second, it would hide any cost of `wrap`.
 const CLIENT_GO: &[&str] = &[
@@ -61,7 +68,11 @@ async fn cold_start(operator: &[&str], of: &str, names: &[Name]) -> Result<f64> 
         let path = format!("/apis/apps/v1/namespaces/{}/deployments", name.namespace);
         stage.send(Method::POST, &path, &deployment(name)).await.map(drop)
     };
-    if operator == KOPF { stage.add_notebooks(names).await? } else { for_all(names, add_deployment).await? }
+    if operator == KOPF {
+        stage.add_notebooks(names).await?
+    } else {
+        for_all(names, add_deployment).await?
+    }
 
     let mut command = if of == BARE { bare(&stage, operator)? } else { wrapped(&stage, 0, 1, operator) };
     command.env("WAIT_SECONDS", "0");
@@ -93,9 +104,12 @@ async fn rate(of: &str, count: usize) -> Result<f64> {
     let processes = (0..replicas).map(start).collect::<Result<Vec<Process>>>()?;
     if of == WRAPPED {
         stage.balanced(replicas).await?;
-        let is_at_work = |member: &inspect::Member| member.operator.as_ref().is_some_and(|it| !it.watches.is_empty());
-        let members = async || anyhow::Ok(inspect::status(&stage.plane.client(), "default", "dogwatch").await?.members);
-        until("every operator", PAUSE, async || Ok(members().await?.iter().all(is_at_work).then_some(()))).await?;
+        let is_at_work =
+            |member: &inspect::Member| member.operator.as_ref().is_some_and(|it| !it.watches.is_empty());
+        let members =
+            async || anyhow::Ok(inspect::status(&stage.plane.client(), "default", "dogwatch").await?.members);
+        until("every operator", PAUSE, async || Ok(members().await?.iter().all(is_at_work).then_some(())))
+            .await?;
     }
     usage(&processes[0]).quiet().await?;
 

@@ -49,14 +49,20 @@ async fn start(stage: &Stage, shards: u16) -> Result<(Process, Client)> {
     let script = ["sh", "-c", r#"echo "at $KUBECONFIG"; exec sleep 3600"#];
     let replica = stage.spawn(wrapped(stage, 0, shards, &script))?;
     stage.balanced(1).await?;
-    let printed = async || Ok(replica.log().lines().find_map(|line| Some(line.strip_prefix("at ")?.to_owned())));
+    let printed =
+        async || Ok(replica.log().lines().find_map(|line| Some(line.strip_prefix("at ")?.to_owned())));
     let kubeconfig = Kubeconfig::read_from(until("the script", Duration::from_millis(100), printed).await?)?;
     let config = Config::from_custom_kubeconfig(kubeconfig, &Default::default()).await?;
     Ok((replica, dogwatch::tool_client(&config)?))
 }
 
 /// The two clients take turns, request by request.
-async fn latencies(clients: [(&str, &Client); 2], probe: &Name, count: usize, samples: &mut Samples) -> Result<()> {
+async fn latencies(
+    clients: [(&str, &Client); 2],
+    probe: &Name,
+    count: usize,
+    samples: &mut Samples,
+) -> Result<()> {
     let path = format!("/apis/kubeflow.org/v1/namespaces/{}/notebooks/{}", probe.namespace, probe.name);
     for what in [READ, WRITE] {
         let mut times = [Vec::new(), Vec::new()];
@@ -65,7 +71,9 @@ async fn latencies(clients: [(&str, &Client); 2], probe: &Name, count: usize, sa
                 let change = json!({"metadata": {"annotations": {"changed": jiff::Timestamp::now()}}});
                 let request = match what {
                     READ => http::Request::get(&path).body(Vec::new())?,
-                    _ => http::Request::patch(&path).header("content-type", "application/merge-patch+json").body(change.to_string().into())?,
+                    _ => http::Request::patch(&path)
+                        .header("content-type", "application/merge-patch+json")
+                        .body(change.to_string().into())?,
                 };
                 let sent = Instant::now();
                 client.request_text(request).await?;
@@ -80,14 +88,19 @@ async fn latencies(clients: [(&str, &Client); 2], probe: &Name, count: usize, sa
 }
 
 async fn watch(client: &Client, query: &str) -> Result<impl AsyncBufRead + use<>> {
-    Ok(client.request_stream(http::Request::get(format!("{NOTEBOOKS}?watch=true&{query}")).body(Vec::new())?).await?)
+    Ok(client
+        .request_stream(http::Request::get(format!("{NOTEBOOKS}?watch=true&{query}")).body(Vec::new())?)
+        .await?)
 }
 
 async fn read_all(client: &Client, count: usize) -> Result<()> {
     let list = client.request_text(http::Request::get(NOTEBOOKS).body(Vec::new())?).await?;
     ensure!(list.matches(r#""kind":"Notebook""#).count() == count, "the list is not whole");
-    let events = watch(client, "sendInitialEvents=true&resourceVersionMatch=NotOlderThan&allowWatchBookmarks=true").await?;
-    let last = events.lines().skip(count).boxed().try_next().await?.context("the streaming list is not whole")?;
+    let events =
+        watch(client, "sendInitialEvents=true&resourceVersionMatch=NotOlderThan&allowWatchBookmarks=true")
+            .await?;
+    let last =
+        events.lines().skip(count).boxed().try_next().await?.context("the streaming list is not whole")?;
     ensure!(last.contains("initial-events-end"), "the streaming list does not end after {count} objects");
     Ok(())
 }

@@ -89,7 +89,8 @@ impl Namespaces {
     /// To be asked before each write for `session`. Fails as a create would in a terminating namespace.
     ///
     /// `is_new` says that the session has yet to be served. One that was created a moment ago shows
-    /// by that alone that its namespace is open.
+    /// by that alone that its namespace is open. For an older one a reading of that age does as well:
+    /// its first write is a create, which the API server would refuse.
     pub async fn admit(&self, session: &ObjectMeta, is_new: bool) -> kube::Result<()> {
         let is_newborn = session.creation_timestamp.as_ref().is_some_and(|created| {
             created.0 >= self.started && Timestamp::now().duration_since(created.0).unsigned_abs() < NEWBORN
@@ -97,7 +98,7 @@ impl Namespaces {
         let (namespace, uid) = (session.namespace.as_deref(), session.uid.as_deref());
         match (is_new, is_newborn) {
             (true, true) if !self.is_closed(uid) => Ok(()),
-            (true, _) => self.check(namespace, uid, RECENT).await,
+            (true, _) => self.check(namespace, uid, NEWBORN).await,
             (false, _) => self.check(namespace, uid, Duration::ZERO).await,
         }
     }

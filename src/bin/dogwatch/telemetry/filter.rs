@@ -46,6 +46,11 @@ impl LogFilter {
             || (!is_failed_export(metadata) && self.admits_target(metadata.target(), *metadata.level()))
     }
 
+    /// No line is more verbose, and saying so spares every other call site a look at the filter.
+    pub fn most_verbose(&self) -> LevelFilter {
+        self.0.iter().map(|(_, level)| level).fold(LevelFilter::INFO, LevelFilter::max)
+    }
+
     fn admits_target(&self, target: &str, level: Level) -> bool {
         target != RESPONSE_BODIES && self.0.would_enable(target, &level)
     }

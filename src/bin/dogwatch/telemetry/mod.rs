@@ -43,7 +43,9 @@ impl Telemetry {
     pub fn install(flags: &Flags, identity: &str) -> anyhow::Result<Self> {
         let logs = || {
             let filter = flags.log_level.clone();
-            let layer = LogLayer::new(flags.log_format).with_filter(filter_fn(move |it| filter.admits(it)));
+            let filter =
+                filter_fn(move |it| filter.admits(it)).with_max_level_hint(flags.log_level.most_verbose());
+            let layer = LogLayer::new(flags.log_format).with_filter(filter);
             tracing_subscriber::registry().with(layer)
         };
         // The exporter is part of the final subscriber, yet has things to say while it is built.
@@ -54,7 +56,7 @@ impl Telemetry {
                 .with_location(false)
                 .with_threads(false)
                 .with_tracked_inactivity(false)
-                .with_filter(filter_fn(filter::is_traced))
+                .with_filter(filter_fn(filter::is_traced).with_max_level_hint(tracing::Level::INFO))
         });
         tracing::subscriber::set_global_default(logs().with(traces))?;
 

@@ -32,8 +32,8 @@ pub struct Args {
 pub async fn run(Args { command, flags }: Args) -> anyhow::Result<Outcome> {
     // Whatever can be refused is tried before the first log line, so that the refusal is the only output.
     let unknown_variables = slips::check_environment()?;
-    flags.check()?;
-    let has_account_token = flags.account_token.unwrap_or(!names_kopf(&command));
+    flags.check(&command)?;
+    let has_account_token = flags.has_account_token(&command);
     let mut words = command.into_iter();
     let program = words.next().unwrap_or_default();
     // On a standby, it would otherwise come out only at the takeover.
@@ -69,11 +69,6 @@ pub async fn run(Args { command, flags }: Args) -> anyhow::Result<Outcome> {
     // From here on a failure is a log line, in the log's format.
     let outcome = wrapper.run().await.inspect_err(|error| error!(%error, "replica failed"));
     Ok(outcome.map_or(Outcome::SomethingWrong, Outcome::Code))
-}
-
-/// Wherever it finds a token, kopf by itself calls `kubernetes.default.svc`, whatever it is told.
-fn names_kopf(command: &[OsString]) -> bool {
-    command.iter().any(|word| word.to_string_lossy().split([' ', '\t', '\n', '/']).any(|part| part == "kopf"))
 }
 
 /// Fails with the exit code of a shell.

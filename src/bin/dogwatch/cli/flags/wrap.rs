@@ -1,6 +1,6 @@
 //! The flags of `dogwatch wrap`, which `inject` reads too.
 
-use std::path::PathBuf;
+use std::{ffi::OsStr, path::PathBuf};
 
 use super::{cluster::ClusterFlags, member::MemberFlags, names};
 use crate::telemetry;
@@ -26,7 +26,7 @@ pub struct WrapFlags {
     #[arg(action = clap::ArgAction::Set, value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]
     pub webhooks: bool,
 
-    /// The Lease of its own leader election, to be answered locally; client-go's is found without this
+    /// The Lease of its own leader election, to be answered locally; controller-runtime's is found without this
     #[arg(long, env = "DOGWATCH_ELECTION_LEASE", value_name = "NAME", value_parser = names::subdomain)]
     pub election_lease: Option<String>,
 
@@ -37,7 +37,7 @@ pub struct WrapFlags {
     /// Whether the usual directory gets a token [default: true, unless the command names kopf]
     #[arg(long, env = "DOGWATCH_ACCOUNT_TOKEN", value_name = "BOOL")]
     #[arg(value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]
-    pub account_token: Option<bool>,
+    account_token: Option<bool>,
 
     #[command(flatten)]
     pub member: MemberFlags,
@@ -50,11 +50,26 @@ pub struct WrapFlags {
 }
 
 impl WrapFlags {
-    pub fn check(&self) -> anyhow::Result<()> {
+    /// Wherever it finds a token, kopf by itself calls `kubernetes.default.svc`, whatever it is told.
+    pub fn has_account_token(&self, command: &[impl AsRef<OsStr>]) -> bool {
+        self.account_token.unwrap_or(!names_kopf(command))
+    }
+
+    pub fn check(&self, command: &[impl AsRef<OsStr>]) -> anyhow::Result<()> {
+        anyhow::ensure!(
+            !self.webhooks || !names_kopf(command),
+            "--webhooks needs an operator that waits for a Lease; kopf would run its handlers on every replica"
+        );
         anyhow::ensure!(
             !self.webhooks || self.member.shards <= 1,
             "--webhooks cannot go with --shards: a webhook would judge by the few namespaces that it sees"
         );
         Ok(dogwatch::internal::check(&self.member.settings())?)
     }
+}
+
+fn names_kopf(command: &[impl AsRef<OsStr>]) -> bool {
+    command
+        .iter()
+        .any(|word| word.as_ref().to_string_lossy().split([' ', '\t', '\n', '/']).any(|part| part == "kopf"))
 }

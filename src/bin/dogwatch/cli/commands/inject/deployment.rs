@@ -1,4 +1,4 @@
-//! Putting one Deployment under `wrap`. Doing it again changes nothing. Pure.
+//! Putting one Deployment under `wrap`. Doing it again changes nothing.
 
 use anyhow::{Context, bail, ensure};
 use dogwatch::internal::ACCOUNT_DIR;

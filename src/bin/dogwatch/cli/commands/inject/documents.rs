@@ -76,20 +76,26 @@ fn split(text: &str) -> impl Iterator<Item = &str> {
 
 /// As kubectl reads it: in YAML 1.1, where the last of two equal keys wins.
 fn parse(text: &str, lines_before: u64) -> anyhow::Result<Value> {
-    if !text.contains("Deployment") && !text.contains("dogwatch") {
+    let kind = text.lines().find_map(|line| line.strip_prefix("kind:"));
+    if kind.is_some_and(|kind| ["Deployment", "List", "Role"].iter().all(|it| !kind.contains(it))) {
         return Ok(Value::Null);
     }
     let options = serde_saphyr::options! {
         legacy_octal_numbers: true,
+        with_snippet: false,
         duplicate_keys: DuplicateKeyPolicy::LastWins,
         budget: serde_saphyr::budget! { max_nodes: LARGEST_INPUT, max_events: LARGEST_INPUT },
     };
     // The parser's own message quotes the document, which may be a Secret.
-    serde_saphyr::from_str_with_options(text, options).map_err(|error| match error.location() {
-        Some(at) => {
-            anyhow!("it is not valid YAML at line {}, column {}", lines_before + at.line(), at.column())
-        }
-        None => anyhow!("the document from line {} on is not valid YAML", lines_before + 1),
+    serde_saphyr::from_str_with_options(text, options).map_err(|error| {
+        let (line, column) = error.location().map_or((1, 1), |at| (at.line(), at.column()));
+        let problem = match error {
+            serde_saphyr::Error::NonFiniteFloat { .. } => {
+                "a value needs quotes, or it is too large a number,"
+            }
+            _ => "it is not valid YAML",
+        };
+        anyhow!("{problem} at line {}, column {column}", lines_before + line)
     })
 }
 

@@ -1,5 +1,7 @@
 //! The command line that starts a container's operator under `wrap`.
 
+use std::io::Write;
+
 use anyhow::{anyhow, ensure};
 use clap::{Args, Command, FromArgMatches};
 use dogwatch::internal::names::{digest, is_label};
@@ -65,7 +67,17 @@ impl Launch {
             usual.into_iter().filter(|(flag, _)| !has(flag)).map(|(flag, value)| format!("{flag}={value}"));
         let words: Vec<_> = usual.chain(chosen.iter().cloned()).collect();
         let flags = parse_flags(&words)?;
-        flags.check()?;
+        flags.check(operator)?;
+        let mut dropped =
+            earlier.iter().filter(|word| word.starts_with("--")).filter_map(|word| word.split('=').next());
+        if let Some(flag) =
+            dropped.find(|flag| !words.iter().any(|word| word.split('=').next() == Some(flag)))
+        {
+            let _ = writeln!(
+                std::io::stderr(),
+                "warning: {deployment} had {flag}, which the new flags leave out"
+            );
+        }
         Ok(Self {
             command: [&[PROGRAM.into(), "wrap".into()], &*words, &["--".into()], operator].concat(),
             flags,
