@@ -28,8 +28,8 @@ pub(super) struct Instance {
     pub(super) elections: Mutex<HashMap<String, Response<Bytes>>>,
     /// It has asked for the Lease of an election while it had no tenure, and so has done no work.
     pub(super) has_lost_election: AtomicBool,
-    /// The paths of the objects through which it looks for kopf's peers.
-    pub(super) peerings: Mutex<BTreeSet<String>>,
+    /// By path, the objects through which it looks for kopf's peers, and whether it expects an event of one.
+    pub(super) peerings: Mutex<BTreeMap<String, bool>>,
     calls: Mutex<Calls>,
 }
 

@@ -188,3 +188,24 @@ async fn a_dead_or_hanging_collector_holds_nothing_up() {
         assert_eq!(replica.logs().len(), replica.process.log().lines().count(), "every line is JSON");
     }
 }
+
+#[tokio::test]
+#[ignore = "slow"]
+async fn full_a_wrapped_operator_s_start_is_part_of_the_takeover_and_its_writes_are_spans() {
+    let (plane, collector) = tokio::join!(plane_with_notebooks(), Collector::start());
+    let script = r#"kubectl create configmap "$DOGWATCH_IDENTITY" --cache-dir=; exec sleep 600"#;
+    let start = |identity| {
+        let replica = exporting(&plane, identity, "http/protobuf", collector.http.addr());
+        replica.command("wrap").args(["--", "sh", "-c", script]).start()
+    };
+    let a = start("a").await;
+    wait_for_span(&collector, "a's write", |span| span.name == "POST configmaps").await;
+    let _b = start("b").await;
+    a.process.terminate();
+    let is_start = |span: &Span| span.name == "start operator" && span.replica() == "b";
+    let started = wait_for_span(&collector, "b's start", is_start).await;
+    let acquired = wait_for_span(&collector, "its parent", |span| span.id == started.parent).await;
+    assert_eq!(acquired.name, "acquire");
+    let is_release = |span: &Span| span.name == "release" && span.trace == started.trace;
+    assert_eq!(wait_for_span(&collector, "the release", is_release).await.replica(), "a");
+}

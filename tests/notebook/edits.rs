@@ -231,3 +231,20 @@ async fn nothing_is_written_in_a_terminating_namespace() {
     // Without the right to get the namespace, one refusal tells.
     assert_eq!(writes_while_terminating(&unseen, &replica).await, ["create statefulsets 403"]);
 }
+
+#[tokio::test]
+#[ignore = "slow"]
+async fn full_a_cold_start_does_not_read_the_namespace_for_each_notebook() {
+    let plane = plane_with_crds().await;
+    let team = Team::new(&plane, "many").await;
+    for index in 0..96 {
+        team.notebook(&format!("n{index}"), json!({})).await;
+    }
+    let slow = Fault::Latency(Duration::from_millis(300));
+    let replica = replica(&plane, "only")
+        .spawn_with(|proxy| _ = proxy.inject(Requests::writes().except_leases(), slow))
+        .await;
+    eventually("all are served", async || equal(team.list("Service").await.len(), 96)).await;
+    let reads = replica.proxy.count(Requests::verb("get").resource("namespaces"));
+    assert!((1..=16).contains(&reads), "{reads} reads, where each of 16 workers may make one");
+}

@@ -92,7 +92,11 @@ impl Deafness {
         watchers.tidy(patience, now);
         if self.inquiry.is_none() {
             let (id, watched) = watchers.take_suspect(patience, now)?;
-            let inquiry = inquire(Arc::clone(shared), watched.clone(), instance.peerings.lock().clone());
+            let inquiry = inquire(
+                Arc::clone(shared),
+                watched.clone(),
+                instance.peerings.lock().keys().cloned().collect(),
+            );
             let finding = AbortOnDropHandle::new(tokio::spawn(inquiry));
             self.inquiry = Some(Inquiry { id, watched, began: now, finding });
         }

@@ -1,6 +1,5 @@
 //! Whether kopf had a reason to stop a watcher.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use http::StatusCode;
@@ -25,7 +24,7 @@ pub(super) enum Finding {
     Unknown,
 }
 
-pub(super) async fn inquire(shared: Arc<Shared>, watched: Watched, peerings: BTreeSet<String>) -> Finding {
+pub(super) async fn inquire(shared: Arc<Shared>, watched: Watched, peerings: Vec<String>) -> Finding {
     // First, because the right to list goes with the namespace.
     if let Some(namespace) = &watched.0.namespace {
         let named = format!("metadata.name={namespace}");

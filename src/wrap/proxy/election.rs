@@ -17,8 +17,11 @@ use crate::protocol::{LONGEST_REQUEST, Moment};
 use crate::wrap::instance::Instance;
 use crate::wrap::refusal::{Refusal, json_answer};
 use crate::wrap::shared::Shared;
+use crate::wrap::watchers::Client;
 
 const MOST_ELECTIONS: usize = 64;
+/// kopf can have one in each namespace.
+const MOST_PEERINGS: usize = 4096;
 
 pub(super) async fn lease(
     shared: &Shared,
@@ -104,11 +107,25 @@ fn patched(mut object: Value, patch: &[u8]) -> Option<Value> {
 
 /// kopf pauses for the peers that it reads of. None that is wrapped ever writes of itself.
 pub(super) fn peering(instance: &Instance, asked: &Asked) -> Response<Bytes> {
-    let (target, mut peerings) = (&asked.target, instance.peerings.lock());
-    if peerings.len() < MOST_ELECTIONS {
-        peerings.insert(format!("{}/{}", target.collection_path(), target.name));
-    }
+    let target = &asked.target;
     let api_version = format!("{}/{}", target.group, target.version);
     let object = json!({"apiVersion": api_version, "metadata": {"name": target.name}, "status": {}});
-    json_answer(StatusCode::OK, &patched(object.clone(), asked.request.body()).unwrap_or(object))
+    let object = patched(object.clone(), asked.request.body()).unwrap_or(object);
+    // Not for the removal of a dead peer, which each event would then call for again.
+    let expects_event = object["status"].as_object().is_some_and(|peers| !peers.is_empty());
+    let (path, mut peerings) =
+        (format!("{}/{}", target.collection_path(), target.name), instance.peerings.lock());
+    if peerings.len() < MOST_PEERINGS || peerings.contains_key(&path) {
+        *peerings.entry(path).or_default() |= expects_event;
+    }
+    json_answer(StatusCode::OK, &object)
+}
+
+/// A paused kopf writes to its peering for the sake of the event, at which it looks again whether its
+/// peers are alive. A new LIST does as well. Returns whether this watch is to call for one.
+pub(super) fn take_expected_event(instance: &Instance, asked: &Asked) -> bool {
+    let (within, mut peerings) = (asked.target.collection_path() + "/", instance.peerings.lock());
+    let watched =
+        peerings.iter_mut().filter(|(path, _)| path.starts_with(&within) && asked.client() == Client::Kopf);
+    watched.fold(false, |any, (_, expects_event)| std::mem::take(expects_event) | any)
 }

@@ -72,6 +72,11 @@ pub(super) async fn answer(
     Ok(with_json_head(StatusCode::OK, Body::from_stream(events.inspect(move |_| _ = &task))))
 }
 
+/// Every client answers this event with a LIST, which then tells it how things stand.
+pub(super) fn too_old() -> String {
+    json!({"type": "ERROR", "object": status(StatusCode::GONE, "too old resource version")}).to_string()
+}
+
 struct Relay {
     shared: Arc<Shared>,
     id: WatcherId,
@@ -209,10 +214,8 @@ impl Relay {
         Over
     }
 
-    /// Every client answers a 410 with a LIST, which then tells it how things stand.
     fn demand_list(&mut self) -> Over {
-        let event = json!({"type": "ERROR", "object": status(StatusCode::GONE, "too old resource version")});
-        self.delivery.outbox.push(&[event.to_string().as_bytes()]);
+        self.delivery.outbox.push(&[too_old().as_bytes()]);
         self.chain.cursor.clear();
         Over
     }

@@ -152,3 +152,17 @@ async fn full_a_fault_that_all_share_moves_nothing_and_a_relist_in_it_is_survive
     crew.assert_within("403 for all, and its repair", repaired, crew.served(&job).await.answered, secs(5));
     assert_eq!((crew.holder().await, times(replica, STARTED).len()), (holder, 1));
 }
+
+#[tokio::test]
+#[ignore = "slow"]
+async fn full_after_a_restore_of_etcd_the_operator_starts_afresh() {
+    let crew = Crew::start(Operator::ClientGo, 1, &["--lease-duration=60s"]).await;
+    let replica = &crew.replicas[crew.settled().await];
+    let snapshot = crew.plane.snapshot_etcd().unwrap();
+    for _ in 0..10 {
+        crew.served(&crew.submit(TEAM).await).await;
+    }
+    crew.plane.restore_etcd(&snapshot).await.unwrap();
+    eventually("it is restarted", async || times(replica, STARTED).len() == 2).await;
+    crew.served(&crew.submit(TEAM).await).await;
+}
