@@ -37,6 +37,7 @@ def pytest_runtest_makereport() -> Generator[None, pytest.TestReport, pytest.Tes
             "get pods --all-namespaces",
             "get events --all-namespaces --field-selector=type=Warning",
             f"logs {replicas} --prefix --tail=60",
+            f"logs --namespace={NAMESPACE}-wrap --selector=app --prefix --tail=60",
         ):
             output = subprocess.run(["kubectl", *arguments.split()], capture_output=True, text=True)
             report.sections.append((f"kubectl {arguments}", output.stdout + output.stderr))

@@ -66,7 +66,12 @@ def serve(cluster, name):
 def test_kopf_is_taken_over_when_its_watch_goes_silent(cluster, deploy, measured):
     def add_fault_proxy(_, pod):
         values = yaml.safe_load((SUITE / "values-fault-proxy.yaml").read_text())
-        pod["initContainers"] = values["initContainers"]
+        (proxy,) = values["initContainers"]
+        # Its kubeconfig names the token in the usual place, which is now the operator's.
+        move = "s,/var/run/secrets/kubernetes.io/serviceaccount,/var/run/dogwatch/account,"
+        edit = {"name": "edit", "command": ["busybox", "sed", "-i", move, "/tmp/kubeconfig"]}
+        alike = {field: proxy[field] for field in ("image", "securityContext", "volumeMounts")}
+        pod["initContainers"] = [proxy, edit | alike]
         pod["volumes"] += values["volumes"]
         pod["containers"][0]["volumeMounts"] += values["volumeMounts"]
         pod["containers"][0]["env"] = values["extraEnv"]
