@@ -3,13 +3,12 @@
 use std::sync::Arc;
 
 use axum::body::Body;
-use bytes::Bytes;
 use futures::{StreamExt, stream};
 use http::{Response, StatusCode};
 use serde_json::json;
 
 use super::forward;
-use super::pages::{PAGE_SIZE, Page, Pages};
+use super::pages::{Page, Pages};
 use super::request::Asked;
 use crate::protocol::{Moment, secs};
 use crate::wrap::instance::Instance;
@@ -52,7 +51,7 @@ pub(super) async fn answer(
     }
 }
 
-/// One page if the client follows pages, and else all of them as one list.
+/// It is sent as it is fetched, so the metadata comes last.
 async fn filtered(
     shared: &Arc<Shared>,
     instance: &Instance,
@@ -60,46 +59,58 @@ async fn filtered(
     asked: &Asked,
 ) -> Result<Response<Body>, Refusal> {
     let version = asked.parameter("resourceVersion");
-    let limit = asked.parameter("limit").parse::<u32>().ok().filter(|&limit| limit > 0 && version != "0");
-    let mut pages = Pages {
-        watched: watched.clone(),
-        headers: asked.json_headers(true),
-        view: instance.view.clone(),
-        size: limit.unwrap_or(PAGE_SIZE).min(PAGE_SIZE),
-        exact_version: if asked.parameter("resourceVersionMatch") == "Exact" {
-            version
-        } else {
-            String::new()
-        },
-        continuation: asked.parameter("continue"),
-    };
-    let Page { api_version, kind, version, items } = pages.next(shared).await?;
-    let mut metadata = json!({"resourceVersion": version});
-    if limit.is_some() && !pages.continuation.is_empty() {
-        metadata["continue"] = std::mem::take(&mut pages.continuation).into();
+    let mut pages = Pages::new(watched.clone(), asked.json_headers(true), instance.view.clone());
+    pages.continuation = asked.parameter("continue");
+    pages.limit = asked.parameter("limit").parse().ok().filter(|&limit| limit > 0 && version != "0");
+    if asked.parameter("resourceVersionMatch") == "Exact" {
+        pages.exact_version = version;
     }
-    let head = format!(
-        r#"{{"apiVersion":{},"kind":{},"metadata":{metadata},"items":["#,
-        json!(api_version),
-        json!(kind)
-    );
+    let first = pages.next(shared).await?;
+    let head =
+        format!(r#"{{"apiVersion":{},"kind":{},"items":["#, json!(first.api_version), json!(first.kind));
 
-    let later = stream::try_unfold((pages, Arc::clone(shared)), async |(mut pages, shared)| {
-        if pages.continuation.is_empty() {
-            return Ok(None);
-        }
-        let page = pages.next(&shared).await.map_err(|refusal| refusal.code().to_string())?;
-        Ok::<_, String>(Some((page.items, (pages, shared))))
+    let list = FilteredList {
+        shared: Arc::clone(shared),
+        pages,
+        first: Some(first),
+        has_items: false,
+        is_over: false,
+    };
+    let rest = stream::try_unfold(list, async |mut list| {
+        Ok::<_, String>(list.next().await?.map(|part| (part, list)))
     });
-    let mut has_begun = false;
-    let items = stream::iter([Ok(items)]).chain(later).map(move |items| {
-        let mut text = Vec::new();
-        for item in items? {
-            text.extend(std::mem::replace(&mut has_begun, true).then_some(b','));
+    Ok(with_json_head(StatusCode::OK, Body::from_stream(stream::iter([Ok(head.into_bytes())]).chain(rest))))
+}
+
+struct FilteredList {
+    shared: Arc<Shared>,
+    pages: Pages,
+    first: Option<Page>,
+    has_items: bool,
+    is_over: bool,
+}
+
+impl FilteredList {
+    /// An error breaks the connection, so that a part cannot pass for the whole.
+    async fn next(&mut self) -> Result<Option<Vec<u8>>, String> {
+        let Page { version, items, .. } = match self.first.take() {
+            Some(page) => page,
+            None if self.is_over => return Ok(None),
+            None => self.pages.next(&self.shared).await.map_err(|refusal| refusal.code().to_string())?,
+        };
+        let mut text = Vec::with_capacity(items.iter().map(|item| item.len() + 1).sum());
+        for item in items {
+            text.extend(std::mem::replace(&mut self.has_items, true).then_some(b','));
             text.extend_from_slice(&item);
         }
-        Ok::<_, String>(Bytes::from(text))
-    });
-    let body = stream::iter([Ok(head.into())]).chain(items).chain(stream::iter([Ok("]}".into())]));
-    Ok(with_json_head(StatusCode::OK, Body::from_stream(body)))
+        self.is_over = self.pages.is_over();
+        if self.is_over {
+            let mut metadata = json!({"resourceVersion": version});
+            if !self.pages.continuation.is_empty() {
+                metadata["continue"] = self.pages.continuation.as_str().into();
+            }
+            text.extend(format!(r#"],"metadata":{metadata}}}"#).bytes());
+        }
+        Ok(Some(text))
+    }
 }

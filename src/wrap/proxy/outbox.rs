@@ -1,17 +1,18 @@
-//! The events on their way to one of the operator's watches.
+//! The events on their way to one of the operator's watches. Whoever fills it keeps it within bounds.
 
+use std::collections::VecDeque;
 use std::convert::Infallible;
 
-use bytes::Bytes;
 use futures::{Stream, stream};
 use tokio::sync::watch;
 
-/// Once this much is unread, no more is taken.
-const CAPACITY: usize = 1 << 20;
+/// Lines are gathered up to this size. One growing buffer would leave the allocator with many sizes.
+const CHUNK: usize = 16 << 10;
 
 #[derive(Default)]
 struct Contents {
-    unread: Vec<u8>,
+    chunks: VecDeque<Vec<u8>>,
+    unread: usize,
     is_ended: bool,
 }
 
@@ -20,31 +21,36 @@ struct Contents {
 pub(super) struct Outbox(watch::Sender<Contents>);
 
 impl Outbox {
-    pub(super) fn is_full(&self) -> bool {
-        self.0.borrow().unread.len() >= CAPACITY
+    /// In bytes.
+    pub(super) fn unread(&self) -> usize {
+        self.0.borrow().unread
     }
 
     /// Adds the line that `parts` make up.
     pub(super) fn push(&self, parts: &[&[u8]]) {
-        self.0.send_modify(|contents| {
-            parts.iter().for_each(|part| contents.unread.extend_from_slice(part));
-            contents.unread.push(b'\n');
+        let length = parts.iter().map(|part| part.len()).sum::<usize>() + 1;
+        self.0.send_modify(|Contents { chunks, unread, .. }| {
+            let with_room = chunks.pop_back_if(|last| last.len() + length <= CHUNK);
+            let mut chunk = with_room.unwrap_or_else(|| Vec::with_capacity(length.max(CHUNK)));
+            parts.iter().for_each(|part| chunk.extend_from_slice(part));
+            chunk.push(b'\n');
+            chunks.push_back(chunk);
+            *unread += length;
         });
     }
 
     pub(super) async fn emptied(&self) {
-        let _ = self.0.subscribe().wait_for(|contents| contents.unread.is_empty()).await;
+        let _ = self.0.subscribe().wait_for(|contents| contents.unread == 0).await;
     }
 
-    pub(super) fn stream(&self) -> impl Stream<Item = Result<Bytes, Infallible>> + use<> {
+    pub(super) fn stream(&self) -> impl Stream<Item = Result<Vec<u8>, Infallible>> + use<> {
         stream::unfold(self.0.clone(), async |outbox| {
-            let _ = outbox
-                .subscribe()
-                .wait_for(|contents| !contents.unread.is_empty() || contents.is_ended)
-                .await;
-            let mut taken = Vec::new();
-            outbox.send_modify(|contents| taken = std::mem::take(&mut contents.unread));
-            (!taken.is_empty()).then(|| (Ok(taken.into()), outbox))
+            let _ = outbox.subscribe().wait_for(|contents| contents.unread > 0 || contents.is_ended).await;
+            let mut taken = None;
+            outbox.send_modify(|contents| {
+                taken = contents.chunks.pop_front().inspect(|chunk| contents.unread -= chunk.len());
+            });
+            Some((Ok(taken?), outbox))
         })
     }
 }

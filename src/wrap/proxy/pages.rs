@@ -14,13 +14,18 @@ use crate::wrap::refusal::Refusal;
 use crate::wrap::shared::Shared;
 use crate::wrap::watched::Watched;
 
-pub(super) const PAGE_SIZE: u32 = 500;
+/// Pages are made to hold about this much, whatever the size of their objects.
+const PAGE_BYTES: usize = 128 << 10;
+const FIRST_SIZE: usize = 32;
+const SIZES: (usize, usize) = (4, 500);
 
 pub(super) struct Pages {
-    pub(super) watched: Watched,
-    pub(super) headers: HeaderMap,
-    pub(super) view: View,
-    pub(super) size: u32,
+    watched: Watched,
+    headers: HeaderMap,
+    view: View,
+    size: usize,
+    /// How many more objects may be fetched, shown or not.
+    pub(super) limit: Option<usize>,
     /// Empty for the latest.
     pub(super) exact_version: String,
     /// Empty before the first page, and after the last.
@@ -47,12 +52,22 @@ struct List<'a> {
 }
 
 impl Pages {
+    pub(super) fn new(watched: Watched, headers: HeaderMap, view: View) -> Self {
+        let (limit, exact_version, continuation) = Default::default();
+        Self { watched, headers, view, size: FIRST_SIZE, limit, exact_version, continuation }
+    }
+
+    /// To be asked after a page.
+    pub(super) fn is_over(&self) -> bool {
+        self.continuation.is_empty() || self.limit == Some(0)
+    }
+
     /// After a refusal, the same page may be asked for again.
     pub(super) async fn next(&mut self, shared: &Shared) -> Result<Page, Refusal> {
         let answer = loop {
             let version = if self.continuation.is_empty() { &*self.exact_version } else { "" };
             let query = [
-                ("limit", &*self.size.to_string()),
+                ("limit", &*self.size.min(self.limit.unwrap_or(usize::MAX)).to_string()),
                 ("continue", &self.continuation),
                 ("resourceVersion", version),
                 ("resourceVersionMatch", if version.is_empty() { "" } else { "Exact" }),
@@ -68,8 +83,10 @@ impl Pages {
         let garbled = || Refusal::new(StatusCode::BAD_GATEWAY, "the API server's answer is no list");
         let List { api_version, kind, metadata, items } =
             serde_json::from_slice(answer.body()).map_err(|_| garbled())?;
-        let mut shown = Vec::new();
-        for item in items.into_iter().flatten().map(|item| item.get().as_bytes()) {
+        let (items, mut shown) = (items.unwrap_or_default(), Vec::new());
+        self.size = (items.len() * PAGE_BYTES / answer.body().len().max(1)).clamp(SIZES.0, SIZES.1);
+        self.limit = self.limit.map(|limit| limit.saturating_sub(items.len()));
+        for item in items.into_iter().map(|item| item.get().as_bytes()) {
             if !self.view.is_sharded() || self.view.shows(&skim(item).ok_or_else(garbled)?.namespace) {
                 shown.push(answer.body().slice_ref(item));
             }

@@ -14,7 +14,7 @@ use tokio::sync::oneshot;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::outbox::Outbox;
-use super::pages::{PAGE_SIZE, Page, Pages};
+use super::pages::{Page, Pages};
 use super::request::Asked;
 use crate::feed::skim;
 use crate::feed::wire::{EventType, Meta};
@@ -28,6 +28,10 @@ use crate::wrap::watchers::{Client, State, WatcherId};
 
 /// client-go takes a watch that ends within a second for a failure.
 const SHORTEST: Duration = secs(2);
+
+/// With this many bytes of events unread, a window is given up. A page can wait without loss, and so sooner.
+const MOST_UNREAD: usize = 1 << 20;
+const MOST_UNREAD_OF_A_LIST: usize = 128 << 10;
 
 pub(super) async fn answer(
     shared: &Arc<Shared>,
@@ -50,20 +54,14 @@ pub(super) async fn answer(
     };
     let needs_list = is_streaming_list || ["", "0"].contains(&&*version);
     let wants_objects = is_streaming_list || asked.parameter("sendInitialEvents").is_empty();
-    let pages = needs_list.then(|| Pages {
-        watched: watched.clone(),
-        headers: asked.json_headers(true),
-        view: instance.view.clone(),
-        size: if wants_objects { PAGE_SIZE } else { 1 },
-        exact_version: String::new(),
-        continuation: String::new(),
-    });
+    let mut pages = Pages::new(watched.clone(), asked.json_headers(true), instance.view.clone());
+    pages.limit = (!wants_objects).then_some(1);
     let mut chain = Chain::new(shared, watched, asked.json_headers(false), progress);
     chain.cursor = if needs_list { String::new() } else { cursor };
     let events = delivery.outbox.stream();
     let (shared, ends_as, missing_since) = (Arc::clone(shared), State::Closed, None);
     let relay = Relay { shared, id, client, is_own, chain, ends_as, missing_since, delivery };
-    let start = pages.map(|pages| Start { pages, wants_objects, is_streaming_list });
+    let start = needs_list.then_some(Start { pages, wants_objects, is_streaming_list });
     let task = AbortOnDropHandle::new(tokio::spawn(relay.run(start, asked.timeout())));
     if let Ok(refusal) = answered.await {
         return Err(refusal);
@@ -122,7 +120,7 @@ impl Reader for Delivery {
         } else {
             self.instance.view.shows(&meta.namespace)
         };
-        if is_for_it && self.outbox.is_full() {
+        if is_for_it && self.outbox.unread() >= MOST_UNREAD {
             return false;
         }
         if is_for_it {
@@ -158,8 +156,8 @@ impl Relay {
     }
 
     /// Fetches nothing while the client is behind, so that it costs no memory and stalls no connection.
-    async fn await_room(&self, then: State) {
-        if self.delivery.outbox.is_full() {
+    async fn await_room(&self, most_unread: usize, then: State) {
+        if self.delivery.outbox.unread() >= most_unread {
             self.set(State::Behind);
             self.delivery.outbox.emptied().await;
             self.set(then);
@@ -170,7 +168,7 @@ impl Relay {
         let began = Moment::now();
         self.set(State::Watching);
         loop {
-            self.await_room(State::Watching).await;
+            self.await_room(MOST_UNREAD, State::Watching).await;
             self.chain.pause().await;
             if self.client != Client::Other {
                 self.make_known();
@@ -241,7 +239,7 @@ impl Relay {
             let kind = kind.strip_suffix("List").unwrap_or(&kind);
             let types = format!(r#"{{"kind":{},"apiVersion":{},"#, json!(kind), json!(api_version));
             for item in items.iter().filter(|_| wants_objects) {
-                self.await_room(State::Listing).await;
+                self.await_room(MOST_UNREAD_OF_A_LIST, State::Listing).await;
                 // The objects in a list of a built-in kind do not say what they are.
                 let is_typed = serde_json::from_slice(item).is_ok_and(|Typed { kind }| kind.is_some());
                 let opening = if is_typed { "{" } else { &types };
@@ -254,7 +252,7 @@ impl Relay {
                 ]);
                 self.delivery.got_to = skim(item).unwrap_or_default().resource_version.into_owned();
             }
-            if wants_objects && !pages.continuation.is_empty() {
+            if !pages.is_over() {
                 continue;
             }
             if is_streaming_list {
