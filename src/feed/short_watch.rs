@@ -17,6 +17,28 @@ use crate::protocol::{Attempt, Cause, Ending, LONGEST_REQUEST, Moment, SECOND_LO
 
 const LONGEST_REFUSAL: usize = 64 << 10;
 
+/// Cuts a watch's stream into events, however it arrives in chunks.
+pub(crate) trait Split {
+    fn push(&mut self, chunk: &[u8], on_event: impl FnMut(&[u8]) -> Result<(), Ending>)
+    -> Result<(), Ending>;
+
+    fn is_mid_event(&self) -> bool;
+}
+
+impl Split for Splitter {
+    fn push(
+        &mut self,
+        chunk: &[u8],
+        on_event: impl FnMut(&[u8]) -> Result<(), Ending>,
+    ) -> Result<(), Ending> {
+        Self::push(self, chunk, on_event)
+    }
+
+    fn is_mid_event(&self) -> bool {
+        self.is_mid_line()
+    }
+}
+
 pub(crate) struct ShortWatch<'a> {
     context: &'a Context,
     connection: Arc<Connection>,
@@ -73,22 +95,23 @@ impl<'a> ShortWatch<'a> {
         &self,
         mut body: Incoming,
         answered: Moment,
-        mut on_line: impl FnMut(&[u8]) -> Result<(), Ending>,
+        mut splitter: impl Split,
+        mut on_event: impl FnMut(&[u8]) -> Result<(), Ending>,
     ) -> Result<(), Ending> {
         let Self { context, connection, attempt } = self;
-        let (mut splitter, mut last_event) = (Splitter::default(), answered);
+        let mut last_event = answered;
         loop {
             let look_at =
                 attempt.silent_at(answered, last_event, context.timing()).max(Moment::now() + SECOND_LOOK);
             let frame = match within(look_at, body.frame()).await {
-                Ok(None) => return if splitter.is_mid_line() { Err(Garbled.into()) } else { Ok(()) },
+                Ok(None) => return if splitter.is_mid_event() { Err(Garbled.into()) } else { Ok(()) },
                 Ok(Some(frame)) => Some(frame.map_err(Failure::from_error)?),
                 Err(_) => None,
             };
             if let Some(chunk) = frame.as_ref().and_then(Frame::data_ref) {
-                splitter.push(chunk, |line| {
+                splitter.push(chunk, |event| {
                     last_event = Moment::now();
-                    on_line(line)
+                    on_event(event)
                 })?;
             }
             // Bytes that were waiting to be read may have the end behind them, but bytes alone must

@@ -8,7 +8,7 @@ use http::{HeaderValue, Request, header};
 use super::FeedDriver;
 use super::partition::{Decoded, Key, home, revision};
 use super::short_watch::{ShortWatch, in_stream, read_refusal, refusal};
-use super::wire::{self, EventType};
+use super::wire::{self, EventType, Splitter};
 use crate::client::{get, with_query};
 use crate::protocol::{Attempt, Ending, Moment};
 
@@ -71,7 +71,9 @@ impl FeedDriver {
         let _turn = self.feed.reading.lock().await;
         let reached = self.feed.state.lock().cursor.clone().ok_or(Ending::Interrupted)?;
         let seen = if reached == cursor { 0 } else { revision(&reached) };
-        watch.read(answer.into_body(), answered, |line| self.take_event(line, seen)).await?;
+        watch
+            .read(answer.into_body(), answered, Splitter::default(), |line| self.take_event(line, seen))
+            .await?;
         let is_whole =
             attempt.window == context.timing().window() && attempt.has_run_its_course(Moment::now());
         if let Some(target) = if_quiet.filter(|&target| is_whole && target > revision(&reached))

@@ -7,11 +7,11 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 /// etcd takes objects of 1.5 MiB by default. This leaves room, and still bounds a stream gone mad.
-const LONGEST_LINE: usize = 64 << 20;
+pub(crate) const LONGEST_LINE: usize = 64 << 20;
 
 /// Cuts a stream into lines, however it arrives in chunks.
 #[derive(Default)]
-pub(super) struct Splitter {
+pub(crate) struct Splitter {
     unfinished: Vec<u8>,
 }
 

@@ -5,22 +5,25 @@ use std::sync::Arc;
 use http::{HeaderMap, HeaderValue, StatusCode, header};
 use tokio::sync::watch;
 
+use super::encoding::{Encoding, Events};
 use super::refusal::Refusal;
 use super::shared::Shared;
 use super::watched::Watched;
 use super::watchers::SharedProgress;
 use crate::client::Context;
-use crate::feed::short_watch::{ShortWatch, in_stream, read_refusal};
-use crate::feed::wire::{self, EventType, Meta};
+use crate::feed::short_watch::{ShortWatch, read_refusal};
+use crate::feed::wire::{EventType, Garbled, Meta};
 use crate::protocol::{Attempt, Ending, Moment, Proof};
 
 /// Where a chain's events go.
 pub(super) trait Reader: Send {
-    /// The API server has accepted a watch.
-    fn begin(&mut self) {}
+    /// The API server has accepted a watch. Returns false if its events will not do in that encoding.
+    fn begin(&mut self, _: Encoding) -> bool {
+        true
+    }
 
     /// Returns false if it has no room. The event then comes again in the next window.
-    fn take(&mut self, _event_type: EventType, _meta: &Meta<'_>, _line: &[u8]) -> bool {
+    fn take(&mut self, _event_type: EventType, _meta: &Meta<'_>, _event: &[u8]) -> bool {
         true
     }
 }
@@ -28,7 +31,7 @@ pub(super) trait Reader: Send {
 pub(super) struct Chain {
     context: Arc<Context>,
     pub(super) watched: Watched,
-    headers: HeaderMap,
+    pub(super) headers: HeaderMap,
     progress: SharedProgress,
     rechecks: watch::Receiver<Moment>,
     late_answer: Arc<tokio::sync::Mutex<()>>,
@@ -161,13 +164,15 @@ impl Chain {
         if !answer.status().is_success() {
             return Err(refusal.insert(read_refusal(&self.context, answer).await.into()).ending.clone());
         }
-        reader.begin();
-        let on_line = |line: &[u8]| {
-            let (event_type, meta) = wire::skim_event(line)?;
-            if event_type == EventType::Error {
-                return Err(in_stream(wire::event_object(line)?.get()));
+        let encoding = Encoding::of(answer.headers());
+        let is_readable = reader.begin(encoding);
+        let on_event = |event: &[u8]| {
+            let (event_type, meta) = encoding.skim(event)?;
+            // An error counts in either.
+            if !is_readable {
+                return Err(Garbled.into());
             }
-            if !reader.take(event_type, &meta, line) {
+            if !reader.take(event_type, &meta, event) {
                 return Err(Ending::Interrupted);
             }
             if !meta.resource_version.is_empty() {
@@ -175,7 +180,7 @@ impl Chain {
             }
             Ok(())
         };
-        watch.read(answer.into_body(), Moment::now(), on_line).await
+        watch.read(answer.into_body(), Moment::now(), Events::new(encoding), on_event).await
     }
 
     fn conclude(&mut self, attempt: Attempt, ending: Ending) {

@@ -5,6 +5,7 @@
 
 mod chain;
 mod child;
+mod encoding;
 mod failures;
 mod instance;
 mod probe;

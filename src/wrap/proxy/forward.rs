@@ -51,11 +51,13 @@ pub(super) async fn read(
 }
 
 /// A client that takes any version gets the whole list from a cache, so it may not follow pages.
+/// Informers do, and they ask for 500.
 fn ask_for_the_latest(asked: &mut Asked) {
     let uri = asked.request.uri();
-    let is_kept = |pair: &&str| {
-        !matches!(pair.split('=').next(), Some("resourceVersion" | "resourceVersionMatch" | "limit"))
+    let is_dropped = |pair: &str| {
+        matches!(pair.split('=').next(), Some("resourceVersion" | "resourceVersionMatch" | "limit"))
     };
+    let is_kept = |pair: &&str| *pair == "limit=500" || !is_dropped(pair);
     let kept: Vec<_> = uri.query().unwrap_or_default().split('&').filter(is_kept).collect();
     if let Ok(uri) = format!("{}?{}", uri.path(), kept.join("&")).parse() {
         *asked.request.uri_mut() = uri;

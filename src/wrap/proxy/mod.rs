@@ -1,5 +1,6 @@
 //! The API server as the operator sees it.
 
+mod delivery;
 mod election;
 mod forward;
 mod listing;

@@ -6,7 +6,7 @@ use std::convert::Infallible;
 use futures::{Stream, stream};
 use tokio::sync::watch;
 
-/// Lines are gathered up to this size. One growing buffer would leave the allocator with many sizes.
+/// Events are gathered up to this size. One growing buffer would leave the allocator with many sizes.
 const CHUNK: usize = 16 << 10;
 
 #[derive(Default)]
@@ -26,14 +26,13 @@ impl Outbox {
         self.0.borrow().unread
     }
 
-    /// Adds the line that `parts` make up.
+    /// Adds the event that `parts` make up.
     pub(super) fn push(&self, parts: &[&[u8]]) {
-        let length = parts.iter().map(|part| part.len()).sum::<usize>() + 1;
+        let length = parts.iter().map(|part| part.len()).sum::<usize>();
         self.0.send_modify(|Contents { chunks, unread, .. }| {
             let with_room = chunks.pop_back_if(|last| last.len() + length <= CHUNK);
             let mut chunk = with_room.unwrap_or_else(|| Vec::with_capacity(length.max(CHUNK)));
             parts.iter().for_each(|part| chunk.extend_from_slice(part));
-            chunk.push(b'\n');
             chunks.push_back(chunk);
             *unread += length;
         });

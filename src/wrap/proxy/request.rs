@@ -8,6 +8,7 @@ use http::{HeaderMap, HeaderName, Method, Request, header};
 use crate::gate::Target;
 use crate::protocol::secs;
 use crate::wrap::chain::accepting;
+use crate::wrap::encoding::PROTOBUF;
 use crate::wrap::watched::{Watched, parameter};
 use crate::wrap::watchers::Client;
 
@@ -121,6 +122,13 @@ impl Asked {
     /// Its rights are not those of the other replicas, so it is nothing for them to prove.
     pub(super) fn is_impersonating(&self) -> bool {
         self.request.headers().contains_key("impersonate-user")
+    }
+
+    /// Its headers, if it would rather have a watch's events in protobuf.
+    pub(super) fn protobuf_headers(&self) -> Option<HeaderMap> {
+        let (accept, mut headers) = (self.header(header::ACCEPT), self.request.headers().clone());
+        headers.remove(header::ACCEPT_ENCODING);
+        (accept.starts_with(PROTOBUF) && !accept.contains("as=Table")).then_some(headers)
     }
 
     /// Its headers, asking for JSON: a watch's events, or else a list.

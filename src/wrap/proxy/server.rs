@@ -19,6 +19,7 @@ use tokio_rustls::TlsAcceptor;
 use super::request::{Asked, Purpose};
 use super::{election, forward, listing, relay};
 use crate::protocol::{millis, secs};
+use crate::wrap::encoding::Encoding;
 use crate::wrap::refusal::{Refusal, with_json_head};
 use crate::wrap::shared::Shared;
 
@@ -84,7 +85,7 @@ async fn answer(shared: Arc<Shared>, request: Request<Incoming>) -> Result<Respo
         Purpose::Election => election::lease(&shared, &instance, asked).await.map(|it| it.map(Body::from)),
         Purpose::Peering => Ok(election::peering(&instance, &asked).map(Body::from)),
         Purpose::Watch(_) if election::take_expected_event(&instance, &asked) => {
-            Ok(with_json_head(StatusCode::OK, Body::from(relay::too_old() + "\n")))
+            Ok(with_json_head(StatusCode::OK, Body::from(Encoding::Json.too_old())))
         }
         Purpose::Watch(watched) => relay::answer(&shared, &instance, watched, &asked).await,
         Purpose::List(watched) => listing::answer(&shared, &instance, watched, asked).await,

@@ -5,7 +5,7 @@ use jiff::Timestamp;
 
 use super::crew::{Crew, ENDED, Operator, STARTED, TEAM, times};
 use crate::{
-    common::{PATIENCE, eventually, throughout},
+    common::{PATIENCE, equal, eventually, throughout},
     rig::{L, first_hit, promptly, secs},
 };
 
@@ -165,4 +165,26 @@ async fn full_after_a_restore_of_etcd_the_operator_starts_afresh() {
     crew.plane.restore_etcd(&snapshot).await.unwrap();
     eventually("it is restarted", async || times(replica, STARTED).len() == 2).await;
     crew.served(&crew.submit(TEAM).await).await;
+}
+
+/// A watch that is ended wrongly, or an event that it cannot read, makes client-go list again.
+#[tokio::test]
+#[ignore = "slow"]
+async fn full_client_go_lists_again_only_after_a_410() {
+    let crew = Crew::start(Operator::ClientGo, 1, &[]).await;
+    let replica = &crew.replicas[crew.settled().await];
+    let lists = || {
+        ["deployments", "replicasets", "pods"].map(|it| replica.proxy.count(Requests::lists().resource(it)))
+    };
+    throughout(secs(9), "each kind was listed once", async || equal(lists(), [1; 3])).await;
+
+    // The window is cut, so that the 410 comes in the middle of a stream in protobuf.
+    window_opens(&crew, 0).await;
+    promptly("it is open", || replica.proxy.count_open(Requests::watches()) == 3).await;
+    tokio::time::sleep(secs(1)).await;
+    let gone = replica.proxy.inject(Requests::watches().resource("deployments").times(1), Fault::Gone);
+    replica.proxy.reset_watches();
+    eventually("it lists again", async || equal((gone.hits(), lists()), (1, [2, 1, 1]))).await;
+    crew.served(&crew.submit(TEAM).await).await;
+    assert!(!replica.process.log().contains("unable to decode"));
 }

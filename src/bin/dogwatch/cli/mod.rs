@@ -77,10 +77,12 @@ pub fn main() -> ExitCode {
     // reqwest has no default of its own. An error only means that one is installed already.
     #[allow(deprecated, reason = "ring is the provider that kube is built with")]
     let _ = rustls::crypto::ring::default_provider().install_default();
-    let runtime = tokio::runtime::Builder::new_multi_thread()
-        .enable_all()
-        .on_thread_park(crate::memory::give_back)
-        .build();
+    let mut threads = tokio::runtime::Builder::new_multi_thread();
+    if matches!(command, Command::Wrap(_) | Command::Guard { .. }) {
+        // One relays thousands of requests a second. With more, a fifth of the time goes to waking each other.
+        threads.worker_threads(1);
+    }
+    let runtime = threads.enable_all().on_thread_park(crate::memory::give_back).build();
     let outcome = runtime.context("cannot start threads").and_then(|runtime| {
         let outcome = runtime.block_on(command.run());
         // Dropping the runtime would wait for a reconcile that has blocked its thread.

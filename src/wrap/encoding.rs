@@ -1,0 +1,224 @@
+//! The two encodings of a watch. JSON would do for every client, but costs a Go operator and the API
+//! server several times the work. Only the few fields that say where an event belongs are decoded. Pure.
+
+use bytes::BytesMut;
+use http::{HeaderMap, StatusCode, header};
+use prost::Message;
+use serde_json::json;
+use tokio_util::codec::{Decoder, LengthDelimitedCodec};
+
+use super::refusal::status;
+use crate::feed::short_watch::{Split, in_stream};
+use crate::feed::wire::{self, EventType, Garbled, LONGEST_LINE, Meta, Splitter};
+use crate::protocol::Ending;
+
+pub(super) const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
+
+/// What an object in protobuf begins with.
+const MAGIC: &[u8] = b"k8s\0";
+
+/// The bytes of the length before each event in protobuf.
+const PREFIX: usize = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Encoding {
+    Json,
+    Protobuf,
+}
+
+impl Encoding {
+    pub(super) fn of(answer: &HeaderMap) -> Self {
+        let is_protobuf =
+            answer.get(header::CONTENT_TYPE).is_some_and(|it| it.as_bytes().starts_with(PROTOBUF.as_bytes()));
+        if is_protobuf { Self::Protobuf } else { Self::Json }
+    }
+
+    pub(super) fn content_type(self) -> &'static str {
+        match self {
+            Self::Json => "application/json",
+            Self::Protobuf => "application/vnd.kubernetes.protobuf;stream=watch",
+        }
+    }
+
+    /// What follows an event, as [`Events`] gives it, in a stream.
+    pub(super) fn ending(self) -> &'static [u8] {
+        if self == Self::Json { b"\n" } else { b"" }
+    }
+
+    /// An `ERROR` event ends the watch.
+    pub(super) fn skim(self, event: &[u8]) -> Result<(EventType, Meta<'_>), Ending> {
+        match self {
+            Self::Protobuf => skim_protobuf(event),
+            Self::Json => match wire::skim_event(event)? {
+                (EventType::Error, _) => Err(in_stream(wire::event_object(event)?.get())),
+                other => Ok(other),
+            },
+        }
+    }
+
+    /// Every client answers this event with a LIST, which then tells it how things stand.
+    pub(super) fn too_old(self) -> Vec<u8> {
+        let message = "too old resource version";
+        if self == Self::Json {
+            return format!("{}\n", json!({"type": "ERROR", "object": status(StatusCode::GONE, message)}))
+                .into();
+        }
+        let status =
+            Status { status: "Failure".into(), message: message.into(), reason: "Expired".into(), code: 410 };
+        let type_meta = Some(TypeMeta { api_version: "v1".into(), kind: "Status".into() });
+        let raw = [MAGIC, &Envelope { type_meta, raw: status.encode_to_vec() }.encode_to_vec()].concat();
+        let event = Event { event_type: "ERROR".into(), object: Some(Raw { raw }) }.encode_to_vec();
+        [&(event.len() as u32).to_be_bytes()[..], &event].concat()
+    }
+}
+
+/// Gives JSON events without their line end, and protobuf ones with their length.
+pub(super) enum Events {
+    Lines(Splitter),
+    Frames(LengthDelimitedCodec, BytesMut),
+}
+
+impl Events {
+    pub(super) fn new(encoding: Encoding) -> Self {
+        let mut frames = LengthDelimitedCodec::builder();
+        frames.max_frame_length(LONGEST_LINE).num_skip(0).length_adjustment(PREFIX as isize);
+        match encoding {
+            Encoding::Json => Self::Lines(Splitter::default()),
+            Encoding::Protobuf => Self::Frames(frames.new_codec(), BytesMut::new()),
+        }
+    }
+}
+
+impl Split for Events {
+    fn push(
+        &mut self,
+        chunk: &[u8],
+        mut on_event: impl FnMut(&[u8]) -> Result<(), Ending>,
+    ) -> Result<(), Ending> {
+        let (codec, unfinished) = match self {
+            Self::Lines(lines) => return Split::push(lines, chunk, on_event),
+            Self::Frames(codec, unfinished) => (codec, unfinished),
+        };
+        unfinished.extend_from_slice(chunk);
+        while let Some(frame) = codec.decode(unfinished).map_err(|_| Garbled)? {
+            on_event(&frame)?;
+        }
+        Ok(())
+    }
+
+    fn is_mid_event(&self) -> bool {
+        match self {
+            Self::Lines(lines) => lines.is_mid_event(),
+            Self::Frames(_, unfinished) => !unfinished.is_empty(),
+        }
+    }
+}
+
+fn skim_protobuf(frame: &[u8]) -> Result<(EventType, Meta<'static>), Ending> {
+    fn decode<M: Message + Default>(bytes: Option<&[u8]>) -> Result<M, Garbled> {
+        M::decode(bytes.ok_or(Garbled)?).map_err(|_| Garbled)
+    }
+    let Event { event_type, object } = decode(frame.get(PREFIX..))?;
+    let Envelope { raw, .. } = decode(object.unwrap_or_default().raw.strip_prefix(MAGIC))?;
+    let event_type = serde_json::from_value(event_type.into()).map_err(|_| Garbled)?;
+    if event_type == EventType::Error {
+        let Status { code, message, .. } = decode(Some(&raw))?;
+        return Err(in_stream(&json!({"code": code, "message": message}).to_string()));
+    }
+    let ObjectMeta { namespace, resource_version } =
+        decode::<Object>(Some(&raw))?.metadata.unwrap_or_default();
+    Ok((
+        event_type,
+        Meta { namespace: namespace.into(), resource_version: resource_version.into(), ..Meta::default() },
+    ))
+}
+
+#[derive(Message)]
+struct Event {
+    #[prost(string, tag = 1)]
+    event_type: String,
+    #[prost(message, optional, tag = 2)]
+    object: Option<Raw>,
+}
+
+#[derive(Message)]
+struct Raw {
+    #[prost(bytes = "vec", tag = 1)]
+    raw: Vec<u8>,
+}
+
+#[derive(Message)]
+struct Envelope {
+    #[prost(message, optional, tag = 1)]
+    type_meta: Option<TypeMeta>,
+    #[prost(bytes = "vec", tag = 2)]
+    raw: Vec<u8>,
+}
+
+#[derive(Message)]
+struct TypeMeta {
+    #[prost(string, tag = 1)]
+    api_version: String,
+    #[prost(string, tag = 2)]
+    kind: String,
+}
+
+#[derive(Message)]
+struct Object {
+    #[prost(message, optional, tag = 1)]
+    metadata: Option<ObjectMeta>,
+}
+
+#[derive(Message)]
+struct ObjectMeta {
+    #[prost(string, tag = 3)]
+    namespace: String,
+    #[prost(string, tag = 6)]
+    resource_version: String,
+}
+
+#[derive(Message)]
+struct Status {
+    #[prost(string, tag = 2)]
+    status: String,
+    #[prost(string, tag = 3)]
+    message: String,
+    #[prost(string, tag = 4)]
+    reason: String,
+    #[prost(int32, tag = 6)]
+    code: i32,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_chunking_gives_the_same_events_and_a_cut_stream_is_known() {
+        for encoding in [Encoding::Json, Encoding::Protobuf] {
+            let stream = encoding.too_old().repeat(3);
+            for size in [1, 3, 50, 9000] {
+                let (mut events, mut again) = (Events::new(encoding), Vec::new());
+                for chunk in stream.chunks(size) {
+                    let on_event = |event: &[u8]| {
+                        assert!(matches!(encoding.skim(event), Err(Ending::Gone)));
+                        again.extend([event, encoding.ending()].concat());
+                        Ok(())
+                    };
+                    events.push(chunk, on_event).unwrap();
+                }
+                assert!(again == stream && !events.is_mid_event());
+                events.push(&stream[..9], |_| Ok(())).unwrap();
+                assert!(events.is_mid_event());
+            }
+        }
+    }
+
+    #[test]
+    fn what_is_no_protobuf_event_is_refused() {
+        assert!(Events::new(Encoding::Protobuf).push(br#"{"type":"ADDED"}"#, |_| Ok(())).is_err());
+        for frame in [&b""[..], b"\0\0\0\0", b"\0\0\0\x02\xff\xff"] {
+            assert!(matches!(Encoding::Protobuf.skim(frame), Err(Ending::Stumbled(_))));
+        }
+    }
+}
