@@ -4,8 +4,11 @@ use std::path::Path;
 
 use rustix::process::Signal;
 
-use super::crew::{Crew, Operator, STARTED, exists, printed, signal, times};
-use crate::common::{PATIENCE, dogwatch, eventually};
+use super::crew::{Crew, Operator, STARTED, exists, operator_pid, printed, signal, times};
+use crate::{
+    common::{PATIENCE, dogwatch, eventually},
+    rig::promptly,
+};
 
 /// It leaves an orphan that ends, and one in a session of its own that does not.
 const SCRIPT: &str = r#"
@@ -64,4 +67,19 @@ fn what_cannot_work_is_refused_before_a_cluster_is_needed() {
         let said = String::from_utf8_lossy(&output.stderr);
         assert!(output.status.code() == Some(code) && said.contains(words), "{arguments:?}: {output:?}");
     }
+}
+
+#[tokio::test]
+#[ignore = "slow"]
+async fn full_the_lease_is_released_only_once_a_stubborn_operator_is_dead() {
+    let crew = Crew::start(Operator::Script("trap '' TERM; sleep 600"), 2, &[]).await;
+    let holder = crew.holder().await;
+    let (leaver, successor) = (&crew.replicas[holder], &crew.replicas[1 - holder]);
+    successor.wait_ready().await;
+    let pid = operator_pid(leaver).await;
+    leaver.process.terminate();
+    promptly("the Lease is released", || !leaver.logged("released shard").is_empty()).await;
+    assert!(!is_running(pid));
+    assert_eq!(leaver.process.wait(PATIENCE).await.unwrap().code(), Some(137));
+    operator_pid(successor).await;
 }
