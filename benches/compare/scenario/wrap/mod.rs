@@ -6,12 +6,12 @@ mod proxy;
 use std::ffi::OsStr;
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::Effort;
 use crate::contender::dogwatch_program;
 use crate::page::{Section, row};
-use crate::samples::Samples;
+use crate::samples::{Samples, quantile};
 use crate::stage::Stage;
 
 const BARE: &str = "bare";
@@ -62,8 +62,9 @@ pub fn describe(samples: &Samples) -> Result<Section> {
     for (what, aim) in
         [(KOPF_START, "kopf's cold start, to bare"), (GO_START, "client-go's cold start, to bare")]
     {
-        let (bare, wrapped) = medians(what)?;
-        section.at_most(aim, 1.1, wrapped / bare, "×");
+        let pairs = samples.values(what, BARE).iter().zip(samples.values(what, WRAPPED));
+        let ratios: Vec<_> = pairs.map(|(bare, wrapped)| wrapped / bare).collect();
+        section.at_most(aim, 1.1, quantile(&ratios, 0.5).context("no cold start")?, "×");
     }
     for (what, aim) in [(READ, "Added to a read at p50"), (WRITE, "Added to a write at p50")] {
         let (bare, wrapped) = medians(what)?;

@@ -36,14 +36,17 @@ const CLIENT_GO: &[&str] = &[
 const PAUSE: Duration = Duration::from_secs(1);
 
 pub async fn measure(effort: Effort, samples: &mut Samples) -> Result<()> {
-    for run in 0..effort.runs() {
-        // Whoever comes second may find the machine warmer.
-        for of in if run % 2 == 0 { [BARE, WRAPPED] } else { [WRAPPED, BARE] } {
-            let names = population(0..effort.pick(2000, 100));
-            samples.add(KOPF_START, of, cold_start(KOPF, of, &names).await?);
-            samples.add(GO_START, of, cold_start(CLIENT_GO, of, &names).await?);
-            samples.add(RATE, of, rate(of, effort.pick(300, 40)).await?);
+    // The machine's speed drifts by more than is to be measured, so each pair runs back to back.
+    let names = population(0..effort.pick(2000, 100));
+    for pair in 0..effort.pick(5, 1) {
+        for (what, operator) in [(KOPF_START, KOPF), (GO_START, CLIENT_GO)] {
+            for of in if pair % 2 == 0 { [BARE, WRAPPED] } else { [WRAPPED, BARE] } {
+                samples.add(what, of, cold_start(operator, of, &names).await?);
+            }
         }
+    }
+    for of in [BARE, WRAPPED] {
+        samples.add(RATE, of, rate(of, effort.pick(300, 40)).await?);
     }
     Ok(())
 }
