@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::future::OptionFuture;
-use http::{HeaderValue, Method, Request, Response, StatusCode, header};
+use http::{Method, Request, Response, StatusCode, header};
 use http_body_util::{Either, Full};
 use hyper::body::Incoming;
 use parking_lot::Mutex;
@@ -36,10 +36,6 @@ const LONGEST_PAUSE: Duration = secs(2);
 const LAST_TRY: Duration = secs(1);
 
 type Answer = Response<Either<Full<Bytes>, Incoming>>;
-
-/// On a write: the `User-Agent` of the program that it is made for, which names its field manager.
-#[derive(Clone)]
-pub(crate) struct OnBehalfOf(pub(crate) HeaderValue);
 
 #[derive(Clone)]
 pub(crate) struct GatedClient {
@@ -183,9 +179,11 @@ impl GatedClient {
             .collect();
         *request.uri_mut() = format!("{}?{others}timeout={timeout}ms", request.uri().path()).parse()?;
         let (verb, shard) = (target.write_verb(request.method()), permit.shard);
-        let agent =
-            self.context.transport.user_agent_for(shard, request.extensions().get().map(|OnBehalfOf(it)| it));
-        request.headers_mut().extend(agent.map(|it| (header::USER_AGENT, it)));
+        if let Some(agent) =
+            self.context.transport.user_agent_for(shard, request.headers().get(header::USER_AGENT))
+        {
+            request.headers_mut().insert(header::USER_AGENT, agent);
+        }
 
         // In a task of its own: if a cancelled reconcile dropped the request, its outcome would be
         // unknown, and the hand-over would have to wait out its deadline.

@@ -2,7 +2,7 @@
 //! may still land.
 
 pub(crate) mod call_span;
-pub(crate) mod client;
+mod client;
 mod lock_file;
 mod rights;
 mod slow_writes;

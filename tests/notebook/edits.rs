@@ -236,15 +236,17 @@ async fn nothing_is_written_in_a_terminating_namespace() {
 #[ignore = "slow"]
 async fn full_a_cold_start_does_not_read_the_namespace_for_each_notebook() {
     let plane = plane_with_crds().await;
-    let team = Team::new(&plane, "many").await;
-    for index in 0..96 {
-        team.notebook(&format!("n{index}"), json!({})).await;
+    // Workers take namespaces in turn, and at this latency a round lasts for seconds.
+    for index in 0..48 {
+        let team = Team::new(&plane, &format!("team-{index}")).await;
+        futures::future::join_all(["a", "b", "c"].map(|name| team.notebook(name, json!({})))).await;
     }
     let slow = Fault::Latency(Duration::from_millis(300));
     let replica = replica(&plane, "only")
         .spawn_with(|proxy| _ = proxy.inject(Requests::writes().except_leases(), slow))
         .await;
-    eventually("all are served", async || equal(team.list("Service").await.len(), 96)).await;
+    let statuses = || replica.proxy.count(Requests::writes().resource("notebooks/status"));
+    eventually("all are served", async || statuses() >= 144).await;
     let reads = replica.proxy.count(Requests::verb("get").resource("namespaces"));
-    assert!((1..=16).contains(&reads), "{reads} reads, where each of 16 workers may make one");
+    assert!((48..=64).contains(&reads), "{reads} reads of 48 namespaces, by 16 workers");
 }

@@ -13,7 +13,6 @@ use tracing::Instrument;
 use super::request::Asked;
 use crate::client::{Failure, within};
 use crate::feed::short_watch::read_refusal;
-use crate::gate::client::OnBehalfOf;
 use crate::gate::{Tenure, call_span};
 use crate::protocol::{Moment, millis, secs};
 use crate::wrap::instance::Instance;
@@ -106,9 +105,6 @@ pub(super) async fn write(
     let tenure = tenure_for(shared, instance, &asked)?;
     let Asked { mut request, target, .. } = asked;
     request.headers_mut().remove(header::ACCEPT_ENCODING);
-    if let Some(agent) = request.headers().get(header::USER_AGENT).cloned() {
-        request.extensions_mut().insert(OnBehalfOf(agent));
-    }
     let span = call_span::begin(&mut request, &target);
     let written = async {
         while tenure.is_valid() && tenure.valid_until() < Moment::now() + IN_DOUBT {

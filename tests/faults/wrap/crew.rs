@@ -180,6 +180,8 @@ impl Crew {
     pub fn assert_one_writer(&self, shards: u16) {
         let ledger = self.plane.ledger(RING, shards).unwrap();
         assert!(!ledger.writes.is_empty());
+        let unmarked = ledger.writes.iter().find(|write| !write.user_agent.contains(" shard/"));
+        assert!(unmarked.is_none(), "a write has not passed the gate: {unmarked:?}");
         assert_eq!(ledger.foreign_writes(), [""; 0]);
         let mut elections =
             ledger.writes.iter().filter(|it| ["leases", "clusterkopfpeerings"].contains(&&*it.resource));
