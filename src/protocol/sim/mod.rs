@@ -211,6 +211,14 @@ fn a_holder_that_gets_429_does_not_yield_to_one_that_was_only_luckier() {
     judge::run(&mut world).unwrap();
 }
 
+/// A second renewal by a replica that is slow alone; a recheck just before a recovery, and before a first proof.
+#[test]
+fn rare_coincidences_keep_the_promises() {
+    for seed in [60_038, 81_402, 94_617] {
+        assert_eq!(judge::run(&mut World::new(seed, None)).err(), None, "seed {seed}");
+    }
+}
+
 #[test]
 fn a_seed_always_tells_the_same_story() {
     assert_eq!(tell(3), tell(3));
