@@ -61,6 +61,10 @@ impl ShardGate {
     fn last_deadline(&self) -> Option<Moment> {
         self.in_flight.iter().copied().max().max(self.unanswered_until)
     }
+
+    fn writes_end(&self, margin: Duration) -> Moment {
+        self.last_deadline().map(|deadline| deadline + margin).unwrap_or_default()
+    }
 }
 
 /// A write's place among those that wait.
@@ -145,17 +149,13 @@ impl Gate {
     pub(crate) fn quiet_from(&self, shard: Shard) -> Option<Moment> {
         let shards = self.shards.lock();
         let Some(gate) = shards.get(&shard) else { return Some(Moment::default()) };
-        let last_deadline = gate.last_deadline();
-        gate.tenure
-            .is_none()
-            .then(|| last_deadline.map(|deadline| deadline + self.timing.margin).unwrap_or_default())
+        gate.tenure.is_none().then(|| gate.writes_end(self.timing.margin))
     }
 
     /// From when nothing that has been sent so far can land any more.
     #[cfg(feature = "cli")]
     pub(crate) fn writes_end(&self, shard: Shard) -> Moment {
-        let last_deadline = self.shards.lock().get(&shard).and_then(ShardGate::last_deadline);
-        last_deadline.map(|deadline| deadline + self.timing.margin).unwrap_or_default()
+        self.shards.lock().get(&shard).map(|gate| gate.writes_end(self.timing.margin)).unwrap_or_default()
     }
 
     /// What a successor must have seen. `None` while more may be sent, or if a write of late went unanswered.

@@ -25,6 +25,14 @@ pub fn parse<T: CommandFactory + FromArgMatches>() -> T {
     })
 }
 
+/// Parses flags that are meant for another process. The error is clap's first line.
+pub fn parse_words<T: FromArgMatches>(command: Command, words: &[String]) -> anyhow::Result<T> {
+    command.try_get_matches_from(words).and_then(|it| T::from_arg_matches(&it)).map_err(|error| {
+        let message = error.to_string();
+        anyhow::anyhow!("{}", message.lines().next().unwrap_or_default().trim_start_matches("error: "))
+    })
+}
+
 /// kubectl takes these flags before its command too, and people type them there.
 fn put_command_first(words: &mut [OsString], command: &Command) {
     let is_general = |flag: &str| ["-n", "--namespace", "--context", "--kubeconfig"].contains(&flag);

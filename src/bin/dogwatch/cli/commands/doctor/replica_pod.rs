@@ -1,6 +1,6 @@
 //! What a replica's Pod says about how it runs, so that `doctor` need not be told again.
 
-use clap::{Args as _, Command, FromArgMatches};
+use clap::{Args as _, Command};
 use dogwatch::inspect::RingStatus;
 use k8s_openapi::api::core::v1::{Container, Pod, PodSpec};
 use kube::{Api, Client};
@@ -44,7 +44,7 @@ impl ReplicaPod {
             }
         }
         flags.retain(|word| !(word.starts_with("--") && word.contains("$(")));
-        parse(command.mut_args(|flag| flag.env(None)), &flags)
+        variables::parse_words(command.mut_args(|flag| flag.env(None)), &flags)
     }
 }
 
@@ -75,15 +75,7 @@ fn run_command() -> Command {
 
 /// What `dogwatch run` would make of these flags and this process's variables.
 pub fn settings_from(flags: &[String]) -> anyhow::Result<ReplicaFlags> {
-    parse(run_command().mut_args(variables::ignore_empty_variable), flags)
-}
-
-fn parse(command: Command, flags: &[String]) -> anyhow::Result<ReplicaFlags> {
-    let parsed = command.try_get_matches_from(flags).and_then(|it| ReplicaFlags::from_arg_matches(&it));
-    parsed.map_err(|error| {
-        let message = error.to_string();
-        anyhow::anyhow!("{}", message.lines().next().unwrap_or_default().trim_start_matches("error: "))
-    })
+    variables::parse_words(run_command().mut_args(variables::ignore_empty_variable), flags)
 }
 
 #[cfg(test)]

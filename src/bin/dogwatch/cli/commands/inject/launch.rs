@@ -3,10 +3,10 @@
 use std::io::Write;
 
 use anyhow::{anyhow, ensure};
-use clap::{Args, Command, FromArgMatches};
+use clap::{Args, Command};
 use dogwatch::internal::names::{digest, is_label};
 
-use crate::cli::flags::WrapFlags;
+use crate::cli::flags::{WrapFlags, variables};
 
 pub const BIN_DIR: &str = "/var/run/dogwatch/bin";
 pub const PROGRAM: &str = "/var/run/dogwatch/bin/dogwatch";
@@ -88,11 +88,8 @@ impl Launch {
 fn parse_flags(words: &[String]) -> anyhow::Result<WrapFlags> {
     let command =
         WrapFlags::augment_args(Command::new("wrap").no_binary_name(true)).mut_args(|flag| flag.env(None));
-    command.try_get_matches_from(words).and_then(|it| WrapFlags::from_arg_matches(&it)).map_err(|error| {
-        let message = error.to_string();
-        let cause = message.lines().next().unwrap_or_default().trim_start_matches("error: ");
-        anyhow!("`dogwatch wrap` would refuse its flags: {cause}")
-    })
+    variables::parse_words(command, words)
+        .map_err(|cause| anyhow!("`dogwatch wrap` would refuse its flags: {cause}"))
 }
 
 /// This is stored in manifests, and must stay the same from release to release.
