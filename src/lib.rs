@@ -81,6 +81,7 @@ pub use self::settings::Settings;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::client::crypto::install_crypto;
     pub use crate::objects::{event, metadata, names, quantity};
     pub use crate::observe::admin_port::MOST_CONNECTIONS as MOST_ADMIN_CONNECTIONS;
     pub use crate::settings::{slips, typed};

@@ -5,6 +5,8 @@ mod body;
 mod connector;
 mod context;
 mod credentials;
+#[cfg(feature = "testbed")]
+pub(crate) mod crypto;
 mod feed_pool;
 mod proxy;
 mod refusal;

@@ -4,11 +4,11 @@ use std::{net::SocketAddr, path::PathBuf, sync::Arc};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use rcgen::{CertifiedKey, KeyPair};
-use rustls::{ServerConfig, pki_types::PrivatePkcs8KeyDer};
 use serde_json::json;
 use tokio_rustls::TlsAcceptor;
 
 use super::error::{Context, Error, Result};
+use crate::client::crypto::loopback_server;
 
 /// A bearer token, given directly or by the file that holds it.
 pub(super) enum Credential {
@@ -45,20 +45,10 @@ impl Endpoint {
     }
 
     pub(super) fn acceptor(&self, http2: bool) -> Result<TlsAcceptor> {
-        let key = PrivatePkcs8KeyDer::from(self.tls.signing_key.serialize_der());
-        #[allow(deprecated, reason = "ring is the provider that kube is built with")]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        ServerConfig::builder_with_provider(provider)
-            .with_safe_default_protocol_versions()
-            .and_then(|config| {
-                config.with_no_client_auth().with_single_cert(vec![self.tls.cert.der().clone()], key.into())
-            })
-            .map(|mut config| {
-                config.alpn_protocols.extend(http2.then(|| b"h2".to_vec()));
-                config.alpn_protocols.push(b"http/1.1".to_vec());
-                TlsAcceptor::from(Arc::new(config))
-            })
-            .cannot("set up TLS")
+        let mut config = loopback_server(&self.tls.cert, &self.tls.signing_key).cannot("set up TLS")?;
+        config.alpn_protocols.extend(http2.then(|| b"h2".to_vec()));
+        config.alpn_protocols.push(b"http/1.1".to_vec());
+        Ok(Arc::new(config).into())
     }
 
     pub(super) fn config(&self, credential: &Credential, namespace: &str) -> kube::Config {

@@ -79,9 +79,7 @@ pub async fn plane_with_crds() -> ControlPlane {
 
 /// GETs a plain HTTP URL on loopback, and returns the status and the body.
 pub async fn http_get(url: &str) -> reqwest::Result<(u16, String)> {
-    // reqwest needs a process-wide provider. An error means that there is one already.
-    #[allow(deprecated, reason = "ring is the provider that kube is built with")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    dogwatch::internal::install_crypto();
     // Loading the system's certificates for each call would cost more than the call.
     let client = reqwest::Client::builder().tls_certs_only([]).no_proxy().timeout(PATIENCE).build()?;
     let response = client.get(url).send().await?;

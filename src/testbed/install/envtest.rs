@@ -64,9 +64,7 @@ impl Archive {
 
     async fn download(&self, file: &mut File, report: Report<'_>) -> Result<()> {
         let action = format!("download {}", self.url);
-        // reqwest needs a process-wide provider. An error means that there is one already.
-        #[allow(deprecated, reason = "ring is the provider that kube is built with")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
+        crate::client::crypto::install_crypto();
         let client = reqwest::Client::builder();
         #[cfg(test)]
         let client = client.no_proxy();

@@ -12,14 +12,13 @@ use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
     KeyUsagePurpose,
 };
-use rustls::ServerConfig;
-use rustls::pki_types::PrivatePkcs8KeyDer;
 use serde_json::json;
 use tempfile::TempDir;
 use tokio_rustls::TlsAcceptor;
 use tower::BoxError;
 
 use crate::Error;
+use crate::client::crypto::loopback_server;
 use crate::objects::names::hex;
 use crate::wrap::shared::WrapOptions;
 
@@ -127,14 +126,5 @@ fn certify(addr: SocketAddr) -> Result<(String, TlsAcceptor), BoxError> {
 
     let pem = authority.self_signed(&authority_key)?.pem();
     let certificate = server.signed_by(&key, &Issuer::new(authority, authority_key))?;
-    #[allow(deprecated, reason = "ring is the provider that kube is built with")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let config = ServerConfig::builder_with_provider(provider)
-        .with_safe_default_protocol_versions()?
-        .with_no_client_auth()
-        .with_single_cert(
-            vec![certificate.der().clone()],
-            PrivatePkcs8KeyDer::from(key.serialize_der()).into(),
-        )?;
-    Ok((pem, Arc::new(config).into()))
+    Ok((pem, Arc::new(loopback_server(&certificate, &key)?).into()))
 }

@@ -55,9 +55,7 @@ impl Replica {
             let line: Value = serde_json::from_str(line).ok()?;
             Some(line.get("fields").unwrap_or(&line).get("addr")?.as_str()?.to_owned())
         };
-        // reqwest needs a process-wide provider. An error means that there is one already.
-        #[allow(deprecated, reason = "ring is the provider that kube is built with")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
+        dogwatch::internal::install_crypto();
         let client = reqwest::Client::builder()
             .tls_certs_only([])
             .no_proxy()

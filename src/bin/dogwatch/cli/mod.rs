@@ -74,9 +74,7 @@ enum Command {
 
 pub fn main() -> ExitCode {
     let Cli { command } = variables::parse();
-    // reqwest has no default of its own. An error only means that one is installed already.
-    #[allow(deprecated, reason = "ring is the provider that kube is built with")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    dogwatch::internal::install_crypto();
     let mut threads = tokio::runtime::Builder::new_multi_thread();
     if matches!(command, Command::Wrap(_) | Command::Guard { .. }) {
         // One relays thousands of requests a second. With more, a fifth of the time goes to waking each other.
