@@ -1,5 +1,5 @@
-//! Which key exchanges TLS uses. *ring* takes milliseconds for P-384, many times what the others cost,
-//! and rustls prefers it. kopf alone opens hundreds of connections as it starts.
+//! Which curves TLS uses. *ring* takes milliseconds for P-384, many times what the others cost, and both
+//! rustls and rcgen prefer it. kopf alone opens hundreds of connections as it starts.
 
 use std::sync::Arc;
 
@@ -17,6 +17,10 @@ fn provider(kx_groups: Vec<&'static dyn crypto::SupportedKxGroup>) -> CryptoProv
 /// Chooses for all of the process's clients, unless that has been done. reqwest has no default of its own.
 pub fn install_crypto() {
     let _ = provider(vec![X25519, SECP256R1, SECP384R1]).install_default();
+}
+
+pub(crate) fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
 }
 
 /// It does not offer P-384, which a client could otherwise choose. Every client has P-256.

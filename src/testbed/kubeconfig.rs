@@ -3,12 +3,12 @@
 use std::{net::SocketAddr, path::PathBuf, sync::Arc};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use rcgen::{CertifiedKey, KeyPair};
+use rcgen::{CertificateParams, CertifiedKey, KeyPair};
 use serde_json::json;
 use tokio_rustls::TlsAcceptor;
 
 use super::error::{Context, Error, Result};
-use crate::client::crypto::loopback_server;
+use crate::client::crypto::{loopback_server, new_key};
 
 /// A bearer token, given directly or by the file that holds it.
 pub(super) enum Credential {
@@ -34,9 +34,11 @@ pub(super) struct Endpoint {
 
 impl Endpoint {
     pub(super) fn new(addr: SocketAddr) -> Result<Self> {
-        let tls = rcgen::generate_simple_self_signed([addr.ip().to_string(), "localhost".to_owned()])
+        let signing_key = new_key().cannot("make a key")?;
+        let cert = CertificateParams::new([addr.ip().to_string(), "localhost".to_owned()])
+            .and_then(|names| names.self_signed(&signing_key))
             .cannot("make a certificate")?;
-        Ok(Self { url: url(addr)?, tls: Arc::new(tls) })
+        Ok(Self { url: url(addr)?, tls: Arc::new(CertifiedKey { cert, signing_key }) })
     }
 
     /// Another port of the same host.

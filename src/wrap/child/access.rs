@@ -9,8 +9,7 @@ use std::process::Command;
 use std::sync::Arc;
 
 use rcgen::{
-    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
-    KeyUsagePurpose,
+    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyUsagePurpose,
 };
 use serde_json::json;
 use tempfile::TempDir;
@@ -18,7 +17,7 @@ use tokio_rustls::TlsAcceptor;
 use tower::BoxError;
 
 use crate::Error;
-use crate::client::crypto::loopback_server;
+use crate::client::crypto::{loopback_server, new_key};
 use crate::objects::names::hex;
 use crate::wrap::shared::WrapOptions;
 
@@ -114,7 +113,7 @@ impl Access {
 /// A new authority in PEM, whose key is thrown away, and a server that it vouches for. Python's strict
 /// mode wants the key usages and identifiers.
 fn certify(addr: SocketAddr) -> Result<(String, TlsAcceptor), BoxError> {
-    let (authority_key, key) = (KeyPair::generate()?, KeyPair::generate()?);
+    let (authority_key, key) = (new_key()?, new_key()?);
     let mut authority = CertificateParams::default();
     authority.distinguished_name.push(DnType::CommonName, "dogwatch wrap authority");
     authority.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
