@@ -247,7 +247,7 @@ fn revision_made(is_delete: bool, reply: &[u8]) -> u64 {
 }
 
 /// When the server says to come back; at most a minute from now.
-fn asked_back_at<B>(answer: &Response<B>) -> Option<Moment> {
+pub(crate) fn asked_back_at<B>(answer: &Response<B>) -> Option<Moment> {
     let may_ask = matches!(answer.status(), StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE);
     Some(Moment::now() + retry_after(answer.headers()).filter(|_| may_ask)?.clamp(secs(1), secs(60)))
 }

@@ -18,6 +18,8 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 pub(crate) use self::client::GatedClient;
+#[cfg(feature = "cli")]
+pub(crate) use self::client::asked_back_at;
 pub(crate) use self::lock_file::LockFile;
 pub(crate) use self::rights::Rights;
 pub(crate) use self::target::Target;

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use axum::body::Body;
+use bytes::Bytes;
 use futures::stream;
 use http::{Response, StatusCode, header};
 use http_body_util::BodyExt;
@@ -13,7 +14,7 @@ use tracing::Instrument;
 use super::request::Asked;
 use crate::client::{Failure, within};
 use crate::feed::short_watch::read_refusal;
-use crate::gate::{Tenure, call_span};
+use crate::gate::{Tenure, asked_back_at, call_span};
 use crate::protocol::{Moment, millis, secs};
 use crate::wrap::instance::Instance;
 use crate::wrap::refusal::Refusal;
@@ -24,6 +25,10 @@ const LONGEST_READ: Duration = secs(61);
 
 /// With less of a tenure left than this, a write waits to see whether it is renewed.
 const IN_DOUBT: Duration = secs(1);
+
+/// How long a busy API server lets a request with no deadline queue. Ours have one, and may queue for a
+/// quarter of it, so the operator would meet a 429 that it never met bare. kopf 1.36 then gives the object up.
+const LONGEST_QUEUEING: Duration = secs(15);
 
 pub(super) fn read_deadline(shared: &Shared) -> Moment {
     Moment::now() + LONGEST_READ + shared.context().timing().poll_gap()
@@ -97,6 +102,13 @@ fn tenure_for(shared: &Shared, instance: &Instance, asked: &Asked) -> Result<Ten
     instance.tenure(shard).cloned().ok_or_else(|| not_held(shared))
 }
 
+/// When to repeat a write that the API server has dropped from its queue. Only that 429 is plain text;
+/// one with a `Status`, as for an eviction, is a verdict.
+fn queue_again_at(answer: &Response<Bytes>) -> Option<Moment> {
+    let is_text = answer.headers().get(header::CONTENT_TYPE)?.as_bytes().starts_with(b"text/plain");
+    asked_back_at(answer).filter(|_| is_text && answer.status() == StatusCode::TOO_MANY_REQUESTS)
+}
+
 pub(super) async fn write(
     shared: &Shared,
     instance: &Instance,
@@ -107,10 +119,17 @@ pub(super) async fn write(
     request.headers_mut().remove(header::ACCEPT_ENCODING);
     let span = call_span::begin(&mut request, &target);
     let written = async {
-        while tenure.is_valid() && tenure.valid_until() < Moment::now() + IN_DOUBT {
-            tokio::time::sleep(millis(20)).await;
+        let last_try = Moment::now() + LONGEST_QUEUEING;
+        loop {
+            while tenure.is_valid() && tenure.valid_until() < Moment::now() + IN_DOUBT {
+                tokio::time::sleep(millis(20)).await;
+            }
+            let answer = shared.replica.client.write(Some(&tenure), request.clone()).await;
+            match answer.as_ref().ok().and_then(queue_again_at).filter(|&again| again < last_try) {
+                Some(again) => again.reached().await,
+                None => return answer,
+            }
         }
-        shared.replica.client.write(Some(&tenure), request).await
     };
     let answer = tokio::select! {
         biased;

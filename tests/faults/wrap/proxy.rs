@@ -104,6 +104,30 @@ async fn requests_are_answered_as_by_the_api_server_and_a_watch_sees_no_fault() 
     crew.assert_one_writer(1);
 }
 
+/// The real queue: this level has three seats, and a webhook keeps each taken for 3 s.
+#[tokio::test]
+#[ignore = "slow"]
+async fn full_a_write_queues_at_a_busy_server_as_long_as_it_would_bare() {
+    let crew = Crew::start(IDLE, 1, &[]).await;
+    let (replica, maps) = (&crew.replicas[0], format!("/api/v1/namespaces/{TEAM}/configmaps"));
+    let client = client_of(replica).await;
+    crew.plane.apply(include_str!("narrow_queue.yaml")).await.unwrap();
+    let webhook = crew.plane.hanging_webhook(&["configmaps"], crate::rig::secs(3)).await.unwrap();
+    let create = async |index| send(&client, "POST", &maps, named(&format!("m{index}"))).await.map(drop);
+    assert_eq!(futures::future::join_all((0..6).map(create)).await, [Ok(()); 6]);
+    let creates = || Requests::verb("create").resource("configmaps");
+    eventually("some were dropped from the queue", async || {
+        crew.plane.audit(creates()).unwrap().iter().any(|it| it.code == 429)
+    })
+    .await;
+    webhook.lift().await.unwrap();
+
+    // It is not held for ever, nor repeated sooner than the server says.
+    let rule = replica.proxy.inject(creates(), Fault::TooManyRequests(crate::rig::secs(8)));
+    assert_eq!((create(6).await, rule.hits()), (Err(429), 2));
+    crew.assert_one_writer(1);
+}
+
 async fn promptly_open(replica: &Replica) {
     crate::rig::promptly("a watch is open", || replica.proxy.count_open(Requests::watches()) > 0).await;
 }
