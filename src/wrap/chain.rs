@@ -5,7 +5,7 @@ use std::sync::Arc;
 use http::{HeaderMap, HeaderValue, StatusCode, header};
 use tokio::sync::watch;
 
-use super::encoding::{Encoding, Events};
+use super::encoding::{Encoding, Events, PROTOBUF};
 use super::refusal::Refusal;
 use super::shared::Shared;
 use super::watched::Watched;
@@ -50,10 +50,12 @@ pub(super) enum Window {
     Unproven,
 }
 
-/// Asks for JSON, and perhaps only for the metadata: `as_type` is then the type to have.
-pub(super) fn accepting(mut headers: HeaderMap, as_type: Option<&str>) -> HeaderMap {
-    let wish = as_type.map(|it| format!("application/json;as={it};g=meta.k8s.io;v=v1,application/json"));
-    let wish = wish.and_then(|it| HeaderValue::try_from(it).ok());
+/// Asks for `encoding` or else JSON, and perhaps only for the metadata: `as_type` is then the type to have.
+pub(super) fn accepting(mut headers: HeaderMap, encoding: Encoding, as_type: Option<&str>) -> HeaderMap {
+    let form = as_type.map(|it| format!(";as={it};g=meta.k8s.io;v=v1")).unwrap_or_default();
+    let first = if encoding == Encoding::Protobuf { format!("{PROTOBUF}{form},") } else { String::new() };
+    let last = if form.is_empty() { "" } else { ",application/json" };
+    let wish = HeaderValue::try_from(format!("{first}application/json{form}{last}"));
     headers.insert(header::ACCEPT, wish.unwrap_or(HeaderValue::from_static("application/json")));
     headers.remove(header::ACCEPT_ENCODING);
     headers

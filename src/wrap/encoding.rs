@@ -3,22 +3,16 @@
 
 use bytes::BytesMut;
 use http::{HeaderMap, StatusCode, header};
-use prost::Message;
 use serde_json::json;
 use tokio_util::codec::{Decoder, LengthDelimitedCodec};
 
+use super::protobuf::{self, PREFIX};
 use super::refusal::status;
 use crate::feed::short_watch::{Split, in_stream};
 use crate::feed::wire::{self, EventType, Garbled, LONGEST_LINE, Meta, Splitter};
 use crate::protocol::Ending;
 
 pub(super) const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
-
-/// What an object in protobuf begins with.
-const MAGIC: &[u8] = b"k8s\0";
-
-/// The bytes of the length before each event in protobuf.
-const PREFIX: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Encoding {
@@ -48,7 +42,7 @@ impl Encoding {
     /// An `ERROR` event ends the watch.
     pub(super) fn skim(self, event: &[u8]) -> Result<(EventType, Meta<'_>), Ending> {
         match self {
-            Self::Protobuf => skim_protobuf(event),
+            Self::Protobuf => protobuf::skim_event(event),
             Self::Json => match wire::skim_event(event)? {
                 (EventType::Error, _) => Err(in_stream(wire::event_object(event)?.get())),
                 other => Ok(other),
@@ -63,12 +57,7 @@ impl Encoding {
             return format!("{}\n", json!({"type": "ERROR", "object": status(StatusCode::GONE, message)}))
                 .into();
         }
-        let status =
-            Status { status: "Failure".into(), message: message.into(), reason: "Expired".into(), code: 410 };
-        let type_meta = Some(TypeMeta { api_version: "v1".into(), kind: "Status".into() });
-        let raw = [MAGIC, &Envelope { type_meta, raw: status.encode_to_vec() }.encode_to_vec()].concat();
-        let event = Event { event_type: "ERROR".into(), object: Some(Raw { raw }) }.encode_to_vec();
-        [&(event.len() as u32).to_be_bytes()[..], &event].concat()
+        protobuf::event("ERROR", "v1", "Status", protobuf::expired(message))
     }
 }
 
@@ -112,81 +101,6 @@ impl Split for Events {
             Self::Frames(_, unfinished) => !unfinished.is_empty(),
         }
     }
-}
-
-fn skim_protobuf(frame: &[u8]) -> Result<(EventType, Meta<'static>), Ending> {
-    fn decode<M: Message + Default>(bytes: Option<&[u8]>) -> Result<M, Garbled> {
-        M::decode(bytes.ok_or(Garbled)?).map_err(|_| Garbled)
-    }
-    let Event { event_type, object } = decode(frame.get(PREFIX..))?;
-    let Envelope { raw, .. } = decode(object.unwrap_or_default().raw.strip_prefix(MAGIC))?;
-    let event_type = serde_json::from_value(event_type.into()).map_err(|_| Garbled)?;
-    if event_type == EventType::Error {
-        let Status { code, message, .. } = decode(Some(&raw))?;
-        return Err(in_stream(&json!({"code": code, "message": message}).to_string()));
-    }
-    let ObjectMeta { namespace, resource_version } =
-        decode::<Object>(Some(&raw))?.metadata.unwrap_or_default();
-    Ok((
-        event_type,
-        Meta { namespace: namespace.into(), resource_version: resource_version.into(), ..Meta::default() },
-    ))
-}
-
-#[derive(Message)]
-struct Event {
-    #[prost(string, tag = 1)]
-    event_type: String,
-    #[prost(message, optional, tag = 2)]
-    object: Option<Raw>,
-}
-
-#[derive(Message)]
-struct Raw {
-    #[prost(bytes = "vec", tag = 1)]
-    raw: Vec<u8>,
-}
-
-#[derive(Message)]
-struct Envelope {
-    #[prost(message, optional, tag = 1)]
-    type_meta: Option<TypeMeta>,
-    #[prost(bytes = "vec", tag = 2)]
-    raw: Vec<u8>,
-}
-
-#[derive(Message)]
-struct TypeMeta {
-    #[prost(string, tag = 1)]
-    api_version: String,
-    #[prost(string, tag = 2)]
-    kind: String,
-}
-
-#[derive(Message)]
-struct Object {
-    #[prost(message, optional, tag = 1)]
-    metadata: Option<ObjectMeta>,
-}
-
-#[derive(Message)]
-struct ObjectMeta {
-    #[prost(string, tag = 3)]
-    namespace: String,
-    #[prost(string, tag = 6)]
-    resource_version: String,
-}
-
-#[derive(Message)]
-struct Status {
-    #[prost(string, tag = 2)]
-    status: String,
-    #[prost(string, tag = 3)]
-    message: String,
-    #[prost(string, tag = 4)]
-    reason: String,
-    #[prost(int32, tag = 6)]
-    code: i32,
 }
 
 #[cfg(test)]

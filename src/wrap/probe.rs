@@ -5,6 +5,7 @@ use std::sync::Arc;
 use http::{HeaderMap, StatusCode};
 
 use super::chain::{Chain, Reader, Window, accepting};
+use super::encoding::Encoding;
 use super::refusal::Refusal;
 use super::shared::Shared;
 use super::watched::Watched;
@@ -25,7 +26,7 @@ impl Reader for Discard {}
 
 impl Probe {
     pub(super) fn start(shared: &Arc<Shared>, watched: &Watched, progress: SharedProgress) -> Self {
-        let headers = accepting(HeaderMap::new(), Some("PartialObjectMetadata"));
+        let headers = accepting(HeaderMap::new(), Encoding::Json, Some("PartialObjectMetadata"));
         let chain = Chain::new(shared, watched.clone(), headers, Arc::clone(&progress));
         let name = format!("probe of {}", watched.0.resource);
         Self { progress, _task: shared.context().supervisor.spawn(name, prove(Arc::clone(shared), chain)) }
@@ -51,7 +52,7 @@ async fn prove(shared: Arc<Shared>, mut chain: Chain) {
 
 /// From the smallest LIST that there is.
 pub(super) async fn current_version(shared: &Shared, watched: &Watched) -> Result<String, Refusal> {
-    let headers = accepting(HeaderMap::new(), Some("PartialObjectMetadataList"));
+    let headers = accepting(HeaderMap::new(), Encoding::Json, Some("PartialObjectMetadataList"));
     let request = watched.request(&[("limit", "1")], &headers);
     let answer = shared.context().feed_pool.call(request, Moment::now() + LONGEST_REQUEST).await?;
     if !answer.status().is_success() {

@@ -2,18 +2,15 @@
 
 use std::sync::Arc;
 
-use serde::Deserialize;
-use serde::de::IgnoredAny;
-use serde_json::{Value, json};
+use bytes::Bytes;
 use tokio::sync::oneshot;
 
 use super::outbox::Outbox;
-use super::pages::Page;
-use crate::feed::skim;
 use crate::feed::wire::{EventType, Meta};
 use crate::wrap::chain::Reader;
 use crate::wrap::encoding::Encoding;
 use crate::wrap::instance::Instance;
+use crate::wrap::page::Page;
 use crate::wrap::refusal::Refusal;
 
 /// With this many bytes of events unread, a window is given up.
@@ -30,11 +27,6 @@ pub(super) struct Delivery {
     wants_bookmarks: bool,
     /// The version of the last event that it was sent.
     pub(super) got_to: String,
-}
-
-#[derive(Deserialize)]
-struct Typed {
-    kind: Option<IgnoredAny>,
 }
 
 impl Delivery {
@@ -65,27 +57,15 @@ impl Delivery {
         self.outbox.push(&[&self.encoding.too_old()]);
     }
 
-    pub(super) fn send_added(&mut self, page: &Page, item: &[u8]) {
-        // The objects in a list of a built-in kind do not say what they are.
-        let opening = match serde_json::from_slice(item) {
-            Ok(Typed { kind: Some(_) }) => "{".into(),
-            _ => format!(r#"{{"kind":{},"apiVersion":{},"#, json!(kind_in(page)), json!(page.api_version)),
-        };
-        let fields = item.get(1..).unwrap_or_default();
-        self.outbox.push(&[br#"{"type":"ADDED","object":"#, opening.as_bytes(), fields, b"}\n"]);
-        self.got_to = skim(item).unwrap_or_default().resource_version.into_owned();
+    pub(super) fn send_added(&mut self, page: &Page, item: &Bytes) {
+        self.outbox.push(&[&page.added(item)]);
+        self.got_to = page.skim(item).unwrap_or_default().resource_version.into_owned();
     }
 
-    pub(super) fn send_bookmark(&mut self, page: &Page, annotations: Value) {
-        let metadata = json!({"resourceVersion": page.version, "annotations": annotations});
-        let object = json!({"kind": kind_in(page), "apiVersion": page.api_version, "metadata": metadata});
-        self.outbox.push(&[json!({"type": "BOOKMARK", "object": object}).to_string().as_bytes(), b"\n"]);
+    pub(super) fn send_end_of_list(&mut self, page: &Page) {
+        self.outbox.push(&[&page.end_of_list()]);
         self.got_to.clone_from(&page.version);
     }
-}
-
-fn kind_in(page: &Page) -> &str {
-    page.kind.strip_suffix("List").unwrap_or(&page.kind)
 }
 
 impl Reader for Delivery {

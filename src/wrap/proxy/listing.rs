@@ -8,10 +8,12 @@ use http::{Response, StatusCode};
 use serde_json::json;
 
 use super::forward;
-use super::pages::{Page, Pages};
+use super::pages::Pages;
 use super::request::Asked;
 use crate::protocol::{Moment, secs};
+use crate::wrap::encoding::Encoding;
 use crate::wrap::instance::Instance;
+use crate::wrap::page::Page;
 use crate::wrap::refusal::{Refusal, with_json_head};
 use crate::wrap::shared::Shared;
 use crate::wrap::watched::Watched;
@@ -59,7 +61,7 @@ async fn filtered(
     asked: &Asked,
 ) -> Result<Response<Body>, Refusal> {
     let version = asked.parameter("resourceVersion");
-    let mut pages = Pages::new(watched.clone(), asked.json_headers(true), instance.view.clone());
+    let mut pages = Pages::new(watched.clone(), asked.headers(Encoding::Json, true), instance.view.clone());
     pages.continuation = asked.parameter("continue");
     pages.limit = asked.parameter("limit").parse().ok().filter(|&limit| limit > 0 && version != "0");
     if asked.parameter("resourceVersionMatch") == "Exact" {

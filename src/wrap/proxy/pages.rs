@@ -1,15 +1,12 @@
 //! A LIST, fetched a page at a time so that it is never in memory whole.
 
-use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
-use serde::Deserialize;
-use serde_json::value::RawValue;
 
 use super::forward::read_deadline;
 use crate::client::Failure;
-use crate::feed::skim;
-use crate::feed::wire::Meta;
+use crate::wrap::encoding::Encoding;
 use crate::wrap::instance::View;
+use crate::wrap::page::Page;
 use crate::wrap::refusal::Refusal;
 use crate::wrap::shared::Shared;
 use crate::wrap::watched::Watched;
@@ -21,7 +18,7 @@ const SIZES: (usize, usize) = (4, 500);
 
 pub(super) struct Pages {
     watched: Watched,
-    headers: HeaderMap,
+    pub(super) headers: HeaderMap,
     view: View,
     size: usize,
     /// How many more objects may be fetched, shown or not.
@@ -30,25 +27,6 @@ pub(super) struct Pages {
     pub(super) exact_version: String,
     /// Empty before the first page, and after the last.
     pub(super) continuation: String,
-}
-
-/// With only the objects that the view shows.
-pub(super) struct Page {
-    pub(super) api_version: String,
-    pub(super) kind: String,
-    pub(super) version: String,
-    pub(super) items: Vec<Bytes>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct List<'a> {
-    api_version: String,
-    kind: String,
-    #[serde(borrow)]
-    metadata: Meta<'a>,
-    #[serde(borrow)]
-    items: Option<Vec<&'a RawValue>>,
 }
 
 impl Pages {
@@ -62,7 +40,7 @@ impl Pages {
         self.continuation.is_empty() || self.limit == Some(0)
     }
 
-    /// After a refusal, the same page may be asked for again.
+    /// With only the objects that the view shows. After a refusal, the same page may be asked for again.
     pub(super) async fn next(&mut self, shared: &Shared) -> Result<Page, Refusal> {
         let answer = loop {
             let version = if self.continuation.is_empty() { &*self.exact_version } else { "" };
@@ -80,18 +58,17 @@ impl Pages {
         if !answer.status().is_success() {
             return Err(answer.into());
         }
-        let garbled = || Refusal::new(StatusCode::BAD_GATEWAY, "the API server's answer is no list");
-        let List { api_version, kind, metadata, items } =
-            serde_json::from_slice(answer.body()).map_err(|_| garbled())?;
-        let (items, mut shown) = (items.unwrap_or_default(), Vec::new());
+        let garbled = |_| Refusal::new(StatusCode::BAD_GATEWAY, "the API server's answer is no list");
+        let mut page = Page::read(Encoding::of(answer.headers()), answer.body()).map_err(garbled)?;
+        let items = std::mem::take(&mut page.items);
         self.size = (items.len() * PAGE_BYTES / answer.body().len().max(1)).clamp(SIZES.0, SIZES.1);
         self.limit = self.limit.map(|limit| limit.saturating_sub(items.len()));
-        for item in items.into_iter().map(|item| item.get().as_bytes()) {
-            if !self.view.is_sharded() || self.view.shows(&skim(item).ok_or_else(garbled)?.namespace) {
-                shown.push(answer.body().slice_ref(item));
+        for item in items {
+            if !self.view.is_sharded() || self.view.shows(&page.skim(&item).map_err(garbled)?.namespace) {
+                page.items.push(item);
             }
         }
-        self.continuation = metadata.continuation.into_owned();
-        Ok(Page { api_version, kind, version: metadata.resource_version.into_owned(), items: shown })
+        self.continuation.clone_from(&page.continuation);
+        Ok(page)
     }
 }

@@ -7,7 +7,6 @@ use std::time::Duration;
 use axum::body::Body;
 use futures::StreamExt;
 use http::{HeaderMap, HeaderValue, Response, StatusCode, header};
-use serde_json::json;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::delivery::{Delivery, MOST_UNREAD};
@@ -43,17 +42,20 @@ pub(super) async fn answer(
         Delivery::new(Arc::clone(instance), asked.flag("allowWatchBookmarks"), version.clone());
     let needs_list = is_streaming_list || ["", "0"].contains(&&*version);
     let wants_objects = is_streaming_list || asked.parameter("sendInitialEvents").is_empty();
-    let mut pages = Pages::new(watched.clone(), asked.json_headers(true), instance.view.clone());
+    let mut pages = Pages::new(watched.clone(), asked.headers(asked.encoding(), true), instance.view.clone());
     pages.limit = (!wants_objects).then_some(1);
-    let (json_headers, protobuf_headers) = (asked.json_headers(false), asked.protobuf_headers());
-    let is_all = client == Client::Informer && is_streaming_list && protobuf_headers.is_some();
-    let mut chain =
-        Chain::new(shared, watched, protobuf_headers.unwrap_or_else(|| json_headers.clone()), progress);
+    let json_headers = asked.headers(Encoding::Json, false);
+    let mut chain = Chain::new(shared, watched, asked.headers(asked.encoding(), false), progress);
     chain.cursor = if needs_list { String::new() } else { cursor };
     let events = delivery.outbox.stream();
     let (shared, ends_as, missing_since) = (Arc::clone(shared), State::Closed, None);
     let relay = Relay { shared, id, client, is_own, chain, json_headers, ends_as, missing_since, delivery };
-    let start = needs_list.then_some(Start { pages, wants_objects, is_streaming_list, is_all });
+    let start = needs_list.then(|| Start {
+        pages,
+        json_headers: asked.headers(Encoding::Json, true),
+        wants_objects,
+        is_streaming_list,
+    });
     let task = AbortOnDropHandle::new(tokio::spawn(relay.run(start, asked.timeout())));
     let encoding = head.await.unwrap_or(Ok(Encoding::Json))?;
     // The relay lives as long as the client reads.
@@ -80,10 +82,10 @@ struct Relay {
 /// How a watch begins that has no version to go on from.
 struct Start {
     pages: Pages,
+    /// For the pages, once the client has been promised JSON.
+    json_headers: HeaderMap,
     wants_objects: bool,
     is_streaming_list: bool,
-    /// The watch ends after the list, which is JSON, so that the client opens one in protobuf.
-    is_all: bool,
 }
 
 /// The watch cannot go on, and the client has been told.
@@ -93,12 +95,7 @@ impl Relay {
     async fn run(mut self, start: Option<Start>, timeout: Option<Duration>) {
         let relayed = async {
             if let Some(start) = start {
-                let is_all = start.is_all;
                 self.list(start).await?;
-                if is_all {
-                    self.make_known();
-                    return Ok(());
-                }
             }
             self.watch().await
         };
@@ -185,11 +182,14 @@ impl Relay {
     /// Sends what exists as events. They come from a LIST, which every server and etcd can give.
     async fn list(
         &mut self,
-        Start { mut pages, wants_objects, is_streaming_list, is_all }: Start,
+        Start { mut pages, json_headers, wants_objects, is_streaming_list }: Start,
     ) -> Result<(), Over> {
         self.set(State::Listing);
         loop {
             self.chain.pause().await;
+            if self.delivery.encoding() == Some(Encoding::Json) {
+                pages.headers.clone_from(&json_headers);
+            }
             let page = match pages.next(&self.shared).await {
                 Ok(page) => page,
                 Err(refusal) if refusal.code().is_server_error() => return Err(self.pass_on(refusal)),
@@ -199,7 +199,9 @@ impl Relay {
                     continue;
                 }
             };
-            self.delivery.begin(Encoding::Json);
+            if !self.delivery.begin(page.encoding) {
+                return Err(self.demand_list());
+            }
             for item in page.items.iter().filter(|_| wants_objects) {
                 self.await_room(MOST_UNREAD_OF_A_LIST, State::Listing).await;
                 self.delivery.send_added(&page, item);
@@ -208,11 +210,7 @@ impl Relay {
                 continue;
             }
             if is_streaming_list {
-                self.delivery.send_bookmark(&page, json!({"k8s.io/initial-events-end": "true"}));
-            }
-            if is_all {
-                // client-go takes a watch that ends at once for a failure, unless it has had an event.
-                self.delivery.send_bookmark(&page, json!({}));
+                self.delivery.send_end_of_list(&page);
             }
             self.chain.cursor = page.version;
             return Ok(());

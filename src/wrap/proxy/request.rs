@@ -8,7 +8,7 @@ use http::{HeaderMap, HeaderName, Method, Request, header};
 use crate::gate::Target;
 use crate::protocol::secs;
 use crate::wrap::chain::accepting;
-use crate::wrap::encoding::PROTOBUF;
+use crate::wrap::encoding::{Encoding, PROTOBUF};
 use crate::wrap::watched::{Watched, parameter};
 use crate::wrap::watchers::Client;
 
@@ -124,18 +124,21 @@ impl Asked {
         self.request.headers().contains_key("impersonate-user")
     }
 
-    /// Its headers, if it would rather have a watch's events in protobuf.
-    pub(super) fn protobuf_headers(&self) -> Option<HeaderMap> {
-        let (accept, mut headers) = (self.header(header::ACCEPT), self.request.headers().clone());
-        headers.remove(header::ACCEPT_ENCODING);
-        (accept.starts_with(PROTOBUF) && !accept.contains("as=Table")).then_some(headers)
+    /// What it would rather have.
+    pub(super) fn encoding(&self) -> Encoding {
+        let accept = self.header(header::ACCEPT);
+        if accept.starts_with(PROTOBUF) && !accept.contains("as=Table") {
+            Encoding::Protobuf
+        } else {
+            Encoding::Json
+        }
     }
 
-    /// Its headers, asking for JSON: a watch's events, or else a list.
-    pub(super) fn json_headers(&self, of_list: bool) -> HeaderMap {
+    /// Its headers, asking for a watch's events, or else a list.
+    pub(super) fn headers(&self, encoding: Encoding, of_list: bool) -> HeaderMap {
         let as_type = if of_list { "PartialObjectMetadataList" } else { "PartialObjectMetadata" };
         let is_metadata = self.header(header::ACCEPT).contains("as=PartialObjectMetadata");
-        accepting(self.request.headers().clone(), is_metadata.then_some(as_type))
+        accepting(self.request.headers().clone(), encoding, is_metadata.then_some(as_type))
     }
 }
 

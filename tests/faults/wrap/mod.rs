@@ -3,6 +3,7 @@
 mod crew;
 mod deafness;
 mod elections;
+mod metadata;
 mod parent;
 mod proxy;
 mod sharding;
