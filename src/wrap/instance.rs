@@ -8,15 +8,15 @@ use std::sync::atomic::AtomicBool;
 use bytes::Bytes;
 use http::Response;
 use parking_lot::Mutex;
+use sha2::{Digest, Sha256};
 use tokio_util::sync::CancellationToken;
 
 use super::watchers::Watchers;
 use crate::gate::Tenure;
-use crate::objects::names::digest;
 use crate::protocol::{Moment, Shard, shard_of};
 
 pub(super) struct Instance {
-    token_digest: String,
+    token_digest: [u8; 32],
     pub(super) started: Moment,
     pub(super) view: View,
     /// Unset while it waits behind its own leader election.
@@ -73,7 +73,7 @@ impl View {
 impl Instance {
     pub(super) fn new(token: &str, view: View, watchers: Watchers) -> Self {
         let (tenures, ending, elections, has_lost_election, peerings, calls) = Default::default();
-        let (token_digest, watchers) = (digest(token, 32), Mutex::new(watchers));
+        let (token_digest, watchers) = (Sha256::digest(token).into(), Mutex::new(watchers));
         Self {
             token_digest,
             started: Moment::now(),
@@ -90,7 +90,7 @@ impl Instance {
 
     /// Digests are compared, so the time that it takes tells nothing of the token.
     pub(super) fn has_token(&self, token: &str) -> bool {
-        digest(token, 32) == self.token_digest
+        Sha256::digest(token)[..] == self.token_digest
     }
 
     /// Whether it has been given `shard`, even if that tenure is over.
