@@ -79,7 +79,9 @@ def main() -> None:
         help="gets the archive dogwatch.tar, and its files in root/ [target/image]",
     )
     parser.add_argument("--source", metavar="URL", help="the repository, for the image's label")
-    parser.add_argument("cargo", nargs="*", default=["--release"], help="after -- [--release]")
+    parser.add_argument(
+        "cargo", nargs="*", default=["--profile=dist"], help="after -- [--profile=dist]"
+    )
     args = parser.parse_args()
     if ":" not in args.tag.rpartition("/")[2]:
         parser.error(f"--tag must be REPOSITORY:TAG, such as {args.tag}:{version}")
