@@ -7,6 +7,8 @@
 mod common;
 
 mod adoption;
+// Tests start in the order of their names, and this one waits longest.
+mod backing_off;
 mod bulk;
 mod echoes;
 mod everywhere;
@@ -24,4 +26,3 @@ mod standbys;
 mod support;
 mod tenures;
 mod unsharded;
-mod write_loops;
