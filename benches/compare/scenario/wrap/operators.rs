@@ -37,7 +37,7 @@ const PAUSE: Duration = Duration::from_secs(1);
 
 pub async fn measure(effort: Effort, samples: &mut Samples) -> Result<()> {
     // The machine's speed drifts by more than is to be measured, so each pair runs back to back.
-    // Pairs still differ by a tenth, and it takes this many to know their median within a few hundredths.
+    // Pairs still differ by a tenth, so the median needs many of them.
     let names = population(0..effort.pick(2000, 100));
     for pair in 0..effort.pick(25, 1) {
         for (what, operator) in [(KOPF_START, KOPF), (GO_START, CLIENT_GO)] {
