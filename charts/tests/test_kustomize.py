@@ -54,7 +54,7 @@ def test_the_overlay_stops_the_stock_controller_and_keeps_its_objects(tmp_path):
     assert not manifest.all("CustomResourceDefinition")
     pod = ours["spec"]["template"]["spec"]
     assert pod["serviceAccountName"] == stock.one("ServiceAccount")["metadata"]["name"]
-    assert pod["containers"][0]["image"] == "registry.example.org/dogwatch:0.1.0"
+    assert pod["containers"][0]["image"] == "registry.example.org/dogwatch:0.2.0"
     culling = {
         "notebook": {"culling": {"enabled": True, "idleTime": "6h"}},
         "culling": {"dryRun": True},

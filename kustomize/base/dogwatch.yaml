@@ -11,8 +11,8 @@ metadata:
     app.kubernetes.io/instance: dogwatch
     app.kubernetes.io/managed-by: kustomize
     app.kubernetes.io/name: dogwatch
-    app.kubernetes.io/version: 0.1.0
-    helm.sh/chart: dogwatch-0.1.0
+    app.kubernetes.io/version: 0.2.0
+    helm.sh/chart: dogwatch-0.2.0
 spec:
   maxUnavailable: 1
   # A replica that is not ready serves nothing, so it must not hold up a node's drain.
@@ -35,8 +35,8 @@ metadata:
     app.kubernetes.io/instance: dogwatch
     app.kubernetes.io/managed-by: kustomize
     app.kubernetes.io/name: dogwatch
-    app.kubernetes.io/version: 0.1.0
-    helm.sh/chart: dogwatch-0.1.0
+    app.kubernetes.io/version: 0.2.0
+    helm.sh/chart: dogwatch-0.2.0
 automountServiceAccountToken: false
 
 ---
@@ -53,8 +53,8 @@ metadata:
     app.kubernetes.io/instance: dogwatch
     app.kubernetes.io/managed-by: kustomize
     app.kubernetes.io/name: dogwatch
-    app.kubernetes.io/version: 0.1.0
-    helm.sh/chart: dogwatch-0.1.0
+    app.kubernetes.io/version: 0.2.0
+    helm.sh/chart: dogwatch-0.2.0
   name: notebooks.kubeflow.org
 spec:
   group: kubeflow.org
@@ -352,8 +352,8 @@ metadata:
     app.kubernetes.io/instance: dogwatch
     app.kubernetes.io/managed-by: kustomize
     app.kubernetes.io/name: dogwatch
-    app.kubernetes.io/version: 0.1.0
-    helm.sh/chart: dogwatch-0.1.0
+    app.kubernetes.io/version: 0.2.0
+    helm.sh/chart: dogwatch-0.2.0
   name: dogwatch-sessions
 rules:
   - {apiGroups: [""], resources: [namespaces], verbs: [get]}
@@ -374,8 +374,8 @@ metadata:
     app.kubernetes.io/instance: dogwatch
     app.kubernetes.io/managed-by: kustomize
     app.kubernetes.io/name: dogwatch
-    app.kubernetes.io/version: 0.1.0
-    helm.sh/chart: dogwatch-0.1.0
+    app.kubernetes.io/version: 0.2.0
+    helm.sh/chart: dogwatch-0.2.0
   name: dogwatch-sessions
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: dogwatch-sessions}
 subjects:
@@ -393,8 +393,8 @@ metadata:
     app.kubernetes.io/instance: dogwatch
     app.kubernetes.io/managed-by: kustomize
     app.kubernetes.io/name: dogwatch
-    app.kubernetes.io/version: 0.1.0
-    helm.sh/chart: dogwatch-0.1.0
+    app.kubernetes.io/version: 0.2.0
+    helm.sh/chart: dogwatch-0.2.0
   name: dogwatch-ring
   namespace: dogwatch
 rules:
@@ -410,8 +410,8 @@ metadata:
     app.kubernetes.io/instance: dogwatch
     app.kubernetes.io/managed-by: kustomize
     app.kubernetes.io/name: dogwatch
-    app.kubernetes.io/version: 0.1.0
-    helm.sh/chart: dogwatch-0.1.0
+    app.kubernetes.io/version: 0.2.0
+    helm.sh/chart: dogwatch-0.2.0
   name: dogwatch-ring
   namespace: dogwatch
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: dogwatch-ring}
@@ -431,8 +431,8 @@ metadata:
     app.kubernetes.io/instance: dogwatch
     app.kubernetes.io/managed-by: kustomize
     app.kubernetes.io/name: dogwatch
-    app.kubernetes.io/version: 0.1.0
-    helm.sh/chart: dogwatch-0.1.0
+    app.kubernetes.io/version: 0.2.0
+    helm.sh/chart: dogwatch-0.2.0
 spec:
   replicas: 3
   # An old replica goes only once its successor is ready, which it is when every shard has a
@@ -453,8 +453,8 @@ spec:
         app.kubernetes.io/instance: dogwatch
         app.kubernetes.io/managed-by: kustomize
         app.kubernetes.io/name: dogwatch
-        app.kubernetes.io/version: 0.1.0
-        helm.sh/chart: dogwatch-0.1.0
+        app.kubernetes.io/version: 0.2.0
+        helm.sh/chart: dogwatch-0.2.0
       annotations:
         kubectl.kubernetes.io/default-container: dogwatch
     spec:
@@ -464,7 +464,7 @@ spec:
       enableServiceLinks: false
       containers:
         - name: dogwatch
-          image: "localhost/dogwatch:0.1.0"
+          image: "localhost/dogwatch:0.2.0"
           imagePullPolicy: IfNotPresent
           args: ["run"]
           env:
@@ -599,8 +599,8 @@ metadata:
     app.kubernetes.io/instance: dogwatch
     app.kubernetes.io/managed-by: kustomize
     app.kubernetes.io/name: dogwatch
-    app.kubernetes.io/version: 0.1.0
-    helm.sh/chart: dogwatch-0.1.0
+    app.kubernetes.io/version: 0.2.0
+    helm.sh/chart: dogwatch-0.2.0
 spec:
   matchingPrecedence: 1000
   priorityLevelConfiguration: {name: leader-election}

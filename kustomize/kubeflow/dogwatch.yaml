@@ -11,8 +11,8 @@ metadata:
     app.kubernetes.io/instance: dogwatch
     app.kubernetes.io/managed-by: kustomize
     app.kubernetes.io/name: dogwatch
-    app.kubernetes.io/version: 0.1.0
-    helm.sh/chart: dogwatch-0.1.0
+    app.kubernetes.io/version: 0.2.0
+    helm.sh/chart: dogwatch-0.2.0
 spec:
   maxUnavailable: 1
   # A replica that is not ready serves nothing, so it must not hold up a node's drain.
@@ -33,8 +33,8 @@ metadata:
     app.kubernetes.io/instance: dogwatch
     app.kubernetes.io/managed-by: kustomize
     app.kubernetes.io/name: dogwatch
-    app.kubernetes.io/version: 0.1.0
-    helm.sh/chart: dogwatch-0.1.0
+    app.kubernetes.io/version: 0.2.0
+    helm.sh/chart: dogwatch-0.2.0
   name: dogwatch-sessions
 rules:
   - {apiGroups: [""], resources: [namespaces], verbs: [get]}
@@ -56,8 +56,8 @@ metadata:
     app.kubernetes.io/instance: dogwatch
     app.kubernetes.io/managed-by: kustomize
     app.kubernetes.io/name: dogwatch
-    app.kubernetes.io/version: 0.1.0
-    helm.sh/chart: dogwatch-0.1.0
+    app.kubernetes.io/version: 0.2.0
+    helm.sh/chart: dogwatch-0.2.0
   name: dogwatch-sessions
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: dogwatch-sessions}
 subjects:
@@ -74,8 +74,8 @@ metadata:
     app.kubernetes.io/instance: dogwatch
     app.kubernetes.io/managed-by: kustomize
     app.kubernetes.io/name: dogwatch
-    app.kubernetes.io/version: 0.1.0
-    helm.sh/chart: dogwatch-0.1.0
+    app.kubernetes.io/version: 0.2.0
+    helm.sh/chart: dogwatch-0.2.0
   name: dogwatch-ring
   namespace: kubeflow
 rules:
@@ -91,8 +91,8 @@ metadata:
     app.kubernetes.io/instance: dogwatch
     app.kubernetes.io/managed-by: kustomize
     app.kubernetes.io/name: dogwatch
-    app.kubernetes.io/version: 0.1.0
-    helm.sh/chart: dogwatch-0.1.0
+    app.kubernetes.io/version: 0.2.0
+    helm.sh/chart: dogwatch-0.2.0
   name: dogwatch-predecessor
   namespace: kubeflow
 rules:
@@ -109,8 +109,8 @@ metadata:
     app.kubernetes.io/instance: dogwatch
     app.kubernetes.io/managed-by: kustomize
     app.kubernetes.io/name: dogwatch
-    app.kubernetes.io/version: 0.1.0
-    helm.sh/chart: dogwatch-0.1.0
+    app.kubernetes.io/version: 0.2.0
+    helm.sh/chart: dogwatch-0.2.0
   name: dogwatch-ring
   namespace: kubeflow
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: dogwatch-ring}
@@ -128,8 +128,8 @@ metadata:
     app.kubernetes.io/instance: dogwatch
     app.kubernetes.io/managed-by: kustomize
     app.kubernetes.io/name: dogwatch
-    app.kubernetes.io/version: 0.1.0
-    helm.sh/chart: dogwatch-0.1.0
+    app.kubernetes.io/version: 0.2.0
+    helm.sh/chart: dogwatch-0.2.0
   name: dogwatch-predecessor
   namespace: kubeflow
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: dogwatch-predecessor}
@@ -150,8 +150,8 @@ metadata:
     app.kubernetes.io/instance: dogwatch
     app.kubernetes.io/managed-by: kustomize
     app.kubernetes.io/name: dogwatch
-    app.kubernetes.io/version: 0.1.0
-    helm.sh/chart: dogwatch-0.1.0
+    app.kubernetes.io/version: 0.2.0
+    helm.sh/chart: dogwatch-0.2.0
 spec:
   replicas: 3
   # An old replica goes only once its successor is ready, which it is when every shard has a
@@ -172,8 +172,8 @@ spec:
         app.kubernetes.io/instance: dogwatch
         app.kubernetes.io/managed-by: kustomize
         app.kubernetes.io/name: dogwatch
-        app.kubernetes.io/version: 0.1.0
-        helm.sh/chart: dogwatch-0.1.0
+        app.kubernetes.io/version: 0.2.0
+        helm.sh/chart: dogwatch-0.2.0
         sidecar.istio.io/inject: "true"
       annotations:
         kubectl.kubernetes.io/default-container: dogwatch
@@ -189,7 +189,7 @@ spec:
       enableServiceLinks: false
       containers:
         - name: dogwatch
-          image: "localhost/dogwatch:0.1.0"
+          image: "localhost/dogwatch:0.2.0"
           imagePullPolicy: IfNotPresent
           args: ["run"]
           env:
@@ -326,8 +326,8 @@ metadata:
     app.kubernetes.io/instance: dogwatch
     app.kubernetes.io/managed-by: kustomize
     app.kubernetes.io/name: dogwatch
-    app.kubernetes.io/version: 0.1.0
-    helm.sh/chart: dogwatch-0.1.0
+    app.kubernetes.io/version: 0.2.0
+    helm.sh/chart: dogwatch-0.2.0
 spec:
   matchingPrecedence: 1000
   priorityLevelConfiguration: {name: leader-election}
