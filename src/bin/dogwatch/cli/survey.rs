@@ -8,7 +8,7 @@ use super::{
     outcome::describe,
     output::{BAD, GOOD, PLAIN, Text, short, styled},
 };
-use crate::operator::{SessionKind, report::Explanation};
+use crate::operator::{SessionKind, text::report::Explanation};
 
 #[derive(Default)]
 pub struct Survey {

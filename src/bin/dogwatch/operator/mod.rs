@@ -3,43 +3,27 @@
 //! This file lists the kinds and is the only one that names them. Each has a folder, whose settings
 //! implement [`KindOperator`]. Everything else here is shared, and imports no kind.
 
-mod children;
-mod edits;
-mod events;
+mod control;
 mod idle;
-mod index;
 mod jupyter_server;
 mod kind;
-mod listing;
-mod namespaces;
 mod notebook;
-mod packed;
-pub mod pause;
-mod planner;
-mod pods;
-mod predecessor;
-mod redact;
-pub mod report;
-pub mod requests;
-mod resource;
-mod restart;
-mod retry;
-mod schedule;
-mod settings;
-mod shared;
-mod stops;
-pub mod values;
-mod writer;
+pub mod policy;
+pub mod read;
+pub mod text;
+mod write;
 
 use dogwatch::Ring;
 use kube::Client;
 
-use kind::{Definition, KindOperator};
-use pause::PauseSwitch;
-use planner::Planner;
-use report::{Plan, Right, RunningPredecessor};
-use settings::Common;
-use shared::Shared;
+use kind::{
+    Definition, KindOperator,
+    planner::Planner,
+    settings::{self, Common},
+    shared::Shared,
+};
+use policy::pause::PauseSwitch;
+use text::report::{Plan, Right, RunningPredecessor};
 
 /// Makes all that has one entry for each kind.
 macro_rules! kinds {

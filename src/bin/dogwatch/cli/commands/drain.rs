@@ -14,7 +14,7 @@ use crate::{
         output::{GOOD, list, plain, short, styled},
         ring_state,
     },
-    operator::values,
+    operator::text::values,
 };
 
 const POLL_PERIOD: Duration = Duration::from_millis(250);

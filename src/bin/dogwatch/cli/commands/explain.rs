@@ -17,8 +17,8 @@ use crate::{
     },
     operator::{
         SessionKind,
-        pause::{Pause, PauseSwitch},
-        report::Explanation,
+        policy::pause::{Pause, PauseSwitch},
+        text::report::Explanation,
     },
 };
 

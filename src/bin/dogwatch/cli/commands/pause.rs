@@ -11,7 +11,7 @@ use crate::{
     },
     operator::{
         SessionKind,
-        pause::{Pause, PauseSwitch},
+        policy::pause::{Pause, PauseSwitch},
     },
 };
 

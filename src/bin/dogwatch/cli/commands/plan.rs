@@ -15,7 +15,7 @@ use crate::{
     },
     operator::{
         self,
-        report::{Effect, Plan, SessionPlan},
+        text::report::{Effect, Plan, SessionPlan},
     },
 };
 

@@ -15,10 +15,9 @@ use crate::{
     },
     operator::{
         SessionKind,
-        pause::{Pause, PauseSwitch},
-        report::Explanation,
-        requests::{Requests, is_gpu},
-        values,
+        policy::pause::{Pause, PauseSwitch},
+        read::requests::{Requests, is_gpu},
+        text::{report::Explanation, values},
     },
 };
 

@@ -21,7 +21,7 @@ use crate::cli::{
     ring_state,
     table::Table,
 };
-use crate::operator::pause::{Pause, PauseSwitch};
+use crate::operator::policy::pause::{Pause, PauseSwitch};
 
 const WATCH_PERIOD: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &[u8] = b"\x1b[H\x1b[J";

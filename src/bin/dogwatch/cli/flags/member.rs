@@ -29,7 +29,7 @@ pub struct MemberFlags {
 
     /// The longest that a faulty replica keeps a shard from a healthy one, 12s to 5m
     #[arg(long, env = "DOGWATCH_LEASE_DURATION", value_name = "DURATION", default_value = "15s")]
-    #[arg(value_parser = operator::values::duration)]
+    #[arg(value_parser = operator::text::values::duration)]
     pub lease_duration: Duration,
 
     /// How many other replicas keep each shard cached, 0 to 2 [default: 1, or 0 with --namespace]

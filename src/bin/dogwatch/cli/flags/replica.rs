@@ -16,7 +16,7 @@ pub struct ReplicaFlags {
 
     /// How often each cache is compared with a consistent list
     #[arg(long, env = "DOGWATCH_AUDIT_PERIOD", value_name = "DURATION", default_value = "5m")]
-    #[arg(value_parser = operator::values::duration)]
+    #[arg(value_parser = operator::text::values::duration)]
     audit_period: Duration,
 
     #[command(flatten)]

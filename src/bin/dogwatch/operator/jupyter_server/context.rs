@@ -19,7 +19,11 @@ use super::{
     settings::Settings,
     status::Update,
 };
-use crate::operator::{index::Index, retry::Backoff, shared::Shared, writer::Writer};
+use crate::operator::{
+    control::{retry::Backoff, writer::Writer},
+    kind::shared::Shared,
+    read::index::Index,
+};
 
 /// Every feed but the sessions' own is narrowed to what belongs to a session.
 pub struct Feeds {

@@ -21,13 +21,13 @@ use super::{
     status::{IDLENESS_UNKNOWN, REPORTED_ACTIVITY, Update, in_seconds},
 };
 use crate::operator::{
-    events::Notice,
+    control::schedule::Check,
     idle::{
         Activity, Cause, Facts, History, Limits, Observation, Phase, Recorded, SOON, Unknown, Verdict, decide,
     },
-    pods,
-    schedule::Check,
-    values::{self, show_limit},
+    read::pods,
+    text::values::{self, show_limit},
+    write::events::Notice,
 };
 
 pub fn limits(server: &JupyterServer) -> Limits {

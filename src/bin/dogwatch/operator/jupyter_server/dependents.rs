@@ -19,7 +19,10 @@ use super::{
     resource::{ADOPTED, CHILD_KEY, JupyterServer, KIND, PARENT_NAME, PARENT_UID, SECRET, STATEFULSET},
     workload,
 };
-use crate::operator::{children, events, pods};
+use crate::operator::{
+    read::pods,
+    write::{children, events},
+};
 
 pub const STATEFULSET_EVENTS: &str = "involvedObject.kind=StatefulSet";
 

@@ -12,11 +12,10 @@ use super::{
     spec::Spec,
 };
 use crate::operator::{
-    children::fingerprint,
-    edits::{APPLY_EDITS, Apply},
-    events::Notice,
-    packed::Packed,
-    restart::how_to_apply_edits,
+    control::restart::how_to_apply_edits,
+    policy::edits::{APPLY_EDITS, Apply},
+    read::packed::Packed,
+    write::{children::fingerprint, events::Notice},
 };
 
 pub const BUILT_FROM: &str = "builtFrom";

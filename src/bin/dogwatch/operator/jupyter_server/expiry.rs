@@ -17,10 +17,9 @@ use super::{
     status::{self, Progress},
 };
 use crate::operator::{
-    children,
-    events::Notice,
     idle::{Facts, Phase, Recorded, Verdict, decide},
-    values::show,
+    text::values::show,
+    write::{children, events::Notice},
 };
 
 /// When an overdue deletion that was held back is considered again.

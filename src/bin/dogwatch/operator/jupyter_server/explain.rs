@@ -16,10 +16,11 @@ use super::{
 };
 use crate::operator::{
     idle::Recorded,
-    namespaces::{Namespaces, TERMINATING},
-    report::Explanation,
-    requests,
-    values::show,
+    read::{
+        namespaces::{Namespaces, TERMINATING},
+        requests,
+    },
+    text::{report::Explanation, values::show},
 };
 
 pub async fn explain(

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use prometheus::{HistogramOpts, HistogramVec, IntCounterVec, Registry};
 
 use super::resource::{JupyterServer, State};
-use crate::operator::shared::{counter, registered};
+use crate::operator::kind::shared::{counter, registered};
 
 const CENSUS_PERIOD: Duration = Duration::from_secs(1);
 

@@ -44,12 +44,11 @@ use self::{
     usage::Meter,
 };
 use super::{
-    kind::{Definition, KindOperator, PerSession},
-    planner::Planner,
-    predecessor::Predecessor,
-    report::{Right, SessionPlan},
-    schedule,
-    shared::Shared,
+    control::schedule,
+    kind::{
+        Definition, KindOperator, PerSession, planner::Planner, predecessor::Predecessor, shared::Shared,
+    },
+    text::report::{Right, SessionPlan},
 };
 
 impl KindOperator for Settings {

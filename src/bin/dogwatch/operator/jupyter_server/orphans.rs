@@ -19,9 +19,8 @@ use super::{
     settings::Settings,
 };
 use crate::operator::{
-    children::{self, Ownership},
-    redact::Redactor,
-    values::stamp,
+    text::{redact::Redactor, values::stamp},
+    write::children::{self, Ownership},
 };
 
 pub fn ownership<'a>(

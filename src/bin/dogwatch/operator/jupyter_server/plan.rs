@@ -25,13 +25,12 @@ use super::{
     workload::{self, Resources},
 };
 use crate::operator::{
-    edits::Apply,
+    control::restart::{self, Restart},
     idle::{Lane, Observation},
-    namespaces::TERMINATING,
-    planner::Planner,
-    pods,
-    report::{Change, Effect, SessionPlan},
-    restart::{self, Restart},
+    kind::planner::Planner,
+    policy::edits::Apply,
+    read::{namespaces::TERMINATING, pods},
+    text::report::{Change, Effect, SessionPlan},
 };
 
 const SESSIONS_AT_ONCE: usize = 32;

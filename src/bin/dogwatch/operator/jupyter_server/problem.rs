@@ -1,8 +1,9 @@
 //! The two ways a step goes wrong: a problem for the session's owner, or an error to retry.
 
 use crate::operator::{
-    children, namespaces,
-    redact::{self, Redactor},
+    read::namespaces,
+    text::redact::{self, Redactor},
+    write::children,
 };
 
 /// Goes into `status.error` and a Warning Event, so its message must hold no secret.

@@ -20,10 +20,12 @@ use super::{
     status::Update,
 };
 use crate::operator::{
-    children::{self, merge_patch},
-    edits::Apply,
-    events::Notice,
-    redact::Redactor,
+    policy::edits::Apply,
+    text::redact::Redactor,
+    write::{
+        children::{self, merge_patch},
+        events::Notice,
+    },
 };
 
 /// Applies the session's edits, if it has any and asks for that. Returns the session if they were.

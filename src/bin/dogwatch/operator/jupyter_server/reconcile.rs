@@ -23,12 +23,13 @@ use super::{
     workload::{self, Resources},
 };
 use crate::operator::{
-    children,
-    edits::Apply,
-    events::Notice,
-    redact::Redactor,
-    restart::{AFTERWARDS, Restart},
-    retry::EAGER,
+    control::{
+        restart::{AFTERWARDS, Restart},
+        retry::EAGER,
+    },
+    policy::edits::Apply,
+    text::redact::Redactor,
+    write::{children, events::Notice},
 };
 
 /// How often children of extra kinds are read, since they are not watched.

@@ -20,9 +20,11 @@ use super::{
     status::Progress,
 };
 use crate::operator::{
-    children::{self, Ownership},
-    events::Notice,
-    redact::Redactor,
+    text::redact::Redactor,
+    write::{
+        children::{self, Ownership},
+        events::Notice,
+    },
 };
 
 /// The children to create, in order. Once a session is complete, only what it had is made again.

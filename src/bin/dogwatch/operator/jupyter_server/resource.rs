@@ -9,7 +9,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value, json, value::RawValue};
 
 use super::spec::Spec;
-use crate::operator::{
+use crate::operator::read::{
     packed::{Packed, count_values},
     resource::{Session, metadata_accessors, namespaced_resource},
 };

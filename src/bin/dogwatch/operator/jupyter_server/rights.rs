@@ -4,7 +4,7 @@ use super::{
     resource::{GROUP, PLURAL},
     settings::Settings,
 };
-use crate::operator::report::Right;
+use crate::operator::text::report::Right;
 
 pub fn rights(settings: &Settings) -> Vec<Right> {
     const MANAGE: &[&str] = &["get", "list", "watch", "create", "patch"];

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::operator::{
     idle::usage,
-    values::{self, Error, Setting, Text, show},
+    text::values::{self, Error, Setting, Text, show},
 };
 
 /// Amalthea's variables for things that dogwatch does not do, and what to know instead.

@@ -12,7 +12,7 @@ use super::{
     dependents::{self, Dependents, STATEFULSET_EVENTS},
     resource::{JupyterServer, MAIN_POD, PARENT_UID},
 };
-use crate::operator::listing;
+use crate::operator::read::listing;
 
 /// The sessions in `namespaces`, or everywhere if none is named, with their children of `kinds`.
 pub async fn read(

@@ -5,7 +5,7 @@
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::operator::packed::Packed;
+use crate::operator::read::packed::Packed;
 
 /// The API server fills in the schema's defaults; those here cover only an absent `spec`.
 #[derive(Clone, Default, Deserialize)]

@@ -15,7 +15,7 @@ use super::{
     spec::Storage,
     status::Update,
 };
-use crate::operator::{idle::usage::PodUsage, schedule::Check};
+use crate::operator::{control::schedule::Check, idle::usage::PodUsage};
 
 const EXEC_TIMEOUT: Duration = Duration::from_secs(10);
 /// The command is the user's to replace, so its output is not trusted to end.

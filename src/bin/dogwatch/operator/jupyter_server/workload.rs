@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use dogwatch::internal::quantity;
 
 use super::{pod_status, resource::JupyterServer};
-use crate::operator::{children::fingerprint, pods};
+use crate::operator::{read::pods, write::children::fingerprint};
 
 /// The fingerprint of the `spec.jupyterServer.resources` that were last acted on. Comparing with the
 /// template instead would undo direct edits, and the generation moves with every status write.

@@ -12,7 +12,10 @@ use super::{
     resource::Notebook,
     settings::Settings,
 };
-use crate::operator::{retry::Backoff, shared::Shared, writer::Writer};
+use crate::operator::{
+    control::{retry::Backoff, writer::Writer},
+    kind::shared::Shared,
+};
 
 pub struct Context {
     pub shared: Arc<Shared>,

@@ -19,10 +19,11 @@ use super::{
 };
 use crate::operator::{
     idle::Recorded,
-    pods,
-    report::{Change, Effect, Explanation},
-    requests,
-    values::stamp,
+    read::{pods, requests},
+    text::{
+        report::{Change, Effect, Explanation},
+        values::stamp,
+    },
 };
 
 /// Each way of routing, and its routes if their CRD is installed.

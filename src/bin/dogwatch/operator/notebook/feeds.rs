@@ -23,10 +23,8 @@ use super::{
     settings::Settings,
 };
 use crate::operator::{
-    children::{find_child, is_owned_by, owner_name},
-    index::Index,
-    packed::Packed,
-    pods::REVISION_LABEL,
+    read::{index::Index, packed::Packed, pods::REVISION_LABEL},
+    write::children::{find_child, is_owned_by, owner_name},
 };
 
 pub struct Watches {

@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use prometheus::{IntGauge, IntGaugeVec, Opts, Registry, TextEncoder};
 
 use super::{culling::Record, feeds::Caches, other_writer::OtherWriters};
-use crate::operator::shared::registered;
+use crate::operator::kind::shared::registered;
 
 pub fn as_text(caches: &Caches, other_writers: &OtherWriters) -> prometheus::Result<String> {
     let registry = Registry::new();

@@ -2,7 +2,7 @@
 
 use prometheus::{IntCounterVec, Registry, core::Collector};
 
-use crate::operator::shared::counter;
+use crate::operator::kind::shared::counter;
 
 pub struct Metrics {
     pub created: IntCounterVec,

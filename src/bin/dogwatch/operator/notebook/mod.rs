@@ -46,12 +46,11 @@ use self::{
     resource::{KIND, Notebook, PackedPod, Service, StatefulSet},
 };
 use super::{
-    kind::{Definition, KindOperator, PerSession},
-    planner::Planner,
-    predecessor::Predecessor,
-    report::{Right, SessionPlan},
-    schedule,
-    shared::Shared,
+    control::schedule,
+    kind::{
+        Definition, KindOperator, PerSession, planner::Planner, predecessor::Predecessor, shared::Shared,
+    },
+    text::report::{Right, SessionPlan},
 };
 
 impl KindOperator for Settings {

@@ -8,7 +8,7 @@ use super::{
     mark,
     resource::{KIND, NAME_LABEL, Notebook, StatefulSet},
 };
-use crate::operator::children::{Ownership, owner_reference};
+use crate::operator::write::children::{Ownership, owner_reference};
 
 /// The name of the Notebook that dogwatch made or adopted `statefulset` for.
 pub fn made_for(statefulset: &StatefulSet) -> Option<String> {

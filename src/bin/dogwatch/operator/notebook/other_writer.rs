@@ -18,7 +18,7 @@ use super::{
     mark,
     resource::{CHECKED, Notebook, StatefulSet},
 };
-use crate::operator::{children::FIELD_MANAGER, events::Notice};
+use crate::operator::write::{children::FIELD_MANAGER, events::Notice};
 
 /// Two signs this close together are a controller.
 const SUSPICION: Duration = Duration::from_secs(600);

@@ -8,7 +8,7 @@ use super::{
     resource::{Notebook, StatefulSet},
     template,
 };
-use crate::operator::{events::Notice, restart};
+use crate::operator::{control::restart, write::events::Notice};
 
 /// What the API server fills in, so that a template has it although no Notebook asked.
 const DEFAULTED: [&str; 9] = [

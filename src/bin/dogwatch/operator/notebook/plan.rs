@@ -19,11 +19,11 @@ use super::{
     snapshot::{ByName, Snapshot},
 };
 use crate::operator::{
-    edits::Apply,
+    control::restart::{self, Restart},
     idle::{Lane, Observation, Verdict},
-    planner::Planner,
-    report::{Change, Effect, SessionPlan},
-    restart::{self, Restart},
+    kind::planner::Planner,
+    policy::edits::Apply,
+    text::report::{Change, Effect, SessionPlan},
 };
 
 const PROBES_AT_ONCE: usize = 64;

@@ -15,9 +15,11 @@ use super::{
     resource::{Notebook, StatefulSet},
 };
 use crate::operator::{
-    children::{is_owned_by, owner_name},
-    events::Notice,
-    pods,
+    read::pods,
+    write::{
+        children::{is_owned_by, owner_name},
+        events::Notice,
+    },
 };
 
 /// A pod remembers its last kill for ever. Past this age, the Event that told of it may have expired.
@@ -110,7 +112,7 @@ mod tests {
         },
         *,
     };
-    use crate::operator::pods::REVISION_LABEL;
+    use crate::operator::read::pods::REVISION_LABEL;
 
     fn is_replaced(adopted: bool, ready: &str, state: Value) -> bool {
         let mark = json!({"spec": "x", "adopted": adopted}).to_string();

@@ -15,9 +15,9 @@ use super::{
     workload::Workload,
 };
 use crate::operator::{
-    namespaces::TERMINATING,
-    report::{Change, Effect},
-    restart::Restart,
+    control::restart::Restart,
+    read::namespaces::TERMINATING,
+    text::report::{Change, Effect},
 };
 
 pub struct Preview<'a> {

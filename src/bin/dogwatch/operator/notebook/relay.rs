@@ -11,7 +11,7 @@ use super::{
     context::Context,
     resource::{Notebook, StatefulSet},
 };
-use crate::operator::events::{Notice, last_seen};
+use crate::operator::write::events::{Notice, last_seen};
 
 const CATCH_UP: Duration = Duration::from_secs(5);
 

@@ -8,7 +8,7 @@ use kube::api::ObjectMeta;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
-use crate::operator::{
+use crate::operator::read::{
     packed::Packed,
     resource::{Session, metadata_accessors, namespaced_resource},
 };

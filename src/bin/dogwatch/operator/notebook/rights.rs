@@ -1,7 +1,7 @@
 //! The RBAC rules that serving Notebooks needs.
 
 use super::settings::{RouteApi, Settings};
-use crate::operator::report::Right;
+use crate::operator::text::report::Right;
 
 pub fn rights(settings: &Settings) -> Vec<Right> {
     const MANAGE: &[&str] = &["list", "watch", "create", "patch"];

@@ -13,9 +13,11 @@ use super::{
     step::{Step, child_metadata},
 };
 use crate::operator::{
-    children::{Ownership, merge_patch},
-    events::Notice,
-    report::Effect,
+    text::report::Effect,
+    write::{
+        children::{Ownership, merge_patch},
+        events::Notice,
+    },
 };
 
 const REWRITE: &str = "notebooks.kubeflow.org/http-rewrite-uri";

@@ -9,8 +9,8 @@ use super::{
     template,
 };
 use crate::operator::{
-    children::{self, Ownership, merge_patch},
-    report::Effect,
+    text::report::Effect,
+    write::children::{self, Ownership, merge_patch},
 };
 
 pub const PORT: u16 = 80;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::operator::{
     idle::usage,
-    values::{self, Error, Setting, Text, show, show_limit},
+    text::values::{self, Error, Setting, Text, show, show_limit},
 };
 
 #[derive(Debug, Default, clap::Args)]

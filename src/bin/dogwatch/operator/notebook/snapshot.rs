@@ -10,11 +10,11 @@ use super::{
     resource::{NAME_LABEL, Notebook, Service, StatefulSet},
 };
 use crate::operator::{
-    children::{find_child, is_owned_by},
-    events::last_seen,
-    listing,
-    namespaces::Namespaces,
-    resource::Object,
+    read::{listing, namespaces::Namespaces, resource::Object},
+    write::{
+        children::{find_child, is_owned_by},
+        events::last_seen,
+    },
 };
 
 /// Objects by namespace, then by name.

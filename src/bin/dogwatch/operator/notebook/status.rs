@@ -10,7 +10,7 @@ use super::{
     pod_status,
     resource::{Notebook, StatefulSet},
 };
-use crate::operator::{children::merge_patch, values::stamp};
+use crate::operator::{text::values::stamp, write::children::merge_patch};
 
 /// The merge patch that brings the status up to date, if it is not.
 pub fn patch(

@@ -3,7 +3,10 @@
 use serde_json::{Value, json};
 
 use super::resource::Notebook;
-use crate::operator::{children::owner_reference, events::Notice, report::Effect};
+use crate::operator::{
+    text::report::Effect,
+    write::{children::owner_reference, events::Notice},
+};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Step {

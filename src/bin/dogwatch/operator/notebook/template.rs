@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::PodSpec;
 use serde_json::{Value, json};
 
 use super::resource::{NAME_LABEL, Notebook, STOPPED};
-use crate::operator::{edits::APPLY_EDITS, restart};
+use crate::operator::{control::restart, policy::edits::APPLY_EDITS};
 
 const DEFAULT_PORT: u16 = 8888;
 const FS_GROUP: u16 = 100;

@@ -15,10 +15,12 @@ use super::{
     template,
 };
 use crate::operator::{
-    children::{Ownership, fingerprint, merge_patch, name_problem},
-    events::Notice,
-    pods,
-    report::Effect,
+    read::pods,
+    text::report::Effect,
+    write::{
+        children::{Ownership, fingerprint, merge_patch, name_problem},
+        events::Notice,
+    },
 };
 
 /// A Notebook, and what rendering it depends on.

@@ -5,7 +5,7 @@ use kube::Client;
 use super::finding::Findings;
 use crate::{
     cli::discovery::{is_installed, is_served},
-    operator::{self, SessionKind, report::Right},
+    operator::{self, SessionKind, text::report::Right},
 };
 
 /// Returns the kinds that are both wanted and installed: only those need rights.

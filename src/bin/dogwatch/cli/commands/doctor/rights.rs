@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::finding::Findings;
 use crate::{
     cli::{flags::NamespaceScope, output::list},
-    operator::report::Right,
+    operator::text::report::Right,
 };
 
 const CONCURRENT_REVIEWS: usize = 8;

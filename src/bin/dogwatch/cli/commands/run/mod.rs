@@ -10,7 +10,7 @@ use crate::{
         flags::{ReplicaFlags, slips},
         outcome::Outcome,
     },
-    operator::{SessionKind, pause::PauseSwitch},
+    operator::{SessionKind, policy::pause::PauseSwitch},
     telemetry,
 };
 

@@ -3,7 +3,7 @@
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracing::warn;
 
-use crate::operator::report::Right;
+use crate::operator::text::report::Right;
 
 /// For Leases, writes, probes of sessions and the process itself.
 const SPARE: usize = 128;

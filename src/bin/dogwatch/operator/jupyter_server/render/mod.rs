@@ -22,7 +22,7 @@ use super::{
     settings::Settings,
     workload,
 };
-use crate::operator::{children::owner_reference, redact::Redactor};
+use crate::operator::{text::redact::Redactor, write::children::owner_reference};
 
 const MAX_CHILDREN: usize = 32;
 

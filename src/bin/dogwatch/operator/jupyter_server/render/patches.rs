@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::operator::{
     jupyter_server::spec::Patch,
-    packed::{MOST_VALUES, count_values},
+    read::packed::{MOST_VALUES, count_values},
 };
 
 const JSON_PATCH: &str = "application/json-patch+json";

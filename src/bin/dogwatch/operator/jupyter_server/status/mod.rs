@@ -15,7 +15,7 @@ use super::{
     resource::{HIBERNATION_DATE, HIBERNATION_NOTES, JupyterServer, LAST_ACTIVITY, State},
     settings::Settings,
 };
-use crate::operator::events;
+use crate::operator::write::events;
 
 /// Renku matches this text.
 pub const QUOTA_EXCEEDED: &str = "The resource quota has been exceeded.";

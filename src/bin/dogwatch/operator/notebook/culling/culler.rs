@@ -14,18 +14,16 @@ use super::{
     signals::Signals,
 };
 use crate::operator::{
-    children,
-    events::Notice,
+    control::schedule::Check,
     idle::{Activity, Cause, History, Limits, Phase, Verdict},
-    namespaces,
     notebook::{
         context::Context,
         resource::{KIND, Notebook},
         settings::Culling,
     },
-    redact,
-    schedule::Check,
-    values::stamp,
+    read::namespaces,
+    text::{redact, values::stamp},
+    write::{children, events::Notice},
 };
 
 pub struct Culler {

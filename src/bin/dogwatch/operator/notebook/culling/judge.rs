@@ -16,8 +16,8 @@ use crate::operator::{
         pod_status,
         resource::{Notebook, StatefulSet},
     },
-    pods,
-    values::{show, show_limit, stamp},
+    read::pods,
+    text::values::{show, show_limit, stamp},
 };
 
 /// A container that crashes sooner than this after each start has not recovered.

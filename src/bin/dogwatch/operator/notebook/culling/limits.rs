@@ -5,14 +5,14 @@ use std::time::Duration;
 use serde_json::Value;
 
 use crate::operator::{
-    events::Notice,
     idle::Limits,
     notebook::{
         resource::Notebook,
         settings::{Ceiling, Culling},
     },
-    requests,
-    values::{self, show_limit},
+    read::requests,
+    text::values::{self, show_limit},
+    write::events::Notice,
 };
 
 /// On a Notebook or a Namespace.

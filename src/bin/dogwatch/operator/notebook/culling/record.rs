@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 
 use crate::operator::{
     notebook::resource::{CHECKED, Notebook, STOPPED},
-    values::stamp,
+    text::values::stamp,
 };
 
 pub const LAST_ACTIVITY: &str = "notebooks.kubeflow.org/last-activity";

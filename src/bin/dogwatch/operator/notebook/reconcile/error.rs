@@ -1,6 +1,9 @@
 //! The ways in which a pass ends early. Only refusals and failed requests are errors of the ring.
 
-use crate::operator::{children, events::Notice, redact};
+use crate::operator::{
+    text::redact,
+    write::{children, events::Notice},
+};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

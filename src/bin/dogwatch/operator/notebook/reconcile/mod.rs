@@ -19,15 +19,17 @@ use super::{
     workload::{self, Workload},
 };
 use crate::operator::{
-    children::{self, Ownership},
-    edits::Apply,
-    events::Notice,
-    namespaces,
-    redact::Redactor,
-    report::Effect,
-    resource::Object,
-    restart::{self, AFTERWARDS, Restart},
-    retry,
+    control::{
+        restart::{self, AFTERWARDS, Restart},
+        retry,
+    },
+    policy::edits::Apply,
+    read::{namespaces, resource::Object},
+    text::{redact::Redactor, report::Effect},
+    write::{
+        children::{self, Ownership},
+        events::Notice,
+    },
 };
 
 /// How often a Notebook looks whether its route's CRD or watch has come back.

@@ -3,7 +3,10 @@
 use k8s_openapi::api::apps::v1::Deployment;
 use kube::{Client, ResourceExt, api::ListParams};
 
-use super::{listing, report::RunningPredecessor, values};
+use crate::operator::{
+    read::listing,
+    text::{report::RunningPredecessor, values},
+};
 
 pub struct Predecessor {
     pub title: &'static str,

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use kube::{Client, api::ObjectMeta};
 
-use super::{edits::Apply, idle::Prober, namespaces::Namespaces, settings::Common};
+use super::settings::Common;
+use crate::operator::{idle::Prober, policy::edits::Apply, read::namespaces::Namespaces};
 
 pub struct Planner {
     pub client: Client,

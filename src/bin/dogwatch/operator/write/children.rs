@@ -17,7 +17,7 @@ use kube::{
 
 use serde_json::{Map, Value, json};
 
-use super::{
+use crate::operator::read::{
     namespaces,
     resource::{Object, Session},
 };

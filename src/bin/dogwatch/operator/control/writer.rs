@@ -6,13 +6,14 @@ use dogwatch::Cache;
 use k8s_openapi::{NamespaceResourceScope, api::core::v1::Pod};
 use kube::{Api, Resource, api::PropagationPolicy};
 
-use super::{
-    children,
-    edits::Apply,
-    events::{self, Notice, Recorder},
-    namespaces,
-    resource::Session,
-    shared::Shared,
+use crate::operator::{
+    kind::shared::Shared,
+    policy::edits::Apply,
+    read::{namespaces, resource::Session},
+    write::{
+        children,
+        events::{self, Notice, Recorder},
+    },
 };
 
 pub struct Writer<K: Session> {

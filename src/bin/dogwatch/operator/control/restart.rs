@@ -13,7 +13,11 @@ use kube::{
 };
 use serde_json::json;
 
-use super::{children, events::Notice, resource::Session, writer::Writer};
+use super::writer::Writer;
+use crate::operator::{
+    read::resource::Session,
+    write::{children, events::Notice},
+};
 
 pub const OWN: &str = "dogwatch.dev/restart";
 /// Open Data Hub's, then ours.

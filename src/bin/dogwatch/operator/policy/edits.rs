@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use kube::api::ObjectMeta;
 
-use super::{events::Notice, namespaces::Namespaces, values};
+use crate::operator::{read::namespaces::Namespaces, text::values, write::events::Notice};
 
 /// On a session or a Namespace.
 pub const APPLY_EDITS: &str = "dogwatch.dev/apply-edits";

@@ -6,13 +6,12 @@ use dogwatch::{Handle, Ring};
 use kube::Client;
 use prometheus::{IntCounterVec, Opts, Registry, TextEncoder, core::Collector};
 
-use super::{
+use super::settings::Common;
+use crate::operator::{
     idle::{Activity, Prober},
-    namespaces::Namespaces,
-    pause::PauseSwitch,
-    settings::Common,
-    stops::Stops,
-    values::show,
+    policy::{pause::PauseSwitch, stops::Stops},
+    read::namespaces::Namespaces,
+    text::values::show,
 };
 
 pub struct Shared {

@@ -20,7 +20,7 @@ use kube::{Api, Client, core::Status};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::retry::make_room;
+use super::make_room;
 
 pub const TERMINATING: &str = "its namespace is being deleted, so nothing is written there";
 /// How long a session in a terminating namespace is left alone.

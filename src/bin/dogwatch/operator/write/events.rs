@@ -19,11 +19,11 @@ use parking_lot::Mutex;
 use serde_json::json;
 use tokio::time::Instant;
 
-use super::{
-    children::fingerprint,
+use super::children::fingerprint;
+use crate::operator::read::{
+    make_room,
     namespaces::{self, Namespaces},
     resource::Session,
-    retry::make_room,
 };
 
 /// How long the server is trusted to still hold an Event before it is asked again.

@@ -6,6 +6,8 @@ use kube::{Resource, ResourceExt};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use crate::operator::read::make_room;
+
 const FIRST: Duration = Duration::from_millis(500);
 /// After a refusal that needs a person, or a change in the cluster's rules.
 pub const PATIENT: Duration = Duration::from_secs(300);
@@ -35,15 +37,6 @@ impl Backoff {
         if let Some(uid) = &object.meta().uid {
             self.failures.lock().remove(uid);
         }
-    }
-}
-
-/// Before a full map grows, drops the entries that are no longer needed. It leaves as much room as
-/// it keeps, so that an insertion costs constant time on average.
-pub fn make_room<V>(map: &mut HashMap<String, V>, is_needed: impl Fn(&V) -> bool) {
-    if map.len() == map.capacity() {
-        map.retain(|_, value| is_needed(value));
-        map.reserve(map.len());
     }
 }
 

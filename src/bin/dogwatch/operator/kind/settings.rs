@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use reqwest::Url;
 
-use super::{
-    edits::Apply,
-    values::{self, Setting, Text},
+use crate::operator::{
+    policy::edits::Apply,
+    text::values::{self, Setting, Text},
 };
 
 #[derive(Debug, clap::Args)]

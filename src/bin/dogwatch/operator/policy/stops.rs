@@ -6,7 +6,8 @@ use parking_lot::Mutex;
 use prometheus::IntCounterVec;
 use tokio::time::Instant;
 
-use super::{events::Notice, idle::StopBudget, pause::PauseSwitch};
+use super::pause::PauseSwitch;
+use crate::operator::{idle::StopBudget, write::events::Notice};
 
 /// A pause is believed for this long, so that overdue sessions do not each ask. Its absence never is.
 const PAUSE_BELIEVED: Duration = Duration::from_secs(2);

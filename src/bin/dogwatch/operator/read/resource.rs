@@ -67,4 +67,4 @@ macro_rules! metadata_accessors {
     };
 }
 
-pub(super) use {metadata_accessors, namespaced_resource};
+pub(in crate::operator) use {metadata_accessors, namespaced_resource};

@@ -5,7 +5,7 @@ use std::fmt;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::requests::Requests;
+use crate::operator::read::requests::Requests;
 
 /// What taking over would do.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -28,7 +28,7 @@ pub struct SessionPlan {
 
 impl SessionPlan {
     /// A session with nothing to do.
-    pub(super) fn new(kind: &'static str, namespace: &str, name: &str) -> Self {
+    pub fn new(kind: &'static str, namespace: &str, name: &str) -> Self {
         Self { kind, namespace: namespace.into(), name: name.into(), changes: Vec::new(), cannot_cull: None }
     }
 

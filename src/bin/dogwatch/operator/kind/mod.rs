@@ -1,4 +1,9 @@
-//! What a kind of session provides.
+//! What a kind of session provides, and what it is given.
+
+pub mod planner;
+pub mod predecessor;
+pub mod settings;
+pub mod shared;
 
 use std::sync::Arc;
 
@@ -6,12 +11,10 @@ use dogwatch::Ring;
 use futures::future::LocalBoxFuture;
 use kube::Client;
 
-use super::{
-    planner::Planner,
-    predecessor::Predecessor,
-    report::{Explanation, Right, SessionPlan},
-    shared::Shared,
-};
+use crate::operator::text::report::{Explanation, Right, SessionPlan};
+use planner::Planner;
+use predecessor::Predecessor;
+use shared::Shared;
 
 /// One entry for each session that was found.
 pub type PerSession<'a, T> = LocalBoxFuture<'a, anyhow::Result<Vec<T>>>;
