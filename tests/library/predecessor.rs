@@ -10,12 +10,12 @@ use crate::common::{eventually, throughout};
 use crate::support::*;
 
 #[tokio::test(flavor = "multi_thread")]
-#[ignore = "needs `cargo build --manifest-path benches/peers/Cargo.toml`"]
+#[ignore = "needs `cargo build --examples --manifest-path benches/peers/Cargo.toml`"]
 async fn full_the_ring_waits_for_a_real_leader_and_then_keeps_it_out() {
     let plane = plane_with_widgets().await;
     let start_old_operator = |log: &str| {
         let mut command = Command::new(
-            Path::new(env!("CARGO_MANIFEST_DIR")).join("benches/peers/target/debug/single-leader"),
+            Path::new(env!("CARGO_MANIFEST_DIR")).join("benches/peers/target/debug/examples/single-leader"),
         );
         command.env("KUBECONFIG", plane.kubeconfig());
         Process::spawn(command, plane.dir().join(log)).expect("build benches/peers first")
