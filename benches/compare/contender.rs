@@ -72,7 +72,9 @@ pub fn dogwatch_program() -> PathBuf {
 
 /// A program of `benches/peers`.
 pub fn peer(name: &str) -> Command {
-    Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("benches/peers/target/release/examples").join(name))
+    Command::new(
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("benches/peers/target/release/examples").join(name),
+    )
 }
 
 pub fn usage(process: &Process) -> Usage {

@@ -110,6 +110,7 @@ pub async fn run_pod(plane: &ControlPlane, namespace: &str, name: &str) {
         "spec": notebook(namespace, name)["spec"]["template"]["spec"],
     });
     plane.apply_object(&pod).await.unwrap();
+    crate::common::Namespace::existing(plane, namespace).adopt_pod(name).await;
     let running = json!({"running": {"startedAt": format!("{:.0}", jiff::Timestamp::now())}});
     let container = json!({"name": "main", "image": "jupyter", "imageID": "", "ready": true, "restartCount": 0, "state": running});
     let conditions = json!([{"type": "Ready", "status": "True"}]);

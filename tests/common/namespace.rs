@@ -109,6 +109,14 @@ impl Namespace {
         self.until(kind, name, "/metadata/name", name).await
     }
 
+    /// Makes a StatefulSet the owner of the pod that is named after it, as its controller would.
+    pub async fn adopt_pod(&self, statefulset: &str) {
+        let uid = self.until_exists("StatefulSet", statefulset).await["metadata"]["uid"].take();
+        let owner = json!({"apiVersion": "apps/v1", "kind": "StatefulSet", "name": statefulset, "uid": uid});
+        self.patch("Pod", &format!("{statefulset}-0"), json!({"metadata": {"ownerReferences": [owner]}}))
+            .await;
+    }
+
     /// The Events with this reason on an object, selected as Kubeflow's web app selects them.
     pub async fn events_about(&self, kind: &str, name: &str, reason: &str) -> Vec<Value> {
         self.select(

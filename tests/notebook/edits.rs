@@ -89,7 +89,9 @@ async fn by_its_namespace_until_a_start(plane: &ControlPlane) {
 async fn each_of_ten_requests_deletes_one_pod(plane: &ControlPlane) {
     let team = Team::new(plane, "busy").await;
     run(&team, "lab", json!({})).await;
+    let owners = team.get("Pod", "lab-0").await["metadata"]["ownerReferences"].take();
     let template = team.get("StatefulSet", "lab").await["spec"]["template"].take();
+    let template = merged(template, json!({"metadata": {"ownerReferences": owners}}));
     let other_writer = async {
         for count in 0_u64.. {
             team.annotate("lab", "example.com/heartbeat", count.to_string()).await;

@@ -42,15 +42,9 @@ async fn each_failure_is_told_once_and_retried() {
 
     // The StatefulSet controller's and the kubelet's Events, and a kill that has none.
     team.old_notebook("lab", json!({})).await;
-    let event = |kind: &str, name: &str, kind_of_event: &str, reason: &str| {
-        json!({
-            "involvedObject": {"kind": kind, "namespace": "team", "name": name},
-            "type": kind_of_event, "reason": reason, "message": "as it was said", "count": 1,
-        })
-    };
-    team.create("Event", "other", event("Pod", "database-0", "Warning", "BackOff")).await;
-    team.create("Event", "quota", event("StatefulSet", "lab", "Warning", "FailedCreate")).await;
-    team.create("Event", "pull", event("Pod", "lab-0", "Normal", "Pulled")).await;
+    team.post("other", ("Pod", "database-0"), "Warning", "BackOff").await;
+    team.post("quota", ("StatefulSet", "lab"), "Warning", "FailedCreate").await;
+    team.post("pull", ("Pod", "lab-0"), "Normal", "Pulled").await;
     assert_eq!(
         team.event("lab", "FailedCreate", "Reissued from statefulset/lab: as it was said").await["type"],
         "Warning"

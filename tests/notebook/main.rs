@@ -14,6 +14,7 @@ mod failures;
 mod jupyter;
 mod lifecycle;
 mod limits;
+mod ownership;
 mod pause;
 mod predecessor;
 mod restore;

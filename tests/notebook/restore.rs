@@ -56,6 +56,7 @@ async fn children_without_a_live_owner_are_adopted_and_no_pod_restarts() {
             };
             before.push((name, kind, uid.clone(), back));
         }
+        team.adopt_pod(name).await;
     }
     let plans = [team.planned("stale").await, team.planned("changed").await];
 

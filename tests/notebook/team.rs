@@ -106,9 +106,11 @@ impl<'a> Team<'a> {
     pub async fn run_pod(&self, statefulset: &str, age: Duration) {
         let template = self.until_exists("StatefulSet", statefulset).await["spec"]["template"].take();
         self.pod(statefulset, template, age).await;
+        self.adopt_pod(statefulset).await;
     }
 
-    async fn pod(&self, statefulset: &str, template: Value, age: Duration) {
+    /// Makes a pod that nothing owns.
+    pub async fn pod(&self, statefulset: &str, template: Value, age: Duration) {
         let (name, since) = (format!("{statefulset}-0"), ago(age));
         let server = template["spec"]["containers"][0]["name"].as_str().unwrap().to_owned();
         self.create(
@@ -135,7 +137,17 @@ impl<'a> Team<'a> {
             json!({"metadata": {"labels": {"notebook-name": name}}, "spec": {"containers": containers}});
         self.pod(name, template, 24 * HOUR).await;
         self.notebook(name, patch).await;
-        self.until_exists("StatefulSet", name).await;
+        self.adopt_pod(name).await;
+    }
+
+    /// Posts an Event about an object, as a controller or the kubelet would.
+    pub async fn post(&self, event: &str, (kind, name): (&str, &str), severity: &str, reason: &str) {
+        let uid = self.get(kind, name).await["metadata"]["uid"].take();
+        let body = json!({
+            "involvedObject": {"kind": kind, "namespace": self.name, "name": name, "uid": uid},
+            "type": severity, "reason": reason, "message": "as it was said", "count": 1,
+        });
+        self.create("Event", event, body).await;
     }
 
     pub async fn is_stopped(&self, name: &str) -> bool {

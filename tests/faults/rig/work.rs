@@ -74,7 +74,11 @@ impl Chore {
             Self::ChangePod(message) => {
                 let conditions = json!([{"type": "Ready", "status": "False", "message": message}]);
                 let status = json!({"conditions": conditions});
-                fleet.namespace(namespace).set_status("Pod", &format!("{MIRRORED}-0"), status).await;
+                let (home, pod) = (fleet.namespace(namespace), format!("{MIRRORED}-0"));
+                if home.get("Pod", &pod).await["metadata"]["ownerReferences"].is_null() {
+                    home.adopt_pod(MIRRORED).await;
+                }
+                home.set_status("Pod", &pod, status).await;
             }
         }
     }

@@ -44,49 +44,48 @@ impl Restart {
         self.value.starts_with(TIED)
     }
 
-    /// Ties the request to the pod called `name`, if that `is_own`. It is read now: a cache may still
-    /// show the one before it.
+    /// Ties the request to the pod of `statefulset`, which the session owns or is about to adopt. Without
+    /// such a pod, the request is tied to none.
     pub async fn tie<K: Session>(
         self,
         writer: &Writer<K>,
         session: &K,
-        name: Option<String>,
-        is_own: impl Fn(&ObjectMeta) -> bool,
+        statefulset: Option<&ObjectMeta>,
     ) -> kube::Result<()> {
         writer.admit(session).await?;
-        let pod = match name {
-            Some(name) => children::read_metadata::<Pod>(&writer.api(session), &name).await?,
-            None => None,
-        };
-        let uid = pod.filter(is_own).and_then(|pod| pod.uid);
+        let pod = read_pod(writer, session, statefulset).await?;
+        let own = pod.filter(|pod| statefulset.is_some_and(|set| children::is_owned_by(pod, set)));
+        let uid = own.and_then(|pod| pod.uid);
         self.swap(writer, session, Some(&format!("{TIED}{}", uid.as_deref().unwrap_or("none")))).await
     }
 
-    /// Deletes the pod called `name` if it is still the one, and removes the request unless a new one has
-    /// taken its place.
+    /// Deletes the pod that the request is tied to, and removes the request unless a new one has taken
+    /// its place. A user can write any pod's uid into the annotation, so the pod is deleted only if it
+    /// belongs to the session through `statefulset`.
     ///
     /// A StatefulSet's controller that has yet to see a new template would make the next pod from the
-    /// old one and then replace it too, so it gets a moment until `is_observed`.
+    /// old one, and then replace that pod too. So the deletion waits up to 3 s for `is_observed`.
     pub async fn serve<K: Session>(
         &self,
         writer: &Writer<K>,
         session: &K,
-        name: Option<String>,
+        statefulset: Option<&ObjectMeta>,
         is_observed: impl Fn() -> bool,
     ) -> kube::Result<()> {
         writer.admit(session).await?;
-        if let Some(name) = name {
-            for _ in (0..30).take_while(|_| !is_observed()) {
-                tokio::time::sleep(Duration::from_millis(100)).await;
-            }
-            let pods = writer.api::<Pod>(session);
-            if let Some(pod) = children::read_metadata(&pods, &name).await?.filter(|pod| {
-                pod.deletion_timestamp.is_none() && pod.uid.as_deref() == self.value.strip_prefix(TIED)
-            }) {
-                let preconditions = Some(Preconditions { uid: pod.uid.clone(), resource_version: None });
-                pods.delete_opt(&name, &DeleteParams { preconditions, ..DeleteParams::background() }).await?;
-                writer.post(session, &pod_replaced(&name, &pod, WHY)).await;
-            }
+        for _ in (0..30).take_while(|_| statefulset.is_some() && !is_observed()) {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+        if let Some(pod) = read_pod(writer, session, statefulset).await?
+            && statefulset.is_some_and(|set| children::is_pod_of(&pod, set, session.meta()))
+            && pod.uid.as_deref() == self.value.strip_prefix(TIED)
+            && pod.deletion_timestamp.is_none()
+            && let Some(name) = &pod.name
+        {
+            let preconditions = Some(Preconditions { uid: pod.uid.clone(), resource_version: None });
+            let params = DeleteParams { preconditions, ..DeleteParams::background() };
+            writer.api::<Pod>(session).delete_opt(name, &params).await?;
+            writer.post(session, &pod_replaced(name, &pod, WHY)).await;
         }
         self.swap(writer, session, None).await
     }
@@ -120,6 +119,17 @@ impl Restart {
             other => other,
         })
     }
+}
+
+/// The pod that has the name of `statefulset`'s, whoever owns it. A cache may still show the pod before
+/// it, so the API server is asked.
+async fn read_pod<K: Session>(
+    writer: &Writer<K>,
+    session: &K,
+    statefulset: Option<&ObjectMeta>,
+) -> kube::Result<Option<ObjectMeta>> {
+    let Some(name) = statefulset.and_then(|set| set.name.as_ref()) else { return Ok(None) };
+    children::read_metadata::<Pod>(&writer.api(session), &format!("{name}-0")).await
 }
 
 pub fn pod_replaced(name: &str, pod: &ObjectMeta, why: &str) -> Notice {

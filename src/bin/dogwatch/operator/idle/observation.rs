@@ -74,6 +74,8 @@ pub enum Unknown {
     KernelState,
     #[error("the session's address or token cannot be put in a request")]
     BadTarget,
+    #[error("the session does not own the Service that has its name")]
+    NoService,
     #[error("the metrics API has no CPU usage for the pod")]
     NoMetrics,
     #[error("there is no fresh observation of this run")]

@@ -75,8 +75,8 @@ async fn converge(server: &JupyterServer, context: &Context) -> Result<Option<Du
     // A restart that cannot be served holds up nothing else.
     let (mut asked, mut unserved) = (Restart::of(&server.metadata), None);
     if let Some(asked) = asked.take_if(|asked| !asked.is_tied()) {
-        let is_own = |pod: &_| !server.is_hibernated() && dependents.is_own_pod(server, pod);
-        let tied = asked.tie(&context.writer, server, Some(dependents.pod_name(server)), is_own).await;
+        let set = dependents.statefulset.as_ref().filter(|_| !server.is_hibernated());
+        let tied = asked.tie(&context.writer, server, set.map(|set| &set.metadata)).await;
         match tied.map_err(Error::from) {
             Err(error @ Error::Failed(_)) => unserved = Some(error),
             tied => return tied.map(|()| Some(AFTERWARDS)),
@@ -99,8 +99,8 @@ async fn converge(server: &JupyterServer, context: &Context) -> Result<Option<Du
     if let Some(asked) = asked {
         let is_observed =
             || context.dependents(server).statefulset.is_none_or(|set| !workload::is_unobserved(&set));
-        let served =
-            asked.serve(&context.writer, server, Some(dependents.pod_name(server)), is_observed).await;
+        let set = dependents.statefulset.as_ref().map(|set| &set.metadata);
+        let served = asked.serve(&context.writer, server, set, is_observed).await;
         match served.map_err(Error::from) {
             Err(error @ Error::Failed(_)) => unserved = Some(error),
             served => return served.map(|()| Some(AFTERWARDS)),

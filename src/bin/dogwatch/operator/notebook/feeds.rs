@@ -17,7 +17,7 @@ use kube::{
 };
 
 use super::{
-    mark, orphan, other_writer, pod_status,
+    mark, orphan, other_writer,
     resource::{KIND, NAME_LABEL, Notebook, PackedPod, Service, StatefulSet},
     route, service,
     settings::Settings,
@@ -135,9 +135,15 @@ impl Caches {
         self.statefulset(notebook).filter(|child| is_owned_by(&child.metadata, &notebook.metadata))
     }
 
+    /// The pod that `statefulset` owns.
     pub fn pod(&self, statefulset: &StatefulSet) -> Option<Pod> {
-        let pod = self.pods.get(statefulset.metadata.namespace.as_deref()?, &statefulset.pod_name());
-        pod.map(|pod| pod.unpack()).filter(|pod| pod_status::belongs_to(&pod.metadata, statefulset))
+        let pod = self.pods.get(statefulset.metadata.namespace.as_deref()?, &statefulset.pod_name())?;
+        is_owned_by(&pod.metadata, &statefulset.metadata).then(|| pod.unpack())
+    }
+
+    /// Whether Events wait to be relayed about the StatefulSet called `name`, or about a pod named after it.
+    pub fn has_unrelayed(&self, namespace: &str, name: &str) -> bool {
+        self.events.iter().any(|(cache, unrelayed)| !unrelayed.find(cache, namespace, name).is_empty())
     }
 
     /// The Notebook behind the StatefulSet or pod called `name`.

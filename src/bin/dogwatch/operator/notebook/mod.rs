@@ -90,7 +90,7 @@ impl KindOperator for Settings {
             .never_blocks()
             .watches(watches.statefulsets.clone(), |child: &StatefulSet| owner_or_namesake(child))
             .watches(watches.services, |child: &Service| owner_or_namesake(child))
-            .watches(watches.pods, move |pod: &PackedPod| {
+            .watches(watches.pods.clone(), move |pod: &PackedPod| {
                 caches.notebook_behind(&pod.namespace()?, "Pod", &pod.name_any())
             });
         if let Some(routes) = watches.routes {
@@ -98,13 +98,20 @@ impl KindOperator for Settings {
         }
         notebooks.reconcile(reconcile::reconcile, reconcile::error_policy, context.clone());
 
-        // It reads StatefulSets, and so waits for their feed, but their changes give it nothing to do.
+        // The relay reads StatefulSets, and so waits for their feed, but their changes give it nothing to
+        // do. A pod's do only if an Event has overtaken the pod that it is about.
+        let caches = context.caches.clone();
         let mut relay = ring
             .controller::<Notebook>(watches.notebooks)
             .named("notebook-events")
             .never_blocks()
             .concurrency(4)
-            .watches(watches.statefulsets, |_: &StatefulSet| None);
+            .watches(watches.statefulsets, |_: &StatefulSet| None)
+            .watches(watches.pods, move |pod: &PackedPod| {
+                let (namespace, name) = (pod.namespace()?, pod.name_any());
+                let is_awaited = caches.has_unrelayed(&namespace, name.strip_suffix("-0")?);
+                caches.notebook_behind(&namespace, "Pod", &name).filter(|_| is_awaited)
+            });
         for (events, _) in watches.events {
             let caches = context.caches.clone();
             relay = relay.watches(events, move |event: &Event| {

@@ -112,7 +112,9 @@ impl Planning<'_> {
         let (reading, proviso) = match &self.planner.prober {
             Some(prober) => {
                 let cluster_domain = &self.planner.common.cluster_domain;
+                let services = self.snapshot.services.as_ref();
                 let signals = Signals {
+                    service: services.and_then(|all| all.get(notebook.namespace(), notebook.name())),
                     client: &self.planner.client,
                     prober,
                     cluster_domain,

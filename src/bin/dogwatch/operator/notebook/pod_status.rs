@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use k8s_openapi::{
     api::core::v1::{ContainerStatus, Pod},
-    apimachinery::pkg::apis::meta::v1::ObjectMeta,
     jiff::Timestamp,
 };
 use kube::ResourceExt;
@@ -14,21 +13,10 @@ use super::{
     mark::Mark,
     resource::{Notebook, StatefulSet},
 };
-use crate::operator::{
-    read::pods,
-    write::{
-        children::{is_owned_by, owner_name},
-        events::Notice,
-    },
-};
+use crate::operator::{read::pods, write::events::Notice};
 
 /// A pod remembers its last kill for ever. Past this age, the Event that told of it may have expired.
 const OOM_NEWS: Duration = Duration::from_secs(30 * 60);
-
-/// Whether a pod of the right name is not a leftover of an earlier StatefulSet.
-pub fn belongs_to(pod: &ObjectMeta, statefulset: &StatefulSet) -> bool {
-    owner_name(pod, "StatefulSet").is_none() || is_owned_by(pod, &statefulset.metadata)
-}
 
 /// The container named like the Notebook, or else the first in its spec.
 pub fn server<'a>(notebook: &Notebook, pod_spec: &Value, pod: &'a Pod) -> Option<&'a ContainerStatus> {

@@ -30,32 +30,20 @@ pub async fn reconcile(notebook: Arc<Notebook>, context: Arc<Context>) -> Result
         // An Event can overtake the StatefulSet that it is about.
         return Ok(if events.is_empty() { Action::await_change() } else { Action::requeue(CATCH_UP) });
     };
-    // The web app shows the one that was created last.
+    // An Event names its subject, but the name may be that of someone else's pod, or of an earlier
+    // Notebook's. So only the uid counts. An Event that does not match stays in the index, since its pod
+    // may have yet to reach the cache.
+    let own = [statefulset.uid(), context.caches.pod(statefulset).and_then(|pod| pod.uid())];
+    events
+        .retain(|(event, _)| event.involved_object.uid.is_some() && own.contains(&event.involved_object.uid));
+    // The web app shows the Event that was created last.
     events.sort_by_key(|(event, _)| last_seen(event));
-    let pod = statefulset.pod_name();
     for (event, unrelayed) in events {
-        if !concerns(&event, statefulset, &pod)
-            || context.writer.try_post(&notebook, &reissue(&event)).await.is_some()
-        {
+        if context.writer.try_post(&notebook, &reissue(&event)).await.is_some() {
             unrelayed.remove(name, &event.metadata);
         }
     }
     Ok(Action::await_change())
-}
-
-/// Events outlive their subjects, so those about an earlier Notebook of the same name are left out.
-fn concerns(event: &Event, statefulset: &StatefulSet, pod: &str) -> bool {
-    let about = &event.involved_object;
-    let is_about_it = match (about.kind.as_deref(), about.name.as_deref()) {
-        (Some("StatefulSet"), Some(name)) => {
-            name == statefulset.name() && (about.uid.is_none() || about.uid == statefulset.metadata.uid)
-        }
-        (Some("Pod"), Some(name)) => name == pod,
-        _ => false,
-    };
-    is_about_it
-        && last_seen(event).max(event.creation_timestamp().map(|time| time.0))
-            >= statefulset.creation_timestamp().map(|time| time.0)
 }
 
 fn reissue(event: &Event) -> Notice {

@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::{Event, Pod};
 use kube::{Client, ResourceExt, api::ListParams};
 
 use super::{
-    orphan, pod_status,
+    orphan,
     resource::{NAME_LABEL, Notebook, Service, StatefulSet},
 };
 use crate::operator::{
@@ -107,7 +107,7 @@ impl Snapshot {
 
     pub fn pod(&self, statefulset: &StatefulSet) -> Option<&Pod> {
         let pod = self.pods.get(statefulset.metadata.namespace.as_deref()?, &statefulset.pod_name());
-        pod.filter(|pod| pod_status::belongs_to(&pod.metadata, statefulset))
+        pod.filter(|pod| is_owned_by(&pod.metadata, &statefulset.metadata))
     }
 
     /// The message of the Notebook's latest Warning that begins with `prefix`.

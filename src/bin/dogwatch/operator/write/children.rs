@@ -94,6 +94,15 @@ pub fn is_owned_by(child: &ObjectMeta, owner: &ObjectMeta) -> bool {
     child.owner_references.iter().flatten().any(|reference| Some(&reference.uid) == owner.uid.as_ref())
 }
 
+/// Whether `pod` is the session's: the session owns `statefulset`, and `statefulset` owns `pod`.
+///
+/// Anyone who may create a session can name it after someone else's StatefulSet or pod. So a name, a
+/// label or the lack of an owner never makes a pod the session's. A pod that has lost its owner, as in a
+/// restore, counts again as soon as the StatefulSet's controller has adopted it.
+pub fn is_pod_of(pod: &ObjectMeta, statefulset: &ObjectMeta, session: &ObjectMeta) -> bool {
+    is_owned_by(statefulset, session) && is_owned_by(pod, statefulset)
+}
+
 /// The name of the object of `kind` that owns `child`, if one does.
 pub fn owner_name<'a>(child: &'a ObjectMeta, kind: &str) -> Option<&'a str> {
     let mut references = child.owner_references.iter().flatten();

@@ -81,8 +81,14 @@ impl Culler {
                 let span = tracing::info_span!("idleness check", kind = "Notebook", namespace, name);
                 self.check_run(&notebook, &pod, started, memory).instrument(span).await
             }
-            // The reconciler has yet to see it, so nothing is known about its pod.
-            None if !notebook.is_stopped() && caches.owned_statefulset(&notebook).is_none() => Ok(()),
+            // After a restore, its StatefulSet or its pod may have yet to be adopted. The run goes on.
+            None if !notebook.is_stopped()
+                && caches.owned_statefulset(&notebook).is_none_or(|set| {
+                    caches.pod(&set).is_none() && caches.pods.get(namespace, &set.pod_name()).is_some()
+                }) =>
+            {
+                Ok(())
+            }
             None => {
                 let record = Record { stop: Record::stop_in_force(&notebook), ..Record::default() };
                 self.store(&notebook, &record, LastActivity::Remove).await
@@ -107,7 +113,9 @@ impl Culler {
         let of_namespace =
             shared.namespaces.annotation(notebook.namespace(), IDLE_TIME, self.settings.period).await?;
         let (limits, mut notes) = resolve(&self.settings, notebook, of_namespace.as_deref());
+        let service = context.caches.services.get(notebook.namespace(), notebook.name());
         let signals = Signals {
+            service: service.as_deref(),
             client: &shared.client,
             prober: &shared.prober,
             cluster_domain: &shared.settings.cluster_domain,

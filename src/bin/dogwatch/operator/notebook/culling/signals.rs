@@ -8,7 +8,8 @@ use crate::operator::{
         jupyter::{self, Required},
         usage::cpu_activity,
     },
-    notebook::resource::Notebook,
+    notebook::resource::{Notebook, Service},
+    write::children::is_owned_by,
 };
 
 /// `jupyter`, or `group-one` and `group-two` for code-server and RStudio.
@@ -26,10 +27,16 @@ pub struct Signals<'a> {
     pub prober: &'a Prober,
     pub cluster_domain: &'a str,
     pub cpu_millicores: Option<f64>,
+    pub service: Option<&'a Service>,
 }
 
 impl Signals<'_> {
     pub async fn observe(&self, notebook: &Notebook, pod: &str, lane: &mut Lane) -> Reading {
+        if !self.service.is_some_and(|service| is_owned_by(&service.metadata, &notebook.metadata)) {
+            let activity = Activity::Unknown(Unknown::NoService);
+            let observation = Observation { activity, ..Observation::quiet(jiff::Timestamp::now()) };
+            return Reading { observation, by_cpu_alone: false };
+        }
         let target = Target {
             authority: notebook.service_host(self.cluster_domain),
             prefix: notebook.prefix(),

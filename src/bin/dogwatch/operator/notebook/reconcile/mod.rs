@@ -120,23 +120,21 @@ impl Pass<'_> {
         let (notebook, Context { caches, writer, .. }) = (self.notebook, self.context);
         let set =
             caches.statefulset(notebook).filter(|it| orphan::is_own(notebook, it) && !notebook.is_stopped());
-        let name = set.as_deref().map(StatefulSet::pod_name);
-        let tied =
-            restart.tie(writer, notebook, name, |pod| set.iter().any(|set| pod_status::belongs_to(pod, set)));
+        let tied = restart.tie(writer, notebook, set.as_ref().map(|set| &set.metadata));
         tied.await.map(|()| true).map_err(Error::trying("begin a restart"))
     }
 
     /// Says whether there was a restart to serve.
     async fn serve_restart(&self) -> Result<bool, Error> {
         let Some(restart) = &self.restart else { return Ok(false) };
-        let statefulset = || self.context.caches.statefulset(self.notebook);
+        let statefulset = || self.context.caches.owned_statefulset(self.notebook);
         let is_observed = || {
             statefulset().is_none_or(|it| {
                 it.progress().observed_generation.is_none_or(|seen| Some(seen) >= it.metadata.generation)
             })
         };
-        let name = statefulset().map(|it| it.pod_name());
-        let served = restart.serve(&self.context.writer, self.notebook, name, is_observed).await;
+        let set = statefulset().map(|it| it.metadata.clone());
+        let served = restart.serve(&self.context.writer, self.notebook, set.as_ref(), is_observed).await;
         served.map(|()| true).map_err(Error::trying("restart the pod"))
     }
 
