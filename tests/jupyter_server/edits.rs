@@ -7,11 +7,11 @@ use serde_json::{Value, json};
 use crate::{common::*, world::*};
 
 const APPLY: &str = "dogwatch.dev/apply-edits";
-const RESTART: &str = "dogwatch.dev/restart";
+pub const RESTART: &str = "dogwatch.dev/restart";
 const IMAGE: &str = "/spec/template/spec/containers/0/image";
 const PENDING: &str = "/status/pendingEdits";
 
-fn annotated(key: &str, value: &str) -> Value {
+pub fn annotated(key: &str, value: &str) -> Value {
     json!({"metadata": {"annotations": {key: value}}})
 }
 
@@ -19,13 +19,13 @@ fn image(image: &str) -> Value {
     json!({"spec": {"jupyterServer": {"image": image}}})
 }
 
-async fn run(world: &World, name: &str, more: Value) {
+pub async fn run(world: &World, name: &str, more: Value) {
     world.create_server(name, merged(image("old"), more)).await;
     world.run_pod(name, pod_status(true, &now())).await;
     world.until_state(name, "running").await;
 }
 
-async fn sleep_and_wake(world: &World, name: &str) -> Value {
+pub async fn sleep_and_wake(world: &World, name: &str) -> Value {
     world.hibernate(name, true).await;
     world.until(SETS, name, "/spec/replicas", 0).await;
     world.delete("pods", &format!("{name}-0")).await;

@@ -18,9 +18,8 @@ fn asleep(seconds: u64) -> Value {
     merged(limited("hibernated", seconds), json!({"spec": {"jupyterServer": {"hibernated": true}}}))
 }
 
-#[tokio::test]
-async fn a_session_is_deleted_only_in_the_state_that_its_threshold_names() {
-    let world = World::start().await;
+alone_and_beside_notebooks!(a_session_is_deleted_only_in_the_state_that_its_threshold_names);
+async fn a_session_is_deleted_only_in_the_state_that_its_threshold_names(world: World) {
     let rehearsal = world.replica("a").args(["--cull-dry-run"]).start().await;
     let dated = json!({"metadata": {"annotations": {"renku.io/hibernationDate": LONG_AGO}}});
     world.create_server("starting", limited("starting", 1)).await;
@@ -49,12 +48,16 @@ async fn a_session_is_deleted_only_in_the_state_that_its_threshold_names() {
     assert_contains(&world.explain("napping").await["culling"], "due to be deleted");
 
     let replica = world.replica("b").start().await;
-    for name in due {
+    // This replica cannot know that the first two never ran, so two more start under its eyes.
+    world.create_server("never-started", limited("starting", 1)).await;
+    world.create_server("never-worked", limited("failed", 1)).await;
+    world.run_pod("never-worked", json!({"phase": "Failed"})).await;
+    for name in due.into_iter().chain(["never-started", "never-worked"]) {
         assert_contains(&world.event(name, "Culled").await["message"], "SecondsThreshold allows");
-        assert!(is_deleted(&world, name).await, "{name}");
+        assert_eq!(is_deleted(&world, name).await, !due[..2].contains(&name), "{name}");
     }
     // The garbage collector's turn: what it removes must not come back.
-    world.delete(CLAIMS, "starting").await;
+    world.delete(CLAIMS, "never-started").await;
 
     // Two sessions recover, unknown to the caches, a moment before their time is up.
     world.create_server("recovers", json!({})).await;
@@ -91,5 +94,5 @@ async fn a_session_is_deleted_only_in_the_state_that_its_threshold_names() {
         equal(deleted, [""; 0])
     })
     .await;
-    assert_eq!(world.get(CLAIMS, "starting").await, Value::Null);
+    assert_eq!(world.get(CLAIMS, "never-started").await, Value::Null);
 }

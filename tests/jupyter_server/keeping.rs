@@ -1,5 +1,6 @@
 //! Faults of the cluster, of a restore and of dogwatch cost no session its files.
 
+use dogwatch::testbed::{Fault, Requests};
 use futures::FutureExt;
 use serde_json::{Value, json};
 
@@ -54,6 +55,33 @@ async fn a_lost_node_sends_it_to_hibernation(world: &World) {
     assert!(!is_deleted(world, "stranded").await);
 }
 
+async fn no_fault_ends_a_pod_with_the_only_copy_of_its_files(world: &World) {
+    let limit = |seconds: u64| json!({"spec": {"culling": {"startingSecondsThreshold": seconds}}});
+    let to_empty_dir = json!([{"op": "replace", "path": format!("/statefulset{POD_SPEC}/volumes/5"), "value": {"name": "workspace", "emptyDir": {}}}]);
+    let unused_claim =
+        merged(with_claim(json!({})), json!({"spec": {"patches": [json_patch(to_empty_dir)]}}));
+    for (name, spec) in [("scratch", json!({})), ("patched", unused_claim)] {
+        world.create_server(name, spec).await;
+        world.run_pod(name, pod_status(true, &now())).await;
+        world.until_state(name, "running").await;
+        world.set_pod_status(name, pod_status(false, &now())).await;
+        world.until_state(name, "starting").await;
+        world.patch(SERVERS, name, limit(1)).await;
+        throughout(A_WHILE, "its pod stays", async || {
+            equal(world.get(SETS, name).await["spec"]["replicas"].take(), json!(1))
+        })
+        .await;
+        assert_contains(&world.event(name, "NotCulled").await["message"], "only copy of its files");
+        let explained = world.explain(name).await;
+        assert_contains(&explained["culling"], "only copy of its files");
+        assert_eq!(explained["stopsAt"], Value::Null);
+    }
+
+    // With the pod the files have gone, and nothing is left to keep.
+    world.delete("pods", "scratch-0").await;
+    world.until_state("scratch", "hibernated").await;
+}
+
 async fn no_clock_runs_while_it_is_refused(world: &World) {
     let hasty = || with_claim(json!({"startingSecondsThreshold": 1, "failedSecondsThreshold": 1}));
     let theirs = json!([{"apiVersion": "v1", "kind": "Pod", "name": "alive", "uid": "theirs"}]);
@@ -90,13 +118,13 @@ async fn no_clock_runs_while_it_is_refused(world: &World) {
     assert!(text(&freed["status"]["dogwatch"]["since"]) > text(&since));
 }
 
-#[tokio::test]
-async fn a_threshold_deletes_only_what_never_ran_and_is_not_refused() {
-    let world = World::start().await;
+alone_and_beside_notebooks!(a_threshold_deletes_only_what_never_ran_and_is_not_refused);
+async fn a_threshold_deletes_only_what_never_ran_and_is_not_refused(world: World) {
     let replica = world.replica("a").args(["--jupyter-retry-period=1s"]).start().await;
     side_by_side([
         ("quota", a_full_quota_sends_it_back_to_hibernation(&world).boxed_local()),
         ("node", a_lost_node_sends_it_to_hibernation(&world).boxed_local()),
+        ("files", no_fault_ends_a_pod_with_the_only_copy_of_its_files(&world).boxed_local()),
         ("refused", no_clock_runs_while_it_is_refused(&world).boxed_local()),
     ])
     .await;
@@ -107,6 +135,42 @@ async fn a_threshold_deletes_only_what_never_ran_and_is_not_refused() {
     assert_contains(&world.event("doomed", "Culled").await["message"], "Deleted: failed since");
 }
 
+/// The session's pod runs and is lost, unseen by the replica. Then its threshold passes.
+async fn runs_unseen(world: &World, name: &str) {
+    world.run_pod(name, pod_status(true, &now())).await;
+    world.delete("pods", &format!("{name}-0")).await;
+    world.patch(SERVERS, name, with_claim(json!({"startingSecondsThreshold": 1}))).await;
+}
+
+alone_and_beside_notebooks!(a_session_that_may_have_run_unseen_is_hibernated);
+async fn a_session_that_may_have_run_unseen_is_hibernated(world: World) {
+    let mut replica = world.replica("a").start().await;
+    let begin = async |name| {
+        world.create_server(name, with_claim(json!({}))).await;
+        world.until_state(name, "starting").await;
+    };
+    let is_hibernated = async |name| {
+        assert_contains(&world.event(name, "Culled").await["message"], "Hibernated: starting since");
+        assert!(!is_deleted(&world, name).await, "{name}");
+    };
+    begin("away").await;
+    replica.stop().await;
+    runs_unseen(&world, "away").await;
+    replica.respawn();
+    is_hibernated("away").await;
+
+    begin("blind").await;
+    let fault = replica.proxy.inject(Requests::verbs(["list", "watch"]).resource("pods"), Fault::Forbidden);
+    eventually("the feed is quarantined", async || {
+        replica.metric("dogwatch_quarantined_feeds", &[]).await > 0.0
+    })
+    .await;
+    runs_unseen(&world, "blind").await;
+    tokio::time::sleep(A_WHILE).await;
+    fault.lift();
+    is_hibernated("blind").await;
+}
+
 /// An object as a backup holds it.
 fn saved(mut object: Value, keeps_owner: bool) -> Value {
     let metadata = &object["metadata"];
@@ -115,9 +179,8 @@ fn saved(mut object: Value, keeps_owner: bool) -> Value {
     object
 }
 
-#[tokio::test]
-async fn restored_and_orphaned_children_are_adopted_as_they_are() {
-    let world = World::start().await;
+alone_and_beside_notebooks!(restored_and_orphaned_children_are_adopted_as_they_are);
+async fn restored_and_orphaned_children_are_adopted_as_they_are(world: World) {
     let first = world.replica("a").start().await;
     let nameless = merge_patch(json!({"notes": {"apiVersion": "v1", "kind": "ConfigMap"}}));
     let spec = merged(

@@ -18,11 +18,10 @@ async fn forbidden(world: &World) -> Vec<String> {
 }
 
 /// SwissDataScienceCenter/amalthea#132: after this, Amalthea never works again and says it is healthy.
-async fn the_role_is_removed_for(outage: Duration) {
-    let world = World::start().await;
+async fn the_role_is_removed_for(outage: Duration, world: World) {
     let listed = world
         .replica("a")
-        .rights([rights().in_namespace(NAMESPACE), ring_rights()])
+        .rights([world.rights().in_namespace(NAMESPACE), ring_rights()])
         .env("NAMESPACES", NAMESPACE);
     let replica = listed.start().await;
     world.create_server("before", json!({})).await;
@@ -54,15 +53,15 @@ async fn the_role_is_removed_for(outage: Duration) {
     replica.assert_running();
 }
 
-#[tokio::test]
-async fn work_resumes_within_five_seconds_of_the_roles_return() {
-    the_role_is_removed_for(Duration::from_secs(16)).await;
+alone_and_beside_notebooks!(work_resumes_within_five_seconds_of_the_roles_return);
+async fn work_resumes_within_five_seconds_of_the_roles_return(world: World) {
+    the_role_is_removed_for(Duration::from_secs(16), world).await;
 }
 
 #[tokio::test]
 #[ignore = "slow"]
 async fn full_work_resumes_after_ninety_seconds_without_the_role() {
-    the_role_is_removed_for(Duration::from_secs(90)).await;
+    the_role_is_removed_for(Duration::from_secs(90), World::start().await).await;
 }
 
 #[tokio::test]

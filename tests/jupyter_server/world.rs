@@ -75,9 +75,30 @@ pub fn now() -> String {
     format!("{:.0}", Timestamp::now())
 }
 
+/// Makes two tests of `async fn $name(World)`: with JupyterServers served alone, and beside Notebooks.
+macro_rules! alone_and_beside_notebooks {
+    ($name:ident) => {
+        mod $name {
+            use crate::world::World;
+
+            #[tokio::test]
+            async fn alone() {
+                super::$name(World::start().await).await;
+            }
+
+            #[tokio::test]
+            async fn beside_notebooks() {
+                super::$name(World::start().await.with_notebooks()).await;
+            }
+        }
+    };
+}
+pub(crate) use alone_and_beside_notebooks;
+
 pub struct World {
     pub plane: ControlPlane,
     namespace: Namespace,
+    serves_notebooks: bool,
 }
 
 impl Deref for World {
@@ -95,13 +116,25 @@ impl World {
 
     pub async fn on(plane: ControlPlane) -> Self {
         plane.create_namespaces([NAMESPACE, LEASE_NAMESPACE]).await.unwrap();
-        Self { namespace: Namespace::existing(&plane, NAMESPACE), plane }
+        Self { namespace: Namespace::existing(&plane, NAMESPACE), plane, serves_notebooks: false }
+    }
+
+    /// Its replicas serve both kinds, which then share the watches that they have in common.
+    pub fn with_notebooks(self) -> Self {
+        Self { serves_notebooks: true, ..self }
+    }
+
+    /// The rights that its replicas need where sessions are.
+    pub fn rights(&self) -> Rights {
+        let notebooks = ["notebooks.kubeflow.org", "notebooks.kubeflow.org/status"];
+        if self.serves_notebooks { rights().allow(&["list", "watch", "patch"], &notebooks) } else { rights() }
     }
 
     pub fn replica(&self, identity: &str) -> ReplicaBuilder<'_> {
+        let kinds = if self.serves_notebooks { "notebook,jupyterserver" } else { "jupyterserver" };
         Replica::builder(&self.plane, identity)
-            .args(["--kinds=jupyterserver", "--shards=1"])
-            .rights([rights(), ring_rights()])
+            .args(["--kinds", kinds, "--shards=1"])
+            .rights([self.rights(), ring_rights()])
     }
 
     /// A JupyterServer at `/<name>`, with `more` merged in.
@@ -177,7 +210,7 @@ impl World {
         own.map(|entry| format!("{} {}/{}", entry.verb, entry.resource, entry.name)).collect()
     }
 
-    /// Waits for a spell in which `replica` writes nothing. A write loop has none.
+    /// Waits for a period in which `replica` writes nothing. A write loop has none.
     pub async fn until_at_rest(&self, replica: &Replica) -> Vec<String> {
         for _ in 0..3 {
             let before = self.writes(replica);

@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 use super::{
     dependents::{self, Dependents, STATEFULSET_EVENTS},
     extras::Extras,
+    first_start::{self, FirstStarts},
     metrics::Metrics,
     resource::{JupyterServer, MAIN_POD, PARENT_UID, STATEFULSET},
     settings::Settings,
@@ -78,6 +79,7 @@ pub struct Context {
     pub servers: Cache<JupyterServer>,
     pub writer: Writer<JupyterServer>,
     pub extras: Extras,
+    pub first_starts: FirstStarts,
     pub metrics: Metrics,
     pub backoff: Backoff,
     children: Vec<(ApiResource, Cache<DynamicObject>, Index)>,
@@ -101,6 +103,7 @@ impl Context {
             statefulset_events: ring.cache(feeds.events.clone()),
             creations: feeds.creations.clone(),
             extras: Extras::new(shared.client.clone(), &settings),
+            first_starts: FirstStarts::default(),
             metrics: Metrics::new(&shared.registry, &settings.metrics_labels)?,
             backoff: Backoff::default(),
             shared,
@@ -149,6 +152,17 @@ impl Context {
             cache.record(child.clone());
         }
         dependents.insert(key, kind, &Arc::new(child));
+    }
+
+    /// Runs for ever.
+    pub async fn watch_first_starts(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(first_start::PERIOD).await;
+            self.first_starts.check(|namespace, name| {
+                let server = self.servers.get(namespace, name).filter(|_| self.is_proven(namespace))?;
+                Some((server.clone(), self.dependents(&server)))
+            });
+        }
     }
 
     /// Forgets what was kept about objects that are gone.

@@ -10,7 +10,7 @@ use k8s_openapi::api::{
 };
 use kube::{
     Api, Client, ResourceExt,
-    api::{ApiResource, DynamicObject, ObjectMeta},
+    api::{ApiResource, DynamicObject},
 };
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -20,7 +20,7 @@ use super::{
     workload,
 };
 use crate::operator::{
-    read::pods,
+    read::{pods, storage},
     write::{children, events},
 };
 
@@ -38,26 +38,38 @@ pub fn child_kinds() -> [ApiResource; 6] {
     ]
 }
 
-/// Drops all that is not read from the cache: above all a Secret's data, and the pod template with
-/// its tokens.
+/// The field in which [`trim`] leaves its conclusions about what it drops. No object has it by itself.
+const SUMMARY: &str = "summary";
+
+/// Drops all that is not read from the cache: above all a Secret's data, and the pod template, whose
+/// variables may be credentials. The reply to a write is trimmed twice, which changes nothing more.
 pub fn trim(object: &mut DynamicObject) {
     let spec = &object.data["spec"];
     let jupyter = &spec["template"]["spec"]["containers"][0];
     let mut kept = json!({"status": object.data["status"]});
+    if let Some(summary) = object.data.get(SUMMARY).cloned().or_else(|| summarise(&object.data)) {
+        kept[SUMMARY] = summary;
+    }
     if spec["replicas"].is_number() {
         kept["spec"] = json!({
             "replicas": spec["replicas"],
             "podManagementPolicy": spec["podManagementPolicy"],
             "updateStrategy": spec["updateStrategy"],
-            "template": {
-                "metadata": {"labels": {PARENT_UID: spec["template"]["metadata"]["labels"][PARENT_UID]}},
-                "spec": {"containers": [{"image": jupyter["image"], "resources": jupyter["resources"]}]},
-            },
+            "template": {"spec": {"containers": [{"image": jupyter["image"], "resources": jupyter["resources"]}]}},
         });
     }
     object.data = kept;
     object.annotations_mut().retain(|key, _| key == workload::RESOURCES_ANNOTATION || key == ADOPTED);
     object.managed_fields_mut().iter_mut().for_each(|entry| entry.fields_v1 = None);
+}
+
+fn summarise(data: &Value) -> Option<Value> {
+    let pod = data.pointer("/spec/template/spec").unwrap_or(&data["spec"]);
+    pod["containers"].is_array().then(|| json!({"isEphemeral": storage::is_ephemeral(pod, 0)}))
+}
+
+fn is_ephemeral(trimmed: &DynamicObject) -> bool {
+    trimmed.data[SUMMARY]["isEphemeral"] == true
 }
 
 /// The names of the sessions that `child` may belong to: by its owner, and by its label.
@@ -107,6 +119,7 @@ pub struct MainPod {
     /// As `status.mainPod` shows it, with the fields that `Pod` does not know.
     pub entry: Value,
     pub typed: Pod,
+    is_ephemeral: bool,
 }
 
 impl Dependents {
@@ -161,23 +174,15 @@ impl Dependents {
         format!("{}-0", self.name_of(STATEFULSET, server))
     }
 
-    /// False for a pod that an earlier session of the same name left behind.
-    pub fn is_own_pod(&self, server: &JupyterServer, pod: &ObjectMeta) -> bool {
-        // An adopted StatefulSet goes on labelling its pods with a uid that is gone.
-        let uid = pod.labels.as_ref().and_then(|labels| labels.get(PARENT_UID));
-        uid.is_some_and(|uid| uid == server.id())
-            || self.statefulset.as_ref().is_some_and(|set| {
-                children::is_owned_by(pod, &set.metadata)
-                    || uid.is_some_and(|uid| {
-                        set.data["spec"]["template"]["metadata"]["labels"][PARENT_UID] == *uid
-                    })
-            })
-    }
-
+    /// Takes `pod` in if the session owns it through its StatefulSet. Anyone can make a pod of the right
+    /// name and labels, and an earlier session of this name may have left one behind.
     pub fn set_pod(&mut self, server: &JupyterServer, pod: Option<&DynamicObject>) {
-        let own = pod.filter(|pod| self.is_own_pod(server, &pod.metadata));
+        let own = pod.zip(self.statefulset.as_ref()).and_then(|(pod, set)| {
+            children::is_pod_of(&pod.metadata, &set.metadata, &server.metadata).then_some(pod)
+        });
         self.pod = own.map(|pod| MainPod {
             entry: entry("v1", "Pod", pod),
+            is_ephemeral: is_ephemeral(pod),
             typed: Pod {
                 metadata: pod.metadata.clone(),
                 spec: None,
@@ -206,6 +211,18 @@ impl Dependents {
         !server.is_hibernated()
             && self.statefulset.as_ref().is_some_and(|set| set.data["spec"]["replicas"] != 0)
             && self.pod.as_ref().is_some_and(|pod| pods::may_hold_work(&pod.typed))
+    }
+
+    /// Whether the session's files go with its pod, so that hibernation erases them. Patches can replace
+    /// the workspace's volume, so the pod decides and not `spec.storage`.
+    pub fn loses_files(&self) -> bool {
+        let by_template = || self.statefulset.as_deref().is_some_and(is_ephemeral);
+        self.pod.as_ref().map_or_else(by_template, |pod| pod.is_ephemeral)
+    }
+
+    /// Whether hibernation would now erase files that someone may have made.
+    pub fn holds_only_copy(&self) -> bool {
+        self.pod.as_ref().is_some_and(|pod| storage::holds_only_copy(&pod.typed, self.loses_files()))
     }
 
     pub fn has_claim(&self) -> bool {
@@ -247,9 +264,12 @@ fn entry(api_version: &str, kind: &str, object: &DynamicObject) -> Value {
 pub fn example(replicas: u8, status: Option<Value>) -> Dependents {
     let object = |value| serde_json::from_value::<DynamicObject>(value).unwrap();
     let mut dependents = Dependents::default();
-    let set = object(json!({"metadata": {"name": "lab", "uid": "set"}, "spec": {"replicas": replicas}}));
+    let owned_by =
+        |uid| json!([{"apiVersion": "v1", "kind": "Any", "name": "lab", "uid": uid, "controller": true}]);
+    let metadata = json!({"name": "lab", "uid": "set", "ownerReferences": owned_by("u-1")});
+    let set = object(json!({"metadata": metadata, "spec": {"replicas": replicas}}));
     dependents.insert(STATEFULSET, &child_kinds()[0], &Arc::new(set));
-    let metadata = json!({"name": "lab-0", "uid": "pod", "labels": {PARENT_UID: "u-1"}, "creationTimestamp": "2026-01-01T00:00:00Z"});
+    let metadata = json!({"name": "lab-0", "uid": "pod", "ownerReferences": owned_by("set"), "creationTimestamp": "2026-01-01T00:00:00Z"});
     let pod = status.map(|status| object(json!({"metadata": metadata, "status": status})));
     dependents.set_pod(&super::resource::example(json!({})), pod.as_ref());
     dependents

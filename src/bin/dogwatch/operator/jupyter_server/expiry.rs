@@ -9,7 +9,7 @@ use kube::api::{ApiResource, PropagationPolicy};
 use super::{
     context::Context,
     culling,
-    dependents::Dependents,
+    dependents::{self, Dependents},
     pod_status,
     problem::Error,
     resource::{JupyterServer, STATEFULSET, State},
@@ -24,14 +24,23 @@ use crate::operator::{
 
 /// When an overdue deletion that was held back is considered again.
 const RECONSIDER: Duration = Duration::from_secs(10);
+pub const KEPT: &str = "its pod holds the only copy of its files";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Expiry {
     pub state: State,
     pub since: Timestamp,
     pub at: Timestamp,
-    /// Otherwise it is hibernated, because it has run before.
-    pub deletes: bool,
+    pub fate: Fate,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fate {
+    Deleted,
+    /// It has run before, or may have.
+    Hibernated,
+    /// Hibernation would erase its files, and a fault is no reason for that.
+    Kept,
 }
 
 impl Expiry {
@@ -40,14 +49,16 @@ impl Expiry {
         let limit = show(at.duration_since(*since).unsigned_abs());
         format!("{state} since {since:.0}, and {state}SecondsThreshold allows {limit}")
     }
-
-    pub fn verb(&self) -> &'static str {
-        if self.deletes { "deleted" } else { "hibernated" }
-    }
 }
 
 /// When the session is to be ended if it stays as it is. `server` must have its status up to date.
-pub fn of(server: &JupyterServer, dependents: &Dependents, now: Timestamp) -> Option<Expiry> {
+/// `is_watched` says that there is [no gap](super::first_start) in what is known of its past.
+pub fn of(
+    server: &JupyterServer,
+    dependents: &Dependents,
+    is_watched: bool,
+    now: Timestamp,
+) -> Option<Expiry> {
     // It is not the session that fails if dogwatch cannot or will not serve it.
     let state = server.state().filter(|_| !server.is_blocked())?;
     let recorded = |field: &str| server.status[field].as_str()?.parse::<Timestamp>().ok();
@@ -79,10 +90,17 @@ pub fn of(server: &JupyterServer, dependents: &Dependents, now: Timestamp) -> Op
         unreachable_since: None,
         observation: None,
     };
-    let deletes =
-        state == State::Hibernated || server.never_ran() || server.status["dogwatch"]["deletesUsed"] == true;
+    let never_ran = is_watched && server.never_ran();
+    let fate = if state == State::Hibernated || never_ran || server.status["dogwatch"]["deletesUsed"] == true
+    {
+        Fate::Deleted
+    } else if dependents.holds_only_copy() {
+        Fate::Kept
+    } else {
+        Fate::Hibernated
+    };
     match decide(&culling::limits(server), &facts, now).verdict {
-        Verdict::Due { since, at, .. } => Some(Expiry { state, since, at, deletes }),
+        Verdict::Due { since, at, .. } => Some(Expiry { state, since, at, fate }),
         Verdict::Keep | Verdict::Unknown(_) => None,
     }
 }
@@ -93,9 +111,15 @@ pub fn afresh(
     dependents: &Dependents,
     progress: &Progress,
     settings: &Settings,
+    is_watched: bool,
     now: Timestamp,
 ) -> Option<Expiry> {
-    of(&status::next(server, dependents, progress, settings, now).applied_to(server), dependents, now)
+    of(
+        &status::next(server, dependents, progress, settings, now).applied_to(server),
+        dependents,
+        is_watched,
+        now,
+    )
 }
 
 /// Ends the session if its time has come. Returns when to look again.
@@ -106,17 +130,21 @@ pub async fn enforce(
     context: &Context,
 ) -> Result<Option<Duration>, Error> {
     let now = Timestamp::now();
-    let Some(expiry) = of(server, dependents, now) else { return Ok(None) };
+    let is_watched = |dependents: &Dependents| context.first_starts.never_ran(server, dependents);
+    let Some(expiry) = of(server, dependents, is_watched(dependents), now) else { return Ok(None) };
     if now < expiry.at {
         // Capped, since a threshold may be any number of seconds and timers may not.
         return Ok(Some(expiry.at.duration_since(now).unsigned_abs().min(Duration::from_secs(3600))));
     }
     let why = expiry.describe();
+    if expiry.fate == Fate::Kept {
+        let message = format!("Not hibernated, because {KEPT}: {why}");
+        context.writer.post(server, &Notice::warning("NotCulled", message)).await;
+        return Ok(None);
+    }
     if context.shared.settings.dry_run {
-        context
-            .writer
-            .post(server, &Notice::normal("CullDryRun", format!("Would be {}: {why}", expiry.verb())))
-            .await;
+        let verb = if expiry.fate == Fate::Deleted { "deleted" } else { "hibernated" };
+        context.writer.post(server, &Notice::normal("CullDryRun", format!("Would be {verb}: {why}"))).await;
         return Ok(None);
     }
     // Also before the reads below, which a long pause would repeat without end.
@@ -126,15 +154,14 @@ pub async fn enforce(
     }
     context.writer.admit(server).await?;
     let live = observe(server, dependents, context).await?;
-    let confirmed = afresh(server, &live, progress, &context.settings, now);
-    if !confirmed.is_some_and(|it| (it.state, it.deletes) == (expiry.state, expiry.deletes) && it.at <= now)
+    let confirmed = afresh(server, &live, progress, &context.settings, is_watched(&live), now);
+    if !confirmed.is_some_and(|it| (it.state, it.fate) == (expiry.state, expiry.fate) && it.at <= now)
         || context.shared.stops.permit().await.is_err()
     {
         return Ok(Some(RECONSIDER));
     }
-    if !expiry.deletes {
-        culling::hibernate(server, &format!("{why}. It may hold work, so it is not deleted"), context)
-            .await?;
+    if expiry.fate == Fate::Hibernated {
+        culling::hibernate(server, &format!("{why}. It may have run, so it is not deleted"), context).await?;
         // Its own write does not bring the reconciler back to scale it down.
         return Ok(Some(Duration::from_millis(10)));
     }
@@ -162,7 +189,9 @@ async fn observe(
     };
     let set = context.api(server, &sets).get_opt(cached.name_of(STATEFULSET, server)).await?;
     live.statefulset = set.filter(|set| children::is_owned_by(&set.metadata, &server.metadata)).map(Arc::new);
-    live.set_pod(server, context.api(server, &pods).get_opt(&cached.pod_name(server)).await?.as_ref());
+    let mut pod = context.api(server, &pods).get_opt(&cached.pod_name(server)).await?;
+    pod.iter_mut().for_each(dependents::trim);
+    live.set_pod(server, pod.as_ref());
     Ok(live)
 }
 
@@ -171,7 +200,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::operator::jupyter_server::{dependents, resource::example};
+    use crate::operator::jupyter_server::resource::example;
 
     fn at(second: i64) -> Timestamp {
         Timestamp::from_second(1_800_000_000 + second).unwrap()
@@ -183,7 +212,7 @@ mod tests {
             "spec": {"culling": {"startingSecondsThreshold": 10, "failedSecondsThreshold": 20, "hibernatedSecondsThreshold": 30}},
             "status": {"state": state, "startingSince": at(0), "failedSince": at(0), "dogwatch": {"state": state, "since": at(0)}},
         }));
-        of(&server, dependents, at(1000)).map(|expiry| expiry.at.duration_since(at(0)).as_secs())
+        of(&server, dependents, true, at(1000)).map(|expiry| expiry.at.duration_since(at(0)).as_secs())
     }
 
     fn ready(status: &str, since: i64) -> Option<Value> {
@@ -207,7 +236,11 @@ mod tests {
                 "spec": {"culling": {"failedSecondsThreshold": 20}},
                 "status": {"state": "failed", "dogwatch": {"state": "failed", "since": at(0)}, "error": "x", "errorReason": reason},
             }));
-            assert_eq!(of(&server, &dependents::example(1, None), at(1000)).is_some(), counts, "{reason}");
+            assert_eq!(
+                of(&server, &dependents::example(1, None), true, at(1000)).is_some(),
+                counts,
+                "{reason}"
+            );
         }
     }
 

@@ -9,7 +9,9 @@ use serde_json::Value;
 use super::{
     culling,
     dependents::Dependents,
-    edits, expiry, pod_status,
+    edits,
+    expiry::{self, Fate},
+    pod_status,
     resource::{JupyterServer, KIND, LAST_ACTIVITY, State},
     snapshot,
     status::IDLENESS_UNKNOWN,
@@ -98,12 +100,18 @@ fn forecast(
     if server.state().and_then(|state| server.since(state)).is_none() {
         return (None, "dogwatch has not looked at it yet".into());
     }
-    if let Some(expiry) = expiry::of(server, dependents, now) {
-        let fate = if expiry.deletes { "deleted, with its files," } else { "hibernated" };
-        return (
-            Some(expiry.at),
-            format!("it is due to be {fate} at {:.0}: {}", expiry.at, expiry.describe()),
-        );
+    if let Some(expiry) = expiry::of(server, dependents, true, now) {
+        let (at, why) = (expiry.at, expiry.describe());
+        // Only the replica knows whether it has watched the session without a gap.
+        let needs_evidence = expiry::of(server, dependents, false, now) != Some(expiry);
+        let proviso = if needs_evidence { ", unless it may have run unseen" } else { "" };
+        return match expiry.fate {
+            Fate::Deleted => {
+                (Some(at), format!("it is due to be deleted, with its files, at {at:.0}{proviso}: {why}"))
+            }
+            Fate::Hibernated => (Some(at), format!("it is due to be hibernated at {at:.0}: {why}")),
+            Fate::Kept => (None, format!("it is not hibernated, because {}: {why}", expiry::KEPT)),
+        };
     }
     if server.is_blocked() && server.state() != Some(State::Running) {
         return (None, "no threshold counts while it is blocked".into());

@@ -11,6 +11,7 @@ mod edits;
 mod expiry;
 mod explain;
 mod extras;
+mod first_start;
 mod metrics;
 mod orphans;
 mod plan;
@@ -107,6 +108,7 @@ impl KindOperator for Settings {
             ring.spawn("jupyterserver-usage", schedule::run(ring.handle(), period, Meter(context.clone())));
         }
         ring.spawn("jupyterserver-housekeeping", schedule::every_minute(context.clone(), Context::prune));
+        ring.spawn("jupyterserver-first-starts", context.clone().watch_first_starts());
         let handle = ring.handle();
         ring.spawn("jupyterserver-deletions", async move {
             context.metrics.count_deletions(&context.servers, handle).await

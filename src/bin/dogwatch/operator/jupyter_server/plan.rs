@@ -12,7 +12,7 @@ use super::{
     culling,
     dependents::{self, Dependents},
     edits::{self, Record},
-    expiry,
+    expiry::{self, Fate},
     extras::Extras,
     orphans,
     problem::{Error, Outlook, Problem, set_aside},
@@ -102,10 +102,13 @@ impl Planning<'_> {
         plan.changes.extend(self.edits(&server, &dependents).await?);
 
         let now = Timestamp::now();
-        let expiry =
-            expiry::afresh(&server, &dependents, &progress, self.settings, now).filter(|it| it.at <= now);
-        let mut ending =
-            expiry.map(|it| (if it.deletes { Effect::Delete } else { Effect::Stop }, it.describe()));
+        // A replica that takes over has not watched the session's past.
+        let expiry = expiry::afresh(&server, &dependents, &progress, self.settings, false, now);
+        let mut ending = expiry.filter(|it| it.at <= now).and_then(|it| match it.fate {
+            Fate::Deleted => Some((Effect::Delete, it.describe())),
+            Fate::Hibernated => Some((Effect::Stop, it.describe())),
+            Fate::Kept => None,
+        });
         if let Some(started) = culling::running_since(&dependents).filter(|_| server.is_cullable()) {
             let signals = Signals {
                 client: &self.planner.client,

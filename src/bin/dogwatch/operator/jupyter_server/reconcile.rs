@@ -67,6 +67,7 @@ async fn converge(server: &JupyterServer, context: &Context) -> Result<Option<Du
         return Ok(None);
     }
 
+    context.first_starts.begin(server, &dependents);
     let has_extras = context.extras.read(server, &mut dependents).await;
     if !dependents.is_whole(server) {
         let repaired = repair::repair(server, &mut dependents, &mut progress, context).await;

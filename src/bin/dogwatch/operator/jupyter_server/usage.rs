@@ -39,7 +39,9 @@ impl Check for Meter {
 /// What cannot be measured is left out.
 async fn measure(context: &Context, namespace: &str, name: &str) {
     let Some(measured) = context.servers.get(namespace, name) else { return };
-    let pod = context.dependents(&measured).pod_name(&measured);
+    // The session's user can write `running` into its status, and someone else's pod can have its pod's name.
+    let own = context.dependents(&measured).pod.filter(|_| context.is_proven(namespace));
+    let Some(pod) = own.and_then(|pod| pod.typed.metadata.name) else { return };
     let mut usage = json!({});
     let containers =
         PodUsage::read(&context.shared.client, namespace, &pod).await.map(|usage| usage.containers);

@@ -7,6 +7,7 @@ pub mod packed;
 pub mod pods;
 pub mod requests;
 pub mod resource;
+pub mod storage;
 
 use std::collections::HashMap;
 

@@ -111,7 +111,8 @@ pub fn next(
     let mut seen = json!({"state": state, "since": in_seconds(since.unwrap_or(now))});
     if never_ran(server, dependents, state, now) {
         seen["neverRan"] = json!(true);
-    } else if settings.deletes_used {
+    }
+    if settings.deletes_used {
         // For `explain`, which does not know the flags.
         seen["deletesUsed"] = json!(true);
     }
