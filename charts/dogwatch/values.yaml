@@ -123,6 +123,8 @@ jupyterServer:
   # Let the starting and failed thresholds also delete a session that has run before, with its
   # claim, as Amalthea does. Otherwise it is hibernated.
   deleteUsedSessions: false
+  # Let patches give a pod hostNetwork, which no NetworkPolicy covers. Needs networkPolicy.enabled: false.
+  allowHostNetwork: false
   # Labels or annotations of a session to put on the sessions_* metrics.
   metricsLabels: []
   # Sessions accept traffic only through their proxy, and reach only DNS and the internet.

@@ -155,6 +155,10 @@ def test_a_digest_wins_over_the_tag():
         ({"ring": {"predecessorLease": "no-namespace"}}, "predecessorLease"),
         ({"serviceAccount": {"create": False}}, "serviceAccount.name"),
         ({"jupyterServer": {"enabled": True}}, "networkPolicy.namespaces"),
+        (
+            {"scope": LISTED, "jupyterServer": {"enabled": True, "allowHostNetwork": True}},
+            "allowHostNetwork",
+        ),
         ({"commonLabels": {"app.kubernetes.io/instance": "x"}}, "commonLabels"),
         ({"enabled": False}, "parent chart"),
         ({"notebook": {"culling": {"idleTime": ""}}}, "idleTime is empty"),

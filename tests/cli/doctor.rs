@@ -82,5 +82,5 @@ async fn a_ring_runs_on_exactly_the_rights_that_doctor_prescribes() {
     });
     plane.apply_object(&predecessor).await.unwrap();
     let beside_it = tool(&plane, "doctor").await.exits(1);
-    beside_it.says(&["problem", "incumbent", "notebook-controller-deployment"]).says(&["fix:", "scale"]);
+    beside_it.says(&["problem", "predecessor", "notebook-controller-deployment"]).says(&["fix:", "scale"]);
 }

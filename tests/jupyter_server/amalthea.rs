@@ -89,6 +89,22 @@ fn comparable(child: &Value, server: &Value, token: &str) -> Value {
     serde_json::from_str(&if is_token_random { child.replace(token, "TOKEN") } else { child }).unwrap()
 }
 
+/// Amalthea's child with the two differences that the manual lists: probes that need no token, and a list
+/// of addresses that can change.
+fn mended(mut child: Value) -> Value {
+    let Some(containers) = child.pointer_mut(&format!("{POD_SPEC}/containers")) else { return child };
+    for probe in ["livenessProbe", "readinessProbe", "startupProbe"] {
+        let get = &mut containers[0][probe]["httpGet"];
+        let path = text(&get["path"]).strip_suffix("/status").unwrap().to_owned();
+        *get = merged(get.take(), json!({"path": path, "httpHeaders": null}));
+    }
+    if containers[1]["name"] == "oauth2-proxy" {
+        let mount = &mut containers[1]["volumeMounts"][0];
+        *mount = merged(mount.take(), json!({"mountPath": "/etc/oauth2-proxy", "subPath": null}));
+    }
+    child
+}
+
 #[tokio::test]
 #[ignore = "needs ../shared"]
 async fn our_children_equal_amaltheas() {
@@ -107,7 +123,11 @@ async fn our_children_equal_amaltheas() {
         assert_eq!(world.children_of(name(&ours)).await.len(), children.len(), "{example}");
         for child in children {
             let own = world.get(&plural(child), name(child)).await;
-            assert_eq!(comparable(&own, &ours, &token), comparable(child, theirs, &their_token), "{example}");
+            assert_eq!(
+                comparable(&own, &ours, &token),
+                comparable(&mended(child.clone()), theirs, &their_token),
+                "{example}"
+            );
         }
 
         let shape = |server: &Value| {

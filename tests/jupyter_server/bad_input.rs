@@ -7,18 +7,18 @@ use crate::{common::*, world::*};
 /// Every secret in this test contains it.
 const HUSH: &str = "hush-hush";
 
-/// Refuses StatefulSets named `audited`, quoting their token as a careless policy might.
+/// Refuses Secrets named `audited`, quoting their token as a careless policy might.
 const POLICY: &str = r#"
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata: {name: careless}
 spec:
   matchConstraints:
-    resourceRules: [{apiGroups: [apps], apiVersions: [v1], operations: [CREATE], resources: [statefulsets]}]
+    resourceRules: [{apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [secrets]}]
   validations:
     - expression: object.metadata.name != 'audited'
       reason: Forbidden
-      messageExpression: "'no ' + object.spec.template.spec.containers[0].livenessProbe.httpGet.httpHeaders[0].value"
+      messageExpression: "'no token ' + object.data.jupyterServerAppToken"
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -58,12 +58,11 @@ async fn edits_apply_at_the_next_start_with_the_same_token_and_claim(world: &Wor
     let edits = json!({"spec": {
         "jupyterServer": {"image": "new", "resources": {"limits": {"cpu": "2"}}},
         "routing": {"path": "/moved", "ingressAnnotations": {"a": null, "b": "2"}},
-        "auth": {"token": "another"},
         "storage": {"pvc": {"enabled": false}},
         "patches": [merge_patch(json!({"notes": {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "notes"}}}))],
     }});
     world.patch(SERVERS, "later", edits).await;
-    world.until(SERVERS, "later", &format!("{PENDING}/6"), "spec.jupyterServer.resources").await;
+    world.until(SERVERS, "later", &format!("{PENDING}/5"), "spec.jupyterServer.resources").await;
     assert_eq!(world.get(SETS, "later").await, set);
 
     let started = sleep_and_wake(world, "later").await;
@@ -72,18 +71,13 @@ async fn edits_apply_at_the_next_start_with_the_same_token_and_claim(world: &Wor
         [&pod["containers"][0]["image"], &pod["containers"][0]["resources"]["limits"]["cpu"]],
         ["new", "2"]
     );
-    assert_eq!(
-        pod["containers"][0]["readinessProbe"]["httpGet"]["httpHeaders"][0]["value"],
-        format!("token {token}")
-    );
     assert_eq!(pod["volumes"][5]["persistentVolumeClaim"]["claimName"], "later");
     assert_eq!((world.token("later").await, world.get(CLAIMS, "later").await), (token, claim));
     assert_contains(&world.get("configmaps", "later").await["data"]["jupyter_server_config.py"], "/moved");
     let ingress = world.get("ingresses", "later").await;
     assert_eq!(ingress["spec"]["rules"][0]["http"]["paths"][0]["path"], "/moved");
     assert_eq!(ingress["metadata"]["annotations"], json!({"b": "2"}));
-    let server =
-        world.until(SERVERS, "later", PENDING, json!(["spec.auth.token", "spec.storage.pvc.enabled"])).await;
+    let server = world.until(SERVERS, "later", PENDING, json!(["spec.storage.pvc.enabled"])).await;
     assert_eq!(server["status"]["create_fn"]["fullServerURL"], "http://example.com/moved");
     assert_eq!(server["status"]["children"]["notes"]["name"], "notes");
 }

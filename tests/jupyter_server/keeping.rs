@@ -224,6 +224,7 @@ async fn restored_and_orphaned_children_are_adopted_as_they_are(world: World) {
                 before.push((name, plural, child_name, back));
             }
         }
+        world.adopt_pod(name).await;
     }
     let plan = world.report(&["plan"]).await;
 

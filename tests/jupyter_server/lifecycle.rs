@@ -71,8 +71,7 @@ async fn a_session_runs_hibernates_resumes_is_resized_and_is_counted() {
             json!({"spec": {"template": {"spec": {"imagePullSecrets": [{"name": "renewed"}]}}}}),
         )
         .await;
-    let ignored =
-        json!({"jupyterServer": {"image": "other"}, "routing": {"path": "/moved"}, "auth": {"token": "new"}});
+    let ignored = json!({"jupyterServer": {"image": "other"}, "routing": {"path": "/moved"}});
     world
         .patch(
             SERVERS,
@@ -120,7 +119,7 @@ async fn a_session_runs_hibernates_resumes_is_resized_and_is_counted() {
 }
 
 #[tokio::test]
-async fn missing_children_come_back_with_the_same_token() {
+async fn missing_children_come_back_and_the_token_lasts_as_long_as_its_secret() {
     let world = World::start().await;
     let accounts = rights().allow(
         &["get", "create"],
@@ -148,28 +147,20 @@ async fn missing_children_come_back_with_the_same_token() {
     assert_eq!(server["status"]["children"]["binding"]["kind"], "RoleBinding");
     assert_eq!((lost.hits(), world.children_of("lab").await.len()), (2, 5));
     let token = world.token("lab").await;
-    let probe = format!("{POD_SPEC}/containers/0/livenessProbe/httpGet/httpHeaders/0/value");
 
     // A claim that the session never had is not "missing".
-    world
-        .patch(
-            SERVERS,
-            "lab",
-            json!({"spec": {"auth": {"token": "too late"}, "storage": {"pvc": {"enabled": true}}}}),
-        )
-        .await;
+    world.patch(SERVERS, "lab", json!({"spec": {"storage": {"pvc": {"enabled": true}}}})).await;
     for (key, plural) in [
-        ("secret", "secrets"),
         ("statefulset", SETS),
         ("nameless", "configmaps"),
         ("account", "serviceaccounts"),
+        ("secret", "secrets"),
     ] {
         let name = text(&server["status"]["children"][key]["name"]);
         world.delete(plural, name).await;
         let uid = world.until_exists(plural, name).await["metadata"]["uid"].take();
         world.until(SERVERS, "lab", &format!("/status/create_fn/createdResources/{key}"), uid).await;
-        assert_eq!(world.token("lab").await, token);
-        assert_eq!(world.get(SETS, "lab").await.pointer(&probe).unwrap(), &format!("token {token}"));
+        assert_eq!(world.token("lab").await == token, key != "secret", "{key}");
     }
     assert_contains(&world.event("lab", "Recreated").await["message"], "was missing");
     assert!(world.list(CLAIMS).await.is_empty());

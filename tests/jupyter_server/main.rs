@@ -5,11 +5,13 @@
 #![cfg(feature = "cli")]
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
+mod access;
 mod adoption;
 mod amalthea;
 mod bad_input;
 #[path = "../common/mod.rs"]
 mod common;
+mod confinement;
 mod culling;
 mod edits;
 mod expiry;

@@ -57,10 +57,12 @@ async fn jupyter_starts_from_awkward_values_takes_the_token_and_is_hibernated_wh
     let client =
         reqwest::Client::builder().tls_certs_only([]).no_proxy().redirect(reqwest::redirect::Policy::none());
     let client = client.timeout(PATIENCE).build().unwrap();
-    let get = async |url| {
-        client.get(url).header("Authorization", text(&probe["httpHeaders"][0]["value"])).send().await.unwrap()
-    };
-    let status = get(format!("{base}{}", text(&probe["path"]))).await;
+    let probed = client.get(format!("{base}{}", text(&probe["path"]))).send().await.unwrap();
+    assert_eq!((probed.status().as_u16(), &probe["httpHeaders"]), (200, &Value::Null));
+
+    let get =
+        async |url| client.get(url).header("Authorization", format!("token {TOKEN}")).send().await.unwrap();
+    let status = get(url("/api/status")).await;
     assert_eq!(status.status(), 200);
     assert_eq!(status.headers()["access-control-allow-origin"], "http://example.com");
     let file: Value =

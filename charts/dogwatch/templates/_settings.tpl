@@ -54,6 +54,7 @@ run with `kubectl exec` finds the ring of the replica that it runs in.
 
 {{- with $values.jupyterServer }}{{ if .enabled }}
 {{- $groups = append $groups (dict
+  "DOGWATCH_JUPYTER_ALLOW_HOST_NETWORK" .allowHostNetwork
   "DOGWATCH_JUPYTER_CPU_THRESHOLD" (empty (include "dogwatch.text" .cpuThreshold) | ternary "off" .cpuThreshold)
   "DOGWATCH_JUPYTER_DELETE_USED_SESSIONS" .deleteUsedSessions
   "DOGWATCH_JUPYTER_EXTRA_CHILD_RESOURCES" (toJson .extraChildResources)

@@ -15,6 +15,9 @@
 {{- if and .enabled .networkPolicy.enabled (not (or .networkPolicy.namespaces $.Values.scope.namespaces)) }}
 {{- fail "a NetworkPolicy covers one namespace: list the sessions' in jupyterServer.networkPolicy.namespaces or scope.namespaces, or set jupyterServer.networkPolicy.enabled to false" }}
 {{- end }}
+{{- if and .enabled .networkPolicy.enabled .allowHostNetwork }}
+{{- fail "jupyterServer.allowHostNetwork would let any session leave the NetworkPolicy: turn one of the two off" }}
+{{- end }}
 {{- end }}
 {{- range $label, $_ := include "dogwatch.selectorLabels" . | fromYaml }}
 {{- range $name, $labels := pick $.Values "commonLabels" "podLabels" }}

@@ -54,7 +54,7 @@ pub async fn run(mut args: Args) -> anyhow::Result<Outcome> {
 }
 
 fn is_blocked(session: &SessionPlan) -> bool {
-    session.changes.iter().any(|change| change.effect == Effect::Blocked)
+    session.changes.iter().any(|change| matches!(change.effect, Effect::Blocked | Effect::Clash))
 }
 
 fn render(Plan { sessions }: &Plan) -> String {
@@ -99,6 +99,6 @@ fn style(effect: Effect) -> Style {
     match effect {
         Effect::Adopt | Effect::Create | Effect::Change | Effect::Start => PLAIN,
         Effect::Stop | Effect::Restart | Effect::Delete => BAD,
-        Effect::Pending | Effect::Blocked => WARN,
+        Effect::Pending | Effect::Blocked | Effect::Clash => WARN,
     }
 }

@@ -1,4 +1,4 @@
-//! A session's generated secrets: made once, then read back from whichever child still has them.
+//! A session's generated secrets: read back from its Secret, and made anew only when access is taken away.
 
 use base64::{
     Engine,
@@ -22,8 +22,17 @@ pub struct Credentials {
 }
 
 impl Credentials {
+    /// New ones, with the spec's token if it has one.
+    pub fn generate(auth: &Auth) -> Result<Self, getrandom::Error> {
+        Self::recover(auth, &Value::Null, &Value::Null)
+    }
+
+    pub fn with_token(self, token: String) -> Self {
+        Self { token, ..self }
+    }
+
     /// `secret` and `statefulset` are the live children, or null. They outrank the spec, whose token
-    /// may have been edited since the pod got its own.
+    /// may have been edited since the pod got its own. Only an outdated template has the token.
     pub fn recover(auth: &Auth, secret: &Value, statefulset: &Value) -> Result<Self, getrandom::Error> {
         let token =
             stored(secret, TOKEN_KEY).or_else(|| token_in_probes(statefulset)).or_else(|| auth.token.clone());
@@ -88,7 +97,7 @@ mod tests {
 
     #[test]
     fn generated_values_are_32_random_bytes() {
-        let fresh = || Credentials::recover(&Auth::default(), &Value::Null, &Value::Null).unwrap();
+        let fresh = || Credentials::generate(&Auth::default()).unwrap();
         let (one, other) = (fresh(), fresh());
         assert_eq!((one.token.len(), one.cookie.len()), (64, 64));
         assert_eq!(BASE64_URL_SAFE.decode(&one.proxy_cookie).unwrap().len(), 32);

@@ -16,7 +16,11 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::{
-    resource::{ADOPTED, CHILD_KEY, JupyterServer, KIND, PARENT_NAME, PARENT_UID, SECRET, STATEFULSET},
+    mend,
+    render::{self, AUTHORIZED_USERS},
+    resource::{
+        ADOPTED, CHILD_KEY, CONFIGMAP, JupyterServer, KIND, PARENT_NAME, PARENT_UID, SECRET, STATEFULSET,
+    },
     workload,
 };
 use crate::operator::{
@@ -36,6 +40,10 @@ pub fn child_kinds() -> [ApiResource; 6] {
         ApiResource::erase::<Secret>(&()),
         ApiResource::erase::<PersistentVolumeClaim>(&()),
     ]
+}
+
+pub fn watched_kind(api_version: &str, kind: &str) -> Option<ApiResource> {
+    child_kinds().into_iter().find(|watched| watched.api_version == api_version && watched.kind == kind)
 }
 
 /// The field in which [`trim`] leaves its conclusions about what it drops. No object has it by itself.
@@ -64,8 +72,18 @@ pub fn trim(object: &mut DynamicObject) {
 }
 
 fn summarise(data: &Value) -> Option<Value> {
+    if let Some(file) = data["data"][AUTHORIZED_USERS].as_str() {
+        return Some(json!({"users": render::digest_of_users(file)}));
+    }
     let pod = data.pointer("/spec/template/spec").unwrap_or(&data["spec"]);
-    pod["containers"].is_array().then(|| json!({"isEphemeral": storage::is_ephemeral(pod, 0)}))
+    pod["containers"].is_array().then(|| {
+        json!({"isEphemeral": storage::is_ephemeral(pod, 0), "hasFrozenUsers": mend::has_frozen_users(data)})
+    })
+}
+
+/// The digest of the addresses in a trimmed ConfigMap, if it lists any for oauth2-proxy.
+pub fn users_digest(trimmed: &DynamicObject) -> Option<&str> {
+    trimmed.data[SUMMARY]["users"].as_str()
 }
 
 fn is_ephemeral(trimmed: &DynamicObject) -> bool {
@@ -97,6 +115,7 @@ pub struct Dependents {
     /// By key, each as `status.children` shows it.
     pub children: BTreeMap<String, Value>,
     pub statefulset: Option<Arc<DynamicObject>>,
+    pub config: Option<Arc<DynamicObject>>,
     pub pod: Option<MainPod>,
     /// The StatefulSet controller's latest word on creating the pod.
     pub creation: Option<Arc<Event>>,
@@ -151,7 +170,14 @@ impl Dependents {
         self.built = self.built.into_iter().chain(object.creation_timestamp().map(|time| time.0)).min();
         if key == STATEFULSET {
             self.statefulset = Some(object.clone());
+        } else if key == CONFIGMAP && kind.kind == "ConfigMap" {
+            self.config = Some(object.clone());
         }
+    }
+
+    /// Each child's uid, by its key.
+    pub fn uids(&self) -> Map<String, Value> {
+        self.children.iter().map(|(key, child)| (key.clone(), child["uid"].clone())).collect()
     }
 
     /// The name of the child under `key`, which a patch may have changed.
@@ -223,6 +249,12 @@ impl Dependents {
     /// Whether hibernation would now erase files that someone may have made.
     pub fn holds_only_copy(&self) -> bool {
         self.pod.as_ref().is_some_and(|pod| storage::holds_only_copy(&pod.typed, self.loses_files()))
+    }
+
+    /// Whether it has a pod that [cannot see](mend::has_frozen_users) a change of its list of addresses.
+    pub fn has_frozen_users(&self) -> bool {
+        self.pod.is_some()
+            && self.statefulset.as_ref().is_some_and(|set| set.data[SUMMARY]["hasFrozenUsers"] == true)
     }
 
     pub fn has_claim(&self) -> bool {

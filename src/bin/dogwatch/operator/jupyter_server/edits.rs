@@ -7,10 +7,7 @@ use std::borrow::Cow;
 
 use serde_json::{Value, json};
 
-use super::{
-    credentials::Credentials, dependents::Dependents, render, resource::JupyterServer, settings::Settings,
-    spec::Spec,
-};
+use super::{dependents::Dependents, render, resource::JupyterServer, settings::Settings, spec::Spec};
 use crate::operator::{
     control::restart::how_to_apply_edits,
     policy::edits::{APPLY_EDITS, Apply},
@@ -20,11 +17,13 @@ use crate::operator::{
 
 pub const BUILT_FROM: &str = "builtFrom";
 pub const PENDING_EDITS: &str = "pendingEdits";
-/// It has a record of its own, on the StatefulSet.
+/// These two are not in the [`Record`]: the StatefulSet and the ConfigMap show what is in effect.
 pub const RESOURCES: &str = "spec.jupyterServer.resources";
+pub const EMAILS: &str = "spec.auth.oidc.authorizedEmails";
 
 const IMAGE: &str = "spec.jupyterServer.image";
-const TOKEN: &str = "spec.auth.token";
+pub const TOKEN: &str = "spec.auth.token";
+pub const OIDC: &str = "spec.auth.oidc";
 const SIZE: &str = "spec.storage.size";
 const HAS_CLAIM: &str = "spec.storage.pvc.enabled";
 const STORAGE_CLASS: &str = "spec.storage.pvc.storageClassName";
@@ -39,10 +38,6 @@ pub struct Record(Vec<(&'static str, String)>);
 impl Record {
     pub fn of(spec: &Spec) -> Self {
         let Spec { jupyter_server: jupyter, routing, auth, storage, .. } = spec;
-        let (oidc, secret) = (&auth.oidc, &auth.oidc.client_secret);
-        let login =
-            json!([oidc.enabled, oidc.issuer_url, oidc.client_id, secret.value, secret.secret_key_ref]);
-        let admitted = serde_json::to_string(&[&oidc.authorized_emails, &oidc.authorized_groups]);
         Self(vec![
             (IMAGE, digest(&jupyter.image)),
             ("spec.jupyterServer.defaultUrl", digest(&jupyter.default_url)),
@@ -52,7 +47,7 @@ impl Record {
             (INGRESS_ANNOTATIONS, digest_json(&routing.ingress_annotations)),
             ("spec.routing.tls", digest(&json!([routing.tls.enabled, routing.tls.secret_name]).to_string())),
             (TOKEN, digest(&json!(auth.token).to_string())),
-            ("spec.auth.oidc", digest(&format!("{login}{}", admitted.unwrap_or_default()))),
+            (OIDC, digest_oidc(spec, &[])),
             (SIZE, digest(&storage.size.to_string())),
             (HAS_CLAIM, digest(&storage.pvc.enabled.to_string())),
             (STORAGE_CLASS, digest(&json!(storage.pvc.storage_class_name).to_string())),
@@ -65,17 +60,18 @@ impl Record {
         let digests = server.status[BUILT_FROM].as_str()?.split(' ');
         let mut record = Self::of(&server.spec);
         record.0.iter_mut().zip(digests).for_each(|((_, digest), stored)| *digest = stored.into());
+        // Release 0.1.0 took the addresses into this digest.
+        if record.0.contains(&(OIDC, digest_oidc(&server.spec, &server.spec.auth.oidc.authorized_emails))) {
+            record.set(OIDC, digest_oidc(&server.spec, &[]));
+        }
         Some(record)
     }
 
-    /// For children that were made without a record: by Amalthea or an earlier release, or before a
-    /// backup. The spec is taken to be in effect, but for what the children plainly contradict.
+    /// For children that were made without a record: by Amalthea, by a build that stored none, or
+    /// before a backup. The spec is taken to be in effect, but for what the children plainly contradict.
     pub fn guessed(server: &JupyterServer, dependents: &Dependents, settings: &Settings) -> Self {
         const FIRST_IMAGE: &str = "/spec/template/spec/containers/0/image";
-        let rendered = || {
-            let credentials = Credentials::recover(&server.spec.auth, &Value::Null, &Value::Null).ok()?;
-            render::children(server, &credentials, settings).ok()?.pop()?.body.pointer(FIRST_IMAGE).cloned()
-        };
+        let rendered = || render::preview(server, settings)?.pop()?.body.pointer(FIRST_IMAGE).cloned();
         let mut record = Self::of(&server.spec);
         if let Some(live) =
             dependents.statefulset.as_ref().and_then(|set| set.data.pointer(FIRST_IMAGE)?.as_str())
@@ -96,20 +92,22 @@ impl Record {
         pairs.filter(|(built, now)| built.1 != now.1).map(|(built, _)| built.0).collect()
     }
 
-    /// Whether no start applies `field`, because the token and the claim are kept.
+    /// Whether no start applies `field`, because the claim is kept.
     pub fn is_fixed(&self, field: &str) -> bool {
         let has_claim = || self.0.contains(&(HAS_CLAIM, digest("true")));
-        [TOKEN, HAS_CLAIM, STORAGE_CLASS].contains(&field) || (field == SIZE && has_claim())
+        [HAS_CLAIM, STORAGE_CLASS].contains(&field) || (field == SIZE && has_claim())
     }
 
-    /// Once every child has been made from `spec`.
-    pub fn after_start(&self, spec: &Spec) -> Self {
-        self.updated(spec, |field| !self.is_fixed(field))
+    /// The record once `fields` of `spec` have been written into the children.
+    pub fn with(&self, spec: &Spec, fields: &[&str]) -> Self {
+        let applies = |field| fields.contains(&field) && !self.is_fixed(field);
+        let pairs = self.0.iter().zip(Self::of(spec).0);
+        Self(pairs.map(|(built, now)| if applies(built.0) { now } else { built.clone() }).collect())
     }
 
-    /// Once the StatefulSet alone has been.
-    pub fn after_new_statefulset(&self, spec: &Spec) -> Self {
-        self.updated(spec, |field| [IMAGE, MOUNT_PATH, SIZE].contains(&field) && !self.is_fixed(field))
+    /// The record once the StatefulSet alone has been made again from `spec`.
+    pub fn with_new_statefulset(&self, spec: &Spec) -> Self {
+        self.with(spec, &[IMAGE, MOUNT_PATH, SIZE])
     }
 
     pub fn text(&self) -> String {
@@ -119,34 +117,30 @@ impl Record {
     /// What to tell the session's owner about `pending`.
     pub fn note(&self, server: &JupyterServer, pending: &[&str], apply: Apply) -> Notice {
         let (fixed, open): (Vec<&str>, Vec<&str>) = pending.iter().partition(|field| self.is_fixed(field));
-        let outlook = if apply == Apply::NextStart || open == [RESOURCES] {
-            how_to_apply_edits()
-        } else {
-            format!("With the annotation {APPLY_EDITS}=next-start they apply at the next start")
-        };
-        let sentences = [
-            (!open.is_empty()).then(|| format!("Edits are not in effect: {}. {outlook}", open.join(", "))),
-            (!fixed.is_empty()).then(|| {
-                format!(
-                    "Edits need a new session, since the token and the claim are kept: {}",
-                    fixed.join(", ")
-                )
-            }),
+        let (at_start, ignored): (Vec<&str>, Vec<&str>) = open
+            .iter()
+            .partition(|field| apply == Apply::NextStart || is_auth(field) || **field == RESOURCES);
+        let groups = [
+            (at_start, how_to_apply_edits()),
+            (ignored, format!("With the annotation {APPLY_EDITS}=next-start they apply at the next start")),
+            (fixed, "They need a new session, since the claim is kept".into()),
         ];
-        let message = sentences.into_iter().flatten().collect::<Vec<_>>().join(". ");
+        let sentences = groups.iter().filter(|(fields, _)| !fields.is_empty());
+        let sentences =
+            sentences.map(|(fields, how)| format!("Edits are not in effect: {}. {how}", fields.join(", ")));
+        let message = sentences.collect::<Vec<_>>().join(". ");
         let cause =
             json!([message, Self::of(&server.spec).text(), server.spec.jupyter_server.resources.text()]);
         Notice::normal("EditPending", message).caused_by(cause)
     }
 
-    fn updated(&self, spec: &Spec, applies: impl Fn(&str) -> bool) -> Self {
-        let pairs = self.0.iter().zip(Self::of(spec).0);
-        Self(pairs.map(|(built, now)| if applies(built.0) { now } else { built.clone() }).collect())
-    }
-
     fn set(&mut self, field: &str, digest: String) {
         self.0.iter_mut().filter(|(name, _)| *name == field).for_each(|entry| entry.1.clone_from(&digest));
     }
+}
+
+pub fn is_auth(field: &str) -> bool {
+    field.starts_with("spec.auth.")
 }
 
 /// The fields that the status names as not in effect.
@@ -157,7 +151,7 @@ pub fn reported(server: &JupyterServer) -> Vec<&str> {
 /// As [`reported`], also while no replica has seen the latest edit.
 pub fn current(server: &JupyterServer) -> Vec<&'static str> {
     let mut fields = Record::stored(server).map(|record| record.pending(&server.spec)).unwrap_or_default();
-    fields.extend(reported(server).contains(&RESOURCES).then_some(RESOURCES));
+    fields.extend([RESOURCES, EMAILS].into_iter().filter(|field| reported(server).contains(field)));
     fields
 }
 
@@ -171,7 +165,13 @@ pub fn as_built(server: &JupyterServer) -> Cow<'_, JupyterServer> {
     server
 }
 
-/// By its content, since not every server spells the same JSON alike.
+fn digest_oidc(spec: &Spec, emails: &[String]) -> String {
+    let (oidc, secret) = (&spec.auth.oidc, &spec.auth.oidc.client_secret);
+    let login = json!([oidc.enabled, oidc.issuer_url, oidc.client_id, secret.value, secret.secret_key_ref]);
+    digest(&format!("{login}{}", json!([emails, oidc.authorized_groups])))
+}
+
+/// Two API servers may order or escape the same JSON differently, so its parsed value is digested.
 fn digest_json(json: &Packed) -> String {
     if json.is_too_large() { digest(json.text()) } else { digest(&fingerprint(&json.unpack())) }
 }
@@ -186,7 +186,7 @@ mod tests {
     use crate::operator::jupyter_server::resource::example;
 
     #[test]
-    fn a_start_applies_all_but_the_token_and_the_claim() {
+    fn a_start_applies_all_but_the_claim() {
         let built = Record::of(&example(json!({"spec": {"storage": {"pvc": {"enabled": true}}}})).spec);
         let edited = example(json!({
             "spec": {"jupyterServer": {"image": "new", "hibernated": true}, "auth": {"token": "t"}, "storage": {"size": 1}},
@@ -194,7 +194,20 @@ mod tests {
         }));
         let stored = Record::stored(&edited).unwrap();
         assert_eq!(stored.pending(&edited.spec), [IMAGE, TOKEN, SIZE, HAS_CLAIM]);
-        assert_eq!(stored.after_start(&edited.spec).pending(&edited.spec), [TOKEN, SIZE, HAS_CLAIM]);
+        let started = stored.with(&edited.spec, &[IMAGE, TOKEN, SIZE, HAS_CLAIM]);
+        assert_eq!(started.pending(&edited.spec), [SIZE, HAS_CLAIM]);
         assert!(as_built(&edited).spec.storage.pvc.enabled);
+    }
+
+    #[test]
+    fn a_record_that_took_the_addresses_in_is_still_read() {
+        let mut server =
+            example(json!({"spec": {"auth": {"oidc": {"authorizedEmails": ["a@example.com"]}}}}));
+        let mut old = Record::of(&server.spec);
+        old.set(OIDC, digest(r#"[false,"","",null,null][["a@example.com"],[]]"#));
+        server.status[BUILT_FROM] = json!(old.text());
+        assert_eq!(current(&server), [""; 0]);
+        server.spec.auth.oidc.authorized_groups.push("staff".into());
+        assert_eq!(current(&server), [OIDC]);
     }
 }

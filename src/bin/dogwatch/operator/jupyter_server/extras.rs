@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use serde_json::Value;
 
 use super::{
-    dependents::{self, Dependents},
+    dependents::{Dependents, watched_kind},
     problem::{Error, Outlook, Problem},
     render::{Manifest, is_path_segment},
     resource::JupyterServer,
@@ -43,7 +43,7 @@ impl Extras {
                  it must be namespaced, installed and listed in --jupyter-extra-child-resources"
             )
         };
-        let found = match watched(api_version, kind) {
+        let found = match watched_kind(api_version, kind) {
             None => self.listed(api_version, kind).await?,
             watched => watched,
         };
@@ -55,7 +55,7 @@ impl Extras {
     pub async fn read(&self, server: &JupyterServer, dependents: &mut Dependents) -> bool {
         let mut any = false;
         for (key, entry) in server.status["children"].as_object().into_iter().flatten() {
-            let is_extra = watched(text(entry, "apiVersion"), text(entry, "kind")).is_none();
+            let is_extra = watched_kind(text(entry, "apiVersion"), text(entry, "kind")).is_none();
             if !is_extra
                 || dependents.children.contains_key(key)
                 || !server.created().is_some_and(|keys| keys.contains_key(key))
@@ -109,12 +109,6 @@ impl Extras {
         });
         Ok(found.map(|(resource, _)| self.discovered.lock().entry(key).or_insert(resource).clone()))
     }
-}
-
-fn watched(api_version: &str, kind: &str) -> Option<ApiResource> {
-    dependents::child_kinds()
-        .into_iter()
-        .find(|watched| watched.api_version == api_version && watched.kind == kind)
 }
 
 fn text<'a>(entry: &'a Value, field: &str) -> &'a str {

@@ -1,17 +1,21 @@
 //! Amalthea's JupyterServer.
 //!
-//! [`render`], [`edits`], [`workload`] and [`status`] decide from plain values. [`reconcile`] sends what they
+//! [`render`], [`deferral`], [`mend`], [`workload`] and [`status`] decide from plain values. [`reconcile`] sends what they
 //! decide, and [`plan`] prints it. [`culling`] and [`usage`] run beside them on their own clocks.
 
+mod clashes;
+mod confinement;
 mod context;
 mod credentials;
 mod culling;
+mod deferral;
 mod dependents;
 mod edits;
 mod expiry;
 mod explain;
 mod extras;
 mod first_start;
+mod mend;
 mod metrics;
 mod orphans;
 mod plan;
@@ -29,6 +33,7 @@ mod snapshot;
 mod spec;
 mod status;
 mod usage;
+mod users;
 mod workload;
 
 use std::sync::Arc;
@@ -64,6 +69,7 @@ impl KindOperator for Settings {
                 runs_as: is_amalthea,
                 namespaces: settings::namespaces,
             },
+            clashes: Some(|client, namespaces| Box::pin(clashes::find(client, namespaces, &[]))),
             explain: |client, namespaces, name| Box::pin(explain::explain(client, namespaces, name)),
         }
     }

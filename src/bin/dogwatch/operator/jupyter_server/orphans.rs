@@ -6,11 +6,10 @@ use kube::{
     ResourceExt,
     api::{ApiResource, DynamicObject},
 };
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{
     context::Context,
-    credentials::Credentials,
     dependents::{self, Dependents, Unowned},
     edits,
     problem::Error,
@@ -37,11 +36,7 @@ pub fn ownership<'a>(
 ///
 /// Labels alone are not enough. Someone's copy of a child has them too, and so has a claim that was kept
 /// from an earlier session: if this one has no use for it, it must not be deleted with this one.
-pub fn wanted(
-    server: &JupyterServer,
-    dependents: &Dependents,
-    settings: &Settings,
-) -> Result<Vec<Unowned>, Error> {
+pub fn wanted(server: &JupyterServer, dependents: &Dependents, settings: &Settings) -> Vec<Unowned> {
     let mut unowned = dependents.unowned.clone();
     unowned.retain(|Unowned { key, object, .. }| {
         !dependents.children.contains_key(key)
@@ -50,11 +45,10 @@ pub fn wanted(
             && !matches!(ownership(server, Some(object)), Ownership::Foreign)
     });
     if unowned.is_empty() {
-        return Ok(unowned);
+        return unowned;
     }
-    let credentials = Credentials::recover(&server.spec.auth, &Value::Null, &Value::Null)?;
     // An inherited session's patches may be for another layout.
-    let manifests = render::children(&edits::as_built(server), &credentials, settings).ok();
+    let manifests = render::preview(&edits::as_built(server), settings);
     let has_statefulset = dependents.statefulset.is_some() || unowned.iter().any(|it| it.key == STATEFULSET);
     unowned.retain(|Unowned { key, kind, object }| {
         let name = object.name_any();
@@ -70,7 +64,7 @@ pub fn wanted(
     unowned.dedup_by(|one, other| one.key == other.key);
     // The right to adopt an extra kind may be missing, which must not hold up the others.
     unowned.sort_by_key(|it| !dependents::child_kinds().contains(&it.kind));
-    Ok(unowned)
+    unowned
 }
 
 pub async fn adopt_all(
@@ -78,7 +72,7 @@ pub async fn adopt_all(
     dependents: &mut Dependents,
     context: &Context,
 ) -> Result<(), Error> {
-    let unowned = wanted(server, dependents, &context.settings)?;
+    let unowned = wanted(server, dependents, &context.settings);
     // They are still the garbage collector's.
     if unowned.iter().any(|found| matches!(ownership(server, Some(&found.object)), Ownership::Leaving)) {
         return Err(Error::Stale);

@@ -5,11 +5,11 @@ use std::collections::HashSet;
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use kube::{Api, ResourceExt, api::DynamicObject};
-use serde_json::Value;
 
 use super::{
+    clashes, confinement,
     credentials::Credentials,
-    culling,
+    culling, deferral,
     dependents::{self, Dependents},
     edits::{self, Record},
     expiry::{self, Fate},
@@ -17,18 +17,19 @@ use super::{
     orphans,
     problem::{Error, Outlook, Problem, set_aside},
     repair,
-    resource::{JupyterServer, KIND, KOPF_FINALIZER},
+    resource::{CONFIGMAP, JupyterServer, KIND, KOPF_FINALIZER},
     settings::Settings,
     signals::Signals,
     snapshot,
     status::Progress,
+    users,
     workload::{self, Resources},
 };
 use crate::operator::{
     control::restart::{self, Restart},
     idle::{Lane, Observation},
     kind::planner::Planner,
-    policy::edits::Apply,
+    policy::account::NOT_ALLOWED,
     read::{namespaces::TERMINATING, pods},
     text::report::{Change, Effect, SessionPlan},
 };
@@ -48,12 +49,26 @@ pub async fn plan(
     namespaces: &[String],
 ) -> anyhow::Result<Vec<SessionPlan>> {
     let sessions = snapshot::read(&planner.client, namespaces, &dependents::child_kinds()).await?;
+    if sessions.is_empty() {
+        return Ok(Vec::new());
+    }
     let terminating = planner.namespaces.terminating(sessions.iter().map(|(it, _)| it.namespace())).await;
     let planning =
         Planning { planner, settings, extras: Extras::new(planner.client.clone(), settings), terminating };
+    let servers = sessions.iter().map(|(server, _)| server);
+    let unbuilt: Vec<_> = servers.filter(|it| it.created().is_none() && !it.is_deleted()).collect();
+    let clashes = clashes::find(&planner.client, namespaces, &unbuilt).await?;
     let plans: Vec<_> =
         sessions.into_iter().map(|(server, dependents)| planning.session(server, dependents)).collect();
-    Ok(stream::iter(plans).buffered(SESSIONS_AT_ONCE).try_collect().await?)
+    let mut plans: Vec<_> = stream::iter(plans).buffered(SESSIONS_AT_ONCE).try_collect().await?;
+    for clash in clashes {
+        if let Some(plan) =
+            plans.iter_mut().find(|it| it.namespace == clash.namespace && it.name == clash.name)
+        {
+            plan.changes.push(Change::new(Effect::Clash, KIND, &clash.name, format!("it {}", clash.detail)));
+        }
+    }
+    Ok(plans)
 }
 
 impl Planning<'_> {
@@ -76,7 +91,7 @@ impl Planning<'_> {
         let mut progress = Progress::default();
         self.extras.read(&server, &mut dependents).await;
         if !dependents.is_whole(&server) {
-            for found in orphans::wanted(&server, &dependents, self.settings)? {
+            for found in orphans::wanted(&server, &dependents, self.settings) {
                 let why = "it was made for this JupyterServer and has no live owner";
                 let name = found.object.name_any();
                 plan.changes.push(Change::new(Effect::Adopt, &found.kind.kind, &name, why));
@@ -91,11 +106,10 @@ impl Planning<'_> {
             )?;
         }
         // Only a write finds out what the API server refuses, so that is known from the last one.
-        let refusal = server.status["error"].as_str().zip(server.status["errorReason"].as_str());
-        progress.problem = progress.problem.or_else(|| match refusal? {
-            (why, "ChildRefused") => Some(Problem::new("ChildRefused", Outlook::Passing, why)),
-            (why, "FailedCreate") => Some(Problem::new("FailedCreate", Outlook::Passing, why)),
-            _ => None,
+        progress.problem = progress.problem.or_else(|| {
+            let reasons = ["ChildRefused", "FailedCreate", NOT_ALLOWED];
+            let reason = reasons.into_iter().find(|reason| server.status["errorReason"] == *reason)?;
+            Some(Problem::new(reason, Outlook::Passing, server.status["error"].as_str()?))
         });
         plan.changes
             .extend(progress.problem.iter().map(|it| Change::new(Effect::Blocked, KIND, name, &it.message)));
@@ -133,22 +147,17 @@ impl Planning<'_> {
 
     async fn edits(&self, server: &JupyterServer, dependents: &Dependents) -> Result<Vec<Change>, Error> {
         let Some(set) = &dependents.statefulset else { return Ok(Vec::new()) };
-        let apply = self.planner.apply_edits(&server.metadata).await?;
         let restarts = Restart::of(&server.metadata).is_some() && !server.is_hibernated();
-        let is_in_use = dependents.is_in_use(server) && !restarts;
-        let applies = apply == Apply::NextStart && !is_in_use && !server.is_hibernated();
-
-        let mut changes = Vec::new();
-        if let Some(record) = Record::stored(server) {
-            changes.extend(record.pending(&server.spec).into_iter().map(|field| {
-                let effect =
-                    if applies && !record.is_fixed(field) { Effect::Change } else { Effect::Pending };
-                Change::new(effect, KIND, server.name(), field)
-            }));
+        let (record, setting) = (Record::stored(server), self.planner.apply_edits(&server.metadata));
+        let decision = deferral::decide(server, dependents, record.as_ref(), restarts, setting).await?;
+        let edit = |effect| move |field: &&str| Change::new(effect, KIND, server.name(), *field);
+        let mut changes: Vec<_> = decision.applies.iter().map(edit(Effect::Change)).collect();
+        changes.extend(decision.waits.iter().map(edit(Effect::Pending)));
+        if users::correction(server, dependents, self.settings).is_some() {
+            let name = dependents.name_of(CONFIGMAP, server);
+            changes.push(Change::new(Effect::Change, "ConfigMap", name, edits::EMAILS));
         }
-        let defers =
-            is_in_use && (apply == Apply::NextStart || edits::reported(server).contains(&edits::RESOURCES));
-        changes.extend(workload_changes(server, set, dependents, defers));
+        changes.extend(workload_changes(server, set, dependents, decision.defers_resources));
         if restarts && dependents.pod.is_some() {
             changes.push(Change::new(Effect::Restart, "Pod", &dependents.pod_name(server), restart::WHY));
         }
@@ -156,9 +165,10 @@ impl Planning<'_> {
     }
 
     async fn creations(&self, server: &JupyterServer, dependents: &Dependents) -> Result<Vec<Change>, Error> {
-        let credentials = Credentials::recover(&server.spec.auth, &Value::Null, &Value::Null)?;
+        let credentials = Credentials::generate(&server.spec.auth)?;
         let mut changes = Vec::new();
         for manifest in repair::missing(server, dependents, &credentials, self.settings)? {
+            confinement::check_network(&manifest.body, self.settings)?;
             let kind = self.extras.allowed(&manifest).await?;
             let api =
                 Api::<DynamicObject>::namespaced_with(self.planner.client.clone(), server.namespace(), &kind);

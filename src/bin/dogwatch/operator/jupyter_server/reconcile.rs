@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 
 use super::{
     context::Context,
+    deferral,
     dependents::Dependents,
     edits::{self, Record},
     expiry,
@@ -20,6 +21,7 @@ use super::{
     rebuild, repair,
     resource::{JupyterServer, KOPF_FINALIZER, STATEFULSET},
     status::{self, Progress, Update},
+    users,
     workload::{self, Resources},
 };
 use crate::operator::{
@@ -27,7 +29,6 @@ use crate::operator::{
         restart::{AFTERWARDS, Restart},
         retry::EAGER,
     },
-    policy::edits::Apply,
     text::redact::Redactor,
     write::{children, events::Notice},
 };
@@ -83,21 +84,39 @@ async fn converge(server: &JupyterServer, context: &Context) -> Result<Option<Du
             tied => return tied.map(|()| Some(AFTERWARDS)),
         }
     }
-    let is_in_use = dependents.is_in_use(server) && asked.is_none();
-    let mut edited = None;
-    if !is_in_use && !server.is_hibernated() && progress.created.is_none() {
-        let generation =
-            |dependents: &Dependents| dependents.statefulset.as_ref().and_then(|set| set.metadata.generation);
-        let before = generation(&dependents);
-        edited = rebuild::apply_edits(server, &mut dependents, context).await?;
-        progress.resized = generation(&dependents) != before;
+    let record = progress.built_from.clone().or_else(|| Record::stored(server));
+    let setting = context.writer.apply_edits(server, Duration::ZERO);
+    let decision = deferral::decide(server, &dependents, record.as_ref(), asked.is_some(), setting).await?;
+    let generation = |it: &Dependents| it.statefulset.as_ref().and_then(|set| set.metadata.generation);
+    let before = generation(&dependents);
+    let (edited, may_start) =
+        match rebuild::apply(server, &mut dependents, record.as_ref(), &decision, context).await {
+            Ok(edited) => (edited, true),
+            Err(error) => set_aside(Err(error), &mut progress.problem).map(|()| (None, false))?,
+        };
+    if edited.is_some() {
+        // The status that has just been written is newer than what the repair had to record.
+        progress.built_from = None;
+        progress.created.iter_mut().for_each(|created| created.extend(dependents.uids()));
     }
     let server = edited.as_ref().unwrap_or(server);
-    // Each by itself: new resources that are refused must not keep a session from hibernating.
-    let resized = resize(server, &mut dependents, is_in_use, &mut progress, context).await;
-    set_aside(resized, &mut progress.problem)?;
-    set_aside(scale(server, &mut dependents, context).await, &mut progress.problem)?;
-    if let Some(asked) = asked {
+    // Each step's problem is set aside, so that new resources which are refused keep no session from
+    // hibernating, and no address from being revoked.
+    if decision.defers_resources {
+        progress.deferred.push(edits::RESOURCES);
+    } else {
+        set_aside(resize(server, &mut dependents, context).await, &mut progress.problem)?;
+    }
+    progress.resized = generation(&dependents) != before;
+    let followed = users::follow(server, &mut dependents, context).await;
+    let has_new_users = matches!(followed, Ok(true)) || edits::reported(server).contains(&edits::EMAILS);
+    progress.deferred.extend((has_new_users && dependents.has_frozen_users()).then_some(edits::EMAILS));
+    let may_start = may_start && (followed.is_ok() || !decision.starts);
+    set_aside(followed.map(drop), &mut progress.problem)?;
+    if may_start {
+        set_aside(scale(server, &mut dependents, context).await, &mut progress.problem)?;
+    }
+    if let Some(asked) = asked.filter(|_| may_start) {
         let is_observed =
             || context.dependents(server).statefulset.is_none_or(|set| !workload::is_unobserved(&set));
         let set = dependents.statefulset.as_ref().map(|set| &set.metadata);
@@ -127,7 +146,7 @@ async fn converge(server: &JupyterServer, context: &Context) -> Result<Option<Du
     let has_extras =
         has_extras || (progress.created.is_some() && !context.settings.extra_resources.is_empty());
     let poll = has_extras.then(|| EXTRAS_PERIOD.min(context.settings.retry_period));
-    // Edits are applied only to a session that was whole when the pass began.
+    // Edits can be told only once the status records what was made. Our own write of it brings no new pass.
     let has_edits = retry.is_none() && progress.created.is_some() && !edits::reported(server).is_empty();
     Ok([deadline, retry, poll, has_edits.then_some(EAGER)].into_iter().flatten().min())
 }
@@ -156,28 +175,13 @@ fn without_kopf(server: &JupyterServer) -> Option<Vec<String>> {
     (kept.len() < server.finalizers().len()).then_some(kept)
 }
 
-async fn resize(
-    server: &JupyterServer,
-    dependents: &mut Dependents,
-    is_in_use: bool,
-    progress: &mut Progress,
-    context: &Context,
-) -> Result<(), Error> {
+async fn resize(server: &JupyterServer, dependents: &mut Dependents, context: &Context) -> Result<(), Error> {
     let Some(set) = dependents.statefulset.clone() else { return Ok(()) };
     let mut patch = workload::record(server);
     let mut whole = Value::Null;
     match workload::resources(server, &set) {
         Resources::Unchanged => return Ok(()),
         Resources::Unrecorded => {}
-        // Once deferred they stay so, whatever the setting says by now.
-        Resources::Changed
-            if is_in_use
-                && (edits::reported(server).contains(&edits::RESOURCES)
-                    || context.writer.apply_edits(server, Duration::ZERO).await? == Apply::NextStart) =>
-        {
-            progress.defers_resources = true;
-            return Ok(());
-        }
         Resources::Changed => {
             // A merge patch replaces a list whole, and the cache does not hold the containers.
             whole = dependents.read_statefulset(&context.shared.client, server).await?;
@@ -191,10 +195,7 @@ async fn resize(
     }
     edit(server, dependents, &set, patch, context).await.map_err(|error| {
         Error::of_write(error, "apply spec.jupyterServer.resources", &Redactor::of([&whole]))
-    })?;
-    progress.resized |=
-        dependents.statefulset.as_ref().is_some_and(|now| now.metadata.generation != set.metadata.generation);
-    Ok(())
+    })
 }
 
 async fn scale(server: &JupyterServer, dependents: &mut Dependents, context: &Context) -> Result<(), Error> {

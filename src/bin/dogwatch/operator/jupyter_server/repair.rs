@@ -8,6 +8,7 @@ use kube::{
 use serde_json::{Map, Value, json};
 
 use super::{
+    confinement,
     context::Context,
     credentials::Credentials,
     dependents::{self, Dependents},
@@ -94,6 +95,9 @@ pub async fn repair(
     } else {
         missing(server, dependents, &credentials, &context.settings)?
     };
+    for manifest in &missing {
+        confinement::check(server, &manifest.body, context).await?;
+    }
     let redactor = Redactor::of(missing.iter().map(|manifest| &manifest.body).chain([&secret, &set]));
     let creator = Creator { server, context, redactor, knows_secret: !secret.is_null() };
 
@@ -118,14 +122,14 @@ pub async fn repair(
     if !had_statefulset && dependents.statefulset.is_some() && dependents.restored.is_none() && !is_complete {
         progress.built_from = Some(Record::of(&server.spec));
     } else if !had_statefulset && dependents.statefulset.is_some() {
-        progress.built_from = Record::stored(server).map(|record| record.after_new_statefulset(&server.spec));
+        progress.built_from = Record::stored(server).map(|record| record.with_new_statefulset(&server.spec));
     }
 
     let mut created: Map<_, _> = missing
         .into_iter()
         .filter_map(|it| Some((it.key.clone(), server.created()?.get(&it.key)?.clone())))
         .collect();
-    created.extend(dependents.children.iter().map(|(key, child)| (key.clone(), child["uid"].clone())));
+    created.extend(dependents.uids());
     progress.created = Some(created);
     Ok(())
 }
@@ -174,7 +178,11 @@ impl Creator<'_> {
             }
         };
         if is_new && server.created().is_some_and(|keys| keys.contains_key(&manifest.key)) {
-            let message = format!("{} {} was missing and has been created again", kind.kind, manifest.name());
+            let mut message =
+                format!("{} {} was missing and has been created again", kind.kind, manifest.name());
+            if manifest.key == SECRET {
+                message += ". A pod that runs keeps the token that it started with";
+            }
             context
                 .writer
                 .post(

@@ -8,7 +8,7 @@ use kube::{ResourceExt, api::ObjectMeta};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value, json, value::RawValue};
 
-use super::spec::Spec;
+use super::spec::{Routing, Spec};
 use crate::operator::read::{
     packed::{Packed, count_values},
     resource::{Session, metadata_accessors, namespaced_resource},
@@ -45,6 +45,7 @@ pub const KOPF_LAST_HANDLED: &str = "kopf.zalando.org/last-handled-configuration
 /// The key of the one child that a session cannot do without.
 pub const STATEFULSET: &str = "statefulset";
 pub const SECRET: &str = "secret";
+pub const CONFIGMAP: &str = "configmap";
 pub const SERVICE: &str = "service";
 pub const JUPYTER_CONTAINER: &str = "jupyter-server";
 pub const JUPYTER_PORT: u16 = 8888;
@@ -157,12 +158,20 @@ impl JupyterServer {
         self.annotation(HIBERNATION_DATE)?.parse().ok()
     }
 
-    /// The URL prefix that Jupyter was started with, whatever the spec says by now.
-    pub fn prefix(&self) -> String {
-        match self.status["create_fn"]["fullServerURL"].as_str() {
-            Some(url) => url.splitn(4, '/').nth(3).map(|path| format!("/{path}")).unwrap_or_default(),
-            None => self.spec.routing.prefix(),
+    /// The host and path that the children were made with, whatever the spec says by now.
+    pub fn routing_in_effect(&self) -> Routing {
+        let mut routing = self.spec.routing.clone();
+        let url = self.status["create_fn"]["fullServerURL"].as_str().and_then(|url| url.split_once("://"));
+        if let Some((scheme, rest)) = url {
+            let (host, path) = rest.split_once('/').unwrap_or((rest, ""));
+            (routing.tls.enabled, routing.host, routing.path) = (scheme == "https", host.into(), path.into());
         }
+        routing
+    }
+
+    /// The URL prefix that Jupyter was started with.
+    pub fn prefix(&self) -> String {
+        self.routing_in_effect().prefix()
     }
 
     /// The key and uid of each child, once a creation has run to its end.

@@ -83,6 +83,10 @@ pub struct Flags {
     #[arg(long, env = "DOGWATCH_JUPYTER_DELETE_USED_SESSIONS", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
     jupyter_delete_used_sessions: Option<Text>,
 
+    /// Let a session's pod use the node's network, where no NetworkPolicy applies to it
+    #[arg(long, env = "DOGWATCH_JUPYTER_ALLOW_HOST_NETWORK", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    jupyter_allow_host_network: Option<Text>,
+
     /// Labels or annotations of a session to put on the sessions_* metrics, as a JSON list
     /// [default: $METRICS_EXTRA_LABELS]
     #[arg(long, env = "DOGWATCH_JUPYTER_METRICS_LABELS", value_name = "LIST")]
@@ -103,6 +107,7 @@ pub struct Settings {
     pub usage_period: Option<Duration>,
     pub restart_limits: RestartLimits,
     pub deletes_used: bool,
+    pub allows_host_network: bool,
     pub metrics_labels: Vec<String>,
 }
 
@@ -162,6 +167,7 @@ impl Flags {
                     .or(1),
             },
             deletes_used: Setting::flag(&self.jupyter_delete_used_sessions, values::boolean)?.or(false),
+            allows_host_network: Setting::flag(&self.jupyter_allow_host_network, values::boolean)?.or(false),
             metrics_labels: Setting::flag(&self.jupyter_metrics_labels, key_list)?
                 .or_variable("METRICS_EXTRA_LABELS", key_list)?
                 .or(Vec::new()),
@@ -184,6 +190,7 @@ impl Settings {
             restart_limit = self.restart_limits.regular,
             init_restart_limit = self.restart_limits.init,
             delete_used_sessions = self.deletes_used,
+            allow_host_network = self.allows_host_network,
             metrics_labels = ?self.metrics_labels,
             "JupyterServer settings"
         );

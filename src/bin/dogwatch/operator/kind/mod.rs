@@ -11,7 +11,7 @@ use dogwatch::Ring;
 use futures::future::LocalBoxFuture;
 use kube::Client;
 
-use crate::operator::text::report::{Explanation, Right, SessionPlan};
+use crate::operator::text::report::{Clash, Explanation, Right, SessionPlan};
 use planner::Planner;
 use predecessor::Predecessor;
 use shared::Shared;
@@ -46,4 +46,7 @@ pub struct Definition {
     /// Explains the sessions in these namespaces, or in the cluster if none is named, from what is stored.
     /// With a name, only those that have it.
     pub explain: for<'a> fn(&'a Client, &'a [String], Option<&'a str>) -> PerSession<'a, Explanation>,
+    /// Finds the sessions in these namespaces, or in the cluster, whose URL is another's. `None` for a kind
+    /// whose URLs contain their namespace.
+    pub clashes: Option<for<'a> fn(&'a Client, &'a [String]) -> PerSession<'a, Clash>>,
 }

@@ -9,7 +9,7 @@ use prometheus::{IntCounterVec, Opts, Registry, TextEncoder, core::Collector};
 use super::settings::Common;
 use crate::operator::{
     idle::{Activity, Prober},
-    policy::{pause::PauseSwitch, stops::Stops},
+    policy::{account::OwnAccount, pause::PauseSwitch, stops::Stops},
     read::namespaces::Namespaces,
     text::values::show,
 };
@@ -19,6 +19,7 @@ pub struct Shared {
     pub client: Client,
     pub handle: Handle,
     pub settings: Common,
+    pub account: OwnAccount,
     pub namespaces: Arc<Namespaces>,
     pub prober: Prober,
     pub stops: Stops,
@@ -52,6 +53,7 @@ impl Shared {
         Ok(Arc::new(Self {
             client: ring.client(),
             handle: ring.handle(),
+            account: OwnAccount::new(ring.client()),
             namespaces: Arc::new(Namespaces::new(ring.client())),
             prober: Prober::new(settings.probe_via.clone(), settings.probe_timeout)?,
             stops: Stops::new(pause, settings.max_stops_per_minute, made, held),

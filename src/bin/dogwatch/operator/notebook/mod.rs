@@ -66,6 +66,7 @@ impl KindOperator for Settings {
                 runs_as: |_| true,
                 namespaces: || Ok(Vec::new()),
             },
+            clashes: None,
             explain: |client, namespaces, name| Box::pin(explain::explain(client, namespaces, name)),
         }
     }

@@ -1,5 +1,6 @@
-//! When a running session may be disturbed: by an edit, or by a stop that is due.
+//! What a session may have, and when it may be disturbed: by an edit, or by a stop that is due.
 
+pub mod account;
 pub mod edits;
 pub mod pause;
 pub mod stops;

@@ -3,6 +3,7 @@
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodCondition};
 use kube::ResourceExt;
+use serde_json::Value;
 
 /// Names the revision of its StatefulSet that a pod was made from.
 pub const REVISION_LABEL: &str = "controller-revision-hash";
@@ -21,6 +22,12 @@ pub fn run_started(pod: &Pod, resumed: Option<Timestamp>) -> Option<Timestamp> {
     let on_node = pod.status.as_ref().and_then(|status| status.start_time.as_ref());
     let pod_started = on_node.or(pod.metadata.creation_timestamp.as_ref())?.0;
     Some(resumed.map_or(pod_started, |resumed| resumed.max(pod_started)))
+}
+
+/// Where the manifest of a Pod, or of anything that makes pods, has the pod's `metadata` and `spec`.
+pub fn template_pointer(manifest: &Value) -> Option<&'static str> {
+    let places = ["/spec/template", "/spec/jobTemplate/spec/template", ""];
+    places.into_iter().find(|place| manifest.pointer(&format!("{place}/spec/containers")).is_some())
 }
 
 /// The status of the container called `name`.

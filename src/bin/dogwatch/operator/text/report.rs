@@ -72,6 +72,8 @@ pub enum Effect {
     Pending,
     /// Nothing is written, and a Warning Event says why.
     Blocked,
+    /// Its URL is, or lies under, that of an older session in another namespace.
+    Clash,
 }
 
 impl fmt::Display for Effect {
@@ -132,6 +134,15 @@ impl Right {
     pub fn optional(self) -> Self {
         Self { is_optional: true, ..self }
     }
+}
+
+/// A session that asks for requests which a session in another namespace was getting first.
+#[derive(Clone, Debug)]
+pub struct Clash {
+    pub namespace: String,
+    pub name: String,
+    /// Follows the session's name in a sentence.
+    pub detail: String,
 }
 
 /// A controller that dogwatch replaces and that is still running.

@@ -2,6 +2,7 @@
 
 mod apis;
 mod finding;
+mod isolation;
 mod replica_pod;
 mod rights;
 mod ring;
@@ -179,10 +180,11 @@ async fn check_cluster(
     apis::check_add_ons(client, &rights, findings).await;
     let needs = rights::needs(&rights, scope, lease_namespace, settings.member.predecessor_lease.as_ref());
     rights::check(client, subject, needs, findings).await;
+    isolation::check(client, &kinds, scope, findings).await;
 
     match operators.predecessors(client).await {
-        Ok(found) if found.is_empty() => findings.ok("incumbent", "no sign of the old controller"),
-        Ok(found) => found.into_iter().for_each(|it| findings.problem("incumbent", it.evidence, it.fix)),
-        Err(error) => findings.unchecked("incumbent", error),
+        Ok(found) if found.is_empty() => findings.ok("predecessor", "no sign of the old controller"),
+        Ok(found) => found.into_iter().for_each(|it| findings.problem("predecessor", it.evidence, it.fix)),
+        Err(error) => findings.unchecked("predecessor", error),
     }
 }

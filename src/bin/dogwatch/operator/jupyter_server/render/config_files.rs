@@ -1,22 +1,27 @@
 //! The files in a session's ConfigMap.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value, json};
 
 use super::escape::{csv_field, python};
-use crate::operator::jupyter_server::{resource::JUPYTER_PORT, spec::Spec};
+use crate::operator::{
+    jupyter_server::{resource::JUPYTER_PORT, spec::Spec},
+    write::children::fingerprint,
+};
 
 pub const SERVER_CONFIG: &str = "jupyter_server_config.py";
 pub const NOTEBOOK_CONFIG: &str = "jupyter_notebook_config.py";
 pub const AUTHORIZED_USERS: &str = "authorized-users.txt";
+pub const USERS_DIR: &str = "/etc/oauth2-proxy";
 pub const TRAEFIK_CONFIG: &str = "traefik-dynamic-config.yaml";
 pub const SECRETS_DIR: &str = "/etc/jupyter_server_secrets";
 pub const TOKEN_VARIABLE: &str = "SERVER_APP_TOKEN";
 
 /// File name to content.
 pub fn files(spec: &Spec) -> Value {
-    let oidc = &spec.auth.oidc;
-    let (proxy_file, proxy_config) = if oidc.enabled {
-        (AUTHORIZED_USERS, oidc.authorized_emails.iter().map(|email| csv_field(email) + "\n").collect())
+    let (proxy_file, proxy_config) = if spec.auth.oidc.enabled {
+        (AUTHORIZED_USERS, authorized_users(spec))
     } else {
         (TRAEFIK_CONFIG, passthrough())
     };
@@ -25,6 +30,17 @@ pub fn files(spec: &Spec) -> Value {
         NOTEBOOK_CONFIG: jupyter(spec, "NotebookApp", "notebook_dir"),
         proxy_file: proxy_config,
     })
+}
+
+/// An entry with a line break would be two addresses. It admits nobody, and keeps no other from being revoked.
+pub fn authorized_users(spec: &Spec) -> String {
+    let emails = spec.auth.oidc.authorized_emails.iter().filter(|email| !email.contains(char::is_control));
+    emails.map(|email| csv_field(email) + "\n").collect()
+}
+
+/// The same for two files that list the same addresses.
+pub fn digest_of_users(file: &str) -> String {
+    fingerprint(&json!(file.lines().map(str::trim).filter(|line| !line.is_empty()).collect::<BTreeSet<_>>()))
 }
 
 fn jupyter(spec: &Spec, app: &str, root_option: &str) -> String {

@@ -13,11 +13,18 @@ use dogwatch::internal::names::digest;
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
-pub use self::{manifest::Manifest, validate::is_path_segment};
+pub use self::{
+    config_files::{AUTHORIZED_USERS, TRAEFIK_CONFIG, USERS_DIR, authorized_users, digest_of_users},
+    manifest::Manifest,
+    pod::{PROXIES, PROXY_VOLUMES},
+    validate::is_path_segment,
+};
 use super::{
+    confinement,
     credentials::Credentials,
     resource::{
-        CHILD_KEY, JupyterServer, MAIN_POD, PARENT_NAME, PARENT_UID, PROXY_PORT, SECRET, SERVICE, STATEFULSET,
+        CHILD_KEY, CONFIGMAP, JupyterServer, MAIN_POD, PARENT_NAME, PARENT_UID, PROXY_PORT, SECRET, SERVICE,
+        STATEFULSET,
     },
     settings::Settings,
     workload,
@@ -39,6 +46,11 @@ pub fn children(
     patches::apply(&mut keyed, &server.spec.patches.read::<Vec<_>>())
         .and_then(|()| finish(keyed, server, settings))
         .map_err(|error| redactor.text(&error))
+}
+
+/// The children with credentials that nothing has, to be looked at and not written. `None` if they cannot be rendered.
+pub fn preview(server: &JupyterServer, settings: &Settings) -> Option<Vec<Manifest>> {
+    children(server, &Credentials::generate(&server.spec.auth).ok()?, settings).ok()
 }
 
 fn unpatched(server: &JupyterServer, credentials: &Credentials, settings: &Settings) -> Value {
@@ -75,10 +87,10 @@ fn unpatched(server: &JupyterServer, credentials: &Credentials, settings: &Setti
                 "serviceName": name,
                 "replicas": 1,
                 "selector": {"matchLabels": app},
-                "template": {"metadata": {"labels": app}, "spec": pod::spec(server, &credentials.token, settings)},
+                "template": {"metadata": {"labels": app}, "spec": pod::spec(server, settings)},
             },
         },
-        "configmap": {
+        CONFIGMAP: {
             "apiVersion": "v1",
             "kind": "ConfigMap",
             "metadata": {"name": name},
@@ -155,6 +167,7 @@ fn complete(manifest: &mut Manifest, server: &JupyterServer, settings: &Settings
         json_patch::merge(body, &json!({"spec": {"template": {"metadata": {"labels": template}}}}));
         workload::initialise(body, server);
     }
+    confinement::label_pods(body, settings);
     Ok(())
 }
 
@@ -174,8 +187,7 @@ fn name(body: &Value, key: &str, server: &JupyterServer) -> String {
 fn labels(object: &Value, (role, value): (&str, &str), server: &JupyterServer, settings: &Settings) -> Value {
     let mut labels = json!(server.labels());
     for stronger in [
-        &json!(settings.selector_labels),
-        &json!({"app.kubernetes.io/component": "jupyterserver"}),
+        &confinement::labels(settings),
         &object["metadata"]["labels"],
         &json!({PARENT_UID: server.id(), PARENT_NAME: server.name(), role: value}),
     ] {

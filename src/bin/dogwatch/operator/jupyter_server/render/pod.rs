@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use super::{
     config_files::{
         AUTHORIZED_USERS, NOTEBOOK_CONFIG, SECRETS_DIR, SERVER_CONFIG, TOKEN_VARIABLE, TRAEFIK_CONFIG,
+        USERS_DIR,
     },
     escape::{csv_field, pattern, unexpanded},
 };
@@ -15,7 +16,11 @@ use crate::operator::jupyter_server::{
     settings::Settings,
 };
 
-pub fn spec(server: &JupyterServer, token: &str, settings: &Settings) -> Value {
+/// The names of the two proxies' containers, and of the volumes with their configuration.
+pub const PROXIES: [&str; 2] = ["oauth2-proxy", "passthrough-proxy"];
+pub const PROXY_VOLUMES: [&str; 2] = ["oauth2-proxy-config", "traefik-dynamic-config"];
+
+pub fn spec(server: &JupyterServer, settings: &Settings) -> Value {
     let name = server.name();
     let file_volume = |volume: &str, file: &str| json!({"name": volume, "configMap": {"name": name, "items": [{"key": file, "path": file}]}});
     let (proxy, proxy_volume) = if server.spec.auth.oidc.enabled {
@@ -30,7 +35,7 @@ pub fn spec(server: &JupyterServer, token: &str, settings: &Settings) -> Value {
     };
     let mut pod = json!({
         "initContainers": [],
-        "containers": [jupyter(server, token), proxy],
+        "containers": [jupyter(server), proxy],
         "volumes": [
             proxy_volume,
             {
@@ -54,16 +59,13 @@ pub fn spec(server: &JupyterServer, token: &str, settings: &Settings) -> Value {
     pod
 }
 
-fn jupyter(server: &JupyterServer, token: &str) -> Value {
+fn jupyter(server: &JupyterServer) -> Value {
     let spec = &server.spec;
     let workspace = &spec.storage.pvc.mount_path;
     let config_dir = format!("{}/.jupyter_config", workspace.trim_end_matches('/'));
-    let mut status = json!({"path": spec.routing.prefix() + "/api/status", "port": JUPYTER_PORT});
-    // Jupyter refuses the probe without its token, behind OIDC too.
-    if !spec.auth.oidc.enabled || !token.is_empty() {
-        status["httpHeaders"] =
-            json!([{"name": "Authorization", "value": format!("token {token}").trim_end()}]);
-    }
+    // A probe's headers are plain text to all who may view the pod, so the probes ask for the one endpoint
+    // that needs no token. Patches may append headers of their own.
+    let version = json!({"path": spec.routing.prefix() + "/api", "port": JUPYTER_PORT, "httpHeaders": []});
     json!({
         "name": JUPYTER_CONTAINER,
         "image": spec.jupyter_server.image,
@@ -80,9 +82,9 @@ fn jupyter(server: &JupyterServer, token: &str) -> Value {
             file_mount("jupyter-config-server", &config_dir, SERVER_CONFIG),
             file_mount("jupyter-config-notebook", &config_dir, NOTEBOOK_CONFIG),
         ],
-        "livenessProbe": {"httpGet": status, "periodSeconds": 2, "failureThreshold": 30},
-        "readinessProbe": {"httpGet": status, "periodSeconds": 2, "failureThreshold": 10, "successThreshold": 2},
-        "startupProbe": {"httpGet": status, "periodSeconds": 2, "failureThreshold": 150},
+        "livenessProbe": {"httpGet": version, "periodSeconds": 2, "failureThreshold": 30},
+        "readinessProbe": {"httpGet": version, "periodSeconds": 2, "failureThreshold": 10, "successThreshold": 2},
+        "startupProbe": {"httpGet": version, "periodSeconds": 2, "failureThreshold": 150},
         "securityContext": {
             "runAsUser": 1000, "runAsGroup": 100, "runAsNonRoot": true, "allowPrivilegeEscalation": false,
         },
@@ -117,7 +119,7 @@ fn oauth2_proxy(server: &JupyterServer, settings: &Settings) -> Value {
         format!("--redirect-url={}/oauth2/callback", routing.url()),
         format!("--cookie-path={}", routing.base_path()),
         format!("--proxy-prefix={}/oauth2", routing.prefix()),
-        format!("--authenticated-emails-file=/etc/oauth2-proxy/{AUTHORIZED_USERS}"),
+        format!("--authenticated-emails-file={USERS_DIR}/{AUTHORIZED_USERS}"),
         format!("--skip-auth-route=^{}/api/status$", pattern(&routing.prefix())),
         "--exclude-logging-path=/ping".to_owned(),
     ];
@@ -135,7 +137,8 @@ fn oauth2_proxy(server: &JupyterServer, settings: &Settings) -> Value {
             from_secret("OAUTH2_PROXY_CLIENT_SECRET", client_secret),
         ],
         "resources": {"requests": {"memory": "16Mi"}, "limits": {"memory": "32Mi"}},
-        "volumeMounts": [file_mount("oauth2-proxy-config", "/etc/oauth2-proxy", AUTHORIZED_USERS)],
+        // The whole volume, because the kubelet never updates a file that is mounted by `subPath`.
+        "volumeMounts": [{"name": "oauth2-proxy-config", "mountPath": USERS_DIR}],
     }))
 }
 

@@ -3,7 +3,7 @@ use crate::operator::jupyter_server::resource::example;
 
 fn render(overrides: Value) -> Result<Vec<Manifest>, String> {
     let server = example(overrides);
-    let credentials = Credentials::recover(&server.spec.auth, &Value::Null, &Value::Null).unwrap();
+    let credentials = Credentials::generate(&server.spec.auth).unwrap();
     children(&server, &credentials, &Settings::example())
 }
 
@@ -77,7 +77,7 @@ fn the_spec_outranks_patches_on_replicas_and_resources() {
 }
 
 #[test]
-fn oidc_values_stay_text_and_the_probes_carry_a_generated_token() {
+fn oidc_values_stay_text_and_the_probes_need_no_token() {
     let reference = json!({"name": "idp", "key": "secret"});
     let set = statefulset(oidc(json!({
         "clientId": "$(OAUTH2_PROXY_COOKIE_SECRET)",
@@ -91,8 +91,8 @@ fn oidc_values_stay_text_and_the_probes_carry_a_generated_token() {
     assert_eq!(args[13], r#"--allowed-group="cn=a,ou=b""#);
     assert_eq!(containers[1]["env"][1]["valueFrom"]["secretKeyRef"], reference);
     let probe = &containers[0]["readinessProbe"]["httpGet"];
-    assert_eq!(probe["path"], "/v1.2/api/status");
-    assert_eq!(probe["httpHeaders"][0]["value"].as_str().unwrap().len(), "token ".len() + 64);
+    assert_eq!(probe["path"], "/v1.2/api");
+    assert_eq!(probe["httpHeaders"], json!([]));
 }
 
 #[test]

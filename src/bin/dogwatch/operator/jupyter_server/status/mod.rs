@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 
 use super::{
     dependents::Dependents,
-    edits::{self, BUILT_FROM, PENDING_EDITS, Record},
+    edits::{BUILT_FROM, PENDING_EDITS, Record},
     pod_status,
     problem::{Outlook, Problem},
     resource::{HIBERNATION_DATE, HIBERNATION_NOTES, JupyterServer, LAST_ACTIVITY, State},
@@ -35,8 +35,8 @@ pub struct Progress {
     pub created: Option<Map<String, Value>>,
     /// The pod template has changed.
     pub resized: bool,
-    /// New resources wait for the next start.
-    pub defers_resources: bool,
+    /// Fields that wait for the next start, beyond those that the [`Record`] shows.
+    pub deferred: Vec<&'static str>,
     /// What the children were made from, if that is news.
     pub built_from: Option<Record>,
     pub problem: Option<Problem>,
@@ -122,7 +122,7 @@ pub fn next(
         is_built.then(|| Record::guessed(server, dependents, settings))
     });
     let mut pending = built_from.as_ref().map(|record| record.pending(&server.spec)).unwrap_or_default();
-    pending.extend(progress.defers_resources.then_some(edits::RESOURCES));
+    pending.extend(&progress.deferred);
     let of_culler = |field: &str| {
         if state == State::Running && server.is_cullable() { old[field].clone() } else { Value::Null }
     };
@@ -187,9 +187,8 @@ pub fn next(
     update
 }
 
-/// Whether the session is known to hold nobody's work. Where its past is not known, it may.
-///
-/// The mark is in the one field that earlier releases overwrite, so it does not outlast their turn.
+/// Whether dogwatch made the session's children, and has seen no sign since that it ran. A deletion needs
+/// [more evidence](super::first_start) than that.
 fn never_ran(server: &JupyterServer, dependents: &Dependents, state: State, now: Timestamp) -> bool {
     let is_new = server.state().is_none()
         && dependents.built.is_none_or(|built| now.duration_since(built).unsigned_abs() < JUST_BUILT);

@@ -23,7 +23,7 @@ use crate::operator::{
         restart::{self, AFTERWARDS, Restart},
         retry,
     },
-    policy::edits::Apply,
+    policy::{account::NOT_ALLOWED, edits::Apply},
     read::{namespaces, resource::Object},
     text::{redact::Redactor, report::Effect},
     write::{
@@ -184,7 +184,7 @@ impl Pass<'_> {
         loop {
             let ownership = orphan::ownership(notebook, live.as_deref());
             workload.defers = self.defers(&workload, &ownership).await?;
-            let step = workload.next(&ownership);
+            let step = self.unless_forbidden(workload.next(&ownership)).await?;
             let reply = self.take(&step, "StatefulSet", &api, cache, live.as_deref()).await;
             let is_closed =
                 matches!(&reply, Err(Error::Request { cause, .. }) if namespaces::is_terminating(cause));
@@ -208,6 +208,21 @@ impl Pass<'_> {
             }
             live = Some(reply.into());
         }
+    }
+
+    /// Blocks a step that would write or start a pod template with dogwatch's own ServiceAccount.
+    async fn unless_forbidden(&self, step: Step) -> Result<Step, Error> {
+        let (Step::Create(_) | Step::Patch { effect: Effect::Start | Effect::Restart | Effect::Change, .. }) =
+            step
+        else {
+            return Ok(step);
+        };
+        let pod = json!({"spec": self.spec});
+        let refusal = self.context.shared.account.refusal(self.notebook.namespace(), &pod).await;
+        Ok(match refusal.map_err(Error::trying("learn dogwatch's own ServiceAccount"))? {
+            Some(why) => Step::Blocked(Notice::warning(NOT_ALLOWED, why)),
+            None => step,
+        })
     }
 
     async fn route(&self) -> Result<Option<Duration>, Error> {
