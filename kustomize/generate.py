@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Renders the chart into base/ and kubeflow/. With --check it only says if they are up to date."""
+"""Renders the chart into the folders beside it. With --check it only says if they are current."""
 
 import subprocess
 import sys
@@ -8,7 +8,8 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 CHART = HERE.parent / "charts/dogwatch"
 OPTIONS = {
-    "base": ["--namespace=dogwatch", "--set=crds.enabled=true"],
+    "base": ["--namespace=dogwatch"],
+    "crds": ["--set=crds.enabled=true", "--show-only=templates/crds.yaml"],
     "kubeflow": ["--namespace=kubeflow", f"--values={CHART}/values-kubeflow.yaml"],
 }
 

@@ -28,10 +28,12 @@ def build(folder, **kustomization):
     return Manifest(yaml.safe_load_all(done.stdout))
 
 
-def test_the_base_is_the_chart_with_its_namespace_and_crd():
+def test_the_base_is_the_chart_with_its_namespace_and_deleting_it_deletes_no_notebook():
     base, chart = build(ROOT / "kustomize/base"), render("--namespace=dogwatch")
     added = {each["kind"] for each in base} - {each["kind"] for each in chart}
-    assert added == {"Namespace", "CustomResourceDefinition"}
+    assert added == {"Namespace"}
+    crds = build(ROOT / "kustomize/crds")
+    assert [each["metadata"]["name"] for each in crds] == ["notebooks.kubeflow.org"]
     assert base.pod()["spec"] == chart.pod()["spec"]
 
 

@@ -1,4 +1,4 @@
-# dogwatch and the Notebook CRD, for a cluster without Kubeflow. See docs/install.md.
+# dogwatch, for a cluster without Kubeflow. The Notebook CRD is in ../crds. See docs/install.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
