@@ -55,7 +55,7 @@ impl Archive {
     pub(super) async fn install(&self, prefix: &Path, report: Report<'_>) -> Result<()> {
         let bin = prefix.join("bin");
         let action = format!("unpack {} into {}", self.url, bin.display());
-        // The file has no name, so an interrupted download leaves nothing.
+        // The download may be interrupted. Its file has no name, so nothing is then left behind.
         let mut file =
             fs::create_dir_all(&bin).and_then(|()| tempfile::tempfile_in(prefix)).cannot(&action)?;
         self.download(&mut file, report).await?;

@@ -1,7 +1,7 @@
 //! Finding etcd and kube-apiserver, and installing them when they are missing.
 
-mod conda;
 mod envtest;
+mod packages;
 #[cfg(test)]
 mod tests;
 mod version;
@@ -17,6 +17,7 @@ use std::{
 
 pub(super) use version::Versions;
 
+use self::version::is_version;
 use super::error::{Context, Error, Result};
 
 /// A step of [starting a control plane](super::ControlPlaneBuilder::on_progress). It displays as one line.
@@ -25,10 +26,10 @@ use super::error::{Context, Error, Result};
 pub enum Progress {
     /// Another process or test is filling the cache.
     WaitingForInstaller,
-    /// A conda client is at work. Repeated every few seconds.
+    /// A package manager is at work. Repeated every few seconds.
     #[non_exhaustive]
     Installing {
-        /// `micromamba`, `mamba` or `conda`.
+        /// `micromamba`, `mamba`, `conda` or `apt-get`.
         tool: &'static str,
         /// How long it has run.
         elapsed: Duration,
@@ -117,52 +118,70 @@ impl Sources {
         if let Some(binaries) = Binaries::find(&self.path) {
             return Ok(binaries);
         }
-        let Some(cache) = &self.cache else {
-            return Err(not_installed(&["neither XDG_CACHE_HOME nor HOME is set".to_owned()]));
+        let installed = async {
+            let [conda, envtest] = [self.slot(packages::CONDA_DIRECTORY)?, self.slot(envtest::DIRECTORY)?];
+            let cached =
+                || [&conda, &envtest].into_iter().find_map(|slot| Binaries::find(&[slot.programs()?]));
+            let install = async {
+                // conda-forge lacks these packages for some platforms, so a failure there is not the end.
+                let first = match conda.fill(self.install_from_conda(&conda.0, report), cached).await {
+                    Ok(binaries) => return Ok(binaries),
+                    Err(error) => error,
+                };
+                let second = envtest.fill(self.install_archive(&envtest.0, report), cached).await;
+                second.map_err(|second| Error::new(format!("{first}\n- {second}")))
+            };
+            self.cached_or(cached, install, report).await
         };
-        let slots = [Slot(cache.join(conda::DIRECTORY)), Slot(cache.join(envtest::DIRECTORY))];
-        if let Some(binaries) = slots.iter().find_map(Slot::binaries) {
-            return Ok(binaries);
+        let advice = "put them on PATH, or name their directory in KUBEBUILDER_ASSETS";
+        let explain =
+            |cause| Error::new(format!("cannot install etcd and kube-apiserver; {advice}\n- {cause}"));
+        installed.await.map_err(explain)
+    }
+
+    /// conda-forge's etcd ends at 3.4.16. On that the API server serves no streaming lists, and no
+    /// consistent reads from its cache, unlike any current cluster. So a later one takes its place, if
+    /// Debian or the envtest archive has one for this system.
+    async fn install_from_conda(&self, prefix: &Path, report: Report<'_>) -> Result<()> {
+        packages::conda(&self.path, prefix, &packages::CONDA_PACKAGES, report).await?;
+        let (etcd, later) = (prefix.join("bin/etcd"), prefix.join("later"));
+        if is_version(&etcd, "3.4")
+            && (packages::debian_etcd(&self.path, &later, report).await.is_ok()
+                || self.install_archive(&later, report).await.is_ok())
+        {
+            fs::rename(later.join("bin/etcd"), &etcd).cannot(format!("replace {}", etcd.display()))?;
         }
-        let _lock = lock(cache, report).await?;
-        match slots.iter().find_map(Slot::binaries) {
+        Slot(later).clear()
+    }
+
+    async fn install_archive(&self, prefix: &Path, report: Report<'_>) -> Result<()> {
+        let archive =
+            self.archive.as_ref().ok_or_else(|| Error::new("there is no envtest archive for this platform"));
+        archive?.install(prefix, report).await
+    }
+
+    fn slot(&self, name: &str) -> Result<Slot> {
+        let cache =
+            self.cache.as_ref().ok_or_else(|| Error::new("neither XDG_CACHE_HOME nor HOME is set"))?;
+        Ok(Slot(cache.join(name)))
+    }
+
+    /// Tests that start together all find the cache empty. One installs, and the others wait and look again.
+    async fn cached_or<T>(
+        &self,
+        cached: impl Fn() -> Option<T>,
+        install: impl Future<Output = Result<T>>,
+        report: Report<'_>,
+    ) -> Result<T> {
+        if let Some(found) = cached() {
+            return Ok(found);
+        }
+        let _lock = lock(&self.slot("")?.0, report).await?;
+        match cached() {
             Some(installed_meanwhile) => Ok(installed_meanwhile),
-            None => self.install(&slots, report).await,
+            None => install.await,
         }
     }
-
-    async fn install(&self, [conda_slot, envtest_slot]: &[Slot; 2], report: Report<'_>) -> Result<Binaries> {
-        let mut failures = Vec::new();
-        match conda::Client::find(&self.path) {
-            // conda-forge lacks these packages for some platforms, so a failure here is not the end.
-            Some(client) => match conda_slot
-                .fill(client.install(&conda_slot.0, &conda::PACKAGES, report), || conda_slot.binaries())
-                .await
-            {
-                Ok(binaries) => return Ok(binaries),
-                Err(error) => failures.push(error.to_string()),
-            },
-            None => failures.push("micromamba, mamba and conda are not on PATH".to_owned()),
-        }
-        match &self.archive {
-            Some(archive) => match envtest_slot
-                .fill(archive.install(&envtest_slot.0, report), || envtest_slot.binaries())
-                .await
-            {
-                Ok(binaries) => return Ok(binaries),
-                Err(error) => failures.push(error.to_string()),
-            },
-            None => failures.push("there is no envtest archive for this platform".to_owned()),
-        }
-        Err(not_installed(&failures))
-    }
-}
-
-fn not_installed(failures: &[String]) -> Error {
-    Error::new(format!(
-        "cannot install etcd and kube-apiserver; put them on PATH, or name their directory in KUBEBUILDER_ASSETS\n- {}",
-        failures.join("\n- ")
-    ))
 }
 
 /// A directory in the cache. A conda environment cannot be moved into place, so a marker tells a
@@ -174,10 +193,6 @@ impl Slot {
 
     fn programs(&self) -> Option<PathBuf> {
         self.0.join(Self::MARKER).exists().then(|| self.0.join("bin"))
-    }
-
-    fn binaries(&self) -> Option<Binaries> {
-        Binaries::find(&[self.programs()?])
     }
 
     async fn fill<T>(

@@ -133,6 +133,20 @@ async fn a_conda_client_comes_before_the_archive() {
 }
 
 #[tokio::test]
+async fn condas_old_etcd_is_kept_only_if_no_later_one_can_be_had() {
+    let create = r#"mkdir -p "$8/bin" && cd "$8/bin" && printf '#!/bin/sh\necho etcd Version: 3.4.16' > etcd &&
+        cp etcd kube-apiserver && chmod +x ./*"#;
+    for archive in [Some(serve_archive(&BOTH).await.0), None] {
+        let (home, has_later) = (tempdir().unwrap(), archive.is_some());
+        script(home.path(), "mamba", create);
+        let sources = Sources { path: vec![home.path().to_owned()], archive, ..only_cache(&home) };
+        let Binaries { etcd, api_server } = sources.find_or_install(&drop).await.unwrap();
+        let is_condas = |program| fs::read_to_string(program).unwrap().contains("3.4.16");
+        assert_eq!((is_condas(etcd), is_condas(api_server)), (!has_later, true));
+    }
+}
+
+#[tokio::test]
 async fn a_failing_conda_client_is_quoted_or_made_up_for() {
     let home = tempdir().unwrap();
     let tools = home.path().join("tools");
@@ -147,18 +161,20 @@ async fn a_failing_conda_client_is_quoted_or_made_up_for() {
 }
 
 #[tokio::test]
-#[ignore = "slow, and needs micromamba and conda-forge"]
+#[ignore = "slow, and needs Debian, micromamba and conda-forge"]
 async fn full_micromamba_installs_the_pinned_version() {
     let home = tempdir().unwrap();
-    let micromamba = which(&Sources::from_env().path, "micromamba").expect("micromamba is on PATH");
-    std::os::unix::fs::symlink(micromamba, home.path().join("micromamba")).unwrap();
+    for tool in ["micromamba", "apt-get"] {
+        let program = which(&Sources::from_env().path, tool).expect(tool);
+        std::os::unix::fs::symlink(program, home.path().join(tool)).unwrap();
+    }
     let sources = Sources { path: vec![home.path().to_owned()], ..only_cache(&home) };
 
     let binaries = sources.find_or_install(&drop).await.unwrap();
     let version =
         |program| String::from_utf8(Command::new(program).arg("--version").output().unwrap().stdout).unwrap();
     assert!(version(binaries.api_server).contains("v1.34.3"));
-    assert!(version(binaries.etcd).starts_with("etcd Version: 3."));
+    assert!(version(binaries.etcd).starts_with("etcd Version: 3.5."));
 }
 
 #[tokio::test]

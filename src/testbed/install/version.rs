@@ -6,7 +6,7 @@ use std::{
     slice,
 };
 
-use super::{Binaries, Report, Slot, Sources, conda, envtest, lock, which};
+use super::{Binaries, Report, Sources, envtest, packages, which};
 use crate::testbed::error::{Error, Result};
 
 /// A version is the start of one: `3.5` stands for any 3.5.x.
@@ -25,7 +25,7 @@ impl Versions {
 }
 
 impl Sources {
-    /// A program for which no version is named comes from where it always does.
+    /// A program for which no version is named comes from [`Self::find_or_install`].
     pub(in crate::testbed) async fn find_versions(
         &self,
         versions: &Versions,
@@ -51,7 +51,7 @@ impl Sources {
         version: &str,
         report: Report<'_>,
     ) -> Result<PathBuf> {
-        // It becomes part of a path and of a command.
+        // The version becomes part of a path and of a command line, so it may hold only digits and dots.
         let version = version.strip_prefix('v').unwrap_or(version);
         if !version
             .split('.')
@@ -66,36 +66,31 @@ impl Sources {
         if let Some(found) = self.assets.iter().chain(&self.path).find_map(find_in) {
             return Ok(found);
         }
-        let missing = |cause: &str| {
-            Error::new(format!("cannot install {program} {version}; put it anywhere on PATH\n- {cause}"))
+        let installed = async {
+            let own = self.slot(&format!("conda-{package}-{version}"))?;
+            let [conda, envtest] = [self.slot(packages::CONDA_DIRECTORY)?, self.slot(envtest::DIRECTORY)?];
+            let cached = || [&own, &conda, &envtest].into_iter().find_map(|slot| find_in(&slot.programs()?));
+            let install = async {
+                if program == "kube-apiserver" && version == envtest::VERSION && self.archive.is_some() {
+                    return envtest.fill(self.install_archive(&envtest.0, report), cached).await;
+                }
+                own.fill(
+                    packages::conda(&self.path, &own.0, &[&format!("{package}={version}")], report),
+                    cached,
+                )
+                .await
+            };
+            self.cached_or(cached, install, report).await
         };
-        let cache = self.cache.as_ref().ok_or_else(|| missing("neither XDG_CACHE_HOME nor HOME is set"))?;
-        let slots = [&format!("conda-{package}-{version}"), conda::DIRECTORY, envtest::DIRECTORY];
-        let slots = slots.map(|name| Slot(cache.join(name)));
-        let cached = || slots.iter().filter_map(Slot::programs).find_map(|dir| find_in(&dir));
-        if let Some(found) = cached() {
-            return Ok(found);
-        }
-        let _lock = lock(cache, report).await?;
-        if let Some(installed_meanwhile) = cached() {
-            return Ok(installed_meanwhile);
-        }
-        let [own, _, envtest] = &slots;
-        let archive =
-            self.archive.as_ref().filter(|_| program == "kube-apiserver" && version == envtest::VERSION);
-        let installed = match (archive, conda::Client::find(&self.path)) {
-            (Some(archive), _) => envtest.fill(archive.install(&envtest.0, report), cached).await,
-            (None, Some(conda)) => {
-                own.fill(conda.install(&own.0, &[&format!("{package}={version}")], report), cached).await
-            }
-            (None, None) => return Err(missing("micromamba, mamba and conda are not on PATH")),
-        };
-        installed.map_err(|error| missing(&error.to_string()))
+        let advice = "put it anywhere on PATH";
+        installed
+            .await
+            .map_err(|cause| Error::new(format!("cannot install {program} {version}; {advice}\n- {cause}")))
     }
 }
 
 /// The programs say `Kubernetes v1.34.3` and `etcd Version: 3.4.16`.
-fn is_version(program: &Path, wanted: &str) -> bool {
+pub(super) fn is_version(program: &Path, wanted: &str) -> bool {
     let mut command = Command::new(program);
     let Ok(output) = command.arg("--version").env_clear().env("ETCD_UNSUPPORTED_ARCH", "arm64").output()
     else {
