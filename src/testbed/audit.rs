@@ -15,6 +15,7 @@ use super::{
     error::{Context, Result},
     requests::{Attributes, Requests, WRITE_VERBS},
 };
+use crate::testbed::claims::LeaseClaims;
 
 pub(super) const ADMIN: &str = "admin";
 /// The ConfigMap whose dry run tells whether a webhook is in effect.
@@ -32,7 +33,7 @@ impl Policy {
         let leases = json!([{"group": "coordination.k8s.io", "resources": ["leases"]}]);
         let rules = json!([
             {"level": "None", "users": ["system:apiserver"]},
-            // The testbed's own polling after a change of rights.
+            // After a change of rights the testbed polls with access reviews, which are no part of any test.
             {"level": "None", "users": [ADMIN], "resources": [{"group": "authorization.k8s.io"}]},
             {"level": level(self.lease_bodies, "RequestResponse", "Metadata"), "verbs": WRITE_VERBS, "resources": leases},
             {"level": "Metadata", "verbs": WRITE_VERBS},
@@ -82,6 +83,8 @@ pub struct AuditEntry {
     pub request_object: Option<Arc<Value>>,
     /// What came back, likewise.
     pub response_object: Option<Arc<Value>>,
+    /// What the stored object says, if it is one of a ring's Leases.
+    pub(super) claims: Option<Arc<LeaseClaims>>,
 }
 
 impl AuditEntry {
@@ -140,7 +143,8 @@ struct ObjectRef {
 }
 
 impl Event {
-    /// The testbed's own polling after a change of webhooks. A policy cannot select a create by name.
+    /// After a change of webhooks the testbed polls with dry runs, which are no part of any test. An audit
+    /// policy cannot select a create by name, so they are left out here.
     fn is_probe(&self) -> bool {
         self.user.username == ADMIN && self.object_ref.name == PROBE_NAME
     }
@@ -161,6 +165,7 @@ impl Event {
             api_server,
             received: self.request_received_timestamp,
             answered: self.stage_timestamp,
+            claims: self.response_object.as_deref().and_then(LeaseClaims::of).map(Arc::new),
             request_object: self.request_object,
             response_object: self.response_object,
         };
@@ -180,7 +185,8 @@ impl Reader {
         Self { dir: dir.to_owned(), logs: Vec::new(), entries: Vec::new() }
     }
 
-    /// Names the file for one run of an API server. A server that was killed may have left half a line.
+    /// Names the file for one run of an API server. A server that is killed may leave half a line, so the
+    /// next run does not append to the same file.
     pub(super) fn add_log(&mut self, api_server: usize) -> String {
         let name = match self.logs.len() {
             0 => "audit.log".to_owned(),

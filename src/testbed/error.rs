@@ -1,3 +1,5 @@
+//! The testbed's one error.
+
 use std::fmt;
 
 pub(super) type Result<T> = std::result::Result<T, Error>;

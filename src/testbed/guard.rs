@@ -22,7 +22,8 @@ pub(super) struct Guardian(Child);
 impl Guardian {
     /// `script` finds `argument` in `$1`, so that the shell never parses it.
     pub(super) fn spawn(script: &str, argument: impl AsRef<OsStr>) -> Result<Self> {
-        // An orphaned group with a paused member is sent SIGHUP, just when the guardian is needed.
+        // If this process dies while a member of the group is paused, the kernel sends the group SIGHUP. The
+        // guardian is needed just then, so it ignores that signal.
         Command::new("/bin/sh")
             .args(["-c", &format!("trap '' HUP INT TERM; read -r _; {script}"), "dogwatch-guardian"])
             .arg(argument)

@@ -12,7 +12,7 @@ use serde_json::Value;
 use super::{
     ControlPlane,
     error::{Context, Error, Result},
-    wait::{call, until},
+    wait::{call, call_unless, until},
 };
 
 impl ControlPlane {
@@ -21,16 +21,9 @@ impl ControlPlane {
         let api = Api::<Namespace>::all(self.client());
         for name in names.into_iter().map(Into::into).collect::<Vec<String>>() {
             let metadata = ObjectMeta { name: Some(name.clone()), ..ObjectMeta::default() };
-            call(format!("create namespace {name}"), async {
-                match api
-                    .create(&PostParams::default(), &Namespace { metadata, ..Namespace::default() })
-                    .await
-                {
-                    Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(()),
-                    other => other.map(drop),
-                }
-            })
-            .await?;
+            let (params, namespace) = (PostParams::default(), Namespace { metadata, ..Namespace::default() });
+            call_unless("AlreadyExists", format!("create namespace {name}"), api.create(&params, &namespace))
+                .await?;
         }
         Ok(())
     }
@@ -85,7 +78,8 @@ impl ControlPlane {
         Ok(stored)
     }
 
-    /// `Established` is not enough: discovery and the kind's watch cache both come later.
+    /// A CRD is `Established` before discovery shows its kind and before the kind's watch cache is filled. A
+    /// test that went on then would get 404 or 429, so this waits for both.
     pub(super) async fn wait_until_served(&self, crd: &str, spec: &Value) -> Result<()> {
         let versions = spec["versions"].as_array().into_iter().flatten();
         for version in versions.filter(|version| version["served"] == true) {

@@ -1,3 +1,5 @@
+//! Loopback ports that stay free while their server is down.
+
 use std::{
     io,
     net::{Ipv4Addr, SocketAddr},

@@ -1,3 +1,5 @@
+//! Child processes that a test starts, signals and leaves nothing of.
+
 use std::{
     fs,
     os::unix::process::CommandExt,
@@ -30,7 +32,11 @@ pub struct Process {
 impl Process {
     /// Starts `command` with no input, appending its output and its errors to the file `log`.
     pub fn spawn(mut command: Command, log: impl Into<PathBuf>) -> Result<Self> {
-        let log = log.into();
+        Self::start(&mut command, log.into())
+    }
+
+    /// Leaves `command` with the caller, to be started again.
+    pub(super) fn start(command: &mut Command, log: PathBuf) -> Result<Self> {
         let program = command.get_program().display().to_string();
         let open_log = || {
             fs::File::options().create(true).append(true).open(&log).cannot(format!("open {}", log.display()))
@@ -56,7 +62,7 @@ impl Process {
     pub fn kill(&self) {
         self.guardian.kill_group();
         let mut child = self.child.lock();
-        // It may have left the group.
+        // The process may have moved to a group of its own, where the signal above missed it.
         let _ = child.kill();
         let _ = child.wait();
     }

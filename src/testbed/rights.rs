@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 
 use super::{
     error::Result,
-    wait::{call, until},
+    wait::{call, call_unless, until},
 };
 
 const RBAC: &str = "rbac.authorization.k8s.io";
@@ -99,13 +99,8 @@ impl Grant {
     /// Takes the rights away, and waits until the API server has noticed. Open watches stay open.
     pub async fn revoke(&self) -> Result<()> {
         let (bindings, _) = self.api("RoleBinding");
-        call(format!("revoke the rights of {}", self.user), async {
-            match bindings.delete(&self.name, &DeleteParams::default()).await {
-                Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
-                other => other.map(drop),
-            }
-        })
-        .await?;
+        let action = format!("revoke the rights of {}", self.user);
+        call_unless("NotFound", action, bindings.delete(&self.name, &DeleteParams::default())).await?;
         self.wait_until(false).await
     }
 

@@ -39,7 +39,8 @@ fn go_program(binary: &Path, dir: &Scratch) -> Command {
     command
 }
 
-/// Garbage is collected seldom while the heap is well under the limit: start-up is mostly allocation.
+/// A server's start is mostly allocation, and Go's collector would take much of the time. So it runs seldom
+/// until the heap nears the limit.
 pub(super) fn limit_memory(server: &mut Command, gib: u32) {
     server.env("GOGC", "400").env("GOMEMLIMIT", format!("{gib}GiB"));
 }
@@ -47,7 +48,7 @@ pub(super) fn limit_memory(server: &mut Command, gib: u32) {
 pub(super) fn etcd(binaries: &Binaries, dir: &Scratch, client: SocketAddr, peer: SocketAddr) -> Command {
     let mut command = go_program(&binaries.etcd, dir);
     if cfg!(target_arch = "aarch64") {
-        // etcd 3.4 asks for this consent.
+        // etcd 3.4 refuses to start on ARM without this.
         command.env("ETCD_UNSUPPORTED_ARCH", "arm64");
     }
     command.args([

@@ -1,3 +1,5 @@
+//! The users that replicas run as.
+
 use std::{
     fmt,
     path::{Path, PathBuf},

@@ -47,7 +47,10 @@ impl Demo {
         let child = |entry: fs::DirEntry| {
             let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
             let line = fs::read_to_string(entry.path().join("cmdline")).ok()?.replace('\0', " ");
-            line.contains(self.scratch.path().to_str()?).then_some((pid, line))
+            let variables = fs::read_to_string(entry.path().join("environ")).ok()?;
+            let scratch = self.scratch.path().to_str()?;
+            (line.contains(scratch) || variables.contains(&format!("KUBECONFIG={scratch}")))
+                .then_some((pid, line))
         };
         fs::read_dir("/proc").unwrap().flatten().filter_map(child).collect()
     }

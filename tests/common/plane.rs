@@ -16,12 +16,14 @@ pub async fn start_plane() -> ControlPlane {
 
 /// A starved API server takes seconds for a write, which breaks other tests' deadlines. So it is the
 /// room on the processors, and not the number of threads, that decides how many tests run at once.
+///
+/// When the test ends, the control plane fails it if a replica has written without its shard.
 pub async fn start_when_calm(plane: ControlPlaneBuilder) -> ControlPlane {
     static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
     let _turn = TURN.lock().await;
     let began = Instant::now();
     while busy_share().await > BUSY && began.elapsed() < LONGEST_WAIT {}
-    plane.start().await.unwrap()
+    plane.check_one_writer().start().await.unwrap()
 }
 
 async fn busy_share() -> f64 {

@@ -3,11 +3,12 @@
 use std::{
     ffi::{OsStr, OsString},
     net::SocketAddr,
+    ops::Deref,
     path::{Path, PathBuf},
     process::{Command, Output},
 };
 
-use dogwatch::testbed::{ControlPlane, Grant, Process, Proxy, Rights, User};
+use dogwatch::testbed::{self, ControlPlane, Grant, Proxy, Rights, User};
 use serde_json::Value;
 
 use super::{
@@ -153,8 +154,9 @@ impl ReplicaBuilder<'_> {
         let proxy = user.proxy_builder();
         let proxy = if self.is_http1_only { proxy.http1_only() } else { proxy }.start().unwrap();
         inject(&proxy);
-        let process = self.launch.spawn(proxy.kubeconfig(), 0);
-        Replica { process, proxy, user, grants, launch: self.launch, earlier_logs: Vec::new() }
+        let command = self.launch.to_command(proxy.kubeconfig());
+        let running = self.plane.replica_behind(proxy, &self.launch.identity, command).unwrap();
+        Replica { running, user, grants, launch: self.launch, earlier_logs: Vec::new() }
     }
 
     /// Starts the process and waits for `/readyz`.
@@ -170,13 +172,12 @@ struct Launch {
     program: PathBuf,
     command: &'static str,
     limits: Vec<String>,
-    dir: PathBuf,
     args: Vec<OsString>,
     env: Vec<(String, OsString)>,
 }
 
 impl Launch {
-    fn spawn(&self, kubeconfig: &Path, restarts: usize) -> Process {
+    fn to_command(&self, kubeconfig: &Path) -> Command {
         let mut command = isolated(Command::new(&self.program));
         if !self.limits.is_empty() {
             command = isolated(Command::new("prlimit"));
@@ -192,19 +193,26 @@ impl Launch {
             .envs(self.env.iter().cloned())
             .arg(self.command)
             .args(&self.args);
-        Process::spawn(command, self.dir.join(format!("replica-{}-{restarts}.log", self.identity))).unwrap()
+        command
     }
 }
 
 /// One `dogwatch run`, with a user and a fault proxy of its own. A failing test prints its log.
 pub struct Replica {
-    pub process: Process,
-    pub proxy: Proxy,
+    running: testbed::Replica,
     pub user: User,
     /// One for each of [`ReplicaBuilder::rights`].
     pub grants: Vec<Grant>,
     launch: Launch,
     earlier_logs: Vec<String>,
+}
+
+impl Deref for Replica {
+    type Target = testbed::Replica;
+
+    fn deref(&self) -> &Self::Target {
+        &self.running
+    }
 }
 
 impl Replica {
@@ -214,7 +222,6 @@ impl Replica {
             program: program(),
             command: "run",
             limits: Vec::new(),
-            dir: plane.dir().to_owned(),
             args: Vec::new(),
             env: Vec::new(),
         };
@@ -241,12 +248,19 @@ impl Replica {
     pub fn respawn(&mut self) {
         self.process.kill();
         self.earlier_logs.push(self.process.log());
-        self.process = self.launch.spawn(self.proxy.kubeconfig(), self.earlier_logs.len());
+        self.running.respawn().unwrap();
+    }
+
+    /// Lifts its faults, sends SIGTERM, and starts another process once this one has ended.
+    pub async fn replace(&mut self) {
+        self.earlier_logs.push(self.process.log());
+        self.running.replace().await.unwrap();
     }
 
     /// As [`Self::respawn`], with another build from now on.
     pub fn respawn_as(&mut self, program: &Path) {
         self.launch.program = program.to_owned();
+        self.running.command = self.launch.to_command(self.proxy.kubeconfig());
         self.respawn();
     }
 

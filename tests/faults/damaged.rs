@@ -32,7 +32,6 @@ async fn cut_from_etcd(scope: Scope, what: &str, adjust: fn(ReplicaBuilder) -> R
 
     fleet.plane.mend_first_api_server().await.unwrap();
     Work::round(&fleet).await.served(&fleet).await;
-    fleet.ledger().assert_single_writer();
 }
 
 #[tokio::test]

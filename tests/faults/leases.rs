@@ -73,5 +73,4 @@ async fn a_replica_that_lost_everything_campaigns_again(scope: Scope) {
     let work = Work::round(&fleet).await;
     work.served(&fleet).await;
     assert_eq!(fleet.namespaces.iter().filter(|it| work.finisher(&fleet, it) == "a").count(), 2);
-    fleet.ledger().assert_single_writer();
 }

@@ -49,7 +49,6 @@ async fn soak(scope: Scope, length: Duration) {
         work.served(&fleet).await;
     }
     Work::round(&fleet).await.served(&fleet).await;
-    fleet.ledger().assert_single_writer();
     for (replica, before) in fleet.replicas.iter().zip(before) {
         replica.wait_ready().await;
         // Holding every shard in listed scope takes a connection for each of 36 feeds.
@@ -161,5 +160,4 @@ async fn full_a_saturated_machine_loses_no_shard() {
     let ledger = fleet.ledger();
     ledger.assert_no_hand_over_since(began);
     ledger.assert_no_lapse_since(began);
-    ledger.assert_single_writer();
 }

@@ -1,6 +1,6 @@
 //! Rings that people got wrong, or that are in the middle of an update.
 
-use std::path::PathBuf;
+use std::{collections::BTreeSet, path::PathBuf};
 
 use dogwatch::testbed::{Fault, Requests, Rights};
 use jiff::Timestamp;
@@ -41,7 +41,6 @@ async fn an_unreadable_lease_costs_at_most_itself() {
         })
         .await;
     }
-    fleet.ledger().assert_single_writer();
 }
 
 /// The ring serves while it takes in a newcomer, and from then on with no move and no LIST.
@@ -75,7 +74,6 @@ async fn full_two_processes_with_one_identity_settle_and_say_so() {
     fleet.replicas[3].stop().await;
     fleet.expect_all_clear("share the identity").await;
     Work::round(&fleet).await.served(&fleet).await;
-    fleet.ledger().assert_single_writer();
 }
 
 scopes!(different_lease_periods_are_named_and_cost_nothing: full cluster, full listed);
@@ -126,18 +124,19 @@ async fn full_a_ring_mixed_with_the_released_build_has_one_writer() {
             fleet.settle().await;
             // Each build is once in the majority.
             if index == 1 {
-                slow_spell(&mut fleet).await;
+                let versions: BTreeSet<_> =
+                    fleet.status().await.members.into_iter().map(|it| it.version).collect();
+                assert_eq!(versions.len(), 2, "status cannot tell the releases apart: {versions:?}");
+                slow_period(&mut fleet).await;
             }
-            fleet.ledger().assert_single_writer();
         }
     }
 }
 
-/// The released build serves nothing meanwhile, so only safety is expected until it is over.
-async fn slow_spell(fleet: &mut Fleet) {
+/// Every reply is late for a while, and then one replica pauses while its Leases are at their longest.
+async fn slow_period(fleet: &mut Fleet) {
     fleet.inject_everywhere(&Requests::all(), Fault::Latency(std::time::Duration::from_millis(2500)));
     let work = fleet.trickle(2 * L).await;
-    // The Leases are at their longest, and those of one replica are left to run out.
     fleet.replicas[0].process.pause();
     fleet.lift_everywhere();
     let paused = Timestamp::now();
@@ -145,7 +144,6 @@ async fn slow_spell(fleet: &mut Fleet) {
     sleep_until(paused + L).await;
     fleet.replicas[0].process.resume();
     work.served(fleet).await;
-    fleet.ledger().assert_single_writer();
     // New processes need not wait out their probation.
     for replica in &mut fleet.replicas {
         replica.stop().await;

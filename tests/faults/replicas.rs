@@ -79,7 +79,6 @@ async fn terminate(fleet: &Fleet, victim: usize) {
     fleet.measure("the longest wait during the hand-over after SIGTERM", made, served, secs(2));
     fleet.measure("the exit after SIGTERM", signalled, exited, secs(6));
     incident.assert_moved_once();
-    fleet.ledger().assert_single_writer();
 }
 
 /// The replica wakes in the middle of a reconcile, and with more events waiting in its sockets.
@@ -101,8 +100,6 @@ async fn pause(fleet: &Fleet, victim: usize) {
     incident.expect_logged("WARN", "lost shard").await;
     incident.victim.wait_ready().await;
     tokio::time::sleep(secs(3)).await;
-    let ledger = fleet.ledger();
-    ledger.assert_single_writer();
-    ledger.assert_no_writes_since(woken);
+    fleet.ledger().assert_no_writes_since(woken);
     incident.assert_moved_once();
 }

@@ -67,5 +67,4 @@ async fn full_listed_scope_keeps_few_connections_through_faults() {
             .await;
         }
     }
-    fleet.ledger().assert_single_writer();
 }

@@ -2,10 +2,10 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use dogwatch::testbed::Requests;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::{Api, api::ObjectMeta};
+use serde_json::json;
 
 use crate::{
     common::eventually,
@@ -16,18 +16,20 @@ use crate::{
 async fn the_check_catches_a_late_write_an_expired_holder_and_a_second_ring() {
     let mut fleet = Fleet::prepare(Scope::Cluster, 0..SHARDS).await.serve(2, &[]).await;
     fleet.ledger().assert_single_writer();
+    fleet.plane.allow_foreign_writes();
     let namespace = fleet.namespaces[0].clone();
     let (first, second) = (fleet.holder_of(&namespace), 1 - fleet.holder_of(&namespace));
     for replica in &fleet.replicas {
         replica.user.grant(dogwatch::testbed::Rights::all()).await.unwrap();
     }
 
-    // Sent by the holder, and stored when the shard has passed on.
+    // Sent by the holder, and stored when the shard has passed on. One of the two is answered with an error.
     let began = Timestamp::now();
     let webhook = fleet.plane.hanging_webhook(&["configmaps"], secs(30)).await.unwrap();
     let hits = webhook.hits();
-    tokio::join!(write_as(&fleet, first, &namespace, "late"), async {
-        promptly("the write hangs", || webhook.hits() > hits).await;
+    let refused = write_with_bad_answer(&fleet, first, &namespace, "refused");
+    tokio::join!(write_as(&fleet, first, &namespace, "late"), refused, async {
+        promptly("the writes hang", || webhook.hits() > hits + 1).await;
         fleet.replicas[first].stop().await;
         eventually("the shard passes on", async || {
             fleet.ledger().holder(0) == Some(fleet.replicas[second].identity())
@@ -36,6 +38,7 @@ async fn the_check_catches_a_late_write_an_expired_holder_and_a_second_ring() {
         webhook.lift().await.unwrap();
     });
     assert_caught(&fleet, began, "late", "a write that outlasted the shard").await;
+    assert_caught(&fleet, began, "refused", "a write that outlasted the shard").await;
 
     // A real replica of another ring serves the same namespace.
     fleet.replicas[second].process.kill();
@@ -51,6 +54,18 @@ async fn the_check_catches_a_late_write_an_expired_holder_and_a_second_ring() {
     assert_caught(&fleet, last.from, "expired", "a write without the shard").await;
 }
 
+#[tokio::test]
+#[should_panic(expected = "a write without the shard")]
+async fn a_test_that_never_asks_is_checked_when_it_ends() {
+    let fleet = Fleet::prepare(Scope::Cluster, [0]).await.serve(2, &[]).await;
+    let namespace = &fleet.namespaces[0];
+    let bystander = 1 - fleet.holder_of(namespace);
+    fleet.replicas[bystander].user.grant(dogwatch::testbed::Rights::all()).await.unwrap();
+    write_as(&fleet, bystander, namespace, "foreign").await;
+    promptly("the write is in the audit log", || fleet.ledger().writes.iter().any(|it| it.name == "foreign"))
+        .await;
+}
+
 async fn write_as(fleet: &Fleet, replica: usize, namespace: &str, name: &str) {
     let client = kube::Client::try_from(fleet.replicas[replica].user.config()).unwrap();
     let metadata = ObjectMeta { name: Some(name.into()), ..ObjectMeta::default() };
@@ -58,10 +73,20 @@ async fn write_as(fleet: &Fleet, replica: usize, namespace: &str, name: &str) {
     Api::namespaced(client, namespace).create(&Default::default(), &object).await.unwrap();
 }
 
+/// The API server stores the object, and only then finds that it cannot render the table that was asked for.
+async fn write_with_bad_answer(fleet: &Fleet, replica: usize, namespace: &str, name: &str) {
+    let client = kube::Client::try_from(fleet.replicas[replica].user.config()).unwrap();
+    let request = http::Request::post(format!("/api/v1/namespaces/{namespace}/configmaps?includeObject=Bad"))
+        .header("accept", "application/json;as=Table;g=meta.k8s.io;v=v1")
+        .body(json!({"metadata": {"name": name}}).to_string().into_bytes());
+    let answer = client.request_text(request.unwrap()).await;
+    assert!(matches!(&answer, Err(kube::Error::Api(status)) if status.code == 400), "{answer:?}");
+    assert!(fleet.api(namespace, "ConfigMap").get(name).await.is_ok(), "it was not stored");
+}
+
 /// The check fails on the writes to `name` alone.
 async fn assert_caught(fleet: &Fleet, since: Timestamp, name: &str, words: &str) {
-    let is_audited =
-        || fleet.plane.audit(Requests::writes().name(name)).unwrap().iter().any(|it| it.succeeded());
+    let is_audited = || fleet.ledger().writes.iter().any(|write| write.name == name);
     promptly("the write is in the audit log", is_audited).await;
     let mut ledger = fleet.ledger();
     ledger.writes.retain(|write| write.name == name && write.received >= since);

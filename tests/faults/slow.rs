@@ -3,7 +3,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use dogwatch::testbed::{Fault, Requests, Rule};
+use dogwatch::testbed::{AuditEntry, Fault, Requests, Rule};
 use jiff::Timestamp;
 use serde_json::Value;
 
@@ -55,7 +55,8 @@ async fn hang(fleet: &Fleet, resources: &str, hang: Duration, bound: Duration, s
     // The API server hands out Services' addresses one at a time, each behind the webhook, so those
     // of a crowd take minutes with any controller.
     eventually("each Notebook has its StatefulSet", async || work.starts(fleet)).await;
-    assert!(webhook.hits() > 0);
+    let was_held_up = |it: &AuditEntry| it.answered.duration_since(it.received).unsigned_abs() >= hang;
+    assert!(fleet.ledger().writes.iter().any(was_held_up), "no write of a replica met the webhook");
     if slows_leases {
         expect_slowness_shown(fleet, hang).await;
     }
@@ -72,9 +73,9 @@ async fn expect_slowness_shown(fleet: &Fleet, latency: Duration) {
             let view: Value = serde_json::from_str(&replica.get("/shards").await.1).unwrap();
             let measured = replica.metric("dogwatch_api_latency_seconds", &[]).await;
             let period = replica.metric("dogwatch_lease_period_seconds", &[]).await;
-            let is_shown = !view["slowness"].is_null()
+            let is_shown = view["slowness"]["leasePeriodSeconds"] == period as u64
                 && measured >= latency.as_secs_f64() / 2.0
-                && period >= L.as_secs_f64();
+                && period >= (L + latency).as_secs_f64();
             if is_shown { Ok(()) } else { Err((view["slowness"].clone(), measured, period)) }
         })
         .await;
@@ -137,7 +138,7 @@ async fn full_replies_are_late_by_one_delay_after_another_and_then_on_time() {
     })
     .await;
     fleet.assert_steady_since(began);
-    let incident = fleet.incident("a replica is killed after a slow spell", 0);
+    let incident = fleet.incident("a replica is killed after a time of slowness", 0);
     incident.victim.process.kill();
     incident.expect_takeover(incident.began, L).await;
 }

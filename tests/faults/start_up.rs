@@ -62,9 +62,7 @@ async fn a_crd_installed_later_is_picked_up(scope: Scope) {
     install_crds(&fleet.plane).await;
     Work::first(&fleet).await.served(&fleet).await;
     Work::round(&fleet).await.served(&fleet).await;
-    let ledger = fleet.ledger();
-    ledger.assert_single_writer();
-    ledger.assert_no_hand_over_since(installed);
+    fleet.ledger().assert_no_hand_over_since(installed);
 }
 
 #[tokio::test]
@@ -94,7 +92,6 @@ async fn a_namespace_selector_follows_the_labels() {
     Work::make(&fleet, [(outside, Chore::Create("served".into()))]).await.served(&fleet).await;
     let ledger = fleet.ledger();
     assert!(ledger.writes.iter().all(|write| write.namespace != inside || write.received < left));
-    ledger.assert_single_writer();
     let kept = fleet.api(&inside, "StatefulSet").list(&Default::default()).await.unwrap();
     assert_eq!(
         kept.iter().map(ResourceExt::name_any).collect::<Vec<_>>(),

@@ -1,14 +1,14 @@
 //! `dogwatch run` under the fault table that the testbed offers to any operator.
 
-use dogwatch::testbed::{ControlPlane, Job, Trial};
+use dogwatch::testbed::{Job, Trial};
 
-use crate::common::{Namespace, dogwatch, install_crds, start_when_calm};
+use crate::common::{Namespace, dogwatch, install_crds, start_plane};
 use crate::rig::{L, notebook};
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "slow"]
 async fn full_the_notebook_operator_passes() {
-    let plane = start_when_calm(ControlPlane::builder().audit_lease_bodies()).await;
+    let plane = start_plane().await;
     install_crds(&plane).await;
     let command = || {
         let mut command = dogwatch();

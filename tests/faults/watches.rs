@@ -16,7 +16,6 @@ async fn exact_a_403_is_taken_over_within_4_s() {
     println!("measured: watches get 403, with no other test running: {took:.2?}");
     assert!(took <= secs(4), "{took:?}");
     incident.assert_moved_once();
-    fleet.ledger().assert_single_writer();
 }
 
 scopes!(forbidden_or_silent_watches_are_taken_over: cluster, listed);

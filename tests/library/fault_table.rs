@@ -33,6 +33,6 @@ async fn a_table_that_cannot_be_made_says_why() {
     };
     let message = failure(plane().await).await;
     assert!(message.contains("no licence"), "{message}");
-    let message = failure(crate::common::start_plane().await).await;
+    let message = failure(ControlPlane::start().await.unwrap()).await;
     assert!(message.contains("audit_lease_bodies"), "{message}");
 }

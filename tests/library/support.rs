@@ -7,7 +7,7 @@ use std::time::Duration;
 use axum::Router;
 use axum::body::Body;
 use dogwatch::testbed::{ControlPlane, Fault, Grant, Proxy, Requests, Rights, Rule, User};
-use dogwatch::{Action, Handle, Ring, Settings, Tenure, inspect};
+use dogwatch::{Action, Handle, Ring, Settings, Tenure};
 use k8s_openapi::api::core::v1::Event;
 use kube::api::{ApiResource, GroupVersionKind, ObjectMeta, Patch, PatchParams};
 use kube::core::NamespaceResourceScope;
@@ -21,7 +21,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use tower::ServiceExt;
 
-use crate::common::{equal, eventually, open_crd, start_when_calm, throughout};
+use crate::common::{equal, eventually, open_crd, start_plane, throughout};
 
 /// With two shards, these namespaces are in different ones.
 pub const NAMESPACES: [&str; 2] = ["east", "north"];
@@ -78,7 +78,10 @@ pub async fn install(plane: &ControlPlane, kind: &str, scope: &str) {
 }
 
 pub async fn plane_with_widgets() -> ControlPlane {
-    let plane = start_when_calm(ControlPlane::builder().audit_lease_bodies()).await;
+    with_widgets(start_plane().await).await
+}
+
+pub async fn with_widgets(plane: ControlPlane) -> ControlPlane {
     plane.create_namespaces(NAMESPACES).await.unwrap();
     install(&plane, "Widget", "Namespaced").await;
     plane
@@ -159,9 +162,8 @@ impl Log {
 /// Waits until each of two members holds a shard and stands by for the other's. Returns them by shard.
 pub async fn settled<'a>(plane: &ControlPlane, mut members: [&'a Member; 2]) -> [&'a Member; 2] {
     eventually("the ring has settled", async || {
-        let ring = inspect::status(&plane.client(), "default", "widgets").await.unwrap();
-        let has_standbys = ring.shards.iter().all(|shard| shard.standbys.iter().any(|it| it.ready));
-        has_standbys && members.iter().all(|member| member.held().len() == 1)
+        plane.rig("default", "widgets").settled(2).await.map_err(|error| error.to_string())?;
+        equal(members.map(|member| member.held().len()), [1, 1])
     })
     .await;
     members.sort_by_key(|member| dogwatch::shard_of(member.held()[0], 2));
@@ -169,9 +171,7 @@ pub async fn settled<'a>(plane: &ControlPlane, mut members: [&'a Member; 2]) -> 
 }
 
 pub fn assert_one_writer(plane: &ControlPlane) {
-    let ledger = plane.ledger("widgets", 2).unwrap();
-    assert!(!ledger.writes.is_empty());
-    assert_eq!(ledger.foreign_writes(), [""; 0]);
+    plane.ledger("widgets", 2).unwrap().assert_single_writer();
 }
 
 pub fn api_for(widget: &Widget, client: &Client) -> Api<Widget> {

@@ -151,7 +151,7 @@ async fn the_api_server_comes_back(plane: &ControlPlane) {
 
 #[tokio::test]
 async fn reads_and_lease_holders_are_audited_on_request() {
-    let plane = start_when_calm(ControlPlane::builder().audit_reads().audit_lease_bodies()).await;
+    let plane = start_when_calm(ControlPlane::builder().audit_reads()).await;
     let fixture = Fixture::new(&plane, "audit").await;
     names(&fixture.api).await.unwrap();
     drop(fixture.working_watch("a").await);
@@ -184,7 +184,7 @@ async fn reads_and_lease_holders_are_audited_on_request() {
     Api::<Lease>::default_namespaced(plane.client()).delete("l", &DeleteParams::default()).await.unwrap();
     eventually("the holders are audited", async || {
         let writes = plane.audit(Requests::writes().resource("leases")).unwrap();
-        assert!(writes.iter().all(|write| write.received <= write.answered));
+        assert!(writes.iter().all(|write| write.received < write.answered));
         let holders: Vec<_> = writes.iter().map(|write| write.lease_holder()).collect();
         equal(holders, [Some("a"), Some(""), Some("b"), None, Some("")])
     })

@@ -8,8 +8,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use dogwatch::inspect;
-use dogwatch::testbed::{AuditEntry, ControlPlane, ControlPlaneBuilder, Process, Requests, Rights, User};
+use dogwatch::testbed::{
+    AuditEntry, ControlPlane, ControlPlaneBuilder, Process, Replica, Requests, Rig, Rights, User,
+};
 use futures::{StreamExt, TryStreamExt, stream};
 use http::Method;
 use jiff::Timestamp;
@@ -57,6 +58,13 @@ impl Stage {
     /// Starts a replica that reaches the API server directly.
     pub fn start(&self, contender: Contender, index: usize) -> Result<Process> {
         self.spawn(contender.command(index, self.users[index].kubeconfig()))
+    }
+
+    /// Starts a replica as `user`, behind a fault proxy.
+    pub fn replica(&self, contender: Contender, index: usize, user: &User) -> Result<Replica> {
+        let proxy = user.proxy()?;
+        let command = contender.command(index, proxy.kubeconfig());
+        Ok(self.plane.replica_behind(proxy, contender.name(), command)?)
     }
 
     /// A request by the administrator. A PATCH is a merge patch.
@@ -153,24 +161,13 @@ impl Stage {
 
     /// Waits until the ring's shards are shared evenly among that many replicas, and have their standbys.
     pub async fn balanced(&self, replicas: usize) -> Result<()> {
-        until("a balanced ring", Duration::from_millis(500), async || {
-            let Ok(ring) = inspect::status(&self.plane.client(), "default", "dogwatch").await else {
-                return Ok(None);
-            };
-            let in_scope: Vec<_> = ring.shards.iter().filter(|shard| shard.in_scope).collect();
-            let are_held =
-                in_scope.iter().all(|it| it.holder.is_some() && !it.expired && it.faults.is_empty());
-            let have_share =
-                ring.members.iter().filter(|it| it.live && it.shards.len() >= in_scope.len() / replicas);
-            let wanted = ring.members.iter().map(|it| usize::from(it.standbys_wanted)).max().unwrap_or(0);
-            let has_standbys = |it: &&inspect::Shard| {
-                it.standbys.len() == wanted.min(replicas - 1)
-                    && it.standbys.iter().all(|standby| standby.ready)
-            };
-            let are_held = are_held && in_scope.iter().all(has_standbys);
-            Ok((are_held && !in_scope.is_empty() && have_share.count() == replicas).then_some(()))
-        })
-        .await
+        // A large ring takes longer than the rig's own wait allows.
+        let settled = async || Ok(self.rig().settled(replicas).await.ok());
+        until("a balanced ring", Duration::from_millis(500), settled).await.map(drop)
+    }
+
+    pub fn rig(&self) -> Rig<'_> {
+        self.plane.rig("default", "dogwatch")
     }
 
     /// Removes what replicas that were killed have left, so that the next ones need not wait it out.
@@ -180,6 +177,14 @@ impl Stage {
         let peering = "/apis/kopf.dev/v1/clusterkopfpeerings/default";
         self.send(Method::PATCH, peering, &serde_json::json!({"status": null})).await.map(drop)
     }
+}
+
+/// Does a kubelet's job, without its back-off.
+pub fn restart_if_crashed(replica: &mut Replica) -> Result<()> {
+    if replica.process.exit_status().is_some() {
+        replica.respawn()?;
+    }
+    Ok(())
 }
 
 pub fn seconds(from: Timestamp, to: Timestamp) -> f64 {

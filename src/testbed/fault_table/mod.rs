@@ -1,23 +1,27 @@
 //! One fault after another against three replicas of anyone's operator.
 
-mod replicas;
 mod table;
 
 use std::{fmt::Display, process::Command, time::Duration};
 
+use futures::future::try_join_all;
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use self::replicas::{Replica, Replicas};
 pub use self::table::{FaultTable, Row, Trial};
 use super::{
-    ControlPlane, Fault, Ledger, Requests,
+    ControlPlane, Fault, Ledger, Replica, Requests,
     error::{Context, Error, Result},
-    wait::PATIENCE,
+    name_in_shard,
+    wait::{POLL, TIMEOUT},
 };
+use crate::inspect::RingStatus;
 use crate::protocol::UNSHARDED;
 use crate::shard_of;
 
+const REPLICAS: usize = 3;
+/// An operator that has founded no ring by then is taken to have none.
+const FOUNDING: Duration = Duration::from_secs(15);
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 const OUTAGE: Duration = Duration::from_secs(20);
 
@@ -89,19 +93,23 @@ impl ControlPlane {
             return Err(Error::new("a fault table needs `ControlPlane::builder().audit_lease_bodies()`"));
         }
         let mut judged_until = Timestamp::now();
-        let mut replicas = Replicas::start(self, &command).await?;
-        let namespaces = self.namespaces_for(&replicas).await?;
-        let shards = replicas.ring.as_ref().map_or(1, |ring| ring.shard_count);
+        let run = fastrand::u16(..);
+        let start = async |number| self.replica(&format!("replica-{run:04x}-{number}"), command()).await;
+        let mut replicas = try_join_all((0..REPLICAS).map(start)).await?;
+        let ring = self.ring_of(&replicas).await?;
+        let namespaces = namespaces_for(ring.as_ref());
+        self.create_namespaces(&namespaces).await?;
+        let (ring_name, shards) = ring.as_ref().map_or(("", 1), |ring| (&ring.ring, ring.shard_count));
         let serve_round = async |since: Instant| {
             let jobs: Vec<_> = namespaces.iter().map(|namespace| job_in(namespace, shards)).collect();
             for job in &jobs {
-                let submitted = timeout(PATIENCE, submit(job)).await.cannot("submit work")?;
+                let submitted = timeout(TIMEOUT, submit(job)).await.cannot("submit work")?;
                 submitted.map_err(|error| Error::new(format!("cannot submit {job:?}: {error}")))?;
             }
             let served = async {
                 for job in &jobs {
                     while !is_served(job).await {
-                        sleep(Duration::from_millis(50)).await;
+                        sleep(POLL).await;
                     }
                 }
                 since.elapsed()
@@ -110,68 +118,71 @@ impl ControlPlane {
         };
         if serve_round(Instant::now()).await?.is_none() {
             let problem = format!("has not served its work within {LONGEST_WAIT:?}, with no fault");
-            return Err(replicas.all[0].process.failure(&problem));
+            return Err(replicas[0].process.failure(&problem));
         }
 
         let mut rows = Vec::new();
         for (done, &trial) in (1..).zip(trials) {
-            let victim = self.victim(&replicas)?;
-            let struck = self.strike(trial, &replicas.all[victim], &replicas.all).await?;
+            let victim = victim(&self.ledger(ring_name, shards)?, &replicas);
+            let struck = self.strike(trial, &replicas[victim], &replicas).await?;
             let served_after = serve_round(struck).await?;
-            replicas.all.iter().for_each(|it| it.proxy.lift_all());
-            replicas.all[victim].process.resume();
+            replicas.iter().for_each(|it| it.proxy.lift_all());
+            replicas[victim].process.resume();
             sleep(AFTERMATH).await;
 
-            let ended = replicas.all.iter().enumerate().filter_map(|(index, replica)| {
+            let ended = replicas.iter().enumerate().filter_map(|(index, replica)| {
                 let status = replica.process.exit_status()?;
                 let is_meant = trial == Trial::Kill || (trial == Trial::Terminate && status.success());
                 (index != victim || !is_meant).then(|| (replica.name.clone(), status))
             });
             let exits = ended.collect();
-            // A new process saves waiting out the old one's probation.
             if done < trials.len() {
-                replicas.renew(|index| index == victim).await?;
+                self.repair(ring.as_ref(), &mut replicas, victim).await?;
             }
             let (from, until) = (judged_until, Timestamp::now());
-            let mut ledger = self.ledger_of(&replicas)?;
-            ledger.writes.retain(|write| (from..until).contains(&write.answered));
+            let mut ledger = self.ledger(ring_name, shards)?;
+            ledger.writes.retain(|write| {
+                (from..until).contains(&write.answered) && index_of(&replicas, write.sender()).is_some()
+            });
             judged_until = until;
             rows.push(Row { trial, served_after, exits, foreign_writes: ledger.foreign_writes() });
         }
         Ok(FaultTable { rows })
     }
 
-    /// Those that the ring lists, or else one for each shard.
-    async fn namespaces_for(&self, replicas: &Replicas<'_>) -> Result<Vec<String>> {
-        let namespaces = match &replicas.ring {
-            Some(ring) if !ring.namespaces.is_empty() => ring.namespaces.clone(),
-            Some(ring) => {
-                (0..ring.shard_count).map(|shard| name_in("team", shard, ring.shard_count)).collect()
+    /// Waits until the replicas' ring has settled. `None` if they found no ring.
+    async fn ring_of(&self, replicas: &[Replica]) -> Result<Option<RingStatus>> {
+        let began = Instant::now();
+        while began.elapsed() < FOUNDING {
+            replicas.iter().try_for_each(|replica| replica.process.ensure_running())?;
+            // The ring of an earlier table may be here too.
+            for (name, ring) in self.rings()? {
+                if replicas.iter().any(|replica| ring.users.contains(&replica.name)) {
+                    return self.rig(&name.namespace, &name.name).settle(replicas).await.map(Some);
+                }
             }
-            None => vec!["team-0".into()],
-        };
-        self.create_namespaces(&namespaces).await.map(|()| namespaces)
+            sleep(POLL).await;
+        }
+        Ok(None)
     }
 
-    fn ledger_of(&self, replicas: &Replicas<'_>) -> Result<Ledger> {
-        let (ring, shards) = replicas.ring.as_ref().map_or(("", 1), |ring| (&ring.ring, ring.shard_count));
-        let mut ledger = self.ledger(ring, shards)?;
-        ledger.writes.retain(|write| replicas.index_of(write.sender()).is_some());
-        Ok(ledger)
-    }
-
-    fn victim(&self, replicas: &Replicas<'_>) -> Result<usize> {
-        let ledger = self.ledger_of(replicas)?;
-        let holders = ledger.terms.range(UNSHARDED..).filter_map(|(_, terms)| Some(&*terms.last()?.holder));
-        let mut names = holders.chain(ledger.writes.last().and_then(|write| write.sender()));
-        Ok(names.find_map(|name| replicas.index_of(Some(name))).unwrap_or(0))
+    /// Gives the victim, and any replica that has ended, a new process, as a Deployment would.
+    async fn repair(&self, ring: Option<&RingStatus>, replicas: &mut [Replica], victim: usize) -> Result<()> {
+        for (index, replica) in replicas.iter_mut().enumerate() {
+            if index == victim || replica.process.exit_status().is_some() {
+                // An operator that ignores SIGTERM is killed.
+                replica.replace().await.or_else(|_| replica.respawn())?;
+            }
+        }
+        let Some(ring) = ring else { return Ok(()) };
+        self.rig(&ring.namespace, &ring.ring).settle(replicas).await.map(drop)
     }
 
     /// Returns the moment that the time counts from.
     async fn strike(&self, trial: Trial, victim: &Replica, all: &[Replica]) -> Result<Instant> {
         let refuse = |replica: &Replica, requests, fault| {
             replica.proxy.inject(requests, fault);
-            // The API server checks a watch only when it opens.
+            // The API server authorises a watch only when it opens, so one that is open would go on working.
             replica.proxy.reset_watches();
         };
         match trial {
@@ -200,10 +211,27 @@ impl ControlPlane {
 
 fn job_in(namespace: &str, shards: u16) -> Job {
     let prefix = format!("job-{:08x}", fastrand::u32(..));
-    Job::new(namespace, name_in(&prefix, shard_of(namespace, shards), shards))
+    Job::new(namespace, name_in_shard(&prefix, shard_of(namespace, shards), shards))
 }
 
-fn name_in(prefix: &str, shard: u16, shards: u16) -> String {
-    let mut names = (0_u64..).map(|number| format!("{prefix}-{number}"));
-    names.find(|name| shard_of(name, shards) == shard).unwrap_or_default()
+/// Those that the ring lists, or else one in each shard.
+fn namespaces_for(ring: Option<&RingStatus>) -> Vec<String> {
+    match ring {
+        Some(ring) if !ring.namespaces.is_empty() => ring.namespaces.clone(),
+        Some(ring) => {
+            (0..ring.shard_count).map(|shard| name_in_shard("team", shard, ring.shard_count)).collect()
+        }
+        None => vec!["team-0".into()],
+    }
+}
+
+/// The holder of shard 0, or of the first shard in use. Without a ring, the replica that wrote last.
+fn victim(ledger: &Ledger, replicas: &[Replica]) -> usize {
+    let holders = ledger.terms.range(UNSHARDED..).map(|(_, terms)| Some(&*terms.last()?.holder));
+    let writers = ledger.writes.iter().rev().map(|write| write.sender());
+    holders.chain(writers).find_map(|name| index_of(replicas, name)).unwrap_or(0)
+}
+
+fn index_of(replicas: &[Replica], name: Option<&str>) -> Option<usize> {
+    replicas.iter().position(|replica| Some(&*replica.name) == name)
 }

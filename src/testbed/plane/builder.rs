@@ -1,3 +1,5 @@
+//! The options of a control plane, and its start.
+
 use std::{fmt, sync::Arc};
 
 use kube::Client;
@@ -13,7 +15,8 @@ use crate::testbed::{
     servers,
 };
 
-/// A start-up takes all the processor it can get. Several at once would starve running tests.
+/// An API server that starts takes all the processor it can get, and several at once would starve the tests
+/// that are running.
 static ONE_START_AT_A_TIME: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
 
 /// Options for a [`ControlPlane`].
@@ -23,6 +26,7 @@ pub struct ControlPlaneBuilder {
     api_server_args: Vec<String>,
     memory_gib: u32,
     two_api_servers: bool,
+    check_one_writer: bool,
     versions: Versions,
     progress: Box<dyn Fn(Progress) + Send + Sync>,
 }
@@ -34,6 +38,7 @@ impl ControlPlaneBuilder {
             api_server_args: Vec::new(),
             memory_gib: 1,
             two_api_servers: false,
+            check_one_writer: false,
             versions: Versions::from_env(),
             progress: Box::new(drop),
         }
@@ -50,6 +55,13 @@ impl ControlPlaneBuilder {
     pub fn audit_lease_bodies(mut self) -> Self {
         self.audit.lease_bodies = true;
         self
+    }
+
+    /// Makes dropping the control plane panic if any ring on it has made a
+    /// [foreign write](crate::testbed::Ledger::foreign_writes), so that no test can forget to look.
+    pub fn check_one_writer(mut self) -> Self {
+        self.check_one_writer = true;
+        self.audit_lease_bodies()
     }
 
     /// Adds an argument after the testbed's own, such as `--feature-gates=…`.
@@ -136,6 +148,7 @@ impl ControlPlaneBuilder {
             etcd_ports,
             restores: Mutex::default(),
             audits_lease_bodies: self.audit.lease_bodies,
+            checks_one_writer: self.check_one_writer.into(),
             endpoint,
             dir,
         };

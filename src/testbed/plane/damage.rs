@@ -10,7 +10,7 @@ use crate::testbed::{
     error::{Context, Error, Result},
     guard::Scratch,
     servers::ETCD_DATA,
-    wait::until,
+    wait::retry,
 };
 
 /// What etcd held at one moment. Dropping it removes its files.
@@ -30,10 +30,7 @@ impl ControlPlane {
     pub async fn mend_first_api_server(&self) -> Result<()> {
         let first = &self.network()?.first;
         first.send_replace(FirstServer::Recovering);
-        until("the first API server to reach etcd", || async {
-            self.api_servers[0].ready().await.map(|()| true)
-        })
-        .await?;
+        retry("the first API server to reach etcd", &[], || self.api_servers[0].ready()).await?;
         first.send_replace(FirstServer::InService);
         Ok(())
     }
@@ -78,7 +75,7 @@ fn copy_folder(from: &Path, to: &Path) -> io::Result<()> {
         if entry.file_type()?.is_dir() {
             copy_folder(&from, &to)?;
         } else if from.extension().is_none_or(|extension| extension != "tmp") {
-            // The others are room that etcd has set aside for its next log.
+            // A `.tmp` file is empty room that etcd has set aside for its next log, and is not worth copying.
             fs::copy(from, to)?;
         }
     }

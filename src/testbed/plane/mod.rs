@@ -8,7 +8,10 @@ use std::{
     fmt,
     net::SocketAddr,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
@@ -17,15 +20,17 @@ pub use damage::Snapshot;
 use futures::future::try_join_all;
 use kube::Client;
 use parking_lot::Mutex;
-use tokio::{
-    net::TcpStream,
-    time::{Instant, sleep, timeout},
-};
+use tokio::{net::TcpStream, time::timeout};
 
 use self::network::{FirstServer, Network};
 use super::{
-    AuditEntry, Port, Process, Requests, User, audit, error::Result, guard::Scratch, install::Binaries,
-    kubeconfig::Endpoint, servers, wait::PATIENCE,
+    AuditEntry, Port, Process, Requests, User, audit,
+    error::{Context, Result},
+    guard::Scratch,
+    install::Binaries,
+    kubeconfig::Endpoint,
+    servers,
+    wait::retry,
 };
 
 struct ApiServer {
@@ -37,9 +42,10 @@ struct ApiServer {
 }
 
 impl ApiServer {
-    async fn ready(&self) -> kube::Result<()> {
-        let request = http::Request::get("/readyz").body(Vec::new()).map_err(kube::Error::HttpError)?;
-        self.client.request_text(request).await.map(drop)
+    async fn ready(&self) -> Result<()> {
+        let action = "read /readyz";
+        let answer = self.client.request_text(http::Request::get("/readyz").body(Vec::new()).cannot(action)?);
+        timeout(Duration::from_secs(10), answer).await.cannot(action)?.cannot(action).map(drop)
     }
 }
 
@@ -50,7 +56,8 @@ impl ApiServer {
 ///
 /// The programs come from the directory in `KUBEBUILDER_ASSETS`, else from `PATH`, else from
 /// `dogwatch/` in the user's cache directory. That is filled on first use, from conda-forge if
-/// micromamba, mamba or conda is installed, else from the Kubernetes project's envtest archive.
+/// micromamba, mamba or conda is installed, else from the Kubernetes project's envtest archive. conda-forge's
+/// etcd is old, and Debian's or the archive's takes its place where one can be had.
 pub struct ControlPlane {
     // The servers are declared first so that they end before their directory is removed.
     api_servers: Vec<ApiServer>,
@@ -64,7 +71,8 @@ pub struct ControlPlane {
     kubeconfig: PathBuf,
     audit: Mutex<audit::Reader>,
     pub(super) audits_lease_bodies: bool,
-    /// When etcd's revision went back.
+    checks_one_writer: AtomicBool,
+    /// When etcd was restored from a snapshot.
     pub(super) restores: Mutex<Vec<jiff::Timestamp>>,
     etcd_ports: [Port; 2],
     /// Where users connect.
@@ -118,6 +126,12 @@ impl ControlPlane {
         self.audit.lock().read(&requests)
     }
 
+    /// Takes back [`check_one_writer`](ControlPlaneBuilder::check_one_writer), for a test that makes a
+    /// foreign write on purpose.
+    pub fn allow_foreign_writes(&self) {
+        self.checks_one_writer.store(false, Ordering::Relaxed);
+    }
+
     /// The first API server's process id, while it runs.
     pub fn api_server_pid(&self) -> Option<u32> {
         self.api_servers[0].process.lock().as_ref().map(Process::pid)
@@ -149,7 +163,7 @@ impl ControlPlane {
         servers::limit_memory(command.args(&self.api_server_args), self.memory_gib);
         let log = if number == 1 { "kube-apiserver.log" } else { "kube-apiserver-2.log" };
         let process = Process::spawn(command, self.dir().join(log))?;
-        wait_for(&process, || server.ready()).await?;
+        retry("it to be ready", &[&process], || server.ready()).await?;
         *server.process.lock() = Some(process);
         Ok(())
     }
@@ -159,7 +173,7 @@ impl ControlPlane {
         let mut command = servers::etcd(&self.binaries, &self.dir, client, peer);
         servers::limit_memory(&mut command, self.memory_gib);
         let process = Process::spawn(command, self.dir().join("etcd.log"))?;
-        wait_for(&process, || async { TcpStream::connect(client).await.map(drop) }).await?;
+        retry("it to listen", &[&process], || TcpStream::connect(client)).await?;
         *self.etcd.lock() = Some(process);
         Ok(())
     }
@@ -177,23 +191,12 @@ impl fmt::Debug for ControlPlane {
     }
 }
 
-/// Repeats `probe` until it succeeds, but gives up at once if the server ends.
-async fn wait_for<F, E>(server: &Process, probe: impl Fn() -> F) -> Result<()>
-where
-    F: Future<Output = std::result::Result<(), E>>,
-    E: fmt::Display,
-{
-    let deadline = Instant::now() + PATIENCE;
-    loop {
-        server.ensure_running()?;
-        let cause = match timeout(Duration::from_secs(10), probe()).await {
-            Ok(Ok(())) => return Ok(()),
-            Ok(Err(error)) => error.to_string(),
-            Err(_) => "no answer".to_owned(),
-        };
-        if Instant::now() >= deadline {
-            return Err(server.failure(&format!("is not ready after {PATIENCE:?} ({cause})")));
+impl Drop for ControlPlane {
+    fn drop(&mut self) {
+        // A second panic would abort the test, and hide the first one's message.
+        if *self.checks_one_writer.get_mut() && !std::thread::panicking() {
+            let foreign = self.foreign_writes().unwrap_or_else(|error| vec![error.to_string()]);
+            assert!(foreign.is_empty(), "{}", foreign.join("\n"));
         }
-        sleep(Duration::from_millis(100)).await;
     }
 }

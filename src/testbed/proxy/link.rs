@@ -19,7 +19,8 @@ use tower::{BoxError, ServiceExt};
 
 pub(super) type Connector = hyper_rustls::HttpsConnector<HttpConnector>;
 
-/// So wide that the streams which a client does not read cannot hold up its others.
+/// A stream that a client does not read uses up part of its connection's HTTP/2 window. This window is so
+/// wide that the connection's other streams never wait for that.
 const CONNECTION_WINDOW: u32 = 1 << 30;
 
 enum Sender {
@@ -27,12 +28,14 @@ enum Sender {
     Http2(http2::SendRequest<Full<Bytes>>),
 }
 
-/// It is dialled at the first request, so that faults can be answered while the API server is down.
+/// The API server is dialled only when a request must be forwarded, so the proxy can answer with a fault
+/// while the server is down.
 pub(super) struct Link {
     connector: Connector,
     client_has_http2: bool,
     sender: tokio::sync::Mutex<Option<Sender>>,
-    /// Cancelled once the present HTTP/1.1 connection has been given up, so that its end means nothing.
+    /// Cancelled once the proxy itself has given up the present HTTP/1.1 connection. The end of that
+    /// connection is then not passed on to the client as the API server hanging up.
     abandoned: Mutex<CancellationToken>,
     ended: CancellationToken,
 }

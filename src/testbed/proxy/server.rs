@@ -47,7 +47,8 @@ async fn serve_connection(mut socket: TcpStream, tls: TlsAcceptor, relay: Arc<Re
     let served = async {
         if is_http2 {
             let mut server = http2::Builder::new(TokioExecutor::new());
-            // A client that cancels all its watches at once is no attacker.
+            // A replica may cancel all its watches at once. By default h2 takes so many resets for an attack,
+            // and closes the connection.
             server.max_concurrent_streams(relay.max_streams).max_pending_accept_reset_streams(usize::MAX);
             let served = server.serve_connection(stream, service);
             drain_after(upstream_ended, served, |served| served.graceful_shutdown()).await

@@ -89,7 +89,7 @@ impl Upstream {
             .is_none_or(|token| request.headers().get(header::AUTHORIZATION) == Some(token))
     }
 
-    /// The client's patience is the deadline: when it hangs up, this future is dropped.
+    /// This has no deadline of its own: when the client times out and hangs up, this future is dropped.
     pub(super) fn send(
         &self,
         mut request: Request<Full<Bytes>>,

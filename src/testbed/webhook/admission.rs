@@ -23,13 +23,13 @@ use crate::testbed::{
     audit::PROBE_NAME,
     error::{Error, Result},
     listener::Listener,
-    wait::{call, until},
+    wait::{call_unless, until},
 };
 
 /// An API server reads webhook configurations from a cache. So each has a second webhook, which refuses
 /// ConfigMaps with this label at once, and a dry run of one tells whether the configuration is in effect.
 const PROBE_LABEL: &str = "testbed.invalid/probe";
-/// It exists from the start: a new one would have to pass the webhook.
+/// A namespace that exists from the start, since creating one would have to wait for the hanging webhook.
 const PROBE_NAMESPACE: &str = "default";
 
 /// A validating webhook that hangs. Dropping it ends the hangs too, as its calls are then refused.
@@ -114,13 +114,8 @@ impl HangingWebhook {
     pub async fn lift(&self) -> Result<()> {
         self.lifted.cancel();
         let configurations = Api::<ValidatingWebhookConfiguration>::all(self.admin.clone());
-        call("remove the webhook", async {
-            match configurations.delete(&self.name, &DeleteParams::default()).await {
-                Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
-                other => other.map(drop),
-            }
-        })
-        .await?;
+        let params = DeleteParams::default();
+        call_unless("NotFound", "remove the webhook", configurations.delete(&self.name, &params)).await?;
         self.wait_until(false).await
     }
 

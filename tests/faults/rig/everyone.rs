@@ -53,11 +53,9 @@ impl Fleet {
         self.measure(what, created, started, bound);
     }
 
-    /// No shard has changed hands since `time`, and every write so far was a holder's.
+    /// No shard has changed hands since `time`.
     pub fn assert_steady_since(&self, time: Timestamp) {
-        let ledger = self.ledger();
-        ledger.assert_no_hand_over_since(time);
-        ledger.assert_single_writer();
+        self.ledger().assert_no_hand_over_since(time);
     }
 
     /// Waits until the ring allows for no slowness, as it may after a start on a busy machine. Only then

@@ -7,9 +7,9 @@ use std::{
 };
 
 use dogwatch::{
-    inspect::{self, RingStatus},
+    inspect::RingStatus,
     shard_of,
-    testbed::{ControlPlane, ControlPlaneBuilder, Fault, Proxy, Requests, Rights},
+    testbed::{ControlPlane, ControlPlaneBuilder, Fault, Proxy, Requests, Rig, Rights},
 };
 use futures::future::join_all;
 use jiff::Timestamp;
@@ -74,7 +74,7 @@ impl Fleet {
         shards: impl IntoIterator<Item = u16>,
     ) -> Self {
         let share = Some(PROCESSOR.read().await);
-        let plane = start_when_calm(plane.audit_lease_bodies()).await;
+        let plane = start_when_calm(plane).await;
         let mut names = (0..).map(|number| format!("team-{number}"));
         let in_shard = |shard| names.find(|name| shard_of(name, SHARDS) == shard).unwrap();
         let namespaces: Vec<_> = shards.into_iter().map(in_shard).collect();
@@ -183,27 +183,12 @@ impl Fleet {
             Scope::Cluster => (0..SHARDS).collect(),
             Scope::Listed => self.namespaces.iter().map(|name| shard_of(name, SHARDS)).collect(),
         };
-        let count = self.replicas.len();
-        let even = wanted.len() / count..=wanted.len().div_ceil(count);
         eventually("the ring settles on even shares", async || {
             self.replicas.iter().for_each(Replica::assert_running);
-            let status = self.status().await;
+            let status = self.rig().settled(self.replicas.len()).await.map_err(|error| error.to_string())?;
             let held = status.members.iter().flat_map(|member| member.shards.iter().copied());
             equal(&held.collect::<BTreeSet<_>>(), &wanted)?;
-            equal(status.members.len(), count)?;
-            let is_fit =
-                |it: &inspect::Member| it.eligible && !it.draining && even.contains(&it.shards.len());
-            if !status.members.iter().all(is_fit) || status.shards.iter().any(|it| !it.faults.is_empty()) {
-                return Err(format!("{status:?}"));
-            }
-            let willing = status.members.iter().filter(|it| it.standbys_wanted > 0);
-            for shard in status.shards.iter().filter(|it| it.in_scope) {
-                let others = willing.clone().filter(|it| shard.holder.as_ref() != Some(&it.identity));
-                let wanted = others.clone().map(|it| it.standbys_wanted.into()).min().unwrap_or(0);
-                let states: Vec<_> = shard.standbys.iter().map(|it| &it.state).collect();
-                equal(states, vec!["ready"; others.count().min(wanted)])?;
-            }
-            // The Leases may still name an earlier process of the same identity.
+            // After a restart the Leases may still name the earlier process of an identity, so each is asked too.
             for (replica, member) in self.replicas.iter().zip(&status.members) {
                 let view: Value = serde_json::from_str(&replica.get("/shards").await.1).unwrap();
                 let shards = view["shards"].as_array().unwrap();
@@ -229,15 +214,18 @@ impl Fleet {
             if replica.process.exit_status().is_none() {
                 replica.stop().await;
             }
-            replica.proxy.lift_all();
-            replica.respawn();
+            replica.replace().await;
         }
         self.settle().await;
         self.ledger().assert_no_writes_since(began);
     }
 
+    fn rig(&self) -> Rig<'_> {
+        self.plane.rig(LEASE_NAMESPACE, "dogwatch")
+    }
+
     pub async fn status(&self) -> RingStatus {
-        inspect::status(&self.plane.client(), LEASE_NAMESPACE, "dogwatch").await.unwrap()
+        self.rig().status().await.unwrap()
     }
 
     pub fn ledger(&self) -> Ledger {
@@ -266,12 +254,11 @@ impl Fleet {
         }
     }
 
-    /// Expects `work` to be served within `bound` of `from`, and every write so far to be a holder's.
+    /// Expects `work` to be served within `bound` of `from`.
     pub async fn expect_served(&self, what: &str, work: &Work, from: Timestamp, bound: Duration) {
         let served = work.served(self).await;
         assert!(served > from, "{what}: the work was served at {served}, before {from}");
         self.measure(what, from, served, bound);
-        self.ledger().assert_single_writer();
     }
 }
 
@@ -282,5 +269,9 @@ impl Drop for Fleet {
             eprintln!("--- changes of holder\n{}", self.ledger().history());
         }
         assert!(has_failed || overruns.is_empty(), "{}", overruns.join("; "));
+        // The control plane, which is dropped next, checks that each write came from its shard's holder.
+        if !has_failed {
+            self.ledger().assert_own_tenures();
+        }
     }
 }

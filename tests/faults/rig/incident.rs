@@ -119,7 +119,6 @@ impl Incident<'_> {
         self.victim.proxy.lift_all();
         self.victim.wait_ready().await;
         self.expect_logged("INFO", in_log).await;
-        self.fleet.ledger().assert_single_writer();
     }
 
     fn attempts(&self) -> u64 {

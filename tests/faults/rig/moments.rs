@@ -30,7 +30,7 @@ pub async fn watches_closed(replica: &Replica) {
     promptly("the open watches end", || replica.proxy.count_open(Requests::watches()) == 0).await;
 }
 
-async fn next_request(replica: &Replica, requests: &Requests) {
+pub async fn next_request(replica: &Replica, requests: &Requests) {
     let before = replica.proxy.count(requests.clone());
     promptly(&format!("{requests:?}"), || replica.proxy.count(requests.clone()) > before).await;
 }

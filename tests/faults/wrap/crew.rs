@@ -7,16 +7,14 @@ use std::{
 };
 
 use dogwatch::{
-    inspect::{self, RingStatus},
-    testbed::{AuditEntry, ControlPlane, Requests},
+    inspect::{Member, RingStatus},
+    testbed::{AuditEntry, ControlPlane, Requests, Rig},
 };
 use jiff::Timestamp;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
-use crate::common::{
-    LEASE_NAMESPACE, Replica, ReplicaBuilder, eventually, field, start_when_calm, with_leeway,
-};
+use crate::common::{LEASE_NAMESPACE, Replica, ReplicaBuilder, eventually, field, start_plane, with_leeway};
 
 pub const RING: &str = "wrap";
 pub const TEAM: &str = "team";
@@ -60,7 +58,7 @@ pub struct Crew {
 impl Crew {
     /// With no replica yet. kopf finds a peering object, so it holds an election too.
     pub async fn new(operator: Operator) -> Self {
-        let plane = start_when_calm(ControlPlane::builder().audit_lease_bodies()).await;
+        let plane = start_plane().await;
         plane.create_namespaces([TEAM, LEASE_NAMESPACE]).await.unwrap();
         if matches!(operator, Operator::Kopf | Operator::OldKopf) {
             plane.apply(include_str!("widgets.yaml")).await.unwrap();
@@ -83,8 +81,12 @@ impl Crew {
         builder.env("TMPDIR", self.plane.dir()).args(flags).args(["--"]).args(self.operator.command())
     }
 
+    fn rig(&self) -> Rig<'_> {
+        self.plane.rig(LEASE_NAMESPACE, RING)
+    }
+
     pub async fn status(&self) -> RingStatus {
-        inspect::status(&self.plane.client(), LEASE_NAMESPACE, RING).await.unwrap()
+        self.rig().status().await.unwrap()
     }
 
     fn index_of(&self, identity: &str) -> usize {
@@ -100,24 +102,18 @@ impl Crew {
     /// Waits until every replica is sound, the operator is watching, and a standby proves the same.
     pub async fn settled(&self) -> usize {
         eventually("the ring has settled", async || {
-            let ring = self.status().await;
-            let watches = |member: &inspect::Member| {
-                member
-                    .operator
-                    .iter()
-                    .flat_map(|it| &it.watches)
-                    .any(|it| it.resource == self.operator.watches())
+            let ring = self.rig().settled(self.replicas.len()).await.map_err(|error| error.to_string())?;
+            let works_if_it_holds = |member: &Member| {
+                let mut watches = member.operator.iter().flat_map(|it| &it.watches);
+                member.shards.is_empty() != watches.any(|it| it.resource == self.operator.watches())
             };
-            let sound = ring
-                .members
-                .iter()
-                .filter(|it| it.live && it.eligible && it.shards.is_empty() != watches(it));
-            let is_well = |it: &inspect::Shard| {
-                let has_standby = self.replicas.len() == 1 || it.standbys.iter().any(|it| it.ready);
-                it.holder.is_some() && !it.expired && it.faults.is_empty() && has_standby
-            };
-            let is_settled = sound.count() == self.replicas.len() && ring.shards.iter().all(is_well);
-            if is_settled { Ok(()) } else { Err(ring) }
+            let has_standbys =
+                self.replicas.len() == 1 || ring.shards.iter().all(|it| !it.standbys.is_empty());
+            if has_standbys && ring.members.iter().all(works_if_it_holds) {
+                Ok(())
+            } else {
+                Err(format!("{ring:?}"))
+            }
         })
         .await;
         self.served(&self.submit(TEAM).await).await;
@@ -176,13 +172,13 @@ impl Crew {
         assert!((0.0..=with_leeway(bound).as_secs_f64()).contains(&took), "{what} took {took:.1} s");
     }
 
-    /// By the audit log: each write came from its shard's holder, and none went to the operator's own election.
+    /// Every test ends with the control plane's check for foreign writes. This adds that the operator did
+    /// write, that each write passed the gate, and that none went to the operator's own election.
     pub fn assert_one_writer(&self, shards: u16) {
         let ledger = self.plane.ledger(RING, shards).unwrap();
-        assert!(!ledger.writes.is_empty());
+        ledger.assert_single_writer();
         let unmarked = ledger.writes.iter().find(|write| !write.user_agent.contains(" shard/"));
         assert!(unmarked.is_none(), "a write has not passed the gate: {unmarked:?}");
-        assert_eq!(ledger.foreign_writes(), [""; 0]);
         let mut elections =
             ledger.writes.iter().filter(|it| ["leases", "clusterkopfpeerings"].contains(&&*it.resource));
         assert!(elections.next().is_none(), "the operator's own election reached the API server");

@@ -2,7 +2,7 @@
 
 use dogwatch::{
     inspect::set_draining,
-    testbed::{Fault, Requests},
+    testbed::{Fault, Requests, name_in_shard},
 };
 use k8s_openapi::api::{apps::v1::ReplicaSet, core::v1::Pod};
 use kube::Api;
@@ -29,10 +29,7 @@ async fn work_until(crew: &Crew, teams: &[String], jobs: &mut Vec<String>, victi
 #[ignore = "slow"]
 async fn full_client_go_duplicates_and_deletes_nothing_through_five_hand_overs() {
     let mut crew = Crew::start(Operator::ClientGo, 3, &["--shards=6"]).await;
-    let in_shard = |shard| {
-        (0..).map(|it| format!("team-{it}")).find(|it| dogwatch::shard_of(it, SHARDS) == shard).unwrap()
-    };
-    let teams: Vec<_> = (0..SHARDS).map(in_shard).collect();
+    let teams: Vec<_> = (0..SHARDS).map(|shard| name_in_shard("team", shard, SHARDS)).collect();
     crew.plane.create_namespaces(&teams).await.unwrap();
     crew.settled().await;
     let (client, mut jobs) = (crew.plane.client(), Vec::new());

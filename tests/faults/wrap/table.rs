@@ -6,24 +6,19 @@ use jiff::Timestamp;
 use super::crew::{Crew, ENDED, Operator, STARTED, TEAM, times};
 use crate::{
     common::{PATIENCE, equal, eventually, throughout},
-    rig::{L, first_hit, promptly, secs},
+    rig::{L, first_hit, next_request, promptly, secs},
 };
 
 /// Returns as a watch has just been opened, so that silence takes longest to notice.
 async fn window_opens(crew: &Crew, replica: usize) {
-    let proxy = &crew.replicas[replica].proxy;
     let watches = Requests::watches().resource(crew.operator.watches().split('.').next().unwrap());
-    let before = proxy.count(watches.clone());
-    promptly("a watch opens", || proxy.count(watches.clone()) > before).await;
+    next_request(&crew.replicas[replica], &watches).await;
 }
 
 /// A new process, so that the next fault need not wait for the end of a probation.
 async fn replace(crew: &mut Crew, victim: usize) -> usize {
     let replica = &mut crew.replicas[victim];
-    replica.proxy.lift_all();
-    replica.process.terminate();
-    replica.process.wait(PATIENCE).await.unwrap();
-    replica.respawn();
+    replica.replace().await;
     replica.wait_ready().await;
     crew.settled().await
 }

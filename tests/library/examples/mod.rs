@@ -13,7 +13,7 @@ use std::time::Duration;
 use dogwatch::testbed::{ControlPlane, FaultTable, Job, Process, Trial};
 use serde_json::Value;
 
-use crate::common::{eventually, start_when_calm};
+use crate::common::{eventually, start_plane};
 
 pub const L: Duration = Duration::from_secs(15);
 
@@ -45,7 +45,7 @@ pub trait Example: Sized {
 pub use {documents::Documents, tenants::Tenants};
 
 pub async fn plane() -> ControlPlane {
-    start_when_calm(ControlPlane::builder().audit_lease_bodies()).await
+    start_plane().await
 }
 
 pub async fn table_of<E: Example>(suffix: &str, trials: &[Trial]) -> FaultTable {

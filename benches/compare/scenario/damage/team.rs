@@ -6,8 +6,7 @@ use std::slice;
 use std::time::Duration;
 
 use anyhow::Result;
-use dogwatch::inspect;
-use dogwatch::testbed::{Process, Proxy, Requests, User};
+use dogwatch::testbed::{Proxy, Replica, Requests, User};
 use http::Method;
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
@@ -15,7 +14,7 @@ use kube::Api;
 
 use crate::contender::Contender::{self, ClientGo};
 use crate::stage::objects::{self, Name};
-use crate::stage::{Stage, seconds, until};
+use crate::stage::{Stage, restart_if_crashed, seconds, until};
 
 pub const CHILDREN: [&str; 2] = ["statefulsets", "replicasets"];
 pub const POLL: Duration = Duration::from_millis(500);
@@ -23,31 +22,19 @@ pub const POLL: Duration = Duration::from_millis(500);
 pub struct Team<'a> {
     stage: &'a Stage,
     contender: Contender,
-    processes: RefCell<Vec<Process>>,
-    pub proxies: Vec<Proxy>,
+    pub replicas: RefCell<Vec<Replica>>,
 }
 
 impl<'a> Team<'a> {
     /// One replica for each user.
     pub fn start(stage: &'a Stage, contender: Contender, users: &[User]) -> Result<Self> {
-        let proxies = users.iter().map(User::proxy).collect::<Result<_, _>>()?;
-        let team = Self { stage, contender, processes: RefCell::default(), proxies };
-        team.processes.replace((0..users.len()).map(|index| team.spawn(index)).collect::<Result<_>>()?);
-        Ok(team)
+        let replicas = users.iter().enumerate().map(|(index, user)| stage.replica(contender, index, user));
+        Ok(Self { stage, contender, replicas: RefCell::new(replicas.collect::<Result<_>>()?) })
     }
 
-    fn spawn(&self, index: usize) -> Result<Process> {
-        self.stage.spawn(self.contender.command(index, self.proxies[index].kubeconfig()))
-    }
-
-    /// Does a kubelet's job, without its back-off. client-go exits when it loses its Lease.
+    /// client-go exits when it loses its Lease.
     pub fn restart_crashed(&self) -> Result<()> {
-        for (index, process) in self.processes.borrow_mut().iter_mut().enumerate() {
-            if process.exit_status().is_some() {
-                *process = self.spawn(index)?;
-            }
-        }
-        Ok(())
+        self.replicas.borrow_mut().iter_mut().try_for_each(restart_if_crashed)
     }
 
     pub async fn create(&self, name: &Name) -> Result<()> {
@@ -93,7 +80,7 @@ impl<'a> Team<'a> {
     pub async fn acquisitions(&self) -> Result<i32> {
         let client = self.stage.plane.client();
         if self.contender != ClientGo {
-            let ring = inspect::status(&client, "default", "dogwatch").await?;
+            let ring = self.stage.rig().status().await?;
             return Ok(ring.shards.iter().map(|it| it.transitions).sum());
         }
         let lease = Api::<Lease>::namespaced(client, "kube-system").get("kube-controller-manager").await?;
@@ -102,7 +89,8 @@ impl<'a> Team<'a> {
 
     /// The requests and the connections of all replicas so far.
     pub fn traffic(&self) -> [u64; 2] {
-        let proxies = || self.proxies.iter();
+        let replicas = self.replicas.borrow();
+        let proxies = || replicas.iter().map(|replica| &replica.proxy);
         [proxies().map(|it| it.count(Requests::all())).sum(), proxies().map(Proxy::connections).sum()]
     }
 }

@@ -131,10 +131,9 @@ impl<'a> Trial<'a> {
             Ok(Some(plane.hanging_webhook(resources, Duration::from_secs(seconds)).await?))
         };
         let inject = |requests: Requests, fault| {
-            self.teams
-                .iter()
-                .flat_map(|team| &team.proxies)
-                .for_each(|proxy| drop(proxy.inject(requests.clone(), fault)));
+            for team in &self.teams {
+                team.replicas.borrow().iter().for_each(|it| drop(it.proxy.inject(requests.clone(), fault)));
+            }
         };
         match self.damage {
             Damage::None => {}

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use dogwatch::shard_of;
-use dogwatch::testbed::{Fault, Process, Proxy, Requests};
+use dogwatch::testbed::{Fault, Replica, Requests};
 use futures::future::try_join_all;
 use jiff::Timestamp;
 use serde_json::Value;
@@ -30,11 +30,6 @@ pub enum Trouble {
     Terminated,
 }
 
-struct Replica {
-    process: Process,
-    proxy: Proxy,
-}
-
 pub struct Ring<'a> {
     stage: &'a Stage,
     /// Oldest first. That one is the victim.
@@ -49,50 +44,45 @@ pub fn in_each_shard(prefix: &str) -> Vec<Name> {
     (0..SHARDS).filter_map(team_in).map(|team| Name::new(team, &name)).collect()
 }
 
-impl Replica {
-    async fn ready(&self) -> Result<()> {
-        let address = |line: &str| {
-            let line: Value = serde_json::from_str(line).ok()?;
-            Some(line.get("fields").unwrap_or(&line).get("addr")?.as_str()?.to_owned())
-        };
-        dogwatch::internal::install_crypto();
-        let client = reqwest::Client::builder()
-            .tls_certs_only([])
-            .no_proxy()
-            .timeout(Duration::from_secs(10))
-            .build()?;
-        until("a ready replica", Duration::from_secs(1), async || {
-            let Some(address) = self.process.log().lines().find_map(address) else { return Ok(None) };
-            let answer = client.get(format!("http://{address}/readyz")).send().await?;
-            Ok(answer.status().is_success().then_some(()))
-        })
-        .await
-    }
+async fn ready(replica: &Replica) -> Result<()> {
+    let address = |line: &str| {
+        let line: Value = serde_json::from_str(line).ok()?;
+        Some(line.get("fields").unwrap_or(&line).get("addr")?.as_str()?.to_owned())
+    };
+    dogwatch::internal::install_crypto();
+    let client =
+        reqwest::Client::builder().tls_certs_only([]).no_proxy().timeout(Duration::from_secs(10)).build()?;
+    until("a ready replica", Duration::from_secs(1), async || {
+        let Some(address) = replica.process.log().lines().find_map(address) else { return Ok(None) };
+        let answer = client.get(format!("http://{address}/readyz")).send().await?;
+        Ok(answer.status().is_success().then_some(()))
+    })
+    .await
+}
 
-    async fn next(&self, requests: Requests) -> Result<Timestamp> {
-        let before = self.proxy.count(requests.clone());
-        until("a request", PROMPTLY, async || {
-            Ok((self.proxy.count(requests.clone()) > before).then(Timestamp::now))
-        })
-        .await
-    }
+async fn next(replica: &Replica, requests: Requests) -> Result<Timestamp> {
+    let before = replica.proxy.count(requests.clone());
+    until("a request", PROMPTLY, async || {
+        Ok((replica.proxy.count(requests.clone()) > before).then(Timestamp::now))
+    })
+    .await
+}
 
-    /// Returns as a watch of Notebooks has just opened, so that silence takes longest to notice.
-    async fn window_opens(&self) -> Result<Timestamp> {
-        self.next(Requests::watches().resource("notebooks")).await
-    }
+/// Returns as a watch of Notebooks has just opened, so that silence takes longest to notice.
+async fn window_opens(replica: &Replica) -> Result<Timestamp> {
+    next(replica, Requests::watches().resource("notebooks")).await
+}
 
-    /// Returns as the Leases have just been renewed, within a second of a proof if one of four renewals is.
-    async fn renewed(&self) -> Result<()> {
-        for _ in 0..4 {
-            let proven = self.window_opens().await?;
-            if seconds(proven, self.next(Requests::verb("update").resource("leases")).await?) < 1.0 {
-                break;
-            }
+/// Returns as the Leases have just been renewed, within a second of a proof if one of four renewals is.
+async fn renewed(replica: &Replica) -> Result<()> {
+    for _ in 0..4 {
+        let proven = window_opens(replica).await?;
+        if seconds(proven, next(replica, Requests::verb("update").resource("leases")).await?) < 1.0 {
+            break;
         }
-        sleep(PROMPTLY * 10).await;
-        Ok(())
     }
+    sleep(PROMPTLY * 10).await;
+    Ok(())
 }
 
 impl<'a> Ring<'a> {
@@ -107,13 +97,13 @@ impl<'a> Ring<'a> {
         let proxy = self.stage.users[self.started % self.stage.users.len()].proxy()?;
         let mut command = Dogwatch.command(self.started, proxy.kubeconfig());
         command.arg("--log-format=json");
-        self.replicas.push(Replica { process: self.stage.spawn(command)?, proxy });
+        self.replicas.push(self.stage.plane.replica_behind(proxy, Dogwatch.name(), command)?);
         self.started += 1;
         Ok(())
     }
 
     async fn settle(&self) -> Result<()> {
-        try_join_all(self.replicas.iter().map(Replica::ready)).await?;
+        try_join_all(self.replicas.iter().map(ready)).await?;
         self.stage.balanced(REPLICAS).await?;
         try_join_all(self.replicas.iter().map(|it| usage(&it.process).quiet())).await.map(drop)
     }
@@ -138,18 +128,18 @@ impl<'a> Ring<'a> {
     /// Seconds from the fault, at its worst moment, until a new Notebook in each shard has its StatefulSet.
     /// A 403 counts from the first refusal. For SIGTERM it is the longest wait of Notebooks that keep arriving.
     pub async fn suffer(&self, trouble: Trouble) -> Result<f64> {
-        let victim @ Replica { process, proxy } = &self.replicas[0];
+        let victim @ Replica { process, proxy, .. } = &self.replicas[0];
         match trouble {
             Trouble::Forbidden => {
                 proxy.inject(Requests::watches(), Fault::Forbidden);
                 proxy.reset_watches();
             }
             Trouble::Silent => {
-                victim.window_opens().await?;
+                window_opens(victim).await?;
                 sleep(PROMPTLY * 10).await;
                 proxy.inject(Requests::watches(), Fault::Silence);
             }
-            Trouble::Killed => victim.renewed().await.map(|()| process.kill())?,
+            Trouble::Killed => renewed(victim).await.map(|()| process.kill())?,
             Trouble::Terminated => {
                 let exit = async {
                     process.terminate();
@@ -169,7 +159,7 @@ impl<'a> Ring<'a> {
     /// Ends the faults, and puts a new replica in the victim's place.
     pub async fn repair(&mut self) -> Result<()> {
         self.replicas.iter().for_each(|replica| replica.proxy.lift_all());
-        let Replica { process, proxy: _proxy } = self.replicas.remove(0);
+        let Replica { process, proxy: _proxy, .. } = self.replicas.remove(0);
         if process.exit_status().is_none() {
             stop(process).await?;
         }
@@ -184,7 +174,7 @@ impl<'a> Ring<'a> {
             let mut ended = Vec::new();
             for _ in 0..REPLICAS {
                 self.add()?;
-                self.replicas[REPLICAS].ready().await?;
+                ready(&self.replicas[REPLICAS]).await?;
                 self.replicas[0].process.terminate();
                 ended.push(self.replicas.remove(0));
             }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use dogwatch::testbed::{Fault, Process, Proxy, Requests, User};
+use dogwatch::testbed::{Fault, Replica, Requests};
 use http::Method;
 use jiff::Timestamp;
 use serde_json::json;
@@ -11,7 +11,7 @@ use tokio::time::sleep;
 
 use crate::contender::Contender::{self, Dogwatch};
 use crate::stage::objects::{Name, namespace};
-use crate::stage::{Stage, seconds, until};
+use crate::stage::{Stage, restart_if_crashed, seconds, until};
 
 pub const REPLICAS: usize = 3;
 pub const CUT_OFF: f64 = 120.0;
@@ -35,34 +35,23 @@ pub enum Trouble {
 
 struct Replicas<'a> {
     stage: &'a Stage,
-    contender: Contender,
-    proxies: Vec<Proxy>,
-    processes: Vec<Process>,
+    all: Vec<Replica>,
     /// The one that was told to end.
     ended: Option<usize>,
 }
 
 impl Replicas<'_> {
-    fn start(&self, index: usize) -> Result<Process> {
-        self.stage.spawn(self.contender.command(index, self.proxies[index].kubeconfig()))
-    }
-
     /// The control plane's files go with it, so an error quotes them.
     fn evidence(&self, since: Timestamp) -> String {
         let writes = self.stage.writes(since).unwrap_or_default().into_iter();
         let writes =
             writes.map(|it| format!("{} {} {} {}: {}\n", it.received, it.user, it.verb, it.uri, it.code));
-        writes.chain(self.processes.iter().map(Process::log)).collect()
+        writes.chain(self.all.iter().map(|it| it.process.log())).collect()
     }
 
-    /// Does a kubelet's job, without its back-off.
     fn restart_crashed(&mut self) -> Result<()> {
-        for index in (0..REPLICAS).filter(|&index| Some(index) != self.ended) {
-            if self.processes[index].exit_status().is_some() {
-                self.processes[index] = self.start(index)?;
-            }
-        }
-        Ok(())
+        let mut others = self.all.iter_mut().enumerate().filter(|(index, _)| Some(*index) != self.ended);
+        others.try_for_each(|(_, replica)| restart_if_crashed(replica))
     }
 
     async fn endure_outage(&mut self) -> Result<()> {
@@ -75,7 +64,7 @@ impl Replicas<'_> {
 
     /// Returns after the repair of a fault that all replicas share, and otherwise at once.
     async fn suffer(&mut self, trouble: Trouble, victim: usize) -> Result<()> {
-        let (proxy, process) = (&self.proxies[victim], &self.processes[victim]);
+        let Replica { proxy, process, .. } = &self.all[victim];
         // Not kopf's watch of its peers, which stands where the others' Lease does.
         let on_watches = |fault| {
             for resource in ["notebooks", "statefulsets", "services", "pods", "events"] {
@@ -96,12 +85,12 @@ impl Replicas<'_> {
             Trouble::Paused => process.pause(),
             Trouble::Terminated => process.terminate(),
             Trouble::AllForbidden => {
-                for proxy in &self.proxies {
+                for Replica { proxy, .. } in &self.all {
                     proxy.inject(Requests::all(), Fault::Forbidden);
                     proxy.reset_watches();
                 }
                 self.endure_outage().await?;
-                self.proxies.iter().for_each(Proxy::lift_all);
+                self.all.iter().for_each(|it| it.proxy.lift_all());
             }
             Trouble::ServerDown => {
                 self.stage.plane.kill_api_server();
@@ -123,10 +112,9 @@ pub async fn trial(
 ) -> Result<Option<f64>> {
     let old = in_each_namespace("old");
     stage.add_namespaces(&old).await?;
-    let proxies = stage.users.iter().map(User::proxy).collect::<Result<_, _>>()?;
-    let mut replicas = Replicas { stage, contender, proxies, processes: Vec::new(), ended: None };
-    for index in 0..REPLICAS {
-        replicas.processes.push(replicas.start(index)?);
+    let mut replicas = Replicas { stage, all: Vec::new(), ended: None };
+    for (index, user) in stage.users.iter().enumerate() {
+        replicas.all.push(stage.replica(contender, index, user)?);
         // kube-leader-election can give a new Lease to two at once.
         sleep(Duration::from_secs((contender != Dogwatch).into()) * 2).await;
     }
@@ -179,7 +167,7 @@ async fn longest_wait(replicas: &Replicas<'_>, victim: usize) -> Result<f64> {
     let (mut names, mut has_exited) = (Vec::new(), false);
     while !has_exited {
         ensure!(seconds(began, Timestamp::now()) < CUT_OFF, "the replica did not exit");
-        has_exited = replicas.processes[victim].exit_status().is_some();
+        has_exited = replicas.all[victim].process.exit_status().is_some();
         let name = Name::new(0, format!("new-{}", names.len()));
         stage.add_notebook(&name).await?;
         names.push(name);

@@ -110,8 +110,7 @@ async fn rate(of: &str, count: usize) -> Result<f64> {
         stage.balanced(replicas).await?;
         let is_at_work =
             |member: &inspect::Member| member.operator.as_ref().is_some_and(|it| !it.watches.is_empty());
-        let members =
-            async || anyhow::Ok(inspect::status(&stage.plane.client(), "default", "dogwatch").await?.members);
+        let members = async || anyhow::Ok(stage.rig().status().await?.members);
         until("every operator", PAUSE, async || Ok(members().await?.iter().all(is_at_work).then_some(())))
             .await?;
     }

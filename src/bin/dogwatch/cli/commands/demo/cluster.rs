@@ -2,23 +2,20 @@
 
 use std::{process::Command, time::Duration};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, bail};
 use dogwatch::{
     inspect::RingStatus,
-    testbed::{ControlPlane, Process, Progress, Proxy, Rights},
+    testbed::{ControlPlane, Progress, Replica, Rig},
 };
 use futures::future::try_join_all;
 use k8s_openapi::api::apps::v1::StatefulSet;
 use kube::{Api, api::ListParams};
 use serde_json::json;
-use tokio::time::{Instant, sleep};
+use tokio::time::{sleep, timeout};
 
+use super::timeline::POLL_PERIOD;
 use crate::{
-    cli::{
-        flags::status_of,
-        output::{plain, print},
-        ring_state,
-    },
+    cli::output::{plain, print},
     operator::{self, SessionKind},
 };
 
@@ -29,12 +26,6 @@ const NAMESPACES: usize = 24;
 const LEASE_NAMESPACE: &str = "dogwatch-system";
 const FIRST_NOTEBOOK: &str = "notebook";
 const START_DEADLINE: Duration = Duration::from_secs(120);
-
-pub struct Replica {
-    pub name: &'static str,
-    process: Process,
-    pub proxy: Proxy,
-}
 
 pub struct Cluster {
     // First, so that the replicas end before the servers do.
@@ -62,39 +53,24 @@ impl Cluster {
         cluster.create_notebooks(FIRST_NOTEBOOK, &cluster.namespaces).await?;
 
         print(&format!("Starting {} replicas of dogwatch\n", REPLICAS.len()))?;
-        cluster.replicas = try_join_all(REPLICAS.map(|name| Replica::start(&cluster.plane, name))).await?;
-        cluster.settle().await?;
+        let start = async |name| anyhow::Ok(cluster.plane.replica(name, command(name)?).await?);
+        cluster.replicas = try_join_all(REPLICAS.map(start)).await?;
+        cluster.rig().settle(&cluster.replicas).await?;
+        let served = timeout(START_DEADLINE, cluster.until_served(FIRST_NOTEBOOK)).await;
+        served.with_context(|| format!("the Notebooks were not served within {START_DEADLINE:?}"))??;
         Ok(cluster)
     }
 
     /// Lifts the faults of the first `count` replicas, restarts them, and waits until they have their share.
     pub async fn repair(&mut self, count: usize) -> anyhow::Result<()> {
         for replica in self.replicas.iter_mut().take(count) {
-            replica.proxy.lift_all();
-            replica.process.terminate();
-            replica.process.wait(START_DEADLINE).await?;
-            replica.process = spawn(&self.plane, replica.name, &replica.proxy)?;
+            replica.replace().await?;
         }
-        self.settle().await
+        Ok(self.rig().settle(&self.replicas).await.map(drop)?)
     }
 
-    async fn settle(&self) -> anyhow::Result<()> {
-        let deadline = Instant::now() + START_DEADLINE;
-        while !self.is_settled().await? {
-            ensure!(Instant::now() < deadline, "the replicas did not settle within {START_DEADLINE:?}");
-            sleep(Duration::from_millis(200)).await;
-        }
-        Ok(())
-    }
-
-    async fn is_settled(&self) -> anyhow::Result<bool> {
-        self.ensure_replicas_run()?;
-        // Until a replica has founded the ring there is no status.
-        let Ok(ring) = self.status().await else { return Ok(false) };
-        let share = usize::from(ring.shard_count) / REPLICAS.len();
-        Ok(ring.members.iter().filter(|member| member.shards.len() == share).count() == REPLICAS.len()
-            && ring_state::problems(&ring).is_empty()
-            && self.count_served(FIRST_NOTEBOOK).await? == NAMESPACES)
+    fn rig(&self) -> Rig<'_> {
+        self.plane.rig(LEASE_NAMESPACE, "dogwatch")
     }
 
     pub fn ensure_replicas_run(&self) -> anyhow::Result<()> {
@@ -107,7 +83,7 @@ impl Cluster {
     }
 
     pub async fn status(&self) -> anyhow::Result<RingStatus> {
-        status_of(&self.plane.client(), LEASE_NAMESPACE, "dogwatch").await
+        Ok(self.rig().status().await?)
     }
 
     pub fn namespaces_in(&self, ring: &RingStatus, shards: &[u16]) -> Vec<String> {
@@ -129,6 +105,14 @@ impl Cluster {
         Ok(try_join_all(creations).await.map(drop)?)
     }
 
+    /// Waits until every namespace's Notebook of this name has its StatefulSet.
+    pub async fn until_served(&self, name: &str) -> anyhow::Result<()> {
+        while self.count_served(name).await? < NAMESPACES {
+            sleep(POLL_PERIOD).await;
+        }
+        Ok(())
+    }
+
     /// How many Notebooks of this name have been given their StatefulSet.
     pub async fn count_served(&self, name: &str) -> anyhow::Result<usize> {
         let named = ListParams::default().fields(&format!("metadata.name={name}"));
@@ -137,21 +121,11 @@ impl Cluster {
     }
 }
 
-impl Replica {
-    async fn start(plane: &ControlPlane, name: &'static str) -> anyhow::Result<Self> {
-        let user = plane.user(name).await?;
-        user.grant(Rights::all()).await?;
-        let proxy = user.proxy()?;
-        Ok(Self { name, process: spawn(plane, name, &proxy)?, proxy })
-    }
-}
-
-fn spawn(plane: &ControlPlane, name: &str, proxy: &Proxy) -> anyhow::Result<Process> {
+fn command(name: &str) -> anyhow::Result<Command> {
     let mut command = Command::new(std::env::current_exe().context("cannot find this program's file")?);
     command.args(["run", "--identity", name, "--lease-namespace", LEASE_NAMESPACE]);
-    command.args(["--admin-addr", "127.0.0.1:0", "--kubeconfig"]).arg(proxy.kubeconfig());
     // Settings and proxies meant for a real cluster must not apply. Tracing the demo is welcome.
     let is_tracing = |name: &std::ffi::OsStr| name.as_encoded_bytes().starts_with(b"OTEL_");
     command.env_clear().envs(std::env::vars_os().filter(|(name, _)| is_tracing(name)));
-    Ok(Process::spawn(command, plane.dir().join(format!("{name}.log")))?)
+    Ok(command)
 }

@@ -5,12 +5,12 @@ use std::{collections::BTreeMap, time::Duration};
 use anyhow::Context;
 use dogwatch::{
     inspect::RingStatus,
-    testbed::{Fault, Requests},
+    testbed::{Fault, Replica, Requests},
 };
 use tokio::time::{sleep, timeout};
 
 use super::{
-    cluster::{Cluster, LEASE_PERIOD, Replica},
+    cluster::{Cluster, LEASE_PERIOD},
     timeline::{POLL_PERIOD, Timeline},
 };
 use crate::cli::{
@@ -26,13 +26,13 @@ pub async fn measure(
     number: u32,
 ) -> anyhow::Result<Duration> {
     let ring = cluster.status().await?;
-    let held = ring.shards.iter().filter(|shard| ring_state::live_holder(shard) == Some(victim.name));
+    let held = ring.shards.iter().filter(|shard| ring_state::live_holder(shard) == Some(&victim.name));
     let shards: Vec<_> = held.map(|shard| shard.index).collect();
     let namespaces = cluster.namespaces_in(&ring, &shards);
     let notebook = format!("during-fault-{number}");
 
     let timeline = Timeline::begin();
-    let mut seen = Takeover { victim: victim.name, unmoved: shards, noticed: false };
+    let mut seen = Takeover { victim: &victim.name, unmoved: shards, noticed: false };
     victim.proxy.inject(Requests::watches(), fault);
     if fault == Fault::Forbidden {
         // Rights are checked only when a watch opens: one that is open would go on delivering.
@@ -58,13 +58,13 @@ pub async fn measure(
     outcome.with_context(|| format!("the takeover from {} took over {LEASE_PERIOD:?}", victim.name))?
 }
 
-struct Takeover {
-    victim: &'static str,
+struct Takeover<'a> {
+    victim: &'a str,
     unmoved: Vec<u16>,
     noticed: bool,
 }
 
-impl Takeover {
+impl Takeover<'_> {
     /// Tells what has changed on the Leases.
     fn follow(&mut self, timeline: &Timeline, ring: &RingStatus) -> anyhow::Result<()> {
         let member = ring.members.iter().find(|member| member.identity == self.victim);

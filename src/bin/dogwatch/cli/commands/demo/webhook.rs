@@ -35,9 +35,7 @@ async fn serve(cluster: &Cluster, timeline: &Timeline) -> anyhow::Result<Duratio
     let total = cluster.namespaces.len();
     cluster.create_notebooks(NOTEBOOK, &cluster.namespaces).await?;
     let created = timeline.print(PLAIN, &format!("users have created {}", count(total, "Notebook")))?;
-    while cluster.count_served(NOTEBOOK).await? < total {
-        sleep(POLL_PERIOD).await;
-    }
+    cluster.until_served(NOTEBOOK).await?;
     Ok(timeline.print(GOOD, &format!("all {total} new Notebooks have their StatefulSets"))? - created)
 }
 
