@@ -5,7 +5,7 @@ use std::sync::Arc;
 use dogwatch::{Cache, Ring, Watch};
 use k8s_openapi::api::core::v1::{Event, Pod};
 use kube::{
-    Api, ResourceExt,
+    Api, Resource, ResourceExt,
     api::{ApiResource, DynamicObject, Patch, PatchParams},
     runtime::watcher::Config,
 };
@@ -24,12 +24,14 @@ use crate::operator::{
     control::{retry::Backoff, writer::Writer},
     kind::shared::Shared,
     read::index::Index,
+    write::children,
 };
 
-/// Every feed but the sessions' own is narrowed to what belongs to a session.
+/// A cluster has many Secrets and pods that are no session's, so every feed but that of the JupyterServers
+/// has a selector.
 pub struct Feeds {
     pub servers: Watch<JupyterServer>,
-    /// Each with those of its objects that are not named like their session.
+    /// One for each kind. A child usually has its session's name. The index finds those that a patch named otherwise.
     pub children: Vec<(ApiResource, Watch<DynamicObject>, Index)>,
     pub pods: Watch<DynamicObject>,
     pub events: Watch<Event>,
@@ -42,12 +44,12 @@ impl Feeds {
         let labelled = |label, kind| Watch::dynamic(Config::default().labels(label), kind);
         let children = dependents::child_kinds().map(|kind| {
             let index = Index::default();
-            let odd_names = index.clone();
+            let renamed = index.clone();
             let feed = labelled(PARENT_UID, kind.clone()).trim(move |child: &mut DynamicObject| {
                 dependents::trim(child);
                 let parents =
                     dependents::parent_names(child).into_iter().filter(|name| *name != child.name_any());
-                parents.for_each(|name| odd_names.add(name, &child.metadata));
+                parents.for_each(|name| renamed.add(name, &child.metadata));
             });
             (kind, feed, index)
         });
@@ -115,18 +117,18 @@ impl Context {
         Api::namespaced_with(self.shared.client.clone(), server.namespace(), kind)
     }
 
-    /// Whether what the caches say about sessions and their pods is current. A reconcile runs only
-    /// then; scheduled checks have to ask.
+    /// Whether what the caches say about sessions and their pods is current. While a watch is broken they
+    /// go stale. The library starts no reconcile then, but tasks with a timer of their own must ask.
     pub fn is_proven(&self, namespace: &str) -> bool {
         self.servers.is_proven(namespace) && self.pods.is_proven(namespace)
     }
 
-    /// The session as the caches have it, so without children of extra kinds.
+    /// What the caches hold of the session. Children of extra kinds are not cached, so they are left out.
     pub fn dependents(&self, server: &JupyterServer) -> Dependents {
         let mut dependents = Dependents::default();
-        for (kind, cache, odd_names) in &self.children {
+        for (kind, cache, renamed) in &self.children {
             let named = cache.get(server.namespace(), server.name());
-            for child in named.into_iter().chain(odd_names.find(cache, server.namespace(), server.name())) {
+            for child in named.into_iter().chain(renamed.find(cache, server.namespace(), server.name())) {
                 dependents.admit(server, kind, &child);
             }
         }
@@ -139,7 +141,23 @@ impl Context {
         dependents
     }
 
-    /// Takes in the reply to a write, so that nothing is decided on the state before it.
+    /// Sends a merge patch to the child under `key`, if that is still exactly `live`.
+    pub async fn patch_child<K: Resource<DynamicType = ()>>(
+        &self,
+        server: &JupyterServer,
+        dependents: &mut Dependents,
+        key: &str,
+        live: &DynamicObject,
+        patch: Value,
+    ) -> kube::Result<()> {
+        let kind = ApiResource::erase::<K>(&());
+        self.writer.admit(server).await?;
+        self.record(dependents, key, &kind, children::patch(&self.api(server, &kind), live, patch).await?);
+        Ok(())
+    }
+
+    /// The watch delivers our own write only a moment later, and a decision made meanwhile would repeat the
+    /// write. So its reply goes into the cache and into `dependents` at once.
     pub fn record(
         &self,
         dependents: &mut Dependents,
@@ -167,11 +185,12 @@ impl Context {
 
     /// Forgets what was kept about objects that are gone.
     pub fn prune(&self) {
-        self.children.iter().for_each(|(_, cache, odd_names)| odd_names.prune(cache));
+        self.children.iter().for_each(|(_, cache, renamed)| renamed.prune(cache));
         self.creations.prune(&self.statefulset_events);
     }
 
-    /// Applies `update` if the object is still exactly `server`, and returns the result if that is news.
+    /// Applies `update` if the object is still exactly `server`, and returns the result. An empty update
+    /// is not sent, and gives `None`.
     pub async fn update(
         &self,
         server: &JupyterServer,
@@ -180,7 +199,8 @@ impl Context {
         if update == Update::default() {
             return Ok(None);
         }
-        // A finalizer that stayed would keep a terminating namespace for ever.
+        // Nothing is written in a terminating namespace, except to remove a finalizer: that would keep the
+        // namespace from ever going.
         if update.finalizers.is_none() {
             self.writer.admit(server).await?;
         }

@@ -9,7 +9,7 @@ use k8s_openapi::api::{
     networking::v1::Ingress,
 };
 use kube::{
-    Api, Client, ResourceExt,
+    Api, Client, Resource, ResourceExt,
     api::{ApiResource, DynamicObject},
 };
 use serde::Deserialize;
@@ -19,7 +19,8 @@ use super::{
     mend,
     render::{self, AUTHORIZED_USERS},
     resource::{
-        ADOPTED, CHILD_KEY, CONFIGMAP, JupyterServer, KIND, PARENT_NAME, PARENT_UID, SECRET, STATEFULSET,
+        ADOPTED, CHANGED_UNDER, CHILD_KEY, CONFIGMAP, JupyterServer, KIND, PARENT_NAME, PARENT_UID, SECRET,
+        STATEFULSET,
     },
     workload,
 };
@@ -67,7 +68,9 @@ pub fn trim(object: &mut DynamicObject) {
         });
     }
     object.data = kept;
-    object.annotations_mut().retain(|key, _| key == workload::RESOURCES_ANNOTATION || key == ADOPTED);
+    object
+        .annotations_mut()
+        .retain(|key, _| [workload::RESOURCES_ANNOTATION, ADOPTED, CHANGED_UNDER].contains(&key.as_str()));
     object.managed_fields_mut().iter_mut().for_each(|entry| entry.fields_v1 = None);
 }
 
@@ -90,7 +93,8 @@ fn is_ephemeral(trimmed: &DynamicObject) -> bool {
     trimmed.data[SUMMARY]["isEphemeral"] == true
 }
 
-/// The names of the sessions that `child` may belong to: by its owner, and by its label.
+/// The names of the sessions that have to look at `child`: its owner's, and the one in its label, which is all
+/// that an orphan has. Whether it belongs to one of them is for [`Dependents::admit`] to say.
 pub fn parent_names(child: &DynamicObject) -> Vec<&str> {
     let labelled = child.labels().get(PARENT_NAME).map(String::as_str);
     let mut names: Vec<_> = children::owner_name(&child.metadata, KIND).into_iter().chain(labelled).collect();
@@ -98,7 +102,7 @@ pub fn parent_names(child: &DynamicObject) -> Vec<&str> {
     names
 }
 
-/// A whole child, past the cache; null if the session owns none of that name.
+/// Reads a child from the API server, untrimmed. Null if the session owns none of that name.
 pub async fn read_child(
     client: &Client,
     server: &JupyterServer,
@@ -117,13 +121,13 @@ pub struct Dependents {
     pub statefulset: Option<Arc<DynamicObject>>,
     pub config: Option<Arc<DynamicObject>>,
     pub pod: Option<MainPod>,
-    /// The StatefulSet controller's latest word on creating the pod.
+    /// The latest Event in which the StatefulSet's controller says that it did or could not create the pod.
     pub creation: Option<Arc<Event>>,
-    /// Objects that are labelled as its children, and that it does not own.
+    /// Objects that are labelled as the session's children, and that it does not own. They may be orphans.
     pub unowned: Vec<Unowned>,
-    /// When it took over children that were made for an earlier session.
+    /// When the session took over children that were made for an earlier one, as after a restore from backup.
     pub restored: Option<Timestamp>,
-    /// When its oldest child was made.
+    /// When the oldest child was made.
     pub built: Option<Timestamp>,
 }
 
@@ -151,11 +155,13 @@ impl Dependents {
             }
             return;
         }
-        // A restore that corrects owner references leaves the label as it was.
+        // Some backup tools point a restored child's owner reference at the restored session, so nothing is
+        // adopted. The label still has the old uid, and gives the restore away.
         if object.labels().get(PARENT_UID).is_some_and(|uid| uid != server.id()) {
             self.restored = self.restored.max(server.creation_timestamp().map(|time| time.0));
         }
-        // Someone's copy of a child, such as a backup of the Secret, carries its labels too.
+        // Someone's copy of a child, such as a backup of the Secret, has the same labels and owner. The object
+        // whose uid the status records wins, and failing that the lowest uid, so that all replicas agree.
         let recorded = server.created().and_then(|created| created.get(key)?.as_str());
         let rank = |uid: &Value| (uid.as_str() != recorded, uid.as_str().map(str::to_owned));
         if self.children.get(key).is_none_or(|held| rank(&json!(object.uid())) <= rank(&held["uid"])) {
@@ -185,15 +191,18 @@ impl Dependents {
         self.children.get(key).and_then(|child| child["name"].as_str()).unwrap_or(server.name())
     }
 
-    /// The whole Secret, past the cache, or null.
-    pub async fn read_secret(&self, client: &Client, server: &JupyterServer) -> kube::Result<Value> {
-        read_child(client, server, &ApiResource::erase::<Secret>(&()), self.name_of(SECRET, server)).await
+    /// The child under `key` with all that [`trim`] drops, from the API server. Null if there is none.
+    pub async fn read<K: Resource<DynamicType = ()>>(
+        &self,
+        key: &str,
+        client: &Client,
+        server: &JupyterServer,
+    ) -> kube::Result<Value> {
+        read_child(client, server, &ApiResource::erase::<K>(&()), self.name_of(key, server)).await
     }
 
-    /// The whole StatefulSet, past the cache, or null.
-    pub async fn read_statefulset(&self, client: &Client, server: &JupyterServer) -> kube::Result<Value> {
-        read_child(client, server, &ApiResource::erase::<StatefulSet>(&()), self.name_of(STATEFULSET, server))
-            .await
+    pub async fn read_secret(&self, client: &Client, server: &JupyterServer) -> kube::Result<Value> {
+        self.read::<Secret>(SECRET, client, server).await
     }
 
     pub fn pod_name(&self, server: &JupyterServer) -> String {
@@ -232,7 +241,7 @@ impl Dependents {
         (pod.metadata.deletion_timestamp.is_none() && !outdated).then_some(pod)
     }
 
-    /// Whether it is awake, with a pod in which someone may have work.
+    /// Whether the session is awake, with a pod in which someone may have work.
     pub fn is_in_use(&self, server: &JupyterServer) -> bool {
         !server.is_hibernated()
             && self.statefulset.as_ref().is_some_and(|set| set.data["spec"]["replicas"] != 0)
@@ -251,9 +260,10 @@ impl Dependents {
         self.pod.as_ref().is_some_and(|pod| storage::holds_only_copy(&pod.typed, self.loses_files()))
     }
 
-    /// Whether it has a pod that [cannot see](mend::has_frozen_users) a change of its list of addresses.
-    pub fn has_frozen_users(&self) -> bool {
-        self.pod.is_some()
+    /// Whether the list of addresses has changed under a pod that [cannot see that](mend::has_frozen_users).
+    pub fn pod_has_old_users(&self) -> bool {
+        let marked = self.config.as_ref().and_then(|config| config.annotations().get(CHANGED_UNDER));
+        self.pod.as_ref().is_some_and(|pod| marked.is_some() && pod.typed.metadata.uid.as_ref() == marked)
             && self.statefulset.as_ref().is_some_and(|set| set.data[SUMMARY]["hasFrozenUsers"] == true)
     }
 
@@ -262,13 +272,14 @@ impl Dependents {
     }
 
     /// Whether the session's creation ran to its end, and it still has every child that it got.
-    /// Then its spec is not even rendered: an adopted session's patches may be for another layout.
+    /// The spec of such a session is not rendered. An older Amalthea may have made it, with patches that would
+    /// fail on today's manifests.
     pub fn is_whole(&self, server: &JupyterServer) -> bool {
         server.created().is_some_and(|created| created.keys().all(|key| self.children.contains_key(key)))
     }
 
-    /// The children's uids, if the session is whole and has recorded others. The write that was to
-    /// record a child made again can be lost, and no later pass has anything to repair.
+    /// The children's uids, if the status records other ones. When a deleted child is made again and the status
+    /// write then fails, the next pass finds nothing to repair. The new uid must be recorded all the same.
     pub fn unrecorded_uids(&self, server: &JupyterServer) -> Option<Map<String, Value>> {
         let recorded = server.created()?;
         let live = recorded.keys().map(|key| Some((key.clone(), self.children.get(key)?["uid"].clone())));

@@ -1,7 +1,7 @@
 //! Which fields of a session's spec are not in effect. Pure.
 //!
-//! `status.builtFrom` holds a digest of each field as the children were last made from it. It is a
-//! stored format: add fields only at the end.
+//! `status.builtFrom` holds a digest of each field as the children were last made from it. The digests are
+//! stored in order and without names, so add fields only at the end.
 
 use std::borrow::Cow;
 
@@ -68,7 +68,7 @@ impl Record {
     }
 
     /// For children that were made without a record: by Amalthea, by a build that stored none, or
-    /// before a backup. The spec is taken to be in effect, but for what the children plainly contradict.
+    /// before a backup. The spec is taken to be in effect, unless the children show another image or storage.
     pub fn guessed(server: &JupyterServer, dependents: &Dependents, settings: &Settings) -> Self {
         const FIRST_IMAGE: &str = "/spec/template/spec/containers/0/image";
         let rendered = || render::preview(server, settings)?.pop()?.body.pointer(FIRST_IMAGE).cloned();
@@ -148,14 +148,15 @@ pub fn reported(server: &JupyterServer) -> Vec<&str> {
     server.status[PENDING_EDITS].as_array().into_iter().flatten().filter_map(Value::as_str).collect()
 }
 
-/// As [`reported`], also while no replica has seen the latest edit.
+/// As [`reported`], but compared with the spec now, so it includes an edit that no replica has seen yet.
 pub fn current(server: &JupyterServer) -> Vec<&'static str> {
     let mut fields = Record::stored(server).map(|record| record.pending(&server.spec)).unwrap_or_default();
     fields.extend([RESOURCES, EMAILS].into_iter().filter(|field| reported(server).contains(field)));
     fields
 }
 
-/// The session to render: one that has a claim keeps it, and one that has none gets none.
+/// The session to render, with an edit of `storage.pvc.enabled` undone. Applying that edit would swap the
+/// workspace for an empty one.
 pub fn as_built(server: &JupyterServer) -> Cow<'_, JupyterServer> {
     let mut server = Cow::Borrowed(server);
     let edited = (HAS_CLAIM, digest(&(!server.spec.storage.pvc.enabled).to_string()));

@@ -1,7 +1,8 @@
 //! Which kinds a child may be. Patches create objects with the operator's rights, so beyond the six
 //! that every session has, only those that the administrator lists are allowed.
 //!
-//! Listed kinds are not watched: they are rare, and a feed of one could pause every session.
+//! Listed kinds are polled and not watched. Few sessions use them, and a watch that failed, as when a CRD is
+//! removed, would pause every session.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -16,7 +17,7 @@ use serde_json::Value;
 
 use super::{
     dependents::{Dependents, watched_kind},
-    problem::{Error, Outlook, Problem},
+    problem::{Error, Problem},
     render::{Manifest, is_path_segment},
     resource::JupyterServer,
     settings::{ExtraResource, Settings},
@@ -47,11 +48,11 @@ impl Extras {
             None => self.listed(api_version, kind).await?,
             watched => watched,
         };
-        found.ok_or_else(|| Problem::new("InvalidSpec", Outlook::Lasting, message()).into())
+        found.ok_or_else(|| Problem::invalid(message()).into())
     }
 
     /// Reads the children of listed kinds that the status names, and says whether there are any.
-    /// One that cannot be read keeps its entry.
+    /// One that cannot be read keeps its entry, or it would count as missing and be created again.
     pub async fn read(&self, server: &JupyterServer, dependents: &mut Dependents) -> bool {
         let mut any = false;
         for (key, entry) in server.status["children"].as_object().into_iter().flatten() {
@@ -80,7 +81,8 @@ impl Extras {
         server: &JupyterServer,
         entry: &Value,
     ) -> Result<Option<(ApiResource, DynamicObject)>, Error> {
-        // Whoever may edit the session may edit its status, so the entry is checked like a patch.
+        // Whoever may edit the session may edit its status, and could have dogwatch read any object that way.
+        // So the entry's kind and name are checked as a patch's are.
         let name = text(entry, "name");
         let kind = self.listed(text(entry, "apiVersion"), text(entry, "kind")).await?;
         let Some(kind) = kind.filter(|_| is_path_segment(name)) else { return Ok(None) };

@@ -69,7 +69,7 @@ pub fn auth(
     let mut server = edits::as_built(server).into_owned();
     server.spec.routing = server.routing_in_effect();
     let manifests = match render::children(&server, credentials, settings) {
-        // An inherited session's patches may be for another layout. Its Secret can do without them.
+        // An older Amalthea's patches may fail on today's manifests. A new token does not depend on them.
         Err(_) if !new_login => {
             server.spec.patches = Default::default();
             let manifests = render::children(&server, credentials, settings)?;

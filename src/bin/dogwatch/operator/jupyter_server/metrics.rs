@@ -15,7 +15,7 @@ use prometheus::{HistogramOpts, HistogramVec, IntCounterVec, Registry};
 use super::resource::{JupyterServer, State};
 use crate::operator::kind::shared::{counter, registered};
 
-const CENSUS_PERIOD: Duration = Duration::from_secs(1);
+const DELETION_CHECK_PERIOD: Duration = Duration::from_secs(1);
 
 struct Served {
     namespace: String,
@@ -88,7 +88,7 @@ impl Metrics {
             )?,
         };
         if keys.is_empty() {
-            // From zero, or `increase()` would miss the first of each.
+            // A series that first appears at 1 shows no `increase()`, so these two are exported from the start.
             metrics.created.with_label_values(keys);
             metrics.deleted.with_label_values(keys);
         }
@@ -133,11 +133,11 @@ impl Metrics {
         }
     }
 
-    /// Runs for ever. With no finalizer, a deletion shows only as a session that has left a cache which
-    /// this replica still serves.
+    /// Runs for ever. Sessions have no finalizer, so no reconcile sees one being deleted: it only leaves the cache.
+    /// So do the sessions of a shard that is handed over, and only those of a shard that is still held count.
     pub async fn count_deletions(&self, servers: &Cache<JupyterServer>, handle: Handle) {
         loop {
-            tokio::time::sleep(CENSUS_PERIOD).await;
+            tokio::time::sleep(DELETION_CHECK_PERIOD).await;
             self.served.lock().retain(|uid, Served { namespace, name, labels, tenure }| {
                 if tenure.token().is_cancelled() {
                     return false;

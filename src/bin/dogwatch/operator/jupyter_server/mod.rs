@@ -26,6 +26,7 @@ mod reconcile;
 mod render;
 mod repair;
 mod resource;
+mod rewrite;
 mod rights;
 mod settings;
 mod signals;

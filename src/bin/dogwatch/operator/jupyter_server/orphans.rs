@@ -35,7 +35,8 @@ pub fn ownership<'a>(
 /// The unowned objects that stand in for a child that the session lacks, whether or not they can be adopted yet.
 ///
 /// Labels alone are not enough. Someone's copy of a child has them too, and so has a claim that was kept
-/// from an earlier session: if this one has no use for it, it must not be deleted with this one.
+/// from an earlier session of this name. Once adopted, the claim would be deleted with the new session. So an
+/// object is adopted only if the session would make such a child, or has recorded it.
 pub fn wanted(server: &JupyterServer, dependents: &Dependents, settings: &Settings) -> Vec<Unowned> {
     let mut unowned = dependents.unowned.clone();
     unowned.retain(|Unowned { key, object, .. }| {
@@ -47,7 +48,8 @@ pub fn wanted(server: &JupyterServer, dependents: &Dependents, settings: &Settin
     if unowned.is_empty() {
         return unowned;
     }
-    // An inherited session's patches may be for another layout.
+    // An older Amalthea's patches may fail on today's manifests. Then there is nothing to compare with, and a
+    // StatefulSet among the children is taken as proof that the whole session was restored.
     let manifests = render::preview(&edits::as_built(server), settings);
     let has_statefulset = dependents.statefulset.is_some() || unowned.iter().any(|it| it.key == STATEFULSET);
     unowned.retain(|Unowned { key, kind, object }| {
@@ -62,7 +64,7 @@ pub fn wanted(server: &JupyterServer, dependents: &Dependents, settings: &Settin
         (it.key.clone(), it.object.name_any() != server.name(), it.object.creation_timestamp())
     });
     unowned.dedup_by(|one, other| one.key == other.key);
-    // The right to adopt an extra kind may be missing, which must not hold up the others.
+    // dogwatch may lack the right to patch an extra kind, and the first failure ends the adoption. So those go last.
     unowned.sort_by_key(|it| !dependents::child_kinds().contains(&it.kind));
     unowned
 }
@@ -73,7 +75,8 @@ pub async fn adopt_all(
     context: &Context,
 ) -> Result<(), Error> {
     let unowned = wanted(server, dependents, &context.settings);
-    // They are still the garbage collector's.
+    // The garbage collector may be about to delete the children of a session that was just deleted and created
+    // again. None is adopted until it has had its turn.
     if unowned.iter().any(|found| matches!(ownership(server, Some(&found.object)), Ownership::Leaving)) {
         return Err(Error::Stale);
     }
@@ -107,7 +110,7 @@ pub async fn adopt(
         }
         Err(error) if children::refusal(&error).is_none() => Err(error.into()),
         Err(error) => {
-            // A refusal may quote what the cache does not hold.
+            // A webhook's refusal may quote the Secret's data, which the cache does not hold. It is read, to be redacted.
             let whole = json!(api.get_opt(&orphan.name_any()).await?);
             Err(Error::of_write(error, &format!("adopt {object}"), &Redactor::of([&whole])))
         }

@@ -36,8 +36,9 @@ pub fn container_states(pod: Option<&Pod>, previous: &Value, limits: RestartLimi
     })
 }
 
-/// Old restarts alone fail nothing. A crash beyond the limit does, until the container is ready
-/// again: a crash loop runs for moments, which must not restart the failure's clock.
+/// A container that has run for weeks can have many restarts and be healthy, so the count alone is no failure.
+/// A crash beyond the limit is. The container then stays `failed` until it is ready again, because in a crash
+/// loop it runs for moments, and each of those would restart the failed threshold's clock.
 fn container_state(status: &ContainerStatus, had_failed: bool, limit: u32) -> &'static str {
     let state = status.state.clone().unwrap_or_default();
     let running = state.running.is_some();
@@ -105,7 +106,8 @@ pub fn hindrance(pod: &Pod) -> Option<String> {
 
 /// Whether the pod has been ready at some time, also while no operator looked.
 pub fn has_served(pod: &Pod) -> bool {
-    // The kubelet first says "not ready" as it starts the pod.
+    // The kubelet sets Ready to false as it starts the pod. A later time of transition means that it has been
+    // true since.
     let started = pod.status.as_ref().and_then(|status| status.start_time.as_ref());
     let changed = condition(pod, "Ready").and_then(|ready| ready.last_transition_time.as_ref());
     is_serving(pod)
@@ -114,7 +116,7 @@ pub fn has_served(pod: &Pod) -> bool {
             .is_some_and(|(started, changed)| changed.0.duration_since(started.0).as_secs() > 5)
 }
 
-/// The earliest time at which this pod's present trouble can have begun.
+/// When the pod stopped being ready, or when it was created if it has never been.
 pub fn unready_since(pod: &Pod) -> Option<Timestamp> {
     let transition = condition(pod, "Ready").and_then(|ready| ready.last_transition_time.as_ref());
     transition.into_iter().chain(&pod.metadata.creation_timestamp).map(|time| time.0).max()

@@ -12,7 +12,8 @@ pub struct Problem {
     pub reason: &'static str,
     pub message: String,
     pub outlook: Outlook,
-    /// The cluster refused something that is valid: by quota, admission or RBAC.
+    /// The cluster refused something that is valid: by quota, admission or RBAC. That counts as a failed
+    /// reconcile, which a user's own mistake does not.
     pub is_refusal: bool,
 }
 
@@ -29,6 +30,10 @@ pub enum Outlook {
 impl Problem {
     pub fn new(reason: &'static str, outlook: Outlook, message: impl Into<String>) -> Self {
         Self { reason, message: message.into(), outlook, is_refusal: false }
+    }
+
+    pub fn invalid(why: String) -> Self {
+        Self::new("InvalidSpec", Outlook::Lasting, why)
     }
 }
 
@@ -81,13 +86,14 @@ impl From<kube::Error> for Error {
     }
 }
 
-/// Sets a step's problem aside, so that it does not hold up the steps after it. The first is kept.
-pub fn set_aside(outcome: Result<(), Error>, first: &mut Option<Problem>) -> Result<(), Error> {
+/// Keeps a step's problem in `first`, unless an earlier step's is there, so that the later steps still run.
+/// Returns `None` if the step had a problem.
+pub fn set_aside<T>(outcome: Result<T, Error>, first: &mut Option<Problem>) -> Result<Option<T>, Error> {
     match outcome {
         Err(Error::Problem(problem)) => {
             first.get_or_insert(problem);
-            Ok(())
+            Ok(None)
         }
-        other => other,
+        other => other.map(Some),
     }
 }

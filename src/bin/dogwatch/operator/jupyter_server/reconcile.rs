@@ -5,10 +5,7 @@ use std::{sync::Arc, time::Duration};
 use dogwatch::Action;
 use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::StatefulSet;
-use kube::{
-    ResourceExt,
-    api::{ApiResource, DynamicObject},
-};
+use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use super::{
@@ -35,8 +32,8 @@ use crate::operator::{
 
 /// How often children of extra kinds are read, since they are not watched.
 const EXTRAS_PERIOD: Duration = Duration::from_secs(60);
-/// How old a namespace's annotation may be when it decides only the wording of an Event.
-const FOR_WORDING: Duration = Duration::from_secs(60);
+/// How old a reading of the namespace's annotation may be when it decides only the wording of an Event.
+const MAX_ANNOTATION_AGE: Duration = Duration::from_secs(60);
 
 pub async fn reconcile(server: Arc<JupyterServer>, context: Arc<Context>) -> Result<Action, Error> {
     context.metrics.expect_deletion_of(&server);
@@ -53,9 +50,11 @@ pub fn error_policy(server: Arc<JupyterServer>, error: &Error, context: Arc<Cont
     Action::requeue(retry_delay(&server, problem, &context))
 }
 
+/// A refused write may be refused for hours, so its backoff grows long. A missing right is the exception: once
+/// it is granted again, work must resume within seconds.
 fn retry_delay(server: &JupyterServer, problem: Option<&Problem>, context: &Context) -> Duration {
-    let is_patient = problem.is_some_and(|problem| problem.outlook != Outlook::Forbidden);
-    context.backoff.failed(server, if is_patient { context.settings.retry_period } else { EAGER })
+    let may_wait = problem.is_some_and(|problem| problem.outlook != Outlook::Forbidden);
+    context.backoff.failed(server, if may_wait { context.settings.retry_period } else { EAGER })
 }
 
 /// Returns how soon to come back even if nothing changes.
@@ -74,7 +73,8 @@ async fn converge(server: &JupyterServer, context: &Context) -> Result<Option<Du
         let repaired = repair::repair(server, &mut dependents, &mut progress, context).await;
         set_aside(repaired, &mut progress.problem)?;
     }
-    // A restart that cannot be served holds up nothing else.
+    // A restart can fail again and again, as when a policy forbids deleting the pod. Its error is kept for
+    // the end of the pass, so that hibernation and the status do not wait for it.
     let (mut asked, mut unserved) = (Restart::of(&server.metadata), None);
     if let Some(asked) = asked.take_if(|asked| !asked.is_tied()) {
         let set = dependents.statefulset.as_ref().filter(|_| !server.is_hibernated());
@@ -84,38 +84,9 @@ async fn converge(server: &JupyterServer, context: &Context) -> Result<Option<Du
             tied => return tied.map(|()| Some(AFTERWARDS)),
         }
     }
-    let record = progress.built_from.clone().or_else(|| Record::stored(server));
-    let setting = context.writer.apply_edits(server, Duration::ZERO);
-    let decision = deferral::decide(server, &dependents, record.as_ref(), asked.is_some(), setting).await?;
-    let generation = |it: &Dependents| it.statefulset.as_ref().and_then(|set| set.metadata.generation);
-    let before = generation(&dependents);
     let (edited, may_start) =
-        match rebuild::apply(server, &mut dependents, record.as_ref(), &decision, context).await {
-            Ok(edited) => (edited, true),
-            Err(error) => set_aside(Err(error), &mut progress.problem).map(|()| (None, false))?,
-        };
-    if edited.is_some() {
-        // The status that has just been written is newer than what the repair had to record.
-        progress.built_from = None;
-        progress.created.iter_mut().for_each(|created| created.extend(dependents.uids()));
-    }
+        apply_spec(server, &mut dependents, asked.is_some(), &mut progress, context).await?;
     let server = edited.as_ref().unwrap_or(server);
-    // Each step's problem is set aside, so that new resources which are refused keep no session from
-    // hibernating, and no address from being revoked.
-    if decision.defers_resources {
-        progress.deferred.push(edits::RESOURCES);
-    } else {
-        set_aside(resize(server, &mut dependents, context).await, &mut progress.problem)?;
-    }
-    progress.resized = generation(&dependents) != before;
-    let followed = users::follow(server, &mut dependents, context).await;
-    let has_new_users = matches!(followed, Ok(true)) || edits::reported(server).contains(&edits::EMAILS);
-    progress.deferred.extend((has_new_users && dependents.has_frozen_users()).then_some(edits::EMAILS));
-    let may_start = may_start && (followed.is_ok() || !decision.starts);
-    set_aside(followed.map(drop), &mut progress.problem)?;
-    if may_start {
-        set_aside(scale(server, &mut dependents, context).await, &mut progress.problem)?;
-    }
     if let Some(asked) = asked.filter(|_| may_start) {
         let is_observed =
             || context.dependents(server).statefulset.is_none_or(|set| !workload::is_unobserved(&set));
@@ -132,7 +103,7 @@ async fn converge(server: &JupyterServer, context: &Context) -> Result<Option<Du
     let status = status::next(server, &dependents, &progress, &context.settings, Timestamp::now());
     let updated = context.update(server, status).await?;
     let server = updated.as_ref().unwrap_or(server);
-    tell(server, &progress, context).await;
+    post_events(server, &progress, context).await;
     let deadline = expiry::enforce(server, &dependents, &progress, context).await?;
     unserved.map_or(Ok(()), Err)?;
     let retry = match progress.problem {
@@ -146,13 +117,58 @@ async fn converge(server: &JupyterServer, context: &Context) -> Result<Option<Du
     let has_extras =
         has_extras || (progress.created.is_some() && !context.settings.extra_resources.is_empty());
     let poll = has_extras.then(|| EXTRAS_PERIOD.min(context.settings.retry_period));
-    // Edits can be told only once the status records what was made. Our own write of it brings no new pass.
+    // Edits cannot be applied before the status records what the children were made from. If this pass has just
+    // written that record, no watch event brings the next one, so it is asked for.
     let has_edits = retry.is_none() && progress.created.is_some() && !edits::reported(server).is_empty();
     Ok([deadline, retry, poll, has_edits.then_some(EAGER)].into_iter().flatten().min())
 }
 
-/// Posts what the status says, and what is too large to be read at all.
-async fn tell(server: &JupyterServer, progress: &Progress, context: &Context) {
+/// Brings the children in line with the spec, as far as [`deferral`] allows. Returns the session if its status
+/// was written, and whether a pod may be started.
+///
+/// Each step's problem is set aside. Otherwise new resources that the API server refuses would keep a session
+/// from hibernating.
+async fn apply_spec(
+    server: &JupyterServer,
+    dependents: &mut Dependents,
+    restarts: bool,
+    progress: &mut Progress,
+    context: &Context,
+) -> Result<(Option<JupyterServer>, bool), Error> {
+    let has_users =
+        set_aside(users::follow(server, dependents, context).await, &mut progress.problem)?.is_some();
+    let record = progress.built_from.clone().or_else(|| Record::stored(server));
+    let setting = context.writer.apply_edits(server, Duration::ZERO);
+    let decision = deferral::decide(server, dependents, record.as_ref(), restarts, setting).await?;
+    let generation = |it: &Dependents| it.statefulset.as_ref().and_then(|set| set.metadata.generation);
+    let before = generation(dependents);
+    let applied = rebuild::apply(server, dependents, record.as_ref(), &decision, context).await;
+    let applied = set_aside(applied, &mut progress.problem)?;
+    // A pod that started now would admit someone whom the spec has shut out.
+    let may_start = applied.is_some() && (has_users || !decision.starts);
+    let edited = applied.flatten();
+    if edited.is_some() {
+        // The status that has just been written is newer than what the repair had to record.
+        progress.built_from = None;
+        progress.created.iter_mut().for_each(|created| created.extend(dependents.uids()));
+    }
+
+    let server = edited.as_ref().unwrap_or(server);
+    if decision.defers_resources {
+        progress.deferred.push(edits::RESOURCES);
+    } else if may_start {
+        set_aside(resize(server, dependents, context).await, &mut progress.problem)?;
+    }
+    progress.resized = generation(dependents) != before;
+    progress.deferred.extend(dependents.pod_has_old_users().then_some(edits::EMAILS));
+    if may_start {
+        set_aside(scale(server, dependents, context).await, &mut progress.problem)?;
+    }
+    Ok((edited, may_start))
+}
+
+/// Tells the session's owner of its problem, of a spec that is too large to read, and of edits that wait.
+async fn post_events(server: &JupyterServer, progress: &Progress, context: &Context) {
     if let Some(problem) = &progress.problem {
         context.writer.post(server, &Notice::warning(problem.reason, &problem.message)).await;
     }
@@ -162,14 +178,15 @@ async fn tell(server: &JupyterServer, progress: &Progress, context: &Context) {
     let pending = edits::reported(server);
     if !pending.is_empty()
         && let Some(record) = Record::stored(server)
-        && let Ok(apply) = context.writer.apply_edits(server, FOR_WORDING).await
+        && let Ok(apply) = context.writer.apply_edits(server, MAX_ANNOTATION_AGE).await
     {
         context.writer.post(server, &record.note(server, &pending, apply)).await;
     }
 }
 
-/// The finalizers less kopf's, if it is among them. It guards nothing, and stays until the deletion
-/// only so that taking over, and going back, write as little as they can.
+/// The finalizers without kopf's, or `None` if that is not among them. Amalthea put it on every session, and
+/// with Amalthea gone it would block the deletion for ever. It is removed no sooner, so that taking over from
+/// Amalthea, and going back, write as little as they can.
 fn without_kopf(server: &JupyterServer) -> Option<Vec<String>> {
     let kept: Vec<_> = server.finalizers().iter().filter(|name| *name != KOPF_FINALIZER).cloned().collect();
     (kept.len() < server.finalizers().len()).then_some(kept)
@@ -184,7 +201,7 @@ async fn resize(server: &JupyterServer, dependents: &mut Dependents, context: &C
         Resources::Unrecorded => {}
         Resources::Changed => {
             // A merge patch replaces a list whole, and the cache does not hold the containers.
-            whole = dependents.read_statefulset(&context.shared.client, server).await?;
+            whole = dependents.read::<StatefulSet>(STATEFULSET, &context.shared.client, server).await?;
             if whole["metadata"]["resourceVersion"] != json!(set.resource_version()) {
                 return Err(Error::Stale);
             }
@@ -193,7 +210,7 @@ async fn resize(server: &JupyterServer, dependents: &mut Dependents, context: &C
             json_patch::merge(&mut patch, &children::merge_patch(&whole, &wanted));
         }
     }
-    edit(server, dependents, &set, patch, context).await.map_err(|error| {
+    context.patch_child::<StatefulSet>(server, dependents, STATEFULSET, &set, patch).await.map_err(|error| {
         Error::of_write(error, "apply spec.jupyterServer.resources", &Redactor::of([&whole]))
     })
 }
@@ -203,7 +220,8 @@ async fn scale(server: &JupyterServer, dependents: &mut Dependents, context: &Co
         return Ok(());
     };
     let patch = json!({"spec": {"replicas": workload::replicas(server)}});
-    let Err(error) = edit(server, dependents, &set, patch, context).await else { return Ok(()) };
+    let scaled = context.patch_child::<StatefulSet>(server, dependents, STATEFULSET, &set, patch).await;
+    let Err(error) = scaled else { return Ok(()) };
     if children::refusal(&error).is_none() {
         return Err(error.into());
     }
@@ -211,21 +229,7 @@ async fn scale(server: &JupyterServer, dependents: &mut Dependents, context: &Co
     Err(Error::of_write(error, &format!("scale StatefulSet {}", set.name_any()), &redactor))
 }
 
-async fn edit(
-    server: &JupyterServer,
-    dependents: &mut Dependents,
-    set: &DynamicObject,
-    patch: Value,
-    context: &Context,
-) -> kube::Result<()> {
-    let kind = ApiResource::erase::<StatefulSet>(&());
-    context.writer.admit(server).await?;
-    let edited = children::patch(&context.api(server, &kind), set, patch).await?;
-    context.record(dependents, STATEFULSET, &kind, edited);
-    Ok(())
-}
-
-/// Says why there is no pod, or removes one that stands in the way of its successor.
+/// Reports why the StatefulSet's controller cannot create the pod, or deletes a pod that it is [stuck](workload::is_stuck) on.
 async fn check_pod(server: &JupyterServer, dependents: &Dependents, context: &Context) -> Result<(), Error> {
     if let Some(event) = status::creation_failure(server, dependents, Timestamp::now()) {
         let redactor = Redactor::of(&repair::read_credentials(server, dependents, context).await?);

@@ -1,5 +1,6 @@
 //! Creates the children that a session lacks. Those that exist are not rewritten here.
 
+use k8s_openapi::api::apps::v1::StatefulSet;
 use kube::{
     Api, ResourceExt,
     api::{DynamicObject, PostParams},
@@ -28,20 +29,21 @@ use crate::operator::{
     },
 };
 
-/// The children to create, in order. Once a session is complete, only what it had is made again.
+/// The children to create, in order. Once a session's creation has finished, only the children that it got
+/// then are made again: one that an edit has added since is not missing.
 pub fn missing(
     server: &JupyterServer,
     dependents: &Dependents,
     credentials: &Credentials,
     settings: &Settings,
 ) -> Result<Vec<Manifest>, Problem> {
-    let invalid = |why| Problem::new("InvalidSpec", Outlook::Lasting, why);
     if let Some(problem) = children::name_problem(server.name())
         .filter(|_| dependents.statefulset.is_none() && server.created().is_none())
     {
-        return Err(invalid(format!("the name cannot work: {problem}")));
+        return Err(Problem::invalid(format!("the name cannot work: {problem}")));
     }
-    let mut manifests = render::children(&edits::as_built(server), credentials, settings).map_err(invalid)?;
+    let mut manifests =
+        render::children(&edits::as_built(server), credentials, settings).map_err(Problem::invalid)?;
     manifests.retain(|manifest| {
         !dependents.children.contains_key(&manifest.key)
             && server.created().is_none_or(|keys| keys.contains_key(&manifest.key))
@@ -49,7 +51,8 @@ pub fn missing(
     Ok(manifests)
 }
 
-/// `live`, the object of the manifest's name, if it is the session's or an orphan of it. Anything else is in the way.
+/// `live` is the object that has the manifest's name. It is returned if it is the session's or an orphan of it.
+/// Anyone else's is a problem.
 pub fn own(
     server: &JupyterServer,
     manifest: &Manifest,
@@ -70,7 +73,8 @@ pub async fn read_credentials(
     context: &Context,
 ) -> Result<[Value; 2], Error> {
     let client = &context.shared.client;
-    let (secret, set) = (dependents.read_secret(client, server), dependents.read_statefulset(client, server));
+    let (secret, set) =
+        (dependents.read_secret(client, server), dependents.read::<StatefulSet>(STATEFULSET, client, server));
     Ok(tokio::try_join!(secret, set)?.into())
 }
 
@@ -81,7 +85,8 @@ pub async fn repair(
     context: &Context,
 ) -> Result<(), Error> {
     let is_complete = server.created().is_some();
-    // The garbage collector's work can reach the caches before the deletion that caused it.
+    // When a session is deleted, the caches may show its children going before they show the deletion. Those
+    // children must not be made again, so the API server is asked whether the session is still there.
     if is_complete && !children::is_alive(&context.writer.api(server), server).await? {
         return Err(Error::Stale);
     }
@@ -102,13 +107,14 @@ pub async fn repair(
     let creator = Creator { server, context, redactor, knows_secret: !secret.is_null() };
 
     if !is_complete {
-        // All or nothing, as far as the server can tell beforehand: children are never rewritten, so
-        // any that were made from a spec with a mistake would keep it after the spec is corrected.
+        // If one child were refused after others had been made, those would keep the faulty spec after the user
+        // has corrected it. So a new session's children are all sent as dry runs first.
         for manifest in &missing {
             creator.dry_run(manifest).await?;
         }
     }
-    // One refusal does not stop the rest: the refused child may be waiting for a later one.
+    // A child may be refused only because a later one is missing, as a RoleBinding is without its Role. So a
+    // refusal does not stop the rest, except a new session's StatefulSet: no pod starts in a half-made session.
     let is_held_up = |progress: &Progress| !is_complete && progress.problem.is_some();
     for manifest in &missing {
         if manifest.key != STATEFULSET || !is_held_up(progress) {
@@ -192,7 +198,8 @@ impl Creator<'_> {
                 .await;
         }
         context.record(dependents, &manifest.key, &kind, child);
-        // An earlier attempt's Secret has landed late, with another token than these manifests have.
+        // The Secret of an earlier attempt can be stored after this pass has looked for it. The other manifests
+        // were rendered with another token, which a patch may have copied, so the pass begins again.
         if manifest.key == SECRET && kind.kind == "Secret" && !is_new && !self.knows_secret {
             return Err(Error::Stale);
         }
@@ -213,7 +220,7 @@ impl Creator<'_> {
         own(self.server, manifest, api.get_opt(manifest.name()).await?)?.ok_or(Error::Stale)
     }
 
-    /// Gives a child back the labels that its feed selects it by.
+    /// A child whose labels someone removed leaves the feed, and seems to be missing. It gets them back.
     async fn relabel(
         &self,
         api: &Api<DynamicObject>,

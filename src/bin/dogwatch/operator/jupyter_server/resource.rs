@@ -23,8 +23,10 @@ pub const PARENT_UID: &str = "amalthea.dev/parent-uid";
 pub const PARENT_NAME: &str = "amalthea.dev/parent-name";
 pub const CHILD_KEY: &str = "amalthea.dev/child-key";
 pub const MAIN_POD: &str = "amalthea.dev/main-pod";
-/// On a child, when it was adopted.
+/// On a child: the time of its adoption.
 pub const ADOPTED: &str = "dogwatch.dev/adopted";
+/// On the ConfigMap: the uid of the pod that ran when the list of addresses last changed.
+pub const CHANGED_UNDER: &str = "dogwatch.dev/users-changed-under";
 
 pub const LAST_ACTIVITY: &str = "renku.io/lastActivityDate";
 pub const HIBERNATION: &str = "renku.io/hibernation";
@@ -53,7 +55,7 @@ pub const JUPYTER_PORT: u16 = 8888;
 pub const PROXY_PORT: u16 = 4180;
 
 /// Many times what a real status has.
-const MOST_STATUS_VALUES: usize = 5000;
+const MAX_STATUS_VALUES: usize = 5000;
 
 #[derive(Clone, Deserialize)]
 pub struct JupyterServer {
@@ -66,10 +68,11 @@ pub struct JupyterServer {
     pub status: Value,
 }
 
-/// The session's user can write the status too. Its largest fields are left out until the rest fits.
+/// The session's user can write the status too, and a megabyte of tiny values takes many once it is parsed.
+/// So the largest fields are left out until the rest fits.
 fn bounded<'de, D: Deserializer<'de>>(input: D) -> Result<Value, D::Error> {
     let status = Packed::deserialize(input)?;
-    if count_values(status.text()) <= MOST_STATUS_VALUES {
+    if count_values(status.text()) <= MAX_STATUS_VALUES {
         return Ok(status.unpack());
     }
     let fields = status.read::<BTreeMap<String, &RawValue>>().into_iter();
@@ -78,7 +81,7 @@ fn bounded<'de, D: Deserializer<'de>>(input: D) -> Result<Value, D::Error> {
     let mut total = 0;
     let fitting = fields.into_iter().take_while(|(count, ..)| {
         total += count;
-        total <= MOST_STATUS_VALUES
+        total <= MAX_STATUS_VALUES
     });
     Ok(fitting
         .map(|(_, key, raw)| (key, serde_json::from_str::<Value>(raw.get()).unwrap_or_default()))
@@ -132,13 +135,13 @@ impl JupyterServer {
         self.has_running_limit() && !self.is_hibernated() && !self.is_deleted()
     }
 
-    /// Whether a child cannot be made or changed. The StatefulSet's controller failing to make the pod
-    /// is not that.
+    /// Whether dogwatch cannot or will not make or change a child. No threshold counts then. A pod that a quota
+    /// refuses does not block the session: the failed threshold is meant for that.
     pub fn is_blocked(&self) -> bool {
         self.status["error"].is_string() && self.status["errorReason"] != "FailedCreate"
     }
 
-    /// Whether dogwatch has watched it from its creation, and never seen it run or hibernate.
+    /// Whether dogwatch made the session's children, and has never seen it run or hibernate.
     pub fn never_ran(&self) -> bool {
         self.status["dogwatch"]["neverRan"] == true
     }
@@ -148,7 +151,7 @@ impl JupyterServer {
         State::deserialize(&self.status["state"]).ok()
     }
 
-    /// When dogwatch saw the session enter `state`, if that is the last it saw of it.
+    /// When dogwatch saw the session enter `state`. `None` if it last saw the session in another.
     pub fn since(&self, state: State) -> Option<Timestamp> {
         let seen = &self.status["dogwatch"];
         seen["since"].as_str()?.parse().ok().filter(|_| seen["state"] == json!(state))
@@ -242,7 +245,7 @@ mod tests {
     #[test]
     fn a_bloated_status_keeps_its_ordinary_fields() {
         let server = example(
-            json!({"status": {"state": "running", "junk": vec![json!({"a": 1}); MOST_STATUS_VALUES]}}),
+            json!({"status": {"state": "running", "junk": vec![json!({"a": 1}); MAX_STATUS_VALUES]}}),
         );
         assert_eq!(server.status, json!({"state": "running", "children": {}, "mainPod": {}}));
     }

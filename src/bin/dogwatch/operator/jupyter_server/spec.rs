@@ -1,6 +1,7 @@
 //! What a JupyterServer asks for. Nothing here is `Debug`: tokens and patches hold credentials.
 //!
-//! What the schema leaves free-form is kept as text, whatever its size.
+//! A user can put a megabyte into the fields that the schema leaves free-form, and parsed it would take many
+//! times that. So they are cached as text.
 
 use serde::Deserialize;
 use serde_json::{Value, json};

@@ -18,7 +18,7 @@ use super::{
 use crate::operator::{control::schedule::Check, idle::usage::PodUsage};
 
 const EXEC_TIMEOUT: Duration = Duration::from_secs(10);
-/// The command is the user's to replace, so its output is not trusted to end.
+/// `df` and `du` come from the user's image, and could print for ever.
 const MAX_OUTPUT: u64 = 4096;
 static EXECS: Semaphore = Semaphore::const_new(32);
 
@@ -74,7 +74,7 @@ async fn measure(context: &Context, namespace: &str, name: &str) {
     }
 }
 
-/// An emptyDir shares the node's file system, so only its own files can be counted.
+/// On an emptyDir, `df` would report the node's whole disk, so its files are added up with `du`.
 fn command(storage: &Storage) -> [&str; 4] {
     let [program, options] = if storage.pvc.enabled { ["df", "-Pk"] } else { ["du", "-sk"] };
     [program, options, "--", &storage.pvc.mount_path]

@@ -2,7 +2,7 @@
 //! runs. The proxy reads the file again when it changes, and checks every request against it.
 
 use k8s_openapi::api::core::v1::ConfigMap;
-use kube::{ResourceExt, api::ApiResource};
+use kube::ResourceExt;
 use serde_json::json;
 
 use super::{
@@ -10,10 +10,10 @@ use super::{
     dependents::{self, Dependents},
     problem::Error,
     render::{self, AUTHORIZED_USERS},
-    resource::{CONFIGMAP, JupyterServer},
+    resource::{CHANGED_UNDER, CONFIGMAP, JupyterServer},
     settings::Settings,
 };
-use crate::operator::{text::redact::Redactor, write::children};
+use crate::operator::text::redact::Redactor;
 
 /// What the file should hold, if the session has one that holds something else.
 pub fn correction(server: &JupyterServer, dependents: &Dependents, settings: &Settings) -> Option<String> {
@@ -32,24 +32,16 @@ pub fn correction(server: &JupyterServer, dependents: &Dependents, settings: &Se
     }
 }
 
-/// Corrects the file, and says whether that was needed.
 pub async fn follow(
     server: &JupyterServer,
     dependents: &mut Dependents,
     context: &Context,
-) -> Result<bool, Error> {
-    let Some((file, config)) =
-        correction(server, dependents, &context.settings).zip(dependents.config.clone())
-    else {
-        return Ok(false);
-    };
-    context.writer.admit(server).await?;
-    let kind = ApiResource::erase::<ConfigMap>(&());
-    let reply =
-        children::patch(&context.api(server, &kind), &config, json!({"data": {AUTHORIZED_USERS: file}}))
-            .await;
+) -> Result<(), Error> {
+    let file = correction(server, dependents, &context.settings);
+    let Some((file, config)) = file.zip(dependents.config.clone()) else { return Ok(()) };
+    let pod = dependents.pod.as_ref().and_then(|pod| pod.typed.uid());
+    let patch = json!({"metadata": {"annotations": {CHANGED_UNDER: pod}}, "data": {AUTHORIZED_USERS: file}});
     let attempt = format!("update the addresses in ConfigMap {}", config.name_any());
-    let reply = reply.map_err(|error| Error::of_write(error, &attempt, &Redactor::default()))?;
-    context.record(dependents, CONFIGMAP, &kind, reply);
-    Ok(true)
+    let patched = context.patch_child::<ConfigMap>(server, dependents, CONFIGMAP, &config, patch).await;
+    patched.map_err(|error| Error::of_write(error, &attempt, &Redactor::default()))
 }

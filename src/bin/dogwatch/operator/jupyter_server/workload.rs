@@ -1,6 +1,6 @@
 //! The only two things that change on a live StatefulSet: its replicas and Jupyter's resources.
-//! Everything else stays as it is found, because Renku edits it directly, unless the session asks
-//! for [its edits to be applied](super::rebuild).
+//! Everything else stays as it is found, because Renku edits it directly, until a start
+//! [applies edits](super::rebuild).
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::{ResourceExt, api::DynamicObject};
@@ -11,8 +11,9 @@ use dogwatch::internal::quantity;
 use super::{pod_status, resource::JupyterServer};
 use crate::operator::{read::pods, write::children::fingerprint};
 
-/// The fingerprint of the `spec.jupyterServer.resources` that were last acted on. Comparing with the
-/// template instead would undo direct edits, and the generation moves with every status write.
+/// The fingerprint of the `spec.jupyterServer.resources` that were last acted on. Comparing the spec with
+/// the template instead would undo Renku's direct edits. The session's generation is no help either: with no
+/// status subresource, every status write raises it.
 pub const RESOURCES_ANNOTATION: &str = "dogwatch.dev/resources";
 
 const RESOURCES: &str = "/spec/template/spec/containers/0";
@@ -78,13 +79,13 @@ pub fn record(server: &JupyterServer) -> Value {
     json!({"metadata": {"annotations": {RESOURCES_ANNOTATION: handled}}})
 }
 
-/// Whether the StatefulSet controller is about to replace `pod`, or has yet to look.
+/// Whether the StatefulSet controller is about to replace `pod`, or has yet to see a change that may make it.
 pub fn is_outdated(set: &DynamicObject, pod: &Pod) -> bool {
     rolls(set) && (is_unobserved(set) || has_old_revision(set, pod))
 }
 
 /// Unless its policy is Parallel, a StatefulSet waits for a broken pod to get ready before it
-/// replaces it, even when the new resources are the cure.
+/// replaces it, even when the new resources are the cure. Such a pod has to be deleted.
 pub fn is_stuck(set: &DynamicObject, pod: &Pod) -> bool {
     set.data["spec"]["podManagementPolicy"] != "Parallel"
         && set.annotations().contains_key(RESOURCES_ANNOTATION)

@@ -19,6 +19,8 @@ use shared::Shared;
 /// One entry for each session that was found.
 pub type PerSession<'a, T> = LocalBoxFuture<'a, anyhow::Result<Vec<T>>>;
 
+type FindClashes = for<'a> fn(&'a Client, &'a [String]) -> PerSession<'a, Clash>;
+
 /// Implemented by a kind's `Settings`, which its `Flags::parse` returns.
 pub trait KindOperator {
     fn definition() -> Definition
@@ -48,5 +50,5 @@ pub struct Definition {
     pub explain: for<'a> fn(&'a Client, &'a [String], Option<&'a str>) -> PerSession<'a, Explanation>,
     /// Finds the sessions in these namespaces, or in the cluster, whose URL is another's. `None` for a kind
     /// whose URLs contain their namespace.
-    pub clashes: Option<for<'a> fn(&'a Client, &'a [String]) -> PerSession<'a, Clash>>,
+    pub clashes: Option<FindClashes>,
 }

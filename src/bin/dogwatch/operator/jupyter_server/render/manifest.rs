@@ -6,7 +6,8 @@ use serde_json::Value;
 pub struct Manifest {
     pub key: String,
     pub body: Value,
-    /// Otherwise its name is derived from the session's uid, and an existing child may have another.
+    /// Whether the manifest came with a name. If not, its name is derived from the session's uid, and a child
+    /// that Amalthea made or a backup restored has another.
     pub is_named: bool,
 }
 

@@ -171,8 +171,8 @@ fn complete(manifest: &mut Manifest, server: &JupyterServer, settings: &Settings
     Ok(())
 }
 
-/// A nameless child gets a suffix that is as good as random but the same on every attempt, so a
-/// creation whose outcome is unknown cannot leave a twin.
+/// With `generateName`, a creation whose reply is lost would be repeated and leave two children. So a child
+/// without a name gets a suffix that looks random, and is the same on every attempt.
 fn name(body: &Value, key: &str, server: &JupyterServer) -> String {
     if let Some(name) = body["metadata"]["name"].as_str().filter(|name| !name.is_empty()) {
         return name.to_owned();
@@ -183,7 +183,7 @@ fn name(body: &Value, key: &str, server: &JupyterServer) -> String {
     prefix + &digest(&format!("{}/{key}", server.id()), 3)[..5]
 }
 
-/// Weakest first. The last three are how children are found again, so no patch may change them.
+/// Each source overrides those before it. Feeds select children by the last, so no patch may change those.
 fn labels(object: &Value, (role, value): (&str, &str), server: &JupyterServer, settings: &Settings) -> Value {
     let mut labels = json!(server.labels());
     for stronger in [

@@ -16,7 +16,7 @@ const MERGE_PATCH: &str = "application/merge-patch+json";
 /// How much all patches together may add, copy or move. Forty `copy` operations could otherwise
 /// double a document past any memory.
 const MAX_BYTES: usize = 1 << 20;
-/// Cloning and serialising JSON recurse, so its depth is a stack limit.
+/// Cloning and serialising JSON recurse, so a document that patches nest too deeply would overflow the stack.
 const MAX_DEPTH: usize = 64;
 
 pub fn apply(children: &mut Value, patches: &[Patch]) -> Result<(), String> {
@@ -80,7 +80,7 @@ struct Budget {
 }
 
 impl Budget {
-    /// Pays for placing `value` at `depth`.
+    /// Counts `value`, which is to be placed at `depth`, against the limits.
     fn spend(&mut self, value: &Value, depth: usize) -> Result<(), String> {
         if depth + nesting(value) > MAX_DEPTH {
             return Err(format!("the result would be nested more than {MAX_DEPTH} levels deep"));

@@ -1,4 +1,4 @@
-//! What cannot be escaped is refused, by the name of its field and without its value.
+//! Refuses values that cannot be escaped. An error names the field and never its value, which may be a secret.
 
 use super::manifest::Manifest;
 use crate::operator::jupyter_server::{resource::STATEFULSET, spec::Spec};
