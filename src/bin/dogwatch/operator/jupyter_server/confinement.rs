@@ -4,12 +4,11 @@
 use serde_json::{Value, json};
 
 use super::{
-    context::Context,
     problem::{Error, Outlook, Problem},
     resource::JupyterServer,
     settings::Settings,
 };
-use crate::operator::{policy::account::NOT_ALLOWED, read::pods};
+use crate::operator::{kind::shared::Shared, policy::account::NOT_ALLOWED, read::pods};
 
 const COMPONENT: &str = "app.kubernetes.io/component";
 
@@ -43,9 +42,14 @@ pub fn check_network(child: &Value, settings: &Settings) -> Result<(), Problem> 
 }
 
 /// Fails if `child` may not be written or started.
-pub async fn check(server: &JupyterServer, child: &Value, context: &Context) -> Result<(), Error> {
-    check_network(child, &context.settings)?;
-    match context.shared.account.refusal(server.namespace(), child).await? {
+pub async fn check(
+    server: &JupyterServer,
+    child: &Value,
+    settings: &Settings,
+    shared: &Shared,
+) -> Result<(), Error> {
+    check_network(child, settings)?;
+    match shared.account.refusal(server.namespace(), child).await? {
         Some(why) => Err(refused(child, &why).into()),
         None => Ok(()),
     }

@@ -16,7 +16,6 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::{
-    mend,
     render::{self, AUTHORIZED_USERS},
     resource::{
         ADOPTED, CHANGED_UNDER, CHILD_KEY, CONFIGMAP, JupyterServer, KIND, PARENT_NAME, PARENT_UID, SECRET,
@@ -80,7 +79,7 @@ fn summarise(data: &Value) -> Option<Value> {
     }
     let pod = data.pointer("/spec/template/spec").unwrap_or(&data["spec"]);
     pod["containers"].is_array().then(|| {
-        json!({"isEphemeral": storage::is_ephemeral(pod, 0), "hasFrozenUsers": mend::has_frozen_users(data)})
+        json!({"isEphemeral": storage::is_ephemeral(pod, 0), "hasFrozenUsers": render::has_frozen_users(pod)})
     })
 }
 
@@ -260,7 +259,7 @@ impl Dependents {
         self.pod.as_ref().is_some_and(|pod| storage::holds_only_copy(&pod.typed, self.loses_files()))
     }
 
-    /// Whether the list of addresses has changed under a pod that [cannot see that](mend::has_frozen_users).
+    /// Whether the list of addresses has changed under a pod that [cannot see that](render::has_frozen_users).
     pub fn pod_has_old_users(&self) -> bool {
         let marked = self.config.as_ref().and_then(|config| config.annotations().get(CHANGED_UNDER));
         self.pod.as_ref().is_some_and(|pod| marked.is_some() && pod.typed.metadata.uid.as_ref() == marked)

@@ -19,13 +19,7 @@ const PROBES: [&str; 3] = ["livenessProbe", "readinessProbe", "startupProbe"];
 pub fn is_outdated(set: &Value) -> bool {
     let jupyter = &set["spec"]["template"]["spec"]["containers"][0];
     let mut headers = PROBES.iter().flat_map(|probe| items(&jupyter[probe]["httpGet"]["httpHeaders"]));
-    headers.any(is_token) || has_frozen_users(set)
-}
-
-/// Whether the list of addresses is mounted by `subPath`, which the kubelet never updates.
-pub fn has_frozen_users(set: &Value) -> bool {
-    let containers = items(&set["spec"]["template"]["spec"]["containers"]);
-    containers.flat_map(|container| items(&container["volumeMounts"])).any(is_frozen)
+    headers.any(is_token) || render::has_frozen_users(&set["spec"]["template"]["spec"])
 }
 
 /// The StatefulSet as it may start: not [outdated](is_outdated), and with the NetworkPolicy's labels.
@@ -42,7 +36,7 @@ pub fn template(server: &JupyterServer, live: &Value, settings: &Settings) -> Va
         }
     }
     for container in items_mut(&mut set, &format!("{POD}/containers")) {
-        for mount in items_mut(container, "/volumeMounts").filter(|mount| is_frozen(mount)) {
+        for mount in items_mut(container, "/volumeMounts").filter(|mount| render::is_frozen_users(mount)) {
             json_patch::merge(mount, &json!({"mountPath": USERS_DIR, "subPath": null}));
         }
     }
@@ -123,10 +117,6 @@ fn replace_proxy(pod: &mut Value, wanted: &Value) {
 
 fn is_token(header: &Value) -> bool {
     header["name"] == "Authorization" && header["value"].as_str().is_some_and(|it| it.starts_with("token"))
-}
-
-fn is_frozen(mount: &Value) -> bool {
-    mount["subPath"] == AUTHORIZED_USERS && mount["mountPath"] == format!("{USERS_DIR}/{AUTHORIZED_USERS}")
 }
 
 fn body<'a>(manifests: &'a [Manifest], key: &str) -> &'a Value {

@@ -140,7 +140,7 @@ async fn write(
         manifests = rendered.map_err(Problem::invalid)?;
     }
     for manifest in &manifests {
-        confinement::check(server, &manifest.body, context).await?;
+        confinement::check(server, &manifest.body, &context.settings, &context.shared).await?;
         if dependents.children.contains_key(&manifest.key) {
             let rewrite =
                 rewrite::as_rendered(server, dependents, manifest, fields, renewal.new_token, context);
@@ -174,7 +174,7 @@ async fn mended(
     context: &Context,
 ) -> Result<Vec<Rewrite>, Error> {
     let (mut wanted, mut rewrites) = (mend::template(server, set, &context.settings), Vec::new());
-    confinement::check(server, &wanted, context).await?;
+    confinement::check(server, &wanted, &context.settings, &context.shared).await?;
     if renewal.is_needed() {
         let config = dependents.read::<ConfigMap>(CONFIGMAP, &context.shared.client, server).await?;
         let patches =

@@ -101,7 +101,7 @@ pub async fn repair(
         missing(server, dependents, &credentials, &context.settings)?
     };
     for manifest in &missing {
-        confinement::check(server, &manifest.body, context).await?;
+        confinement::check(server, &manifest.body, &context.settings, &context.shared).await?;
     }
     let redactor = Redactor::of(missing.iter().map(|manifest| &manifest.body).chain([&secret, &set]));
     let creator = Creator { server, context, redactor, knows_secret: !secret.is_null() };

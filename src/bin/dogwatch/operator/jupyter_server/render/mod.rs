@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 pub use self::{
     config_files::{AUTHORIZED_USERS, TRAEFIK_CONFIG, USERS_DIR, authorized_users, digest_of_users},
     manifest::Manifest,
-    pod::{PROXIES, PROXY_VOLUMES},
+    pod::{PROXIES, PROXY_VOLUMES, has_frozen_users, is_frozen_users},
     validate::is_path_segment,
 };
 use super::{

@@ -157,6 +157,16 @@ fn proxy(mut container: Value) -> Value {
     container
 }
 
+/// Whether `pod` mounts the list of addresses as Amalthea and release 0.1.0 did, and so never sees it change.
+pub fn has_frozen_users(pod: &Value) -> bool {
+    let containers = pod["containers"].as_array().into_iter().flatten();
+    containers.filter_map(|container| container["volumeMounts"].as_array()).flatten().any(is_frozen_users)
+}
+
+pub fn is_frozen_users(mount: &Value) -> bool {
+    mount["subPath"] == AUTHORIZED_USERS && mount["mountPath"] == format!("{USERS_DIR}/{AUTHORIZED_USERS}")
+}
+
 fn file_mount(volume: &str, dir: &str, file: &str) -> Value {
     json!({"name": volume, "mountPath": format!("{dir}/{file}"), "subPath": file})
 }
