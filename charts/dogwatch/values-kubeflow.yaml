@@ -26,3 +26,30 @@ podAnnotations:
   proxy.istio.io/config: |
     holdApplicationUntilProxyStarts: true
     terminationDrainDuration: 15s
+
+# Each profile's policy admits only api/kernels, which hides work in a terminal or an editor. This admits
+# the other two signals, in every profile. In a mesh that has no ALLOW policy, the first one shuts out all
+# that it does not name, so it is made only where Helm finds Kubeflow's own mesh-wide `global-deny-all`.
+extraObjects:
+  - |
+    {{- if .Capabilities.APIVersions.Has "security.istio.io/v1beta1" }}
+    {{- $denyAll := lookup "security.istio.io/v1beta1" "AuthorizationPolicy" "istio-system" "global-deny-all" }}
+    {{- if and $denyAll (not $denyAll.spec) }}
+    apiVersion: security.istio.io/v1beta1
+    kind: AuthorizationPolicy
+    metadata:
+      name: {{ .Release.Name }}-notebook-probes
+      namespace: istio-system
+      labels: {{- include "dogwatch.labels" . | nindent 4 }}
+    spec:
+      action: ALLOW
+      rules:
+        - from:
+            - source:
+                principals: [cluster.local/ns/{{ .Release.Namespace }}/sa/{{ .Values.serviceAccount.name }}]
+          to:
+            - operation:
+                methods: [GET]
+                paths: ["*/api/terminals", "*/api/status"]
+    {{- end }}
+    {{- end }}

@@ -37,6 +37,30 @@ def test_the_base_is_the_chart_with_its_namespace_and_deleting_it_deletes_no_not
     assert base.pod()["spec"] == chart.pod()["spec"]
 
 
+def test_the_overlay_admits_the_other_signals_only_where_the_mesh_denies_by_default(tmp_path):
+    deny_all = {
+        "apiVersion": "security.istio.io/v1beta1",
+        "kind": "AuthorizationPolicy",
+        "metadata": {"name": "global-deny-all", "namespace": "istio-system"},
+        "spec": {},
+    }
+    (tmp_path / "mesh.yaml").write_text(yaml.safe_dump(deny_all))
+    (tmp_path / "stock").mkdir()
+    (tmp_path / "stock/objects.yaml").write_text(yaml.safe_dump_all(STOCK_OBJECTS))
+    build(tmp_path / "stock", **STOCK)
+    overlay = [os.path.relpath(ROOT / "kustomize/kubeflow", tmp_path)]
+    assert not build(tmp_path, resources=["stock"], components=overlay).all("AuthorizationPolicy")
+
+    manifest = build(tmp_path, resources=["stock", "mesh.yaml"], components=overlay)
+    account = "cluster.local/ns/kubeflow/sa/notebook-controller-service-account"
+    operation = {"methods": ["GET"], "paths": ["*/api/terminals", "*/api/status"]}
+    assert manifest.one("AuthorizationPolicy")["spec"] == {
+        "rules": [
+            {"from": [{"source": {"principals": [account]}}], "to": [{"operation": operation}]}
+        ]
+    }
+
+
 def test_the_overlay_stops_the_stock_controller_and_keeps_its_objects(tmp_path):
     (tmp_path / "stock").mkdir()
     (tmp_path / "stock/objects.yaml").write_text(yaml.safe_dump_all(STOCK_OBJECTS))
