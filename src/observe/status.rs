@@ -1,4 +1,7 @@
 //! The answers of the admin routes.
+//!
+//! Anyone who can reach the port can read them, so they name no namespace and no object. The log and the
+//! Leases, which RBAC guards, have the names.
 
 use std::sync::{Arc, OnceLock};
 
@@ -8,7 +11,9 @@ use serde_json::{Value, json};
 use super::metrics::{Metrics, UNLABELLED};
 use super::slowness::Slowness;
 use crate::Settings;
-use crate::protocol::{Fault, Health, Moment, Report, Shard, StandbyState, Summary, Timing, identity_of};
+use crate::protocol::{
+    Fault, Health, Moment, Operator, Report, Shard, StandbyState, Summary, Timing, identity_of,
+};
 
 /// The name of each part of a probe, and its problem if it has one.
 pub(crate) type Probes = Vec<(&'static str, Option<String>)>;
@@ -99,7 +104,7 @@ impl Status {
     }
 
     fn total_stoppage(&self) -> Option<String> {
-        Some(self.work.get()?.total_stoppage(Moment::now(), (self.state)().timing)?.to_string())
+        Some(without_names(&self.work.get()?.total_stoppage(Moment::now(), (self.state)().timing)?))
     }
 
     pub(crate) fn metrics(&self) -> String {
@@ -135,10 +140,9 @@ impl Status {
             json!({
                 "verb": report.check.verb,
                 "resource": report.check.resource,
-                "namespace": report.check.namespace,
                 "essential": report.essential,
                 "proofAgeSeconds": now.since(report.proven_until).as_millis() as f64 / 1000.0,
-                "fault": report.is_unproven(now, timing).then(|| report.fault().to_string()),
+                "fault": report.is_unproven(now, timing).then(|| without_names(&report.fault())),
                 "quarantined": summary.quarantined.contains(&report.check),
             })
         };
@@ -167,11 +171,39 @@ impl Status {
             }),
             "failingObjects": health.failing.objects,
             "oldestWaitSeconds": health.failing.oldest_wait.unwrap_or(0),
-            "operator": health.operator,
-            "droppedRelation": health.failing.dropped_relation,
+            // The paths that a wrapped operator watches name namespaces and objects.
+            "operator": health.operator.as_deref().map(|it| Operator { watches: Vec::new(), ..it.clone() }),
+            "droppedRelation": health.failing.dropped_relation.is_some(),
             "shards": shards.collect::<Vec<_>>(),
             "standbyFor": standby_for.collect::<Vec<_>>(),
             "probes": health.probes.values().map(check).collect::<Vec<_>>(),
         })
+    }
+}
+
+/// The fault without its namespace. A cause that begins with an HTTP status goes on with the API server's
+/// own message, which can name the object that it failed to convert or decode, so only the status is kept.
+fn without_names(fault: &Fault) -> String {
+    let status =
+        fault.cause.split(':').next().filter(|it| it.starts_with(|first: char| first.is_ascii_digit()));
+    format!("{} {}: {}", fault.verb(), fault.check.resource, status.unwrap_or(&fault.cause))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::Check;
+
+    #[test]
+    fn the_api_servers_own_words_are_left_out_of_a_fault() {
+        let check = Arc::new(Check { verb: "watch".into(), resource: "pods".into(), ..Check::default() });
+        let said = |cause: &str| {
+            without_names(&Fault { check: check.clone(), cause: cause.into(), ..Fault::default() })
+        };
+        assert_eq!(
+            said("500 Internal Server Error: cannot decode a/b"),
+            "watch pods: 500 Internal Server Error"
+        );
+        assert_eq!(said("cannot connect: refused"), "watch pods: cannot connect: refused");
     }
 }

@@ -149,13 +149,21 @@ async fn a_dropped_relation_shows_in_a_metric_on_the_admin_port_and_in_status() 
     put(&plane, "Secret", ["north", "s"], json!({"widget": "w", "in": "east"})).await;
     let text = "controller widget ignores Secret north/s: it names east/w, in another namespace; \
                 use `Watch::everywhere` or `unsharded`";
-    eventually("/shards says so", async || member.get("/shards").await.1.contains(text)).await;
+    assert_dropped(&plane, &member, text).await;
     throughout(Duration::from_secs(1), "it counts once", async || equal(dropped().await, 1.0)).await;
     assert_eq!(log.take(), [""; 0]);
+}
+
+/// The admin port says only that a relation was dropped. `status` says which.
+#[cfg_attr(not(feature = "cli"), allow(unused_variables))]
+async fn assert_dropped(plane: &dogwatch::testbed::ControlPlane, member: &Member, text: &str) {
+    let shards = async || member.get("/shards").await.1;
+    eventually("/shards says so", async || shards().await.contains(r#""droppedRelation":true"#)).await;
+    assert!(!shards().await.contains(text));
     #[cfg(feature = "cli")]
     eventually("status says so", async || {
         let arguments = ["status", "--ring=widgets", "--lease-namespace=default"];
-        let report = crate::common::report(&plane, &arguments).await;
+        let report = crate::common::report(plane, &arguments).await;
         if report["problems"].to_string().contains(text) { Ok(()) } else { Err(report) }
     })
     .await;
@@ -174,5 +182,5 @@ async fn an_owner_reference_that_cannot_be_followed_is_a_dropped_relation() {
     let metadata = json!({"name": "n", "ownerReferences": [owner]});
     plane.apply_object(&json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata})).await.unwrap();
     let text = "ignores Node n: it names an object without its namespace; use `watches`";
-    eventually("/shards says so", async || member.get("/shards").await.1.contains(text)).await;
+    assert_dropped(&plane, &member, text).await;
 }
