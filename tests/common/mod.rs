@@ -3,6 +3,8 @@
 // Each test binary uses a different part.
 #![allow(dead_code, unused_imports, clippy::unwrap_used, clippy::expect_used)]
 
+#[cfg(feature = "cli")]
+mod age;
 mod cases;
 mod manifests;
 mod namespace;
@@ -17,6 +19,8 @@ use std::path::{Path, PathBuf};
 
 #[cfg(feature = "cli")]
 pub use self::prometheus::*;
+#[cfg(feature = "cli")]
+pub use age::*;
 pub use cases::*;
 pub use manifests::*;
 pub use namespace::*;

@@ -57,6 +57,7 @@ pub async fn stand_in() -> (String, Probes) {
 pub async fn run(world: &World, name: &str, culling: Value) {
     world.create_server(name, json!({"spec": {"culling": culling}})).await;
     world.run_pod(name, pod_status(true, LONG_AGO)).await;
+    backdate_pod(&world.plane, &world.name, &format!("{name}-0"), LONG_AGO).await;
 }
 
 /// Waits until each session has been probed for longer than its limit, and checks that it still runs.
@@ -144,7 +145,7 @@ async fn only_what_is_seen_idle_or_too_old_is_hibernated() {
     let _replica = replica.start().await;
     world.hibernate("behind-login", false).await;
     assert_contains(
-        &world.event("unmeasured", "CullDryRun").await["message"],
+        &world.event("unmeasured", "WouldCull").await["message"],
         "Would be hibernated: idle since",
     );
     assert_contains(&world.event("behind-login", "IdlenessUnknown").await["message"], "redirected");
@@ -179,6 +180,45 @@ async fn a_limit_is_kept_to_the_second_between_checks_and_a_wrong_clock_is_not_i
         ("dead", ends("dead", "idleSecondsThreshold").boxed_local()),
         ("age", ends("old", "maxAgeSecondsThreshold").boxed_local()),
         ("behind", behind.boxed_local()),
+    ])
+    .await;
+}
+
+#[tokio::test]
+async fn its_owner_is_warned_of_lost_files_and_a_slow_node_does_not_age_it() {
+    let (world, (via, probes)) = (World::start().await, stand_in().await);
+    let _replica = world.replica("a").args([&via, "--jupyter-idle-check-period=500ms"]).start().await;
+    let aged = json!({"spec": {"culling": {"maxAgeSecondsThreshold": 3600}}});
+    let warned = async |name, has_claim: bool| {
+        let since = format!("{:.0}", jiff::Timestamp::now() - std::time::Duration::from_secs(3000));
+        world
+            .create_server(
+                name,
+                merged(aged.clone(), json!({"spec": {"storage": {"pvc": {"enabled": has_claim}}}})),
+            )
+            .await;
+        world.run_pod(name, pod_status(true, &since)).await;
+        backdate_pod(&world.plane, &world.name, &format!("{name}-0"), &since).await;
+        let warning = world.event(name, "CullingSoon").await["message"].to_string();
+        assert!(
+            warning.contains("will be hibernated at") && warning.contains("its files") != has_claim,
+            "{warning}"
+        );
+        assert_eq!(world.explain(name).await["losesFiles"], !has_claim);
+    };
+    let on_a_slow_node = async {
+        world.create_server("behind-login", aged.clone()).await;
+        world.run_pod("behind-login", pod_status(true, LONG_AGO)).await;
+        assert_survive(&world, &probes, &["behind-login"]).await;
+        assert_eq!(
+            world.explain("behind-login").await["unreadSignals"],
+            json!(["api/kernels", "api/terminals"])
+        );
+    };
+    side_by_side([
+        ("an emptyDir", warned("scratch", false).boxed_local()),
+        ("a claim", warned("kept", true).boxed_local()),
+        ("a slow node", on_a_slow_node.boxed_local()),
     ])
     .await;
 }

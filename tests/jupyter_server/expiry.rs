@@ -37,7 +37,7 @@ async fn a_session_is_deleted_only_in_the_state_that_its_threshold_names(world: 
     world.create_server("for-ever", limited("starting", i64::MAX.unsigned_abs())).await;
 
     for name in due {
-        assert_contains(&world.event(name, "CullDryRun").await["message"], "Would be deleted");
+        assert_contains(&world.event(name, "WouldCull").await["message"], "Would be deleted");
         assert!(!is_deleted(&world, name).await, "{name}");
     }
     world.until_state("napping", "hibernated").await;

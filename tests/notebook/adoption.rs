@@ -158,7 +158,10 @@ async fn a_returning_predecessor_finds_its_own_pod_spec_and_gets_no_fight() {
     })
     .await;
     pass().await;
-    assert_eq!(team.event("lab", "IncumbentActive", "Scale one of the two to zero").await["type"], "Warning");
+    assert_eq!(
+        team.event("lab", "PredecessorActive", "Scale one of the two to zero").await["type"],
+        "Warning"
+    );
 
     let before = team.writes_to("lab");
     let status = Patch::Merge(json!({"status": {"containerState": {"waiting": {}}}}));

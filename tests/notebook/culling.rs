@@ -34,7 +34,10 @@ pub fn stale() -> Value {
 async fn unknown_is_not_idle_and_every_signal_counts() {
     let plane = plane_with_crds().await;
     let (team, servers) = (Team::new(&plane, "team").await, Servers::start().await);
-    let replica = culler(&plane, "only", &servers.url).args(["--probe-timeout", "2s"]).start().await;
+    let replica = culler(&plane, "only", &servers.url)
+        .args(["--probe-timeout=2s", "--notebook-metrics-names"])
+        .start()
+        .await;
     let (long_ago, just_now) = (ago(10 * HOUR), ago(Duration::ZERO));
 
     let unknowns = [

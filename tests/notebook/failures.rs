@@ -13,7 +13,7 @@ use crate::{
 async fn each_failure_is_told_once_and_retried() {
     let plane = plane_with_crds().await;
     let (team, poor) = (Team::new(&plane, "team").await, Team::new(&plane, "poor").await);
-    let mut replica = replica(&plane, "only").start().await;
+    let mut replica = replica(&plane, "only").args(["--notebook-metrics-names"]).start().await;
 
     let (longest, too_long) = ("n".repeat(52), "n".repeat(53));
     for (name, problem) in

@@ -11,7 +11,7 @@ use crate::{
 async fn a_notebook_costs_three_writes_and_its_status_follows_its_pod() {
     let plane = plane_with_crds().await;
     let team = Team::new(&plane, "team").await;
-    let first = replica(&plane, "first").start().await;
+    let first = replica(&plane, "first").args(["--notebook-metrics-names"]).start().await;
 
     let metadata = json!({
         "labels": {"tier": "gold", "statefulset": "hijack", "notebook-name": "hijack"},
@@ -74,7 +74,8 @@ async fn a_notebook_costs_three_writes_and_its_status_follows_its_pod() {
 
     // A successor with other settings finds nothing to write.
     let before = team.writes_to("lab");
-    let second = replica(&plane, "second").args(["--add-fsgroup=false"]).start().await;
+    let second =
+        replica(&plane, "second").args(["--add-fsgroup=false", "--notebook-metrics-names"]).start().await;
     let running = [("namespace", "team")];
     eventually("the replicas count it once between them", async || {
         let split = second.metric("dogwatch_shards_held", &[]).await > 0.0;

@@ -46,7 +46,7 @@ async fn limits_come_from_annotations_gpus_and_opt_in_flags() {
     let began = Timestamp::now();
     for (name, code) in [("down", 503), ("crashes", 503), ("refuses", 403)] {
         servers.kernels(name, Answer::Status(code));
-        team.old_notebook(name, stale()).await;
+        team.old_notebook(name, merged(stale(), with_claim())).await;
     }
     let crashing = container("server", json!({"waiting": {"reason": "CrashLoopBackOff"}}));
     team.set_status("Pod", "crashes-0", json!({"containerStatuses": [crashing]})).await;
@@ -128,4 +128,44 @@ async fn cpu_a_dry_run_and_the_cap_decide_how_much_is_stopped() {
         crate::common::equal((stopped, delayed), (2, 1))
     })
     .await;
+}
+
+#[tokio::test]
+async fn a_node_whose_clock_is_behind_brings_no_stop_forward() {
+    let plane = plane_with_crds().await;
+    let (team, servers) = (Team::new(&plane, "team").await, Servers::start().await);
+    let _replica = culler(&plane, "only", &servers.url).start().await;
+    let lag = 10 * HOUR;
+    let cases = [
+        ("just-started", Duration::ZERO, Answer::no_kernels()),
+        ("just-used", 24 * HOUR, Answer::kernel("idle", &ago(lag))),
+        ("idle", 24 * HOUR, Answer::kernel("idle", &ago(lag + 2 * HOUR))),
+    ];
+    for (name, age, answer) in cases {
+        servers.kernels(name, answer);
+        team.pod_on_slow_node(name, pod_template(name), age, lag).await;
+        team.notebook(name, stale()).await;
+        team.adopt_pod(name).await;
+    }
+    team.until_stopped("idle").await;
+    for name in ["just-started", "just-used"] {
+        team.assert_keeps_running(&servers, name).await;
+    }
+}
+
+#[tokio::test]
+async fn a_namespace_that_cannot_be_read_may_have_the_longest_limit() {
+    let plane = plane_with_crds().await;
+    let (team, servers) = (Team::new(&plane, "team").await, Servers::start().await);
+    let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "team", "annotations": {IDLE_TIME: "3h"}}});
+    plane.apply_object(&namespace).await.unwrap();
+    let replica = culler(&plane, "only", &servers.url).rights([required_rights()]);
+    let _replica = replica.args(["--cull-idle-time-max=4h"]).start().await;
+    for (name, idle_for) in [("within", 2 * HOUR), ("beyond", 5 * HOUR)] {
+        servers.kernels(name, Answer::kernel("idle", &ago(idle_for)));
+        team.old_notebook(name, stale()).await;
+    }
+    team.until_stopped("beyond").await;
+    team.assert_keeps_running(&servers, "within").await;
+    team.event("within", "NamespaceUnreadable", "4h").await;
 }

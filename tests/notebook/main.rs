@@ -6,14 +6,17 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod admin_port;
 mod adoption;
 mod apply;
 mod culling;
 mod edits;
 mod failures;
+mod files;
 mod jupyter;
 mod lifecycle;
 mod limits;
+mod mesh;
 mod ownership;
 mod pause;
 mod predecessor;

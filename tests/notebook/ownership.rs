@@ -12,11 +12,6 @@ use crate::{
 
 const RESTART: &str = "dogwatch.dev/restart";
 
-fn template(name: &str) -> Value {
-    let containers = json!([{"name": "server", "image": "postgres"}]);
-    json!({"metadata": {"labels": {"notebook-name": name}}, "spec": {"containers": containers}})
-}
-
 /// Creates a Notebook that asks for a restart of the pod that is named after it, and sees the pod stay.
 async fn assert_restart_is_refused(team: &Team<'_>, name: &str) {
     let pod = team.get("Pod", &format!("{name}-0")).await;
@@ -36,24 +31,25 @@ async fn a_namesake_is_not_deleted_mirrored_relayed_or_probed() {
     let _replica = culler(&plane, "only", &servers.url).start().await;
 
     let of_a_statefulset = async {
-        let spec = json!({"selector": {"matchLabels": {"notebook-name": "db"}}, "template": template("db")});
+        let spec =
+            json!({"selector": {"matchLabels": {"notebook-name": "db"}}, "template": pod_template("db")});
         team.create("StatefulSet", "db", json!({"spec": spec})).await;
         team.run_pod("db", HOUR).await;
         assert_restart_is_refused(&team, "db").await;
     };
     let of_nobody = async {
-        team.pod("bare", template("bare"), HOUR).await;
+        team.pod("bare", pod_template("bare"), HOUR).await;
         assert_restart_is_refused(&team, "bare").await;
     };
     let mirrored = async {
-        team.pod("shown", template("shown"), HOUR).await;
+        team.pod("shown", pod_template("shown"), HOUR).await;
         team.notebook("shown", json!({})).await;
         let notebook = team.until("Notebook", "shown", "/status/readyReplicas", 0).await;
         assert_eq!(notebook["status"]["conditions"], json!([]));
         assert_eq!(team.explain("shown").await["state"], "starting");
     };
     let relayed = async {
-        team.pod("told", template("told"), HOUR).await;
+        team.pod("told", pod_template("told"), HOUR).await;
         team.notebook("told", json!({})).await;
         team.until_exists("Service", "told").await;
         team.post("theirs", ("Pod", "told-0"), "Warning", "BackOff").await;

@@ -7,7 +7,8 @@ use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 
 pub use crate::common::merged;
-use crate::common::{Namespace, Replica, ReplicaBuilder, eventually, planned, report};
+use crate::common::{Namespace, Replica, ReplicaBuilder, backdate_pod, eventually, planned, report};
+use crate::servers::Servers;
 
 pub const STOPPED: &str = "kubeflow-resource-stopped";
 pub const LAST_ACTIVITY: &str = "notebooks.kubeflow.org/last-activity";
@@ -53,6 +54,19 @@ pub fn annotations(annotations: Value) -> Value {
 
 pub fn pod_spec(spec: Value) -> Value {
     json!({"spec": {"template": {"spec": spec}}})
+}
+
+pub fn pod_template(notebook: &str) -> Value {
+    let containers = json!([{"name": "server", "image": "jupyter:1"}]);
+    json!({"metadata": {"labels": {"notebook-name": notebook}}, "spec": {"containers": containers}})
+}
+
+/// A pod spec whose home is on a volume claim.
+pub fn with_claim() -> Value {
+    let server = json!({"name": "server", "image": "jupyter:1", "volumeMounts": [{"name": "home", "mountPath": "/home/jovyan"}]});
+    pod_spec(
+        json!({"containers": [server], "volumes": [{"name": "home", "persistentVolumeClaim": {"claimName": "home"}}]}),
+    )
 }
 
 pub struct Team<'a> {
@@ -111,7 +125,12 @@ impl<'a> Team<'a> {
 
     /// Makes a pod that nothing owns.
     pub async fn pod(&self, statefulset: &str, template: Value, age: Duration) {
-        let (name, since) = (format!("{statefulset}-0"), ago(age));
+        self.pod_on_slow_node(statefulset, template, age, Duration::ZERO).await;
+    }
+
+    /// Likewise, on a node whose clock is `lag` behind.
+    pub async fn pod_on_slow_node(&self, statefulset: &str, template: Value, age: Duration, lag: Duration) {
+        let (name, created, since) = (format!("{statefulset}-0"), ago(age), ago(age + lag));
         let server = template["spec"]["containers"][0]["name"].as_str().unwrap().to_owned();
         self.create(
             "Pod",
@@ -119,6 +138,9 @@ impl<'a> Team<'a> {
             merged(template, json!({"metadata": {"labels": {"controller-revision-hash": "one"}}})),
         )
         .await;
+        if !age.is_zero() {
+            backdate_pod(self.plane, &self.name, &name, &created).await;
+        }
         let status = json!({
             "phase": "Running",
             "startTime": since,
@@ -132,10 +154,7 @@ impl<'a> Team<'a> {
     ///
     /// The pod is whole before the Notebook exists, so that no check sees a run that has just begun.
     pub async fn old_notebook(&self, name: &str, patch: Value) {
-        let containers = json!([{"name": "server", "image": "jupyter:1"}]);
-        let template =
-            json!({"metadata": {"labels": {"notebook-name": name}}, "spec": {"containers": containers}});
-        self.pod(name, template, 24 * HOUR).await;
+        self.pod(name, pod_template(name), 24 * HOUR).await;
         self.notebook(name, patch).await;
         self.adopt_pod(name).await;
     }
@@ -152,6 +171,14 @@ impl<'a> Team<'a> {
 
     pub async fn is_stopped(&self, name: &str) -> bool {
         self.annotation(name, STOPPED).await.is_some()
+    }
+
+    /// Sees the Notebook through more checks than a warning and a stop would take.
+    pub async fn assert_keeps_running(&self, servers: &Servers, name: &str) {
+        let enough = servers.probes(name) + 6;
+        eventually("it is checked", async || servers.probes(name) >= enough || self.is_stopped(name).await)
+            .await;
+        assert!(!self.is_stopped(name).await, "{name} was stopped");
     }
 
     /// Waits for the stop annotation, and returns its time.
@@ -205,6 +232,13 @@ impl<'a> Team<'a> {
     pub async fn planned(&self, name: &str) -> Vec<String> {
         planned(&report(self.plane, &["plan", "--kinds=notebook", "-n", &self.name]).await, name)
     }
+}
+
+/// What a tool prints for a person to read.
+pub async fn printed(plane: &ControlPlane, args: &[&str]) -> String {
+    let mut command = tokio::process::Command::from(crate::common::dogwatch());
+    String::from_utf8(command.env("KUBECONFIG", plane.kubeconfig()).args(args).output().await.unwrap().stdout)
+        .unwrap()
 }
 
 pub fn container(name: &str, state: Value) -> Value {

@@ -6,7 +6,7 @@ use kube::Client;
 use super::{
     discovery,
     outcome::describe,
-    output::{BAD, GOOD, PLAIN, Text, short, styled},
+    output::{BAD, GOOD, PLAIN, Text, WARN, or_dash, short, styled},
 };
 use crate::operator::{SessionKind, text::report::Explanation};
 
@@ -56,6 +56,14 @@ pub fn state(session: &Explanation) -> Text {
         _ => PLAIN,
     };
     styled(style, &session.state)
+}
+
+/// When the session is due to be stopped, for a table.
+pub fn stop(session: &Explanation, now: Timestamp) -> Text {
+    match session.stops_at.map(|time| until(time, now)) {
+        Some(when) if session.loses_files => styled(WARN, format!("{when}, and its files go")),
+        when => or_dash(when),
+    }
 }
 
 pub fn until(time: Timestamp, now: Timestamp) -> String {

@@ -12,13 +12,13 @@ use crate::{
         outcome::{Outcome, describe},
         output::{BAD, GOOD, WARN, ago, or_dash, plain, problem_list, styled},
         ring_state,
-        survey::{Survey, pending, state, title, until},
+        survey::{Survey, pending, state, stop, title, until},
         table::Table,
     },
     operator::{
         SessionKind,
         policy::pause::{Pause, PauseSwitch},
-        text::report::Explanation,
+        text::report::{Explanation, LOSES_FILES},
     },
 };
 
@@ -197,6 +197,16 @@ fn details(session: &Explanation, now: Timestamp) -> Table {
         table.pair("Stops", plain(format!("{} ({time:.0}), unless it is used", until(time, now))));
     }
     table.pair("Culling", plain(&session.culling));
+    if session.loses_files {
+        table.pair("At a stop", styled(WARN, LOSES_FILES));
+    }
+    if !session.unread_signals.is_empty() {
+        let endpoints = session.unread_signals.join(", ");
+        table.pair(
+            "Unseen",
+            styled(WARN, format!("{endpoints} cannot be read, so work that shows only there is not seen")),
+        );
+    }
     table
 }
 
@@ -207,7 +217,7 @@ fn overview(sessions: &[Explanation], now: Timestamp) -> Table {
             plain(title(session)),
             state(session),
             or_dash(session.last_activity.map(|time| ago(time, now))),
-            or_dash(session.stops_at.map(|time| until(time, now))),
+            stop(session, now),
             or_dash(session.reason.clone().or_else(|| pending(session))),
         ]);
     }

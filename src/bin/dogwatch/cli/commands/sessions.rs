@@ -10,7 +10,7 @@ use crate::{
         flags::{ClusterFlags, RingFlags, names},
         outcome::Outcome,
         output::{BOLD, Output, WARN, count, list, or_dash, plain, problem_list, short, styled},
-        survey::{Survey, pending, state, title, until},
+        survey::{Survey, pending, state, stop, title},
         table::Table,
     },
     operator::{
@@ -119,8 +119,7 @@ fn render(report: &Report, with_namespace: bool, now: Timestamp) -> String {
     for Row { session, age_seconds, idle_seconds } in &report.sessions {
         let span = |seconds: &Option<u64>| or_dash(seconds.map(Duration::from_secs).map(short));
         let cells = [plain(&session.namespace), plain(title(session)), state(session)];
-        let times =
-            [span(age_seconds), span(idle_seconds), or_dash(session.stops_at.map(|at| until(at, now)))];
+        let times = [span(age_seconds), span(idle_seconds), stop(session, now)];
         let reason =
             session.reason.clone().or(session.problems.first().cloned()).or_else(|| pending(session));
         let amounts = amounts(&session.requests).map(or_dash);

@@ -11,7 +11,6 @@ use dogwatch::inspect::RingStatus;
 use jiff::Timestamp;
 use kube::Client;
 
-use super::pause;
 use crate::cli::{
     flags::{NamespaceScope, ToolFlags, status_of},
     outcome::{Outcome, complain, describe},
@@ -50,8 +49,7 @@ impl Report {
     pub async fn of(client: &Client, ring: RingStatus) -> anyhow::Result<Self> {
         let stops_paused = PauseSwitch::new(client, &ring.namespace, &ring.ring).read().await;
         let stops_paused = stops_paused.context("cannot tell whether stops are paused")?;
-        let mut problems = ring_state::problems(&ring);
-        problems.extend(pause::ignored_by(&ring.members).filter(|_| stops_paused.is_some()));
+        let problems = ring_state::problems(&ring);
         Ok(Self { ring, stops_paused, problems })
     }
 }

@@ -17,7 +17,7 @@ use crate::operator::{
 };
 
 pub struct Writer<K: Session> {
-    shared: Arc<Shared>,
+    pub shared: Arc<Shared>,
     recorder: Recorder,
     /// Where replies go, so that nothing is decided on the state before a write.
     pub sessions: Cache<K>,

@@ -10,6 +10,8 @@ use super::{Activity, Observation, Unknown};
 
 /// An observation older than this proves nothing about the present.
 pub(super) const FRESH: Duration = Duration::from_secs(60);
+/// How far apart two probes are when the second only confirms the first.
+pub(super) const SOON: Duration = Duration::from_secs(5);
 /// How far another machine's clock may run ahead of ours before its timestamps are disbelieved.
 const SKEW: Duration = Duration::from_secs(120);
 
@@ -79,7 +81,7 @@ impl Recorded {
 
 #[derive(Clone, Debug)]
 pub struct Facts {
-    /// When the present run began (see [`super::run`]). No clock starts earlier.
+    /// When the present run began (see `pods::run_started`). No clock starts earlier.
     pub run_started: Timestamp,
     pub phase: Phase,
     pub last_activity: Recorded,
@@ -131,6 +133,12 @@ impl Limits {
     pub fn idle_deadline(&self, recorded: Timestamp) -> Option<Timestamp> {
         self.idle.map(|idle| after(after(recorded, self.step()), idle))
     }
+
+    /// When a session that is in use `now` could first be overdue. However short its limit, that is not
+    /// at once, or it would be probed without pause.
+    pub fn next_look(&self, now: Timestamp) -> Option<Timestamp> {
+        self.idle_deadline(now).map(|deadline| deadline.max(after(now, SOON)))
+    }
 }
 
 pub fn decide(limits: &Limits, facts: &Facts, now: Timestamp) -> Decision {
@@ -158,7 +166,7 @@ pub fn decide(limits: &Limits, facts: &Facts, now: Timestamp) -> Decision {
             );
         }
     }
-    if let (Phase::Running { since }, None) = (facts.phase, unknown) {
+    if let (Phase::Running { since }, true) = (facts.phase, activity.is_answer()) {
         let reported = facts.observation.as_ref().and_then(|seen| seen.server_started);
         clocks.push(clock(Cause::MaxAge, limits.max_age, reported.map_or(since, |at| at.max(since))));
     }

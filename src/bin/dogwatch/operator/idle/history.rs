@@ -3,14 +3,12 @@
 //! A server's clock may be wrong by hours. So a timestamp that was not there at the previous probe is
 //! activity now, whatever time it names.
 
-use std::time::Duration;
-
 use k8s_openapi::jiff::Timestamp;
 
-use super::{Activity, Lane, Observation, decision::after};
-
-/// How far apart two probes are when the second only confirms the first.
-pub const SOON: Duration = Duration::from_secs(5);
+use super::{
+    Activity, Lane, Observation,
+    decision::{SOON, after},
+};
 
 #[derive(Debug, Default)]
 pub struct History {
@@ -19,11 +17,10 @@ pub struct History {
     again: Option<Timestamp>,
     run: Option<Timestamp>,
     answered: Option<Timestamp>,
-    server_started: Option<Timestamp>,
     reported: Option<Vec<Timestamp>>,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Default, PartialEq)]
 pub struct Comparison {
     /// When this run last answered this replica. Without that, one answer cannot show that it is idle.
     pub previous: Option<Timestamp>,
@@ -41,14 +38,6 @@ impl History {
         self.again = Some(after(now, SOON));
     }
 
-    pub fn answered(&self) -> Option<Timestamp> {
-        self.answered
-    }
-
-    pub fn server_started(&self) -> Option<Timestamp> {
-        self.server_started
-    }
-
     /// When to look out of turn: once at each deadline, and just before if that would be the first probe.
     pub fn alarm(&self, deadlines: impl IntoIterator<Item = Timestamp>) -> Option<Timestamp> {
         let due = deadlines.into_iter().filter_map(|deadline| match self.tried {
@@ -64,8 +53,8 @@ impl History {
             (self.answered, self.reported) = (None, None);
         }
         let previous = self.answered;
-        if !matches!(seen.activity, Activity::Unknown(_)) {
-            (self.answered, self.server_started) = (Some(seen.at), seen.server_started);
+        if seen.activity.is_answer() {
+            self.answered = Some(seen.at);
         }
         let Some(reported) = seen.reported.clone() else { return Comparison { previous, store: stored } };
         let before = self.reported.replace(reported.clone());

@@ -26,6 +26,8 @@ pub enum Required {
 struct Kernel {
     execution_state: Option<String>,
     #[serde(default)]
+    connections: Value,
+    #[serde(default)]
     last_activity: Value,
 }
 
@@ -46,18 +48,23 @@ struct Status {
     kernels: i64,
 }
 
-/// Looks at one server. Stops asking as soon as the answer is settled.
+/// Looks at one server.
+///
+/// Where a mesh admits only `api/kernels`, a user who types in a terminal or edits a file leaves no trace
+/// but the connection from their browser to a kernel. So while an endpoint is refused, such a connection
+/// counts as work.
 pub async fn observe(prober: &Prober, target: &Target, required: Required, lane: &mut Lane) -> Observation {
     let order = match required {
         Required::Kernels => ["kernels", "terminals", "status"],
         Required::Status | Required::StatusAndKernels => ["status", "kernels", "terminals"],
     };
     let mut seen = Observation::quiet(Timestamp::now());
-    let (mut must_see_kernels, mut reported) = (false, Vec::new());
+    let (mut must_see_kernels, mut is_connected, mut reported) = (false, false, Vec::new());
     for (index, endpoint) in order.into_iter().enumerate() {
         let signal = match endpoint {
             "kernels" => prober.get(target, endpoint, lane).await.map(|all: Vec<Kernel>| {
                 reported.extend(all.iter().filter_map(|it| timestamp(&it.last_activity)));
+                is_connected = all.iter().any(|it| it.connections.as_i64() > Some(0));
                 kernels(all)
             }),
             "terminals" => prober.get(target, endpoint, lane).await.map(|all: Vec<Terminal>| {
@@ -78,16 +85,25 @@ pub async fn observe(prober: &Prober, target: &Target, required: Required, lane:
         }
         match signal {
             Ok(signal) => seen.activity = seen.activity.and(signal),
-            Err(why) if index > 0 && why.is_refusal() && !(must_see_kernels && endpoint == "kernels") => {}
-            Err(why) => seen.activity = Activity::Unknown(why),
-        }
-        if !matches!(seen.activity, Activity::Quiet { .. }) {
-            return seen;
+            // A server that has terminals switched off hides nothing there.
+            Err(Unknown::Status(404)) if endpoint == "terminals" => {}
+            Err(why) if index > 0 && why.is_refusal() && !(must_see_kernels && endpoint == "kernels") => {
+                seen.unread.push(format!("api/{endpoint}"));
+            }
+            Err(why) => {
+                seen.activity = seen.activity.and(Activity::Unknown(why));
+                return seen;
+            }
         }
     }
-    reported.sort_unstable_by(|one, other| other.cmp(one));
-    reported.dedup();
-    seen.reported = Some(reported.iter().copied().take(MOST_REPORTED).collect());
+    if is_connected && !seen.unread.is_empty() {
+        seen.activity = Activity::Busy;
+    }
+    if let Activity::Quiet { .. } = seen.activity {
+        reported.sort_unstable_by(|one, other| other.cmp(one));
+        reported.dedup();
+        seen.reported = Some(reported.iter().copied().take(MOST_REPORTED).collect());
+    }
     seen
 }
 

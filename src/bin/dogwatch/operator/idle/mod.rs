@@ -12,6 +12,6 @@ pub mod usage;
 
 pub use budget::StopBudget;
 pub use decision::{Cause, Decision, Facts, Limits, Phase, Recorded, Verdict, decide};
-pub use history::{History, SOON};
+pub use history::{Comparison, History};
 pub use observation::{Activity, Observation, Unknown};
 pub use prober::{Lane, Prober, Target};

@@ -11,12 +11,22 @@ pub struct Observation {
     pub server_started: Option<Timestamp>,
     /// The latest times of activity that it named, if it was asked about everything and is not at work.
     pub reported: Option<Vec<Timestamp>>,
+    /// The endpoints that refused the probe, where others were enough to judge by.
+    pub unread: Vec<String>,
+    /// The server is not Jupyter, and CPU use is all there is to go by. CPU use tells nothing of the past.
+    pub by_cpu_alone: bool,
 }
 
 impl Observation {
     /// No sign of activity, past or present.
     pub fn quiet(at: Timestamp) -> Self {
-        Self { at, activity: Activity::Quiet { last: None }, server_started: None, reported: None }
+        let (server_started, reported, unread, by_cpu_alone) = Default::default();
+        Self { at, activity: Activity::Quiet { last: None }, server_started, reported, unread, by_cpu_alone }
+    }
+
+    /// What is known of a server that was not probed.
+    pub fn unknown(why: Unknown) -> Self {
+        Self { activity: Activity::Unknown(why), ..Self::quiet(Timestamp::now()) }
     }
 }
 
@@ -39,6 +49,11 @@ impl Activity {
             (Self::Unknown(why), _) | (_, Self::Unknown(why)) => Self::Unknown(why),
             (Self::Quiet { last: one }, Self::Quiet { last: other }) => Self::Quiet { last: one.max(other) },
         }
+    }
+
+    /// Whether the server has answered. Missing CPU metrics leave its idleness unknown, but not its age.
+    pub fn is_answer(&self) -> bool {
+        !matches!(self, Self::Unknown(why) if !matches!(why, Unknown::NoMetrics(_)))
     }
 
     /// The `result` label of `dogwatch_idle_probes_total`.
@@ -76,8 +91,11 @@ pub enum Unknown {
     BadTarget,
     #[error("the session does not own the Service that has its name")]
     NoService,
-    #[error("the metrics API has no CPU usage for the pod")]
-    NoMetrics,
+    #[error("it is not Jupyter: its image must serve /api/kernels, or set --cull-cpu-threshold")]
+    NotJupyter,
+    /// With the flag that has the CPU threshold.
+    #[error("the metrics API has no CPU usage for the pod (without a metrics API, set {0} off)")]
+    NoMetrics(&'static str),
     #[error("there is no fresh observation of this run")]
     Stale,
 }
@@ -90,6 +108,9 @@ impl Unknown {
 
     /// Whether the answer means that this URL is not offered to us, and never will be.
     pub fn is_refusal(self) -> bool {
-        matches!(self, Self::Redirect(_) | Self::Status(400..=407 | 410 | 501) | Self::BadJson)
+        matches!(
+            self,
+            Self::Redirect(_) | Self::Status(400..=407 | 410 | 501) | Self::BadJson | Self::NotJupyter
+        )
     }
 }

@@ -61,10 +61,9 @@ fn case(rng: &mut Rng) -> (Limits, Facts) {
         last_activity: Recorded::read(recorded.as_deref(), NOW),
         unreachable_since: maybe(rng, time),
         observation: (rng.u8(..10) > 0).then(|| Observation {
-            at,
             activity,
             server_started: maybe(rng, time),
-            reported: None,
+            ..Observation::quiet(at)
         }),
     };
     (limits, facts)

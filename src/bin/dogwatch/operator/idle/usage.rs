@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use kube::{Client, api::GetParams, core::Request};
+use k8s_openapi::api::core::v1::Pod;
+use kube::{Client, ResourceExt, api::GetParams, core::Request};
 use serde::Deserialize;
 
 use super::{Activity, Unknown};
@@ -43,22 +44,29 @@ impl PodUsage {
     }
 }
 
-/// A pod's CPU as a signal to combine with [`Activity::and`].
-pub async fn cpu_activity(
-    client: &Client,
-    namespace: &str,
-    pod: &str,
-    threshold_millicores: f64,
-) -> Activity {
-    judge_cpu(PodUsage::read(client, namespace, pod).await.as_ref(), threshold_millicores)
+/// CPU use above this counts as activity.
+#[derive(Clone, Copy, Debug)]
+pub struct Threshold {
+    pub millicores: f64,
+    /// The flag that sets it.
+    pub flag: &'static str,
 }
 
-/// Missing metrics are unknown, not zero.
-fn judge_cpu(usage: Option<&PodUsage>, threshold_millicores: f64) -> Activity {
-    match usage.and_then(PodUsage::millicores) {
-        None => Activity::Unknown(Unknown::NoMetrics),
-        Some(used) if used > threshold_millicores => Activity::Busy,
-        Some(_) => Activity::Quiet { last: None },
+impl Threshold {
+    /// A pod's CPU use, as a signal to combine with [`Activity::and`].
+    pub async fn activity(self, client: &Client, pod: &Pod) -> Activity {
+        self.judge(
+            PodUsage::read(client, &pod.namespace().unwrap_or_default(), &pod.name_any()).await.as_ref(),
+        )
+    }
+
+    /// Missing metrics are unknown, not zero.
+    fn judge(self, usage: Option<&PodUsage>) -> Activity {
+        match usage.and_then(PodUsage::millicores) {
+            None => Activity::Unknown(Unknown::NoMetrics(self.flag)),
+            Some(used) if used > self.millicores => Activity::Busy,
+            Some(_) => Activity::Quiet { last: None },
+        }
     }
 }
 
@@ -85,15 +93,16 @@ mod tests {
 
     #[test]
     fn cpu_is_summed_over_containers_and_missing_metrics_are_not_zero() {
+        let threshold = Threshold { millicores: 100.0, flag: "" };
         let judge = |cpus: &[&str]| {
             let containers: Vec<_> =
                 cpus.iter().map(|cpu| json!({"name": "c", "usage": {"cpu": cpu}})).collect();
-            judge_cpu(Some(&serde_json::from_value(json!({"containers": containers})).unwrap()), 100.0)
+            threshold.judge(Some(&serde_json::from_value(json!({"containers": containers})).unwrap()))
         };
         assert_eq!(judge(&["60000000n", "30m"]), Activity::Quiet { last: None });
         assert_eq!(judge(&["60000u", "0.05"]), Activity::Busy);
-        for missing in [judge(&[]), judge(&["1m", "NaN"]), judge_cpu(None, 100.0)] {
-            assert_eq!(missing, Activity::Unknown(Unknown::NoMetrics));
+        for missing in [judge(&[]), judge(&["1m", "NaN"]), threshold.judge(None)] {
+            assert_eq!(missing, Activity::Unknown(Unknown::NoMetrics("")));
         }
     }
 }

@@ -17,6 +17,10 @@ use super::{
     status::{self, Progress},
 };
 use crate::operator::{
+    control::{
+        ending::{Ending, Fate},
+        restart::AFTERWARDS,
+    },
     idle::{Facts, Phase, Recorded, Verdict, decide},
     text::values::show,
     write::{children, events::Notice},
@@ -31,16 +35,9 @@ pub struct Expiry {
     pub state: State,
     pub since: Timestamp,
     pub at: Timestamp,
-    pub fate: Fate,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Fate {
-    Deleted,
-    /// It has run before, or may have.
-    Hibernated,
-    /// Hibernation would erase its files, and a fault is no reason for that.
-    Kept,
+    /// A session that may have run is hibernated. `None` if that would erase its files, for which a fault is
+    /// no reason.
+    pub fate: Option<Fate>,
 }
 
 impl Expiry {
@@ -93,11 +90,9 @@ pub fn of(
     let never_ran = is_watched && server.never_ran();
     let fate = if state == State::Hibernated || never_ran || server.status["dogwatch"]["deletesUsed"] == true
     {
-        Fate::Deleted
-    } else if dependents.holds_only_copy() {
-        Fate::Kept
+        Some(Fate::Deleted)
     } else {
-        Fate::Hibernated
+        (!dependents.holds_only_copy()).then_some(Fate::Hibernated)
     };
     match decide(&culling::limits(server), &facts, now).verdict {
         Verdict::Due { since, at, .. } => Some(Expiry { state, since, at, fate }),
@@ -137,40 +132,33 @@ pub async fn enforce(
         return Ok(Some(expiry.at.duration_since(now).unsigned_abs().min(Duration::from_secs(3600))));
     }
     let why = expiry.describe();
-    if expiry.fate == Fate::Kept {
+    let Some(fate) = expiry.fate else {
         let message = format!("Not hibernated, because {KEPT}: {why}");
         context.writer.post(server, &Notice::warning("NotCulled", message)).await;
         return Ok(None);
-    }
-    if context.shared.settings.dry_run {
-        let verb = if expiry.fate == Fate::Deleted { "deleted" } else { "hibernated" };
-        context.writer.post(server, &Notice::normal("CullDryRun", format!("Would be {verb}: {why}"))).await;
-        return Ok(None);
-    }
-    // Also before the reads below, which a long pause would repeat without end.
-    if let Err(held) = context.shared.stops.check().await {
-        context.writer.post(server, &held.notice(&why)).await;
+    };
+    let why =
+        if fate == Fate::Deleted { why } else { format!("{why}. It may have run, so it is not deleted") };
+    let ending = Ending { writer: &context.writer, session: server, fate, why: &why };
+    // Asked before the reads below too, which a long pause would otherwise repeat without end.
+    if !ending.is_allowed().await {
         return Ok(Some(RECONSIDER));
     }
     context.writer.admit(server).await?;
     let live = observe(server, dependents, context).await?;
     let confirmed = afresh(server, &live, progress, &context.settings, is_watched(&live), now);
-    if !confirmed.is_some_and(|it| (it.state, it.fate) == (expiry.state, expiry.fate) && it.at <= now)
-        || context.shared.stops.permit().await.is_err()
-    {
+    if !confirmed.is_some_and(|it| (it.state, it.fate) == (expiry.state, expiry.fate) && it.at <= now) {
         return Ok(Some(RECONSIDER));
     }
-    if expiry.fate == Fate::Hibernated {
-        culling::hibernate(server, &format!("{why}. It may have run, so it is not deleted"), context).await?;
-        // Its own write does not bring the reconciler back to scale it down.
-        return Ok(Some(Duration::from_millis(10)));
+    if fate == Fate::Hibernated {
+        let is_done = ending.carry_out(context.update(server, culling::hibernation(server, now))).await?;
+        // The reconciler's own write does not wake it, so it comes back at once to scale the session down.
+        return Ok(Some(if is_done { AFTERWARDS } else { RECONSIDER }));
     }
-    // The preconditions make this the fresh look at the session itself: a resume is a conflict.
-    let deleted = children::delete(&context.writer.api(server), server, PropagationPolicy::Foreground).await;
-    context.shared.stops.record("delete", deleted)?;
-    tracing::info!(namespace = server.namespace(), name = server.name(), why, "deleted a JupyterServer");
-    context.writer.post(server, &Notice::normal("Culled", format!("Deleted: {why}"))).await;
-    Ok(None)
+    // The deletion names the version that was judged, so it fails if the user has resumed the session since.
+    let api = context.writer.api(server);
+    let is_done = ending.carry_out(children::delete(&api, server, PropagationPolicy::Foreground)).await?;
+    Ok((!is_done).then_some(RECONSIDER))
 }
 
 /// The dependents again, with the StatefulSet and the pod read from the API server.

@@ -9,14 +9,13 @@ use serde_json::Value;
 use super::{
     culling,
     dependents::Dependents,
-    edits,
-    expiry::{self, Fate},
-    pod_status,
+    edits, expiry, pod_status,
     resource::{JupyterServer, KIND, LAST_ACTIVITY, State},
     snapshot,
-    status::IDLENESS_UNKNOWN,
+    status::{IDLENESS_UNKNOWN, UNREAD_SIGNALS},
 };
 use crate::operator::{
+    control::ending::Fate,
     idle::Recorded,
     read::{
         namespaces::{Namespaces, TERMINATING},
@@ -70,7 +69,7 @@ fn session(server: &JupyterServer, mut dependents: Dependents, now: Timestamp) -
     problems.extend(unknown.iter().map(|why| format!("its idleness is unknown: {why}")));
 
     let last_activity = Recorded::read(server.annotation(LAST_ACTIVITY), now).time();
-    let (stops_at, culling) = forecast(server, &dependents, last_activity, unknown, now);
+    let (stops_at, culling) = forecast(server, &dependents, unknown, now);
     // The StatefulSet has what `spec.patches` added.
     let built = (dependents.statefulset.as_ref())
         .and_then(|set| set.data.pointer("/spec/template/spec/containers/0/resources"));
@@ -84,6 +83,8 @@ fn session(server: &JupyterServer, mut dependents: Dependents, now: Timestamp) -
         requests: requests::total([built.unwrap_or(&server.spec.jupyter_server.resources())]),
         last_activity,
         stops_at,
+        loses_files: dependents.loses_files(),
+        unread_signals: serde_json::from_value(server.status[UNREAD_SIGNALS].clone()).unwrap_or_default(),
         culling,
         pending_edits: edits::current(server).into_iter().map(str::to_owned).collect(),
         problems,
@@ -93,7 +94,6 @@ fn session(server: &JupyterServer, mut dependents: Dependents, now: Timestamp) -
 fn forecast(
     server: &JupyterServer,
     dependents: &Dependents,
-    last_activity: Option<Timestamp>,
     unknown: Option<String>,
     now: Timestamp,
 ) -> (Option<Timestamp>, String) {
@@ -106,31 +106,33 @@ fn forecast(
         let needs_evidence = expiry::of(server, dependents, false, now) != Some(expiry);
         let proviso = if needs_evidence { ", unless it may have run unseen" } else { "" };
         return match expiry.fate {
-            Fate::Deleted => {
+            Some(Fate::Deleted) => {
                 (Some(at), format!("it is due to be deleted, with its files, at {at:.0}{proviso}: {why}"))
             }
-            Fate::Hibernated => (Some(at), format!("it is due to be hibernated at {at:.0}: {why}")),
-            Fate::Kept => (None, format!("it is not hibernated, because {}: {why}", expiry::KEPT)),
+            Some(fate) => (Some(at), format!("it is due to be {fate} at {at:.0}: {why}")),
+            None => (None, format!("it is not hibernated, because {}: {why}", expiry::KEPT)),
         };
     }
     if server.is_blocked() && server.state() != Some(State::Running) {
         return (None, "no threshold counts while it is blocked".into());
     }
-    let Some(started) = culling::running_since(dependents).filter(|_| server.is_cullable()) else {
+    let Some(started) = culling::running_since(server, dependents) else {
         return (None, "no threshold applies in this state".into());
     };
-    let limits = culling::limits(server);
-    let idle =
-        last_activity.filter(|_| unknown.is_none()).and_then(|last| limits.idle_deadline(last.max(started)));
-    let old = limits.max_age.and_then(|age| started.checked_add(age).ok());
+    let [idle, old] = culling::deadlines(server, started, now);
+    let idle = idle.filter(|_| unknown.is_none());
     match (idle.into_iter().chain(old).min(), unknown) {
         (Some(at), _) if Some(at) == old => {
             (old, format!("it is due to be hibernated at {at:.0} for its age, even if in use"))
         }
         (Some(at), _) => (idle, format!("it is due to be hibernated at {at:.0} if it stays idle")),
         (None, Some(why)) => (None, format!("it is not hibernated while its idleness is unknown: {why}")),
-        (None, None) => {
-            (None, format!("it is in use, and may be idle for {}", show(limits.idle.unwrap_or_default())))
-        }
+        (None, None) => (
+            None,
+            format!(
+                "it is in use, and may be idle for {}",
+                show(culling::limits(server).idle.unwrap_or_default())
+            ),
+        ),
     }
 }

@@ -46,12 +46,12 @@ use kube::{ResourceExt, api::DynamicObject, runtime::reflector::ObjectRef};
 pub use self::settings::{Flags, Settings};
 use self::{
     context::{Context, Feeds},
-    culling::Culler,
+    culling::ServerRun,
     resource::{JupyterServer, KIND, PARENT_NAME},
     usage::Meter,
 };
 use super::{
-    control::schedule,
+    control::{culler::Culler, schedule},
     kind::{
         Definition, KindOperator, PerSession, planner::Planner, predecessor::Predecessor, shared::Shared,
     },
@@ -110,7 +110,10 @@ impl KindOperator for Settings {
         controller.reconcile(reconcile::reconcile, reconcile::error_policy, context.clone());
 
         let period = context.settings.idle_check_period;
-        ring.spawn("jupyterserver-culler", schedule::run(ring.handle(), period, Culler(context.clone())));
+        ring.spawn(
+            "jupyterserver-culler",
+            schedule::run(ring.handle(), period, Culler::<ServerRun>(context.clone())),
+        );
         if let Some(period) = context.settings.usage_period {
             ring.spawn("jupyterserver-usage", schedule::run(ring.handle(), period, Meter(context.clone())));
         }

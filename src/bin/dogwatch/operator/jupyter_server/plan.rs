@@ -9,25 +9,28 @@ use kube::{Api, ResourceExt, api::DynamicObject};
 use super::{
     clashes, confinement,
     credentials::Credentials,
-    culling, deferral,
+    culling::ServerRun,
+    deferral,
     dependents::{self, Dependents},
     edits::{self, Record},
-    expiry::{self, Fate},
+    expiry,
     extras::Extras,
     orphans,
     problem::{Error, Outlook, Problem, set_aside},
     repair,
     resource::{CONFIGMAP, JupyterServer, KIND, KOPF_FINALIZER},
     settings::Settings,
-    signals::Signals,
     snapshot,
     status::Progress,
     users,
     workload::{self, Resources},
 };
 use crate::operator::{
-    control::restart::{self, Restart},
-    idle::{Lane, Observation},
+    control::{
+        culler,
+        ending::Fate,
+        restart::{self, Restart},
+    },
     kind::planner::Planner,
     policy::account::NOT_ALLOWED,
     read::{namespaces::TERMINATING, pods},
@@ -118,30 +121,15 @@ impl Planning<'_> {
         let now = Timestamp::now();
         // A replica that takes over has not watched the session's past.
         let expiry = expiry::afresh(&server, &dependents, &progress, self.settings, false, now);
-        let mut ending = expiry.filter(|it| it.at <= now).and_then(|it| match it.fate {
-            Fate::Deleted => Some((Effect::Delete, it.describe())),
-            Fate::Hibernated => Some((Effect::Stop, it.describe())),
-            Fate::Kept => None,
-        });
-        if let Some(started) = culling::running_since(&dependents).filter(|_| server.is_cullable()) {
-            let signals = Signals {
-                client: &self.planner.client,
-                server: &server,
-                dependents: &dependents,
-                cpu_millicores: self.settings.cpu_millicores,
-            };
-            let (seen, proviso) = match &self.planner.prober {
-                Some(prober) => (signals.jupyter(prober, &mut Lane::default()).await?, ""),
-                None => (Observation::quiet(now), "if a probe confirms it: "),
-            };
-            let cpu = signals.cpu(&seen).await;
-            let pace = (None, self.settings.idle_check_period);
-            let judgement = culling::judge(&server, started, &seen, cpu, pace, Timestamp::now());
-            plan.cannot_cull = judgement.unknown.map(culling::describe_unknown);
-            ending = judgement.hibernate.map(|why| (Effect::Stop, format!("{proviso}{why}")));
+        if let Some(due) = expiry.filter(|it| it.at <= now && !self.planner.common.dry_run)
+            && let Some(fate) = due.fate
+        {
+            let effect = if fate == Fate::Deleted { Effect::Delete } else { Effect::Stop };
+            plan.changes.push(Change::new(effect, KIND, name, due.describe()));
         }
-        let ending = ending.filter(|_| !self.planner.common.dry_run);
-        plan.changes.extend(ending.map(|(effect, why)| Change::new(effect, KIND, name, why)));
+        if let Some(run) = ServerRun::new(server.into(), dependents, self.settings) {
+            culler::plan(&run, self.planner, &mut plan).await?;
+        }
         Ok(plan)
     }
 

@@ -8,46 +8,40 @@ use kube::Client;
 use super::{
     credentials::{self, TOKEN_KEY},
     dependents::Dependents,
-    problem::Error,
     resource::{JupyterServer, PROXY_PORT},
 };
-use crate::operator::idle::{
-    Activity, Lane, Observation, Prober, Target,
-    jupyter::{self, Required},
-    usage::cpu_activity,
+use crate::operator::{
+    control::culler::Run,
+    idle::{
+        Activity, Lane, Observation, Prober, Target,
+        jupyter::{self, Required},
+        usage::Threshold,
+    },
 };
 
-pub struct Signals<'a> {
-    pub client: &'a Client,
-    pub server: &'a JupyterServer,
-    pub dependents: &'a Dependents,
-    pub cpu_millicores: Option<f64>,
-}
-
-impl Signals<'_> {
-    pub async fn jupyter(&self, prober: &Prober, lane: &mut Lane) -> Result<Observation, Error> {
-        let Self { client, server, dependents, .. } = *self;
+pub async fn observe(
+    (Run { session: server, pod, limits, .. }, dependents): (&Run<JupyterServer>, &Dependents),
+    cpu_millicores: Option<f64>,
+    client: &Client,
+    prober: Option<&Prober>,
+    lane: &mut Lane,
+) -> kube::Result<Observation> {
+    let mut seen = Observation::quiet(jiff::Timestamp::now());
+    if let Some(prober) = prober {
         let secret = dependents.read_secret(client, server).await?;
-        let target = Target {
-            authority: dependents.current_pod().and_then(address).unwrap_or_default(),
-            prefix: server.prefix(),
-            token: credentials::stored(&secret, TOKEN_KEY).or_else(|| server.spec.auth.token.clone()),
-        };
-        let relies_on_kernels = server.spec.culling.idle > 0 && self.cpu_millicores.is_none();
+        let token = credentials::stored(&secret, TOKEN_KEY).or_else(|| server.spec.auth.token.clone());
+        let target = Target { authority: address(pod).unwrap_or_default(), prefix: server.prefix(), token };
+        let relies_on_kernels = limits.idle.is_some() && cpu_millicores.is_none();
         let required = if relies_on_kernels { Required::StatusAndKernels } else { Required::Status };
-        Ok(jupyter::observe(prober, &target, required, lane).await)
+        seen = jupyter::observe(prober, &target, required, lane).await;
     }
-
-    /// Quiet if CPU does not count, or could not change what Jupyter has said.
-    pub async fn cpu(&self, seen: &Observation) -> Activity {
-        match (self.cpu_millicores, &seen.activity) {
-            (Some(threshold), Activity::Quiet { .. }) if self.server.spec.culling.idle > 0 => {
-                let pod = self.dependents.pod_name(self.server);
-                cpu_activity(self.client, self.server.namespace(), &pod, threshold).await
-            }
-            _ => Activity::Quiet { last: None },
-        }
+    // CPU use matters only if Jupyter's answer would otherwise count towards an idle limit.
+    if let (Some(millicores), Some(_), Activity::Quiet { .. }) = (cpu_millicores, limits.idle, &seen.activity)
+    {
+        let threshold = Threshold { millicores, flag: "--jupyter-cpu-threshold" };
+        seen.activity = seen.activity.and(threshold.activity(client, pod).await);
     }
+    Ok(seen)
 }
 
 /// The pod itself, because a patch can point the Service anywhere.

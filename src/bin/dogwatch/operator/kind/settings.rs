@@ -24,6 +24,10 @@ pub struct Flags {
     #[arg(long, env = "DOGWATCH_CULL_DRY_RUN", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
     cull_dry_run: Option<Text>,
 
+    /// How long before a stop an Event warns of it [default: 15m]
+    #[arg(long, env = "DOGWATCH_CULL_WARNING_TIME", value_name = "DURATION")]
+    cull_warning_time: Option<Text>,
+
     /// The most sessions that one replica stops in any minute [default: 60]
     #[arg(long, env = "DOGWATCH_CULL_MAX_STOPS_PER_MINUTE", value_name = "COUNT")]
     cull_max_stops_per_minute: Option<Text>,
@@ -42,6 +46,7 @@ pub struct Common {
     pub cluster_domain: String,
     pub apply_edits: Apply,
     pub dry_run: bool,
+    pub warning: Duration,
     pub max_stops_per_minute: usize,
     pub probe_via: Option<Url>,
     pub probe_timeout: Duration,
@@ -55,6 +60,7 @@ impl Flags {
                 .or("cluster.local".into()),
             apply_edits: Setting::flag(&self.apply_edits, Apply::parse)?.or(Apply::Default),
             dry_run: Setting::flag(&self.cull_dry_run, values::boolean)?.or(false),
+            warning: Setting::flag(&self.cull_warning_time, values::period)?.or(Duration::from_secs(900)),
             max_stops_per_minute: Setting::flag(&self.cull_max_stops_per_minute, values::positive_count)?
                 .or(60),
             probe_via: Setting::flag(&self.probe_via, values::base_url)?.optional(),

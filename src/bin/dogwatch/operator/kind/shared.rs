@@ -34,6 +34,7 @@ impl Shared {
             cluster_domain = settings.cluster_domain,
             apply_edits = ?settings.apply_edits,
             cull_dry_run = settings.dry_run,
+            cull_warning_time = show(settings.warning),
             cull_max_stops_per_minute = settings.max_stops_per_minute,
             probe_via = settings.probe_via.as_ref().map(|url| url.origin().ascii_serialization()),
             probe_timeout = show(settings.probe_timeout),

@@ -37,12 +37,12 @@ impl Context {
         let caches = Caches::new(ring, watches);
         Ok(Self {
             shared: shared.clone(),
+            metrics: Metrics::new(&shared.registry, settings.metrics_names)?,
             settings,
             writer: Writer::new(shared, "notebook-controller", caches.notebooks.clone()),
             caches,
             backoff: Backoff::default(),
             other_writers: OtherWriters::default(),
-            metrics: Metrics::new(&shared.registry)?,
         })
     }
 

@@ -9,9 +9,9 @@ use kube::{
 };
 
 use super::{
-    culling::{LAST_ACTIVITY, Record},
     pod_status,
     preview::Preview,
+    record::{LAST_ACTIVITY, Record},
     resource::{KIND, Notebook, STOPPED},
     route,
     settings::{RouteApi, Routing},
@@ -19,7 +19,7 @@ use super::{
 };
 use crate::operator::{
     idle::Recorded,
-    read::{pods, requests},
+    read::{pods, requests, storage},
     text::{
         report::{Change, Effect, Explanation},
         values::stamp,
@@ -118,6 +118,10 @@ fn session(notebook: &Notebook, snapshot: &Snapshot, routes: &Routes) -> Explana
         requests: requests::total(containers.map(|container| &container["resources"])),
         last_activity: Recorded::read(notebook.annotation(LAST_ACTIVITY), now).time(),
         stops_at: record.stops_at.filter(|_| !record.dry_run),
+        loses_files: workload
+            .zip(pod)
+            .is_some_and(|((set, _), pod)| storage::holds_only_copy(pod, set.is_ephemeral())),
+        unread_signals: record.unread.clone(),
         culling: forecast(&record, pod.is_some() && !notebook.is_stopped()),
         pending_edits: details(Effect::Pending).collect(),
         problems,

@@ -48,7 +48,6 @@ pub fn culling() -> Culling {
         idle_min: minutes(5),
         idle_max: Ceiling::NotAtAll,
         period: minutes(1),
-        warning: minutes(15),
         cpu_millicores: None,
         unreachable: None,
         failed: None,

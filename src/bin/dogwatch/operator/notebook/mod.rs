@@ -10,7 +10,6 @@ mod explain;
 mod feeds;
 #[cfg(test)]
 mod fixtures;
-mod gauges;
 mod mark;
 mod metrics;
 mod orphan;
@@ -20,6 +19,7 @@ mod plan;
 mod pod_status;
 mod preview;
 mod reconcile;
+mod record;
 mod relay;
 mod resource;
 mod rights;
@@ -41,12 +41,12 @@ use kube::ResourceExt;
 pub use self::settings::{Flags, Settings};
 use self::{
     context::Context,
-    culling::Culler,
+    culling::NotebookRun,
     feeds::{Watches, owner_or_namesake},
     resource::{KIND, Notebook, PackedPod, Service, StatefulSet},
 };
 use super::{
-    control::schedule,
+    control::{culler::Culler, schedule},
     kind::{
         Definition, KindOperator, PerSession, planner::Planner, predecessor::Predecessor, shared::Shared,
     },
@@ -122,13 +122,13 @@ impl KindOperator for Settings {
         }
         relay.reconcile(relay::reconcile, |_, _, _| Action::await_change(), context.clone());
 
-        if let Some(settings) = context.settings.culling.clone() {
-            let (period, culler) = (settings.period, Culler { context: context.clone(), settings });
-            ring.spawn("notebook-culler", schedule::run(ring.handle(), period, culler));
+        if let Some(settings) = &context.settings.culling {
+            let culler = Culler::<NotebookRun>(context.clone());
+            ring.spawn("notebook-culler", schedule::run(ring.handle(), settings.period, culler));
         }
         ring.spawn("notebook-housekeeping", schedule::every_minute(context.clone(), Context::prune));
         ring.extend_metrics(move || {
-            gauges::as_text(&context.caches, &context.other_writers).unwrap_or_default()
+            context.metrics.gauges(&context.caches, &context.other_writers).unwrap_or_default()
         });
         Ok(())
     }

@@ -71,7 +71,7 @@ impl OtherWriters {
              until that has been quiet for {} minutes. Scale one of the two to zero",
             PAUSE.as_secs() / 60
         );
-        Some(Notice::warning("IncumbentActive", message).caused_by(""))
+        Some(Notice::warning("PredecessorActive", message).caused_by(""))
     }
 
     /// Takes in the reply to our own write. Another writer can erase the mark before the cache is next read.

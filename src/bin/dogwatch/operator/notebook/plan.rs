@@ -3,24 +3,22 @@
 use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, stream};
-use k8s_openapi::jiff::Timestamp;
-use kube::{
-    ResourceExt,
-    api::{DynamicObject, ListParams},
-};
+use kube::api::{DynamicObject, ListParams};
 
 use super::{
-    culling::{self, IDLE_TIME, Reading, Signals},
+    culling::NotebookRun,
     pod_status,
     preview::Preview,
     resource::{KIND, Notebook},
     route,
-    settings::{Culling, Settings},
+    settings::Settings,
     snapshot::{ByName, Snapshot},
 };
 use crate::operator::{
-    control::restart::{self, Restart},
-    idle::{Lane, Observation, Verdict},
+    control::{
+        culler,
+        restart::{self, Restart},
+    },
     kind::planner::Planner,
     policy::edits::Apply,
     text::report::{Change, Effect, SessionPlan},
@@ -76,8 +74,22 @@ impl Planning<'_> {
                 return Ok(plan);
             }
             plan.changes.extend(self.pod_change(notebook));
-            if let Some(settings) = &self.settings.culling {
-                self.add_culling(settings, notebook, &mut plan).await?;
+            if let Some(settings) = &self.settings.culling
+                && let Some((statefulset, Some(pod))) = self.snapshot.workload(notebook)
+            {
+                let Planner { common, namespaces, .. } = self.planner;
+                let service = self
+                    .snapshot
+                    .services
+                    .as_ref()
+                    .and_then(|all| all.get(notebook.namespace(), notebook.name()));
+                let (notebook, children) = (notebook.clone().into(), (statefulset, pod.clone(), service));
+                if let Some(run) =
+                    NotebookRun::new(notebook, children, (settings, common), (namespaces, Duration::MAX))
+                        .await?
+                {
+                    culler::plan(&run, self.planner, &mut plan).await?;
+                }
             }
         }
         Ok(plan)
@@ -95,56 +107,5 @@ impl Planning<'_> {
             }
         };
         Some(Change::new(effect, "Pod", &statefulset.pod_name(), why))
-    }
-
-    async fn add_culling(
-        &self,
-        settings: &Culling,
-        notebook: &Notebook,
-        plan: &mut SessionPlan,
-    ) -> anyhow::Result<()> {
-        let Some((statefulset, Some(pod))) = self.snapshot.workload(notebook) else { return Ok(()) };
-        let Some(started) = culling::run_started(notebook, statefulset, pod) else { return Ok(()) };
-        let of_namespace =
-            self.planner.namespaces.annotation(notebook.namespace(), IDLE_TIME, Duration::MAX).await?;
-        let (limits, _) = culling::resolve(settings, notebook, of_namespace.as_deref());
-
-        let (reading, proviso) = match &self.planner.prober {
-            Some(prober) => {
-                let cluster_domain = &self.planner.common.cluster_domain;
-                let services = self.snapshot.services.as_ref();
-                let signals = Signals {
-                    service: services.and_then(|all| all.get(notebook.namespace(), notebook.name())),
-                    client: &self.planner.client,
-                    prober,
-                    cluster_domain,
-                    cpu_millicores: settings.cpu_millicores,
-                };
-                (signals.observe(notebook, &pod.name_any(), &mut Lane::default()).await, "")
-            }
-            None => {
-                let by_cpu_alone = culling::is_declared_other_than_jupyter(notebook);
-                if by_cpu_alone && settings.cpu_millicores.is_none() {
-                    plan.cannot_cull = Some(
-                        "it is not Jupyter: its image must serve /api/kernels, or set --cull-cpu-threshold"
-                            .into(),
-                    );
-                    return Ok(());
-                }
-                let observation = Observation::quiet(Timestamp::now());
-                (Reading { observation, by_cpu_alone }, "if a probe finds no later activity: ")
-            }
-        };
-        let now = Timestamp::now();
-        let judgement = culling::judge(&limits, notebook, pod, started, reading, now);
-        plan.cannot_cull = judgement.record.unknown;
-        if let Verdict::Due { cause, since, at } = judgement.decision.verdict
-            && at <= now
-            && !self.planner.common.dry_run
-        {
-            let detail = format!("{proviso}{}", culling::reason(cause, since, &limits));
-            plan.changes.push(Change::new(Effect::Stop, KIND, notebook.name(), detail));
-        }
-        Ok(())
     }
 }

@@ -13,7 +13,10 @@ use super::{
     mark::Mark,
     resource::{Notebook, StatefulSet},
 };
-use crate::operator::{read::pods, write::events::Notice};
+use crate::operator::{
+    read::{pods, storage},
+    write::events::Notice,
+};
 
 /// A pod remembers its last kill for ever. Past this age, the Event that told of it may have expired.
 const OOM_NEWS: Duration = Duration::from_secs(30 * 60);
@@ -59,10 +62,12 @@ pub fn replacement(
     let is_stuck = !pods::is_ready(pod)
         && progress.observed_generation == statefulset.metadata.generation
         && pods::has_old_revision(pod, progress.update_revision.as_deref());
-    // A server that runs is not ended over a change that predates us.
+    // An adopted StatefulSet may have been waiting like that since before the takeover. Nobody is asking for
+    // a restart now, so a pod whose server runs, or that holds the only copy of its files, stays.
     let may_hold_work = || {
         Mark::of(statefulset).is_none_or(|mark| mark.adopted)
-            && server(notebook, pod_spec, pod).and_then(pods::running_since).is_some()
+            && (server(notebook, pod_spec, pod).and_then(pods::running_since).is_some()
+                || storage::holds_only_copy(pod, statefulset.is_ephemeral()))
     };
     (is_stuck && !may_hold_work()).then_some(pods::STUCK)
 }

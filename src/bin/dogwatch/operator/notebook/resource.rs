@@ -11,6 +11,7 @@ use serde_json::Value;
 use crate::operator::read::{
     packed::Packed,
     resource::{Session, metadata_accessors, namespaced_resource},
+    storage,
 };
 
 pub const KIND: &str = "Notebook";
@@ -118,6 +119,12 @@ impl StatefulSet {
             selector: Value,
         }
         self.spec.read::<Selecting>().selector["matchLabels"].clone()
+    }
+
+    /// Whether the server's working directory goes with the pod. The template is asked, and not the
+    /// Notebook, whose spec may have an edit that is not in effect.
+    pub fn is_ephemeral(&self) -> bool {
+        self.spec.is_too_large() || storage::is_ephemeral(&self.spec.unpack()["template"]["spec"], 0)
     }
 
     pub fn progress(&self) -> StatefulSetStatus {

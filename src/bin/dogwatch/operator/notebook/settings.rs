@@ -27,6 +27,10 @@ pub struct Flags {
     #[arg(long, env = "DOGWATCH_GATEWAY_HOST", value_name = "HOST")]
     gateway_host: Option<Text>,
 
+    /// Label the Notebook metrics with namespaces and names, which anyone who reaches the admin port can read
+    #[arg(long, env = "DOGWATCH_NOTEBOOK_METRICS_NAMES", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
+    notebook_metrics_names: Option<Text>,
+
     /// Stop idle notebooks [default: $ENABLE_CULLING, or false]
     #[arg(long, env = "DOGWATCH_ENABLE_CULLING", value_name = "BOOL", num_args = 0..=1, default_missing_value = "true")]
     enable_culling: Option<Text>,
@@ -51,10 +55,6 @@ pub struct Flags {
     #[arg(long, env = "DOGWATCH_IDLENESS_CHECK_PERIOD", value_name = "DURATION")]
     idleness_check_period: Option<Text>,
 
-    /// How long before a stop an Event warns of it [default: 15m]
-    #[arg(long, env = "DOGWATCH_CULL_WARNING_TIME", value_name = "DURATION")]
-    cull_warning_time: Option<Text>,
-
     /// Count CPU use above this, such as 100m, as activity; needs the metrics API [default: off]
     #[arg(long, env = "DOGWATCH_CULL_CPU_THRESHOLD", value_name = "CPU")]
     cull_cpu_threshold: Option<Text>,
@@ -72,6 +72,7 @@ pub struct Flags {
 pub struct Settings {
     pub add_fs_group: bool,
     pub routing: Option<Routing>,
+    pub metrics_names: bool,
     pub culling: Option<Culling>,
 }
 
@@ -97,7 +98,6 @@ pub struct Culling {
     pub idle_min: Duration,
     pub idle_max: Ceiling,
     pub period: Duration,
-    pub warning: Duration,
     pub cpu_millicores: Option<f64>,
     pub unreachable: Option<Duration>,
     pub failed: Option<Duration>,
@@ -119,6 +119,7 @@ impl Flags {
                 .or_variable("ADD_FSGROUP", values::boolean)?
                 .or(true),
             routing,
+            metrics_names: Setting::flag(&self.notebook_metrics_names, values::boolean)?.or(false),
             culling: Setting::flag(&self.enable_culling, values::boolean)?
                 .or_variable("ENABLE_CULLING", values::boolean)?
                 .or(false)
@@ -156,7 +157,6 @@ impl Flags {
                 .or_variable("IDLENESS_CHECK_PERIOD", period_minutes)?
                 .or_variable("CULLING_CHECK_PERIOD", period_minutes)?
                 .or(Duration::from_secs(60)),
-            warning: Setting::flag(&self.cull_warning_time, values::period)?.or(Duration::from_secs(900)),
             cpu_millicores: Setting::flag(&self.cull_cpu_threshold, usage::threshold)?.or(None),
             unreachable: limit(&self.cull_unreachable_time)?.or(None),
             failed: limit(&self.cull_failed_time)?.or(None),
@@ -182,6 +182,7 @@ impl Settings {
             }),
             gateway = routing.map(|routing| &routing.gateway),
             gateway_host = routing.map(|routing| &routing.host),
+            notebook_metrics_names = self.metrics_names,
             enable_culling = culling.is_some(),
             cull_idle_time = culling.map(|culling| show_limit(culling.idle)),
             cull_idle_time_gpu = culling.and_then(|culling| culling.idle_gpu).map(show),
@@ -192,7 +193,6 @@ impl Settings {
                 Ceiling::Unlimited => Some("never".into()),
             }),
             idleness_check_period = culling.map(|culling| show(culling.period)),
-            cull_warning_time = culling.map(|culling| show(culling.warning)),
             cull_cpu_millicores = culling.and_then(|culling| culling.cpu_millicores),
             cull_unreachable_time = culling.map(|culling| show_limit(culling.unreachable)),
             cull_failed_time = culling.map(|culling| show_limit(culling.failed)),

@@ -65,10 +65,9 @@ impl Stops {
         self.obstacle().await.map_or(Ok(()), |reason| Err(self.hold(reason)))
     }
 
-    /// Permits one stop, whose outcome is then to be given to [`Self::record`].
-    pub async fn permit(&self) -> Result<(), Held> {
-        self.check().await?;
-        if self.budget.try_spend() { Ok(()) } else { Err(self.hold(Held::Cap)) }
+    /// Counts one stop against the cap, unless that is used up. Its outcome must go to [`Self::record`].
+    pub fn try_spend(&self) -> bool {
+        self.budget.try_spend()
     }
 
     /// `action` is `stop` or `delete`.

@@ -77,6 +77,11 @@ impl Namespaces {
         Ok(self.read(namespace, |known| known.read.elapsed() < max_age).await?.annotations.remove(key))
     }
 
+    /// Whether the latest attempt to read `namespace` was refused for lack of the right.
+    pub fn is_forbidden(&self, namespace: &str) -> bool {
+        self.known.lock().get(namespace).is_some_and(|known| known.is_forbidden)
+    }
+
     /// Those of `names` that are seen to be terminating. For `plan` and `explain`, which ask once.
     pub async fn terminating(&self, names: impl Iterator<Item = &str>) -> HashSet<String> {
         let names: HashSet<_> = names.map(str::to_owned).collect();

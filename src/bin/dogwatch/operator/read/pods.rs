@@ -20,8 +20,22 @@ pub fn run_started(pod: &Pod, resumed: Option<Timestamp>) -> Option<Timestamp> {
         return None;
     }
     let on_node = pod.status.as_ref().and_then(|status| status.start_time.as_ref());
-    let pod_started = on_node.or(pod.metadata.creation_timestamp.as_ref())?.0;
-    Some(resumed.map_or(pod_started, |resumed| resumed.max(pod_started)))
+    on_node.max(pod.metadata.creation_timestamp.as_ref()).map(|time| time.0).max(resumed)
+}
+
+/// A time by the clock of `pod`'s node, moved forward by as much as that clock is known to be behind.
+///
+/// The API server dates a pod's creation, and the node its start. A pod cannot start before it is created,
+/// so a start that is dated earlier shows the node's clock to lag by at least the difference.
+pub fn by_cluster_clock(pod: &Pod, time: Timestamp) -> Timestamp {
+    let on_node = pod.status.as_ref().and_then(|status| status.start_time.as_ref());
+    let lag = pod
+        .metadata
+        .creation_timestamp
+        .as_ref()
+        .zip(on_node)
+        .map(|(made, began)| made.0.duration_since(began.0));
+    lag.and_then(|lag| time.checked_add(lag).ok()).map_or(time, |corrected| corrected.max(time))
 }
 
 /// Where the manifest of a Pod, or of anything that makes pods, has the pod's `metadata` and `spec`.

@@ -7,6 +7,9 @@ use serde::Serialize;
 
 use crate::operator::read::requests::Requests;
 
+/// What is said of a stop that [erases the user's files](Explanation::loses_files).
+pub const LOSES_FILES: &str = "its files are on no lasting volume, and go with the pod";
+
 /// What taking over would do.
 #[derive(Clone, Debug, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -99,6 +102,10 @@ pub struct Explanation {
     pub last_activity: Option<Timestamp>,
     /// When it will be stopped if nothing happens in it.
     pub stops_at: Option<Timestamp>,
+    /// A stop erases the user's files, because no volume that outlasts the pod holds them.
+    pub loses_files: bool,
+    /// The server's endpoints that refuse the culler, so that work which shows only there is not seen.
+    pub unread_signals: Vec<String>,
     /// One sentence on what culling will or cannot do.
     pub culling: String,
     /// The fields that were edited and are not in effect.

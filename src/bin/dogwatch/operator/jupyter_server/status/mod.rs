@@ -23,6 +23,8 @@ pub const QUOTA_EXCEEDED: &str = "The resource quota has been exceeded.";
 pub const IDLENESS_UNKNOWN: &str = "idlenessUnknown";
 /// The field in which it keeps the times that a server with a wrong clock last named.
 pub const REPORTED_ACTIVITY: &str = "reportedActivity";
+/// The field in which the culler names the endpoints that refuse its probes.
+pub const UNREAD_SIGNALS: &str = "unreadSignals";
 /// Children older than this may have been used by the time that their session has no status.
 const JUST_BUILT: Duration = Duration::from_secs(60);
 /// How long before the state was written an Event may lie, and still be about that state.
@@ -158,6 +160,7 @@ pub fn next(
         (PENDING_EDITS, json!(Some(pending).filter(|fields| !fields.is_empty()))),
         (IDLENESS_UNKNOWN, of_culler(IDLENESS_UNKNOWN)),
         (REPORTED_ACTIVITY, of_culler(REPORTED_ACTIVITY)),
+        (UNREAD_SIGNALS, of_culler(UNREAD_SIGNALS)),
         ("create_fn", create_fn(server, progress)),
     ] {
         if value.is_null() {

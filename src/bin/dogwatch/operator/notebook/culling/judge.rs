@@ -3,57 +3,36 @@
 
 use std::time::Duration;
 
-use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
+use k8s_openapi::jiff::Timestamp;
 
-use super::{
-    record::{LAST_ACTIVITY, Record},
-    signals::Reading,
-};
 use crate::operator::{
-    idle::{Activity, Cause, Decision, Facts, Limits, Phase, Recorded, Verdict, decide},
+    control::culler::{Judgement, Run},
+    idle::{Activity, Cause, Facts, Limits, Observation, Phase, Recorded, Verdict, decide},
     notebook::{
-        mark::Mark,
         pod_status,
-        resource::{Notebook, StatefulSet},
+        record::{LAST_ACTIVITY, Record},
+        resource::Notebook,
     },
     read::pods,
     text::values::{show, show_limit, stamp},
+    write::events::Notice,
 };
 
 /// A container that crashes sooner than this after each start has not recovered.
 const RECOVERED: Duration = Duration::from_secs(60);
 
-pub struct Judgement {
-    pub phase: Phase,
-    pub decision: Decision,
-    pub record: Record,
-    /// `last-activity` was unreadable or in the future.
-    pub was_spoilt: bool,
-}
-
-/// When the present run began, or `None` if there is none.
-pub fn run_started(notebook: &Notebook, statefulset: &StatefulSet, pod: &Pod) -> Option<Timestamp> {
-    let is_up = !notebook.is_stopped() && statefulset.replicas() > 0;
-    pods::run_started(pod, Mark::of(statefulset).and_then(|mark| mark.started)).filter(|_| is_up)
-}
-
-pub fn judge(
-    limits: &Limits,
-    notebook: &Notebook,
-    pod: &Pod,
-    run_started: Timestamp,
-    Reading { mut observation, by_cpu_alone }: Reading,
-    now: Timestamp,
-) -> Judgement {
-    let stored = Record::of(notebook);
-    // Started again so soon after we stopped it that the pod may never have gone.
-    let was_resumed = stored.stop.is_some();
-    let before = Some(stored).filter(|stored| stored.run_started == Some(run_started)).unwrap_or_default();
+pub fn judge(run: &Run<Notebook>, mut observation: Observation, now: Timestamp) -> Judgement<Record> {
+    let (Run { session: notebook, pod, limits, .. }, run_started) = (run, run.started);
+    // A user can start the Notebook again so soon after the culler's stop that the pod never goes. The
+    // stop is then still on record, and idleness counts from now.
+    let was_resumed = Record::of(notebook).stop.is_some();
+    let before = Record::of_run(notebook, run_started);
     let since = |earlier: Option<Timestamp>| Some(earlier.filter(|at| *at <= now).unwrap_or(now));
-    let mut record = Record { run_started: Some(run_started), ..Record::default() };
+    let mut record =
+        Record { run_started: Some(run_started), unread: observation.unread.clone(), ..Record::default() };
 
     let server = pod_status::server(notebook, &notebook.pod_spec(), pod);
-    let running_since = server.and_then(pods::running_since);
+    let running_since = server.and_then(pods::running_since).map(|at| pods::by_cluster_clock(pod, at));
     let silence = if let Activity::Unknown(why) = observation.activity { Some(why) } else { None };
     let is_down = silence.is_some_and(|why| why.is_unreachable());
     let is_failing = silence.is_some() && pod_status::failure(pod, server).is_some();
@@ -74,7 +53,7 @@ pub fn judge(
     if is_down && matches!(phase, Phase::Running { .. }) {
         record.unreachable_since = since(before.unreachable_since);
     }
-    if by_cpu_alone && silence.is_none() {
+    if observation.by_cpu_alone && silence.is_none() {
         record.cpu_watched_since = since(before.cpu_watched_since);
         observation.activity = observation.activity.and(Activity::Quiet { last: record.cpu_watched_since });
     }
@@ -98,7 +77,13 @@ pub fn judge(
         }
         _ => None,
     };
-    Judgement { phase, decision, record, was_spoilt: recorded == Recorded::Invalid }
+    let unreadable =
+        notebook.annotation(LAST_ACTIVITY).filter(|_| recorded == Recorded::Invalid).map(|text| {
+            let message =
+                format!("The annotation {LAST_ACTIVITY} was unreadable or in the future. Counting from now");
+            Notice::warning("InvalidAnnotation", message).caused_by(text)
+        });
+    Judgement { decision, record, notices: unreadable.into_iter().collect() }
 }
 
 /// Why a Notebook is stopped, to follow the word "because".
@@ -119,10 +104,13 @@ pub fn reason(cause: Cause, since: Timestamp, limits: &Limits) -> String {
 mod tests {
     use serde_json::{Value, json};
 
-    use super::{super::record::RECORD, *};
+    use super::*;
     use crate::operator::{
-        idle::{Observation, Unknown},
-        notebook::fixtures::{NOW, notebook, pod},
+        idle::Unknown,
+        notebook::{
+            fixtures::{NOW, notebook, pod},
+            record::RECORD,
+        },
     };
 
     const HOUR: Duration = Duration::from_secs(3600);
@@ -130,18 +118,20 @@ mod tests {
     const DOWN: Activity = Activity::Unknown(Unknown::NoConnection);
 
     /// Judges a run that began five hours ago, where every limit is one hour.
-    fn judged(record: Value, state: Value, activity: Activity, by_cpu_alone: bool) -> Judgement {
+    fn judged(record: Value, state: Value, activity: Activity, by_cpu_alone: bool) -> Judgement<Record> {
         let limits =
             Limits { idle: Some(HOUR), unreachable: Some(HOUR), failed: Some(HOUR), ..Limits::default() };
         let annotations = json!({RECORD: record.to_string(), LAST_ACTIVITY: NOW - 4 * HOUR});
         let server = json!({"name": "server", "image": "", "imageID": "", "ready": false, "restartCount": 0, "state": state});
-        let reading =
-            Reading { observation: Observation { activity, ..Observation::quiet(NOW) }, by_cpu_alone };
-        let (notebook, pod) = (
-            notebook(json!({"metadata": {"annotations": annotations}})),
-            pod(json!({"containerStatuses": [server]})),
-        );
-        judge(&limits, &notebook, &pod, NOW - 5 * HOUR, reading, NOW)
+        let run = Run {
+            session: notebook(json!({"metadata": {"annotations": annotations}})).into(),
+            pod: pod(json!({"containerStatuses": [server]})),
+            started: NOW - 5 * HOUR,
+            limits,
+            reported: Vec::new(),
+            loses_files: false,
+        };
+        judge(&run, Observation { activity, by_cpu_alone, ..Observation::quiet(NOW) }, NOW)
     }
 
     fn expiry(record: Value, state: Value, activity: Activity) -> Option<Cause> {

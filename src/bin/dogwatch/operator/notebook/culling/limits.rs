@@ -10,16 +10,33 @@ use crate::operator::{
         resource::Notebook,
         settings::{Ceiling, Culling},
     },
-    read::requests,
+    read::{namespaces::Namespaces, requests},
     text::values::{self, show_limit},
     write::events::Notice,
 };
 
 /// On a Notebook or a Namespace.
-pub const IDLE_TIME: &str = "notebooks.dogwatch.dev/idle-time";
+const IDLE_TIME: &str = "notebooks.dogwatch.dev/idle-time";
 
 /// The limits, and what to tell the owner of an annotation that was not followed.
-pub fn resolve(settings: &Culling, notebook: &Notebook, of_namespace: Option<&str>) -> (Limits, Vec<Notice>) {
+pub async fn of(
+    settings: &Culling,
+    notebook: &Notebook,
+    namespaces: &Namespaces,
+    max_age: Duration,
+) -> kube::Result<(Limits, Vec<Notice>)> {
+    let of_namespace = namespaces.annotation(notebook.namespace(), IDLE_TIME, max_age).await?;
+    Ok(resolve(settings, notebook, of_namespace.as_deref(), namespaces.is_forbidden(notebook.namespace())))
+}
+
+/// A namespace that `is_forbidden` to dogwatch may have asked for a longer limit. To stop nothing early, it
+/// is taken to ask for the longest that it may.
+fn resolve(
+    settings: &Culling,
+    notebook: &Notebook,
+    of_namespace: Option<&str>,
+    is_forbidden: bool,
+) -> (Limits, Vec<Notice>) {
     // No limit is the longest limit.
     let long = |limit: Option<Duration>| limit.unwrap_or(Duration::MAX);
     let finite = |limit| (limit != Duration::MAX).then_some(limit);
@@ -33,6 +50,14 @@ pub fn resolve(settings: &Culling, notebook: &Notebook, of_namespace: Option<&st
 
     let (mut idle, mut notes) = (default, Vec::new());
     let own = notebook.annotation(IDLE_TIME);
+    if is_forbidden && of_namespace.is_none() && ceiling.min(gpu_cap) > default {
+        idle = ceiling.min(gpu_cap);
+        let message = format!(
+            "dogwatch may not get the namespace, so it uses the longest idle limit that a namespace can set: {}",
+            show_limit(finite(idle))
+        );
+        notes.extend(own.is_none().then(|| Notice::warning("NamespaceUnreadable", message)));
+    }
     for (whose, text, cap) in [("namespace", of_namespace, gpu_cap), ("Notebook", own, Duration::MAX)] {
         let problem = match values::read(text, values::limit) {
             Ok(None) => continue,
@@ -99,7 +124,7 @@ mod tests {
                 "metadata": {"annotations": {IDLE_TIME: own}},
                 "spec": {"template": {"spec": {"containers": [container]}}},
             }));
-            let (limits, notes) = resolve(&Culling { idle_max, ..culling() }, &notebook, of_namespace);
+            let (limits, notes) = resolve(&Culling { idle_max, ..culling() }, &notebook, of_namespace, false);
             assert_eq!((show_limit(limits.idle).as_str(), notes.len()), (expected, events), "{case:?}");
         }
     }

@@ -1,67 +1,72 @@
-//! Looks at one Notebook: Jupyter's API, and CPU use if that is switched on.
+//! Where a Notebook's activity is read: from Jupyter, through the Notebook's Service, and from the metrics API.
 
 use kube::Client;
 
 use crate::operator::{
+    control::culler::Run,
     idle::{
         Activity, Lane, Observation, Prober, Target, Unknown,
         jupyter::{self, Required},
-        usage::cpu_activity,
+        usage::Threshold,
     },
-    notebook::resource::{Notebook, Service},
+    notebook::{
+        resource::{Notebook, Service},
+        settings::Culling,
+    },
     write::children::is_owned_by,
 };
 
 /// `jupyter`, or `group-one` and `group-two` for code-server and RStudio.
 const SERVER_TYPE: &str = "notebooks.kubeflow.org/server-type";
 
-#[derive(Clone, Debug)]
-pub struct Reading {
-    pub observation: Observation,
-    /// The server is not Jupyter, and CPU use is all there is to go by. It tells nothing of the past.
-    pub by_cpu_alone: bool,
+pub struct Signals {
+    /// `None` unless the Notebook owns the Service that has its name. Behind someone else's Service is
+    /// someone else's server, which must get no probe, and whose idleness must not stop this Notebook.
+    target: Option<Target>,
+    cpu: Option<Threshold>,
 }
 
-pub struct Signals<'a> {
-    pub client: &'a Client,
-    pub prober: &'a Prober,
-    pub cluster_domain: &'a str,
-    pub cpu_millicores: Option<f64>,
-    pub service: Option<&'a Service>,
-}
-
-impl Signals<'_> {
-    pub async fn observe(&self, notebook: &Notebook, pod: &str, lane: &mut Lane) -> Reading {
-        if !self.service.is_some_and(|service| is_owned_by(&service.metadata, &notebook.metadata)) {
-            let activity = Activity::Unknown(Unknown::NoService);
-            let observation = Observation { activity, ..Observation::quiet(jiff::Timestamp::now()) };
-            return Reading { observation, by_cpu_alone: false };
+impl Signals {
+    pub fn new(
+        notebook: &Notebook,
+        service: Option<&Service>,
+        settings: &Culling,
+        cluster_domain: &str,
+    ) -> Self {
+        let own = service.filter(|service| is_owned_by(&service.metadata, &notebook.metadata));
+        let (authority, prefix) = (notebook.service_host(cluster_domain), notebook.prefix());
+        Self {
+            target: own.map(|_| Target { authority, prefix, token: None }),
+            cpu: settings
+                .cpu_millicores
+                .map(|millicores| Threshold { millicores, flag: "--cull-cpu-threshold" }),
         }
-        let target = Target {
-            authority: notebook.service_host(self.cluster_domain),
-            prefix: notebook.prefix(),
-            token: None,
-        };
-        let mut observation = jupyter::observe(self.prober, &target, Required::Kernels, lane).await;
-        let Some(threshold) = self.cpu_millicores.filter(|_| observation.activity != Activity::Busy) else {
-            return Reading { observation, by_cpu_alone: false };
-        };
-        let cpu = cpu_activity(self.client, notebook.namespace(), pod, threshold).await;
-        let by_cpu_alone =
-            matches!(observation.activity, Activity::Unknown(why) if has_no_kernels(notebook, why));
-        observation.activity = if by_cpu_alone { cpu } else { observation.activity.and(cpu) };
-        Reading { observation, by_cpu_alone }
     }
-}
 
-pub fn is_declared_other_than_jupyter(notebook: &Notebook) -> bool {
-    notebook.annotation(SERVER_TYPE).is_some_and(|kind| kind != "jupyter")
-}
-
-/// A Jupyter that merely refuses us may have a kernel that is busy without using CPU.
-fn has_no_kernels(notebook: &Notebook, why: Unknown) -> bool {
-    match notebook.annotation(SERVER_TYPE) {
-        None => why == Unknown::Status(404),
-        Some(_) => is_declared_other_than_jupyter(notebook) && why.is_refusal(),
+    pub async fn observe(
+        &self,
+        run: &Run<Notebook>,
+        client: &Client,
+        prober: Option<&Prober>,
+        lane: &mut Lane,
+    ) -> Observation {
+        let is_jupyter = run.session.annotation(SERVER_TYPE).map(|kind| kind == "jupyter");
+        let mut seen = match (prober, &self.target) {
+            (Some(prober), Some(target)) => jupyter::observe(prober, target, Required::Kernels, lane).await,
+            (Some(_), None) => Observation::unknown(Unknown::NoService),
+            (None, _) if is_jupyter == Some(false) => Observation::unknown(Unknown::NotJupyter),
+            (None, _) => Observation::quiet(jiff::Timestamp::now()),
+        };
+        if let Some(threshold) = self.cpu.filter(|_| seen.activity != Activity::Busy) {
+            // A Jupyter that merely refuses the probe may have a kernel that is busy without using CPU. So
+            // CPU alone decides only for a server that is known to have no kernels.
+            seen.by_cpu_alone = matches!(seen.activity, Activity::Unknown(why) if match is_jupyter {
+                None => why == Unknown::Status(404),
+                Some(is_jupyter) => !is_jupyter && why.is_refusal(),
+            });
+            let cpu = threshold.activity(client, &run.pod).await;
+            seen.activity = if seen.by_cpu_alone { cpu } else { seen.activity.and(cpu) };
+        }
+        seen
     }
 }

@@ -12,7 +12,8 @@ use serde_json::{Value, json};
 use self::error::Error;
 use super::{
     context::Context,
-    culling, orphan, pending, pod_status,
+    orphan, pending, pod_status,
+    record::RECORD,
     resource::{Notebook, StatefulSet},
     route, service, status,
     step::Step,
@@ -189,9 +190,7 @@ impl Pass<'_> {
             let is_closed =
                 matches!(&reply, Err(Error::Request { cause, .. }) if namespaces::is_terminating(cause));
             if matches!(step, Step::Create(_)) && !is_closed {
-                let (metrics, labels) = (&context.metrics, [notebook.namespace()]);
-                metrics.created.with_label_values(&labels).inc();
-                metrics.create_failed.with_label_values(&labels).inc_by(reply.is_err().into());
+                context.metrics.count_creation(notebook, reply.is_err());
             }
             let Some(reply) = reply? else { return Ok(live.map(|live| (live, workload.defers))) };
             context.other_writers.wrote(notebook, &reply);
@@ -328,11 +327,11 @@ impl Pass<'_> {
     /// Removes the forecast of a culler that has been switched off.
     async fn drop_forecast(&self, notebook: &Notebook) -> Result<(), Error> {
         if self.context.settings.culling.is_none()
-            && notebook.annotation(culling::RECORD).is_some()
+            && notebook.annotation(RECORD).is_some()
             && !notebook.is_stopped()
         {
             self.admit().await?;
-            let patch = json!({"metadata": {"annotations": {culling::RECORD: null}}});
+            let patch = json!({"metadata": {"annotations": {RECORD: null}}});
             let reply = children::patch(&self.api(), notebook, patch).await;
             self.context.caches.notebooks.record(reply.map_err(Error::trying("write the Notebook"))?);
         }

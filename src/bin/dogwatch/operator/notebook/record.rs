@@ -7,10 +7,8 @@ use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use crate::operator::{
-    notebook::resource::{CHECKED, Notebook, STOPPED},
-    text::values::stamp,
-};
+use super::resource::{CHECKED, Notebook, STOPPED};
+use crate::operator::text::values::stamp;
 
 pub const LAST_ACTIVITY: &str = "notebooks.kubeflow.org/last-activity";
 /// Like every key with `notebook` in it, this one is never copied to the pod.
@@ -40,6 +38,9 @@ pub struct Record {
     /// The times of activity that a server with a wrong clock last named.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub reported: Vec<Timestamp>,
+    /// The endpoints that refuse the probe.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unread: Vec<String>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub dry_run: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -56,6 +57,11 @@ impl Record {
     /// An unreadable record is an empty one, which starts every clock again.
     pub fn of(notebook: &Notebook) -> Self {
         notebook.annotation(RECORD).and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
+    }
+
+    /// The record of the run that began at `started`. An earlier run's timers do not carry over.
+    pub fn of_run(notebook: &Notebook, started: Timestamp) -> Self {
+        Some(Self::of(notebook)).filter(|record| record.run_started == Some(started)).unwrap_or_default()
     }
 
     /// The culler's stop, if that is why the Notebook is stopped now.
