@@ -4,7 +4,7 @@
 use serde_json::{Value, json};
 
 use super::{
-    problem::{Error, Outlook, Problem},
+    problem::{Class, Error, Problem},
     resource::JupyterServer,
     settings::Settings,
 };
@@ -57,5 +57,5 @@ pub async fn check(
 
 fn refused(child: &Value, why: &str) -> Problem {
     let [kind, name] = [&child["kind"], &child["metadata"]["name"]].map(|it| it.as_str().unwrap_or_default());
-    Problem::new(NOT_ALLOWED, Outlook::Lasting, format!("{kind} {name} is not allowed: {why}"))
+    Problem::new(NOT_ALLOWED, Class::Permanent, format!("{kind} {name} is not allowed: {why}"))
 }

@@ -37,7 +37,9 @@ pub async fn decide(
     // An edit of `auth` may take someone's access away, so it applies whatever the setting is. The others
     // have every child rendered again, which waits until none is missing.
     let is_optional = |field: &str| {
-        !edits::is_auth(field) && dependents.is_whole(server) && record.is_some_and(|it| !it.is_fixed(field))
+        !edits::is_auth(field)
+            && dependents.has_all_children(server)
+            && record.is_some_and(|it| !it.is_fixed(field))
     };
     let would_restart = is_in_use && workload::resources(server, set) == Resources::Changed;
     // Resources that wait already go on waiting, so that turning the setting off restarts nothing.
@@ -50,7 +52,7 @@ pub async fn decide(
         .into_iter()
         .partition(|field| may_rewrite && (edits::is_auth(field) || (is_next_start && is_optional(field))));
     Ok(Decision {
-        starts: may_rewrite && (restarts || set.data["spec"]["replicas"] == 0),
+        starts: may_rewrite && (restarts || !workload::is_scaled_up(set)),
         applies,
         waits,
         defers_resources: would_restart && (was_deferred || is_next_start),

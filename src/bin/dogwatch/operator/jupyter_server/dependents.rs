@@ -243,7 +243,7 @@ impl Dependents {
     /// Whether the session is awake, with a pod in which someone may have work.
     pub fn is_in_use(&self, server: &JupyterServer) -> bool {
         !server.is_hibernated()
-            && self.statefulset.as_ref().is_some_and(|set| set.data["spec"]["replicas"] != 0)
+            && self.statefulset.as_deref().is_some_and(workload::is_scaled_up)
             && self.pod.as_ref().is_some_and(|pod| pods::may_hold_work(&pod.typed))
     }
 
@@ -273,7 +273,7 @@ impl Dependents {
     /// Whether the session's creation ran to its end, and it still has every child that it got.
     /// The spec of such a session is not rendered. An older Amalthea may have made it, with patches that would
     /// fail on today's manifests.
-    pub fn is_whole(&self, server: &JupyterServer) -> bool {
+    pub fn has_all_children(&self, server: &JupyterServer) -> bool {
         server.created().is_some_and(|created| created.keys().all(|key| self.children.contains_key(key)))
     }
 

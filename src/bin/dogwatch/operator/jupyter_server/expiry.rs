@@ -15,6 +15,7 @@ use super::{
     resource::{JupyterServer, STATEFULSET, State},
     settings::Settings,
     status::{self, Progress},
+    workload,
 };
 use crate::operator::{
     control::{
@@ -26,8 +27,8 @@ use crate::operator::{
     write::{children, events::Notice},
 };
 
-/// When an overdue deletion that was held back is considered again.
-const RECONSIDER: Duration = Duration::from_secs(10);
+/// How soon a threshold that has passed is looked at again, if a pause or the last check has held it back.
+const RECHECK: Duration = Duration::from_secs(10);
 pub const KEPT: &str = "its pod holds the only copy of its files";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -56,28 +57,29 @@ pub fn of(
     is_watched: bool,
     now: Timestamp,
 ) -> Option<Expiry> {
-    // It is not the session that fails if dogwatch cannot or will not serve it.
+    // A session may stay `starting` or `failed` only because dogwatch cannot or will not make its children.
+    // That is no fault of the session, so no threshold counts.
     let state = server.state().filter(|_| !server.is_blocked())?;
     let recorded = |field: &str| server.status[field].as_str()?.parse::<Timestamp>().ok();
     let pod = dependents.pod.as_ref().map(|pod| &pod.typed);
-    // A clock may have been left running while no operator looked. The pod knows better.
-    let troubled = pod.and_then(pod_status::unready_since);
+    // The session may have recovered and failed again while no replica looked, and the status would still have
+    // the first failure's time. So a clock starts no earlier than the pod says.
+    let unready = pod.and_then(pod_status::unready_since);
     let seen = server.since(state)?.max(dependents.restored.unwrap_or(Timestamp::MIN));
     let latest = |times: [Option<Timestamp>; 2]| times.into_iter().flatten().fold(seen, Timestamp::max);
     let phase = match state {
-        State::Hibernated
-            if dependents.statefulset.as_ref().is_none_or(|set| set.data["spec"]["replicas"] == 0) =>
-        {
+        State::Hibernated if !dependents.statefulset.as_deref().is_some_and(workload::is_scaled_up) => {
             Phase::Stopped { since: latest([server.hibernation_date(), None]) }
         }
-        // A pod that serves is not failing, and a StatefulSet that cannot be made again is no fault of the files.
+        // The status may be behind a pod that serves. And if a deleted StatefulSet cannot be made again, the
+        // claim may still hold work. Neither session is ended.
         _ if pod.is_some_and(pod_status::is_serving)
             || (dependents.statefulset.is_none() && dependents.has_claim()) =>
         {
             return None;
         }
-        State::Starting => Phase::Starting { since: latest([recorded("startingSince"), troubled]) },
-        State::Failed => Phase::Failed { since: latest([recorded("failedSince"), troubled]) },
+        State::Starting => Phase::Starting { since: latest([recorded("startingSince"), unready]) },
+        State::Failed => Phase::Failed { since: latest([recorded("failedSince"), unready]) },
         _ => return None,
     };
     let facts = Facts {
@@ -100,8 +102,8 @@ pub fn of(
     }
 }
 
-/// As [`of`], for a session whose status may be behind.
-pub fn afresh(
+/// As [`of`], with the status that the next reconcile would write in place of the stored one.
+pub fn with_next_status(
     server: &JupyterServer,
     dependents: &Dependents,
     progress: &Progress,
@@ -128,7 +130,7 @@ pub async fn enforce(
     let is_watched = |dependents: &Dependents| context.first_starts.never_ran(server, dependents);
     let Some(expiry) = of(server, dependents, is_watched(dependents), now) else { return Ok(None) };
     if now < expiry.at {
-        // Capped, since a threshold may be any number of seconds and timers may not.
+        // A threshold can be centuries long, which would overflow a timer. So the wait is an hour at most.
         return Ok(Some(expiry.at.duration_since(now).unsigned_abs().min(Duration::from_secs(3600))));
     }
     let why = expiry.describe();
@@ -142,26 +144,27 @@ pub async fn enforce(
     let ending = Ending { writer: &context.writer, session: server, fate, why: &why };
     // Asked before the reads below too, which a long pause would otherwise repeat without end.
     if !ending.is_allowed().await {
-        return Ok(Some(RECONSIDER));
+        return Ok(Some(RECHECK));
     }
     context.writer.admit(server).await?;
     let live = observe(server, dependents, context).await?;
-    let confirmed = afresh(server, &live, progress, &context.settings, is_watched(&live), now);
+    let confirmed = with_next_status(server, &live, progress, &context.settings, is_watched(&live), now);
     if !confirmed.is_some_and(|it| (it.state, it.fate) == (expiry.state, expiry.fate) && it.at <= now) {
-        return Ok(Some(RECONSIDER));
+        return Ok(Some(RECHECK));
     }
     if fate == Fate::Hibernated {
         let is_done = ending.carry_out(context.update(server, culling::hibernation(server, now))).await?;
         // The reconciler's own write does not wake it, so it comes back at once to scale the session down.
-        return Ok(Some(if is_done { AFTERWARDS } else { RECONSIDER }));
+        return Ok(Some(if is_done { AFTERWARDS } else { RECHECK }));
     }
     // The deletion names the version that was judged, so it fails if the user has resumed the session since.
     let api = context.writer.api(server);
     let is_done = ending.carry_out(children::delete(&api, server, PropagationPolicy::Foreground)).await?;
-    Ok((!is_done).then_some(RECONSIDER))
+    Ok((!is_done).then_some(RECHECK))
 }
 
-/// The dependents again, with the StatefulSet and the pod read from the API server.
+/// The pod may have recovered a moment ago, unknown to the caches. So before a session is ended, its
+/// StatefulSet and its pod are read from the API server.
 async fn observe(
     server: &JupyterServer,
     cached: &Dependents,

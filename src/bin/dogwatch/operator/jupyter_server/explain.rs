@@ -32,8 +32,8 @@ pub async fn explain(
     let sessions = snapshot::read(client, namespaces, &[ApiResource::erase::<StatefulSet>(&())]).await?;
     let wanted = sessions.into_iter().filter(|(server, _)| name.is_none_or(|name| name == server.name()));
     let wanted: Vec<_> = wanted.collect();
-    let homes = wanted.iter().map(|(server, _)| server.namespace());
-    let terminating = Namespaces::new(client.clone()).terminating(homes).await;
+    let occupied = wanted.iter().map(|(server, _)| server.namespace());
+    let terminating = Namespaces::new(client.clone()).terminating(occupied).await;
     let explained = wanted.into_iter().map(|(server, dependents)| {
         let mut session = session(&server, dependents, Timestamp::now());
         let is_terminating = terminating.contains(server.namespace());
@@ -56,7 +56,7 @@ fn session(server: &JupyterServer, mut dependents: Dependents, now: Timestamp) -
             None => "spec.jupyterServer.hibernated is true".into(),
         }),
         State::Starting | State::Failed => match &dependents.pod {
-            Some(pod) => pod_status::hindrance(&pod.typed),
+            Some(pod) => pod_status::why_not_ready(&pod.typed),
             None => error
                 .clone()
                 .or(text(&server.status["events"]["statefulset"]["message"]))
@@ -70,7 +70,7 @@ fn session(server: &JupyterServer, mut dependents: Dependents, now: Timestamp) -
 
     let last_activity = Recorded::read(server.annotation(LAST_ACTIVITY), now).time();
     let (stops_at, culling) = forecast(server, &dependents, unknown, now);
-    // The StatefulSet has what `spec.patches` added.
+    // An edit of the resources may be waiting, so the StatefulSet's are shown and not the spec's.
     let built = (dependents.statefulset.as_ref())
         .and_then(|set| set.data.pointer("/spec/template/spec/containers/0/resources"));
     Explanation {

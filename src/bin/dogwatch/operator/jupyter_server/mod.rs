@@ -1,7 +1,7 @@
 //! Amalthea's JupyterServer.
 //!
-//! [`render`], [`deferral`], [`mend`], [`workload`] and [`status`] decide from plain values. [`reconcile`] sends what they
-//! decide, and [`plan`] prints it. [`culling`] and [`usage`] run beside them on their own clocks.
+//! [`render`], [`deferral`], [`mend`], [`workload`] and [`status`] decide from plain values. [`reconcile`]
+//! sends what they decide, and [`plan`] prints it. [`culling`] and [`usage`] run beside them on timers.
 
 mod clashes;
 mod confinement;
@@ -127,8 +127,8 @@ impl KindOperator for Settings {
     }
 }
 
-/// Its name is its Helm release's, so it is known by a variable that its chart always sets. A
-/// dogwatch that was given that variable has some of its own too.
+/// Amalthea's Deployment is named after its Helm release, so it is recognised by a variable that its chart
+/// always sets. dogwatch may have been given that variable too, but then has `DOGWATCH_*` ones beside it.
 fn is_amalthea(deployment: &Deployment) -> bool {
     let pod = deployment.spec.as_ref().and_then(|spec| spec.template.spec.as_ref());
     pod.iter().flat_map(|pod| &pod.containers).any(|container| {

@@ -16,7 +16,7 @@ use super::{
     expiry,
     extras::Extras,
     orphans,
-    problem::{Error, Outlook, Problem, set_aside},
+    problem::{Class, Error, Problem, set_aside},
     repair,
     resource::{CONFIGMAP, JupyterServer, KIND, KOPF_FINALIZER},
     settings::Settings,
@@ -93,7 +93,7 @@ impl Planning<'_> {
 
         let mut progress = Progress::default();
         self.extras.read(&server, &mut dependents).await;
-        if !dependents.is_whole(&server) {
+        if !dependents.has_all_children(&server) {
             for found in orphans::wanted(&server, &dependents, self.settings) {
                 let why = "it was made for this JupyterServer and has no live owner";
                 let name = found.object.name_any();
@@ -102,17 +102,18 @@ impl Planning<'_> {
                 dependents.restored = Some(Timestamp::now());
             }
         }
-        if !dependents.is_whole(&server) {
+        if !dependents.has_all_children(&server) {
             set_aside(
                 self.creations(&server, &dependents).await.map(|new| plan.changes.extend(new)),
                 &mut progress.problem,
             )?;
         }
-        // Only a write finds out what the API server refuses, so that is known from the last one.
+        // Only a write shows what the API server refuses, and `plan` sends none. So it repeats the refusal that
+        // a replica last recorded.
         progress.problem = progress.problem.or_else(|| {
             let reasons = ["ChildRefused", "FailedCreate", NOT_ALLOWED];
             let reason = reasons.into_iter().find(|reason| server.status["errorReason"] == *reason)?;
-            Some(Problem::new(reason, Outlook::Passing, server.status["error"].as_str()?))
+            Some(Problem::new(reason, Class::Transient, server.status["error"].as_str()?))
         });
         plan.changes
             .extend(progress.problem.iter().map(|it| Change::new(Effect::Blocked, KIND, name, &it.message)));
@@ -120,7 +121,7 @@ impl Planning<'_> {
 
         let now = Timestamp::now();
         // A replica that takes over has not watched the session's past.
-        let expiry = expiry::afresh(&server, &dependents, &progress, self.settings, false, now);
+        let expiry = expiry::with_next_status(&server, &dependents, &progress, self.settings, false, now);
         if let Some(due) = expiry.filter(|it| it.at <= now && !self.planner.common.dry_run)
             && let Some(fate) = due.fate
         {
@@ -176,7 +177,7 @@ fn workload_changes(
     dependents: &Dependents,
     defers: bool,
 ) -> Vec<Change> {
-    let is_up = set.data["spec"]["replicas"] != 0;
+    let is_up = workload::is_scaled_up(set);
     let resources = match workload::resources(server, set) {
         Resources::Unchanged => None,
         Resources::Changed if defers => Some((Effect::Pending, edits::RESOURCES)),

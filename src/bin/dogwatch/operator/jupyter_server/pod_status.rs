@@ -80,7 +80,7 @@ fn is_unschedulable(pod: &Pod) -> bool {
 }
 
 /// What keeps the pod from serving, in Kubernetes' words.
-pub fn hindrance(pod: &Pod) -> Option<String> {
+pub fn why_not_ready(pod: &Pod) -> Option<String> {
     let status = pod.status.as_ref()?;
     let waiting = pods::containers(pod).find_map(|container| {
         let reason = container

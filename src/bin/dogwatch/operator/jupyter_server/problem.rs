@@ -11,29 +11,30 @@ use crate::operator::{
 pub struct Problem {
     pub reason: &'static str,
     pub message: String,
-    pub outlook: Outlook,
+    pub class: Class,
     /// The cluster refused something that is valid: by quota, admission or RBAC. That counts as a failed
     /// reconcile, which a user's own mistake does not.
     pub is_refusal: bool,
 }
 
+/// Whether trying again can help.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Outlook {
+pub enum Class {
     /// The session cannot be made as it is specified.
-    Lasting,
+    Permanent,
     /// It may clear by itself.
-    Passing,
+    Transient,
     /// The operator lacks a right, and must notice at once when it has it again.
     Forbidden,
 }
 
 impl Problem {
-    pub fn new(reason: &'static str, outlook: Outlook, message: impl Into<String>) -> Self {
-        Self { reason, message: message.into(), outlook, is_refusal: false }
+    pub fn new(reason: &'static str, class: Class, message: impl Into<String>) -> Self {
+        Self { reason, message: message.into(), class, is_refusal: false }
     }
 
     pub fn invalid(why: String) -> Self {
-        Self::new("InvalidSpec", Outlook::Lasting, why)
+        Self::new("InvalidSpec", Class::Permanent, why)
     }
 }
 
@@ -56,14 +57,14 @@ impl Error {
     pub fn of_write(error: kube::Error, attempt: &str, redactor: &Redactor) -> Self {
         match &error {
             kube::Error::Api(status) if children::refusal(&error).is_some() || status.code == 404 => {
-                let outlook = match status.code {
-                    _ if redact::is_rbac(status) => Outlook::Forbidden,
-                    404 | 500 => Outlook::Passing,
-                    _ => Outlook::Lasting,
+                let class = match status.code {
+                    _ if redact::is_rbac(status) => Class::Forbidden,
+                    404 | 500 => Class::Transient,
+                    _ => Class::Permanent,
                 };
                 let message = format!("cannot {attempt}: {}", redactor.refusal(status));
                 let is_refusal = !children::is_invalid(&error);
-                Problem { is_refusal, ..Problem::new("ChildRefused", outlook, message) }.into()
+                Problem { is_refusal, ..Problem::new("ChildRefused", class, message) }.into()
             }
             _ => error.into(),
         }

@@ -15,7 +15,7 @@ use super::{
     dependents::Dependents,
     edits::{self, BUILT_FROM, OIDC, PATCHES, Record, TOKEN},
     mend,
-    problem::{Error, Outlook, Problem},
+    problem::{Class, Error, Problem},
     render,
     repair::{self, Creator},
     resource::{CONFIGMAP, JupyterServer, SECRET, STATEFULSET},
@@ -56,7 +56,7 @@ pub async fn apply(
         // With no fields, only the template was to be mended. A session that ran with it may run with it again,
         // unless the template itself is what is refused.
         let is_optional = if fields.is_empty() { problem.reason != NOT_ALLOWED } else { !is_auth(&fields) };
-        let goes_on = is_optional && (problem.outlook == Outlook::Lasting || problem.reason == "NameTaken");
+        let goes_on = is_optional && (problem.class == Class::Permanent || problem.reason == "NameTaken");
         let outcome = if goes_on { "It starts without its edits" } else { "Its start waits for its edits" };
         if goes_on || !fields.is_empty() {
             let notice = Notice::warning("EditRefused", format!("{outcome}: {}", problem.message));

@@ -14,7 +14,7 @@ use super::{
     dependents::Dependents,
     edits::{self, Record},
     expiry,
-    problem::{Error, Outlook, Problem, set_aside},
+    problem::{Class, Error, Problem, set_aside},
     rebuild, repair,
     resource::{JupyterServer, KOPF_FINALIZER, STATEFULSET},
     status::{self, Progress, Update},
@@ -53,7 +53,7 @@ pub fn error_policy(server: Arc<JupyterServer>, error: &Error, context: Arc<Cont
 /// A refused write may be refused for hours, so its backoff grows long. A missing right is the exception: once
 /// it is granted again, work must resume within seconds.
 fn retry_delay(server: &JupyterServer, problem: Option<&Problem>, context: &Context) -> Duration {
-    let may_wait = problem.is_some_and(|problem| problem.outlook != Outlook::Forbidden);
+    let may_wait = problem.is_some_and(|problem| problem.class != Class::Forbidden);
     context.backoff.failed(server, if may_wait { context.settings.retry_period } else { EAGER })
 }
 
@@ -69,7 +69,7 @@ async fn converge(server: &JupyterServer, context: &Context) -> Result<Option<Du
 
     context.first_starts.begin(server, &dependents);
     let has_extras = context.extras.read(server, &mut dependents).await;
-    if !dependents.is_whole(server) {
+    if !dependents.has_all_children(server) {
         let repaired = repair::repair(server, &mut dependents, &mut progress, context).await;
         set_aside(repaired, &mut progress.problem)?;
     }
@@ -159,7 +159,7 @@ async fn apply_spec(
     } else if may_start {
         set_aside(resize(server, dependents, context).await, &mut progress.problem)?;
     }
-    progress.resized = generation(dependents) != before;
+    progress.has_new_template = generation(dependents) != before;
     progress.deferred.extend(dependents.pod_has_old_users().then_some(edits::EMAILS));
     if may_start {
         set_aside(scale(server, dependents, context).await, &mut progress.problem)?;
@@ -234,7 +234,7 @@ async fn check_pod(server: &JupyterServer, dependents: &Dependents, context: &Co
     if let Some(event) = status::creation_failure(server, dependents, Timestamp::now()) {
         let redactor = Redactor::of(&repair::read_credentials(server, dependents, context).await?);
         let message = redactor.text(event.message.as_deref().unwrap_or_default());
-        return Err(Problem::new("FailedCreate", Outlook::Passing, message).into());
+        return Err(Problem::new("FailedCreate", Class::Transient, message).into());
     }
     match dependents.statefulset.as_ref().zip(dependents.pod.as_ref()) {
         Some((set, pod)) if workload::is_stuck(set, &pod.typed) => {

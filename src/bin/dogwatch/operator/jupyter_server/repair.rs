@@ -15,7 +15,7 @@ use super::{
     dependents::{self, Dependents},
     edits::{self, Record},
     orphans,
-    problem::{Error, Outlook, Problem, set_aside},
+    problem::{Class, Error, Problem, set_aside},
     render::{self, Manifest},
     resource::{CHILD_KEY, JupyterServer, PARENT_UID, SECRET, STATEFULSET},
     settings::Settings,
@@ -63,7 +63,7 @@ pub fn own(
         Ownership::Leaving => "is still being deleted",
         Ownership::Foreign => "exists and does not belong to this JupyterServer; it is left alone",
     };
-    Err(Problem::new("NameTaken", Outlook::Passing, format!("{} {} {why}", manifest.kind(), manifest.name())))
+    Err(Problem::new("NameTaken", Class::Transient, format!("{} {} {why}", manifest.kind(), manifest.name())))
 }
 
 /// The live Secret and StatefulSet, or null: the children that hold credentials.
@@ -95,7 +95,7 @@ pub async fn repair(
     let had_statefulset = dependents.statefulset.is_some();
     let [secret, set] = read_credentials(server, dependents, context).await?;
     let credentials = Credentials::recover(&server.spec.auth, &secret, &set)?;
-    let missing = if dependents.is_whole(server) {
+    let missing = if dependents.has_all_children(server) {
         Vec::new()
     } else {
         missing(server, dependents, &credentials, &context.settings)?

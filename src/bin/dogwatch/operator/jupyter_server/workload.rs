@@ -30,6 +30,10 @@ pub fn replicas(server: &JupyterServer) -> u8 {
     u8::from(!server.is_hibernated())
 }
 
+pub fn is_scaled_up(set: &DynamicObject) -> bool {
+    set.data["spec"]["replicas"] != 0
+}
+
 pub fn needs_scaling(server: &JupyterServer, set: &DynamicObject) -> bool {
     set.data["spec"]["replicas"] != replicas(server)
 }

@@ -1,5 +1,7 @@
-//! The status and annotations that a session should have now. Pure, and a fixed point: fed its own
-//! result it changes nothing, which is what keeps a CRD without a status subresource at rest.
+//! The status and annotations that a session should have now. Pure.
+//!
+//! The CRD has no status subresource, so a status write looks like any edit and can bring another reconcile.
+//! Given its own result, [`next`] must therefore change nothing, or the writes would never end.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -11,7 +13,7 @@ use super::{
     dependents::Dependents,
     edits::{BUILT_FROM, PENDING_EDITS, Record},
     pod_status,
-    problem::{Outlook, Problem},
+    problem::{Class, Problem},
     resource::{HIBERNATION_DATE, HIBERNATION_NOTES, JupyterServer, LAST_ACTIVITY, State},
     settings::Settings,
 };
@@ -21,25 +23,27 @@ use crate::operator::write::events;
 pub const QUOTA_EXCEEDED: &str = "The resource quota has been exceeded.";
 /// The field in which the culler says why it cannot judge a running session.
 pub const IDLENESS_UNKNOWN: &str = "idlenessUnknown";
-/// The field in which it keeps the times that a server with a wrong clock last named.
+/// The field in which the culler keeps the times that a server with a wrong clock last named.
 pub const REPORTED_ACTIVITY: &str = "reportedActivity";
 /// The field in which the culler names the endpoints that refuse its probes.
 pub const UNREAD_SIGNALS: &str = "unreadSignals";
-/// Children older than this may have been used by the time that their session has no status.
-const JUST_BUILT: Duration = Duration::from_secs(60);
-/// How long before the state was written an Event may lie, and still be about that state.
+/// A session can have children and no status, because the first status write failed or someone erased it.
+/// Children older than this may have been used, so the session does not count as new.
+const MAX_AGE_OF_NEW: Duration = Duration::from_secs(60);
+/// The StatefulSet's controller can post its failure before dogwatch has written `starting`. An Event that
+/// much older than the state still counts for it.
 const EVENT_LEAD: Duration = Duration::from_secs(5);
 
 /// What a reconcile has done so far.
 #[derive(Default)]
 pub struct Progress {
-    /// Child key to uid, if children were made or given up.
+    /// Child key to uid, if the status has to record other children than it does.
     pub created: Option<Map<String, Value>>,
-    /// The pod template has changed.
-    pub resized: bool,
+    /// The pod template has changed, so the pod that exists is about to be replaced.
+    pub has_new_template: bool,
     /// Fields that wait for the next start, beyond those that the [`Record`] shows.
     pub deferred: Vec<&'static str>,
-    /// What the children were made from, if that is news.
+    /// What the children were made from, if that differs from what the status records.
     pub built_from: Option<Record>,
     pub problem: Option<Problem>,
 }
@@ -86,7 +90,7 @@ pub fn next(
 ) -> Update {
     let old = &server.status;
     let resumed = server.state() == Some(State::Hibernated) && !server.is_hibernated();
-    let pod = dependents.current_pod().filter(|_| !server.is_hibernated() && !progress.resized);
+    let pod = dependents.current_pod().filter(|_| !server.is_hibernated() && !progress.has_new_template);
     let containers = pod_status::container_states(
         pod,
         if resumed { &Value::Null } else { &old["containerStates"] },
@@ -94,7 +98,7 @@ pub fn next(
     );
     let quota = quota(server, dependents, now);
     let unbuildable = dependents.statefulset.is_none()
-        && progress.problem.as_ref().is_some_and(|it| it.outlook == Outlook::Lasting);
+        && progress.problem.as_ref().is_some_and(|it| it.class == Class::Permanent);
     let state = match pod {
         _ if server.is_hibernated() => State::Hibernated,
         _ if server.is_deleted() => State::Stopping,
@@ -104,18 +108,19 @@ pub fn next(
         _ => State::Starting,
     };
 
-    // No clock covers a time in which the session was blocked, or had other children.
+    // A session that was blocked for an hour would pass its starting threshold the moment it is freed. So the
+    // clock starts again then, and also when a child has been made again or adopted.
     let is_blocked = progress.problem.as_ref().is_some_and(|problem| problem.reason != "FailedCreate");
     let is_repaired = progress.created.as_ref().zip(server.created()).is_some_and(|(new, old)| new != old);
-    let begins_again = (server.is_blocked() && !is_blocked) || is_repaired;
+    let resets_clock = (server.is_blocked() && !is_blocked) || is_repaired;
     let since = entered(server, state, now)
-        .filter(|_| !(begins_again || progress.resized && state == State::Starting));
+        .filter(|_| !(resets_clock || progress.has_new_template && state == State::Starting));
     let mut seen = json!({"state": state, "since": in_seconds(since.unwrap_or(now))});
     if never_ran(server, dependents, state, now) {
         seen["neverRan"] = json!(true);
     }
     if settings.deletes_used {
-        // For `explain`, which does not know the flags.
+        // `explain` does not know the replicas' flags, and has to forecast the deletion all the same.
         seen["deletesUsed"] = json!(true);
     }
     let built_from = (progress.built_from.clone().or_else(|| Record::stored(server))).or_else(|| {
@@ -139,7 +144,7 @@ pub fn next(
         ("dogwatch", seen),
         (
             "startingSince",
-            clock("startingSince", state == State::Starting, progress.resized, in_seconds(now)),
+            clock("startingSince", state == State::Starting, progress.has_new_template, in_seconds(now)),
         ),
         (
             "failedSince",
@@ -183,7 +188,7 @@ pub fn next(
         if is_new || resumed {
             HIBERNATION_NOTES.into_iter().for_each(|key| update.annotate(server, key, ""));
         }
-        if is_new || progress.resized {
+        if is_new || progress.has_new_template {
             update.annotate(server, LAST_ACTIVITY, in_seconds(now));
         }
     }
@@ -194,7 +199,7 @@ pub fn next(
 /// [more evidence](super::first_start) than that.
 fn never_ran(server: &JupyterServer, dependents: &Dependents, state: State, now: Timestamp) -> bool {
     let is_new = server.state().is_none()
-        && dependents.built.is_none_or(|built| now.duration_since(built).unsigned_abs() < JUST_BUILT);
+        && dependents.built.is_none_or(|built| now.duration_since(built).unsigned_abs() < MAX_AGE_OF_NEW);
     (is_new || server.never_ran())
         && matches!(state, State::Starting | State::Failed)
         && dependents.restored.is_none()
@@ -203,8 +208,9 @@ fn never_ran(server: &JupyterServer, dependents: &Dependents, state: State, now:
 
 /// Since when the session is known to have been in `state`, if that is not just now.
 ///
-/// Amalthea's `startingSince` survives healthy runs and resumes, so only a time that dogwatch wrote
-/// is believed. Its `hibernationDate` is, unless dogwatch sees the hibernation begin.
+/// Amalthea leaves `startingSince` in place through healthy runs and resumes, and a threshold counted from it
+/// would end a session at once. So only a time that dogwatch wrote is believed. The exception is the
+/// `hibernationDate` of a session that dogwatch finds already hibernated.
 fn entered(server: &JupyterServer, state: State, now: Timestamp) -> Option<Timestamp> {
     if server.state().is_some_and(|stored| stored != state) {
         return None;
@@ -229,7 +235,8 @@ pub fn creation_failure<'a>(
     (is_current && dependents.pod.is_none() && !server.is_hibernated()).then_some(event)
 }
 
-/// `status.events.statefulset`. Its timestamp outlives its message, so no Event counts twice.
+/// `status.events.statefulset`. An Event about the quota stays for an hour, and would fail the session again
+/// when a later pod goes. So the Event's timestamp is kept after its message has been removed.
 fn quota(server: &JupyterServer, dependents: &Dependents, now: Timestamp) -> Value {
     let mut entry = server.status["events"]["statefulset"].clone();
     let recorded: Option<Timestamp> = entry["timestamp"].as_str().and_then(|time| time.parse().ok());
@@ -265,7 +272,7 @@ fn create_fn(server: &JupyterServer, progress: &Progress) -> Value {
     json!({"createdResources": created, "fullServerURL": url})
 }
 
-/// As Amalthea writes it. Python before 3.11 cannot parse a `Z`.
+/// The format that Amalthea writes. Its clients use Python, which before 3.11 cannot parse a `Z`.
 pub fn in_seconds(time: Timestamp) -> String {
     time.strftime("%Y-%m-%dT%H:%M:%S+00:00").to_string()
 }

@@ -18,7 +18,7 @@ fn pod(ready: bool) -> Option<Value> {
 /// Applies the next update, and checks that a later pass would write nothing more.
 fn settle(server: &mut JupyterServer, dependents: &Dependents, progress: Progress, now: Timestamp) {
     *server = next(server, dependents, &progress, &Settings::example(), now).applied_to(server);
-    let again = Progress { resized: false, ..progress };
+    let again = Progress { has_new_template: false, ..progress };
     assert_eq!(
         next(server, dependents, &again, &Settings::example(), now + Duration::from_secs(3600)),
         Update::default()
@@ -103,7 +103,7 @@ fn new_resources_start_the_session_afresh() {
     settle(
         &mut server,
         &dependents::example(1, None),
-        Progress { resized: true, ..Progress::default() },
+        Progress { has_new_template: true, ..Progress::default() },
         at(9),
     );
     assert_eq!(server.since(State::Starting), Some(at(9)));
@@ -134,14 +134,14 @@ fn only_a_current_quota_event_fails_a_session() {
 
 #[test]
 fn a_problem_fails_only_a_session_that_cannot_be_built() {
-    for (dependents, outlook, state) in [
-        (Dependents::default(), Outlook::Lasting, State::Failed),
-        (Dependents::default(), Outlook::Forbidden, State::Starting),
-        (dependents::example(1, pod(true)), Outlook::Lasting, State::Running),
+    for (dependents, class, state) in [
+        (Dependents::default(), Class::Permanent, State::Failed),
+        (Dependents::default(), Class::Forbidden, State::Starting),
+        (dependents::example(1, pod(true)), Class::Permanent, State::Running),
     ] {
         let mut server =
             example(json!({"status": {"state": 7, "events": "x", "containerStates": [], "mainPod": 1}}));
-        let problem = Some(Problem::new("Why", outlook, "because"));
+        let problem = Some(Problem::new("Why", class, "because"));
         settle(&mut server, &dependents, Progress { problem, ..Progress::default() }, at(0));
         assert_eq!((server.state(), &server.status["error"]), (Some(state), &json!("because")));
     }
