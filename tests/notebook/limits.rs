@@ -169,3 +169,22 @@ async fn a_namespace_that_cannot_be_read_may_have_the_longest_limit() {
     team.assert_keeps_running(&servers, "within").await;
     team.event("within", "NamespaceUnreadable", "4h").await;
 }
+
+#[tokio::test]
+#[ignore = "needs libfaketime"]
+async fn a_replica_whose_clock_is_ahead_stops_nothing() {
+    let plane = plane_with_crds().await;
+    let (team, servers) = (Team::new(&plane, "team").await, Servers::start().await);
+    let replica = culler(&plane, "only", &servers.url)
+        .env(
+            "LD_PRELOAD",
+            format!("/usr/lib/{}-linux-gnu/faketime/libfaketimeMT.so.1", std::env::consts::ARCH),
+        )
+        .env("FAKETIME", "+2h")
+        .env("FAKETIME_DONT_FAKE_MONOTONIC", "1");
+    let _replica = replica.start().await;
+    servers.kernels("lab", Answer::kernel("idle", &ago(Duration::ZERO)));
+    team.old_notebook("lab", stale()).await;
+    team.assert_keeps_running(&servers, "lab").await;
+    team.event("lab", "CullingDelayed", "clock is ahead").await;
+}

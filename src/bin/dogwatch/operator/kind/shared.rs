@@ -57,7 +57,7 @@ impl Shared {
             account: OwnAccount::new(ring.client()),
             namespaces: Arc::new(Namespaces::new(ring.client())),
             prober: Prober::new(settings.probe_via.clone(), settings.probe_timeout)?,
-            stops: Stops::new(pause, settings.max_stops_per_minute, made, held),
+            stops: Stops::new(ring.client(), pause, settings.max_stops_per_minute, made, held),
             settings,
             registry,
             probes,

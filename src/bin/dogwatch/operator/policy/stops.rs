@@ -1,7 +1,10 @@
-//! What every stop or deletion of a session must pass: the administrator's pause, and the cap.
+//! What every stop or deletion of a session must pass: the administrator's pause, the cap, and a check of
+//! the replica's clock.
 
 use std::time::Duration;
 
+use jiff::{SignedDuration, Timestamp, fmt::rfc2822::DateTimeParser};
+use kube::Client;
 use parking_lot::Mutex;
 use prometheus::IntCounterVec;
 use tokio::time::Instant;
@@ -12,12 +15,16 @@ use crate::operator::{idle::StopBudget, write::events::Notice};
 /// A pause is believed for this long, so that overdue sessions do not each ask. Its absence never is.
 const PAUSE_BELIEVED: Duration = Duration::from_secs(2);
 
+/// How far the replica's clock may be ahead of the API server's, and so how early a stop can come.
+const CLOCK_TOLERANCE: SignedDuration = SignedDuration::from_secs(60);
+
 /// Why a stop that is due does not happen now.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Held {
     Paused,
     PauseUnreadable,
     Cap,
+    ClockAhead,
 }
 
 impl Held {
@@ -26,6 +33,7 @@ impl Held {
             Self::Paused => "paused",
             Self::PauseUnreadable => "unreadable",
             Self::Cap => "cap",
+            Self::ClockAhead => "clock",
         }
     }
 
@@ -35,12 +43,14 @@ impl Held {
             Self::Paused => "Its stop is delayed: an administrator has paused all stops",
             Self::PauseUnreadable => "Its stop is delayed: dogwatch cannot tell whether stops are paused",
             Self::Cap => "Its stop is delayed by the cap on stops per minute",
+            Self::ClockAhead => "Its stop is delayed: dogwatch's clock is ahead of the API server's",
         };
         Notice::normal("CullingDelayed", message).caused_by(format!("{}: {why}", self.label()))
     }
 }
 
 pub struct Stops {
+    client: Client,
     switch: PauseSwitch,
     seen_paused: Mutex<Option<Instant>>,
     budget: StopBudget,
@@ -49,15 +59,28 @@ pub struct Stops {
 }
 
 impl Stops {
-    pub fn new(switch: PauseSwitch, per_minute: usize, made: IntCounterVec, held: IntCounterVec) -> Self {
+    pub fn new(
+        client: Client,
+        switch: PauseSwitch,
+        per_minute: usize,
+        made: IntCounterVec,
+        held: IntCounterVec,
+    ) -> Self {
         // A counter that starts to exist above 0 is invisible to `increase()`.
         for action in ["stop", "delete"] {
             made.with_label_values(&[action]);
         }
-        for reason in [Held::Paused, Held::PauseUnreadable, Held::Cap] {
+        for reason in [Held::Paused, Held::PauseUnreadable, Held::Cap, Held::ClockAhead] {
             held.with_label_values(&[reason.label()]);
         }
-        Self { switch, seen_paused: Mutex::default(), budget: StopBudget::new(per_minute), made, held }
+        Self {
+            client,
+            switch,
+            seen_paused: Mutex::default(),
+            budget: StopBudget::new(per_minute),
+            made,
+            held,
+        }
     }
 
     /// Whether a stop would be permitted now.
@@ -86,6 +109,11 @@ impl Stops {
         if !self.budget.has_room() {
             return Some(Held::Cap);
         }
+        match self.is_clock_ahead().await {
+            Ok(false) => {}
+            Ok(true) => return Some(Held::ClockAhead),
+            Err(_) => return Some(Held::PauseUnreadable),
+        }
         let Ok(pause) = self.switch.read().await else { return Some(Held::PauseUnreadable) };
         let was_paused =
             std::mem::replace(&mut *self.seen_paused.lock(), pause.as_ref().map(|_| Instant::now()));
@@ -95,6 +123,18 @@ impl Stops {
             _ => {}
         }
         pause.map(|_| Held::Paused)
+    }
+
+    /// Every limit is judged by this replica's clock. One that is hours ahead would stop sessions hours early,
+    /// and delete hibernated ones. So it is compared with the `Date` of an answer from the API server. The clock
+    /// is read before the request is sent, so that a slow answer does not make it seem ahead.
+    async fn is_clock_ahead(&self) -> kube::Result<bool> {
+        let request =
+            http::Request::get("/version").body(Vec::new().into()).map_err(kube::Error::HttpError)?;
+        let (sent, answer) = (Timestamp::now(), self.client.send(request).await?);
+        let date = answer.headers().get(http::header::DATE);
+        let date = date.and_then(|date| DateTimeParser::new().parse_timestamp(date.as_bytes()).ok());
+        Ok(date.is_some_and(|date| sent.duration_since(date) > CLOCK_TOLERANCE))
     }
 
     fn hold(&self, reason: Held) -> Held {
