@@ -25,7 +25,7 @@ use kind::{
 use policy::pause::PauseSwitch;
 use text::report::{Plan, Right, RunningPredecessor};
 
-/// Makes all that has one entry for each kind.
+/// Generates everything that has one entry for each kind: the enum, the flags, and the matches on the kind.
 macro_rules! kinds {
     ($($kind:ident in $module:ident: $help:literal,)*) => {
         /// A kind of session that dogwatch can serve.
@@ -126,7 +126,7 @@ impl Operators {
         Ok(found)
     }
 
-    /// What those that are among `kinds` need in the namespaces they serve.
+    /// The rights that the operators of `kinds` need in the namespaces that they serve.
     pub fn rights(&self, kinds: &[SessionKind]) -> Vec<Right> {
         let wanted = self.0.iter().filter(|(kind, _)| kinds.contains(kind));
         let mut rights: Vec<_> = wanted.flat_map(|(_, operator)| operator.rights()).collect();

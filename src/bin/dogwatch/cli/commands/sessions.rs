@@ -97,7 +97,8 @@ pub async fn run(args: Args) -> anyhow::Result<Outcome> {
     Ok(Outcome::fine_if(report.problems.is_empty()))
 }
 
-/// Most who ask about sessions may not read Leases, and a pause only makes a stop later than is shown.
+/// The pause, if it can be read. Most users may not read Leases, and a pause only makes a stop later than is
+/// shown, so a failure is not reported.
 async fn known_pause(client: &Client) -> Option<Pause> {
     let ring = RingFlags { lease_namespace: None, ring: None }.find(client).await.ok()??;
     PauseSwitch::new(client, &ring.namespace, &ring.ring).read().await.ok()?

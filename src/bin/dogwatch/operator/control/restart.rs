@@ -1,8 +1,10 @@
 //! A restart that is asked for by annotation, served exactly once.
 //!
-//! The request is first tied to the pod that runs: its value changes from `true` to `pod/<uid>`. Only
-//! that pod is ever deleted for it, however often the rest is repeated, and by whichever replica. Both
-//! writes are conditional on that value alone, so that other writers cannot hold them up.
+//! A replica can die between deleting the pod and removing the annotation, and its successor must not then
+//! delete the new pod too. So the request is first tied to the pod that runs: its value changes from `true`
+//! to `pod/<uid>`, and only that pod is ever deleted for it. Both writes of the annotation are conditional on
+//! its value alone, not on the session's version, so that another writer who keeps editing the session cannot
+//! hold them up.
 
 use std::time::Duration;
 
@@ -20,11 +22,12 @@ use crate::operator::{
 };
 
 pub const OWN: &str = "dogwatch.dev/restart";
-/// Open Data Hub's, then ours.
+/// Open Data Hub's annotation, then dogwatch's.
 const KEYS: [&str; 2] = ["notebooks.opendatahub.io/notebook-restart", OWN];
 const TIED: &str = "pod/";
 pub const WHY: &str = "a restart was asked for by annotation";
-/// How soon a session is looked at again after its restart.
+/// A reconciler's own write does not wake it. After one that leaves more to do, it asks to be run again this
+/// soon.
 pub const AFTERWARDS: Duration = Duration::from_millis(10);
 
 pub struct Restart {
@@ -109,7 +112,9 @@ impl Restart {
         let reply =
             writer.api::<K>(session).patch(&session.name_any(), &children::patch_params(), &patch).await;
         reply.map(|reply| writer.sessions.record(reply)).map_err(|error| match error {
-            // A failed test is a 422 that, unlike validation and admission, names no cause.
+            // The API server answers a failed `test` operation with a 422 that, unlike those of validation
+            // and admission, names no cause. It means that the annotation has changed, so it is treated as a
+            // conflict.
             kube::Error::Api(mut status)
                 if status.code == 422 && status.details.iter().all(|details| details.causes.is_empty()) =>
             {

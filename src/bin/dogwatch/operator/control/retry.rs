@@ -9,9 +9,9 @@ use tokio::time::Instant;
 use crate::operator::read::make_room;
 
 const FIRST: Duration = Duration::from_millis(500);
-/// After a refusal that needs a person, or a change in the cluster's rules.
+/// The longest delay after a refusal that needs a person, or a change in the cluster's rules.
 pub const PATIENT: Duration = Duration::from_secs(300);
-/// After a fault that passes by itself, such as an API server outage.
+/// The longest delay after a fault that passes by itself, such as an API server outage.
 pub const EAGER: Duration = Duration::from_secs(2);
 
 /// Doubles each object's delay with every failure in a row.
@@ -25,7 +25,8 @@ impl Backoff {
     pub fn failed(&self, object: &impl Resource, longest: Duration) -> Duration {
         let now = Instant::now();
         let mut failures = self.failures.lock();
-        // Whatever has stopped failing without a success was deleted, or went to another replica.
+        // A session that neither fails again nor succeeds was deleted, or went to another replica. Its entry
+        // is dropped after twice the longest delay.
         make_room(&mut failures, |(_, last)| now - *last < 2 * PATIENT);
         let (count, last) = failures.entry(object.uid().unwrap_or_default()).or_insert((0, now));
         let delay = FIRST.saturating_mul(2_u32.saturating_pow(*count)).min(longest);

@@ -18,7 +18,7 @@ const SWEEP: Duration = Duration::from_secs(2);
 struct Scheduled {
     task: JoinHandle<()>,
     version: Option<String>,
-    /// Has the task ask for its alarm again.
+    /// Notified when the session changes, so that its task works out its next deadline again.
     changed: Arc<Notify>,
 }
 
@@ -28,10 +28,11 @@ impl Drop for Scheduled {
     }
 }
 
-/// Something done to each session on a schedule. A session is given by namespace and name, to read its
-/// present state by.
+/// Something that is done to each session on a schedule. A check gets the session's namespace and name and
+/// not the object, so that it reads the present state from the cache.
 pub trait Check: Send + Sync + 'static {
-    /// What one check leaves for the next. It starts afresh with each tenure.
+    /// What one check of a session leaves for the next. It starts empty each time this replica takes over the
+    /// shard.
     type Memory: Default + Send;
 
     fn sessions(&self) -> Vec<Arc<impl Resource>>;
@@ -43,7 +44,8 @@ pub trait Check: Send + Sync + 'static {
         memory: &mut Self::Memory,
     ) -> impl Future<Output = ()> + Send;
 
-    /// The time for a check out of turn. It must not name one twice.
+    /// When to check the session ahead of its next period. A time that has passed causes a check at once, so
+    /// it must not be returned again after that check.
     fn alarm(&self, _namespace: &str, _name: &str, _memory: &Self::Memory) -> Option<Timestamp> {
         None
     }
@@ -95,7 +97,8 @@ async fn repeat<C: Check>(
     changed: Arc<Notify>,
     check: Arc<C>,
 ) {
-    // A random phase spreads a shard's probes over the period.
+    // All of a shard's sessions get their task at the same moment. A random first delay spreads their probes
+    // over the period.
     let mut ticks = tokio::time::interval_at(Instant::now() + period.mul_f64(fastrand::f64()), period);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
     let mut memory = C::Memory::default();

@@ -19,12 +19,13 @@ use crate::operator::{
 pub struct Writer<K: Session> {
     pub shared: Arc<Shared>,
     recorder: Recorder,
-    /// Where replies go, so that nothing is decided on the state before a write.
+    /// The cache of sessions. The reply to a write goes into it, so that the next reconcile does not decide
+    /// on the state before that write.
     pub sessions: Cache<K>,
 }
 
 impl<K: Session> Writer<K> {
-    /// `component` is the source of its Events.
+    /// `component` is named as the source of the Events that are posted.
     pub fn new(shared: &Arc<Shared>, component: &'static str, sessions: Cache<K>) -> Self {
         let recorder = Recorder::new(shared.client.clone(), component, shared.namespaces.clone());
         Self { shared: shared.clone(), recorder, sessions }
@@ -35,7 +36,8 @@ impl<K: Session> Writer<K> {
         Api::namespaced(self.shared.client.clone(), session.meta().namespace.as_deref().unwrap_or_default())
     }
 
-    /// To be asked before each write but an Event's. Fails in a namespace that is being deleted.
+    /// Fails if the session's namespace is being deleted. Call it before each write; posting an Event checks
+    /// for itself.
     pub async fn admit(&self, session: &K) -> kube::Result<()> {
         self.shared.namespaces.admit(session.meta(), session.is_new()).await
     }
@@ -45,18 +47,20 @@ impl<K: Session> Writer<K> {
         children::delete(&self.api(session), pod, PropagationPolicy::Background).await
     }
 
-    /// Leaves alone a session whose namespace is being deleted, and says for how long.
+    /// Records that the session's namespace is being deleted, and returns how long the session is then left
+    /// alone.
     pub fn close(&self, session: &K) -> Duration {
         self.shared.namespaces.close(session.meta().uid.as_deref());
         namespaces::RECHECK
     }
 
-    /// Posts an Event on the session, once, and says whether it was news. A failure holds nothing up.
+    /// Posts an Event on the session unless that Event exists, and says whether it did. An Event that cannot
+    /// be posted is logged, and holds up no other work.
     pub async fn post(&self, session: &K, note: &Notice) -> bool {
         self.try_post(session, note).await.unwrap_or(false)
     }
 
-    /// As [`Self::post`], but `None` if it is still to be posted.
+    /// As [`Self::post`], but `None` if posting failed, for a caller that will try again.
     pub async fn try_post(&self, session: &K, note: &Notice) -> Option<bool> {
         self.recorder.try_post(&events::subject(session), note).await
     }

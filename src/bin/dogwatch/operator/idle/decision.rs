@@ -1,6 +1,7 @@
 //! The one decision to end a session: facts and the time in, a verdict out.
 //!
-//! No clock is among what a replica remembers, so a hand-over cannot move one.
+//! Every time that a limit counts from is among the facts, and is stored in the cluster. None is in a
+//! replica's memory, so a hand-over neither resets nor advances a limit.
 
 use std::time::Duration;
 
@@ -26,7 +27,8 @@ pub struct Limits {
     pub stopped: Option<Duration>,
 }
 
-/// The limit that a verdict is about. Each kind chooses what to do for each: stop, or delete.
+/// The limit that a verdict is about. The kind of session decides whether reaching it stops or deletes the
+/// session.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
     Idle,
@@ -94,7 +96,7 @@ pub struct Facts {
 pub enum Verdict {
     /// No limit is counting.
     Keep,
-    /// It cannot be judged, and so it stays.
+    /// The session cannot be judged, and so it keeps running.
     Unknown(Unknown),
     /// The earliest limit that is counting. It has run out once `at` has come.
     Due { cause: Cause, since: Timestamp, at: Timestamp },
@@ -179,7 +181,8 @@ pub fn decide(limits: &Limits, facts: &Facts, now: Timestamp) -> Decision {
     Decision { verdict, record, unknown }
 }
 
-/// What the observation says, if it is fresh, of this run and credible.
+/// What the observation says. It is unknown if the observation is old, is from before this run, or names a
+/// time in the future.
 fn believable_activity(facts: &Facts, now: Timestamp) -> Activity {
     let is_fresh = |seen: &&Observation| seen.at >= facts.run_started && now <= after(seen.at, FRESH);
     match facts.observation.as_ref().filter(is_fresh).map(|seen| &seen.activity) {
@@ -191,7 +194,8 @@ fn believable_activity(facts: &Facts, now: Timestamp) -> Activity {
     }
 }
 
-/// The last activity as it will stand recorded, and that same time again if it needs writing.
+/// The time of the last activity, as it will be recorded; and `Some` of that time if the record must be
+/// written.
 fn last_activity(
     limits: &Limits,
     facts: &Facts,
@@ -203,7 +207,7 @@ fn last_activity(
         _ => facts.run_started,
     };
     let latest = match (activity, facts.last_activity) {
-        // A spoilt record may have hidden any amount of activity.
+        // An unreadable record may have replaced a recent time, so it counts as activity now.
         (Activity::Busy, _) | (_, Recorded::Invalid) => now,
         (Activity::Quiet { last: Some(last) }, _) => *last,
         _ => began,

@@ -22,9 +22,11 @@ pub struct History {
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Comparison {
-    /// When this run last answered this replica. Without that, one answer cannot show that it is idle.
+    /// When this run last answered this replica. `None` at the first answer, which alone cannot show that the
+    /// server's timestamps have stopped changing.
     pub previous: Option<Timestamp>,
-    /// What to store on the session for a successor to compare with. Empty while its clock seems right.
+    /// The timestamps to store on the session, so that after a hand-over the next replica can tell whether
+    /// they have changed. They are needed only if the server's clock is behind, and are empty otherwise.
     pub store: Vec<Timestamp>,
 }
 
@@ -38,7 +40,8 @@ impl History {
         self.again = Some(after(now, SOON));
     }
 
-    /// When to look out of turn: once at each deadline, and just before if that would be the first probe.
+    /// When to probe ahead of the next period: once at each deadline. A stop never follows a first probe, so
+    /// a session that has not been probed yet gets one just before its deadline.
     pub fn alarm(&self, deadlines: impl IntoIterator<Item = Timestamp>) -> Option<Timestamp> {
         let due = deadlines.into_iter().filter_map(|deadline| match self.tried {
             None => deadline.checked_sub(SOON).ok(),
@@ -64,7 +67,9 @@ impl History {
         if news.is_some() {
             seen.activity = Activity::Busy;
         }
-        // A stored value is brought up to date only once it rests, or use would cost a write at each probe.
+        // The timestamps of a server in use change at every probe, and storing them each time would cost a
+        // write each time. So once some are stored, they are replaced only after a probe finds them
+        // unchanged.
         let is_stored = if stored.is_empty() { is_behind } else { news.is_none() && !reported.is_empty() };
         Comparison { previous, store: if is_stored { reported } else { stored } }
     }

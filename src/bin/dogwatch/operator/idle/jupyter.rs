@@ -9,7 +9,8 @@ use super::{Activity, Lane, Observation, Prober, Target, Unknown};
 /// How many of a server's timestamps are remembered from one probe to the next.
 const MOST_REPORTED: usize = 32;
 
-/// The signal that a kind's network rules let through. The others are read where they are offered.
+/// The endpoint that must answer, because a kind's network rules let it through. The others are read too, but
+/// may refuse.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Required {
     /// `/api/kernels`, the only one that Kubeflow's Istio policy admits.
@@ -80,7 +81,8 @@ pub async fn observe(prober: &Prober, target: &Target, required: Required, lane:
             }),
         };
         if index == 0 {
-            // Time spent waiting for a lane does not age what was seen afterwards.
+            // The first request may have queued for long behind servers that hang. The observation is dated
+            // by its answer, or that wait would make it too old to act on.
             seen.at = Timestamp::now();
         }
         match signal {
@@ -111,7 +113,8 @@ pub async fn observe(prober: &Prober, target: &Target, required: Required, lane:
 fn kernels(kernels: Vec<Kernel>) -> Activity {
     together(kernels.iter().map(|kernel| match kernel.execution_state.as_deref() {
         Some("idle") => quiet_since(&kernel.last_activity),
-        // These will never work again, so it does not matter if they cannot say when they last did.
+        // A dead or terminating kernel will never work again, so it is quiet even if its `last_activity` is
+        // unreadable.
         Some("dead" | "terminating") => Activity::Quiet { last: timestamp(&kernel.last_activity) },
         Some("busy" | "starting" | "restarting" | "autorestarting") => Activity::Busy,
         _ => Activity::Unknown(Unknown::KernelState),

@@ -9,7 +9,7 @@ pub struct Observation {
     pub activity: Activity,
     /// When the server says it started.
     pub server_started: Option<Timestamp>,
-    /// The latest times of activity that it named, if it was asked about everything and is not at work.
+    /// The latest times of activity that the server named. `None` if it is at work, or if a probe failed.
     pub reported: Option<Vec<Timestamp>>,
     /// The endpoints that refused the probe, where others were enough to judge by.
     pub unread: Vec<String>,
@@ -34,7 +34,7 @@ impl Observation {
 pub enum Activity {
     /// Something is at work right now.
     Busy,
-    /// Nothing is, and this is the latest activity that the server remembers.
+    /// Nothing is at work, and `last` is the latest activity that the server remembers.
     Quiet {
         last: Option<Timestamp>,
     },
@@ -66,7 +66,8 @@ impl Activity {
     }
 }
 
-/// Why a probe told nothing. The text never quotes the session, which is its user's to control.
+/// Why a probe told nothing. The text goes into Events and logs, so it never quotes the server's answer,
+/// which the session's user controls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Unknown {
     #[error("the probe timed out")]

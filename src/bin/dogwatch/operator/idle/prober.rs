@@ -20,7 +20,8 @@ use tracing::Instrument;
 
 use super::Unknown;
 
-/// Both lanes together stay well inside the usual limit of 1,024 open files.
+/// How many requests each lane has in flight. Both lanes together stay well inside the usual limit of 1,024
+/// open files.
 const LANE_WIDTH: usize = 256;
 const QUICK: Duration = Duration::from_secs(1);
 const MAX_BODY: usize = 1 << 20;
@@ -132,7 +133,8 @@ impl Prober {
     /// The URL that everything of the session's lies under. It ends in a slash.
     fn base(&self, target: &Target) -> Option<Url> {
         let mut url = self.via.clone().or_else(|| format!("http://{}", target.authority).parse().ok())?;
-        // Segment by segment, so that a user's path can neither climb out nor start a query.
+        // The prefix comes from the session's user. It is added segment by segment, so that `..` cannot climb
+        // out of the base URL and `?` cannot start a query.
         let prefix = target.prefix.split('/').filter(|segment| !segment.is_empty());
         url.path_segments_mut().ok()?.pop_if_empty().extend(prefix).push("");
         Some(url)
@@ -255,16 +257,17 @@ mod tests {
                 (prober.clone(), Target { authority: String::new(), prefix: prefix.into(), token: None });
             tokio::spawn(async move { prober.get::<Vec<()>>(&target, "kernels", &mut lane).await })
         };
-        let patience = Duration::from_secs(90);
+        let deadline = Duration::from_secs(90);
         let mut hanging: Vec<_> = (0..400).map(|_| probe("hangs", Lane::Slow)).collect();
-        timeout(patience, arrivals.wait_for(|count| *count >= LANE_WIDTH)).await.unwrap().unwrap();
-        assert_eq!(timeout(patience, probe("well", Lane::Quick)).await.unwrap().unwrap(), Ok(Vec::new()));
+        timeout(deadline, arrivals.wait_for(|count| *count >= LANE_WIDTH)).await.unwrap().unwrap();
+        assert_eq!(timeout(deadline, probe("well", Lane::Quick)).await.unwrap().unwrap(), Ok(Vec::new()));
         assert_eq!(*arrivals.borrow(), LANE_WIDTH);
 
-        // Those that are new to hanging give the quick lane back, for the slow lane's queue.
+        // Servers that have only now begun to hang leave the quick lane after a moment, and queue in the slow
+        // one.
         hanging.extend((0..100).map(|_| probe("hangs", Lane::Quick)));
-        timeout(patience, arrivals.wait_for(|count| *count > LANE_WIDTH)).await.unwrap().unwrap();
-        assert!(timeout(patience, prober.quick.acquire_many(LANE_WIDTH as u32)).await.is_ok());
+        timeout(deadline, arrivals.wait_for(|count| *count > LANE_WIDTH)).await.unwrap().unwrap();
+        assert!(timeout(deadline, prober.quick.acquire_many(LANE_WIDTH as u32)).await.is_ok());
         assert!(!hanging.iter().any(|probe| probe.is_finished()));
     }
 }

@@ -8,8 +8,9 @@ use serde::Deserialize;
 
 use super::{Activity, Unknown};
 
-/// While metrics-server is down every read gets a 503, which the client would retry for longer.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// While metrics-server is down every read gets a 503, and the client would go on retrying for much longer
+/// than a check should take. So a read is given up after this long.
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Deserialize)]
 pub struct PodUsage {
@@ -27,9 +28,10 @@ impl PodUsage {
     /// `None` if the API is not installed, is refused, or has no sample of this pod yet.
     pub async fn read(client: &Client, namespace: &str, pod: &str) -> Option<Self> {
         let pods = Request::new(format!("/apis/metrics.k8s.io/v1beta1/namespaces/{namespace}/pods"));
-        // `send`, because `request` logs a warning for each plain-text 404 of an API that is not there.
+        // Where no metrics API is installed, every read gets a plain-text 404. `Client::request` would log a
+        // warning for each, so `send` is used.
         let request = pods.get(pod, &GetParams::default()).ok()?.map(Into::into);
-        let response = tokio::time::timeout(PATIENCE, client.send(request))
+        let response = tokio::time::timeout(TIMEOUT, client.send(request))
             .await
             .ok()?
             .ok()

@@ -27,10 +27,10 @@ pub trait KindOperator {
     where
         Self: Sized;
 
-    /// What it needs in each namespace that it serves.
+    /// The rights that the kind's controller needs in each namespace that it serves.
     fn rights(&self) -> Vec<Right>;
 
-    /// Adds its controllers and background tasks to `ring`.
+    /// Adds the kind's controllers and background tasks to `ring`.
     fn register(self: Box<Self>, ring: &Ring, shared: &Arc<Shared>) -> anyhow::Result<()>;
 
     /// What taking over `namespaces`, or the cluster if none is named, would do. Only reads.

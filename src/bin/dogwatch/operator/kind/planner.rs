@@ -1,4 +1,4 @@
-//! What `plan` has once, whatever kinds it looks at.
+//! The client, settings and lookups that `dogwatch plan` shares between the kinds.
 
 use std::time::Duration;
 

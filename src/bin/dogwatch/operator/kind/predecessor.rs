@@ -13,12 +13,12 @@ pub struct Predecessor {
     /// The name of its Deployment, if that is always the same.
     pub deployment: Option<&'static str>,
     pub runs_as: fn(&Deployment) -> bool,
-    /// The namespaces that its variables confine it to; none for the whole cluster.
+    /// The namespaces that the predecessor's environment variables confine it to; none for the whole cluster.
     pub namespaces: fn() -> Result<Vec<String>, values::Error>,
 }
 
 impl Predecessor {
-    /// Its Deployments, but for those that are scaled to zero.
+    /// The predecessor's Deployments, except those that are scaled to zero.
     pub async fn find(&self, client: &Client, kind: &str) -> anyhow::Result<Vec<RunningPredecessor>> {
         let field_selector = self.deployment.map(|name| format!("metadata.name={name}"));
         let params = ListParams { field_selector, ..ListParams::default() };

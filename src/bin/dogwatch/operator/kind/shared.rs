@@ -1,4 +1,4 @@
-//! What one replica has once, whatever kinds it serves.
+//! The client, settings, prober and metrics that a replica shares between the kinds.
 
 use std::sync::Arc;
 

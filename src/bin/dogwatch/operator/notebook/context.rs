@@ -59,7 +59,7 @@ impl Context {
         }
     }
 
-    /// Forgets what was kept about objects that are gone.
+    /// Forgets what was kept about Events and Notebooks that are gone.
     pub fn prune(&self) {
         self.caches.events.iter().for_each(|(cache, unrelayed)| unrelayed.prune(cache));
         let notebooks = &self.caches.notebooks;

@@ -49,8 +49,9 @@ pub async fn explain(
     Ok(notebooks.iter().map(|notebook| session(notebook, &snapshot, &routes)).collect())
 }
 
-/// What the reconciler decides. The replicas' flags are not known here, and but for the routing mode
-/// they do not bear on what is blocked. A mode is taken to be on if it has left a trace.
+/// What the reconciler would decide, to show what blocks the Notebook. `explain` does not know the replicas'
+/// flags, but only the routing mode bears on that. A mode is taken to be on if the Notebook has a route of
+/// that mode, or a Warning about one.
 fn decisions(notebook: &Notebook, snapshot: &Snapshot, routes: &Routes) -> Vec<Change> {
     let in_use = routes.iter().filter(|(routing, found)| match found {
         Some(found) => {

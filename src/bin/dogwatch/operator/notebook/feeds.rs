@@ -29,12 +29,13 @@ use crate::operator::{
 
 pub struct Watches {
     pub notebooks: Watch<Notebook>,
-    /// Unfiltered, like Services: the ones that Kubeflow's controller made have no label to select by.
+    /// StatefulSets and Services are watched without a selector, because those that Kubeflow's controller
+    /// made have no label to select by.
     pub statefulsets: Watch<StatefulSet>,
     pub services: Watch<Service>,
     pub pods: Watch<PackedPod>,
     pub routes: Option<Watch<DynamicObject>>,
-    /// About StatefulSets, and about Pods.
+    /// The Events about StatefulSets, and those about Pods.
     pub events: [(Watch<Event>, Index); 2],
     has_odd_names: Arc<AtomicBool>,
 }
@@ -155,7 +156,8 @@ impl Caches {
     }
 }
 
-/// The Notebook that owns `child`, or else the one whose name it may be in the way of.
+/// The Notebook to reconcile when `child` changes: its owner, or else the Notebook of the same name, which
+/// `child` may have been blocking.
 pub fn owner_or_namesake(child: &impl Resource) -> Option<ObjectRef<Notebook>> {
     let name = owner_name(child.meta(), KIND).or(child.meta().name.as_deref())?;
     Some(ObjectRef::new(name).within(&child.namespace()?))
@@ -165,10 +167,10 @@ fn trim_notebook(notebook: &mut Notebook) {
     if let Some(annotations) = &mut notebook.metadata.annotations {
         annotations.remove("kubectl.kubernetes.io/last-applied-configuration");
     }
-    other_writer::keep_telling_writers(notebook);
+    other_writer::keep_controller_writes(notebook);
 }
 
-/// Says whether the object is a Notebook's child. Of any other, little but the name matters.
+/// Drops the metadata that is never read, and says whether a Notebook owns the object.
 fn trim_child(metadata: &mut ObjectMeta) -> bool {
     let is_child = owner_name(metadata, KIND).is_some();
     (metadata.labels, metadata.managed_fields) = (None, None);
@@ -176,7 +178,8 @@ fn trim_child(metadata: &mut ObjectMeta) -> bool {
         annotations.retain(|key, _| key == mark::ANNOTATION);
         annotations.is_empty()
     });
-    // One other owner is enough to show that it is no orphan.
+    // Of an object that no Notebook owns, all that matters is that it has some owner, and so is no orphan to
+    // adopt.
     metadata.owner_references.iter_mut().filter(|_| !is_child).for_each(|owners| owners.truncate(1));
     is_child
 }

@@ -1,4 +1,5 @@
-//! Our bookkeeping on a StatefulSet's own metadata, where it restarts nothing.
+//! The mark: an annotation in which dogwatch records what a StatefulSet's pod template was made from. It is
+//! on the StatefulSet's own metadata, where a change restarts no pod.
 //!
 //! It is a stored format: add only optional fields.
 
@@ -10,7 +11,8 @@ use super::resource::StatefulSet;
 
 pub const ANNOTATION: &str = "dogwatch.dev/template";
 
-/// What the pod template was made from, so that it is never compared with today's rendering.
+/// A new version or setting may render the same Notebook differently, and must not restart its pod. So the
+/// Notebook is compared with this record, and never the live template with today's rendering.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Mark {
@@ -34,13 +36,13 @@ pub struct Mark {
     /// The fingerprint of a pod spec that waits for the next start, whatever the setting says by then.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub deferred: Option<String>,
-    /// When it was last scaled up.
+    /// When the StatefulSet was last scaled up.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub started: Option<Timestamp>,
 }
 
 impl Mark {
-    /// An unreadable mark is no mark: the StatefulSet is adopted again.
+    /// An unreadable mark counts as missing, so the StatefulSet is adopted again as it is.
     pub fn of(statefulset: &StatefulSet) -> Option<Self> {
         let text = statefulset.metadata.annotations.as_ref()?.get(ANNOTATION)?;
         serde_json::from_str(text).ok().filter(|mark: &Self| !mark.spec.is_empty())

@@ -1,8 +1,9 @@
 //! Notices another controller at work on a Notebook.
 //!
-//! Kubeflow's controller holds no lock, and GitOps revives what was scaled down. It shows in two
-//! ways: it writes the Notebook's status and check time, and it erases our mark from the StatefulSet.
-//! One such sign may be a person; the second makes us leave that Notebook alone for a while.
+//! Kubeflow's controller holds no lock, and GitOps can scale it up again after an administrator has scaled it
+//! down. Two controllers would then undo each other's writes for ever. The other shows in two ways: it writes
+//! the Notebook's status and check time, and it erases dogwatch's mark from the StatefulSet. One such sign
+//! may be a person's edit. After a second, dogwatch leaves that Notebook alone for a while.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -20,9 +21,10 @@ use super::{
 };
 use crate::operator::write::{children::FIELD_MANAGER, events::Notice};
 
-/// Two signs this close together are a controller.
-const SUSPICION: Duration = Duration::from_secs(600);
-/// Longer than its default check period, so that one that culls keeps us out.
+/// Two signs within this time are taken for a controller.
+const SIGN_WINDOW: Duration = Duration::from_secs(600);
+/// How long the Notebook is then left alone. Kubeflow's culler writes once a minute by default, so while it
+/// runs, each write prolongs the pause before it ends.
 const PAUSE: Duration = Duration::from_secs(120);
 
 #[derive(Debug)]
@@ -50,7 +52,8 @@ impl OtherWriters {
         let marked = statefulset.is_some_and(|child| child.annotations().contains_key(mark::ANNOTATION));
 
         let mut by_notebook = self.by_notebook.lock();
-        // What was written before we first looked is the predecessor's past, not its return.
+        // A write from before this replica first saw the Notebook may date from before the takeover, so it is
+        // no sign that the predecessor is back.
         let first = Seen { marked, foreign_write, last_sign: None, paused_until: None };
         let seen = by_notebook.entry(notebook.uid()?).or_insert(first);
         let erased = seen.marked && !marked && statefulset.is_some();
@@ -60,7 +63,7 @@ impl OtherWriters {
             return None;
         }
         let now = Instant::now();
-        let earlier = seen.last_sign.replace(now).is_some_and(|last| now - last < SUSPICION);
+        let earlier = seen.last_sign.replace(now).is_some_and(|last| now - last < SIGN_WINDOW);
         if signs == 1 && !earlier {
             return None;
         }
@@ -74,7 +77,8 @@ impl OtherWriters {
         Some(Notice::warning("PredecessorActive", message).caused_by(""))
     }
 
-    /// Takes in the reply to our own write. Another writer can erase the mark before the cache is next read.
+    /// Notes that dogwatch has just written the mark. Another controller can erase it before the cache is
+    /// next read, and that erasure would otherwise go unnoticed.
     pub fn wrote(&self, notebook: &Notebook, reply: &StatefulSet) {
         if let Some(seen) = self.by_notebook.lock().get_mut(&notebook.uid().unwrap_or_default()) {
             seen.marked = reply.annotations().contains_key(mark::ANNOTATION);
@@ -97,14 +101,16 @@ impl OtherWriters {
     }
 }
 
-/// Drops `managedFields` but for who wrote, and when, what only a controller writes.
-pub fn keep_telling_writers(notebook: &mut Notebook) {
+/// Keeps, of `managedFields`, only the manager and time of the writes that only a controller makes: the
+/// status and the check time.
+pub fn keep_controller_writes(notebook: &mut Notebook) {
     let checked_at = notebook.annotation(CHECKED).and_then(|text| text.parse::<Timestamp>().ok());
     let Some(entries) = &mut notebook.metadata.managed_fields else { return };
     let checked = format!("f:{CHECKED}");
     entries.retain_mut(|entry| {
         let fields = entry.fields_v1.take().map(|fields| fields.0).unwrap_or_default();
-        // A culler writes the time of writing. An old one is an exported manifest being applied again.
+        // A culler sets the check time to the moment of its write. An older value comes from someone applying
+        // an exported manifest again, and is no sign of a controller.
         let is_live_check = !fields["f:metadata"]["f:annotations"][&checked].is_null()
             && (checked_at.zip(entry.time.as_ref()))
                 .is_some_and(|(at, written)| written.0.duration_since(at).unsigned_abs() < PAUSE);
@@ -130,11 +136,11 @@ mod tests {
     #[test]
     fn a_check_time_is_a_sign_only_if_it_was_the_present_when_written() {
         let fields = json!({"f:metadata": {"f:annotations": {format!("f:{CHECKED}"): {}}}});
-        for (checked, signs) in [(NOW, 1), (NOW - SUSPICION, 0)] {
+        for (checked, signs) in [(NOW, 1), (NOW - SIGN_WINDOW, 0)] {
             let entry = json!({"manager": "someone", "time": NOW, "fieldsV1": fields});
             let mut notebook =
                 notebook(json!({"metadata": {"annotations": {CHECKED: checked}, "managedFields": [entry]}}));
-            keep_telling_writers(&mut notebook);
+            keep_controller_writes(&mut notebook);
             assert_eq!(notebook.managed_fields().len(), signs);
         }
     }

@@ -10,7 +10,8 @@ use super::{
 };
 use crate::operator::{control::restart, write::events::Notice};
 
-/// What the API server fills in, so that a template has it although no Notebook asked.
+/// The fields that the API server fills in. A template has them although the Notebook does not, and that is
+/// no sign that an edit removed them.
 const DEFAULTED: [&str; 9] = [
     "dnsPolicy",
     "imagePullPolicy",
@@ -25,7 +26,8 @@ const DEFAULTED: [&str; 9] = [
 const SPEC: &str = "spec.template.spec";
 const MOST_NAMED: usize = 12;
 
-/// Never empty: it is asked only about a template that is known to be behind.
+/// The fields that differ. It is called only for a template that is known to be behind, so if no field can be
+/// named, or too many, it names the whole spec.
 pub fn fields(notebook: &Notebook, pod_spec: &Value, live: &StatefulSet) -> Vec<String> {
     let wanted = template::pod_spec(notebook, pod_spec.clone(), false);
     let mut fields = Vec::new();

@@ -18,7 +18,8 @@ use crate::operator::{
     write::events::Notice,
 };
 
-/// A pod remembers its last kill for ever. Past this age, the Event that told of it may have expired.
+/// A pod's status keeps its last kill for ever, but the Event that told of it expires. A kill older than this
+/// is not reported, or it would be reported again each time.
 const OOM_NEWS: Duration = Duration::from_secs(30 * 60);
 
 /// The container named like the Notebook, or else the first in its spec.
@@ -57,7 +58,8 @@ pub fn replacement(
     if pod.metadata.deletion_timestamp.is_some() || notebook.is_stopped() {
         return None;
     }
-    // A StatefulSet waits for its pod to be ready before it updates it, also when the update is the fix.
+    // A StatefulSet updates its pod only once the pod is ready. If the update is what would make the pod
+    // ready, it waits for ever, so dogwatch deletes the pod.
     let progress = statefulset.progress();
     let is_stuck = !pods::is_ready(pod)
         && progress.observed_generation == statefulset.metadata.generation

@@ -103,7 +103,8 @@ impl Preview<'_> {
             if effect == Effect::Blocked {
                 return changes;
             }
-            // Only a write finds out what the API server refuses, so that is known from the last one.
+            // A preview writes nothing, so it cannot find out what the API server would refuse. It goes by
+            // the Warning that the reconciler posted when it was last refused.
             if let Some(refusal) = snapshot.last_warning(notebook, &step.refusal_prefix(&kind)) {
                 changes.push(Change::new(Effect::Blocked, &kind, &name, refusal));
                 return changes;

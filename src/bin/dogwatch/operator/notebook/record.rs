@@ -11,7 +11,8 @@ use super::resource::{CHECKED, Notebook, STOPPED};
 use crate::operator::text::values::stamp;
 
 pub const LAST_ACTIVITY: &str = "notebooks.kubeflow.org/last-activity";
-/// Like every key with `notebook` in it, this one is never copied to the pod.
+/// Annotations with `notebook` in their key are never copied to the pod, so writing this one restarts
+/// nothing.
 pub const RECORD: &str = "notebooks.dogwatch.dev/culling";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -35,7 +36,8 @@ pub struct Record {
     /// Since when CPU, as the only signal, has been watched without a gap.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cpu_watched_since: Option<Timestamp>,
-    /// The times of activity that a server with a wrong clock last named.
+    /// The times of activity that the server last named, if its clock is behind. After a hand-over, the next
+    /// replica compares them to see whether it was used meanwhile.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub reported: Vec<Timestamp>,
     /// The endpoints that refuse the probe.

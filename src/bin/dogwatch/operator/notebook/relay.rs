@@ -27,7 +27,8 @@ pub async fn reconcile(notebook: Arc<Notebook>, context: Arc<Context>) -> Result
         events.extend(found.into_iter().map(|event| (event, unrelayed)));
     }
     let Some(statefulset) = &statefulset else {
-        // An Event can overtake the StatefulSet that it is about.
+        // Events and StatefulSets come on separate watches, so an Event can arrive before the StatefulSet
+        // that it is about. The relay then looks again later.
         return Ok(if events.is_empty() { Action::await_change() } else { Action::requeue(CATCH_UP) });
     };
     // An Event names its subject, but the name may be that of someone else's pod, or of an earlier

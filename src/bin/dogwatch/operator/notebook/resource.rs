@@ -19,10 +19,11 @@ pub const KIND: &str = "Notebook";
 pub const STOPPED: &str = "kubeflow-resource-stopped";
 /// The pod label that the web app finds a Notebook's pod by.
 pub const NAME_LABEL: &str = "notebook-name";
-/// Kubeflow's culler writes this at every check. We only remove it.
+/// Kubeflow's culler writes this annotation at every check. dogwatch only removes it.
 pub const CHECKED: &str = "notebooks.kubeflow.org/last_activity_check_timestamp";
 
-/// Keeps what may tell of [another writer](super::other_writer).
+/// Decodes the metadata with only those `managedFields` that may show [another
+/// controller](super::other_writer) at work.
 fn with_writers<'de, D: Deserializer<'de>>(input: D) -> Result<ObjectMeta, D::Error> {
     with_writers_of(input, CHECKED)
 }
@@ -48,7 +49,7 @@ packed_resource!(Service, "Service", "v1", "", "services", "without_writers");
 packed_resource!(PackedPod, "Pod", "v1", "", "pods", "without_writers");
 
 impl PackedPod {
-    /// Without its spec.
+    /// The pod's metadata and status. Its spec is not cached.
     pub fn unpack(&self) -> Pod {
         Pod { metadata: self.metadata.clone(), spec: None, status: self.status.read() }
     }

@@ -59,7 +59,8 @@ pub fn next(
         RouteApi::Istio => virtual_service(notebook, routing, cluster_domain),
         RouteApi::Gateway => http_route(notebook, routing),
     };
-    // Routes bear no mark but the path that they send to the Notebook.
+    // A route has no label or annotation of dogwatch's. One without an owner is taken for this Notebook's if
+    // it matches the Notebook's path.
     let path = match routing.api {
         RouteApi::Istio => "/http/0/match/0/uri/prefix",
         RouteApi::Gateway => "/rules/0/matches/0/path/value",

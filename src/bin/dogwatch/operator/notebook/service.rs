@@ -62,7 +62,7 @@ pub fn next(
             });
         }
     };
-    // Routes made by others may name the port.
+    // Open Data Hub's routes name the port, so a port that has its name for it keeps that name.
     if live["ports"][0]["name"] == SHORT_PORT_NAME {
         port["name"] = SHORT_PORT_NAME.into();
     }

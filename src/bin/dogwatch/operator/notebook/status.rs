@@ -47,7 +47,8 @@ fn mirror(condition: &PodCondition, stored: &Value, now: Timestamp) -> Value {
     if let Some(reason) = reason {
         mirrored["reason"] = reason.into();
     }
-    // A time that the pod lacks is made up once, or every pass would be a change.
+    // The status needs both times, and a pod's condition may lack one. The present time stands in, and is
+    // then kept from the stored status, or every reconcile would be a write.
     let mut before = stored["conditions"].as_array().into_iter().flatten();
     let before = before.find(|old| old["type"] == mirrored["type"] && old["status"] == mirrored["status"]);
     for (field, time) in [

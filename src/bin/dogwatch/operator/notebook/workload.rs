@@ -37,7 +37,8 @@ pub struct Workload<'a> {
 /// How much of the template is rendered again.
 #[derive(Clone, Copy, PartialEq)]
 enum Render {
-    /// The pod spec, in the way it was rendered before. If it was right, nothing restarts.
+    /// Only the pod spec, with the settings that it was last rendered with. If the live one was right,
+    /// nothing changes and no pod restarts.
     Spec,
     /// Labels, annotations and today's settings too, since the pod is replaced anyway.
     Everything,
@@ -63,13 +64,15 @@ impl Workload<'_> {
     /// Whether the template is behind the Notebook's spec, and catching up could end someone's work.
     pub fn may_defer(&self, ownership: &Ownership<StatefulSet>, pod: Option<&Pod>) -> bool {
         let Ownership::Ours(live) = ownership else { return false };
-        // A pod without our label is not watched.
+        // A pod that lacks the label `notebook-name` is not watched. The StatefulSet's count of ready pods
+        // then shows whether it is in use.
         let is_in_use = || pod.map_or_else(|| live.progress().ready_replicas > 0, pods::may_hold_work);
         let is_behind = || {
             let old = || live.spec.unpack()["template"]["spec"].take();
             match Mark::of(live) {
                 None => !template::honours(&old(), self.spec),
-                // Someone else's edit of the template has replaced the pod anyway.
+                // If someone else has edited the template since the mark was written, that edit is replacing
+                // the pod anyway, and there is no work left to protect by deferring.
                 Some(mark) => {
                     self.was_edited_since(&mark)
                         && (mark.generation == live.metadata.generation
@@ -104,7 +107,9 @@ impl Workload<'_> {
         Step::Patch { patch, effect: Effect::Adopt, why: "an edit waits for the next start" }
     }
 
-    /// The generations in an orphan's mark are those of objects that are gone.
+    /// Adopts an orphan. Its mark holds the generations of a Notebook and a StatefulSet that may be gone, and
+    /// a restored object counts from 1 again. So the mark gets the present generations, where the content
+    /// still matches.
     fn adopt(&self, live: &StatefulSet) -> Step {
         let mut patch = orphan::adoption(self.notebook);
         if let Some(mut mark) = Mark::of(live) {
@@ -182,7 +187,8 @@ impl Workload<'_> {
         Step::Patch { patch, effect, why }
     }
 
-    /// Alone in its write, so that a spec that the server refuses cannot keep a Notebook from stopping.
+    /// Scales the StatefulSet down, and changes nothing else in the same write. If a new template went with
+    /// it and the API server refused that, the Notebook could not be stopped.
     fn scale_down(&self, live: &StatefulSet, mark: Option<Mark>) -> Step {
         let mut patch = json!({"spec": {"replicas": self.replicas()}});
         if let Some(mut mark) = mark.filter(|mark| mark.generation == live.metadata.generation) {
@@ -196,7 +202,8 @@ impl Workload<'_> {
         }
     }
 
-    /// Both must have moved: a new default in the CRD moves only the fingerprint.
+    /// Whether the user has edited the Notebook's pod spec. A new default in the CRD changes the spec's
+    /// fingerprint with no edit, and must restart nothing. So the generation must have changed too.
     fn was_edited_since(&self, mark: &Mark) -> bool {
         mark.notebook_generation != self.notebook.metadata.generation && mark.spec != fingerprint(self.spec)
     }
@@ -227,7 +234,8 @@ impl Workload<'_> {
         if render == Render::Everything {
             let labels = template::inherited_labels(self.notebook);
             let annotations = template::inherited_annotations(self.notebook);
-            // Kubeflow's controller copies the stop annotation of a Notebook that is created stopped.
+            // Kubeflow's controller copies the stop annotation into the template of a Notebook that is
+            // created stopped. It is listed as inherited, so that it is removed below.
             mark.annotations.push(STOPPED.into());
             for (field, ours, inherited) in
                 [("labels", &mut mark.labels, labels), ("annotations", &mut mark.annotations, annotations)]
@@ -251,8 +259,9 @@ impl Workload<'_> {
     }
 }
 
-/// A mark predicts the generation that its write makes. If the server found that the rendered
-/// template changed nothing, this is the patch that puts the mark right.
+/// A mark is written together with the template, so it predicts the generation that the write will make. If
+/// the API server finds the template unchanged, the generation stays, and the mark would look like someone
+/// else's edit. This is the patch that then corrects the mark.
 pub fn correction(sent: &Value, reply: &StatefulSet) -> Option<Value> {
     sent.pointer("/spec/template")?;
     let mut mark = Mark::of(reply).filter(|mark| mark.generation != reply.metadata.generation)?;

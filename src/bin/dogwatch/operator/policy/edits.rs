@@ -6,7 +6,7 @@ use kube::api::ObjectMeta;
 
 use crate::operator::{read::namespaces::Namespaces, text::values, write::events::Notice};
 
-/// On a session or a Namespace.
+/// The annotation that chooses, on a session or a Namespace.
 pub const APPLY_EDITS: &str = "dogwatch.dev/apply-edits";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -25,8 +25,9 @@ impl Apply {
         }
     }
 
-    /// The session's annotation, else its namespace's, else `self`; and what to tell the owner of one
-    /// that cannot be read. That counts as `next-start`, which loses no work.
+    /// When the session's edits apply: by its own annotation, else by its namespace's, else by `self`, the
+    /// flag. An annotation that cannot be read counts as `next-start`, which loses no work, and comes with a
+    /// notice for the session's owner.
     pub async fn of(
         self,
         session: &ObjectMeta,

@@ -1,6 +1,7 @@
 //! The switch that pauses all stopping and deleting: a Lease named `<ring>-paused`. This is a stored format.
 //!
-//! It lacks the ring's label, so it outlasts the ring's own Leases, and only its existence counts.
+//! Only the Lease's existence counts. It lacks the ring's label, so that deleting the ring's Leases by label,
+//! as for a new shard count, does not end a pause.
 
 use std::fmt;
 
@@ -38,7 +39,8 @@ impl PauseSwitch {
         Self { leases: Api::namespaced(client.clone(), namespace), name: format!("{ring}-paused") }
     }
 
-    /// With a LIST, since a ring may lack the right to get Leases.
+    /// The pause that is in force, if any. It is read with a LIST, since a replica may lack the right to get
+    /// Leases.
     pub async fn read(&self) -> kube::Result<Option<Pause>> {
         let only_it = ListParams::default().fields(&format!("metadata.name={}", self.name));
         Ok(self.leases.list_metadata(&only_it).await?.items.pop().map(|lease| Pause {

@@ -12,8 +12,9 @@ use tokio::time::Instant;
 use super::pause::PauseSwitch;
 use crate::operator::{idle::StopBudget, write::events::Notice};
 
-/// A pause is believed for this long, so that overdue sessions do not each ask. Its absence never is.
-const PAUSE_BELIEVED: Duration = Duration::from_secs(2);
+/// During a pause every overdue session asks at each check. So a pause that was read is assumed to last this
+/// long. The absence of a pause is read afresh before every stop.
+const PAUSE_CACHED: Duration = Duration::from_secs(2);
 
 /// How far the replica's clock may be ahead of the API server's, and so how early a stop can come.
 const CLOCK_TOLERANCE: SignedDuration = SignedDuration::from_secs(60);
@@ -37,7 +38,8 @@ impl Held {
         }
     }
 
-    /// Said once for each reason for the stop.
+    /// The Event that tells of the delay. It is posted once for each obstacle and each reason `why` for the
+    /// stop.
     pub fn notice(self, why: &str) -> Notice {
         let message = match self {
             Self::Paused => "Its stop is delayed: an administrator has paused all stops",
@@ -103,7 +105,7 @@ impl Stops {
     }
 
     async fn obstacle(&self) -> Option<Held> {
-        if self.seen_paused.lock().is_some_and(|at| at.elapsed() < PAUSE_BELIEVED) {
+        if self.seen_paused.lock().is_some_and(|at| at.elapsed() < PAUSE_CACHED) {
             return Some(Held::Paused);
         }
         if !self.budget.has_room() {

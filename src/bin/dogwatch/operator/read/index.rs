@@ -1,8 +1,8 @@
-//! Which objects of a feed are about which session. A cache can only list a whole namespace, and to do
-//! that for every change takes quadratic time.
+//! Which objects of a feed are about which session. A cache can only list a whole namespace, and to do that
+//! for every change takes quadratic time.
 //!
-//! It is filled as objects are decoded, so it may name some that the cache does not hold yet, or no
-//! longer does.
+//! The index is filled as objects are decoded, so it may name some that the cache does not hold yet, or no
+//! longer does. A lookup therefore returns only those that the cache has.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -11,7 +11,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-/// How long a decoded object may take to reach the cache, as the first page of a long list does.
+/// The objects on the first page of a long LIST are decoded long before the cache gets them. So an entry that
+/// the cache lacks is dropped only after this long.
 const ARRIVAL: Duration = Duration::from_secs(600);
 
 /// By `namespace/subject/name`, the version that was decoded last, and when.
@@ -48,7 +49,8 @@ impl Index {
 
     /// Forgets what has left the cache.
     pub fn prune<K: Watchable>(&self, cache: &Cache<K>) {
-        // The cache is asked without the lock, which its feed takes as it decodes.
+        // The feed takes this lock for each object that it decodes. So that the feed is not held up, the lock
+        // is released while the cache is asked.
         let is_old = |added: &Instant| added.elapsed() >= ARRIVAL;
         let mut gone: Vec<_> = self
             .0

@@ -27,11 +27,15 @@ pub const TERMINATING: &str = "its namespace is being deleted, so nothing is wri
 pub const RECHECK: Duration = Duration::from_secs(300);
 /// The cause that the API server gives when it refuses to create something there.
 const CAUSE: &str = "NamespaceTerminating";
-/// Kubernetes begins to empty a namespace five seconds after its deletion.
+/// How old a reading of the namespace may be before an Event is posted. Kubernetes begins to empty a
+/// namespace five seconds after its deletion, so a reading of this age still sees the deletion before the
+/// Events that it causes.
 const RECENT: Duration = Duration::from_secs(1);
-/// Long enough for a slow API server, where a further read would add most to the wait.
-const NEWBORN: Duration = Duration::from_secs(20);
-/// How long a missing right is not asked for again, where that can cost only a refused write.
+/// How long a session counts as just created, and how old a reading may be before a session's first write. It
+/// covers a slow API server, where one more read would add most to the user's wait.
+const JUST_CREATED: Duration = Duration::from_secs(20);
+/// After a refusal, the right to get a namespace is not tried again before a write for this long. At worst,
+/// one write goes to a terminating namespace and is refused.
 const FORBIDDEN: Duration = Duration::from_secs(60);
 const FORGET: Duration = Duration::from_secs(3600);
 
@@ -40,7 +44,7 @@ struct Known {
     read: Instant,
     is_forbidden: bool,
     is_terminating: bool,
-    /// Only ours.
+    /// Only the annotations under `dogwatch.dev`.
     annotations: BTreeMap<String, String>,
 }
 
@@ -48,9 +52,11 @@ pub struct Namespaces {
     api: Api<Namespace>,
     started: Timestamp,
     known: Mutex<HashMap<String, Known>>,
-    /// Whether each may be read, and when that was asked. The empty name stands for all.
+    /// By namespace, whether it may be read, and when that was asked. The empty name stands for all
+    /// namespaces.
     readable: Mutex<HashMap<String, (bool, Instant)>>,
-    /// By the session's uid, since a namespace's name is reused.
+    /// When each session was found to be in a terminating namespace. The key is the session's uid, because a
+    /// new namespace of the same name must be served at once.
     closed: Mutex<HashMap<String, Instant>>,
     warned: Once,
 }
@@ -67,7 +73,9 @@ impl Namespaces {
         }
     }
 
-    /// Fails if the annotation may exist but could not be read, since it may be what protects a session.
+    /// An annotation of the namespace, as read at most `max_age` ago. The annotation may be what protects a
+    /// session from a stop or a restart, so a failed read is an error and not `None`. Only the lack of the
+    /// right is no error: see [`Self::is_forbidden`].
     pub async fn annotation(
         &self,
         namespace: &str,
@@ -91,29 +99,33 @@ impl Namespaces {
         history.buffer_unordered(16).filter_map(std::future::ready).collect().await
     }
 
-    /// To be asked before each write for `session`. Fails as a create would in a terminating namespace.
+    /// Fails, as a create would, if the session's namespace is being deleted. Call it before each write for
+    /// `session`.
     ///
-    /// `is_new` says that the session has yet to be served. One that was created a moment ago shows
-    /// by that alone that its namespace is open. For an older one a reading of that age does as well:
-    /// its first write is a create, which the API server would refuse.
+    /// `is_new` says that the session has yet to be served, and a user is waiting. If it was created a moment
+    /// ago, its namespace was open then, and is not read. If it is older, a reading from a moment ago will
+    /// do: its first write is a create, which the API server itself refuses in a terminating namespace.
     pub async fn admit(&self, session: &ObjectMeta, is_new: bool) -> kube::Result<()> {
-        let is_newborn = session.creation_timestamp.as_ref().is_some_and(|created| {
-            created.0 >= self.started && Timestamp::now().duration_since(created.0).unsigned_abs() < NEWBORN
+        let is_just_created = session.creation_timestamp.as_ref().is_some_and(|created| {
+            created.0 >= self.started
+                && Timestamp::now().duration_since(created.0).unsigned_abs() < JUST_CREATED
         });
         let (namespace, uid) = (session.namespace.as_deref(), session.uid.as_deref());
-        match (is_new, is_newborn) {
+        match (is_new, is_just_created) {
             (true, true) if !self.is_closed(uid) => Ok(()),
-            (true, _) => self.check(namespace, uid, NEWBORN).await,
+            (true, _) => self.check(namespace, uid, JUST_CREATED).await,
             (false, _) => self.check(namespace, uid, Duration::ZERO).await,
         }
     }
 
-    /// As [`Self::admit`], for Events, which come in storms.
+    /// As [`Self::admit`], for Events. Many come at once, so they share a reading that is up to a second old.
     pub async fn admit_event(&self, namespace: Option<&str>, uid: Option<&str>) -> kube::Result<()> {
         self.check(namespace, uid, RECENT).await
     }
 
-    /// Leaves a session alone for a while. Without the right to get namespaces, this is all that is known.
+    /// Records that a write for this session was refused because its namespace is being deleted. Its writes
+    /// then fail here for [`RECHECK`]. Without the right to get namespaces, such a refusal is the only way to
+    /// find out.
     pub fn close(&self, uid: Option<&str>) {
         if let Some(uid) = uid.filter(|_| !self.is_closed(uid)) {
             let mut closed = self.closed.lock();
@@ -127,8 +139,9 @@ impl Namespaces {
     }
 
     async fn check(&self, namespace: Option<&str>, uid: Option<&str>, max_age: Duration) -> kube::Result<()> {
-        // An old "terminating" may be about an earlier namespace of this name.
-        let will_do = |known: &Known| {
+        // A namespace that was terminating may have gone and been created again, so that state is always read
+        // afresh.
+        let is_usable = |known: &Known| {
             !known.is_terminating
                 && known.read.elapsed() < if known.is_forbidden { FORBIDDEN } else { max_age }
         };
@@ -136,14 +149,15 @@ impl Namespaces {
         let namespace = namespace.unwrap_or_default();
         if self.is_closed(uid)
             || ((self.may_read("").await || self.may_read(namespace).await)
-                && self.read(namespace, will_do).await.is_ok_and(|known| known.is_terminating))
+                && self.read(namespace, is_usable).await.is_ok_and(|known| known.is_terminating))
         {
             return Err(kube::Error::Api(Status::failure(TERMINATING, CAUSE).with_code(403).boxed()));
         }
         Ok(())
     }
 
-    /// The right is optional, so its absence must not fill the audit log and the metrics with 403s.
+    /// Whether this replica may get the namespace. The right is optional, and trying without it would fill
+    /// the audit log and the metrics with 403s. So an access review is asked first.
     async fn may_read(&self, namespace: &str) -> bool {
         let is_current =
             |&(allowed, asked): &(bool, Instant)| asked.elapsed() < if allowed { FORGET } else { FORBIDDEN };
@@ -168,9 +182,9 @@ impl Namespaces {
         allowed
     }
 
-    async fn read(&self, namespace: &str, will_do: impl Fn(&Known) -> bool) -> kube::Result<Known> {
+    async fn read(&self, namespace: &str, is_usable: impl Fn(&Known) -> bool) -> kube::Result<Known> {
         let before = self.known.lock().get(namespace).cloned();
-        if let Some(known) = before.as_ref().filter(|known| will_do(known)) {
+        if let Some(known) = before.as_ref().filter(|known| is_usable(known)) {
             return Ok(known.clone());
         }
         let read = Instant::now();
@@ -181,7 +195,8 @@ impl Namespaces {
                 let is_terminating = found.metadata.deletion_timestamp.is_some();
                 Known { read, is_forbidden: false, is_terminating, annotations }
             }
-            // The ServiceAccount of Kubeflow's controller has no such right, and must be enough.
+            // dogwatch must work under the ServiceAccount of Kubeflow's controller, which may not get
+            // namespaces. So a 403 is no error.
             Err(kube::Error::Api(status)) if status.code == 403 => {
                 self.warned.call_once(|| {
                     tracing::warn!(namespace, "may not get namespaces, so their annotations are not seen");

@@ -7,14 +7,16 @@ use serde_json::Value;
 
 /// Names the revision of its StatefulSet that a pod was made from.
 pub const REVISION_LABEL: &str = "controller-revision-hash";
-/// Why a pod that a StatefulSet would wait on for ever is deleted.
+/// Why a stuck pod is deleted. A StatefulSet updates only a pod that is ready, so it would wait for ever on
+/// one that needs the update to become ready.
 pub const STUCK: &str = "it is not ready and runs an outdated spec";
 
-/// The start of the run that `pod` is part of, or `None` if the pod is on its way out. Every clock
-/// belongs to one run.
+/// The start of the run that `pod` is part of, or `None` if the pod is on its way out. No limit counts from
+/// earlier than this. A node whose clock is behind dates the start too early, so the pod's creation counts if
+/// it is later.
 ///
-/// `resumed` is when the session was last told to start. It counts when it is later, since a quick
-/// stop and start can leave the old pod in place.
+/// `resumed` is when the session was last told to start. It counts if it is later still, since a quick stop
+/// and start can leave the old pod in place.
 pub fn run_started(pod: &Pod, resumed: Option<Timestamp>) -> Option<Timestamp> {
     if pod.metadata.deletion_timestamp.is_some() {
         return None;
@@ -76,7 +78,8 @@ pub fn has_old_revision(pod: &Pod, wants: Option<&str>) -> bool {
     wants.zip(pod.labels().get(REVISION_LABEL)).is_some_and(|(wants, has)| wants != has)
 }
 
-/// Whether replacing `pod` could lose anything: it stays, and one of its containers has started.
+/// Whether replacing `pod` could lose someone's work: it is not being deleted, and one of its containers has
+/// started.
 pub fn may_hold_work(pod: &Pod) -> bool {
     let has_started = |container: &ContainerStatus| {
         let mut states = [&container.state, &container.last_state].into_iter().flatten();

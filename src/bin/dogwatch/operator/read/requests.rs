@@ -19,7 +19,8 @@ pub fn total<'a>(containers: impl IntoIterator<Item = &'a Value>) -> Requests {
         }
     }
     sum.retain(|_, amount| *amount > 0.0);
-    // The API server keeps thousandths, and a sum of floats has more.
+    // Adding floats leaves noise, as in 0.30000000000000004. The API server keeps thousandths, so the sum is
+    // rounded to those.
     sum.values_mut().for_each(|amount| *amount = (*amount * 1e3).round() / 1e3);
     sum
 }

@@ -60,7 +60,8 @@ impl Redactor {
     }
 
     pub fn text(&self, text: &str) -> String {
-        // A one-character mark, so that later secrets cannot match inside earlier marks.
+        // A short secret could match inside the word `[redacted]` that replaced an earlier one. So each
+        // becomes a NUL first, and the word is put in at the end.
         let marked = self.secrets.iter().fold(text.to_owned(), |text, secret| text.replace(secret, "\0"));
         marked.chars().take(MAX_CHARS).collect::<String>().replace('\0', "[redacted]")
     }
@@ -99,7 +100,7 @@ fn without_value(message: &str) -> String {
     let mut values = serde_json::Deserializer::from_str(rest).into_iter::<Value>();
     match values.next() {
         Some(Ok(_)) => format!("{problem}{}", rest.get(values.byte_offset()..).unwrap_or_default()),
-        // Go syntax: there is no telling where the value ends.
+        // The value is in Go's syntax and not JSON, so its end cannot be found. All the rest is dropped.
         _ => problem.to_owned(),
     }
 }

@@ -18,8 +18,8 @@ pub struct Error {
     pub problem: String,
 }
 
-/// A flag's value as it was given. clap does not parse it: text that is empty counts as absent, and a
-/// kind that is not served has its flags ignored.
+/// A flag's value as it was typed. clap does not parse it, for two reasons: an empty value, as a chart
+/// renders for an unset one, must count as absent; and a bad value must not matter if its kind is not served.
 #[derive(Clone, Debug)]
 pub struct Text {
     flag: String,

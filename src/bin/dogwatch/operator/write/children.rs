@@ -24,8 +24,8 @@ use crate::operator::read::{
 
 /// Our name in `managedFields`, whatever the ring is called.
 pub const FIELD_MANAGER: &str = "dogwatch";
-/// How long the garbage collector gets to remove the children of a deleted session, before a new
-/// session of the same name takes them for its own.
+/// A user who deletes a session and creates it again expects a fresh one, but for a moment the old children
+/// still exist. The garbage collector gets this long to remove them before the new session adopts them.
 const COLLECTION: Duration = Duration::from_secs(10);
 
 /// What stands where a session's child belongs.
@@ -35,7 +35,8 @@ pub enum Ownership<'a, K> {
     Ours(&'a K),
     /// Made for a session of this name, and without a live owner: restored from a backup, or orphaned.
     Orphan(&'a K),
-    /// Being deleted, or about to be: it can be neither repaired nor made again yet.
+    /// The child is being deleted, or is about to be collected. It can be neither repaired nor made again
+    /// yet.
     Leaving,
     /// Someone else's object of the same name, to be left alone and reported.
     Foreign,
@@ -52,8 +53,8 @@ impl<'a, K: Resource> Ownership<'a, K> {
         let Some(live) = live else { return Self::Missing };
         let (child, references) = (live.meta(), live.owner_references());
         let is_owned = is_owned_by(child, owner);
-        // A name has one holder at a time, so a namesake with another uid is gone. Of any other owner
-        // there is no telling.
+        // Two sessions cannot have one name at once, so an owner with this kind and name but another uid must
+        // be gone. Any other owner may still exist, so its child is never taken for an orphan.
         let is_namesake = |it: &OwnerReference| it.kind == kind && Some(&it.name) == owner.name.as_ref();
         let is_orphan =
             || if references.is_empty() { is_marked(live) } else { references.iter().all(is_namesake) };
@@ -83,7 +84,8 @@ pub async fn is_alive<K: Object>(api: &Api<K>, session: &K) -> kube::Result<bool
     Ok(live.is_some_and(|live| live.uid == session.uid() && live.deletion_timestamp.is_none()))
 }
 
-/// An object's metadata, past the cache. By a list, which needs no right beyond a watch's.
+/// An object's metadata, read from the API server and not from a cache. It is a LIST, because a replica that
+/// may watch a kind may list it, but may lack `get`.
 pub async fn read_metadata<K: Object>(api: &Api<K>, name: &str) -> kube::Result<Option<ObjectMeta>> {
     let named = ListParams::default().fields(&format!("metadata.name={name}"));
     Ok(api.list_metadata(&named).await?.items.pop().map(|object| object.metadata))
@@ -109,8 +111,11 @@ pub fn owner_name<'a>(child: &'a ObjectMeta, kind: &str) -> Option<&'a str> {
     references.find(|reference| reference.kind == kind).map(|reference| reference.name.as_str())
 }
 
-/// The child of `owner`: `named` if it is that, else the oldest of `all` that is, whatever its name.
-/// Failing both, `named`, which may be in the way, or else the oldest that `is_orphan`.
+/// Finds the child of `owner`, which Open Data Hub may have given a generated name.
+///
+/// An owned child comes first: `named`, the one with the usual name, or else the oldest of `all`. With no
+/// owned child, the result is `named`, even if that is someone else's and in the way, or else the oldest that
+/// `is_orphan`.
 pub fn find_child<K: Resource, C: Borrow<K>, All: IntoIterator<Item = C>>(
     owner: &ObjectMeta,
     named: Option<C>,
@@ -155,7 +160,7 @@ pub fn service_name_problem(name: &str) -> Option<&'static str> {
 
 /// Why no session, with its Service and its pod, can have this name.
 pub fn name_problem(name: &str) -> Option<String> {
-    /// A pod's revision label is the name and 11 more characters, and may have 63.
+    /// A StatefulSet labels its pod with its own name and 11 more characters, and a label may have 63.
     const LONGEST: usize = 52;
     if name.len() > LONGEST {
         return Some(format!("it has {} characters, and a pod allows {LONGEST}", name.len()));
@@ -231,7 +236,7 @@ pub fn is_stale(error: &kube::Error) -> bool {
 pub fn refusal(error: &kube::Error) -> Option<&str> {
     match error {
         _ if namespaces::is_terminating(error) => None,
-        // A webhook that cannot be reached is a 500.
+        // 500 is among these because the API server answers so when it cannot reach an admission webhook.
         kube::Error::Api(status) if matches!(status.code, 400 | 403 | 413 | 422 | 500) => {
             Some(&status.message)
         }
@@ -243,7 +248,7 @@ pub fn refusal(error: &kube::Error) -> Option<&str> {
 pub fn is_invalid(error: &kube::Error) -> bool {
     matches!(error, kube::Error::Api(status) if match status.code {
 413 | 422 => true,
-// Unless a webhook chose the code, the body could not be decoded.
+// A 400 means that the body could not be decoded, unless a webhook chose that code for its denial.
 400 => !status.message.contains("admission webhook"),
 _ => false })
 }

@@ -26,7 +26,8 @@ use crate::operator::read::{
     resource::Session,
 };
 
-/// How long the server is trusted to still hold an Event before it is asked again.
+/// The API server drops an Event after an hour by default. One that was posted is assumed to exist for this
+/// long, and is then looked up again.
 const REMEMBER: Duration = Duration::from_secs(600);
 /// How long an Event that could not be posted waits for its next try.
 const RETRY: Duration = Duration::from_secs(30);
@@ -45,7 +46,7 @@ pub struct Recorder {
 struct Attempt {
     count: i32,
     succeeded: bool,
-    /// Until when there is no need for another.
+    /// Until this time, the same Event is neither looked up nor posted again.
     until: Instant,
 }
 
@@ -54,8 +55,8 @@ impl Recorder {
         Self { client, component, namespaces, posted: Mutex::default(), logged: Mutex::default() }
     }
 
-    /// Posts `note` about `subject` unless it has been posted, and says whether it was news.
-    /// A failure is logged, and gives `None`.
+    /// Posts `note` about `subject` unless that Event exists, and says whether this call posted or updated
+    /// it. A failure is logged, and gives `None`.
     pub async fn try_post(&self, subject: &ObjectReference, note: &Notice) -> Option<bool> {
         let name = event_name(subject, note);
         let known = self.posted.lock().get(&name).copied();
@@ -83,7 +84,8 @@ impl Recorder {
         outcome.ok()
     }
 
-    /// A missing right fails every Event, and one line now and then says enough.
+    /// Without the right to post Events, every one fails. So that this does not flood the log, one failure is
+    /// logged in each [`RETRY`].
     fn may_log(&self, now: Instant) -> bool {
         let mut logged = self.logged.lock();
         let is_time = logged.is_none_or(|last| now - last >= RETRY);
@@ -94,7 +96,8 @@ impl Recorder {
     async fn send(&self, name: &str, subject: &ObjectReference, note: &Notice) -> kube::Result<bool> {
         let api =
             Api::<Event>::namespaced(self.client.clone(), subject.namespace.as_deref().unwrap_or_default());
-        // Looking first keeps a restart free of writes. If the look fails, the create decides.
+        // A restarted replica has forgotten what it posted, and must write nothing at rest. So it looks the
+        // Event up first. If that read fails, it creates the Event, and a conflict shows that it was there.
         let posted = api.get_opt(name).await.ok().flatten();
         if posted.as_ref().is_some_and(|posted| posted.count.unwrap_or(1) >= note.count) {
             return Ok(false);

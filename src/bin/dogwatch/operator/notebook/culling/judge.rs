@@ -37,7 +37,8 @@ pub fn judge(run: &Run<Notebook>, mut observation: Observation, now: Timestamp) 
     let is_down = silence.is_some_and(|why| why.is_unreachable());
     let is_failing = silence.is_some() && pod_status::failure(pod, server).is_some();
     let is_new = |started| now.duration_since(started).unsigned_abs() < RECOVERED;
-    // The clock runs on between crashes, but only a failure seen now can end the run.
+    // A container in a crash loop runs for a moment between crashes. The time since it began to fail keeps
+    // counting through those moments, but the Notebook is stopped only while it is seen to be failing.
     let is_between_crashes = is_down && before.failed_since.is_some() && running_since.is_none_or(is_new);
     if is_failing || is_between_crashes {
         record.failed_since = since(before.failed_since);
@@ -71,7 +72,8 @@ pub fn judge(run: &Run<Notebook>, mut observation: Observation, now: Timestamp) 
     record.unknown = decision.unknown.map(|why| why.to_string());
     record.stops_at = match decision.verdict {
         Verdict::Due { at, .. } => Some(at),
-        // The same forecast busy or quiet, so that a kernel's every pause is not a write.
+        // A busy session has no limit counting, but gets the forecast that it would have if it were quiet.
+        // Otherwise the record would be rewritten each time a kernel starts or stops work.
         Verdict::Keep if silence.is_none() => {
             decision.record.or(recorded.time()).and_then(|at| limits.idle_deadline(at))
         }

@@ -15,7 +15,7 @@ use crate::operator::{
     write::events::Notice,
 };
 
-/// On a Notebook or a Namespace.
+/// The annotation that sets an idle limit, on a Notebook or a Namespace.
 const IDLE_TIME: &str = "notebooks.dogwatch.dev/idle-time";
 
 /// The limits, and what to tell the owner of an annotation that was not followed.
@@ -37,7 +37,7 @@ fn resolve(
     of_namespace: Option<&str>,
     is_forbidden: bool,
 ) -> (Limits, Vec<Notice>) {
-    // No limit is the longest limit.
+    // `None` stands for no limit. It becomes the longest duration here, so that limits can be compared.
     let long = |limit: Option<Duration>| limit.unwrap_or(Duration::MAX);
     let finite = |limit| (limit != Duration::MAX).then_some(limit);
     let gpu_cap = long(settings.idle_gpu.filter(|_| holds_gpu(&notebook.pod_spec())));

@@ -39,7 +39,8 @@ const ROUTE_RECHECK: Duration = Duration::from_secs(5);
 const CHILD_RECHECK: Duration = Duration::from_secs(2);
 
 pub async fn reconcile(notebook: Arc<Notebook>, context: Arc<Context>) -> Result<Action, Error> {
-    // The web app deletes in the foreground, where making children again would never end.
+    // Kubeflow's web app deletes in the foreground, so the Notebook stays until its children are gone. If
+    // they were made again, the deletion would never end.
     if notebook.is_deleted() {
         return Ok(Action::await_change());
     }
@@ -70,7 +71,8 @@ async fn converge(notebook: &Notebook, context: &Context) -> Result<Option<Durat
     let pause = context.other_writers.pause(notebook);
     let restart = Restart::of(&notebook.metadata).filter(|_| pause.is_none());
     let mut pass = Pass { spec: notebook.pod_spec(), notebook, context, paused: pause.is_some(), restart };
-    // A restart that cannot be served holds up nothing else.
+    // If a step of the restart fails, its error waits until the end, so that the children and the status are
+    // still served.
     let mut restarted = pass.tie_restart().await;
     if matches!(restarted, Ok(true) | Err(Error::Stale)) {
         return restarted.map(|_| Some(AFTERWARDS));
@@ -101,7 +103,8 @@ struct Pass<'a> {
     notebook: &'a Notebook,
     spec: Value,
     context: &'a Context,
-    /// Another controller is at work, so only what the two agree on is written.
+    /// Another controller is at work on the Notebook. Only what the two agree on is written: creating,
+    /// starting and stopping.
     paused: bool,
     restart: Option<Restart>,
 }
@@ -152,7 +155,8 @@ impl Pass<'_> {
         let step = service::next(notebook, &self.spec, &statefulset.selector(), live.as_deref(), is_deferred);
         self.take(&step, "Service", &self.api(), &caches.services, live.as_deref()).await?;
         let recheck = self.route().await?;
-        // An adopted Service may still have to be corrected.
+        // Adopting a Service changes only its owner. Its port may still be wrong, so it is looked at again
+        // soon.
         Ok(if matches!(step, Step::Adopt(_)) { Some(CHILD_RECHECK) } else { recheck })
     }
 
@@ -200,7 +204,8 @@ impl Pass<'_> {
                 let corrected = children::patch(&api, &reply, patch).await;
                 cache.record(corrected.map_err(Error::trying("write the StatefulSet"))?);
             }
-            // Adopting and scaling down go alone, and may leave the template still to be seen to.
+            // An adoption or a scale-down is a write of its own, and the template may still need one. So
+            // after either, the loop decides again on the reply.
             let scaled_down = live.is_some_and(|before| reply.replicas() < before.replicas());
             if !scaled_down && !matches!(step, Step::Adopt(_)) {
                 return Ok(Some((reply.into(), workload.defers)));
@@ -285,7 +290,8 @@ impl Pass<'_> {
                 return Error::trying(&format!("write the {kind}"))(error);
             };
             let why = Redactor::of([&self.spec]).text(why);
-            // Keyed without its figures, which for a quota change with everything else in the namespace.
+            // A quota's refusal quotes the namespace's usage, which changes with every other object in it.
+            // The digits are left out of the cause, or each retry would post a new Event.
             let cause = json!([kind, self.notebook.metadata.generation, why.replace(char::is_numeric, "")]);
             let note = Notice::warning(reason, step.refusal_prefix(kind) + &why).caused_by(cause);
             if children::is_invalid(&error) { Error::Mistake(note) } else { Error::Refused(note) }
@@ -324,7 +330,8 @@ impl Pass<'_> {
         self.drop_forecast(written.as_ref().unwrap_or(notebook)).await
     }
 
-    /// Removes the forecast of a culler that has been switched off.
+    /// After culling is switched off, the stored forecast would make `explain` announce a stop that never
+    /// comes. So it is removed.
     async fn drop_forecast(&self, notebook: &Notebook) -> Result<(), Error> {
         if self.context.settings.culling.is_none()
             && notebook.annotation(RECORD).is_some()
