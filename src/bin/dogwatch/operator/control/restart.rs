@@ -28,7 +28,7 @@ const TIED: &str = "pod/";
 pub const WHY: &str = "a restart was asked for by annotation";
 /// A reconciler's own write does not wake it. After one that leaves more to do, it asks to be run again this
 /// soon.
-pub const AFTERWARDS: Duration = Duration::from_millis(10);
+pub const AT_ONCE: Duration = Duration::from_millis(10);
 
 pub struct Restart {
     key: &'static str,

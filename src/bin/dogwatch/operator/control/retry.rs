@@ -10,9 +10,9 @@ use crate::operator::read::make_room;
 
 const FIRST: Duration = Duration::from_millis(500);
 /// The longest delay after a refusal that needs a person, or a change in the cluster's rules.
-pub const PATIENT: Duration = Duration::from_secs(300);
+pub const LONG_BACKOFF: Duration = Duration::from_secs(300);
 /// The longest delay after a fault that passes by itself, such as an API server outage.
-pub const EAGER: Duration = Duration::from_secs(2);
+pub const SHORT_BACKOFF: Duration = Duration::from_secs(2);
 
 /// Doubles each object's delay with every failure in a row.
 #[derive(Debug, Default)]
@@ -27,7 +27,7 @@ impl Backoff {
         let mut failures = self.failures.lock();
         // A session that neither fails again nor succeeds was deleted, or went to another replica. Its entry
         // is dropped after twice the longest delay.
-        make_room(&mut failures, |(_, last)| now - *last < 2 * PATIENT);
+        make_room(&mut failures, |(_, last)| now - *last < 2 * LONG_BACKOFF);
         let (count, last) = failures.entry(object.uid().unwrap_or_default()).or_insert((0, now));
         let delay = FIRST.saturating_mul(2_u32.saturating_pow(*count)).min(longest);
         (*count, *last) = (count.saturating_add(1), now);
@@ -51,10 +51,10 @@ mod tests {
     fn the_delay_doubles_up_to_its_cap_and_a_success_resets_it() {
         let (backoff, mut pod) = (Backoff::default(), Pod::default());
         pod.metadata.uid = Some("1".into());
-        let delays: Vec<_> = (0..100).map(|_| backoff.failed(&pod, PATIENT)).collect();
+        let delays: Vec<_> = (0..100).map(|_| backoff.failed(&pod, LONG_BACKOFF)).collect();
         assert_eq!(delays[..3], [FIRST, 2 * FIRST, 4 * FIRST]);
-        assert_eq!(delays[99], PATIENT);
+        assert_eq!(delays[99], LONG_BACKOFF);
         backoff.succeeded(&pod);
-        assert_eq!(backoff.failed(&pod, PATIENT), FIRST);
+        assert_eq!(backoff.failed(&pod, LONG_BACKOFF), FIRST);
     }
 }

@@ -1,6 +1,5 @@
-//! Idleness, for every kind of session: probe ([`Prober`]), decide ([`decide`]), pace ([`StopBudget`]).
+//! Idleness, for every kind of session: probe ([`Prober`]), compare ([`History`]), decide ([`decide`]).
 
-mod budget;
 mod decision;
 mod history;
 pub mod jupyter;
@@ -10,7 +9,6 @@ mod prober;
 mod properties;
 pub mod usage;
 
-pub use budget::StopBudget;
 pub use decision::{Cause, Decision, Facts, Limits, Phase, Recorded, Verdict, decide};
 pub use history::{Comparison, History};
 pub use observation::{Activity, Observation, Unknown};

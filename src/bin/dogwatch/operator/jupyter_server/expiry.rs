@@ -20,7 +20,7 @@ use super::{
 use crate::operator::{
     control::{
         ending::{Ending, Fate},
-        restart::AFTERWARDS,
+        restart::AT_ONCE,
     },
     idle::{Facts, Phase, Recorded, Verdict, decide},
     text::values::show,
@@ -155,7 +155,7 @@ pub async fn enforce(
     if fate == Fate::Hibernated {
         let is_done = ending.carry_out(context.update(server, culling::hibernation(server, now))).await?;
         // The reconciler's own write does not wake it, so it comes back at once to scale the session down.
-        return Ok(Some(if is_done { AFTERWARDS } else { RECHECK }));
+        return Ok(Some(if is_done { AT_ONCE } else { RECHECK }));
     }
     // The deletion names the version that was judged, so it fails if the user has resumed the session since.
     let api = context.writer.api(server);

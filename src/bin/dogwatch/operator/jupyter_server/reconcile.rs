@@ -23,8 +23,8 @@ use super::{
 };
 use crate::operator::{
     control::{
-        restart::{AFTERWARDS, Restart},
-        retry::EAGER,
+        restart::{AT_ONCE, Restart},
+        retry::SHORT_BACKOFF,
     },
     text::redact::Redactor,
     write::{children, events::Notice},
@@ -39,7 +39,7 @@ pub async fn reconcile(server: Arc<JupyterServer>, context: Arc<Context>) -> Res
     context.metrics.expect_deletion_of(&server);
     match converge(&server, &context).await {
         Ok(next) => Ok(next.map_or_else(Action::await_change, Action::requeue)),
-        Err(Error::Stale) => Ok(Action::requeue(context.backoff.failed(&*server, EAGER))),
+        Err(Error::Stale) => Ok(Action::requeue(context.backoff.failed(&*server, SHORT_BACKOFF))),
         Err(Error::Terminating) => Ok(Action::requeue(context.writer.close(&server))),
         Err(error) => Err(error),
     }
@@ -54,7 +54,7 @@ pub fn error_policy(server: Arc<JupyterServer>, error: &Error, context: Arc<Cont
 /// it is granted again, work must resume within seconds.
 fn retry_delay(server: &JupyterServer, problem: Option<&Problem>, context: &Context) -> Duration {
     let may_wait = problem.is_some_and(|problem| problem.class != Class::Forbidden);
-    context.backoff.failed(server, if may_wait { context.settings.retry_period } else { EAGER })
+    context.backoff.failed(server, if may_wait { context.settings.retry_period } else { SHORT_BACKOFF })
 }
 
 /// Returns how soon to come back even if nothing changes.
@@ -81,7 +81,7 @@ async fn converge(server: &JupyterServer, context: &Context) -> Result<Option<Du
         let tied = asked.tie(&context.writer, server, set.map(|set| &set.metadata)).await;
         match tied.map_err(Error::from) {
             Err(error @ Error::Failed(_)) => unserved = Some(error),
-            tied => return tied.map(|()| Some(AFTERWARDS)),
+            tied => return tied.map(|()| Some(AT_ONCE)),
         }
     }
     let (edited, may_start) =
@@ -94,7 +94,7 @@ async fn converge(server: &JupyterServer, context: &Context) -> Result<Option<Du
         let served = asked.serve(&context.writer, server, set, is_observed).await;
         match served.map_err(Error::from) {
             Err(error @ Error::Failed(_)) => unserved = Some(error),
-            served => return served.map(|()| Some(AFTERWARDS)),
+            served => return served.map(|()| Some(AT_ONCE)),
         }
     }
     set_aside(check_pod(server, &dependents, context).await, &mut progress.problem)?;
@@ -120,7 +120,7 @@ async fn converge(server: &JupyterServer, context: &Context) -> Result<Option<Du
     // Edits cannot be applied before the status records what the children were made from. If this pass has just
     // written that record, no watch event brings the next one, so it is asked for.
     let has_edits = retry.is_none() && progress.created.is_some() && !edits::reported(server).is_empty();
-    Ok([deadline, retry, poll, has_edits.then_some(EAGER)].into_iter().flatten().min())
+    Ok([deadline, retry, poll, has_edits.then_some(SHORT_BACKOFF)].into_iter().flatten().min())
 }
 
 /// Brings the children in line with the spec, as far as [`deferral`] allows. Returns the session if its status

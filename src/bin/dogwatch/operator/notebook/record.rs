@@ -19,33 +19,22 @@ pub const RECORD: &str = "notebooks.dogwatch.dev/culling";
 #[serde(default, rename_all = "camelCase")]
 pub struct Record {
     /// The run that the clocks below belong to.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub run_started: Option<Timestamp>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub idle_limit: Option<String>,
     /// When the Notebook is stopped if nothing changes.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub stops_at: Option<Timestamp>,
     /// Why idleness cannot be told.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub unknown: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub unreachable_since: Option<Timestamp>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub failed_since: Option<Timestamp>,
     /// Since when CPU, as the only signal, has been watched without a gap.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub cpu_watched_since: Option<Timestamp>,
     /// The times of activity that the server last named, if its clock is behind. After a hand-over, the next
     /// replica compares them to see whether it was used meanwhile.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub reported: Vec<Timestamp>,
     /// The endpoints that refuse the probe.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub unread: Vec<String>,
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub dry_run: bool,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub stop: Option<Stop>,
 }
 
@@ -72,10 +61,16 @@ impl Record {
         Self::of(notebook).stop.filter(|stop| stamp(stop.at) == stopped)
     }
 
+    /// As JSON, without the fields that are empty.
+    fn text(&self) -> String {
+        let mut fields = json!(self).as_object().cloned().unwrap_or_default();
+        fields.retain(|_, value| !value.is_null() && *value != false && *value != json!([]));
+        Value::Object(fields).to_string()
+    }
+
     /// The merge patch that stores this record, if the Notebook does not have it already.
     pub fn patch(&self, notebook: &Notebook, activity: LastActivity) -> Option<Value> {
-        let mut wanted =
-            vec![(CHECKED, None), (RECORD, (*self != Self::default()).then(|| json!(self).to_string()))];
+        let mut wanted = vec![(CHECKED, None), (RECORD, (*self != Self::default()).then(|| self.text()))];
         match activity {
             LastActivity::Keep => {}
             LastActivity::Remove => wanted.push((LAST_ACTIVITY, None)),

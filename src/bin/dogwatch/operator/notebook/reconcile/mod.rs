@@ -21,7 +21,7 @@ use super::{
 };
 use crate::operator::{
     control::{
-        restart::{self, AFTERWARDS, Restart},
+        restart::{self, AT_ONCE, Restart},
         retry,
     },
     policy::{account::NOT_ALLOWED, edits::Apply},
@@ -52,16 +52,16 @@ pub async fn reconcile(notebook: Arc<Notebook>, context: Arc<Context>) -> Result
         Err(Error::Request { cause, .. }) if namespaces::is_terminating(&cause) => {
             context.writer.close(&notebook)
         }
-        Err(Error::Stale) => context.backoff.failed(&*notebook, retry::EAGER),
+        Err(Error::Stale) => context.backoff.failed(&*notebook, retry::SHORT_BACKOFF),
         Err(Error::Leaving) => context.backoff.failed(&*notebook, CHILD_RECHECK),
-        Err(Error::Mistake(_)) => context.backoff.failed(&*notebook, retry::PATIENT),
+        Err(Error::Mistake(_)) => context.backoff.failed(&*notebook, retry::LONG_BACKOFF),
         Err(error) => return Err(error),
     };
     Ok(Action::requeue(delay))
 }
 
 pub fn error_policy(notebook: Arc<Notebook>, error: &Error, context: Arc<Context>) -> Action {
-    let longest = if matches!(error, Error::Refused(_)) { retry::PATIENT } else { retry::EAGER };
+    let longest = if matches!(error, Error::Refused(_)) { retry::LONG_BACKOFF } else { retry::SHORT_BACKOFF };
     Action::requeue(context.backoff.failed(&*notebook, longest))
 }
 
@@ -75,7 +75,7 @@ async fn converge(notebook: &Notebook, context: &Context) -> Result<Option<Durat
     // still served.
     let mut restarted = pass.tie_restart().await;
     if matches!(restarted, Ok(true) | Err(Error::Stale)) {
-        return restarted.map(|_| Some(AFTERWARDS));
+        return restarted.map(|_| Some(AT_ONCE));
     }
 
     let children = pass.children().await;
@@ -89,7 +89,7 @@ async fn converge(notebook: &Notebook, context: &Context) -> Result<Option<Durat
         restarted = pass.serve_restart().await;
     }
     if let Ok(true) = restarted {
-        return Ok(Some(AFTERWARDS));
+        return Ok(Some(AT_ONCE));
     }
     // The status is written whatever became of the children: it is where users look.
     if !pass.paused {
