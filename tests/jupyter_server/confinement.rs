@@ -188,41 +188,61 @@ async fn a_namespace_without_pod_security_is_named(world: &World) {
     assert!(found[0].contains("rival") && !found[0].contains(NAMESPACE), "{found:?}");
 }
 
-async fn the_later_of_two_sessions_at_one_url_is_named(world: &World) {
-    let found = findings(world, "routes").await;
-    assert_eq!(found.len(), 2, "{found:?}");
-    for (finding, name) in found.iter().zip(["rival/below", "rival/same"]) {
-        assert!(
-            finding.starts_with("problem") && finding.contains(name) && finding.contains("team/lab"),
-            "{finding}"
+async fn the_later_of_two_sessions_at_one_url_is_refused(world: &World, rival: &Namespace) {
+    let path = "/ingress/spec/rules/0/http/paths/0/path";
+    let by_patch = [json_patch(json!([{"op": "replace", "path": path, "value": "/lab/api"}]))];
+    for (name, path, patches) in [("same", "lab/", &[][..]), ("below", "/b", &by_patch), ("above", "/", &[])]
+    {
+        let spec = json!({"routing": {"host": "example.com", "path": path}, "patches": patches});
+        rival.create(SERVERS, json!({"metadata": {"name": name}, "spec": spec})).await;
+        rival.until_event("JupyterServer", name, "NameTaken", "another namespace").await;
+        assert_eq!(
+            [rival.get("ingresses", name).await, rival.get(SETS, name).await],
+            [Value::Null, Value::Null]
         );
     }
+    assert_eq!(planned(&world.report(&["plan"]).await, "same"), ["clash JupyterServer/same"]);
+    for name in ["same", "below", "above"] {
+        rival.delete(SERVERS, name).await;
+    }
+
+    // Amalthea refused none, so an Ingress may clash already.
+    let mut rules = rival.get("ingresses", "beside").await["spec"]["rules"].take();
+    assert_eq!(findings(world, "routes").await, ["ok: no session has another namespace's URL"]);
+    rules[0]["http"]["paths"][0]["path"] = json!("/lab/api");
+    rival.patch("ingresses", "beside", json!({"spec": {"rules": rules}})).await;
+    let expected = "problem: rival/beside asks for example.com/lab/api, and team/lab has example.com/lab";
+    assert_eq!(findings(world, "routes").await, [expected]);
     let plan = world.report(&["plan"]).await;
-    assert_eq!(planned(&plan, "same"), ["clash JupyterServer/same"]);
-    assert_eq!([planned(&plan, "lab"), planned(&plan, "beside")], [[""; 0]; 2]);
+    assert_eq!(planned(&plan, "beside"), ["clash JupyterServer/beside"]);
+    assert_eq!(planned(&plan, "lab"), [""; 0]);
 }
 
 #[tokio::test]
-async fn doctor_and_plan_report_what_lies_between_namespaces() {
+async fn namespaces_are_kept_apart_by_the_replicas_and_by_doctor() {
     let world = World::start().await;
-    let _replica = world.replica("a").start().await;
+    // With two replicas and no standbys, each caches one of the two namespaces.
+    let mut replicas = Vec::new();
+    for identity in ["a", "b"] {
+        let builder = Replica::builder(&world.plane, identity).rights([world.rights(), ring_rights()]);
+        replicas.push(builder.args(["--kinds=jupyterserver", "--shards=2", "--standbys=0"]).start().await);
+    }
+    let rig = world.plane.rig(LEASE_NAMESPACE, "dogwatch");
+    eventually("the ring has settled", async || rig.settled(2).await.is_ok()).await;
     world.create_server("lab", json!({})).await;
     world.until_state("lab", "starting").await;
     // Creation times are in whole seconds.
     tokio::time::sleep(A_WHILE / 3).await;
     let rival = Namespace::new(&world.plane, "rival").await;
-    let path = "/ingress/spec/rules/0/http/paths/0/path";
-    let by_patch = [json_patch(json!([{"op": "replace", "path": path, "value": "/lab/api"}]))];
-    for (name, path, patches) in
-        [("same", "lab/", &[][..]), ("below", "/b", &by_patch), ("beside", "/lab2", &[])]
-    {
-        let spec = json!({"routing": {"host": "example.com", "path": path}, "patches": patches});
-        rival.create(SERVERS, json!({"metadata": {"name": name}, "spec": spec})).await;
-        rival.until(SERVERS, name, "/status/state", "starting").await;
+    let spec = json!({"routing": {"host": "example.com", "path": "/lab2"}});
+    rival.create(SERVERS, json!({"metadata": {"name": "beside"}, "spec": spec})).await;
+    rival.until(SERVERS, "beside", "/status/state", "starting").await;
+    for replica in &replicas {
+        assert_eq!(replica.metric("sessions_total_created_total", &[]).await, 1.0);
     }
     side_by_side([
         ("pod security", a_namespace_without_pod_security_is_named(&world).boxed_local()),
-        ("routes", the_later_of_two_sessions_at_one_url_is_named(&world).boxed_local()),
+        ("routes", the_later_of_two_sessions_at_one_url_is_refused(&world, &rival).boxed_local()),
     ])
     .await;
 }

@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use dogwatch::{Cache, Ring, Watch};
-use k8s_openapi::api::core::v1::{Event, Pod};
+use k8s_openapi::api::{
+    core::v1::{Event, Pod},
+    networking::v1::Ingress,
+};
 use kube::{
     Api, Resource, ResourceExt,
     api::{ApiResource, DynamicObject, Patch, PatchParams},
@@ -12,10 +15,12 @@ use kube::{
 use serde_json::{Value, json};
 
 use super::{
+    clashes, confinement,
     dependents::{self, Dependents, STATEFULSET_EVENTS},
     extras::Extras,
     first_start::{self, FirstStarts},
     metrics::Metrics,
+    problem::Error,
     resource::{JupyterServer, MAIN_POD, PARENT_UID, STATEFULSET},
     settings::Settings,
     status::Update,
@@ -35,6 +40,7 @@ pub struct Feeds {
     pub children: Vec<(ApiResource, Watch<DynamicObject>, Index)>,
     pub pods: Watch<DynamicObject>,
     pub events: Watch<Event>,
+    pub routes: Watch<Ingress>,
     /// The Events that tell of creating a pod, by StatefulSet.
     creations: Index,
 }
@@ -70,6 +76,7 @@ impl Feeds {
             children: children.into(),
             pods: labelled(MAIN_POD, ApiResource::erase::<Pod>(&())).trim(dependents::trim),
             events,
+            routes: clashes::feed(),
             creations,
         }
     }
@@ -87,6 +94,7 @@ pub struct Context {
     children: Vec<(ApiResource, Cache<DynamicObject>, Index)>,
     pods: Cache<DynamicObject>,
     statefulset_events: Cache<Event>,
+    routes: Cache<Ingress>,
     creations: Index,
 }
 
@@ -103,6 +111,7 @@ impl Context {
                 .collect(),
             pods: ring.cache(feeds.pods.clone()),
             statefulset_events: ring.cache(feeds.events.clone()),
+            routes: ring.cache(feeds.routes.clone()),
             creations: feeds.creations.clone(),
             extras: Extras::new(shared.client.clone(), &settings),
             first_starts: FirstStarts::default(),
@@ -139,6 +148,12 @@ impl Context {
             dependents.read_events(self.creations.find(&self.statefulset_events, server.namespace(), set));
         }
         dependents
+    }
+
+    /// Fails if the session may not have `child`.
+    pub async fn check_child(&self, server: &JupyterServer, child: &Value) -> Result<(), Error> {
+        clashes::check(server, child, &self.routes)?;
+        confinement::check(server, child, &self.settings, &self.shared).await
     }
 
     /// Sends a merge patch to the child under `key`, if that is still exactly `live`.

@@ -40,7 +40,7 @@ mod workload;
 use std::sync::Arc;
 
 use dogwatch::Ring;
-use k8s_openapi::api::{apps::v1::Deployment, core::v1::Event};
+use k8s_openapi::api::{apps::v1::Deployment, core::v1::Event, networking::v1::Ingress};
 use kube::{ResourceExt, api::DynamicObject, runtime::reflector::ObjectRef};
 
 pub use self::settings::{Flags, Settings};
@@ -96,7 +96,8 @@ impl KindOperator for Settings {
             })
             .watches(feeds.events, |event: &Event| {
                 Some(ObjectRef::new(event.involved_object.name.as_ref()?).within(&event.namespace()?))
-            });
+            })
+            .watches(feeds.routes, |_: &Ingress| None);
         for (_, children, _) in feeds.children {
             // Also by label, since an orphan has no owner.
             controller = controller.watches(children, |child: &DynamicObject| {

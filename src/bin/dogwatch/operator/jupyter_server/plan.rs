@@ -68,6 +68,8 @@ pub async fn plan(
         if let Some(plan) =
             plans.iter_mut().find(|it| it.namespace == clash.namespace && it.name == clash.name)
         {
+            // A replica creates none of its children.
+            plan.changes.retain(|change| change.effect != Effect::Create);
             plan.changes.push(Change::new(Effect::Clash, KIND, &clash.name, format!("it {}", clash.detail)));
         }
     }

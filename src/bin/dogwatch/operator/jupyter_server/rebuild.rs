@@ -8,7 +8,6 @@ use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use super::{
-    confinement,
     context::Context,
     credentials::Credentials,
     deferral::Decision,
@@ -140,7 +139,7 @@ async fn write(
         manifests = rendered.map_err(Problem::invalid)?;
     }
     for manifest in &manifests {
-        confinement::check(server, &manifest.body, &context.settings, &context.shared).await?;
+        context.check_child(server, &manifest.body).await?;
         if dependents.children.contains_key(&manifest.key) {
             let rewrite =
                 rewrite::as_rendered(server, dependents, manifest, fields, renewal.new_token, context);
@@ -174,7 +173,7 @@ async fn mended(
     context: &Context,
 ) -> Result<Vec<Rewrite>, Error> {
     let (mut wanted, mut rewrites) = (mend::template(server, set, &context.settings), Vec::new());
-    confinement::check(server, &wanted, &context.settings, &context.shared).await?;
+    context.check_child(server, &wanted).await?;
     if renewal.is_needed() {
         let config = dependents.read::<ConfigMap>(CONFIGMAP, &context.shared.client, server).await?;
         let patches =

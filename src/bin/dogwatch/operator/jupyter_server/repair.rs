@@ -9,7 +9,6 @@ use kube::{
 use serde_json::{Map, Value, json};
 
 use super::{
-    confinement,
     context::Context,
     credentials::Credentials,
     dependents::{self, Dependents},
@@ -101,7 +100,7 @@ pub async fn repair(
         missing(server, dependents, &credentials, &context.settings)?
     };
     for manifest in &missing {
-        confinement::check(server, &manifest.body, &context.settings, &context.shared).await?;
+        context.check_child(server, &manifest.body).await?;
     }
     let redactor = Redactor::of(missing.iter().map(|manifest| &manifest.body).chain([&secret, &set]));
     let creator = Creator { server, context, redactor, knows_secret: !secret.is_null() };

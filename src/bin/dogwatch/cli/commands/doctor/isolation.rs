@@ -1,4 +1,4 @@
-//! What lets one session's user reach another's work, and no replica can prevent.
+//! What lets one session's user reach another's work, where the replicas have not prevented it or cannot.
 
 use std::collections::BTreeSet;
 
