@@ -88,9 +88,11 @@ async fn events(size: usize, samples: &mut Samples) -> Result<()> {
     let before = usage(&replica).cpu_seconds()?;
     let subjects: Vec<_> = names.iter().cycle().take(size).enumerate().collect();
     for_all(&subjects, async |(number, name)| {
+        let mut about = stage.statefulset(name).await?;
+        about["namespace"] = json!(name.namespace);
         let event = json!({
             "metadata": {"name": format!("event-{number}")},
-            "involvedObject": {"kind": "Pod", "namespace": name.namespace, "name": format!("{}-0", name.name)},
+            "involvedObject": about,
             "type": "Normal",
             "reason": "Pulled",
             "message": "Successfully pulled the image in 1.2s (1.2s including waiting)",
@@ -118,19 +120,20 @@ async fn servers(size: usize, samples: &mut Samples) -> Result<()> {
     let stage = stage(&names).await?;
     let replica = replica(&stage, &["--kinds=jupyterserver"]).await?;
     let before = usage(&replica).cpu_seconds()?;
+    let create = async |name: &Name| stage.send(Method::POST, SERVERS, &server(&name.name, json!({}))).await;
+    for_all(&names, async |name| create(name).await.map(drop)).await?;
+    created(&stage, "statefulsets", size).await?;
     for_all(&names, async |name| {
-        let made = stage.send(Method::POST, SERVERS, &server(&name.name, json!({}))).await?;
+        let made = stage.send(Method::GET, &format!("{SERVERS}/{}", name.name), &Value::Null).await?;
         let mut pod = crate::stage::objects::pod(name);
         pod["metadata"]["labels"] = json!({
             "amalthea.dev/main-pod": "true",
             "amalthea.dev/parent-name": name.name,
             "amalthea.dev/parent-uid": serde_json::from_str::<Value>(&made)?["metadata"]["uid"],
         });
-        stage.send(Method::POST, "/api/v1/namespaces/team-0/pods", &pod).await?;
-        stage.report_pod(name, true).await
+        stage.add_pod(name, pod).await
     })
     .await?;
-    created(&stage, "statefulsets", size).await?;
     until("the sessions to run", POLL, async || {
         let all = stage.send(Method::GET, SERVERS, &Value::Null).await?;
         Ok((all.matches(r#""containerStates""#).count() >= size && !all.contains(r#""state":"starting""#))
@@ -162,9 +165,9 @@ async fn culling(size: usize, samples: &mut Samples) -> Result<()> {
     let (stage, started) = (stage(&names).await?, Timestamp::now());
     let period = format!("--idleness-check-period={}s", CHECK_PERIOD.as_secs());
     let replica = replica(&stage, &["--kinds=notebook", "--enable-culling", &period, &via]).await?;
-    stage.add_pods(&names).await?;
     stage.add_notebooks(&names).await?;
     stage.served(&names, started).await?;
+    stage.add_pods(&names).await?;
     // The first check of each writes its clock.
     tokio::time::sleep(CHECK_PERIOD * 3 / 2).await;
 

@@ -14,7 +14,7 @@ use dogwatch::testbed::{
 use futures::{StreamExt, TryStreamExt, stream};
 use http::Method;
 use jiff::Timestamp;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use self::objects::Name;
 use crate::contender::Contender;
@@ -90,14 +90,24 @@ impl Stage {
         for_all(names, async |name| self.add_notebook(name).await).await
     }
 
-    /// No controller or kubelet runs, so the benchmark makes the pods and says that they run.
+    /// A reference to the StatefulSet that an operator has made for `name`.
+    pub async fn statefulset(&self, name: &Name) -> Result<Value> {
+        let path = format!("/apis/apps/v1/namespaces/{}/statefulsets/{}", name.namespace, name.name);
+        let stored: Value = serde_json::from_str(&self.send(Method::GET, &path, &Value::Null).await?)?;
+        let uid = &stored["metadata"]["uid"];
+        Ok(json!({"apiVersion": "apps/v1", "kind": "StatefulSet", "name": name.name, "uid": uid}))
+    }
+
     pub async fn add_pods(&self, names: &[Name]) -> Result<()> {
-        for_all(names, async |name| {
-            let path = format!("/api/v1/namespaces/{}/pods", name.namespace);
-            self.send(Method::POST, &path, &objects::pod(name)).await?;
-            self.report_pod(name, true).await
-        })
-        .await
+        for_all(names, async |name| self.add_pod(name, objects::pod(name)).await).await
+    }
+
+    /// No controller or kubelet runs, so the benchmark makes the pod and says that it runs. dogwatch heeds
+    /// only a pod that the session's StatefulSet owns, so that must exist first.
+    pub async fn add_pod(&self, name: &Name, mut pod: Value) -> Result<()> {
+        pod["metadata"]["ownerReferences"] = json!([self.statefulset(name).await?]);
+        self.send(Method::POST, &format!("/api/v1/namespaces/{}/pods", name.namespace), &pod).await?;
+        self.report_pod(name, true).await
     }
 
     pub async fn report_pod(&self, name: &Name, is_ready: bool) -> Result<()> {
@@ -173,9 +183,9 @@ impl Stage {
     /// Removes what replicas that were killed have left, so that the next ones need not wait it out.
     pub async fn forget_leaders(&self) -> Result<()> {
         let leases = "/apis/coordination.k8s.io/v1/namespaces/default/leases";
-        self.send(Method::DELETE, leases, &serde_json::json!({})).await?;
+        self.send(Method::DELETE, leases, &json!({})).await?;
         let peering = "/apis/kopf.dev/v1/clusterkopfpeerings/default";
-        self.send(Method::PATCH, peering, &serde_json::json!({"status": null})).await.map(drop)
+        self.send(Method::PATCH, peering, &json!({"status": null})).await.map(drop)
     }
 }
 

@@ -87,13 +87,18 @@ pub async fn measure(effort: Effort) -> Result<Samples> {
 /// Returns the CPU time of the replica that gave the new Notebooks their children.
 async fn grow(stage: &Stage, names: &[Name]) -> Result<f64> {
     stage.add_namespaces(names).await?;
-    stage.add_pods(names).await?;
     stage.add_notebooks(names).await?;
     let started = Timestamp::now();
     let replica = stage.start(Dogwatch, 0)?;
     stage.served(names, started).await?;
     usage(&replica).quiet().await?;
     let cpu = usage(&replica).cpu_seconds()?;
+    // The replica reports the pods too, so that the later measurements find nothing to write.
+    let podless_until = Timestamp::now();
+    stage.add_pods(names).await?;
+    let reported = async || stage.done_at("notebooks", names, podless_until);
+    until("the pods to be reported", Duration::from_secs(5), reported).await?;
+    usage(&replica).quiet().await?;
     drop(replica);
     stage.forget_leaders().await.map(|()| cpu)
 }

@@ -122,13 +122,14 @@ pub async fn trial(
         stage.balanced(REPLICAS).await?;
     }
     let began = Timestamp::now();
-    stage.add_pods(&old).await?;
     stage.add_notebooks(&old).await?;
     stage.served(&old, began).await.with_context(|| replicas.evidence(began))?;
+    stage.add_pods(&old).await?;
     let write = stage.first_writes("statefulsets", &old[..1], began)?.pop().flatten();
     let writer = write.context("no StatefulSet")?.user;
     let victim = stage.users.iter().position(|user| user.name() == writer).context("an unknown writer")?;
-    // At any point between two renewals, and of a watch's window.
+    // The first second lets the operator report the pods. Then the fault comes at any point between two renewals,
+    // and of a watch's window.
     sleep(Duration::from_millis(fastrand::u64(1000..5000))).await;
 
     replicas.suffer(trouble, victim).await?;
