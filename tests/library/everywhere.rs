@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use dogwatch::testbed::{Requests, Rights};
+use dogwatch::testbed::{ControlPlane, Requests, Rights};
 use dogwatch::{Action, Cache, Ring, Watch};
 use k8s_openapi::api::core::v1::{ConfigMap, Node, Secret};
 use kube::api::{Patch, PatchParams};
@@ -11,7 +11,7 @@ use kube::runtime::reflector::ObjectRef;
 use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 
-use crate::common::{equal, eventually, throughout};
+use crate::common::{equal, eventually, start_when_calm, throughout};
 use crate::support::*;
 
 /// Logs each widget with the `value` labels of all Nodes and all ConfigMaps that it can read.
@@ -37,7 +37,8 @@ fn reading(ring: &Ring, identity: &'static str, log: &Log) {
 }
 
 async fn reference_data_is_whole_on_every_replica_and_part_of_its_proof(listed: &[&str]) {
-    let plane = plane_with_widgets().await;
+    // The rights in question are those to list and to watch, so a refusal shows only among the reads.
+    let plane = with_widgets(start_when_calm(ControlPlane::builder().audit_reads()).await).await;
     plane.create_namespaces(["operators"]).await.unwrap();
     // By their names, the two Nodes are in different shards.
     let nodes = NAMESPACES.map(|name| ("Node", ["", name]));
