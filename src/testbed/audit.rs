@@ -101,76 +101,34 @@ impl AuditEntry {
     }
 }
 
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Event {
-    verb: String,
-    #[serde(rename = "requestURI")]
-    uri: String,
-    user: UserInfo,
-    #[serde(default)]
-    user_agent: String,
-    #[serde(default)]
-    object_ref: ObjectRef,
-    #[serde(default)]
-    response_status: ResponseStatus,
-    request_received_timestamp: Timestamp,
-    stage_timestamp: Timestamp,
-    request_object: Option<Arc<Value>>,
-    response_object: Option<Arc<Value>>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct UserInfo {
-    username: String,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct ResponseStatus {
-    code: u16,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct ObjectRef {
-    api_group: String,
-    resource: String,
-    subresource: String,
-    namespace: String,
-    name: String,
-}
-
-impl Event {
-    /// After a change of webhooks the testbed polls with dry runs, which are no part of any test. An audit
-    /// policy cannot select a create by name, so they are left out here.
-    fn is_probe(&self) -> bool {
-        self.user.username == ADMIN && self.object_ref.name == PROBE_NAME
-    }
-
-    fn into_entry(self, api_server: usize) -> (Attributes, AuditEntry) {
-        let ObjectRef { api_group: group, resource, subresource, namespace, name } = self.object_ref;
-        let path = self.uri.split('?').next().filter(|_| resource.is_empty()).unwrap_or_default().to_owned();
-        let entry = AuditEntry {
-            user: self.user.username,
-            user_agent: self.user_agent,
-            verb: self.verb.clone(),
-            resource: resource.clone(),
-            subresource: subresource.clone(),
-            namespace: namespace.clone(),
-            name: name.clone(),
-            uri: self.uri,
-            code: self.response_status.code,
-            api_server,
-            received: self.request_received_timestamp,
-            answered: self.stage_timestamp,
-            claims: self.response_object.as_deref().and_then(LeaseClaims::of).map(Arc::new),
-            request_object: self.request_object,
-            response_object: self.response_object,
-        };
-        (Attributes { verb: self.verb, group, resource, subresource, namespace, name, path }, entry)
-    }
+/// One line of the log: the request as a selector sees it, and as a test does.
+fn parse(line: &[u8], api_server: usize) -> Result<(Attributes, AuditEntry)> {
+    let action = "parse the audit log";
+    let mut event: Value = serde_json::from_slice(line).cannot(action)?;
+    let mut body = |field| event.get_mut(field).map(|body| Arc::new(body.take()));
+    let (request_object, response_object) = (body("requestObject"), body("responseObject"));
+    let text = |pointer| event.pointer(pointer).and_then(Value::as_str).unwrap_or_default().to_owned();
+    let entry = AuditEntry {
+        user: text("/user/username"),
+        user_agent: text("/userAgent"),
+        verb: text("/verb"),
+        resource: text("/objectRef/resource"),
+        subresource: text("/objectRef/subresource"),
+        namespace: text("/objectRef/namespace"),
+        name: text("/objectRef/name"),
+        uri: text("/requestURI"),
+        code: u16::deserialize(&event["responseStatus"]["code"]).unwrap_or(0),
+        api_server,
+        received: text("/requestReceivedTimestamp").parse().cannot(action)?,
+        answered: text("/stageTimestamp").parse().cannot(action)?,
+        claims: response_object.as_deref().and_then(LeaseClaims::of).map(Arc::new),
+        request_object,
+        response_object,
+    };
+    let AuditEntry { verb, resource, subresource, namespace, name, uri, .. } = entry.clone();
+    let path = uri.split('?').next().filter(|_| resource.is_empty()).unwrap_or_default().to_owned();
+    let group = text("/objectRef/apiGroup");
+    Ok((Attributes { verb, group, resource, subresource, namespace, name, path }, entry))
 }
 
 /// Follows the logs, parsing each line once, so that a test can poll it.
@@ -200,9 +158,11 @@ impl Reader {
         for log in &mut self.logs {
             let unread = log.unread().cannot("read the audit log")?;
             for line in unread.split_inclusive(|&byte| byte == b'\n').filter(|line| line.ends_with(b"\n")) {
-                let event: Event = serde_json::from_slice(line).cannot("parse the audit log")?;
-                if !event.is_probe() {
-                    self.entries.push(event.into_entry(log.api_server));
+                let (attributes, entry) = parse(line, log.api_server)?;
+                // After a change of webhooks the testbed polls with dry runs, which are no part of any test.
+                // An audit policy cannot select a create by name, so they are left out here.
+                if entry.user != ADMIN || entry.name != PROBE_NAME {
+                    self.entries.push((attributes, entry));
                 }
                 log.offset += line.len() as u64;
             }

@@ -25,6 +25,17 @@
 //! Dropping these values ends their processes and removes their files, and so does the death of the
 //! test itself, even by SIGKILL. The testbed needs a Unix, and is tested on Linux.
 
+/// `Debug` with only these fields, for a type whose others hold a token or a client.
+macro_rules! debug_fields {
+    ($type:ident: $($field:ident),+) => {
+        impl std::fmt::Debug for $type {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_struct(stringify!($type))$(.field(stringify!($field), &self.$field))+.finish_non_exhaustive()
+            }
+        }
+    };
+}
+
 mod audit;
 mod claims;
 mod error;

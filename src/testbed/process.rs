@@ -124,7 +124,8 @@ impl Process {
         String::from_utf8_lossy(&fs::read(&self.log).unwrap_or_default()).into_owned()
     }
 
-    pub(super) fn ensure_running(&self) -> Result<()> {
+    /// Fails if the process has ended. The error quotes the end of its log.
+    pub fn ensure_running(&self) -> Result<()> {
         self.exit_status().map_or(Ok(()), |status| Err(self.failure(&format!("ended ({status})"))))
     }
 

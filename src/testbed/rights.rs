@@ -1,9 +1,6 @@
 //! RBAC for a [`User`](super::User).
 
-use std::{
-    fmt,
-    sync::atomic::{AtomicU64, Ordering},
-};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use k8s_openapi::api::rbac::v1::PolicyRule;
 use kube::{
@@ -147,8 +144,4 @@ impl Grant {
     }
 }
 
-impl fmt::Debug for Grant {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Grant").field("name", &self.name).field("user", &self.user).finish_non_exhaustive()
-    }
-}
+debug_fields!(Grant: name, user);

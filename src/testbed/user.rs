@@ -1,20 +1,17 @@
 //! The users that replicas run as.
 
 use std::{
-    fmt,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
-use k8s_openapi::api::{
-    authentication::v1::{BoundObjectReference, TokenRequestSpec},
-    core::v1::{Secret, ServiceAccount},
-};
+use k8s_openapi::api::core::v1::{Secret, ServiceAccount};
 use kube::{
     Api, Client, ResourceExt,
     api::{DeleteParams, ObjectMeta, PostParams},
 };
 use parking_lot::Mutex;
+use serde_json::{Value, json};
 
 use super::{
     Grant, Proxy, ProxyBuilder, Rights,
@@ -124,11 +121,7 @@ impl User {
     }
 }
 
-impl fmt::Debug for User {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("User").field("name", &self.name).finish_non_exhaustive()
-    }
-}
+debug_fields!(User: name);
 
 fn token_file(account: &str) -> String {
     format!("user-{account}.token")
@@ -141,22 +134,13 @@ async fn issue_token(admin: &Client, account: &str) -> Result<Token> {
     let secrets = Api::namespaced(admin.clone(), NAMESPACE);
     let secret = call(&action, secrets.create(&params, &Secret { metadata, ..Secret::default() })).await?;
 
-    let binding = BoundObjectReference {
-        api_version: Some("v1".to_owned()),
-        kind: Some("Secret".to_owned()),
-        name: Some(secret.name_any()),
-        uid: secret.uid(),
-    };
-    let spec = TokenRequestSpec {
-        bound_object_ref: Some(binding),
-        expiration_seconds: Some(TOKEN_SECONDS),
-        ..TokenRequestSpec::default()
-    };
+    let binding =
+        json!({"apiVersion": "v1", "kind": "Secret", "name": secret.name_any(), "uid": secret.uid()});
+    let spec = json!({"boundObjectRef": binding, "expirationSeconds": TOKEN_SECONDS});
     // Untyped, because which fields of a TokenRequest are optional depends on the Kubernetes version.
-    let request =
-        serde_json::json!({"apiVersion": "authentication.k8s.io/v1", "kind": "TokenRequest", "spec": spec});
+    let request = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "TokenRequest", "spec": spec});
     let accounts = Api::<ServiceAccount>::namespaced(admin.clone(), NAMESPACE);
-    let reply: serde_json::Value =
+    let reply: Value =
         call(&action, accounts.create_subresource("token", account, &params, &request)).await?;
     match reply["status"]["token"].as_str() {
         Some(value) => Ok(Token { value: value.to_owned(), secret: secret.name_any() }),

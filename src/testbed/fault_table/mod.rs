@@ -40,10 +40,6 @@ pub struct Job {
 
 impl Job {
     /// A job of your own, to try `submit` and `is_served` without a table.
-    ///
-    /// ```
-    /// assert_eq!(dogwatch::testbed::Job::new("team-a", "first").name, "first");
-    /// ```
     pub fn new(namespace: impl Into<String>, name: impl Into<String>) -> Self {
         Self { name: name.into(), namespace: namespace.into() }
     }

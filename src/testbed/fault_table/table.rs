@@ -45,14 +45,6 @@ impl Trial {
 }
 
 /// What came of one trial.
-///
-/// ```
-/// use dogwatch::testbed::{FaultTable, Row, Trial};
-///
-/// fn after_a_crash(table: &FaultTable) -> Option<&Row> {
-///     table.rows.iter().find(|row| row.trial == Trial::Kill)
-/// }
-/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Row {
@@ -94,13 +86,12 @@ impl fmt::Display for FaultTable {
             writeln!(out, "| {trial:?} | {served} | {} | {} |", exits.len(), foreign_writes.len())?;
         }
         for row in &self.rows {
-            row.exits
-                .iter()
-                .try_for_each(|(name, status)| writeln!(out, "\n{:?}: {name} ended ({status})", row.trial))?;
-            row.foreign_writes
-                .first()
-                .iter()
-                .try_for_each(|first| writeln!(out, "\n{:?}: {first}", row.trial))?;
+            for (name, status) in &row.exits {
+                writeln!(out, "\n{:?}: {name} ended ({status})", row.trial)?;
+            }
+            if let Some(first) = row.foreign_writes.first() {
+                writeln!(out, "\n{:?}: {first}", row.trial)?;
+            }
         }
         Ok(())
     }

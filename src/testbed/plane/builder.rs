@@ -1,6 +1,6 @@
 //! The options of a control plane, and its start.
 
-use std::{fmt, sync::Arc};
+use std::sync::Arc;
 
 use kube::Client;
 use parking_lot::Mutex;
@@ -159,8 +159,4 @@ impl ControlPlaneBuilder {
     }
 }
 
-impl fmt::Debug for ControlPlaneBuilder {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ControlPlaneBuilder").field("audit", &self.audit).finish_non_exhaustive()
-    }
-}
+debug_fields!(ControlPlaneBuilder: audit);

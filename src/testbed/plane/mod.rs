@@ -5,7 +5,6 @@ mod damage;
 mod network;
 
 use std::{
-    fmt,
     net::SocketAddr,
     path::{Path, PathBuf},
     sync::{
@@ -185,11 +184,7 @@ impl ControlPlane {
     }
 }
 
-impl fmt::Debug for ControlPlane {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ControlPlane").field("kubeconfig", &self.kubeconfig).finish_non_exhaustive()
-    }
-}
+debug_fields!(ControlPlane: kubeconfig);
 
 impl Drop for ControlPlane {
     fn drop(&mut self) {

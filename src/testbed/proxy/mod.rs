@@ -12,7 +12,6 @@ mod socket;
 mod upstream;
 
 use std::{
-    fmt,
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
     path::{Path, PathBuf},
     sync::Arc,
@@ -182,8 +181,4 @@ impl Proxy {
     }
 }
 
-impl fmt::Debug for Proxy {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Proxy").field("addr", &self.addr).finish_non_exhaustive()
-    }
-}
+debug_fields!(Proxy: addr);

@@ -13,14 +13,6 @@ use crate::testbed::claims::LeaseClaims;
 use crate::testbed::{AuditEntry, ControlPlane, Requests, error::Result, user};
 
 /// One stored version of a shard's Lease.
-///
-/// ```
-/// use dogwatch::testbed::{Ledger, Term};
-///
-/// fn latest(ledger: &Ledger, shard: u16) -> Option<&Term> {
-///     ledger.terms.get(&shard)?.last()
-/// }
-/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Term {
@@ -50,12 +42,6 @@ pub struct Ledger {
 
 impl AuditEntry {
     /// The name of the [user](ControlPlane::user) that sent it, if one did.
-    ///
-    /// ```
-    /// fn is_from_a(entry: &dogwatch::testbed::AuditEntry) -> bool {
-    ///     entry.sender() == Some("a")
-    /// }
-    /// ```
     pub fn sender(&self) -> Option<&str> {
         self.user.strip_prefix("system:serviceaccount:")?.strip_prefix(user::NAMESPACE)?.strip_prefix(':')
     }

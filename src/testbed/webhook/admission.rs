@@ -1,7 +1,6 @@
 //! A fail-open admission webhook that never answers.
 
 use std::{
-    fmt,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -138,8 +137,4 @@ impl HangingWebhook {
     }
 }
 
-impl fmt::Debug for HangingWebhook {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("HangingWebhook").field("name", &self.name).finish_non_exhaustive()
-    }
-}
+debug_fields!(HangingWebhook: name);

@@ -1,6 +1,6 @@
 //! A conversion webhook that can be taken down.
 
-use std::{fmt, future::ready};
+use std::future::ready;
 
 use futures::{StreamExt, future::try_join_all};
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
@@ -87,8 +87,4 @@ fn convert(request: &Value) -> Value {
     json!({"result": {"status": "Success"}, "convertedObjects": objects})
 }
 
-impl fmt::Debug for ConversionWebhook {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ConversionWebhook").field("addr", &self.address.port.addr()).finish_non_exhaustive()
-    }
-}
+debug_fields!(ConversionWebhook: server);

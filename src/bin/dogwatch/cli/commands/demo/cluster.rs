@@ -2,7 +2,7 @@
 
 use std::{process::Command, time::Duration};
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use dogwatch::{
     inspect::RingStatus,
     testbed::{ControlPlane, Progress, Replica, Rig},
@@ -74,12 +74,7 @@ impl Cluster {
     }
 
     pub fn ensure_replicas_run(&self) -> anyhow::Result<()> {
-        for Replica { name, process, .. } in &self.replicas {
-            if let Some(status) = process.exit_status() {
-                bail!("{name} ended ({status}): {}", process.log().lines().last().unwrap_or("no output"));
-            }
-        }
-        Ok(())
+        Ok(self.replicas.iter().try_for_each(|replica| replica.process.ensure_running())?)
     }
 
     pub async fn status(&self) -> anyhow::Result<RingStatus> {

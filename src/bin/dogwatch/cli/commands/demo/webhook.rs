@@ -39,7 +39,8 @@ async fn serve(cluster: &Cluster, timeline: &Timeline) -> anyhow::Result<Duratio
     Ok(timeline.print(GOOD, &format!("all {total} new Notebooks have their StatefulSets"))? - created)
 }
 
-/// Watches for a whole lease period, in which a Lease that could not be renewed would run out.
+/// A Lease that could not be renewed through the webhook would run out within a lease period, so this watches
+/// for that long.
 async fn watch_ring(cluster: &Cluster, timeline: &Timeline, before: &RingStatus) -> anyhow::Result<()> {
     let mut noticed = false;
     loop {
