@@ -27,7 +27,7 @@ pub fn program() -> PathBuf {
     std::env::var_os("TEST_BINARY").map_or_else(|| env!("CARGO_BIN_EXE_dogwatch").into(), PathBuf::from)
 }
 
-/// The binary under test, deaf to the settings of whoever runs the tests.
+/// The binary under test, without the variables of whoever runs the tests.
 pub fn dogwatch() -> Command {
     isolated(Command::new(program()))
 }

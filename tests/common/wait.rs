@@ -4,7 +4,7 @@ use std::{fmt::Debug, time::Duration};
 
 use tokio::time::{Instant, sleep, timeout_at};
 
-/// For waits that assert no deadline: only a real failure should ever reach it.
+/// The limit of a wait that asserts no deadline. It is so long that only a real failure reaches it.
 pub const PATIENCE: Duration = Duration::from_secs(90);
 const POLL: Duration = Duration::from_millis(100);
 

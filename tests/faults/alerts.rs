@@ -65,7 +65,7 @@ impl Monitored {
 
     async fn expect_status_code(&self, expected: i32) -> Result<(), String> {
         let (code, output) = self.fleet.run_status().await;
-        // A process for each look is dear.
+        // Each look starts a process, which takes processor time from the replicas.
         tokio::time::sleep(Duration::from_millis(300)).await;
         equal(code, Some(expected)).map_err(|_| output)
     }
@@ -165,7 +165,7 @@ async fn each_replica(scope: Scope, alert: &str, strike: impl AsyncFn(&Fleet, &R
     ring.expect_alarm(alert).await;
 }
 
-/// `grants` counts as [`Fleet::rights`] does.
+/// `grants` are indices into [`Fleet::rights`], where 0 is the grant for Leases.
 async fn revoke(replica: &Replica, grants: std::ops::Range<usize>) {
     for grant in &replica.grants[grants] {
         grant.revoke().await.unwrap();

@@ -47,7 +47,7 @@ async fn nothing_is_written_at_rest_on_hand_over_or_on_restart(scope: Scope) {
     let warnings = fleet.replicas[3].logged("the ring keeps its shard count");
     assert!(matches!(&warnings[..], [line] if line["level"] == "WARN"), "{warnings:?}");
 
-    // Silence means something only once every holder has looked at its Notebooks.
+    // A holder that has not yet reconciled its Notebooks writes nothing either, so wait until each has.
     for replica in &fleet.replicas {
         let shards = fleet.ledger().shards_of(replica.identity());
         let served = fleet.namespaces.iter().filter(|it| shards.contains(&dogwatch::shard_of(it, SHARDS)));

@@ -64,7 +64,7 @@ async fn a_replica_that_lost_everything_campaigns_again(scope: Scope) {
     incident.lease_renewed().await;
     let rule = incident.victim.proxy.inject(Requests::all().resource("leases"), Fault::Stall);
     first_hit(&rule).await;
-    // Its writes would go through, and it cannot see what it has lost.
+    // Only its Lease calls hang. So a write of its would go through, and it cannot learn that its shards have gone.
     eventually("a has lost everything", async || equal(fleet.ledger().shards_of("a").len(), 0)).await;
     incident.expect_takeover(Timestamp::now(), L).await;
 

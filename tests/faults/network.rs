@@ -18,7 +18,7 @@ async fn a_proxy_that_loses_its_upstream_drops_events_or_ends_watches(scope: Sco
     let incident = fleet.incident("single events are dropped", 0);
     let victim = incident.victim;
     let drop_events = |it| victim.proxy.inject(Requests::watches().resource(it), Fault::DropEvents);
-    // The echoes of the first work must not be what is dropped.
+    // The events of the first work may still be on their way, and must not be the ones that are dropped.
     incident.window_opens().await;
     let rules = ["notebooks", "services", "pods"].map(drop_events);
     let chores =
@@ -35,7 +35,7 @@ async fn a_proxy_that_loses_its_upstream_drops_events_or_ends_watches(scope: Sco
         assert!(rule.hits() > 0);
     };
     join_all(rules.iter().zip(["notebooks.kubeflow.org", "services", "pods"]).map(lift_when_found)).await;
-    // An audit may just have listed, so it takes the next.
+    // An audit may have listed just before the event was dropped, so the bound allows for two audit periods.
     fleet.expect_served("single events are dropped", &work, work.made, secs(20) + L).await;
     fleet.ledger().assert_no_hand_over_since(incident.began);
 

@@ -107,7 +107,8 @@ async fn refused_kinds_and_writes_move_shards_but_quota_and_admission_do_not(sco
     incident.assert_moved_once();
 }
 
-/// Both answer 403, as RBAC does.
+/// A full quota and an admission policy both answer 403, as RBAC does. No other replica would fare better,
+/// so neither may move a shard.
 async fn quota_and_admission(fleet: &Fleet) {
     let (full, policed) = (&fleet.namespaces[0], &fleet.namespaces[1]);
     allow_no_service(fleet, full).await;

@@ -31,7 +31,7 @@ fn everyone<'a>(fleet: &'a Fleet, what: &'a str) -> Vec<Incident<'a>> {
     (0..fleet.replicas.len()).map(|victim| fleet.incident(what, victim)).collect()
 }
 
-/// `grants` counts as [`Fleet::rights`] does.
+/// `grants` are indices into [`Fleet::rights`], where 0 is the grant for Leases.
 pub async fn lose_rights(fleet: &Fleet, what: &str, grants: RangeFrom<usize>) {
     let incidents = everyone(fleet, what);
     let grants = || fleet.replicas.iter().flat_map(|replica| &replica.grants[grants.clone()]);

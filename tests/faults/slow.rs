@@ -91,12 +91,12 @@ async fn every_reply_is_2500_ms_late(scope: Scope) {
     fleet.inject_everywhere(&Requests::all(), Fault::Latency(LATE));
     fleet.expect_started("replies become 2.5 s late", &fleet.trickle(secs(12)).await, L).await;
     expect_slowness_shown(&fleet, LATE).await;
-    // Writes that overlap need a connection each, however they come to overlap, so none is counted.
+    // Writes that overlap need a connection each, and late ones overlap more. So the cost is taken at rest.
     let when_late = cost_of_rest(&fleet).await;
     fleet.assert_steady_since(began);
 
     println!("measured: in health {in_health:?}, 2.5 s late {when_late:?}, {scope:?} scope");
-    // A window, a poll or a renewal more or less falls into each count.
+    // The two counts start at different points of the cycle, so they may differ by a window, a poll or a renewal.
     assert!(when_late.requests <= in_health.requests * 11 / 10, "{in_health:?}, {when_late:?}");
     assert!(when_late.connections <= in_health.connections + 3, "{in_health:?}, {when_late:?}");
 }

@@ -214,7 +214,7 @@ async fn replicas_that_start_together_load_only_their_own_and_are_ready_only_the
 async fn a_restarted_replica_waits_only_for_a_write_in_doubt() {
     let fleet = Fleet::prepare(Scope::Cluster, [0]).await;
     let directory = fleet.plane.dir().to_owned();
-    // The Leases outlast every wait of this test.
+    // With 30 s, a replica that waited for its old Leases to expire would miss every bound here.
     let mut fleet = fleet
         .serve_with(1, |it| it.args(["--lease-duration=30s"]).env("DOGWATCH_STATE_DIR", &directory))
         .await;

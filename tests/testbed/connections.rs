@@ -73,7 +73,7 @@ async fn http2_can_be_withheld(fixture: Fixture) {
 }
 
 /// Returns when a ping has gone unanswered.
-async fn ping(proxy: &Proxy, patience: Duration) -> impl Future<Output = ()> + use<> {
+async fn ping(proxy: &Proxy, limit: Duration) -> impl Future<Output = ()> + use<> {
     let mut tls = proxy.config().rustls_client_config().unwrap();
     tls.alpn_protocols = vec![b"h2".to_vec()];
     let socket = TcpStream::connect(proxy.addr()).await.unwrap();
@@ -81,7 +81,7 @@ async fn ping(proxy: &Proxy, patience: Duration) -> impl Future<Output = ()> + u
     let stream = connector.connect("localhost".try_into().unwrap(), socket).await.unwrap();
     let mut client = http2::Builder::new(TokioExecutor::new());
     client.timer(TokioTimer::new()).keep_alive_while_idle(true);
-    client.keep_alive_interval(Duration::from_millis(50)).keep_alive_timeout(patience);
+    client.keep_alive_interval(Duration::from_millis(50)).keep_alive_timeout(limit);
     let (sender, connection) = client.handshake::<_, Body>(TokioIo::new(stream)).await.unwrap();
     async move {
         let _ = connection.await;
@@ -90,9 +90,9 @@ async fn ping(proxy: &Proxy, patience: Duration) -> impl Future<Output = ()> + u
 }
 
 async fn a_cut_connection_loses_its_pings(fixture: Fixture) {
-    let patience = Duration::from_secs(1);
+    let limit = Duration::from_secs(1);
     for fault in [Fault::Partition, Fault::LoseUpstream] {
-        let mut unanswered = Box::pin(ping(&fixture.proxy, patience).await);
+        let mut unanswered = Box::pin(ping(&fixture.proxy, limit).await);
         assert_silent(&mut unanswered).await;
         let rule = fixture.proxy.inject(Requests::all(), fault);
         in_time(unanswered).await;

@@ -47,7 +47,7 @@ pub async fn latency_does_not_add_up_or_outlast_its_rule(fixture: Fixture) {
     fixture.add("b").await;
     assert_eq!(open.next().await, "added b");
 
-    // One delay for each of these items would take many times the test's patience.
+    // One delay for each of these items would take many times the test's timeout.
     fixture.proxy.inject(Requests::lists(), Fault::Latency(DELAY));
     fixture.proxy.inject(Requests::lists(), Fault::EndlessBody);
     let mut body = fixture.fresh_client().send(get(&fixture.path())).await.unwrap().into_body();

@@ -99,7 +99,7 @@ impl Fleet {
             if fits(code, &text) {
                 return Ok(Timestamp::now());
             }
-            // A process for each look is dear.
+            // Each look starts a process, which takes processor time from the replicas.
             tokio::time::sleep(Duration::from_millis(400)).await;
             Err((code, text))
         })

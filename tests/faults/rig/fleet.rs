@@ -23,7 +23,8 @@ use crate::common::{
 
 pub const SHARDS: u16 = 6;
 
-/// Every fleet shares the processor, except one that sets out to use it all.
+/// A test that saturates the processors would break other tests' deadlines. So each fleet holds this for
+/// reading, and such a test for writing.
 static PROCESSOR: RwLock<()> = RwLock::const_new(());
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -40,12 +40,12 @@ impl Incident<'_> {
     pub async fn window_opens(&self) {
         let pods = self.fleet.feeds_of(&self.namespaces[0], Requests::watches().resource("pods"));
         next_request(self.victim, &pods).await;
-        // For the feeds that reopen along with it.
+        // The other feeds open their watches at about the same moment, and must be open too.
         sleep(Duration::from_millis(100)).await;
     }
 
-    /// Returns as a Lease has just been renewed, and on a fresh proof if one of the next three is.
-    /// The others then have longest to wait.
+    /// Returns just after the victim has renewed a Lease, which is when a fault leaves the others longest to
+    /// wait. A renewal that rests on a fresh proof lasts longest, so this tries up to three to find one.
     pub async fn lease_renewed(&self) {
         let shard = self.shards[0];
         let renewals = Requests::verb("update").resource("leases").name(format!("dogwatch-shard-{shard:02}"));
