@@ -86,6 +86,8 @@ pub struct Member {
     pub node: Option<String>,
     /// What keeps it from being eligible.
     pub faults: Vec<Fault>,
+    /// How often it has crashed in a row, while that keeps it on probation.
+    pub crash_loop: Option<u8>,
     /// When it last wrote its member Lease, by its own clock.
     pub renewed: Option<Timestamp>,
     /// When its member Lease was created, by the API server's clock.
@@ -332,6 +334,8 @@ pub(crate) fn describe(namespace: &str, ring: &str, leases: &[Lease], now: Times
             zone: record.profile.location.zone.clone(),
             node: record.profile.location.node.clone(),
             faults: record.standing.faults.iter().map(Fault::of).collect(),
+            crash_loop: (record.standing.crashes.map(u8::from))
+                .filter(|&crashes| crashes >= protocol::CRASH_LOOP && !record.standing.eligible),
             renewed,
             joined: created(LeaseId::Member(identity.clone())),
             shared_identity: Some(identity_of(&record.holder).to_owned())

@@ -38,6 +38,7 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `cli` (default) | The `dogwatch` binary. An operator of your own wants `default-features = false`. |
+//! | `aws-lc-rs` | TLS by aws-lc-rs in place of ring, unless the process has [installed](install_crypto) a provider. |
 //! | `opentelemetry` | Trace context on API calls, and on Leases so that a takeover is one trace. Set `TraceContextPropagator` as the global propagator. |
 //! | `testbed` | A local control plane and a fault proxy, to test an operator against faults. |
 //!
@@ -51,24 +52,22 @@ mod gate;
 pub mod inspect;
 mod lease;
 mod membership;
-#[cfg_attr(not(feature = "cli"), allow(dead_code, reason = "some of it is for the binary alone"))]
-mod objects;
+pub mod objects;
 mod observe;
 mod protocol;
 mod ring;
 mod runtime;
-mod settings;
+pub mod settings;
 #[cfg(feature = "testbed")]
 pub mod testbed;
 #[cfg(feature = "cli")]
-mod wrap;
+pub mod wrap;
 
 #[doc(no_inline)]
 pub use kube::runtime::controller::Action;
 
-// For the binary alone.
+pub use self::client::crypto::install_crypto;
 #[cfg(feature = "cli")]
-#[doc(hidden)]
 pub use self::client::tool::tool_client;
 pub use self::controller::{Cache, ControllerBuilder, Rules, Watch, Watchable, apply, covers};
 pub use self::error::Error;
@@ -76,22 +75,3 @@ pub use self::gate::{NotOwner, Tenure};
 pub use self::membership::{Handle, Ring};
 pub use self::protocol::shard_of;
 pub use self::settings::Settings;
-
-/// For the binary alone: no part of the API.
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod internal {
-    pub use crate::client::crypto::install_crypto;
-    pub use crate::objects::{event, metadata, names, quantity};
-    pub use crate::observe::admin_port::MOST_CONNECTIONS as MOST_ADMIN_CONNECTIONS;
-    pub use crate::settings::{slips, typed};
-    pub use crate::wrap::{ACCOUNT_DIR, GUARD_COMMAND, WrapOptions, Wrapper, guard};
-
-    /// What [`Ring::new`](crate::Ring::new) would say of the settings.
-    ///
-    /// # Errors
-    /// If a value cannot work.
-    pub fn check(settings: &crate::Settings) -> Result<(), crate::Error> {
-        settings.check()
-    }
-}

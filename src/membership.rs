@@ -32,14 +32,17 @@ impl Ring {
         let default_namespace = config.default_namespace.clone();
         let replica = Arc::new(Replica::new(&settings, config)?);
         let client = replica.client.for_kube(&default_namespace);
-        Ok(Self { registry: Registry::new(Arc::clone(&replica)), settings, replica, client })
+        Ok(Self { registry: Registry::new(Arc::clone(&replica))?, settings, replica, client })
     }
 
     /// The client for reconcilers. It sends a write only while this replica holds the shard: inside
     /// a reconcile that of the reconciled object, elsewhere that of the write's target. Otherwise the
     /// write fails with [`NotOwner`](crate::NotOwner).
     ///
-    /// Every request has a deadline. No write is retried; a read is, after a 429, a 503 or a 504.
+    /// An exec, an attach or a port-forward needs the shard too, and is cut when the shard is lost.
+    ///
+    /// Every request has a deadline. A read is retried after a 429, a 503 or a 504. A write is sent again
+    /// only if a busy API server has dropped it from its queue, unread.
     #[must_use]
     pub fn client(&self) -> kube::Client {
         self.client.clone()

@@ -7,18 +7,18 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::uri::PathAndQuery;
-use http::{HeaderValue, Request, Response, header};
+use http::{Request, Response};
 use hyper::body::Incoming;
 use hyper::client::conn::{http1, http2};
 use hyper_util::client::legacy::connect::Connection as _;
-use hyper_util::rt::TokioExecutor;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use tower::{BoxError, ServiceExt, service_fn};
 
-use super::{Failure, IDLE_TIMEOUT, Outgoing, PAGE_LIMIT, Transport, body, root_cause, within};
+use super::{
+    Failure, IDLE_TIMEOUT, Outgoing, PAGE_LIMIT, Transport, body, for_http1, head, root_cause, within,
+};
 use crate::protocol::{Moment, millis};
 
 /// Requests at once on one HTTP/2 connection. API servers allow at least 100.
@@ -41,7 +41,7 @@ struct Open {
     made_at: Moment,
     returned_at: Mutex<Moment>,
     read_etcd_at: tokio::sync::Mutex<Option<Moment>>,
-    /// It is lent no more.
+    /// A request on it has failed, so it is not lent again.
     is_retired: AtomicBool,
     abandoned: CancellationToken,
     _task: AbortOnDropHandle<hyper::Result<()>>,
@@ -118,7 +118,8 @@ impl FeedPool {
     }
 
     fn pick(&self) -> Option<Arc<Open>> {
-        // One that lay idle while another met silence is probably dead too.
+        // A partition kills idle connections without a sign. When a request on another connection has
+        // timed out, those that lay idle at that time are taken for dead too.
         let idle_since = (Moment::now() - IDLE_TIMEOUT).max(self.transport.silence_at());
         let certified_at = self.transport.credentials.certificate_renewed_at();
         let loans = |open: &Arc<Open>| Arc::strong_count(open) - 1;
@@ -139,11 +140,10 @@ impl FeedPool {
         let is_http2 = stream.connected().is_negotiated_h2();
         self.speaks_http1.store(!is_http2, Ordering::Relaxed);
         let (sender, task) = if is_http2 {
-            let (sender, task) =
-                http2::handshake(TokioExecutor::new(), stream).await.map_err(|it| cannot(it.into()))?;
+            let (sender, task) = head::http2().handshake(stream).await.map_err(|it| cannot(it.into()))?;
             (Sender::Http2(sender), tokio::spawn(task))
         } else {
-            let (sender, task) = http1::handshake(stream).await.map_err(|it| cannot(it.into()))?;
+            let (sender, task) = head::http1().handshake(stream).await.map_err(|it| cannot(it.into()))?;
             (Sender::Http1(sender.into()), tokio::spawn(task))
         };
         let open = Arc::new(Open {
@@ -165,18 +165,13 @@ impl Open {
         matches!(self.sender, Sender::Http2(_))
     }
 
-    async fn send(&self, mut request: Request<Outgoing>) -> hyper::Result<Response<Incoming>> {
+    async fn send(&self, request: Request<Outgoing>) -> hyper::Result<Response<Incoming>> {
         match &self.sender {
             Sender::Http2(sender) => sender.clone().send_request(request).await,
             Sender::Http1(sender) => {
-                let host =
-                    request.uri().authority().and_then(|host| HeaderValue::from_str(host.as_str()).ok());
-                request.headers_mut().extend(host.map(|host| (header::HOST, host)));
-                let path = request.uri().path_and_query().cloned();
-                *request.uri_mut() = path.unwrap_or(PathAndQuery::from_static("/")).into();
                 let mut sender = sender.lock().await;
                 sender.ready().await?;
-                sender.send_request(request).await
+                sender.send_request(for_http1(request)).await
             }
         }
     }
@@ -221,14 +216,16 @@ impl Connection {
         body.map(|body| Response::from_parts(head, body)).inspect_err(|failure| self.note_failure(failure))
     }
 
-    /// Later requests go elsewhere. Those under way stay, since one stream may have failed alone.
+    /// After a failure, later requests use another connection. Those under way go on, because over HTTP/2
+    /// one request can fail while the connection is sound.
     pub(crate) fn note_failure(&self, failure: &Failure) {
         if !self.open.is_retired.swap(true, Ordering::Relaxed) {
             self.transport.note_silence(failure);
         }
     }
 
-    /// Tells everyone who has it on loan that it is of no use.
+    /// The whole connection is of no use, as when its API server has lost etcd. Every feed that has it on
+    /// loan learns that from [`abandoned`](Self::abandoned).
     pub(crate) fn abandon(&self) {
         self.note_failure(&Failure::Deadline);
         self.open.abandoned.cancel();

@@ -5,37 +5,38 @@ mod body;
 mod connector;
 mod context;
 mod credentials;
-#[cfg(feature = "testbed")]
 pub(crate) mod crypto;
 mod feed_pool;
+pub(crate) mod head;
+mod outgoing;
 mod proxy;
 mod refusal;
 #[cfg(feature = "cli")]
 pub(crate) mod tool;
 
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{self, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures::FutureExt;
+use futures::future::BoxFuture;
+use http::uri::PathAndQuery;
 use http::{HeaderValue, Method, Request, Response, StatusCode, Uri, header};
-use http_body::{Frame, SizeHint};
 use hyper::body::Incoming;
 use hyper_util::client::legacy::Client;
-use hyper_util::rt::{TokioExecutor, TokioTimer};
+use hyper_util::rt::{TokioIo, TokioTimer};
 use kube::client::ConfigExt;
 use kube::client::middleware::{BaseUriLayer, ExtraHeadersLayer};
 use parking_lot::Mutex;
 use tower::util::BoxCloneService;
-use tower::{BoxError, Service, ServiceBuilder, ServiceExt};
+use tower::{BoxError, Service, ServiceBuilder, ServiceExt, service_fn};
 
 pub(crate) use self::body::{LIST_LIMIT, PAGE_LIMIT};
 use self::connector::{Connector, connector};
 pub(crate) use self::context::Context;
 use self::credentials::Credentials;
 pub(crate) use self::feed_pool::{Connection, FeedPool};
+use self::outgoing::Outgoing;
 pub(crate) use self::refusal::{explain, retry_after};
 use crate::Error;
 use crate::observe::Metrics;
@@ -45,14 +46,15 @@ const IDLE_TIMEOUT: Duration = secs(30);
 
 /// What all of a replica's requests share: the address, TLS and credentials.
 pub(crate) struct Transport {
-    /// HTTP/1.1 only: a write that is given up must take its socket with it.
+    /// HTTP/1.1 only. A write that is given up must not reach the server later, and only closing its socket
+    /// makes sure of that. Over HTTP/2 the socket would be shared with other requests.
     connector: Connector,
     feed_connector: Connector,
     server: Uri,
     base_uri: BaseUriLayer,
     headers: ExtraHeadersLayer,
     credentials: Arc<Credentials>,
-    /// When a request last met silence.
+    /// When a request last got no answer by its deadline.
     silence_at: Mutex<Moment>,
     user_agent: HeaderValue,
     host: String,
@@ -63,6 +65,8 @@ pub(crate) struct Transport {
 pub(crate) enum Failure {
     #[error("no answer in time")]
     Deadline,
+    #[error("given up: it was slow, and other namespaces were waiting")]
+    Preempted,
     /// Nothing was sent.
     #[error("cannot connect: {0}")]
     Connect(String),
@@ -101,14 +105,14 @@ impl Transport {
         }
     }
 
-    /// A pool for connections that may lie idle. It drops them when any other pool meets silence,
-    /// rather than spend a write's whole deadline finding out that they are dead too.
+    /// A pool for connections that may lie idle. A partition kills those without a sign, and the next
+    /// write would spend its whole deadline finding out. So they are dropped when any other request times out.
     pub(crate) fn wary_pool(self: &Arc<Self>) -> Pool {
         Pool { purpose: Purpose::OftenIdle, ..self.pool() }
     }
 
     fn client(&self) -> Client<Connector, Outgoing> {
-        Client::builder(TokioExecutor::new())
+        head::pooled()
             .pool_timer(TokioTimer::new())
             .pool_idle_timeout(IDLE_TIMEOUT)
             .build(self.connector.clone())
@@ -155,7 +159,7 @@ impl Transport {
             .layer(headers)
             .service(BoxCloneService::new(connection.map_err(Into::<BoxError>::into)));
         let (method, sent) = (request.method().clone(), Moment::now());
-        let answer = service.oneshot(request.map(|data| Outgoing { data, deadline })).boxed();
+        let answer = service.oneshot(Outgoing::by(deadline, request)).boxed();
         let answer = within(deadline, answer).await.and_then(|answer| answer.map_err(Failure::from_error));
         let status = answer.as_ref().ok().map(Response::status);
         let code = status.as_ref().map_or("<error>", StatusCode::as_str);
@@ -164,17 +168,44 @@ impl Transport {
             .request_time
             .with_label_values(&[method.as_str(), host])
             .observe(Moment::now().since(sent).as_secs_f64());
-        if status == Some(StatusCode::UNAUTHORIZED) {
-            credentials.note_refusal();
-        }
+        status.inspect(|&status| credentials.note_answer(status));
         answer
+    }
+
+    /// Sends a request on a connection of its own, which the server may upgrade. Bytes pass in either
+    /// direction only while the future that is given to `run` is polled, and dropping that cuts the connection.
+    pub(crate) async fn tunnel(
+        &self,
+        request: Request<Bytes>,
+        deadline: Moment,
+        run: impl FnOnce(BoxFuture<'static, ()>),
+    ) -> Result<Response<Incoming>, Failure> {
+        let far = within(deadline, self.connector.clone().oneshot(self.server.clone())).await?;
+        let mut far = TokioIo::new(far.map_err(|error| Failure::Connect(root_cause(&*error)))?);
+        let (near, mut middle) = tokio::io::duplex(16 << 10);
+        run(async move { _ = tokio::io::copy_bidirectional(&mut middle, &mut far).await }.boxed());
+        let handshake = head::http1().handshake(TokioIo::new(near)).await;
+        let (sender, connection) = handshake.map_err(Failure::from_error)?;
+        tokio::spawn(connection.with_upgrades());
+        let sender = Arc::new(Mutex::new(sender));
+        self.send(
+            service_fn(move |request| sender.lock().send_request(for_http1(request))),
+            request,
+            deadline,
+        )
+        .await
+    }
+
+    /// Why only a restart can make the API server usable again, if that is so.
+    pub(crate) fn reason_to_restart(&self) -> Option<&'static str> {
+        self.credentials.reason_to_restart()
     }
 }
 
 /// Connections that carry nothing else.
 pub(crate) struct Pool {
     transport: Arc<Transport>,
-    /// With the time it was made.
+    /// The client, and when it was made.
     client: Mutex<(Client<Connector, Outgoing>, Moment)>,
     purpose: Purpose,
 }
@@ -187,8 +218,8 @@ enum Purpose {
 }
 
 impl Pool {
-    /// A pool that shares no connection with this one. Silence on a new connection says nothing of
-    /// the old ones, so it is not passed on.
+    /// A pool that shares no connection with this one, to repeat a request that is overdue. If the repeat
+    /// times out too, the server is slow and the old connections may be sound, so no pool drops any for that.
     pub(crate) fn for_second_try(&self) -> Self {
         Self { purpose: Purpose::SecondTry, ..self.transport.pool() }
     }
@@ -224,7 +255,7 @@ impl Pool {
         let answer = self.transport.send(client, request, deadline).await;
         match &answer {
             Err(failure) => self.note_failure(failure, sent),
-            // Another API server behind the same address may do better.
+            // This API server may have lost etcd. A new connection can reach another behind the same address.
             Ok(answer) if answer.status() == StatusCode::GATEWAY_TIMEOUT => self.forget_connections(sent),
             Ok(_) => {}
         }
@@ -311,49 +342,18 @@ pub(crate) fn with_query<'a>(path: &str, pairs: impl IntoIterator<Item = (&'a st
     format!("{path}?{}", form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish())
 }
 
-/// A request body that looks at the clock as it is written. A process paused between its ownership
-/// check and the socket would otherwise send the write when it wakes.
-struct Outgoing {
-    data: Bytes,
-    deadline: Moment,
-}
-
-impl http_body::Body for Outgoing {
-    type Data = Bytes;
-    type Error = Failure;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        _: &mut task::Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Failure>>> {
-        Poll::Ready(match std::mem::take(&mut self.data) {
-            data if data.is_empty() => None,
-            _ if Moment::now() >= self.deadline => Some(Err(Failure::Deadline)),
-            data => Some(Ok(Frame::data(data))),
-        })
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.data.is_empty()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        SizeHint::with_exact(self.data.len() as u64)
-    }
+/// HTTP/1.1 has the host in a header, and only the path in the request's line.
+fn for_http1<B>(mut request: Request<B>) -> Request<B> {
+    let host = request.uri().authority().and_then(|host| HeaderValue::from_str(host.as_str()).ok());
+    request.headers_mut().extend(host.map(|host| (header::HOST, host)));
+    let path = request.uri().path_and_query().cloned();
+    *request.uri_mut() = path.unwrap_or(PathAndQuery::from_static("/")).into();
+    request
 }
 
 #[cfg(test)]
 mod tests {
-    use http_body_util::BodyExt;
-
     use super::*;
-
-    #[tokio::test]
-    async fn a_body_is_withheld_after_its_deadline() {
-        let body = |deadline| Outgoing { data: "{}".into(), deadline }.collect();
-        assert_eq!(body(Moment::now() + secs(60)).await.unwrap().to_bytes(), "{}");
-        assert!(matches!(body(Moment::now()).await, Err(Failure::Deadline)));
-    }
 
     #[test]
     fn selectors_stay_text_in_a_query() {

@@ -22,7 +22,8 @@ fn decide(
         let values = [name, &name.to_lowercase()].map(&environment);
         values.into_iter().flatten().find(|value| !value.is_empty())
     };
-    // kube copies HTTPS_PROXY into a configuration that names no proxy.
+    // kube copies HTTPS_PROXY into a configuration that names no proxy. NO_PROXY applies to such a copy,
+    // and not to a proxy that the kubeconfig names.
     let copied = variable("HTTPS_PROXY").and_then(|value| value.parse::<Uri>().ok());
     if let Some(named) = configured.filter(|it| Some(*it) != copied.as_ref()) {
         return parse("proxy URL", named.to_string(), server).map(Some);
@@ -33,7 +34,8 @@ fn decide(
 }
 
 fn parse(setting: &'static str, url: String, server: &Uri) -> Result<Intercept, Error> {
-    // The matcher ends the credentials at the first `@`, and Go at the last.
+    // A password may hold an `@`. Go ends the credentials at the last one and the matcher at the first, so
+    // all but the last are encoded.
     let url = url.replacen('@', "%40", url.matches('@').count().saturating_sub(1));
     let is_usable = |proxy: &Intercept| {
         let uri = proxy.uri();

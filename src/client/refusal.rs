@@ -18,7 +18,8 @@ pub(crate) fn explain(status: StatusCode, body: &[u8]) -> String {
     let is_the_servers = status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS;
     match serde_json::from_slice::<Status>(body) {
         Ok(Status { message, .. }) if is_the_servers && !message.is_empty() => {
-            // A webhook or policy that denies a request can choose any status, and any words.
+            // A webhook that denies a request can choose a 5xx status and quote the request, so its own
+            // words are cut off.
             let message = message.split(" denied ").next().unwrap_or_default();
             format!("{status}: {}", &message[..message.floor_char_boundary(LONGEST_MESSAGE)])
         }

@@ -219,7 +219,10 @@ impl<'ring, K: Watchable> ControllerBuilder<'ring, K> {
         self
     }
 
-    /// How many objects one replica reconciles at once. Namespaces take turns. Default: 16.
+    /// How many objects one replica reconciles at once. Default: 16.
+    ///
+    /// Namespaces take turns. Objects that keep failing, and namespaces whose reconciles fail slowly, get
+    /// three quarters of the workers at most.
     pub fn concurrency(mut self, concurrency: u16) -> Self {
         self.spec.concurrency = usize::from(concurrency);
         self

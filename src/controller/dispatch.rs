@@ -1,7 +1,7 @@
 //! A controller's loop: take objects from the queue, run them, and act on how that went.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -17,9 +17,10 @@ use super::Controller;
 use super::failures::{Failures, PassTimes};
 use super::loops::{Fingerprint, LoopGuard, LoopWrite};
 use super::pass::Verdict;
-use super::queue::Queue;
+use super::queue::{Cause, Queue};
+use super::workers::{Ending, Workers};
 use crate::feed::{Key, Object, revision};
-use crate::gate::{Pass, Refused, Target, Tenure, Written};
+use crate::gate::{Pass, Refused, Target, Tenure, Written, slow_after};
 use crate::objects::event::Notice;
 use crate::objects::metadata;
 use crate::protocol::{FailingWork, Moment, Shard, secs};
@@ -40,6 +41,8 @@ struct Dispatcher {
     running: FuturesUnordered<BoxFuture<'static, (Running, Option<Verdict>)>>,
     /// Threads that cannot be stopped. They keep their object, but not their place among the workers.
     blocked: FuturesUnordered<BoxFuture<'static, (Key, PassTimes)>>,
+    workers: Workers,
+    passes: HashMap<Key, Arc<Pass>>,
     loops: LoopGuard,
     failures: Failures,
     /// When each shard's objects were last queued all together.
@@ -57,14 +60,18 @@ impl Controller {
             controller: Arc::clone(&self),
             running,
             blocked,
+            workers: Workers::new(self.spec.concurrency),
+            passes: HashMap::new(),
             loops: LoopGuard::default(),
             failures: Failures::default(),
             swept_at: BTreeMap::new(),
         };
         loop {
             this.review_shards();
+            this.preempt_if_stuck();
             let more_to_start = this.start_passes();
             let next_timer = self.queue.lock().next_timer().filter(|_| this.has_room());
+            let next_timer = next_timer.into_iter().chain(this.workers.stuck_at()).min();
             tokio::select! {
                 Some((running, verdict)) = this.running.next() => this.finish(running, verdict),
                 Some((key, times)) = this.blocked.next() => this.retry(key, None, times, None),
@@ -87,21 +94,30 @@ impl Controller {
 
 impl Dispatcher {
     fn has_room(&self) -> bool {
-        self.running.len() < self.controller.spec.concurrency
-            && !self.is_jammed()
-            && !self.controller.stopping.is_cancelled()
+        self.workers.has_room() && !self.is_jammed() && !self.controller.stopping.is_cancelled()
     }
 
-    /// So many threads are lost that no more may be risked.
+    /// A blocked thread cannot be stopped. Once this many are lost, no reconcile starts and `/livez` fails.
     fn is_jammed(&self) -> bool {
         self.blocked.len() >= self.controller.spec.concurrency.max(16)
+    }
+
+    fn preempt_if_stuck(&mut self) {
+        let now = Moment::now();
+        if self.workers.stuck_at().is_some_and(|stuck_at| stuck_at <= now) {
+            let is_in_the_way =
+                self.controller.queue.lock().changes().homes().any(|it| self.workers.is_bystander(it));
+            let passes = self.workers.preemptible(now).into_iter().filter_map(|key| self.passes.get(&key));
+            passes.filter(|_| is_in_the_way).for_each(|pass| pass.preempt.notify_waiters());
+        }
     }
 
     fn tick(&mut self) {
         let (controller, now) = (&self.controller, Moment::now());
         let context = &controller.replica.context;
+        self.workers.forget_old_trouble(now);
         controller.queue.lock().resume();
-        // What changed before that was served, or no takeover is near.
+        // A holder that fails is replaced within a lease period, so it has served any change that is older than two.
         let remembered = context.timing().period_in_force() * 2;
         controller.changed_elsewhere.lock().retain(|_, (_, at)| now.since(*at) < remembered);
         context
@@ -165,15 +181,22 @@ impl Dispatcher {
         let controller = Arc::clone(&self.controller);
         for _ in 0..256 {
             let now = Moment::now();
-            // Work of a shard that has gone is not kept waiting: it is taken, and dropped.
-            let is_paused = |home: &str| controller.is_paused(home, now);
-            let next = self.has_room().then(|| controller.queue.lock().start(is_paused, now));
-            let Some((key, queued_at)) = next.flatten() else { return false };
-            if let Err(wake_at) = self.start(&key, queued_at, now) {
-                if wake_at.is_none() {
-                    self.failures.remove(&key);
+            // A namespace whose shard has gone is not paused. Its objects are taken, and `start` drops them.
+            let is_paused = |home: &str| self.workers.must_wait(home) || controller.is_paused(home, now);
+            let next = self.has_room().then(|| {
+                let mut queue = controller.queue.lock();
+                queue.wake(|key| self.failures.keeps_failing(key), now);
+                queue.start(is_paused, self.workers.has_room_for_troubled(), now)
+            });
+            let Some((key, queued_at, cause)) = next.flatten() else { return false };
+            match self.start(&key, queued_at, now) {
+                Ok(()) => self.workers.start(key, cause == Cause::Retry, now),
+                Err(wake_at) => {
+                    if wake_at.is_none() {
+                        self.failures.remove(&key);
+                    }
+                    controller.finish(key, wake_at, now);
                 }
-                controller.finish(key, wake_at, now);
             }
         }
         true
@@ -205,11 +228,12 @@ impl Dispatcher {
             .with_label_values(&[&*spec.name; 2])
             .observe(now.since(queued_at).as_secs_f64());
         let pass = Pass::new(tenure, Arc::clone(&spec.name), key.clone());
+        self.passes.insert(key.clone(), Arc::clone(&pass));
         let thread = self.controller.spawn_pass(Arc::clone(&pass), Arc::clone(&object));
         let mut running = Running { pass, object, times: PassTimes { queued_at, started: now }, thread };
-        let patience = spec.timeout.saturating_add(BLOCKED_AFTER);
+        let blocked_after = spec.timeout.saturating_add(BLOCKED_AFTER);
         self.running.push(Box::pin(async move {
-            let verdict = tokio::time::timeout(patience, &mut running.thread).await.ok();
+            let verdict = tokio::time::timeout(blocked_after, &mut running.thread).await.ok();
             (running, verdict.map(|verdict| verdict.unwrap_or(Verdict::Panicked)))
         }));
         Ok(())
@@ -219,11 +243,18 @@ impl Dispatcher {
         let Running { pass, object, times, thread } = running;
         let (controller, key, now) = (Arc::clone(&self.controller), pass.key.clone(), Moment::now());
         controller.count(verdict.as_ref().unwrap_or(&Verdict::TimedOut), now.since(times.started));
-        // An unguarded write that changes nothing is answered with whatever someone else has just written.
-        if pass.writes.lock().iter().all(|written| written.is_guarded) {
-            controller.queue.lock().acquit(&key, &pass.echoes.lock());
+        let (has_written, has_succeeded) =
+            (!pass.writes.lock().is_empty(), matches!(verdict, Some(Verdict::Done(_))));
+        let was_slow = now.since(times.started) >= slow_after(controller.replica.context.timing());
+        self.passes.remove(&key);
+        if self.workers.finish(&key, &Ending { has_succeeded, has_written, was_slow }, now) {
+            controller.queue.lock().resume();
         }
-        let has_written = !pass.writes.lock().is_empty();
+        // A write with no precondition that changes nothing is answered with whatever someone else has just
+        // written. That change would pass for the run's own and be lost, so after such a write none is dropped.
+        if pass.writes.lock().iter().all(|written| written.is_guarded) {
+            controller.queue.lock().drop_echoes(&key, &pass.echoes.lock());
+        }
         self.look_for_loops(&pass, &object, now);
 
         let timeout = controller.spec.timeout;
@@ -261,6 +292,12 @@ impl Dispatcher {
                 }
                 controller.finish(key, verdict.requeue_after().map(|delay| now + delay), now);
             }
+            // An error policy may wait for minutes, and this error was our own doing.
+            Some(Verdict::Failed(..)) if refusal.as_ref().is_some_and(|it| it.was_preempted) => {
+                // Namespaces that came with this one probably hang too, so the latest arrival gets the worker.
+                controller.queue.lock().changes().promote(|home| self.workers.is_bystander(home));
+                self.retry(key, Some(Some(Duration::ZERO)), times, refusal)
+            }
             Some(verdict @ Verdict::Failed(..)) => {
                 self.retry(key, Some(verdict.requeue_after()), times, refusal)
             }
@@ -268,7 +305,8 @@ impl Dispatcher {
         }
     }
 
-    /// An object that was made shortly before a takeover has waited since then, although no replica saw it.
+    /// Records how long a change waited to be served. An object that was created while its shard's holder was
+    /// failing has waited since its creation, although this replica queued it only at the takeover.
     fn count_wait(&self, shard: Shard, object: &Object, queued_at: Moment, now: Moment) {
         let Controller { spec, replica, .. } = &*self.controller;
         let seen_for = now.since(queued_at);

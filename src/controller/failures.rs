@@ -39,6 +39,10 @@ impl Failures {
         self.0.remove(key).map(|run| run.queued_at)
     }
 
+    pub(super) fn keeps_failing(&self, key: &Key) -> bool {
+        self.0.get(key).is_some_and(|run| run.count > 1)
+    }
+
     pub(super) fn oldest(&self) -> Option<Moment> {
         self.0.values().map(|run| run.queued_at).min()
     }

@@ -10,7 +10,7 @@ pub(super) struct Lane {
     /// For the homes that have objects waiting.
     by_home: HashMap<Arc<str>, VecDeque<Key>>,
     turns: VecDeque<Arc<str>>,
-    /// Homes that wait for a feed.
+    /// Homes that could not start at their last turn. They get no other until [`resume`](Self::resume).
     paused: Vec<Arc<str>>,
 }
 
@@ -40,6 +40,18 @@ impl Lane {
             self.turns.push_back(home);
         }
         key
+    }
+
+    pub(super) fn homes(&self) -> impl Iterator<Item = &str> {
+        self.turns.iter().map(|home| &**home)
+    }
+
+    /// Gives the next turn to the last home in line that is `preferred`.
+    pub(super) fn promote(&mut self, preferred: impl Fn(&str) -> bool) {
+        let last = self.turns.iter().rposition(|home| preferred(home));
+        if let Some(home) = last.and_then(|at| self.turns.remove(at)) {
+            self.turns.push_front(home);
+        }
     }
 
     /// Gives the paused homes another turn.

@@ -20,6 +20,7 @@ mod status;
 mod tenures;
 mod watch;
 mod work;
+mod workers;
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -49,6 +50,7 @@ use crate::feed::{Key, Object, Presence, WatchedKind};
 use crate::gate::{Pass, Tenure};
 use crate::protocol::{Check, FailingWork, Moment, Report, Shard, UNSHARDED};
 use crate::ring::Replica;
+use crate::runtime::threads::Threads;
 
 type Reconciler = Box<dyn Fn(Object) -> BoxFuture<'static, Verdict> + Send + Sync>;
 
@@ -62,7 +64,7 @@ struct Spec {
     timeout: Duration,
     debounce: Duration,
     may_block: bool,
-    /// Settled before the ring runs.
+    /// The registry may set this too, but not once the ring runs.
     unsharded: AtomicBool,
 }
 
@@ -82,18 +84,20 @@ impl Spec {
 
 struct Controller {
     spec: Spec,
-    /// The kinds that no controller names: the selected Namespaces, and those only read from a cache.
-    /// For an unsharded controller, all that have a cache.
+    /// Kinds that its reconciler may read although the controller does not watch them, so it waits for their
+    /// feeds too: the selected Namespaces, and caches that no controller names. If it is unsharded, every cache.
     shared: OnceLock<Vec<Arc<WatchedKind>>>,
     reconciler: Reconciler,
     replica: Arc<Replica>,
     selection: Arc<Selection>,
     tenures: Arc<Tenures>,
     stopping: CancellationToken,
+    threads: Arc<Threads>,
     queue: Mutex<Queue>,
     /// The shards whose objects are all to be queued.
     to_review: Mutex<BTreeSet<Shard>>,
-    /// The objects that have lately changed in shards which this replica stands by for, and when.
+    /// The objects that have lately changed in shards which this replica stands by for, and when. A failing
+    /// holder may not have served them, so after a takeover they go first.
     changed_elsewhere: Mutex<HashMap<Key, (Shard, Moment)>>,
     failing: Mutex<FailingWork>,
     has_work: Notify,
@@ -111,6 +115,7 @@ impl Controller {
         selection: Arc<Selection>,
         tenures: Arc<Tenures>,
         stopping: CancellationToken,
+        threads: Arc<Threads>,
     ) -> Self {
         let (metrics, name) = (&replica.context.metrics, &*spec.name);
         // A counter that starts to exist at 1 is invisible to `increase()`.
@@ -146,6 +151,7 @@ impl Controller {
             selection,
             tenures,
             stopping,
+            threads,
             to_review: Mutex::default(),
             changed_elsewhere: Mutex::default(),
             failing: Mutex::default(),
@@ -164,7 +170,7 @@ impl Controller {
         self.shared.get().into_iter().flatten()
     }
 
-    /// Whether its kind is installed. Until it is, only that kind is asked after.
+    /// Whether its kind is installed. Until it is, the controller opens no watch of a related kind.
     fn is_active(&self) -> bool {
         self.spec.primary.presence() == Presence::Present
     }
@@ -199,7 +205,8 @@ impl Controller {
         self.spec.primary.get(&key.namespace, &key.name).is_some()
     }
 
-    /// The loop is part of each shard's proof: working feeds are no use if nothing acts on them.
+    /// Watches can work while the loop that acts on them is stuck. So the loop's last turn is part of each
+    /// shard's proof, and a stuck loop loses the shards as a stuck watch does.
     fn report(&self, now: Moment) -> Report {
         Report { attempted: Some(now), ..Report::new(Arc::clone(&self.check), *self.turned_at.lock()) }
     }
@@ -212,8 +219,8 @@ impl Controller {
         self.failing.lock().clone()
     }
 
-    /// Has the loop queue every object of a shard. The caller renews the Leases, so it does no work
-    /// that grows with the shard.
+    /// Asks the controller's loop to queue every object of a shard. Doing it here would delay the caller,
+    /// which is the task that renews the Leases, by a time that grows with the shard.
     fn review(&self, shard: Shard) {
         if shard == UNSHARDED || !self.spec.is_unsharded() {
             self.to_review.lock().insert(shard);
@@ -232,11 +239,12 @@ impl Controller {
     /// `changed` is the new version of the object whose change is the cause, if there is one.
     fn enqueue_change(&self, key: Key, changed: Option<&Object>) {
         let Some(shard) = self.shard_of(key.home()) else { return };
-        // A reconcile that records its own write knows of it already.
+        // `Cache::record` announces a reconcile's own write as a change. That is no reason to run it again.
         let is_own_write =
             Pass::current().is_some_and(|pass| pass.controller == self.spec.name && pass.key == key);
-        // The watch often brings that write before its reply does, and then only the run's end tells.
-        let may_be_echo = || changed.is_some_and(|changed| self.queue.lock().suspect(&key, changed));
+        // The watch often brings such a write before its reply arrives, when it looks like anyone's change.
+        // So a change during a run is held back until the run's end shows whose it was.
+        let may_be_echo = || changed.is_some_and(|changed| self.queue.lock().hold_back(&key, changed));
         if is_own_write || may_be_echo() {
             return;
         }
@@ -246,7 +254,8 @@ impl Controller {
         } else if exists {
             self.add([key], Queue::add_change, Moment::now());
         } else if self.queue.lock().depth() < 10_000 {
-            // A key that names nothing is kept only to clear what its object left behind.
+            // The object is gone, and is queued only to clear its timer and its failures. A mapper can name any
+            // number of objects that never existed, so a long queue takes no more of these.
             self.add([key], Queue::add, Moment::now());
         }
     }

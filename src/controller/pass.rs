@@ -68,11 +68,13 @@ impl Controller {
         let work = async move {
             let verdict = tokio::select! {
                 biased;
-                () = pass.tenure.ended() => Verdict::Cancelled,
-                verdict = Arc::clone(&pass).run(reconcile) => verdict.unwrap_or(Verdict::Panicked),
+                ended = Arc::clone(&pass).run(reconcile) => {
+                    ended.map_or(Verdict::Cancelled, |verdict| verdict.unwrap_or(Verdict::Panicked))
+                }
                 () = tokio::time::sleep(timeout) => Verdict::TimedOut,
             };
-            // The error is most likely the gate's refusal, and the next holder starts afresh.
+            // A reconcile that outlives its tenure usually fails, because the gate refuses its writes. That is no
+            // fault of the object, and the next holder reconciles it anyway.
             let verdict = if pass.tenure.is_valid() { verdict } else { Verdict::Cancelled };
             Span::current().record("outcome", verdict.outcome());
             if let Verdict::Failed(..) | Verdict::Panicked | Verdict::TimedOut = verdict {
@@ -85,7 +87,7 @@ impl Controller {
         };
         let (work, runtime) = (work.instrument(span), tokio::runtime::Handle::current());
         if self.spec.may_block {
-            tokio::task::spawn_blocking(move || runtime.block_on(work))
+            self.threads.pool.spawn_blocking(move || runtime.block_on(work))
         } else {
             runtime.spawn(work)
         }

@@ -1,6 +1,6 @@
 //! A controller's work queue. Pure. An object waits in it at most once, so it is no larger than the
-//! cache. Changes go before the sweep of a whole shard, and namespaces take turns, so a flood in one
-//! delays no other.
+//! cache. Changes go before the sweep of a whole shard, and before the retries of objects that keep
+//! failing. Namespaces take turns, so a flood in one delays no other.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -11,10 +11,11 @@ use crate::feed::{Key, Object};
 use crate::protocol::Moment;
 
 /// Beyond this many changes during one run, the object simply runs again.
-const MOST_SUSPECTS: usize = 8;
+const MOST_HELD_BACK: usize = 8;
 
-/// A sweep gets one start after this many changes, or a flood would keep it from ever ending.
-const CHANGES_PER_SWEPT: u32 = 15;
+/// A steady flood of changes would keep a sweep or a retry from ever starting, so each of those gets one
+/// start after this many changes.
+const MOST_CHANGES_IN_A_ROW: u32 = 15;
 
 /// An object that never stops changing is run after this many debounce periods.
 const MOST_DEBOUNCES: u32 = 10;
@@ -23,21 +24,33 @@ const MOST_DEBOUNCES: u32 = 10;
 pub(super) struct Queue {
     debounce: Duration,
     states: HashMap<Key, State>,
-    changes: Lane,
-    /// It may still name objects that have moved on to `changes`.
-    sweep: Lane,
+    /// By [`Cause`]. An object that changes while it waits in another lane is added to that of changes, and
+    /// its old entry is skipped when it comes up.
+    lanes: [Lane; 3],
     changes_in_a_row: u32,
+    /// Sweeps and retries take turns.
+    was_last_swept: bool,
     timers: BTreeSet<(Moment, Key)>,
     waiting: usize,
     /// For running objects, the changes that may be only the echoes of their own writes.
-    suspects: HashMap<Key, Vec<Object>>,
+    held_back: HashMap<Key, Vec<Object>>,
+}
+
+/// Why an object waits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Cause {
+    /// Or a requeue that the reconciler asked for.
+    Change,
+    Sweep,
+    /// It has failed more than once in a row.
+    Retry,
 }
 
 #[derive(Clone, Copy)]
 enum State {
     Waiting {
         since: Moment,
-        is_swept: bool,
+        cause: Cause,
     },
     Running {
         queued_at: Moment,
@@ -88,84 +101,97 @@ impl Queue {
 
     /// Queues an object ahead of any sweep. Returns whether it was not waiting already.
     pub(super) fn add(&mut self, key: Key, now: Moment) -> bool {
-        if let Some(State::Waiting { is_swept: is_swept @ true, .. }) = self.states.get_mut(&key) {
-            *is_swept = false;
-            self.changes.push(key);
+        if let Some(State::Waiting { cause: cause @ (Cause::Sweep | Cause::Retry), .. }) =
+            self.states.get_mut(&key)
+        {
+            *cause = Cause::Change;
+            self.lanes[Cause::Change as usize].push(key);
             return false;
         }
-        self.insert(key, false, now)
+        self.insert(key, Cause::Change, now)
     }
 
-    /// The same for an object that is only to be looked at.
+    /// The same for an object that is not known to have changed, and waits behind those that have.
     pub(super) fn add_to_sweep(&mut self, key: Key, now: Moment) -> bool {
-        self.insert(key, true, now)
+        self.insert(key, Cause::Sweep, now)
     }
 
-    fn insert(&mut self, key: Key, is_swept: bool, now: Moment) -> bool {
+    fn insert(&mut self, key: Key, cause: Cause, now: Moment) -> bool {
         match self.states.get_mut(&key) {
             Some(State::Waiting { .. }) => return false,
             Some(State::Running { again, .. }) => return !std::mem::replace(again, true),
             Some(&mut State::Sleeping { until, .. }) => _ = self.timers.remove(&(until, key.clone())),
             None => {}
         }
-        self.states.insert(key.clone(), State::Waiting { since: now, is_swept });
-        if is_swept {
-            self.sweep.push(key)
-        } else {
-            self.changes.push(key)
-        }
+        self.states.insert(key.clone(), State::Waiting { since: now, cause });
+        self.lanes[cause as usize].push(key);
         self.waiting += 1;
         true
     }
 
-    /// Notes a change that concerns an object while it runs. Returns whether it did; if not, the
-    /// object is to be added.
-    pub(super) fn suspect(&mut self, key: &Key, changed: &Object) -> bool {
+    /// Keeps a change that concerns a running object until the run's end, when it may turn out to be the
+    /// run's own write. Returns whether it did; if not, the object is to be added.
+    pub(super) fn hold_back(&mut self, key: &Key, changed: &Object) -> bool {
         let Some(State::Running { again: false, .. }) = self.states.get(key) else { return false };
-        let suspects = self.suspects.entry(key.clone()).or_default();
-        if !suspects.iter().any(|suspect| Arc::ptr_eq(suspect, changed)) {
-            suspects.push(Arc::clone(changed));
+        let held = self.held_back.entry(key.clone()).or_default();
+        if !held.iter().any(|known| Arc::ptr_eq(known, changed)) {
+            held.push(Arc::clone(changed));
         }
-        suspects.len() <= MOST_SUSPECTS
+        held.len() <= MOST_HELD_BACK
     }
 
-    /// Forgets the changes that the object's run made itself.
-    pub(super) fn acquit(&mut self, key: &Key, echoes: &[Object]) {
-        if let Some(suspects) = self.suspects.get_mut(key) {
-            suspects.retain(|suspect| !echoes.iter().any(|echo| Arc::ptr_eq(echo, suspect)));
+    /// Of the changes that were held back, forgets those that the object's run made itself.
+    pub(super) fn drop_echoes(&mut self, key: &Key, echoes: &[Object]) {
+        if let Some(held) = self.held_back.get_mut(key) {
+            held.retain(|changed| !echoes.iter().any(|echo| Arc::ptr_eq(echo, changed)));
         }
     }
 
-    /// Starts the next object whose home is not paused, and says since when it has waited.
-    pub(super) fn start(&mut self, is_paused: impl Fn(&str) -> bool, now: Moment) -> Option<(Key, Moment)> {
-        while self.timers.first().is_some_and(|(until, _)| *until <= now) {
-            let (_, key) = self.timers.pop_first()?;
-            self.add(key, now);
+    /// Queues the objects whose timers have run out.
+    pub(super) fn wake(&mut self, keeps_failing: impl Fn(&Key) -> bool, now: Moment) {
+        while let Some((_, key)) = self.timers.first().filter(|(until, _)| *until <= now).cloned() {
+            let cause = if keeps_failing(&key) { Cause::Retry } else { Cause::Change };
+            self.insert(key, cause, now);
         }
-        let is_sweep_due = self.changes_in_a_row >= CHANGES_PER_SWEPT;
-        let key = is_sweep_due.then(|| self.next_swept(&is_paused)).flatten();
-        let key = key.or_else(|| self.next_change(&is_paused)).or_else(|| self.next_swept(&is_paused))?;
+    }
+
+    /// Starts the next object whose home is not paused. Says since when it has waited, and why.
+    pub(super) fn start(
+        &mut self,
+        is_paused: impl Fn(&str) -> bool,
+        may_retry: bool,
+        now: Moment,
+    ) -> Option<(Key, Moment, Cause)> {
+        let mut order = [Cause::Change, Cause::Sweep, Cause::Retry];
+        order[1..].rotate_left(self.was_last_swept.into());
+        if self.changes_in_a_row >= MOST_CHANGES_IN_A_ROW {
+            order.rotate_left(1);
+            self.changes_in_a_row = 0;
+        }
+        let mut open = order.into_iter().filter(|&cause| may_retry || cause != Cause::Retry);
+        let (key, queued_at, cause) = open.find_map(|cause| self.pop(cause, &is_paused))?;
+        match cause {
+            Cause::Change => self.changes_in_a_row += 1,
+            _ => (self.changes_in_a_row, self.was_last_swept) = (0, cause == Cause::Sweep),
+        }
         self.waiting -= 1;
-        let queued_at = self.states.get(&key).and_then(State::queued_at).unwrap_or(now);
         self.states.insert(key.clone(), State::Running { queued_at, since: now, again: false });
-        Some((key, queued_at))
+        Some((key, queued_at, cause))
     }
 
-    fn next_change(&mut self, is_paused: impl Fn(&str) -> bool) -> Option<Key> {
-        self.changes.pop(is_paused).inspect(|_| self.changes_in_a_row += 1)
-    }
-
-    fn next_swept(&mut self, is_paused: impl Fn(&str) -> bool) -> Option<Key> {
-        self.changes_in_a_row = 0;
-        let is_swept =
-            |key: &Key| matches!(self.states.get(key), Some(State::Waiting { is_swept: true, .. }));
-        std::iter::from_fn(|| self.sweep.pop(&is_paused)).find(is_swept)
+    fn pop(&mut self, lane: Cause, is_paused: impl Fn(&str) -> bool) -> Option<(Key, Moment, Cause)> {
+        std::iter::from_fn(|| self.lanes[lane as usize].pop(&is_paused)).find_map(|key| {
+            match *self.states.get(&key)? {
+                State::Waiting { since, cause } if cause == lane => Some((key, since, cause)),
+                _ => None,
+            }
+        })
     }
 
     /// Ends an object's run. A change that came meanwhile goes before `wake_at`.
     /// Returns whether that change had not been counted as an addition yet.
     pub(super) fn finish(&mut self, key: Key, wake_at: Option<Moment>, now: Moment) -> bool {
-        let has_changed = self.suspects.remove(&key).is_some_and(|suspects| !suspects.is_empty());
+        let has_changed = self.held_back.remove(&key).is_some_and(|held| !held.is_empty());
         let was_added = matches!(self.states.remove(&key), Some(State::Running { again: true, .. }));
         if was_added || has_changed {
             self.add_change(key, now);
@@ -177,8 +203,11 @@ impl Queue {
 
     /// Gives the paused homes another turn.
     pub(super) fn resume(&mut self) {
-        self.changes.resume();
-        self.sweep.resume();
+        self.lanes.iter_mut().for_each(Lane::resume);
+    }
+
+    pub(super) fn changes(&mut self) -> &mut Lane {
+        &mut self.lanes[Cause::Change as usize]
     }
 
     pub(super) fn sleeping(&self) -> impl Iterator<Item = &Key> {
@@ -218,8 +247,9 @@ mod tests {
     }
 
     fn drain(queue: &mut Queue, paused: &str, now: Moment) -> Vec<String> {
-        std::iter::from_fn(|| queue.start(|home| home == paused, now))
-            .map(|(key, _)| key.to_string())
+        queue.wake(|key| &*key.name == "failing", now);
+        std::iter::from_fn(|| queue.start(|home| home == paused, true, now))
+            .map(|(key, ..)| key.to_string())
             .collect()
     }
 
@@ -252,15 +282,25 @@ mod tests {
     }
 
     #[test]
+    fn an_object_that_keeps_failing_waits_behind_changes_until_it_changes_itself() {
+        let mut queue = Queue::default();
+        ["a/failing", "b/failing"].into_iter().for_each(|text| _ = queue.finish(key(text), Some(NOW), NOW));
+        queue.wake(|_| true, NOW);
+        assert_eq!(queue.start(|_| false, false, NOW), None);
+        ["c/new", "b/failing"].into_iter().for_each(|text| _ = queue.add(key(text), NOW));
+        assert_eq!(drain(&mut queue, "", NOW), ["c/new", "b/failing", "a/failing"]);
+    }
+
+    #[test]
     fn a_change_during_a_run_calls_for_another_unless_the_run_made_it() {
         let [ours, theirs] = [1, 1].map(|content| Arc::new(content) as Object);
         for (changes, runs_again) in [([&ours, &ours], false), ([&theirs, &ours], true)] {
             let mut queue = Queue::default();
             queue.add(key("a/1"), NOW);
-            assert!(!queue.suspect(&key("a/1"), &theirs), "it is not running yet");
+            assert!(!queue.hold_back(&key("a/1"), &theirs), "it is not running yet");
             drain(&mut queue, "", NOW);
-            assert!(changes.iter().all(|changed| queue.suspect(&key("a/1"), changed)));
-            queue.acquit(&key("a/1"), std::slice::from_ref(&ours));
+            assert!(changes.iter().all(|changed| queue.hold_back(&key("a/1"), changed)));
+            queue.drop_echoes(&key("a/1"), std::slice::from_ref(&ours));
             assert_eq!(queue.finish(key("a/1"), None, NOW), runs_again);
             assert_eq!(drain(&mut queue, "", NOW).len(), usize::from(runs_again));
         }

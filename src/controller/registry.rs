@@ -19,6 +19,7 @@ use super::{Cache, Controller, Reconciler, Rules, Spec, Watch, Watchable, object
 use crate::feed::{Key, WatchedKind};
 use crate::protocol::Extent;
 use crate::ring::{NamedTask, Replica};
+use crate::runtime::threads::Threads;
 use crate::{Error, Settings};
 
 pub(crate) struct Registry {
@@ -27,6 +28,8 @@ pub(crate) struct Registry {
     tenures: Arc<Tenures>,
     /// No further reconcile is started once this is cancelled.
     stopping: CancellationToken,
+    /// For the reconciles that may block. Each controller limits how many of its own run.
+    threads: Arc<Threads>,
     /// Cancels its token when the ring is over.
     pub(super) ended: DropGuard,
     contents: Mutex<Contents>,
@@ -43,9 +46,11 @@ struct Contents {
 }
 
 impl Registry {
-    pub(crate) fn new(replica: Arc<Replica>) -> Self {
+    pub(crate) fn new(replica: Arc<Replica>) -> Result<Self, Error> {
         let (selection, tenures, stopping, contents) = Default::default();
-        Self { replica, selection, tenures, stopping, ended: CancellationToken::new().drop_guard(), contents }
+        let (threads, ended) =
+            (Threads::new("reconcile", 1 << 20)?.into(), CancellationToken::new().drop_guard());
+        Ok(Self { replica, selection, tenures, stopping, threads, ended, contents })
     }
 
     pub(super) fn kind<K: Watchable>(&self, watch: &Watch<K>) -> Arc<WatchedKind> {
@@ -85,6 +90,7 @@ impl Registry {
             Arc::clone(&self.selection),
             Arc::clone(&self.tenures),
             self.stopping.clone(),
+            Arc::clone(&self.threads),
         ));
         self.add_task(
             format!("controller {}", controller.spec.name),
@@ -93,7 +99,7 @@ impl Registry {
         for triggers in triggers {
             let controller = Arc::clone(&controller);
             let name = format!("triggers of controller {}", controller.spec.name);
-            // A stream of triggers is free to end.
+            // A task that ends fails the replica, but a stream of triggers may end without harm.
             let triggers = triggers.chain(futures::stream::pending());
             self.add_task(name, Box::pin(triggers.map(move |key| controller.trigger(key)).collect()));
         }
@@ -194,7 +200,8 @@ impl Contents {
             if !spec.is_unsharded()
                 && let Some(problem) = objections::to_sharding(spec, read, settings)
             {
-                // An existing ring may have more shards than were asked for, so one is not enough in itself.
+                // With one shard any relation works. But an existing ring keeps its count, which may be higher
+                // than the one asked for, so the controller is made unsharded to be sure.
                 if settings.shards > 1 {
                     return refusal(problem);
                 }

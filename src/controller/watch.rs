@@ -1,6 +1,6 @@
 //! Describing a feed.
 
-use std::any::TypeId;
+use std::any::{Any, TypeId};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
@@ -27,8 +27,7 @@ pub(super) type Filter = Box<dyn Fn(&Change) -> bool + Send + Sync>;
 /// [`watcher::Config`] will do.
 ///
 /// Of that config, the selectors and the page size are used; the length of watches is the ring's to
-/// choose. Watches with the same type, selectors and namespace share one feed, and the first one's
-/// [`trim`](Self::trim).
+/// choose. Watches with the same type, selectors, namespace and [`trim`](Self::trim) share one feed.
 ///
 /// ```
 /// use dogwatch::Watch;
@@ -45,7 +44,7 @@ pub struct Watch<K: Watchable> {
     pub(super) dyntype: K::DynamicType,
     pub(super) is_essential: bool,
     pub(super) is_namespaced: bool,
-    pub(super) trim: Option<Trim<K>>,
+    pub(super) trim: Option<(Trim<K>, (TypeId, usize))>,
     pub(super) extent: Extent,
     pub(super) within: Option<String>,
     pub(super) predicate: Option<Arc<dyn Predicate<K> + Send + Sync>>,
@@ -124,12 +123,16 @@ impl<K: Watchable> Watch<K> {
 
     /// Edits each object before it is cached, to drop what is never read. Keep its name, namespace,
     /// uid, resourceVersion and owner references.
+    ///
+    /// Two trims are the same if they are one named function, or if one watch is a clone of the other.
     pub fn trim(self, trim: impl Fn(&mut K) + Send + Sync + 'static) -> Self {
-        Self { trim: Some(Arc::new(trim)), ..self }
+        let (type_id, has_captured, trim) = (trim.type_id(), size_of_val(&trim) > 0, Arc::new(trim));
+        let address = if has_captured { Arc::as_ptr(&trim).addr() } else { 0 };
+        Self { trim: Some((trim, (type_id, address))), ..self }
     }
 
     pub(super) fn trimmed(&self, mut object: K) -> K {
-        self.trim.iter().for_each(|trim| trim(&mut object));
+        self.trim.iter().for_each(|(trim, _)| trim(&mut object));
         object
     }
 
@@ -151,6 +154,7 @@ impl<K: Watchable> Watch<K> {
     pub(super) fn identity(&self) -> Identity {
         Identity {
             rust_type: TypeId::of::<K>(),
+            trim: self.trim.as_ref().map(|&(_, identity)| identity),
             api: ApiResource::erase::<K>(&self.dyntype),
             is_namespaced: self.is_namespaced,
             metadata_only: K::metadata_api(),

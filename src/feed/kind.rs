@@ -17,6 +17,8 @@ use crate::protocol::{Check, Extent, Moment, Shard};
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) struct Identity {
     pub(crate) rust_type: TypeId,
+    /// The type of its `trim`, and the address of what that has captured, if anything.
+    pub(crate) trim: Option<(TypeId, usize)>,
     pub(crate) api: ApiResource,
     pub(crate) is_namespaced: bool,
     pub(crate) metadata_only: bool,

@@ -1,5 +1,5 @@
 //! The client that reconcilers get: every request has a deadline, every write passes the gate, and
-//! only reads are retried.
+//! no write that the server may have carried out is sent again.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -14,9 +14,12 @@ use parking_lot::Mutex;
 use tower::BoxError;
 use tracing::{Instrument, Span};
 
+use super::call::{Call, Effect};
+use super::queueing::{LONGEST_QUEUEING, Queueing, is_dropped};
 use super::slow_writes::{SlowWrites, Timed};
 use super::{
     Gate, MOST_REMEMBERED, NotOwner, Pass, Permit, Refused, Rights, Target, Tenure, Written, call_span,
+    slow_after,
 };
 use crate::client::Context;
 use crate::client::{Failure, LIST_LIMIT, Pool, explain, retry_after};
@@ -32,8 +35,13 @@ const LIST_DEADLINE: Duration = secs(60);
 const FIRST_PAUSE: Duration = millis(100);
 const LONGEST_PAUSE: Duration = secs(2);
 
-/// A try needs this much of the deadline. With less, the server's answer says more than a time-out would.
+/// A read is not tried again with less of its deadline left. That try would probably time out, and the
+/// caller learns more from the refusal that it already has.
 const LAST_TRY: Duration = secs(1);
+
+/// With less of a tenure left than this, a write would probably be cut off half-way. It waits to see
+/// whether the Lease is renewed.
+const IN_DOUBT: Duration = secs(1);
 
 type Answer = Response<Either<Full<Bytes>, Incoming>>;
 
@@ -44,6 +52,7 @@ pub(crate) struct GatedClient {
     rights: Arc<Rights>,
     pool: Arc<Pool>,
     slow_writes: Arc<Mutex<SlowWrites>>,
+    queueing: Arc<Mutex<Queueing>>,
 }
 
 impl GatedClient {
@@ -54,6 +63,7 @@ impl GatedClient {
             gate,
             rights,
             slow_writes: Arc::default(),
+            queueing: Arc::default(),
         }
     }
 
@@ -67,57 +77,85 @@ impl GatedClient {
     async fn send(self, request: Request<kube::client::Body>) -> Result<Answer, BoxError> {
         let (head, body) = request.into_parts();
         let mut request = Request::from_parts(head, body.collect_bytes().await?);
-        let target = Target::parse(request.uri().path());
-        // A call is traced only as part of something else.
-        let span =
-            if Span::current().is_none() { Span::none() } else { call_span::begin(&mut request, &target) };
-
-        let answer = if target.write_verb(request.method()).is_some() {
-            self.write_for_caller(request, target).instrument(span.clone()).await
+        let call = Call::of(&request);
+        // A background task's calls would each be a trace of one span, so only those within a span are traced.
+        let span = if Span::current().is_none() {
+            Span::none()
         } else {
-            self.read(request, &target).instrument(span.clone()).await.map_err(BoxError::from)
+            call_span::begin(&mut request, &call.target)
         };
+        let answer = self.dispatch(request, call).instrument(span.clone()).await;
         call_span::end(&span, answer.as_ref().ok().map(Response::status));
         answer
     }
 
-    async fn read(&self, request: Request<Bytes>, target: &Target) -> Result<Answer, Failure> {
-        let span = if target.name.is_empty() { LIST_DEADLINE } else { GET_DEADLINE }
+    async fn dispatch(&self, request: Request<Bytes>, call: Call) -> Result<Answer, BoxError> {
+        let whole = |body| Either::Left(Full::new(body));
+        let span = if call.target.name.is_empty() { LIST_DEADLINE } else { GET_DEADLINE }
             + self.context.timing().poll_gap();
-        // Watches, logs and upgraded connections end when their caller is done with them.
-        let is_stream = request.headers().contains_key(header::UPGRADE)
-            || matches!(target.subresource.as_str(), "log" | "proxy")
-            || query(&request).any(|(key, value)| key == "watch" && value != "false");
-        if is_stream {
-            let answer = self.retrying(span, |deadline| self.pool.open(request.clone(), deadline)).await?;
-            return Ok(answer.map(Either::Right));
-        }
-        let ask = |deadline| self.pool.call_up_to(LIST_LIMIT, request.clone(), deadline);
-        let answer = self.retrying(span, ask).await?;
-        Ok(answer.map(|body| Either::Left(Full::new(body))))
+        Ok(match call.effect {
+            Effect::Read | Effect::List => {
+                let ask = |deadline| self.pool.call_up_to(LIST_LIMIT, request.clone(), deadline);
+                self.retrying(span, ask).await?.map(whole)
+            }
+            // Only the head has a deadline. The body ends when the caller is done with it.
+            Effect::Watch | Effect::Stream => self
+                .retrying(span, |deadline| self.pool.open(request.clone(), deadline))
+                .await?
+                .map(Either::Right),
+            Effect::Connect => {
+                let tenure = self.tenure_for(&request, &call.target)?;
+                self.connect(tenure, request, Moment::now() + span).await?.map(Either::Right)
+            }
+            Effect::Write | Effect::DryRun => self.write_for_caller(request, call).await?.map(whole),
+        })
     }
 
-    /// Inside a reconcile a write needs that reconcile's tenure; outside one, its target's.
-    async fn write_for_caller(&self, request: Request<Bytes>, target: Target) -> Result<Answer, BoxError> {
-        let pass = Pass::current();
-        let tenure = match &pass {
+    /// Inside a reconcile a request needs that reconcile's tenure; outside one, its target's.
+    fn tenure_for(&self, request: &Request<Bytes>, target: &Target) -> Result<Tenure, NotOwner> {
+        let tenure = match Pass::current() {
             Some(pass) => Some(pass.tenure.clone()),
             None if self.context.is_all_unsharded.load(Ordering::Relaxed) => self.gate.tenure(UNSHARDED),
             None => {
-                self.context.shard_of(&home_of(&request, &target)).and_then(|shard| self.gate.tenure(shard))
+                self.context.shard_of(&home_of(request, target)).and_then(|shard| self.gate.tenure(shard))
             }
         };
-        let counts = !target.is_event() && query(&request).all(|(key, _)| key != "dryRun");
+        tenure.filter(Tenure::is_valid).ok_or_else(|| self.refuse(request, target))
+    }
+
+    fn refuse(&self, request: &Request<Bytes>, target: &Target) -> NotOwner {
+        self.context.metrics.refused_writes.with_label_values(&["not_owner"]).inc();
+        NotOwner { home: home_of(request, target) }
+    }
+
+    /// An exec or a port-forward can last for any time, so no deadline can keep it within the tenure. Its
+    /// connection is cut when the tenure ends.
+    pub(crate) async fn connect(
+        &self,
+        tenure: Tenure,
+        request: Request<Bytes>,
+        deadline: Moment,
+    ) -> Result<Response<Incoming>, Failure> {
+        self.context.transport.tunnel(request, deadline, |bytes| _ = tokio::spawn(tenure.run(bytes))).await
+    }
+
+    /// Also records the write on the caller's pass, for the detection of write loops and echoes.
+    async fn write_for_caller(
+        &self,
+        request: Request<Bytes>,
+        call: Call,
+    ) -> Result<Response<Bytes>, BoxError> {
+        let counts = !call.target.is_event() && call.effect == Effect::Write;
         let is_guarded = request.method() == Method::POST
             || skim(request.body()).is_some_and(|meta| !meta.resource_version.is_empty());
-        let answer = self.write(tenure.as_ref(), request).await?;
-        if let Some(pass) = pass.filter(|_| counts && answer.status().is_success()) {
+        let answer = self.write(&self.tenure_for(&request, &call.target)?, request).await?;
+        if let Some(pass) = Pass::current().filter(|_| counts && answer.status().is_success()) {
             let mut writes = pass.writes.lock();
             if writes.len() < MOST_REMEMBERED {
-                writes.push(Written { target, reply: answer.body().clone(), is_guarded });
+                writes.push(Written { target: call.target, reply: answer.body().clone(), is_guarded });
             }
         }
-        Ok(answer.map(|body| Either::Left(Full::new(body))))
+        Ok(answer)
     }
 
     /// Asks again while the server is busy or unavailable: within the read's `span` or, if the server
@@ -148,29 +186,77 @@ impl GatedClient {
         }
     }
 
-    /// Leave to send a write, and the time within which it counts as quick. A write may never outlive the
-    /// tenure, so one that is expected to take long first waits for a renewal that covers it.
-    async fn permit(&self, tenure: &Tenure, target: &Target) -> Option<(Permit, Duration)> {
-        let timing = self.context.timing();
-        let (usual, learnt) = (timing.write_deadline(), self.slow_writes.lock().span(target, Moment::now()));
-        let needed = learnt.unwrap_or_default().max(timing.latency.write());
-        let covered = self.gate.covered(tenure, needed, || self.context.news.send_replace(()));
-        let _ = tokio::time::timeout(timing.renewal_cycle() * 3, covered).await;
-        Some((self.gate.admit(tenure, usual.max(needed))?, timing.likely_write() + secs(2)))
+    /// How far ahead every tenure should reach, so that writes have time to queue at a busy API server.
+    pub(crate) fn queueing_span(&self) -> Option<Duration> {
+        self.queueing.lock().span(self.context.timing(), Moment::now())
     }
 
+    /// A write may never outlive its tenure, so one that is expected to take long first waits for a renewal
+    /// that covers it. `None` if the tenure has ended.
+    async fn permit(&self, tenure: &Tenure, target: &Target) -> Option<Permit> {
+        let (timing, queueing) = (self.context.timing(), self.queueing_span().unwrap_or_default());
+        let learnt = self.slow_writes.lock().span(target, Moment::now()).unwrap_or_default();
+        // The span for queueing has room to spare, and a write does not wait for that part.
+        let needed = learnt.max(timing.latency.write()).max(queueing * 3 / 4);
+        let covered = self.gate.covered(tenure, needed, || self.context.news.send_replace(()));
+        let _ = tokio::time::timeout(timing.renewal_cycle() * 3, covered).await;
+        while tenure.is_valid() && tenure.valid_until() < Moment::now() + IN_DOUBT {
+            tokio::time::sleep(millis(20)).await;
+        }
+        self.gate.admit(tenure, timing.write_deadline().max(needed).max(queueing))
+    }
+
+    /// Sends a write under `tenure`. One that a busy API server drops from its queue has not been carried out,
+    /// and is sent again for as long as a plain client's would have stayed in the queue.
     pub(crate) async fn write(
         &self,
-        tenure: Option<&Tenure>,
-        mut request: Request<Bytes>,
+        tenure: &Tenure,
+        request: Request<Bytes>,
     ) -> Result<Response<Bytes>, BoxError> {
-        let target = Target::parse(request.uri().path());
-        let permit = OptionFuture::from(tenure.map(|tenure| self.permit(tenure, &target))).await;
-        let Some((permit, quick)) = permit.flatten() else {
-            self.context.metrics.refused_writes.with_label_values(&["not_owner"]).inc();
-            return Err(NotOwner { home: home_of(&request, &target) }.into());
+        let (Call { target, verb, .. }, last_try) = (Call::of(&request), Moment::now() + LONGEST_QUEUEING);
+        let answer = loop {
+            let permit = self.permit(tenure, &target).await.ok_or_else(|| self.refuse(&request, &target))?;
+            // A reconcile can be cancelled in the middle of a write. If that dropped the request, its outcome
+            // would be unknown, and the hand-over would wait out its deadline. So the write has its own task.
+            let sending = self.clone().send_once(
+                self.stamp(request.clone(), &permit)?,
+                target.clone(),
+                permit,
+                Pass::current(),
+            );
+            match tokio::spawn(sending).await? {
+                (_, Some(again)) if again < last_try => again.reached().await,
+                (answer, _) => break answer,
+            }
         };
-        // The server stops working on the request when we stop waiting for it.
+        if target.is_event() {
+            return Ok(answer?);
+        }
+        let refusal = match &answer {
+            Ok(answer) if answer.status().is_success() => None,
+            Ok(answer) => Some(explain(answer.status(), answer.body())),
+            Err(failure) => Some(failure.to_string()),
+        };
+        if let Some((pass, refusal)) = Pass::current().zip(refusal) {
+            let text = format!("{verb} {}: {refusal}", target.resource());
+            let (retry_at, was_preempted) =
+                (answer.as_ref().ok().and_then(asked_back_at), matches!(answer, Err(Failure::Preempted)));
+            *pass.refusal.lock() = Some(Refused { text, retry_at, was_preempted });
+        }
+        if answer.as_ref().is_ok_and(is_refused_by_rbac) {
+            self.context.metrics.refused_writes.with_label_values(&["rbac"]).inc();
+            let (resource, namespace) =
+                (target.resource(), Some(target.namespace).filter(|it| !it.is_empty()));
+            let check =
+                Check { verb: verb.into(), resource, namespace, name: target.name, ..Check::default() };
+            self.rights.suspect(check, tenure.shard());
+        }
+        Ok(answer?)
+    }
+
+    /// Tells the server the deadline, so that it stops working on the write when we stop waiting for it,
+    /// and tells its audit log the shard.
+    fn stamp(&self, mut request: Request<Bytes>, permit: &Permit) -> Result<Request<Bytes>, BoxError> {
         let timeout = permit.deadline.since(Moment::now()).as_millis().max(1);
         let others = request.uri().query().unwrap_or_default().split('&');
         let others: String = others
@@ -178,82 +264,74 @@ impl GatedClient {
             .flat_map(|it| [it, "&"])
             .collect();
         *request.uri_mut() = format!("{}?{others}timeout={timeout}ms", request.uri().path()).parse()?;
-        let (verb, shard) = (target.write_verb(request.method()), permit.shard);
-        if let Some(agent) =
-            self.context.transport.user_agent_for(shard, request.headers().get(header::USER_AGENT))
-        {
-            request.headers_mut().insert(header::USER_AGENT, agent);
-        }
+        let agent =
+            self.context.transport.user_agent_for(permit.shard, request.headers().get(header::USER_AGENT));
+        request.headers_mut().extend(agent.map(|agent| (header::USER_AGENT, agent)));
+        Ok(request)
+    }
 
-        // In a task of its own: if a cancelled reconcile dropped the request, its outcome would be
-        // unknown, and the hand-over would have to wait out its deadline.
-        let (this, aimed_at, is_delete) = (self.clone(), target.clone(), request.method() == Method::DELETE);
-        let answer = tokio::spawn(async move {
-            let (sent, body) = (Moment::now(), request.body().clone());
-            let answer = this.pool.call(request, permit.deadline).await;
-            let is_settled = answer.as_ref().is_ok_and(|answer| !answer.status().is_server_error());
-            let now = Moment::now();
-            let (allowed, is_cut_short) = (permit.deadline.since(sent), permit.is_cut_short);
-            let timed = Timed { quick, allowed, is_cut_short, took: now.since(sent), is_settled };
-            if matches!(answer, Err(Failure::Connect(_))) {
-                permit.settle();
-                return answer;
+    /// Returns the answer and, if the write was dropped from the server's queue, when to send it again.
+    async fn send_once(
+        self,
+        request: Request<Bytes>,
+        target: Target,
+        permit: Permit,
+        pass: Option<Arc<Pass>>,
+    ) -> (Result<Response<Bytes>, Failure>, Option<Moment>) {
+        let (sent, body, is_delete) =
+            (Moment::now(), request.body().clone(), request.method() == Method::DELETE);
+        let preempted = async {
+            tokio::time::sleep(slow_after(self.context.timing())).await;
+            OptionFuture::from(pass.as_ref().map(|pass| pass.preempt.notified())).await
+        };
+        let answer = tokio::select! {
+            biased;
+            answer = self.pool.call(request, permit.deadline) => answer,
+            Some(()) = preempted => Err(Failure::Preempted),
+        };
+        let (now, timing) = (Moment::now(), self.context.timing());
+        let (allowed, took) = (permit.deadline.since(sent), now.since(sent));
+        let again = match &answer {
+            Err(Failure::Connect(_)) => None,
+            // If only our deadline was too short, a plain client would still be in the queue, so we rejoin it at once.
+            Ok(answer) if is_dropped(answer) => {
+                self.queueing.lock().note_dropped(allowed, took, now).then_some(now).or(asked_back_at(answer))
             }
-            this.slow_writes.lock().note(&aimed_at, &timed, || name_of(&body, &aimed_at), now);
-            match &answer {
-                Ok(answer) if answer.status().is_success() => permit
-                    .settle_written(aimed_at.watched_resource(), revision_made(is_delete, answer.body())),
-                _ if is_settled => permit.settle(),
-                _ => {}
+            _ => {
+                // After a time-out or a 5xx the write may still be stored, and its permit stays unsettled.
+                let settled = answer.as_ref().ok().filter(|answer| !answer.status().is_server_error());
+                let (quick, is_settled) = (timing.likely_write() + secs(2), settled.is_some());
+                let timed = Timed { quick, allowed, is_cut_short: permit.is_cut_short, took, is_settled };
+                self.slow_writes.lock().note(&target, &timed, || name_of(&body, &target), now);
+                if let Some(settled) = settled {
+                    self.queueing.lock().note_answered(took, timing, now);
+                    match settled.status().is_success() {
+                        true => permit.settle_written(
+                            target.watched_resource(),
+                            revision_made(is_delete, settled.body()),
+                        ),
+                        false => permit.settle(),
+                    }
+                }
+                return (answer, None);
             }
-            answer
-        });
-        let answer = answer.await?;
-        if let Some(pass) = Pass::current().filter(|_| !target.is_event()) {
-            let refusal = match &answer {
-                Ok(answer) if answer.status().is_success() => None,
-                Ok(answer) => Some(explain(answer.status(), answer.body())),
-                Err(failure) => Some(failure.to_string()),
-            };
-            if let Some(refusal) = refusal {
-                let text = format!("{} {}: {refusal}", verb.unwrap_or_default(), target.resource());
-                let retry_at = answer.as_ref().ok().and_then(asked_back_at);
-                *pass.refusal.lock() = Some(Refused { text, retry_at });
-            }
-        }
-        let answer = answer?;
-
-        if let Some(verb) = verb.filter(|_| !target.is_event() && is_refused_by_rbac(&answer)) {
-            self.context.metrics.refused_writes.with_label_values(&["rbac"]).inc();
-            let namespace = Some(target.namespace.clone()).filter(|namespace| !namespace.is_empty());
-            let check = Check {
-                verb: verb.into(),
-                resource: target.resource(),
-                namespace,
-                name: target.name,
-                ..Check::default()
-            };
-            self.rights.suspect(check, shard);
-        }
-        Ok(answer)
+        };
+        permit.settle();
+        (answer, again)
     }
 }
 
-/// Zero if it is not known. The reply to a write that removes its object, as that of a last finalizer
-/// does, has the revision from before.
+/// The revision of etcd that a write made, or zero if its reply does not tell. When a write removes its
+/// object, as a delete or the removal of the last finalizer does, the reply has the revision from before.
 fn revision_made(is_delete: bool, reply: &[u8]) -> u64 {
     let may_have_removed = is_delete || memchr::memmem::find(reply, br#""deletionTimestamp":""#).is_some();
     skim(reply).filter(|_| !may_have_removed).map_or(0, |meta| revision(&meta.resource_version))
 }
 
 /// When the server says to come back; at most a minute from now.
-pub(crate) fn asked_back_at<B>(answer: &Response<B>) -> Option<Moment> {
+fn asked_back_at<B>(answer: &Response<B>) -> Option<Moment> {
     let may_ask = matches!(answer.status(), StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE);
     Some(Moment::now() + retry_after(answer.headers()).filter(|_| may_ask)?.clamp(secs(1), secs(60)))
-}
-
-fn query(request: &Request<Bytes>) -> form_urlencoded::Parse<'_> {
-    form_urlencoded::parse(request.uri().query().unwrap_or_default().as_bytes())
 }
 
 fn home_of(request: &Request<Bytes>, target: &Target) -> String {
@@ -268,8 +346,8 @@ fn name_of(body: &[u8], target: &Target) -> String {
     }
 }
 
-/// Quotas and admission answer 403 as well, but would refuse every replica alike. The words are the
-/// same in JSON and in protobuf.
+/// A 403 from RBAC may hit this replica alone, so another should try. Quotas and admission answer 403 as
+/// well, but would refuse every replica alike. Only the message tells them apart, in JSON as in protobuf.
 fn is_refused_by_rbac(answer: &Response<Bytes>) -> bool {
     let says = |words: &str| memchr::memmem::find(answer.body(), words.as_bytes()).is_some();
     answer.status() == StatusCode::FORBIDDEN && says(" is forbidden: User ") && says(" cannot ")

@@ -1,9 +1,12 @@
 //! The write gate: no write is sent without a valid tenure, and no Lease is released while a write
 //! may still land.
 
+pub(crate) mod call;
 pub(crate) mod call_span;
 mod client;
 mod lock_file;
+mod pass;
+mod queueing;
 mod rights;
 mod slow_writes;
 mod target;
@@ -13,18 +16,15 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 pub(crate) use self::client::GatedClient;
-#[cfg(feature = "cli")]
-pub(crate) use self::client::asked_back_at;
 pub(crate) use self::lock_file::LockFile;
+pub(crate) use self::pass::{MOST_REMEMBERED, Pass, Refused, Written, slow_after};
 pub(crate) use self::rights::Rights;
 pub(crate) use self::target::Target;
 pub use self::tenure::{NotOwner, Tenure};
-use crate::feed::{Key, Object};
 use crate::protocol::{LATELY, LastWrite, LastWrites, Moment, Shard, Timing};
 
 /// A Lease names the last writes to at most this many resources.
@@ -34,7 +34,7 @@ pub(crate) struct Gate {
     timing: Timing,
     shards: Mutex<BTreeMap<Shard, ShardGate>>,
     renewed: Notify,
-    /// Locked after `shards`.
+    /// To avoid a deadlock, whoever needs both locks takes `shards` first.
     lock_file: Mutex<Option<LockFile>>,
 }
 
@@ -47,7 +47,7 @@ struct ShardGate {
     unanswered_until: Option<Moment>,
     /// The spans of the writes that wait for a tenure long enough for them.
     wanted: Vec<Duration>,
-    /// By resource, the answered writes of late.
+    /// The latest answered write to each resource. A successor waits until its watches have shown them.
     written: BTreeMap<String, Answered>,
 }
 
@@ -55,7 +55,7 @@ struct ShardGate {
 struct Answered {
     revision: u64,
     at: Moment,
-    /// When there last was one whose revision is not known.
+    /// When a write was last answered without its revision, as a delete is.
     unknown_at: Option<Moment>,
 }
 
@@ -69,7 +69,7 @@ impl ShardGate {
     }
 }
 
-/// A write's place among those that wait.
+/// A write that waits for a longer tenure. Dropping this takes its span out of [`ShardGate::wanted`].
 struct Wanted<'a> {
     gate: &'a Gate,
     shard: Shard,
@@ -160,7 +160,8 @@ impl Gate {
         self.shards.lock().get(&shard).map(|gate| gate.writes_end(self.timing.margin)).unwrap_or_default()
     }
 
-    /// What a successor must have seen. `None` while more may be sent, or if a write of late went unanswered.
+    /// The writes that a successor must see in its caches before it reconciles. `None` if the list cannot
+    /// be complete: more may still be sent, or a recent write got no answer and may have been stored.
     pub(crate) fn last_writes(&self, shard: Shard, now: Moment) -> Option<LastWrites> {
         let shards = self.shards.lock();
         let Some(gate) = shards.get(&shard) else { return Some(LastWrites::new()) };
@@ -182,7 +183,7 @@ impl Gate {
         self.shards.lock().get(&shard)?.wanted.iter().copied().max()
     }
 
-    /// Waits until `tenure` has `span` left, or has ended. `ask` tells the ring that there is a wish.
+    /// Waits until `tenure` has `span` left, or has ended. `ask` wakes the ring, which then lengthens the Lease.
     async fn covered(&self, tenure: &Tenure, span: Duration, ask: impl FnOnce()) {
         let is_settled = || !tenure.is_valid() || tenure.valid_until() >= Moment::now() + span;
         if is_settled() {
@@ -202,7 +203,8 @@ impl Gate {
 
     /// The write gets `span`, or what is left of the tenure.
     fn admit(self: &Arc<Self>, tenure: &Tenure, span: Duration) -> Option<Permit> {
-        // Checked under the lock, so a write is either refused or seen by `quiet_from`.
+        // The ring may be shutting the gate at this moment, to release the Lease. Under the lock, a write is
+        // either refused, or counted by `quiet_from` before the release.
         let mut shards = self.shards.lock();
         let now = Moment::now();
         let deadline = tenure.valid_until().min(now + span);
@@ -242,7 +244,8 @@ impl Permit {
     fn settle_written(self, resource: String, revision: u64) {
         if let Some(gate) = self.gate.shards.lock().get_mut(&self.shard) {
             let now = Moment::now();
-            // Replies can overtake each other, but after a restore of etcd an old revision is no lower one.
+            // Replies can overtake each other, so the highest revision counts. After a restore of etcd an old
+            // write can have a higher one than any new write, so old entries are dropped first.
             gate.written.retain(|_, last| now < last.at + LATELY + self.gate.timing.margin);
             let last = gate.written.entry(resource).or_default();
             (last.revision, last.at) = (last.revision.max(revision), now);
@@ -260,54 +263,6 @@ impl Drop for Permit {
             }
             gate.unanswered_until = gate.unanswered_until.max((!self.is_settled).then_some(self.deadline));
         }
-    }
-}
-
-/// How many of one pass's writes are remembered.
-pub(crate) const MOST_REMEMBERED: usize = 64;
-
-/// One run of a reconciler on one object, or of other work under a tenure.
-pub(crate) struct Pass {
-    pub(crate) tenure: Tenure,
-    pub(crate) controller: Arc<str>,
-    pub(crate) key: Key,
-    pub(crate) writes: Mutex<Vec<Written>>,
-    /// The cached objects that its writes made, where the watch was faster than the reply.
-    pub(crate) echoes: Mutex<Vec<Object>>,
-    pub(crate) refusal: Mutex<Option<Refused>>,
-}
-
-/// What became of a pass's last write that the server did not take.
-pub(crate) struct Refused {
-    pub(crate) text: String,
-    /// The server asked not to be tried again before then.
-    pub(crate) retry_at: Option<Moment>,
-}
-
-/// A write that a pass made, with the server's reply.
-pub(crate) struct Written {
-    pub(crate) target: Target,
-    pub(crate) reply: Bytes,
-    /// It was a create, or had a resourceVersion as its precondition.
-    pub(crate) is_guarded: bool,
-}
-
-tokio::task_local! {
-    static PASS: Arc<Pass>;
-}
-
-impl Pass {
-    pub(crate) fn new(tenure: Tenure, controller: Arc<str>, key: Key) -> Arc<Self> {
-        let (writes, echoes, refusal) = Default::default();
-        Arc::new(Self { tenure, controller, key, writes, echoes, refusal })
-    }
-
-    pub(crate) fn current() -> Option<Arc<Self>> {
-        PASS.try_with(Arc::clone).ok()
-    }
-
-    pub(crate) async fn run<T>(self: Arc<Self>, work: impl Future<Output = T>) -> T {
-        PASS.scope(self, work).await
     }
 }
 

@@ -1,6 +1,10 @@
 //! What a request is aimed at, read from its path.
 
-use http::Method;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+
+/// What cannot stand as it is in a path or a query. No valid namespace or resource has any of these.
+const RESERVED: &AsciiSet =
+    &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b':').remove(b'/');
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Target {
@@ -16,12 +20,20 @@ pub(crate) struct Target {
 
 impl Target {
     pub(crate) fn parse(path: &str) -> Self {
+        Self::parse_with_watch(path).0
+    }
+
+    /// Also says whether the path has the older form of a watch, such as `/api/v1/watch/pods`.
+    pub(super) fn parse_with_watch(path: &str) -> (Self, bool) {
+        // The API server decodes a path before it splits it, so `%65xec` is an exec.
+        let path = utf8_percent_encode(&percent_decode_str(path).decode_utf8_lossy(), RESERVED).to_string();
         let segments: Vec<_> = path.split('/').filter(|segment| !segment.is_empty()).collect();
         let (group, version, rest) = match segments.as_slice() {
             ["api", version, rest @ ..] => ("", *version, rest),
             ["apis", group, version, rest @ ..] => (*group, *version, rest),
-            _ => return Self::default(),
+            _ => return Default::default(),
         };
+        let (rest, is_watch) = rest.strip_prefix(&["watch"]).map_or((rest, false), |rest| (rest, true));
         let (namespace, rest) = match rest {
             ["namespaces", _] | ["namespaces", _, "status" | "finalize"] => ("", rest),
             ["namespaces", namespace, rest @ ..] => (*namespace, rest),
@@ -29,7 +41,7 @@ impl Target {
         };
         let part = |index: usize| rest.get(index).copied().unwrap_or_default().to_owned();
         let (group, version, namespace) = (group.into(), version.into(), namespace.into());
-        Self { group, version, namespace, plural: part(0), name: part(1), subresource: part(2) }
+        (Self { group, version, namespace, plural: part(0), name: part(1), subresource: part(2) }, is_watch)
     }
 
     /// As RBAC's messages spell it: `notebooks.kubeflow.org/status`.
@@ -40,7 +52,7 @@ impl Target {
         format!("{}{}{}", self.plural, suffix(".", &self.group), suffix("/", &self.subresource))
     }
 
-    /// The resource whose watch brings the write.
+    /// A write to a subresource, such as the status, shows in the watch of the object itself.
     pub(super) fn watched_resource(&self) -> String {
         Self { plural: self.plural.clone(), group: self.group.clone(), ..Self::default() }.resource()
     }
@@ -54,22 +66,6 @@ impl Target {
 
     pub(super) fn is_event(&self) -> bool {
         self.plural == "events" && matches!(self.group.as_str(), "" | "events.k8s.io")
-    }
-
-    /// The RBAC verb of a request that changes something; `None` for one that does not.
-    pub(crate) fn write_verb(&self, method: &Method) -> Option<&'static str> {
-        // Access and token reviews are questions, although they are posted.
-        if matches!(self.group.as_str(), "authorization.k8s.io" | "authentication.k8s.io") {
-            return None;
-        }
-        match *method {
-            Method::GET | Method::HEAD | Method::OPTIONS => None,
-            Method::PUT => Some("update"),
-            Method::PATCH => Some("patch"),
-            Method::DELETE if self.name.is_empty() => Some("deletecollection"),
-            Method::DELETE => Some("delete"),
-            _ => Some("create"),
-        }
     }
 }
 

@@ -29,7 +29,7 @@ struct Inner {
     shard: Shard,
     valid_until: Mutex<Moment>,
     ended: CancellationToken,
-    /// The trace of the takeover, for the first reconcile to join, and until when.
+    /// The trace of the takeover, which the first reconcile joins if it starts before the given time.
     takeover: Mutex<Option<(String, Moment)>>,
 }
 
@@ -37,32 +37,6 @@ impl Tenure {
     pub(super) fn begin(shard: Shard, valid_until: Moment, takeover: Option<(String, Moment)>) -> Self {
         let (valid_until, takeover) = (Mutex::new(valid_until), Mutex::new(takeover));
         Self(Arc::new(Inner { shard, valid_until, ended: CancellationToken::new(), takeover }))
-    }
-
-    /// The tenure of the reconcile, or other work, that the calling task is running under one.
-    #[must_use]
-    pub fn current() -> Option<Self> {
-        super::Pass::current().map(|pass| pass.tenure.clone())
-    }
-
-    /// Runs `work` as a reconcile is run: its writes through [`Ring::client`](crate::Ring::client) go under
-    /// this tenure, whatever they are aimed at. It is dropped when the tenure ends, which yields `None`.
-    ///
-    /// ```
-    /// /// For a reconciler: a spawned task would otherwise outlive the tenure.
-    /// fn in_the_background(work: impl Future<Output = ()> + Send + 'static) {
-    ///     if let Some(tenure) = dogwatch::Tenure::current() {
-    ///         tokio::spawn(tenure.run(work));
-    ///     }
-    /// }
-    /// ```
-    pub async fn run<T>(self, work: impl Future<Output = T>) -> Option<T> {
-        let pass = super::Pass::new(self.clone(), "".into(), crate::feed::Key::new("", ""));
-        tokio::select! {
-            biased;
-            () = self.ended() => None,
-            output = pass.run(work) => Some(output),
-        }
     }
 
     /// The shard that it is for.
@@ -77,14 +51,24 @@ impl Tenure {
         Moment::now() < self.valid_until()
     }
 
-    /// A token that is cancelled when the tenure ends. Cancelling it does not end the tenure.
+    /// A token that is cancelled when the tenure ends. Cancelling it does not end the tenure. When a paused
+    /// process wakes, its tasks can run a moment before that happens, so prefer [`run`](Self::run).
     #[must_use]
     pub fn token(&self) -> CancellationToken {
         self.0.ended.child_token()
     }
 
+    /// The ring ends a tenure that has lapsed, but when a paused process wakes, other tasks can be polled
+    /// before the ring's. So each poll of this reads the clock itself.
     pub(crate) async fn ended(&self) {
-        self.0.ended.cancelled().await;
+        let mut ended = std::pin::pin!(self.0.ended.cancelled());
+        std::future::poll_fn(|context| {
+            if !self.is_valid() {
+                self.end();
+            }
+            ended.as_mut().poll(context)
+        })
+        .await;
     }
 
     pub(crate) fn valid_until(&self) -> Moment {

@@ -86,7 +86,8 @@ impl Leases {
             _ => (Method::POST, self.path.clone()),
         };
         let body = serde_json::to_vec(lease).unwrap_or_default();
-        let path = format!("{path}?timeout={}ms", deadline.since(Moment::now()).as_millis().max(1));
+        // The server is told no deadline. A busy one would let the write queue for only a quarter of it, and
+        // drop every renewal. A write that lands late is harmless, because it compares versions.
         self.call(method, &path, body, deadline).await.map(|Listed { lease, .. }| lease)
     }
 

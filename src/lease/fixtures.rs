@@ -66,7 +66,7 @@ fn meaning() -> (ConfigRecord, [ShardRecord; 2], MemberRecord) {
         duration: secs(15),
         drain_requested: true,
         profile: Arc::new(profile),
-        standing: Standing { eligible: true, leaving: true, faults },
+        standing: Standing { eligible: true, leaving: true, faults, crashes: None },
         offers: BTreeMap::from([(1, Offer { score, ready: true, traceparent })]),
         ..MemberRecord::default()
     };

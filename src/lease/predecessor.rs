@@ -16,93 +16,114 @@ use crate::protocol::{Moment, Version, secs};
 const HELD_FOR_SECONDS: i32 = 300;
 const RENEW_EVERY: Duration = secs(15);
 
+/// The ring may be unable to read or renew the Lease while its own Leases work. The predecessor would then
+/// lead again once this one has run out. So the ring stops this long after the last renewal that it knows of,
+/// which leaves the rest of the Lease's time for its writes to end.
+const WORK_FOR: Duration = secs(120);
+
 /// Some election libraries write without comparing, so a Lease just taken can still be overwritten
 /// by a candidate that read it a moment earlier.
 const SETTLE: Duration = secs(2);
 
 const UNSTATED_DURATION: Duration = secs(60);
 
-/// Pure: what the Lease's history says.
-struct Vigil {
+/// What has been seen of the Lease. Pure.
+#[derive(Default)]
+struct History {
     ring_holder: String,
+    /// The present version, and when it was first seen.
     seen: Option<(Version, Moment)>,
     ours_since: Option<Moment>,
+    /// The `renewTime` that the last read found, and when that read was sent.
+    last_read: Option<(Option<MicroTime>, Moment)>,
+    /// The ring has renewed the Lease at this time or later.
+    renewed_after: Option<Moment>,
 }
 
-#[derive(Debug, PartialEq, Eq)]
-struct Finding {
-    should_write: bool,
-    ring_may_work: bool,
-}
-
-impl Vigil {
-    fn look(&mut self, lease: Option<&Lease>, now: Moment) -> Finding {
+impl History {
+    /// Takes in what a read that was sent at `sent` has found. Returns whether to write the Lease.
+    fn observe(&mut self, lease: Option<&Lease>, sent: Moment, now: Moment) -> bool {
         let version = lease.map(format::version);
         if version.as_ref() != self.seen.as_ref().map(|(version, _)| version) {
             self.seen = version.map(|version| (version, now));
         }
         let unchanged_for = self.seen.as_ref().map_or(Duration::ZERO, |&(_, since)| now.since(since));
-        let should_write = match lease.and_then(format::holder) {
+        let renew_time = lease.and_then(|lease| lease.spec.as_ref()?.renew_time.clone());
+        let earlier = self.last_read.replace((renew_time.clone(), sent));
+        match lease.and_then(format::holder) {
             None => true,
             Some(holder) if holder == self.ring_holder => {
                 self.ours_since.get_or_insert(now);
-                unchanged_for >= RENEW_EVERY
+                // Another replica has renewed it since our last read. Its clock is not ours, so that read dates it.
+                let renewed_after = earlier.filter(|(time, _)| *time != renew_time).map(|(_, read)| read);
+                self.renewed_after = self.renewed_after.max(renewed_after);
+                // A replica that has just started cannot know how old the last renewal is, so it makes one.
+                self.renewed_after.is_none_or(|renewed| now.since(renewed) >= RENEW_EVERY)
             }
             Some(_) => {
-                self.ours_since = None;
+                (self.ours_since, self.renewed_after) = (None, None);
                 unchanged_for >= lease.and_then(format::duration).unwrap_or(UNSTATED_DURATION)
             }
-        };
-        Finding {
-            should_write,
-            ring_may_work: self.ours_since.is_some_and(|since| now.since(since) >= SETTLE),
         }
+    }
+
+    /// Until when the ring may work, unless more becomes known.
+    fn may_work_until(&self, now: Moment) -> Moment {
+        let is_settled = self.ours_since.is_some_and(|since| now.since(since) >= SETTLE);
+        self.renewed_after.filter(|_| is_settled).map_or(Moment::default(), |renewed| renewed + WORK_FOR)
     }
 }
 
-/// Keeps the Lease `name` for ever, and tells `allow` each time whether the ring may work.
+/// Keeps the Lease `name` for ever, and tells `allow` after each read until when the ring may work.
 pub(crate) async fn keep(
     leases: Leases,
     name: String,
     ring_holder: String,
     deadline: impl Fn() -> Moment,
-    allow: impl Fn(bool),
+    allow: impl Fn(Moment),
 ) {
-    let mut vigil = Vigil { ring_holder, seen: None, ours_since: None };
-    let mut last_said = String::new();
+    let mut history = History { ring_holder, ..History::default() };
+    let mut last_said = None;
     loop {
-        let (state, is_settled) = match tend(&leases, &name, &mut vigil, &deadline, &allow).await {
-            Ok(state) => state,
-            Err(refusal) => (format!("cannot be read or written: {refusal}"), false),
-        };
-        if state != last_said {
-            tracing::info!(lease = name, "the predecessor's Lease {state}");
-            last_said = state;
+        let state = tend(&leases, &name, &mut history, &deadline, &allow).await.map_err(|it| it.to_string());
+        match &state {
+            _ if last_said.as_ref() == Some(&state) => {}
+            Ok(state) => tracing::info!(lease = name, "the predecessor's Lease {state}"),
+            Err(error) => tracing::warn!(
+                lease = name,
+                error,
+                "the predecessor's Lease cannot be read or written: nothing is served once it has gone \
+                 unrenewed for {WORK_FOR:?}"
+            ),
         }
-        tokio::time::sleep(secs(if is_settled { 3 } else { 1 })).await;
+        let is_calm = state.is_ok() && Moment::now() < history.may_work_until(Moment::now());
+        last_said = Some(state);
+        tokio::time::sleep(secs(if is_calm { 3 } else { 1 })).await;
     }
 }
 
+/// Reads the Lease, writes it if that is due, and returns its state in words.
 async fn tend(
     leases: &Leases,
     name: &str,
-    vigil: &mut Vigil,
+    history: &mut History,
     deadline: &impl Fn() -> Moment,
-    allow: &impl Fn(bool),
-) -> Result<(String, bool), Refusal> {
+    allow: &impl Fn(Moment),
+) -> Result<String, Refusal> {
+    let sent = Moment::now();
     let found = leases.get(name, deadline()).await?;
-    let finding = vigil.look(found.as_ref(), Moment::now());
-    allow(finding.ring_may_work);
+    let should_write = history.observe(found.as_ref(), sent, Moment::now());
+    allow(history.may_work_until(Moment::now()));
     let state = match found.as_ref().and_then(format::holder) {
-        Some(holder) if holder == vigil.ring_holder => "is kept by this ring".to_owned(),
+        Some(holder) if holder == history.ring_holder => "is kept by this ring".to_owned(),
         Some(holder) => format!("is held by {holder:?}: waiting until it is free"),
         None => "is free: taking it".to_owned(),
     };
-    if finding.should_write {
+    if should_write {
         let mut lease = found.unwrap_or_default();
         lease.metadata.name = Some(name.to_owned());
         let (spec, now) = (lease.spec.get_or_insert_default(), MicroTime(Timestamp::now()));
-        if spec.holder_identity.replace(vigil.ring_holder.clone()).as_ref() != Some(&vigil.ring_holder) {
+        if spec.holder_identity.replace(history.ring_holder.clone()).as_ref() != Some(&history.ring_holder) {
             spec.acquire_time = Some(now.clone());
             spec.lease_transitions = Some(spec.lease_transitions.unwrap_or(0).saturating_add(1));
         }
@@ -112,7 +133,7 @@ async fn tend(
             Err(refusal) => return Err(refusal),
         }
     }
-    Ok((state, finding.ring_may_work))
+    Ok(state)
 }
 
 #[cfg(test)]
@@ -123,7 +144,7 @@ mod tests {
 
     #[test]
     fn a_live_leader_is_waited_out_and_one_that_returns_stops_the_ring() {
-        let mut vigil = Vigil { ring_holder: "ring".into(), seen: None, ours_since: None };
+        let mut history = History { ring_holder: "ring".into(), ..History::default() };
         for (at, holder, version, should_write, ring_may_work) in [
             (0, "old", 1, false, false),
             (14, "old", 2, false, false),
@@ -134,13 +155,19 @@ mod tests {
             (45, "ring", 3, true, true),
             (46, "old", 4, false, false),
             (47, "", 5, true, false),
+            (48, "ring", 6, false, false),
+            // Its renewals fail from here on.
+            (166, "ring", 6, true, true),
+            (167, "ring", 6, true, false),
+            (168, "ring", 7, false, true),
         ] {
             let lease = json!({
                 "metadata": {"resourceVersion": version.to_string()},
-                "spec": {"holderIdentity": holder, "leaseDurationSeconds": 15},
+                "spec": {"holderIdentity": holder, "leaseDurationSeconds": 15, "renewTime": format!("2026-01-01T00:00:0{version}.000000Z")},
             });
-            let finding = vigil.look(Some(&serde_json::from_value(lease).unwrap()), Moment(secs(at)));
-            assert_eq!(finding, Finding { should_write, ring_may_work }, "at {at} s");
+            let (lease, now) = (serde_json::from_value(lease).unwrap(), Moment(secs(at)));
+            let found = (history.observe(Some(&lease), now, now), now < history.may_work_until(now));
+            assert_eq!(found, (should_write, ring_may_work), "at {at} s");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Kubernetes' own formats, for the library and the binary alike.
+//! Kubernetes' own formats, as operators need them: Events, metadata, names and quantities.
 
 pub mod event;
 pub mod metadata;

@@ -15,7 +15,7 @@ use tower::ServiceExt;
 use crate::Error;
 
 /// Beyond this many, the oldest is closed.
-pub const MOST_CONNECTIONS: usize = 128;
+const MOST_CONNECTIONS: usize = 128;
 const LARGEST_HEAD: usize = 32 << 10;
 const HEAD_DEADLINE: Duration = Duration::from_secs(5);
 const CONNECTION_DEADLINE: Duration = Duration::from_secs(30);

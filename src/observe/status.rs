@@ -37,6 +37,7 @@ pub(crate) struct ReplicaState {
     pub(crate) shard_count: Option<u16>,
     pub(crate) held: Vec<Shard>,
     pub(crate) broken_task: Option<String>,
+    pub(crate) stale_credentials: Option<&'static str>,
 }
 
 /// What the driver knew at its last step.
@@ -80,7 +81,9 @@ impl Status {
 
     /// Fails only for what a restart would mend.
     pub(crate) fn liveness(&self) -> Probes {
-        vec![("tasks", (self.state)().broken_task)]
+        let ReplicaState { broken_task, stale_credentials, .. } = (self.state)();
+        let credentials = stale_credentials.map(|reason| ("credentials", Some(reason.to_owned())));
+        [("tasks", broken_task)].into_iter().chain(credentials).collect()
     }
 
     /// Fails when this replica could serve nothing. A new one also waits for the ring's standbys,

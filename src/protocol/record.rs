@@ -1,6 +1,7 @@
 //! What a ring's Leases say, apart from how it is spelled on the API server.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::num::NonZeroU8;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -266,6 +267,9 @@ pub(crate) struct Standing {
     /// What keeps it from being eligible.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) faults: Vec<Fault>,
+    /// How many of this identity's processes have crashed in a row before this one, if that was lately.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) crashes: Option<NonZeroU8>,
 }
 
 /// How well a member would serve a shard.

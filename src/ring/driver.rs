@@ -1,10 +1,11 @@
 //! Runs the machine against the real clock and the real API server.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 
 use futures::stream::{self, BoxStream, SelectAll};
 use futures::{FutureExt, StreamExt};
+use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::replica::Replica;
@@ -25,8 +26,8 @@ pub(super) struct Driver {
     pub(super) reporter: Reporter,
     /// Those of the last step.
     pub(super) orders: Orders,
-    /// Set while a predecessor may be at work.
-    pub(super) barred: Arc<AtomicBool>,
+    /// From when a predecessor may be at work, if the ring has one.
+    pub(super) barred_from: Option<Arc<Mutex<Moment>>>,
 }
 
 enum Answer {
@@ -131,11 +132,12 @@ impl Driver {
     }
 
     fn health(&mut self, now: Moment) -> Health {
-        let Replica { gate, rights, .. } = &*self.replica;
+        let Replica { gate, rights, client, .. } = &*self.replica;
+        let queueing = client.queueing_span();
         let shard_health = |shard| ShardHealth {
             reports: Vec::new(),
             quiet_from: gate.quiet_from(shard),
-            wanted_cover: gate.wanted_cover(shard),
+            wanted_cover: gate.wanted_cover(shard).max(queueing),
             last_writes: gate.last_writes(shard, now),
         };
         let writes =
@@ -143,7 +145,7 @@ impl Driver {
         let mut health = Health {
             shards: self.orders.shards.keys().map(|&shard| (shard, shard_health(shard))).collect(),
             probes: writes.collect(),
-            barred: self.barred.load(Ordering::Relaxed),
+            barred: self.barred_from.as_ref().is_some_and(|from| now >= *from.lock()),
             ..Health::default()
         };
         self.work.report(&self.orders, &mut health, now);

@@ -40,7 +40,7 @@ impl EventPoster {
     /// About a user's object. Saying the same thing again, on any replica, makes no second Event.
     pub(crate) fn post_once(&self, tenure: Tenure, about: &ObjectReference, notice: &Notice) {
         let (client, request) = (self.gated.clone(), self.request(about, notice, ""));
-        self.detach(async move { _ = client.write(Some(&tenure), request).await });
+        self.detach(async move { _ = client.write(&tenure, request).await });
     }
 
     /// About one of the ring's own Leases.

@@ -1,6 +1,7 @@
 //! Drives the protocol against the real clock and API server. It knows what a shard is for only
 //! through [`Work`].
 
+mod crashes;
 mod driver;
 mod events;
 mod replica;

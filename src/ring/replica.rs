@@ -39,6 +39,7 @@ impl Replica {
                 shard_count: context.shard_count.get().copied(),
                 held: gate.held(),
                 broken_task: context.supervisor.fault().map(str::to_owned),
+                stale_credentials: context.transport.reason_to_restart(),
             }
         };
         let status = Arc::new(Status::new(settings, Arc::clone(&context.metrics), Box::new(state)));

@@ -2,11 +2,12 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, OptionFuture};
+use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
+use super::crashes::CrashFile;
 use super::driver::Driver;
 use super::replica::Replica;
 use super::work::Work;
@@ -33,10 +34,10 @@ pub(crate) async fn run(
     replica.status.show(work.status());
 
     tasks.push(("access reviews".into(), Box::pin(Arc::clone(&replica.rights).review_for_ever())));
-    let barred = Arc::new(AtomicBool::new(settings.predecessor.is_some()));
-    if let Some((namespace, name)) = settings.predecessor {
-        let (leases, barred) = (Leases::new(context.transport.pool(), &namespace), Arc::clone(&barred));
-        let allow = move |may_work: bool| barred.store(!may_work, Ordering::Relaxed);
+    let barred_from = settings.predecessor.is_some().then(Arc::<Mutex<Moment>>::default);
+    if let Some(((namespace, name), barred_from)) = settings.predecessor.zip(barred_from.clone()) {
+        let leases = Leases::new(context.transport.pool(), &namespace);
+        let allow = move |until| *barred_from.lock() = until;
         let (context, holder) = (Arc::clone(context), format!("dogwatch/{lease_namespace}/{ring}"));
         let deadline =
             move || Moment::now() + context.timing().write_patience() + context.timing().poll_gap();
@@ -56,9 +57,15 @@ pub(crate) async fn run(
     work.describe(&mut profile);
     let (holder, timing) = (format!("{identity}_{random:016x}"), context.timing());
     let mut machine = Machine::new(holder.as_str().into(), profile, settings.shards, timing, Moment::now());
-    if let Some(directory) = settings.state_dir {
-        take_lock(&directory.join(format!("{ring}.lock")), &holder, &replica.gate, &mut machine)?;
-    }
+    let state = settings.state_dir.map(|directory| {
+        use_state_dir(&directory, &ring, &holder, &replica.gate, &mut machine).map_err(|error| {
+            Error::Setting {
+                setting: "state directory",
+                problem: format!("cannot use {directory:?}: {error}"),
+            }
+        })
+    });
+    let crash_file = state.transpose()?.flatten();
     let leases = Leases::new(context.transport.pool(), lease_namespace);
     let driver = Driver {
         machine,
@@ -67,7 +74,7 @@ pub(crate) async fn run(
         replica: Arc::clone(&replica),
         orders: Default::default(),
         work,
-        barred,
+        barred_from,
     };
 
     let supervisor = &context.supervisor;
@@ -90,6 +97,11 @@ pub(crate) async fn run(
         () = shutdown => {}
         () = supervisor.look_for_hung_tasks() => {}
         () = give_up_if_broken => {}
+        Some(()) = OptionFuture::from(crash_file.as_ref().map(CrashFile::forget_in_time)) => {}
+    }
+    // The kubelet ends a broken replica with SIGTERM, which must count as a crash all the same.
+    if let Some(crash_file) = crash_file.filter(|_| supervisor.fault().is_none()) {
+        crash_file.note_clean_exit();
     }
     tracing::info!("shutting down: handing over the shards");
     leave.cancel();
@@ -99,17 +111,22 @@ pub(crate) async fn run(
     Ok(())
 }
 
-/// Tells the machine of the process that had the lock before, and has the gate do the same for the next.
-fn take_lock(path: &Path, holder: &str, gate: &Gate, machine: &mut Machine) -> Result<(), Error> {
-    let taken = LockFile::take(path, holder).map_err(|error| Error::Setting {
-        setting: "state directory",
-        problem: format!("cannot use {path:?}: {error}"),
-    })?;
-    let Some((lock_file, former)) = taken else {
-        tracing::warn!(?path, "another process uses the state directory, so this one does without");
-        return Ok(());
+/// Tells the machine of the processes that used the directory before, and prepares the same for the next.
+/// `None` if a running process has it.
+fn use_state_dir(
+    directory: &Path,
+    ring: &str,
+    holder: &str,
+    gate: &Gate,
+    machine: &mut Machine,
+) -> std::io::Result<Option<CrashFile>> {
+    let Some((lock_file, former)) = LockFile::take(&directory.join(format!("{ring}.lock")), holder)? else {
+        tracing::warn!(?directory, "another process uses the state directory, so this one does without");
+        return Ok(None);
     };
     gate.note_writes_in(lock_file);
     former.into_iter().for_each(|(former, quiet_from)| machine.follow(former, quiet_from));
-    Ok(())
+    let (crash_file, crashes) = CrashFile::open(directory.join(format!("{ring}.crashes")))?;
+    machine.follow_crashes(crashes);
+    Ok(Some(crash_file))
 }

@@ -1,7 +1,7 @@
-//! What a ring is told before it starts.
+//! What a ring is told before it starts, and how to read your own settings by the same rules.
 
-pub mod slips;
 pub mod typed;
+pub mod typos;
 mod variables;
 
 use std::net::SocketAddr;
@@ -151,7 +151,11 @@ impl Settings {
         self.standbys.unwrap_or(self.namespaces.is_empty().into())
     }
 
-    pub(crate) fn check(&self) -> Result<(), Error> {
+    /// Checks the values as [`Ring::new`](crate::Ring::new) will, with no need for a cluster.
+    ///
+    /// # Errors
+    /// If a value cannot work.
+    pub fn check(&self) -> Result<(), Error> {
         check_label("ring name", &self.ring)?;
         check_name("identity", &self.identity, 180)?;
         self.lease_namespace.iter().try_for_each(|namespace| check_label("lease namespace", namespace))?;

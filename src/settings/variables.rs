@@ -1,6 +1,6 @@
 //! The ring's settings as `DOGWATCH_*` variables, which `dogwatch run` reads too.
 
-use super::{Settings, slips, typed};
+use super::{Settings, typed, typos};
 use crate::Error;
 
 type Apply = fn(Settings, &str) -> Result<Settings, String>;
@@ -48,12 +48,12 @@ impl Settings {
     }
 
     fn overridden_by(mut self, variables: Vec<(String, String)>) -> Result<Self, Error> {
-        let unknown = slips::unknown(variables.clone(), &VARIABLES.map(|(name, _)| name));
-        let slip = |(variable, meant)| Error::Variable {
+        let unknown = typos::unknown(variables.clone(), &VARIABLES.map(|(name, _)| name));
+        let typo = |(variable, meant)| Error::Variable {
             variable,
             problem: format!("there is no such variable; is {meant} meant?"),
         };
-        for variable in unknown.map_err(slip)? {
+        for variable in unknown.map_err(typo)? {
             tracing::warn!(variable, "this variable has no effect on the ring");
         }
         for (variable, text) in variables {

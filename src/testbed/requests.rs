@@ -2,6 +2,9 @@
 
 use http::{Method, Uri};
 
+use crate::gate::Target;
+use crate::gate::call::{Call, parameter};
+
 pub(super) const WRITE_VERBS: [&str; 5] = ["create", "update", "patch", "delete", "deletecollection"];
 
 /// A request in the terms that RBAC uses. What does not apply is empty.
@@ -19,44 +22,23 @@ pub(super) struct Attributes {
 
 impl Attributes {
     pub(super) fn of(method: &Method, uri: &Uri) -> Self {
-        let segments: Vec<&str> = uri.path().split('/').filter(|segment| !segment.is_empty()).collect();
-        let (group, rest) = match segments.as_slice() {
-            ["api", _version, rest @ ..] => ("", rest),
-            ["apis", group, _version, rest @ ..] => (*group, rest),
-            _ => ("", &[][..]),
-        };
-        let (namespace, rest) = match rest {
-            // The API server counts a Namespace as being inside itself.
-            ["namespaces", name] | ["namespaces", name, "status" | "finalize"] => (*name, rest),
-            ["namespaces", namespace, rest @ ..] => (*namespace, rest),
-            _ => ("", rest),
-        };
-        let [resource, name, subresource] = [0, 1, 2].map(|i| rest.get(i).copied().unwrap_or_default());
+        let Call { target, verb, .. } = Call::new(method, uri, false);
+        let Target { group, mut namespace, plural: resource, mut name, subresource, .. } = target;
         if resource.is_empty() {
             let (verb, path) = (method.as_str().to_lowercase(), uri.path().to_owned());
             return Self { verb, path, ..Self::default() };
         }
-        let query: Vec<_> = form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes()).collect();
-        let watch = query
-            .iter()
-            .any(|(key, value)| key == "watch" && value != "0" && !value.eq_ignore_ascii_case("false"));
-        let verb = match *method {
-            Method::POST => "create",
-            Method::PUT => "update",
-            Method::PATCH => "patch",
-            Method::DELETE if name.is_empty() => "deletecollection",
-            Method::DELETE => "delete",
-            _ if !name.is_empty() => "get",
-            _ if watch => "watch",
-            _ => "list",
-        };
-        // The API server counts a list or watch of one name as a request for that object.
-        let selectors = query.iter().filter(|(key, _)| key == "fieldSelector" && name.is_empty());
-        let mut terms = selectors.flat_map(|(_, selector)| selector.split(','));
-        let name = terms.find_map(|term| term.strip_prefix("metadata.name=")).unwrap_or(name);
-        let [verb, group, resource, subresource, namespace, name] =
-            [verb, group, resource, subresource, namespace, name].map(str::to_owned);
-        Self { verb, group, resource, subresource, namespace, name, path: String::new() }
+        // The API server counts a Namespace as being inside itself.
+        if resource == "namespaces" {
+            namespace.clone_from(&name);
+        }
+        // It counts a list or watch of one name as a request for that object.
+        let selector = parameter(uri.query().unwrap_or_default(), "fieldSelector");
+        let selected = selector.split(',').find_map(|term| term.strip_prefix("metadata.name="));
+        if let Some(selected) = selected.filter(|_| name.is_empty()) {
+            name = selected.to_owned();
+        }
+        Self { verb: verb.to_owned(), group, resource, subresource, namespace, name, path: String::new() }
     }
 
     fn is_discovery(&self) -> bool {

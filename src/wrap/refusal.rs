@@ -52,7 +52,7 @@ impl From<Failure> for Refusal {
         // Only what was certainly not sent is answered with a call to repeat it.
         let code = match failure {
             Failure::Connect(_) => StatusCode::SERVICE_UNAVAILABLE,
-            Failure::Deadline => StatusCode::GATEWAY_TIMEOUT,
+            Failure::Deadline | Failure::Preempted => StatusCode::GATEWAY_TIMEOUT,
             Failure::Broken(_) | Failure::TooLarge(_) => StatusCode::BAD_GATEWAY,
         };
         Self { answer: Self::new(code, &format!("the API server: {failure}")).answer, ending: failure.into() }

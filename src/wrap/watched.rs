@@ -7,6 +7,7 @@ use http::{HeaderMap, Request};
 
 use crate::client::{get, with_query};
 use crate::gate::Target;
+use crate::gate::call::parameter;
 use crate::protocol::Check;
 
 const SELECTORS: [&str; 3] = ["labelSelector", "fieldSelector", "shardSelector"];
@@ -14,12 +15,6 @@ const SELECTORS: [&str; 3] = ["labelSelector", "fieldSelector", "shardSelector"]
 /// Its check has the path and the selectors, so that another replica can try the same.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Watched(pub(super) Arc<Check>);
-
-/// The first value of a query's parameter; empty if there is none.
-pub(super) fn parameter(query: &str, name: &str) -> String {
-    let mut pairs = form_urlencoded::parse(query.as_bytes());
-    pairs.find(|(key, _)| key == name).map(|(_, value)| value.into_owned()).unwrap_or_default()
-}
 
 impl Watched {
     /// `None` unless `target` is a collection.

@@ -18,6 +18,7 @@ mod manual;
 mod metrics;
 mod mistakes;
 mod plan;
+mod rotation;
 mod sessions;
 mod startup;
 mod support;

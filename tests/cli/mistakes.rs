@@ -1,4 +1,4 @@
-//! A slip is refused, and no tool gives an all-clear about what it did not find or could not read.
+//! A typo is refused, and no tool gives an all-clear about what it did not find or could not read.
 
 use dogwatch::testbed::{Fault, Requests, Rights};
 
@@ -11,9 +11,9 @@ use crate::{
 async fn a_misspelt_variable_is_refused_and_an_unknown_one_is_named() {
     let plane = plane_with_notebooks().await;
     for arguments in ["run --admin-addr 127.0.0.1:0", "plan", "doctor -- --enable-culling"] {
-        let mut slip = command(plane.kubeconfig(), arguments);
-        slip.env("DOGWATCH_CULL_DRYRUN", "true");
-        finish(slip).await.exits(1).says(&["DOGWATCH_CULL_DRYRUN", "is DOGWATCH_CULL_DRY_RUN meant"]);
+        let mut typo = command(plane.kubeconfig(), arguments);
+        typo.env("DOGWATCH_CULL_DRYRUN", "true");
+        finish(typo).await.exits(1).says(&["DOGWATCH_CULL_DRYRUN", "is DOGWATCH_CULL_DRY_RUN meant"]);
     }
 
     let replica = Replica::builder(&plane, "a")

@@ -80,7 +80,7 @@ pub async fn plane_with_crds() -> ControlPlane {
 
 /// GETs a plain HTTP URL on loopback, and returns the status and the body.
 pub async fn http_get(url: &str) -> reqwest::Result<(u16, String)> {
-    dogwatch::internal::install_crypto();
+    dogwatch::install_crypto();
     // Loading the system's certificates for each call would cost more than the call.
     let client = reqwest::Client::builder().tls_certs_only([]).no_proxy().timeout(PATIENCE).build()?;
     let response = client.get(url).send().await?;

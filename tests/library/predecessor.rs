@@ -4,9 +4,9 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use dogwatch::testbed::Process;
+use dogwatch::testbed::{ControlPlane, Fault, Process, Requests, Rights};
 
-use crate::common::{eventually, throughout};
+use crate::common::{eventually, throughout, within};
 use crate::support::*;
 
 #[tokio::test(flavor = "multi_thread")]
@@ -48,4 +48,47 @@ async fn full_the_ring_waits_for_a_real_leader_and_then_keeps_it_out() {
     .await;
     assert!(revived.log().lines().all(|line| line == "following"), "{}", revived.log());
     serve_new_widgets(&plane, "late").await;
+}
+
+/// The rights of a ring that may do only `verbs` with the predecessor's Lease.
+async fn start_with_lease_rights(plane: &ControlPlane, verbs: &[&str]) -> Member {
+    let settings = settings("a").predecessor_lease("north", "old-operator");
+    Member::start_with_rights(plane, "a", settings, |ring| {
+        widgets(ring);
+        vec![
+            Rights::none().allow(&["*"], &["widgets.example.com", "widgets.example.com/status", "events"]),
+            Rights::all().in_namespace("default"),
+            Rights::none().allow(verbs, &["leases.coordination.k8s.io"]).in_namespace("north"),
+        ]
+    })
+    .await
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_ring_that_cannot_renew_the_predecessors_lease_does_not_start_on_an_old_renewal() {
+    let plane = plane_with_widgets().await;
+    let spec = "{holderIdentity: dogwatch/default/widgets, leaseDurationSeconds: 300}";
+    let metadata = "{name: old-operator, namespace: north}";
+    let lease =
+        format!("{{apiVersion: coordination.k8s.io/v1, kind: Lease, metadata: {metadata}, spec: {spec}}}");
+    plane.apply(&lease).await.unwrap();
+    let member = start_with_lease_rights(&plane, &["get"]).await;
+    throughout(Duration::from_secs(10), "the ring holds nothing", async || member.held().is_empty()).await;
+    let _grant = member.user.grant(Rights::all()).await.unwrap();
+    member.holds(2).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "slow"]
+async fn full_the_ring_stops_before_a_lease_that_it_cannot_read_runs_out() {
+    let plane = plane_with_widgets().await;
+    let member = start_with_lease_rights(&plane, &["get", "create", "update"]).await;
+    member.holds(2).await;
+    let refusal =
+        member.proxy.inject(Requests::all().resource("leases").namespace("north"), Fault::Forbidden);
+    throughout(Duration::from_secs(90), "a short fault stops nothing", async || member.held().len() == 2)
+        .await;
+    within(Duration::from_secs(45), "the ring stops", async || member.held().is_empty()).await;
+    refusal.lift();
+    member.holds(2).await;
 }

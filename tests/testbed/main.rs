@@ -19,3 +19,4 @@ mod plane;
 #[cfg(target_os = "linux")]
 mod process;
 mod proxy;
+mod reading;

@@ -69,6 +69,13 @@ impl MemberLeases {
         holder.is_some_and(|holder| *holder != self.me && identity_of(holder) == identity_of(&self.me))
     }
 
+    /// A process that exits cleanly deletes its member Lease. So if ours still names an earlier process, that
+    /// one has crashed, after as many as it published.
+    pub(super) fn crashes_before_us(&self) -> u8 {
+        let earlier = self.own().and_then(KnownLease::record).filter(|_| self.has_twin());
+        earlier.map_or(0, |earlier| earlier.standing.crashes.map_or(1, |it| it.get().saturating_add(1)))
+    }
+
     pub(super) fn arrivals(&self) -> &Arrivals {
         &self.arrivals
     }

@@ -21,6 +21,7 @@ mod stretch;
 mod view;
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU8;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -32,6 +33,7 @@ use self::member_leases::MemberLeases;
 use self::pace::{Meter, Pace};
 use self::polling::Polling;
 use self::probation::Probation;
+pub(crate) use self::probation::{CRASH_LOOP, CRASHES_FORGOTTEN_AFTER};
 use self::rivals::{Rivalry, RivalryInput, are_rivals};
 use self::shard_state::{ShardState, StepInput};
 use self::standby::ListTurn;
@@ -72,6 +74,8 @@ pub(crate) struct Machine {
     rivalry: Rivalry,
     /// See [`Self::follow`].
     former: Option<(Holder, Moment)>,
+    /// How many processes of this identity have crashed in a row before this one.
+    crashes: u8,
     /// The last poll's findings and when it was sent, kept until the shard count is known.
     first_snapshot: Option<(Snapshot, Moment)>,
     joined_at: Moment,
@@ -109,6 +113,7 @@ impl Machine {
             list_turn: ListTurn::default(),
             rivalry: Rivalry::default(),
             former: None,
+            crashes: 0,
             first_snapshot: None,
             joined_at: now,
             beat: now,
@@ -122,6 +127,11 @@ impl Machine {
     /// Takes in that the process `former` has ended, and that no write of it lands from `quiet_from` on.
     pub(crate) fn follow(&mut self, former: Holder, quiet_from: Moment) {
         self.former = Some((former, quiet_from));
+    }
+
+    /// Takes in a count of crashes that the Leases may no longer show.
+    pub(crate) fn follow_crashes(&mut self, crashes: u8) {
+        self.crashes = crashes;
     }
 
     /// What became of the [`Step::poll`] that was sent at `sent`.
@@ -312,6 +322,8 @@ impl Machine {
         }
         self.shard_states = (0..shards).map(|shard| ShardState::new(shard, now)).collect();
         self.joined_at = now;
+        self.crashes = self.crashes.max(self.member_leases.crashes_before_us());
+        self.probation.begin_after(self.crashes, now, self.timing, &mut self.notes);
         if let Some((snapshot, sent)) = self.first_snapshot.take() {
             self.observe_shards(&snapshot, sent, now);
         }
@@ -456,6 +468,8 @@ impl Machine {
                 eligible: self.is_eligible() && !health.barred && !self.rivalry.must_wait,
                 leaving: self.leaving_since.is_some(),
                 faults,
+                crashes: NonZeroU8::new(self.crashes)
+                    .filter(|_| now.since(self.joined_at) < CRASHES_FORGOTTEN_AFTER),
             },
             offers: (0..)
                 .zip(&self.shard_states)

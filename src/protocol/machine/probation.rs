@@ -17,6 +17,12 @@ const FORGIVEN_AFTER: u32 = 40;
 /// A right to write is asked about for this long. Its namespace may be gone, and the right with it.
 const WRITES_FORGOTTEN_AFTER: Duration = secs(3600);
 
+/// One crash can happen to any replica. From this many in a row, the next is to be expected.
+pub(crate) const CRASH_LOOP: u8 = 2;
+
+/// A process that has run for this long is no part of a crash loop. The kubelet resets its back-off then too.
+pub(crate) const CRASHES_FORGOTTEN_AFTER: Duration = secs(600);
+
 #[derive(Debug, Default)]
 pub(super) struct Probation {
     term: Option<Term>,
@@ -47,6 +53,16 @@ impl Probation {
         let term = self.term.get_or_insert(Term { began: now, clean_since: now, checks: BTreeMap::new() });
         term.clean_since = now;
         term.checks.extend(failed.iter().map(|report| (Arc::clone(&report.check), Moment::default())));
+    }
+
+    /// A replica in a crash loop would take shards at each start, and leave them unserved at each crash. So it
+    /// starts on probation, and each further crash counts as a relapse.
+    pub(super) fn begin_after(&mut self, crashes: u8, now: Moment, timing: Timing, notes: &mut Vec<Note>) {
+        if let Some(relapses) = crashes.checked_sub(CRASH_LOOP) {
+            self.relapses = u32::from(relapses).min(MOST_DOUBLINGS);
+            self.term = Some(Term { began: now, clean_since: now, checks: BTreeMap::new() });
+            notes.push(Note::OnProbation { faults: Vec::new(), proof_needed: self.proof_needed(timing) });
+        }
     }
 
     /// Starts the count again: this replica was cut off or not running.

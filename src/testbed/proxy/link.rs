@@ -9,13 +9,12 @@ use hyper::{
     body::Incoming,
     client::conn::{http1, http2},
 };
-use hyper_util::{
-    client::legacy::connect::{Connection, HttpConnector},
-    rt::TokioExecutor,
-};
+use hyper_util::client::legacy::connect::{Connection, HttpConnector};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use tower::{BoxError, ServiceExt};
+
+use crate::client::head;
 
 pub(super) type Connector = hyper_rustls::HttpsConnector<HttpConnector>;
 
@@ -97,7 +96,7 @@ impl Link {
         let stream = self.connector.clone().oneshot(uri).await?;
         let ended = self.ended.clone();
         if stream.connected().is_negotiated_h2() {
-            let mut client = http2::Builder::new(TokioExecutor::new());
+            let mut client = head::http2();
             client.initial_connection_window_size(CONNECTION_WINDOW).max_local_error_reset_streams(None);
             let (sender, connection) = client.handshake(stream).await?;
             tokio::spawn(async move {
@@ -106,7 +105,7 @@ impl Link {
             });
             return Ok(Sender::Http2(sender));
         }
-        let (sender, connection) = http1::handshake(stream).await?;
+        let (sender, connection) = head::http1().handshake(stream).await?;
         let abandoned = CancellationToken::new();
         *self.abandoned.lock() = abandoned.clone();
         tokio::spawn(async move {

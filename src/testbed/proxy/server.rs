@@ -16,6 +16,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsAcceptor;
 
 use super::{relay::Relay, socket::Severable};
+use crate::client::head::{LARGEST_HEAD, MOST_HEADERS};
 
 pub(super) async fn serve(socket: TcpStream, tls: TlsAcceptor, relay: Arc<Relay>) {
     let _ = serve_connection(socket, tls, relay.clone()).await;
@@ -50,10 +51,13 @@ async fn serve_connection(mut socket: TcpStream, tls: TlsAcceptor, relay: Arc<Re
             // A replica may cancel all its watches at once. By default h2 takes so many resets for an attack,
             // and closes the connection.
             server.max_concurrent_streams(relay.max_streams).max_pending_accept_reset_streams(usize::MAX);
+            server.max_header_list_size(LARGEST_HEAD as u32);
             let served = server.serve_connection(stream, service);
             drain_after(upstream_ended, served, |served| served.graceful_shutdown()).await
         } else {
-            let served = http1::Builder::new().serve_connection(stream, service).with_upgrades();
+            let mut server = http1::Builder::new();
+            server.max_headers(MOST_HEADERS).max_buf_size(LARGEST_HEAD);
+            let served = server.serve_connection(stream, service).with_upgrades();
             drain_after(upstream_ended, served, |served| served.graceful_shutdown()).await
         }
     };

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use axum::body::Body;
-use bytes::Bytes;
 use futures::stream;
 use http::{Response, StatusCode, header};
 use http_body_util::BodyExt;
@@ -14,21 +13,15 @@ use tracing::Instrument;
 use super::request::Asked;
 use crate::client::{Failure, within};
 use crate::feed::short_watch::read_refusal;
-use crate::gate::{Tenure, asked_back_at, call_span};
-use crate::protocol::{Moment, millis, secs};
+use crate::gate::call::Effect;
+use crate::gate::{Tenure, call_span};
+use crate::protocol::{Moment, secs};
 use crate::wrap::instance::Instance;
 use crate::wrap::refusal::Refusal;
 use crate::wrap::shared::Shared;
 
 /// The API server's own limit, and a second to hear of it.
 const LONGEST_READ: Duration = secs(61);
-
-/// With less of a tenure left than this, a write waits to see whether it is renewed.
-const IN_DOUBT: Duration = secs(1);
-
-/// How long a busy API server lets a request with no deadline queue. Ours have one, and may queue for a
-/// quarter of it, so the operator would meet a 429 that it never met bare. kopf 1.36 then gives the object up.
-const LONGEST_QUEUEING: Duration = secs(15);
 
 pub(super) fn read_deadline(shared: &Shared) -> Moment {
     Moment::now() + LONGEST_READ + shared.context().timing().poll_gap()
@@ -39,12 +32,13 @@ pub(super) async fn read(
     instance: &Instance,
     mut asked: Asked,
 ) -> Result<Response<Body>, Refusal> {
-    // A server's cache may not have the last holder's writes yet.
+    // `resourceVersion=0` is answered from the server's cache, which may lack the last holder's final writes.
+    // The operator would then repeat them, so while it starts, such reads are made consistent.
     let is_starting = Moment::now().since(instance.started) < shared.context().timing().period * 2;
     if is_starting && asked.parameter("resourceVersion") == "0" && asked.target.subresource.is_empty() {
         ask_for_the_latest(&mut asked);
     }
-    let is_stream = matches!(&*asked.target.subresource, "log" | "proxy");
+    let is_stream = asked.effect == Effect::Stream;
     let answer = shared.pool.open(asked.request, read_deadline(shared)).await?;
     if answer.status().is_client_error() || answer.status().is_server_error() {
         let mut answer = read_refusal(shared.context(), answer).await;
@@ -54,8 +48,8 @@ pub(super) async fn read(
     Ok(answer.map(if is_stream { Body::new } else { unless_stalled }))
 }
 
-/// A client that takes any version gets the whole list from a cache, so it may not follow pages.
-/// Informers do, and they ask for 500.
+/// With `resourceVersion=0` the server ignores `limit`, so a client that sends both may be unable to follow
+/// pages, and its limit is dropped too. Informers can follow them, and are known by their limit of 500.
 fn ask_for_the_latest(asked: &mut Asked) {
     let uri = asked.request.uri();
     let is_dropped = |pair: &str| {
@@ -76,7 +70,7 @@ fn unless_stalled(body: Incoming) -> Body {
     }))
 }
 
-/// Any other answer would make kopf give the object up.
+/// A 503, because kopf retries that. After a 403, 404 or 409 it never looks at the object again.
 fn not_held(shared: &Shared) -> Refusal {
     shared.context().metrics.refused_writes.with_label_values(&["not_owner"]).inc();
     Refusal::new(
@@ -102,13 +96,6 @@ fn tenure_for(shared: &Shared, instance: &Instance, asked: &Asked) -> Result<Ten
     instance.tenure(shard).cloned().ok_or_else(|| not_held(shared))
 }
 
-/// When to repeat a write that the API server has dropped from its queue. Only that 429 is plain text;
-/// one with a `Status`, as for an eviction, is a verdict.
-fn queue_again_at(answer: &Response<Bytes>) -> Option<Moment> {
-    let is_text = answer.headers().get(header::CONTENT_TYPE)?.as_bytes().starts_with(b"text/plain");
-    asked_back_at(answer).filter(|_| is_text && answer.status() == StatusCode::TOO_MANY_REQUESTS)
-}
-
 pub(super) async fn write(
     shared: &Shared,
     instance: &Instance,
@@ -118,19 +105,7 @@ pub(super) async fn write(
     let Asked { mut request, target, .. } = asked;
     request.headers_mut().remove(header::ACCEPT_ENCODING);
     let span = call_span::begin(&mut request, &target);
-    let written = async {
-        let last_try = Moment::now() + LONGEST_QUEUEING;
-        loop {
-            while tenure.is_valid() && tenure.valid_until() < Moment::now() + IN_DOUBT {
-                tokio::time::sleep(millis(20)).await;
-            }
-            let answer = shared.replica.client.write(Some(&tenure), request.clone()).await;
-            match answer.as_ref().ok().and_then(queue_again_at).filter(|&again| again < last_try) {
-                Some(again) => again.reached().await,
-                None => return answer,
-            }
-        }
-    };
+    let written = shared.replica.client.write(&tenure, request);
     let answer = tokio::select! {
         biased;
         () = instance.ending.cancelled() => Err(Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "the operator is being ended")),
@@ -143,15 +118,15 @@ pub(super) async fn write(
     Ok(answer?.map(Body::from))
 }
 
-/// It may take any time, so it needs a tenure to begin, and is cut when the operator is ended.
+/// An exec or a port-forward needs a tenure to begin, and is cut when that ends or the operator is ended.
 pub(super) async fn connect(
     shared: &Shared,
     instance: &Instance,
     mut asked: Asked,
 ) -> Result<Response<Body>, Refusal> {
-    tenure_for(shared, instance, &asked)?;
+    let tenure = tenure_for(shared, instance, &asked)?;
     let near = hyper::upgrade::on(&mut asked.request);
-    let mut answer = shared.pool.open(asked.request, read_deadline(shared)).await?;
+    let mut answer = shared.replica.client.connect(tenure, asked.request, read_deadline(shared)).await?;
     if answer.status() == StatusCode::SWITCHING_PROTOCOLS {
         let far = hyper::upgrade::on(&mut answer);
         tokio::spawn(instance.ending.clone().run_until_cancelled_owned(async move {

@@ -6,25 +6,25 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderName, Method, Request, header};
 
 use crate::gate::Target;
+use crate::gate::call::{Call, Effect, flag, parameter};
 use crate::protocol::secs;
 use crate::wrap::chain::accepting;
 use crate::wrap::encoding::{Encoding, PROTOBUF};
-use crate::wrap::watched::{Watched, parameter};
+use crate::wrap::watched::Watched;
 use crate::wrap::watchers::Client;
 
 pub(super) struct Asked {
-    /// Without the headers that are meant for us.
+    /// Without the headers that concern only the hop from the operator to us, such as its token.
     pub(super) request: Request<Bytes>,
     pub(super) target: Target,
-    /// Its path has the older form of a watch, such as `/api/v1/watch/pods`.
-    has_watch_path: bool,
+    pub(super) effect: Effect,
 }
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Purpose {
     /// About the Lease of its own leader election.
     Election,
-    /// kopf's word to its peers.
+    /// A heartbeat of kopf's own election, which it calls peering.
     Peering,
     Watch(Watched),
     List(Watched),
@@ -41,11 +41,8 @@ impl Asked {
             [header::HOST, header::AUTHORIZATION, header::TRANSFER_ENCODING, header::EXPECT, header::TE];
         let hop = (!headers.contains_key(header::UPGRADE)).then_some(header::CONNECTION);
         ours.into_iter().chain(hop).for_each(|name| _ = headers.remove(name));
-        let path = request.uri().path();
-        let target = Target::parse(path);
-        let has_watch_path = target.plural == "watch" && target.namespace.is_empty();
-        let target = if has_watch_path { Target::parse(&path.replacen("/watch/", "/", 1)) } else { target };
-        Self { request, target, has_watch_path }
+        let Call { target, effect, .. } = Call::of(&request);
+        Self { request, target, effect }
     }
 
     fn query(&self) -> &str {
@@ -56,10 +53,8 @@ impl Asked {
         parameter(self.query(), name)
     }
 
-    /// As the API server reads it: Python sends `True`.
     pub(super) fn flag(&self, name: &str) -> bool {
-        let mut pairs = form_urlencoded::parse(self.query().as_bytes());
-        pairs.any(|(key, value)| key == name && value != "0" && !value.eq_ignore_ascii_case("false"))
+        flag(self.query(), name)
     }
 
     pub(super) fn header(&self, name: HeaderName) -> &str {
@@ -68,33 +63,32 @@ impl Asked {
 
     pub(super) fn purpose(&self, election_lease: Option<&str>) -> Purpose {
         let Self { request, target, .. } = self;
-        // A delete with a body takes its options from there.
-        let is_dry_run = self.parameter("dryRun") == "All" && request.method() != Method::DELETE;
-        let is_write = target.write_verb(request.method()).is_some() && !is_dry_run;
-        let is_get = request.method() == Method::GET;
-        // client-go marks the requests of its election.
+        // client-go marks the requests of its election in their User-Agent. Other clients need the flag.
         let is_election = self.header(header::USER_AGENT).ends_with("/leader-election")
             || election_lease == Some(&target.name);
         match (&*target.group, &*target.plural) {
-            _ if request.headers().contains_key(header::UPGRADE) => Purpose::Connect,
-            _ if target.subresource == "proxy" && !is_get => Purpose::Connect,
+            // A watch or a log over WebSocket cannot be relayed as a body, so it is passed through as an exec is.
+            _ if self.effect == Effect::Connect || request.headers().contains_key(header::UPGRADE) => {
+                Purpose::Connect
+            }
             ("coordination.k8s.io", "leases") if is_election && !target.name.is_empty() => Purpose::Election,
             ("kopf.dev" | "zalando.org", "clusterkopfpeerings" | "kopfpeerings")
                 if request.method() == Method::PATCH && self.client() == Client::Kopf =>
             {
                 Purpose::Peering
             }
-            _ if is_write => Purpose::Write,
-            _ => match self.watched().filter(|_| is_get) {
-                Some(watched) if self.has_watch_path || self.flag("watch") => Purpose::Watch(watched),
-                Some(watched) => Purpose::List(watched),
-                None => Purpose::Read,
+            _ => match (self.effect, self.watched().filter(|_| request.method() == Method::GET)) {
+                (Effect::Write, _) => Purpose::Write,
+                (Effect::Watch, Some(watched)) => Purpose::Watch(watched),
+                (Effect::List, Some(watched)) => Purpose::List(watched),
+                _ => Purpose::Read,
             },
         }
     }
 
+    /// The older form of a watch can name one object in its path, which the newer does with a selector.
     fn watched(&self) -> Option<Watched> {
-        if !self.has_watch_path || self.target.name.is_empty() {
+        if self.effect != Effect::Watch || self.target.name.is_empty() {
             return Watched::new(&self.target, self.query());
         }
         let query = format!("fieldSelector=metadata.name%3D{}&{}", self.target.name, self.query());
@@ -103,8 +97,8 @@ impl Asked {
 
     pub(super) fn client(&self) -> Client {
         let agent = self.header(header::USER_AGENT);
-        // An informer picks its time-out from this range. A loop in Python that happens to do the
-        // same would take an early end for its own time-out.
+        // Informers reopen a watch that we end early, and are known by a time-out from this range. A plain
+        // loop in Python may use such a time-out too, but exits when its watch ends, so it never counts.
         let is_informer = self.flag("allowWatchBookmarks")
             && self.timeout().is_some_and(|it| (secs(300)..=secs(600)).contains(&it))
             && !agent.to_ascii_lowercase().contains("python");
@@ -119,12 +113,12 @@ impl Asked {
         self.parameter("timeoutSeconds").parse().ok().filter(|&it: &u32| it > 0).map(|it| secs(it.into()))
     }
 
-    /// Its rights are not those of the other replicas, so it is nothing for them to prove.
+    /// Such a request has another user's rights. A standby, which probes with its own, could not prove it.
     pub(super) fn is_impersonating(&self) -> bool {
         self.request.headers().contains_key("impersonate-user")
     }
 
-    /// What it would rather have.
+    /// The encoding that the operator prefers.
     pub(super) fn encoding(&self) -> Encoding {
         let accept = self.header(header::ACCEPT);
         if accept.starts_with(PROTOBUF) && !accept.contains("as=Table") {

@@ -18,6 +18,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::request::{Asked, Purpose};
 use super::{election, forward, listing, relay};
+use crate::client::head::{LARGEST_HEAD, MOST_HEADERS};
 use crate::protocol::{millis, secs};
 use crate::wrap::encoding::Encoding;
 use crate::wrap::refusal::{Refusal, with_json_head};
@@ -28,9 +29,6 @@ const MOST_CONNECTIONS: usize = 4096;
 
 /// Above the API server's own limit, so that it is the one to refuse.
 const LARGEST_REQUEST: usize = 16 << 20;
-
-/// For each connection and direction, and so the limit of a request's head too.
-const BUFFER: usize = 64 << 10;
 
 /// Longer than clients keep an idle connection, so that none is closed under a request.
 const PATIENCE: Duration = secs(120);
@@ -59,7 +57,11 @@ async fn serve_connection(stream: TcpStream, tls: TlsAcceptor, shared: Arc<Share
         }
     });
     let mut server = http1::Builder::new();
-    server.max_buf_size(BUFFER).timer(TokioTimer::new()).header_read_timeout(PATIENCE);
+    server
+        .max_headers(MOST_HEADERS)
+        .max_buf_size(LARGEST_HEAD)
+        .timer(TokioTimer::new())
+        .header_read_timeout(PATIENCE);
     server.serve_connection(TokioIo::new(stream), service).with_upgrades().await.ok()
 }
 

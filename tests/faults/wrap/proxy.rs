@@ -63,6 +63,14 @@ async fn requests_are_answered_as_by_the_api_server_and_a_watch_sees_no_fault() 
         send(&client, "POST", &maps, json!({"metadata": {"name": "a"}, "data": {"k": "v"}})).await.unwrap();
     assert_eq!(made["metadata"]["managedFields"][0]["manager"], "widget-operator");
     assert_eq!(send(&client, "POST", &maps, named("a")).await, Err(409));
+    // Heads beyond hyper's defaults, in both directions: 200 long headers, and a warning for each unknown field.
+    let (mut large, mut odd) = (http::Request::post("/api/v1/namespaces/default/configmaps"), named("odd"));
+    for index in 0..200 {
+        large = large.header(format!("x-note-{index}"), "x".repeat(1000));
+        odd[format!("unknown{index}")] = json!(1);
+    }
+    let answer = client.send(large.body(odd.to_string().into_bytes().into()).unwrap()).await.unwrap();
+    assert!(answer.status() == 201 && answer.headers().get_all("warning").iter().count() >= 100);
     assert_eq!(
         send(&client, "GET", &format!("{maps}?watch=1&resourceVersion=1&labelSelector=a+b"), Value::Null)
             .await,

@@ -49,7 +49,7 @@ async fn ready(replica: &Replica) -> Result<()> {
         let line: Value = serde_json::from_str(line).ok()?;
         Some(line.get("fields").unwrap_or(&line).get("addr")?.as_str()?.to_owned())
     };
-    dogwatch::internal::install_crypto();
+    dogwatch::install_crypto();
     let client =
         reqwest::Client::builder().tls_certs_only([]).no_proxy().timeout(Duration::from_secs(10)).build()?;
     until("a ready replica", Duration::from_secs(1), async || {

@@ -65,7 +65,7 @@ enum Command {
     /// Print a script that completes commands and flags in a shell
     Completions { shell: clap_complete::Shell },
     /// For `wrap`: kill its operator once it has ended
-    #[command(name = dogwatch::internal::GUARD_COMMAND, hide = true)]
+    #[command(name = dogwatch::wrap::GUARD_COMMAND, hide = true)]
     Guard { dir: Option<PathBuf> },
     /// For the init container of `inject`, whose image has no `cp`
     #[command(name = inject::COPY_COMMAND, hide = true)]
@@ -74,7 +74,7 @@ enum Command {
 
 pub fn main() -> ExitCode {
     let Cli { command } = variables::parse();
-    dogwatch::internal::install_crypto();
+    dogwatch::install_crypto();
     let mut threads = tokio::runtime::Builder::new_multi_thread();
     if matches!(command, Command::Wrap(_) | Command::Guard { .. }) {
         // One relays thousands of requests a second. With more, a fifth of the time goes to waking each other.
@@ -107,7 +107,7 @@ impl Command {
             Self::Wrap(args) => wrap::run(*args).await,
             Self::Inject(args) => inject::run(&args),
             Self::Guard { dir } => {
-                dogwatch::internal::guard(dir.as_deref());
+                dogwatch::wrap::guard(dir.as_deref());
                 Ok(Outcome::Fine)
             }
             Self::Copy { to } => inject::copy_program(&to),

@@ -71,7 +71,9 @@ fn own_problems(ring: &RingStatus, member: &Member) -> impl Iterator<Item = Stri
     };
     let operator = member.operator.iter().flat_map(|it| &it.fault).find(|cause| !is_said(cause));
     let operator = operator.map(|cause| format!("its operator has just failed: {cause}"));
-    [failing, waiting, twin, slow, operator, member.dropped_relation.clone()].into_iter().flatten()
+    let crashes =
+        member.crash_loop.map(|it| format!("it has crashed {it} times in a row, and is on probation"));
+    [crashes, failing, waiting, twin, slow, operator, member.dropped_relation.clone()].into_iter().flatten()
 }
 
 /// Standbys are filled after every move, so only those that have failed with none to follow are a problem.

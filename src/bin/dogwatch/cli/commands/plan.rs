@@ -8,7 +8,7 @@ use anyhow::ensure;
 use crate::{
     cli::{
         discovery,
-        flags::{ClusterFlags, NamespaceScope, slips},
+        flags::{ClusterFlags, NamespaceScope, typos},
         outcome::Outcome,
         output::{BAD, BOLD, GOOD, Output, PLAIN, WARN, count, plain, styled},
         table::Table,
@@ -37,7 +37,7 @@ pub struct Args {
 }
 
 pub async fn run(mut args: Args) -> anyhow::Result<Outcome> {
-    slips::check_environment()?;
+    typos::check_environment()?;
     let (common, operators) = (args.operator.common.parse()?, args.operator.operators()?);
     args.scope.inherit(&args.operator)?;
     let client = args.cluster.client().await?;

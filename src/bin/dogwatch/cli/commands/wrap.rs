@@ -7,12 +7,12 @@ use std::{
 };
 
 use anyhow::ensure;
-use dogwatch::internal::{ACCOUNT_DIR, WrapOptions, Wrapper};
+use dogwatch::wrap::{ACCOUNT_DIR, WrapOptions, Wrapper};
 use tracing::{error, info, warn};
 
 use crate::{
     cli::{
-        flags::{WrapFlags, slips},
+        flags::{WrapFlags, typos},
         outcome::{Outcome, complain},
     },
     telemetry::Telemetry,
@@ -31,7 +31,7 @@ pub struct Args {
 
 pub async fn run(Args { command, flags }: Args) -> anyhow::Result<Outcome> {
     // Whatever can be refused is tried before the first log line, so that the refusal is the only output.
-    let unknown_variables = slips::check_environment()?;
+    let unknown_variables = typos::check_environment()?;
     flags.check(&command)?;
     let has_account_token = flags.has_account_token(&command);
     let mut words = command.into_iter();

@@ -59,7 +59,10 @@ impl ClusterFlags {
         let options = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
         let mut kubeconfig = kubeconfig.map_err(unusable)?;
         set_named_proxies_apart(&mut kubeconfig);
-        Config::from_custom_kubeconfig(kubeconfig, &options).await.map_err(unusable)
+        let root_cert_file = authority_file(&kubeconfig, self.context.as_ref());
+        let mut config = Config::from_custom_kubeconfig(kubeconfig, &options).await.map_err(unusable)?;
+        config.root_cert_file = root_cert_file;
+        Ok(config)
     }
 
     /// A client for the tools: a person is waiting, so it fails soon rather than retry for minutes.
@@ -91,8 +94,22 @@ fn account_in(dir: &Path) -> anyhow::Result<Config> {
     let authorities =
         CertificateDer::pem_slice_iter(authorities.as_bytes()).map(|it| it.map(|der| der.to_vec()));
     config.root_cert = Some(authorities.collect::<Result<_, _>>().context("ca.crt is damaged")?);
+    config.root_cert_file = Some(dir.join("ca.crt"));
     config.auth_info.token_file = Some(dir.join("token").display().to_string());
     Ok(config)
+}
+
+/// kube reads a kubeconfig's `certificate-authority` once and forgets the path, which is needed to follow a
+/// rotation. As for kubectl, `certificate-authority-data` wins over the file.
+fn authority_file(kubeconfig: &Kubeconfig, context: Option<&String>) -> Option<PathBuf> {
+    let context = context.or(kubeconfig.current_context.as_ref())?;
+    let context = kubeconfig.contexts.iter().find(|it| it.name == *context)?.context.as_ref()?;
+    let cluster = kubeconfig.clusters.iter().find(|it| it.name == context.cluster)?.cluster.as_ref()?;
+    cluster
+        .certificate_authority
+        .as_ref()
+        .filter(|_| cluster.certificate_authority_data.is_none())
+        .map(PathBuf::from)
 }
 
 /// Merges the files of `KUBECONFIG`. As for kubectl, one that is missing is skipped, unless all are.

@@ -54,7 +54,7 @@ pub struct MemberFlags {
 
     /// Where to serve /livez, /readyz, /metrics and /shards
     #[arg(long, env = "DOGWATCH_ADMIN_ADDR", value_name = "IP:PORT", default_value = "0.0.0.0:8080")]
-    #[arg(value_parser = dogwatch::internal::typed::socket_address)]
+    #[arg(value_parser = dogwatch::settings::typed::socket_address)]
     pub admin_addr: SocketAddr,
 }
 

@@ -5,8 +5,8 @@ mod member;
 pub mod names;
 mod namespaces;
 mod replica;
-pub mod slips;
 mod tool;
+pub mod typos;
 pub mod variables;
 mod wrap;
 

@@ -1,6 +1,6 @@
 //! Kubernetes names typed on the command line. They end up in URLs, so they are checked first.
 
-use dogwatch::internal::names::{is_label, is_subdomain};
+use dogwatch::objects::names::{is_label, is_subdomain};
 
 pub fn label(text: &str) -> Result<String, String> {
     let text = text.trim();

@@ -64,7 +64,7 @@ impl WrapFlags {
             !self.webhooks || self.member.shards <= 1,
             "--webhooks cannot go with --shards: a webhook would judge by the few namespaces that it sees"
         );
-        Ok(dogwatch::internal::check(&self.member.settings())?)
+        Ok(self.member.settings().check()?)
     }
 }
 

@@ -59,7 +59,7 @@ pub struct Prober {
 impl Prober {
     /// With `via`, every request goes to that base URL in place of its target's authority.
     pub fn new(via: Option<Url>, timeout: Duration) -> reqwest::Result<Self> {
-        dogwatch::internal::install_crypto();
+        dogwatch::install_crypto();
         let mut client =
             Client::builder().redirect(redirect::Policy::none()).no_proxy().pool_max_idle_per_host(0);
         if via.as_ref().is_none_or(|via| via.scheme() == "http") {

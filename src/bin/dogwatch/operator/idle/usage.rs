@@ -74,7 +74,7 @@ impl Threshold {
 
 /// A CPU quantity, such as `250m`, `0.5` or `1234567n`, in millicores.
 pub fn millicores(quantity: &str) -> Option<f64> {
-    dogwatch::internal::quantity::parse(quantity).map(|cores| cores * 1e3).filter(|cpu| *cpu >= 0.0)
+    dogwatch::objects::quantity::parse(quantity).map(|cores| cores * 1e3).filter(|cpu| *cpu >= 0.0)
 }
 
 /// A CPU threshold as a flag gives it, in millicores; `off` is none.

@@ -4,7 +4,7 @@ use base64::{
     Engine,
     prelude::{BASE64_STANDARD, BASE64_URL_SAFE},
 };
-use dogwatch::internal::names::hex;
+use dogwatch::objects::names::hex;
 use serde_json::{Value, json};
 
 use super::spec::Auth;

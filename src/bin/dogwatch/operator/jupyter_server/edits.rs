@@ -178,7 +178,7 @@ fn digest_json(json: &Packed) -> String {
 }
 
 fn digest(text: &str) -> String {
-    dogwatch::internal::names::digest(text, 4)
+    dogwatch::objects::names::digest(text, 4)
 }
 
 #[cfg(test)]

@@ -5,7 +5,7 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use dogwatch::internal::quantity;
+use dogwatch::objects::quantity;
 use dogwatch::{Cache, Handle, Tenure};
 use jiff::Timestamp;
 use kube::ResourceExt;

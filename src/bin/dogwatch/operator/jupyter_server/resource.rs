@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use dogwatch::internal::metadata::without_writers;
+use dogwatch::objects::metadata::without_writers;
 use jiff::Timestamp;
 use kube::{ResourceExt, api::ObjectMeta};
 use serde::{Deserialize, Deserializer, Serialize};

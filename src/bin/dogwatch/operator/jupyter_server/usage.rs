@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use dogwatch::internal::quantity;
+use dogwatch::objects::quantity;
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, Resource, api::AttachParams};
 use serde_json::{Value, json};

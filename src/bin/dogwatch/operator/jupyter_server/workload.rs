@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::{ResourceExt, api::DynamicObject};
 use serde_json::{Value, json};
 
-use dogwatch::internal::quantity;
+use dogwatch::objects::quantity;
 
 use super::{pod_status, resource::JupyterServer};
 use crate::operator::{read::pods, write::children::fingerprint};

@@ -2,7 +2,7 @@
 //!
 //! Text keeps every field of a pod spec, known to us or not, at a fraction of a parsed tree's memory.
 
-use dogwatch::internal::metadata::{with_writers_of, without_writers};
+use dogwatch::objects::metadata::{with_writers_of, without_writers};
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::ObjectMeta;
 use serde::{Deserialize, Deserializer, Serialize};

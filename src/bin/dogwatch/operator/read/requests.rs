@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use dogwatch::internal::quantity;
+use dogwatch::objects::quantity;
 use serde_json::Value;
 
 /// By resource, in its base unit: cores, bytes or devices.

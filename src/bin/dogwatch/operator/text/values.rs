@@ -6,8 +6,8 @@ use clap::{
     Arg, Command,
     builder::{StringValueParser, TypedValueParser, ValueParserFactory},
 };
-use dogwatch::internal::typed::within_reason;
-pub use dogwatch::internal::typed::{duration, read};
+use dogwatch::settings::typed::within_reason;
+pub use dogwatch::settings::typed::{duration, read};
 use jiff::Timestamp;
 use reqwest::Url;
 

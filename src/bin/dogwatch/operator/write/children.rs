@@ -4,7 +4,7 @@
 
 use std::{borrow::Borrow, time::Duration};
 
-use dogwatch::internal::names::digest;
+use dogwatch::objects::names::digest;
 use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference},
     jiff::Timestamp,

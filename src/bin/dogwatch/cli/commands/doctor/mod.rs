@@ -15,7 +15,7 @@ use kube::{Api, Client};
 
 use crate::{
     cli::{
-        flags::{NamespaceScope, ReplicaFlags, RingFlags, ToolFlags, names, slips},
+        flags::{NamespaceScope, ReplicaFlags, RingFlags, ToolFlags, names, typos},
         outcome::{Outcome, describe},
         ring_state,
     },
@@ -135,7 +135,7 @@ fn choose_settings(
     findings: &mut Findings,
 ) -> (ReplicaFlags, Option<String>) {
     let pod = pod.filter(|_| flags.is_empty());
-    match pod.map_or_else(slips::check_environment, |pod| slips::check(pod.variables())) {
+    match pod.map_or_else(typos::check_environment, |pod| typos::check(pod.variables())) {
         Ok(unknown) => unknown.iter().for_each(|name| {
             findings.warning("settings", format!("{name} is unknown, and has no effect"), "remove it");
         }),

@@ -1,7 +1,7 @@
 //! Putting one Deployment under `wrap`. Doing it again changes nothing.
 
 use anyhow::{Context, bail, ensure};
-use dogwatch::internal::ACCOUNT_DIR;
+use dogwatch::wrap::ACCOUNT_DIR;
 use serde_json::{Value, json};
 
 use super::launch::{self, BIN_DIR, Launch, PROGRAM, REAL_ACCOUNT_DIR, STATE_DIR};

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use anyhow::{anyhow, ensure};
 use clap::{Args, Command};
-use dogwatch::internal::names::{digest, is_label};
+use dogwatch::objects::names::{digest, is_label};
 
 use crate::cli::flags::{WrapFlags, variables};
 

@@ -7,7 +7,7 @@ use tracing::{error, info, warn};
 
 use crate::{
     cli::{
-        flags::{ReplicaFlags, slips},
+        flags::{ReplicaFlags, typos},
         outcome::Outcome,
     },
     operator::{SessionKind, policy::pause::PauseSwitch},
@@ -16,7 +16,7 @@ use crate::{
 
 pub async fn run(mut flags: ReplicaFlags) -> anyhow::Result<Outcome> {
     // Whatever can be refused is tried before the first log line, so that the refusal is the only output.
-    let unknown_variables = slips::check_environment()?;
+    let unknown_variables = typos::check_environment()?;
     let (common, operators) = (flags.operator.common.parse()?, flags.operator.operators()?);
     flags.scope.inherit(&flags.operator)?;
     let config = flags.cluster.config().await?;

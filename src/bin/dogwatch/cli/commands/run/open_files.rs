@@ -5,8 +5,8 @@ use tracing::warn;
 
 use crate::operator::text::report::Right;
 
-/// For Leases, writes, probes of sessions and the process itself.
-const SPARE: usize = 128;
+/// For the admin port, Leases, writes, probes of sessions and the process itself.
+const SPARE: usize = 256;
 
 /// Raises the soft limit to the hard one, as Go programs do, and returns the limit in force.
 pub fn raise_limit() -> Option<u64> {
@@ -21,7 +21,7 @@ pub fn warn_if_short(limit: Option<u64>, namespaces: usize, rights: &[Right]) {
     let watched = rights.iter().filter(|right| right.verbs.contains(&"watch"));
     // Events have up to two feeds.
     let feeds = namespaces * watched.map(|it| if it.resource == "events" { 2 } else { 1 }).sum::<usize>();
-    let needed = feeds + dogwatch::internal::MOST_ADMIN_CONNECTIONS + SPARE;
+    let needed = feeds + SPARE;
     if let Some(limit) = limit.filter(|&limit| namespaces > 0 && limit < needed as u64) {
         warn!(
             limit,

@@ -9,7 +9,7 @@ mod validate;
 
 use std::collections::BTreeSet;
 
-use dogwatch::internal::names::digest;
+use dogwatch::objects::names::digest;
 use kube::ResourceExt;
 use serde_json::{Value, json};
 

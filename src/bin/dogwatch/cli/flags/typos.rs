@@ -20,7 +20,7 @@ pub fn check(variables: impl IntoIterator<Item = (String, String)>) -> anyhow::R
         .filter_map(|flag| flag.get_env()?.to_str())
         .collect();
     let refusal = |(name, meant)| anyhow!("there is no variable {name:?}; is {meant} meant?");
-    dogwatch::internal::slips::unknown(variables, &known).map_err(refusal)
+    dogwatch::settings::typos::unknown(variables, &known).map_err(refusal)
 }
 
 #[cfg(test)]
@@ -33,7 +33,7 @@ mod tests {
 
     #[test]
     fn a_slip_is_refused_with_the_name_that_was_meant() {
-        for slip in [
+        for typo in [
             "CULL_DRYRUN",
             "CULLING_DRY_RUN",
             "DRY_RUN",
@@ -42,13 +42,13 @@ mod tests {
             "CULL-DRY-RUN",
             "CULL_DRY_RUN ",
         ] {
-            let refusal = checked(&format!("DOGWATCH_{slip}"), "true").unwrap_err();
+            let refusal = checked(&format!("DOGWATCH_{typo}"), "true").unwrap_err();
             assert!(refusal.contains("is DOGWATCH_CULL_DRY_RUN meant"), "{refusal}");
         }
-        for (slip, meant) in
+        for (typo, meant) in
             [("dogwatch_ring", "DOGWATCH_RING "), ("DOGWATCH_NAMESPACES", "DOGWATCH_NAMESPACE ")]
         {
-            assert!(checked(slip, "a").unwrap_err().contains(meant), "{slip}");
+            assert!(checked(typo, "a").unwrap_err().contains(meant), "{typo}");
         }
     }
 
