@@ -19,8 +19,9 @@ pub fn raise_limit() -> Option<u64> {
 /// A replica that is left alone watches every listed namespace.
 pub fn warn_if_short(limit: Option<u64>, namespaces: usize, rights: &[Right]) {
     let watched = rights.iter().filter(|right| right.verbs.contains(&"watch"));
-    // Events have up to two feeds.
-    let feeds = namespaces * watched.map(|it| if it.resource == "events" { 2 } else { 1 }).sum::<usize>();
+    // Events and Ingresses have up to two feeds.
+    let feeds = namespaces
+        * watched.map(|it| if matches!(it.resource, "events" | "ingresses") { 2 } else { 1 }).sum::<usize>();
     let needed = feeds + SPARE;
     if let Some(limit) = limit.filter(|&limit| namespaces > 0 && limit < needed as u64) {
         warn!(
