@@ -4,7 +4,8 @@
 use super::FeedDriver;
 use super::list::Patience;
 use super::partition::{Partition, revision};
-use crate::protocol::{Moment, millis};
+use super::side_list::SideList;
+use crate::protocol::{LONGEST_LAG, Moment, millis};
 
 impl FeedDriver {
     pub(super) async fn audit_for_ever(&self) {
@@ -26,16 +27,13 @@ impl FeedDriver {
                 () = self.outage_survived() => true,
             };
 
-            let missed = self.audit(&mut patience).await;
-            let mut state = self.feed.state.lock();
-            state.partitions.values_mut().for_each(|(_, partition)| partition.end_audit());
-            let Some(missed) = missed else { continue };
+            let Some(missed) = self.audit(&mut patience).await else { continue };
             if follows_outage && missed > 0 {
                 context.suspect_restore();
                 continue;
             }
-            state.is_lossy = std::mem::replace(&mut failed_last_time, missed > 0) && missed > 0;
-            drop(state);
+            self.feed.state.lock().is_lossy =
+                std::mem::replace(&mut failed_last_time, missed > 0) && missed > 0;
             if missed > 0 {
                 tracing::warn!(
                     resource,
@@ -67,28 +65,23 @@ impl FeedDriver {
 
     /// How many objects the cache has wrong, or `None` if that could not be told.
     async fn audit(&self, patience: &mut Patience) -> Option<usize> {
-        let (tickets, chain, cursor) = {
-            let mut state = self.feed.state.lock();
-            let cursor = revision(state.cursor.as_ref()?);
-            state.partitions.values_mut().for_each(|(_, partition)| partition.begin_audit());
-            (state.tickets(Partition::is_loaded), state.chain, cursor)
-        };
-        if tickets.is_empty() {
+        let list = SideList::begin(&self.feed, Partition::is_loaded)?;
+        if list.tickets.is_empty() {
             return Some(0);
         }
         let context = &self.kind.context;
-        let listing = self.list(patience, &tickets, true, |_, revision, _| revision).await.ok()?;
+        let listing =
+            self.list(patience, &list.tickets, list.cursor, true, |_, revision, _| revision).await.ok()?;
         let listed_at = Some(revision(&listing.resource_version)).filter(|&revision| revision != 0)?;
-        if listed_at < cursor {
-            context.suspect_restore();
-            return None;
-        }
 
-        // The watch may simply be behind. It is judged after a whole window opened since the LIST.
+        // The watch may merely be behind the LIST, or on a server that lags. So it is judged only after
+        // a whole window that was opened since the LIST, and that ended later than any lag.
         let received = Moment::now();
         let is_caught_up = || {
-            let state = self.feed.state.lock();
-            state.proof.attempted() >= Some(received) && state.proof.failure().is_none()
+            let proof = &self.feed.state.lock().proof;
+            proof.attempted() >= Some(received)
+                && proof.proven_until() >= received + LONGEST_LAG
+                && proof.failure().is_none()
         };
         while !is_caught_up() {
             if Moment::now().since(received) > context.timing().period_in_force() {
@@ -96,11 +89,9 @@ impl FeedDriver {
             }
             tokio::time::sleep(millis(250)).await;
         }
-        let mut state = self.feed.state.lock();
-        let is_same_chain = state.chain == chain;
         let missed = listing.shards.iter().filter_map(|(&shard, (ticket, listed))| {
-            Some(state.redeem(shard, *ticket)?.missed(listed, listed_at))
+            Some(self.feed.state.lock().redeem(shard, *ticket)?.missed(listed, listed_at))
         });
-        is_same_chain.then(|| missed.sum())
+        Some(missed.sum()).filter(|_| list.is_unbroken())
     }
 }

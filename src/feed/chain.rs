@@ -7,6 +7,7 @@ use futures::future::{BoxFuture, FutureExt};
 
 use super::list::{Listing, Patience};
 use super::partition::{Partition, revision};
+use super::side_list::SideList;
 use super::{FeedDriver, Presence, Ticket};
 use crate::protocol::{Attempt, Ending, Moment, Proof, Shard, millis, secs};
 
@@ -133,7 +134,7 @@ impl FeedDriver {
             let state = self.feed.state.lock();
             (state.tickets(|_| true), state.chain)
         };
-        let listing = self.list_objects(patience, &tickets).await;
+        let listing = self.list_objects(patience, &tickets, 0).await;
         let may_be_missing = match &listing {
             Err(Ending::Failed(cause)) => cause.refused,
             other => matches!(other, Err(Ending::Stumbled(_))),
@@ -211,24 +212,20 @@ impl FeedDriver {
     pub(super) async fn load_new_partitions(&self) {
         let mut patience = Patience::default();
         loop {
-            let (tickets, chain) = {
-                let mut state = self.feed.state.lock();
-                let tickets = state.tickets(|partition| !partition.is_loaded() && state.cursor.is_some());
-                state.load_failure.take_if(|_| tickets.is_empty());
-                (tickets, state.chain)
-            };
-            if tickets.is_empty() {
+            let list = SideList::begin(&self.feed, |partition| !partition.is_loaded());
+            let Some(list) = list.filter(|list| !list.tickets.is_empty()) else {
+                self.feed.state.lock().load_failure = None;
                 self.feed.has_unloaded.notified().await;
                 continue;
-            }
+            };
 
             let sent = Moment::now();
             let listing = tokio::select! {
-                listing = self.list_objects(&mut patience, &tickets) => listing,
-                () = self.overtaken(&tickets) => continue,
+                listing = self.list_objects(&mut patience, &list.tickets, list.cursor) => listing,
+                () = self.overtaken(&list.tickets) => continue,
             };
             let pause = match listing {
-                Ok(_) if self.feed.state.lock().chain != chain => continue,
+                Ok(_) if !list.is_unbroken() => continue,
                 // Versions that cannot be compared cannot be merged.
                 Ok(listing) if revision(&listing.resource_version) == 0 => {
                     self.feed.demand_relist();
@@ -254,6 +251,7 @@ impl FeedDriver {
                 Err(Ending::Throttled(retry_after)) => retry_after.clamp(secs(1), secs(10)),
                 Err(_) => secs(1),
             };
+            drop(list);
             tokio::time::sleep(pause).await;
         }
     }

@@ -13,7 +13,7 @@ use super::short_watch::refusal;
 use super::wire::{self, Garbled, Page};
 use super::{FeedDriver, Ticket};
 use crate::client::{Failure, get, within};
-use crate::protocol::{Cause, Ending, Moment, Shard, Timing, secs};
+use crate::protocol::{Cause, Ending, LONGEST_LAG, Moment, Shard, Timing, secs};
 
 /// The API server's own limit.
 const LONGEST_PAGE: Duration = secs(60);
@@ -67,14 +67,18 @@ type Load = fn(&mut Partition, HashMap<Key, Entry>, Revision) -> Vec<Change>;
 
 impl FeedDriver {
     /// Lists the objects of the shards in `tickets`, making a `T` of each.
+    ///
+    /// A LIST from before the revision `oldest` comes from a server that lags, or from a restored etcd.
+    /// It is asked for again, and only when it stays behind for longer than any lag is that a restore.
     pub(super) async fn list<T: Send + 'static>(
         &self,
         patience: &mut Patience,
         tickets: &BTreeMap<Shard, Ticket>,
+        oldest: Revision,
         metadata_only: bool,
         read: impl Fn(&Key, Revision, &str) -> T + Clone + Send + 'static,
     ) -> Result<Listing<T>, Ending> {
-        let mut listing = Listing::empty(tickets);
+        let (mut listing, mut behind_since) = (Listing::empty(tickets), None);
         // A feed that keeps nothing needs only a version to watch from.
         let page_size = self.kind.page_size.div_ceil(1 << (2 * patience.divisions));
         let limit = if tickets.is_empty() { 1 } else { page_size }.to_string();
@@ -107,6 +111,14 @@ impl FeedDriver {
                 _ => {}
             }
             let page: Page<'_> = serde_json::from_slice(answer.body()).map_err(|_| Garbled)?;
+            if pages == 0 && (1..oldest).contains(&revision(&page.metadata.resource_version)) {
+                if Moment::now().since(*behind_since.get_or_insert(Moment::now())) > LONGEST_LAG {
+                    self.kind.context.suspect_restore();
+                    return Err(Ending::Interrupted);
+                }
+                tokio::time::sleep(LONGEST_LAG / 6).await;
+                continue;
+            }
             let kept: usize = listing.shards.values().map(|(_, objects)| objects.len()).sum();
             (pages, throttled, is_second_try) = (pages + 1, 0, false);
             if kept > MOST_OBJECTS || pages > MOST_PAGES {
@@ -173,6 +185,7 @@ impl FeedDriver {
         &self,
         patience: &mut Patience,
         tickets: &BTreeMap<Shard, Ticket>,
+        oldest: Revision,
     ) -> Result<Listing<Entry>, Ending> {
         let (is_void, this) = (self.feed.state.lock().is_void, self.clone());
         let read = move |key: &Key, revision, json: &str| {
@@ -182,7 +195,7 @@ impl FeedDriver {
                 .filter(|it| !is_void && revision != 0 && it.revision == revision);
             Entry::new(revision, unchanged.map_or_else(|| this.decode(key, json), |entry| entry.decoded))
         };
-        let listing = self.list(patience, tickets, self.kind.identity.metadata_only, read).await;
+        let listing = self.list(patience, tickets, oldest, self.kind.identity.metadata_only, read).await;
         let now = Moment::now();
         let is_put_off = matches!(listing, Err(Ending::Throttled(_) | Ending::Gone));
         patience.put_off_since = is_put_off.then(|| patience.put_off_since.unwrap_or(now));

@@ -12,6 +12,9 @@ mod list;
 mod partition;
 mod quiet;
 pub(crate) mod short_watch;
+mod side_list;
+#[cfg(all(test, feature = "testbed"))]
+mod tests;
 mod window;
 pub(crate) mod wire;
 
@@ -59,6 +62,8 @@ struct State {
     chain: u64,
     partitions: BTreeMap<Shard, (Ticket, Partition)>,
     tickets_issued: u64,
+    /// How many LISTs are under way beside the watch.
+    side_lists: u8,
     /// The shards that are served or about to be. It stands by for the rest.
     needed: Vec<Shard>,
     /// The shards whose earlier holders' writes have yet to come.
@@ -94,6 +99,7 @@ impl Running {
             chain: 0,
             partitions: BTreeMap::new(),
             tickets_issued: 0,
+            side_lists: 0,
             needed: Vec::new(),
             behind: BTreeMap::new(),
             load_failure: None,

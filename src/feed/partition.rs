@@ -85,9 +85,9 @@ pub(super) struct Partition {
     objects: HashMap<Arc<str>, BTreeMap<Arc<str>, Entry>>,
     /// The revision of the LIST that filled it. Events up to there are in already.
     listed_at: Option<Revision>,
-    /// Deletes seen while a LIST is under way, which that LIST may not show.
-    deleted: HashMap<Key, Revision>,
-    is_audited: bool,
+    /// An object can be deleted after a LIST was taken and before it arrives. So that the LIST does not
+    /// bring it back, deletes are remembered while one is under way, and only then.
+    deleted: Option<HashMap<Key, Revision>>,
     /// Its versions are from before a restore of etcd.
     is_void: bool,
 }
@@ -148,8 +148,8 @@ impl Partition {
             let (old, new) = (decoded.and_then(Result::ok), ahead.decoded.clone().ok());
             return Some(Change { key, old, new, origin: Origin::Overtaken });
         }
-        if decoded.is_none() && (self.is_audited || !self.is_loaded()) {
-            self.deleted.insert(key.clone(), revision);
+        if let (None, Some(deleted)) = (&decoded, &mut self.deleted) {
+            deleted.insert(key.clone(), revision);
         }
         Some(self.set(key, decoded.map(|decoded| Entry::new(revision, decoded))))
     }
@@ -200,19 +200,16 @@ impl Partition {
         if !self.is_loaded() {
             changes.iter_mut().for_each(|change| change.origin = Origin::FirstList);
         }
-        (self.listed_at, self.deleted, self.is_audited) = (Some(listed_at), HashMap::new(), false);
-        self.is_void = false;
+        (self.listed_at, self.deleted, self.is_void) = (Some(listed_at), None, false);
         changes
     }
 
-    pub(super) fn begin_audit(&mut self) {
-        self.is_audited = true;
+    pub(super) fn remember_deletes(&mut self) {
+        self.deleted.get_or_insert_default();
     }
 
-    pub(super) fn end_audit(&mut self) {
-        if std::mem::take(&mut self.is_audited) && self.is_loaded() {
-            self.deleted = HashMap::new();
-        }
+    pub(super) fn forget_deletes(&mut self) {
+        self.deleted = None;
     }
 
     /// How many objects the watch has left behind a LIST made at `listed_at`, during this audit.
@@ -228,9 +225,14 @@ impl Partition {
         behind.count() + undead.count()
     }
 
+    #[cfg(test)]
+    pub(super) fn remembered_deletes(&self) -> usize {
+        self.deleted.as_ref().map_or(0, HashMap::len)
+    }
+
     fn latest_revision(&self, key: &Key) -> Revision {
         let cached = self.get(&key.namespace, &key.name).map(|entry| entry.revision);
-        cached.max(self.deleted.get(key).copied()).unwrap_or(0)
+        cached.max(self.deleted.as_ref().and_then(|deleted| deleted.get(key).copied())).unwrap_or(0)
     }
 
     fn set(&mut self, key: Key, entry: Option<Entry>) -> Change {
@@ -295,6 +297,7 @@ mod tests {
             let attached_at = rng.usize(..29);
             let (listed_at, merged_at) = (rng.usize(attached_at.max(1)..30), rng.usize(attached_at + 1..30));
             let mut partition = Partition::default();
+            partition.remember_deletes();
             for revision in attached_at + 1..30 {
                 deliver(&mut partition, &history, revision);
                 if revision == merged_at {
@@ -322,7 +325,7 @@ mod tests {
             partition.replace(HashMap::new(), 0);
             for revision in 1..30 {
                 if revision == began_at {
-                    partition.begin_audit();
+                    partition.remember_deletes();
                 }
                 if revision != lost || lost > listed_at {
                     deliver(&mut partition, &history, revision);

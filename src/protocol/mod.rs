@@ -34,4 +34,4 @@ pub(crate) use self::record::{
 pub use self::shard::shard_of;
 pub(crate) use self::shard::{MOST_SHARDS, Shard};
 pub(crate) use self::time::{Moment, millis, secs};
-pub(crate) use self::timing::{LEASE_PERIODS, SILENCE, Timing, whole_seconds};
+pub(crate) use self::timing::{LEASE_PERIODS, LONGEST_LAG, SILENCE, Timing, whole_seconds};

@@ -10,6 +10,10 @@ pub(crate) const LEASE_PERIODS: RangeInclusive<Duration> = secs(12)..=secs(300);
 /// How long a watch of a quick server may stay silent past its deadline.
 pub(crate) const SILENCE: Duration = secs(1);
 
+/// How far an API server may be behind another. Several servers on kine learn of each other's writes
+/// once a second. An earlier revision is a sign of a restore of etcd only if it lasts longer than this.
+pub(crate) const LONGEST_LAG: Duration = secs(3);
+
 /// The part of L that is left to the others: one poll to see the last renewal, and a second to
 /// acquire the Lease and start work.
 const TAKEOVER_RESERVE: Duration = secs(2);

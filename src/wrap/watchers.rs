@@ -128,6 +128,12 @@ impl Watchers {
         timing: Timing,
         now: Moment,
     ) -> (WatcherId, &mut Watcher) {
+        // A watcher of kopf's stays until its namespace is known to be gone, which a failing LIST never shows.
+        if self.all.len() >= MOST_WATCHERS {
+            let closed = self.all.iter().filter(|(_, it)| !it.is_open() && it.watched != *watched);
+            let oldest = closed.min_by_key(|(_, it)| it.since).map(|(&id, _)| id);
+            oldest.into_iter().for_each(|id| self.forget(id));
+        }
         let closed =
             self.all.iter().find(|(_, it)| !it.is_open() && (&it.watched, it.client) == (watched, client));
         let id = closed.map_or(self.issued, |(&id, _)| id);
@@ -333,6 +339,17 @@ mod tests {
             watchers.listed(&pods(), lister, at(30));
             assert_eq!(is_suspect(&mut watchers, 60), is_suspected);
         }
+    }
+
+    #[test]
+    fn watchers_that_never_come_back_do_not_pile_up() {
+        let mut watchers = Watchers::default();
+        for index in 0..MOST_WATCHERS + 10 {
+            let watched = Watched::parse(&format!("/api/v1/namespaces/n{index}/pods?")).unwrap();
+            let (id, ..) = watchers.open(&watched, Client::Kopf, "1", Timing::new(L), at(0));
+            watchers.set(id, State::Closed, None, at(0));
+        }
+        assert_eq!(watchers.all.len(), MOST_WATCHERS);
     }
 
     #[test]

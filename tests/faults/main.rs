@@ -42,6 +42,7 @@ mod crash_loop;
 mod damaged;
 mod events;
 mod false_alarms;
+mod lagging;
 mod leases;
 mod load;
 mod mistakes;

@@ -40,8 +40,8 @@ use self::standby::ListTurn;
 use self::standby_lines::StandbyLines;
 use self::view::RingView;
 use crate::protocol::{
-    Check, Holder, LEASE_PERIODS, LeaseId, MemberRecord, Moment, Outcome, Profile, Setback, Shard, Snapshot,
-    StandbyState, Standing, Timing, millis, secs, shard_of, whole_seconds,
+    Check, Holder, LEASE_PERIODS, LONGEST_LAG, LeaseId, MemberRecord, Moment, Outcome, Profile, Setback,
+    Shard, Snapshot, StandbyState, Standing, Timing, millis, secs, shard_of, whole_seconds,
 };
 
 /// A leaving replica is done after this long, whatever has become of its Leases.
@@ -59,6 +59,8 @@ pub(crate) struct Machine {
     meter: Meter,
     /// The highest revision of etcd that has been seen, and when.
     revision: (u64, Moment),
+    /// Since when every poll has found an earlier revision than was known.
+    behind_since: Option<Moment>,
     /// After a restore the Leases name earlier holders, while the latest may still be valid.
     bids_from: Moment,
     profile: Arc<Profile>,
@@ -98,6 +100,7 @@ impl Machine {
             pace: Pace::default(),
             meter: Meter::default(),
             revision: (0, now),
+            behind_since: None,
             bids_from: now,
             arrival: if profile.standbys == 0 {
                 Arrival::Done
@@ -143,13 +146,25 @@ impl Machine {
                 return self.polling.fail(sent, setback, now, self.timing);
             }
         };
+        // An earlier revision comes from a restored etcd, or from an API server that lags. So it counts
+        // as a lost poll until a second one confirms it, by missing what was known longer ago than any lag.
+        let is_behind = self.is_ahead_of(&snapshot, sent);
+        if is_behind {
+            let is_repeated = self.behind_since.is_some_and(|since| since <= sent);
+            if !is_repeated || !self.is_ahead_of(&snapshot, sent - LONGEST_LAG) {
+                self.behind_since.get_or_insert(now);
+                self.polling.discard(sent);
+                return;
+            }
+        }
         let Some(polled) = self.polling.succeed(sent, now, self.timing.period) else { return };
+        self.behind_since = None;
         self.meter.read(sent, now, self.timing);
         if polled.was_out_of_touch {
             self.probation.interrupt(now);
             self.shard_states.iter_mut().for_each(|state| state.lease.doubt_absence(now));
         }
-        if self.is_ahead_of(&snapshot, sent) {
+        if is_behind {
             self.revision = (0, now);
             self.bids_from = now + self.member_leases.longest_lease(self.timing);
             self.notes.push(Note::Restored);
@@ -163,7 +178,7 @@ impl Machine {
         self.first_snapshot = self.shard_states.is_empty().then_some((snapshot, sent));
     }
 
-    /// Whether a poll finds etcd, or any Lease, at an earlier revision than was known when it was sent.
+    /// Whether a poll finds etcd, or any Lease, at an earlier revision than was known at `sent`.
     fn is_ahead_of(&self, snapshot: &Snapshot, sent: Moment) -> bool {
         let (highest, seen_at) = self.revision;
         (seen_at <= sent && (1..highest).contains(&snapshot.revision))
@@ -181,6 +196,9 @@ impl Machine {
         answer: Result<Outcome, Setback>,
         now: Moment,
     ) {
+        if let Ok(Outcome::Written(version)) = &answer {
+            self.revision = self.revision.max((version.revision(), now));
+        }
         match answer {
             // A conflict can be answered before a slow admission webhook is asked.
             Ok(Outcome::Conflict) if now.since(sent) < self.timing.latency.write() => {}
@@ -289,6 +307,7 @@ impl Machine {
         }
         let mut hurry =
             self.founding.awaits_poll() || self.member_leases.awaits_poll() || self.leaving_since.is_some();
+        hurry |= self.behind_since.is_some();
         if self.shard_states.is_empty() {
             self.has_left = self.leaving_since.is_some();
         } else {

@@ -56,16 +56,22 @@ impl Polling {
     }
 
     pub(super) fn fail(&mut self, sent: Moment, setback: Setback, now: Moment, timing: Timing) {
-        self.overdue.take_if(|overdue| *overdue == sent);
-        if !self.in_flight || self.last_sent != Some(sent) {
+        if !self.discard(sent) {
             return;
         }
-        self.in_flight = false;
         match setback {
             Setback::Overdue => self.overdue = Some(sent),
             Setback::Throttled(asked) => self.throttled_until = now + asked.min(timing.longest_back_off()),
             Setback::Failed => self.failed_since_then = true,
         }
+    }
+
+    /// Stops waiting for the poll sent at `sent`. Returns whether it was the latest.
+    pub(super) fn discard(&mut self, sent: Moment) -> bool {
+        self.overdue.take_if(|overdue| *overdue == sent);
+        let is_latest = self.in_flight && self.last_sent == Some(sent);
+        self.in_flight &= !is_latest;
+        is_latest
     }
 
     /// `None` if a later poll has been answered already.

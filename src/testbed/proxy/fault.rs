@@ -57,6 +57,8 @@ pub enum Fault {
     SlowRequest(Duration),
     /// 503, as from an API server that is starting or an aggregated API that is down.
     Unavailable,
+    /// A JSON list shows the cluster as it was this many revisions ago, as a lagging server on kine does.
+    OldRevision(u64),
 }
 
 /// A fault that was injected. It lasts until it is lifted, even if this value is dropped.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::{Request, Response, StatusCode, header};
+use http::{Request, Response, StatusCode, Uri, header};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::{body::Incoming, upgrade::OnUpgrade};
 use hyper_util::rt::TokioIo;
@@ -68,12 +68,33 @@ impl Relay {
             Some(Fault::EndWatch) => answers::empty_watch(),
             Some(Fault::Drip) => endless(answers::dripping_watch()),
             Some(Fault::EndlessBody) => endless(answers::endless_list(&exchange.request)),
+            Some(Fault::OldRevision(back)) => {
+                let mut request = request;
+                if let Some(uri) = self.earlier_list(request.clone(), back, link).await {
+                    *request.uri_mut() = uri;
+                }
+                self.forward(request, None, &exchange, link).await?
+            }
             Some(Fault::Stall | Fault::Partition | Fault::LoseUpstream) => exchange.hang().await,
             Some(Fault::Silence | Fault::StallMidBody | Fault::ResetAfterForward)
             | Some(Fault::SilenceOpen | Fault::DropEvents | Fault::Latency(_) | Fault::SlowRequest(_))
             | None => self.forward(request, fault, &exchange, link).await?,
         };
         Ok(delay::by_latency(response, exchange).await)
+    }
+
+    /// The address of the same list, `back` revisions ago. `None` for a later page, whose revision is fixed.
+    async fn earlier_list(&self, mut list: Request<Full<Bytes>>, back: u64, link: &Arc<Link>) -> Option<Uri> {
+        let (path, query) = (list.uri().path().to_owned(), list.uri().query().unwrap_or_default().to_owned());
+        if query.contains("continue=") {
+            return None;
+        }
+        list.headers_mut().remove(header::ACCEPT_ENCODING);
+        let answer = self.upstream.send(list, link).await.ok()?.collect().await.ok()?.to_bytes();
+        let current: u64 = crate::feed::skim(&answer)?.resource_version.parse().ok()?;
+        let earlier = current.saturating_sub(back).max(1);
+        // Of two values for a parameter, the API server takes the first.
+        format!("{path}?resourceVersion={earlier}&resourceVersionMatch=Exact&{query}").parse().ok()
     }
 
     async fn forward(

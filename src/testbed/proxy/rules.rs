@@ -59,7 +59,7 @@ impl Injected {
                 Fault::SilenceOpen | Fault::DropEvents | Fault::Latency(_) | Fault::SlowRequest(_) => false,
                 Fault::LoseUpstream => connection.serial <= self.last_old_connection,
                 Fault::EndWatch | Fault::Drip => request.is_watch(),
-                Fault::EndlessBody => request.verb == "list",
+                Fault::EndlessBody | Fault::OldRevision(_) => request.verb == "list",
                 _ => true,
             }
     }

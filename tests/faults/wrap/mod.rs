@@ -1,10 +1,10 @@
 //! `dogwatch wrap` around operators that know nothing of it.
 
-mod crew;
+pub mod crew;
 mod deafness;
 mod elections;
 mod metadata;
 mod parent;
-mod proxy;
+pub mod proxy;
 mod sharding;
 mod table;
