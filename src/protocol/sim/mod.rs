@@ -7,6 +7,7 @@
 mod judge;
 mod network;
 mod process;
+mod scenarios;
 mod script;
 mod standby_script;
 mod store;
@@ -62,13 +63,13 @@ fn tell(seed: u64) -> String {
     let mut world = World::new(seed, None);
     world.timeline = Some(Vec::new());
     let verdict = judge::run(&mut world).err().unwrap_or("every promise was kept".into());
-    let script::Script { replicas, shards, is_listed, period, list_takes, standbys, zones, promise, .. } =
+    let script::Script { replicas, shards, is_listed, period, list_takes, ref standbys, zones, promise, .. } =
         world.script;
     format!(
         "seed {seed}: {verdict}\n{}: {replicas} replicas, {shards} shards, {} scope, L = {period:?}, a LIST takes {list_takes:?}, standbys {standbys:?}, {zones} zones\n{}",
         promise.name,
         if is_listed { "listed" } else { "cluster" },
-        world.timeline.unwrap_or_default().join("\n"),
+        world.told(),
     )
 }
 
@@ -201,22 +202,6 @@ fn without_standbys_a_slow_list_lies_between_fault_and_service() {
 #[test]
 fn without_waiting_for_a_former_process_s_write_there_are_two_writers() {
     assert_caught(Sabotage::WriteInDoubt, "crash", judge::TWO_WRITERS);
-}
-
-#[test]
-fn a_holder_that_gets_429_does_not_yield_to_one_that_was_only_luckier() {
-    let mut rng = fastrand::Rng::with_seed(50_672);
-    let mut world = World::of(script::Script::new(&mut rng), rng, None);
-    assert_eq!(world.script.promise.name, "429 for every replica");
-    judge::run(&mut world).unwrap();
-}
-
-/// A second renewal by a replica that is slow alone; a recheck just before a recovery, and before a first proof.
-#[test]
-fn rare_coincidences_keep_the_promises() {
-    for seed in [60_038, 81_402, 94_617] {
-        assert_eq!(judge::run(&mut World::new(seed, None)).err(), None, "seed {seed}");
-    }
 }
 
 #[test]

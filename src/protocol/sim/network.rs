@@ -10,7 +10,7 @@ pub(super) const RETRY_AFTER: Duration = secs(4);
 
 impl World {
     pub(super) fn latency(&mut self) -> Duration {
-        millis(self.rng.u64(1..25))
+        millis(if self.script.has_jitter { self.rng.u64(1..25) } else { 10 })
     }
 
     /// How long a request of `replica` takes to arrive, and its answer to come back.
@@ -27,7 +27,7 @@ impl World {
     }
 
     pub(super) fn is_throttled(&mut self, replica: usize) -> bool {
-        self.suffers_now(replica, &Harm::Throttled) && self.rng.u8(..10) < 3
+        self.suffers_now(replica, &Harm::Throttled) && (!self.script.has_jitter || self.rng.u8(..10) < 3)
     }
 
     /// Sends a poll, or a write.

@@ -49,8 +49,12 @@ pub(super) enum Harm {
     Webhook(Duration),
     /// Reconcilers' writes need this long.
     LongWrites(Duration),
-    /// Three requests in ten get 429.
+    /// Three requests in ten get 429. Without jitter, all do.
     Throttled,
+    /// Every watch gets 429.
+    WatchesThrottled,
+    /// The ring asks every feed for a fresh proof, as it does when a shard is warmed.
+    Recheck,
     /// Every feed's version is too old, once.
     Gone {
         list_takes: Duration,
@@ -98,6 +102,8 @@ pub(super) struct Promise {
 
 #[derive(Clone, Debug)]
 pub(super) struct Script {
+    /// Latencies, clocks and the replicas' starts are drawn at random. Otherwise they are fixed.
+    pub(super) has_jitter: bool,
     pub(super) replicas: usize,
     pub(super) shards: u16,
     pub(super) is_listed: bool,
@@ -122,17 +128,17 @@ pub(super) fn between(rng: &mut Rng, shortest_ms: u64, longest_ms: u64) -> Durat
 }
 
 impl Script {
-    pub(super) fn new(rng: &mut Rng) -> Self {
-        let period = secs([15, 15, 15, 15, 12, 20][rng.usize(..6)]);
-        let after_repair = period;
-        let mut script = Self {
-            replicas: rng.usize(1..=7),
-            shards: rng.u16(2..=8),
-            is_listed: rng.bool(),
+    /// A ring in cluster scope, with no standbys, no faults and no jitter.
+    pub(super) fn plain(replicas: usize, shards: u16, period: Duration) -> Self {
+        Self {
+            has_jitter: false,
+            replicas,
+            shards,
+            is_listed: false,
             renames: false,
-            shares_connections: rng.bool(),
+            shares_connections: true,
             period,
-            list_takes: between(rng, 10, 400),
+            list_takes: millis(100),
             standbys: Vec::new(),
             zones: 0,
             has_state_dir: false,
@@ -140,13 +146,20 @@ impl Script {
             promise: Promise {
                 name: "",
                 longest_gap: None,
-                after_repair,
+                after_repair: period,
                 stays_put: false,
                 moves_sparingly: false,
                 spares_the_rest: false,
                 lists_nothing: false,
             },
-        };
+        }
+    }
+
+    pub(super) fn new(rng: &mut Rng) -> Self {
+        let period = secs([15, 15, 15, 15, 12, 20][rng.usize(..6)]);
+        let plain = Self::plain(rng.usize(1..=7), rng.u16(2..=8), period);
+        let (is_listed, shares_connections, list_takes) = (rng.bool(), rng.bool(), between(rng, 10, 400));
+        let mut script = Self { has_jitter: true, is_listed, shares_connections, list_takes, ..plain };
         match rng.u8(..16) {
             0..4 => script.one_replica_fails(rng),
             4 => script.two_replicas_go_deaf(rng),

@@ -16,6 +16,8 @@ impl World {
     /// Starts, stops and hurries a process's feeds as its orders say.
     pub(super) fn direct_feeds(&mut self, id: usize) {
         let (there, back) = self.delays(self.processes[id].replica, false);
+        let rechecks = self.script.faults.iter().filter(|it| it.harm == Harm::Recheck && it.from <= self.now);
+        let scripted = rechecks.map(|it| self.processes[id].local(it.from)).max().unwrap_or_default();
         for index in 0..self.specs.len() {
             let (spec, process, time) = (&self.specs[index], &mut self.processes[id], self.now);
             let now = process.local(time);
@@ -26,7 +28,7 @@ impl World {
                 process.feeds.remove(&index);
                 continue;
             };
-            let (wanted, recheck_since) = (order.shards, order.recheck_since);
+            let (wanted, recheck_since) = (order.shards, order.recheck_since.max(scripted));
             let is_new = !process.feeds.contains_key(&index);
             let feed = process.feeds.entry(index).or_insert_with(|| Feed {
                 proof: Proof::new(process.timing, now),
@@ -179,7 +181,9 @@ impl World {
             (before + head_patience, Some(Ending::Failed(Cause::new("silent"))))
         } else if is_forbidden.is_some() && !is_silenced {
             (before + round_trip, Some(Ending::Failed(Cause::refusal("403"))))
-        } else if !is_silenced && self.is_throttled(replica) {
+        } else if !is_silenced
+            && (self.suffers_now(replica, &Harm::WatchesThrottled) || self.is_throttled(replica))
+        {
             (before + round_trip, Some(Ending::Throttled(RETRY_AFTER)))
         } else if !is_silenced && gone.is_some() {
             (before + round_trip, Some(Ending::Gone))

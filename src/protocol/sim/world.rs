@@ -84,7 +84,7 @@ pub(super) struct World {
     /// A shard that was reconciled before its last holder's writes were seen.
     pub(super) stale_view: Option<Shard>,
     /// Kept only when a failure is run again to be shown.
-    pub(super) timeline: Option<Vec<String>>,
+    pub(super) timeline: Option<Vec<(Time, String)>>,
     /// The process that last held each shard.
     last_holders: BTreeMap<Shard, usize>,
     pub(super) sabotage: Option<Sabotage>,
@@ -140,7 +140,8 @@ impl World {
             serial: 0,
         };
         for replica in 0..world.script.replicas {
-            let at = millis(world.rng.u64(..3000));
+            let at =
+                millis(if world.script.has_jitter { world.rng.u64(..3000) } else { 700 * replica as u64 });
             world.schedule(at, Event::Start { replica });
         }
         for (index, fault) in world.script.faults.clone().into_iter().enumerate() {
@@ -162,8 +163,14 @@ impl World {
 
     pub(super) fn say(&mut self, line: impl FnOnce() -> String) {
         if let Some(timeline) = &mut self.timeline {
-            timeline.push(format!("{:8.3}  {}", self.now.as_secs_f64(), line()));
+            timeline.push((self.now, line()));
         }
+    }
+
+    pub(super) fn told(&self) -> String {
+        let lines =
+            self.timeline.iter().flatten().map(|(at, line)| format!("{:8.3}  {line}", at.as_secs_f64()));
+        lines.collect::<Vec<_>>().join("\n")
     }
 
     /// The end of a fault of this kind that `replica` has at some time from `since` to now.
@@ -263,6 +270,7 @@ impl World {
             (Harm::Drain, _) => self.store.set_draining(&format!("r{}", fault.victim.unwrap_or(0)), true),
             (Harm::Delete(id), _) => self.store.delete(&id),
             (Harm::Outage, _) => self.break_watches(),
+            (Harm::Recheck, _) => (0..self.processes.len()).for_each(|id| self.direct_feeds(id)),
             (Harm::Gone { .. }, _) => self.compact(fault.victim),
             _ => {}
         }
@@ -280,8 +288,11 @@ impl World {
         if self.sabotage == Some(Sabotage::ValidityMargin) {
             timing.margin = Duration::ZERO;
         }
-        // Far worse than any real clock.
-        let clock = (0.985 + self.rng.f64() * 0.03, secs(self.rng.u64(100..100_000)));
+        let clock = match self.script.has_jitter {
+            // Far worse than any real clock.
+            true => (0.985 + self.rng.f64() * 0.03, secs(self.rng.u64(100..100_000))),
+            false => (1.0, secs(100)),
+        };
         let mut namespaces: Vec<_> =
             self.specs.iter().filter_map(|spec| spec.check.namespace.clone()).collect();
         namespaces.dedup();
