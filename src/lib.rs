@@ -47,6 +47,7 @@
 mod client;
 mod controller;
 mod error;
+#[cfg_attr(not(feature = "cli"), allow(dead_code, reason = "some of it is for `wrap` alone"))]
 mod feed;
 mod gate;
 pub mod inspect;
@@ -71,6 +72,7 @@ pub use self::client::crypto::install_crypto;
 pub use self::client::tool::tool_client;
 pub use self::controller::{Cache, ControllerBuilder, Rules, Watch, Watchable, apply, covers};
 pub use self::error::Error;
+pub use self::feed::list_pages;
 pub use self::gate::{NotOwner, Tenure};
 pub use self::membership::{Handle, Ring};
 pub use self::protocol::shard_of;

@@ -2,16 +2,14 @@
 //! finds that.
 
 use super::FeedDriver;
-use super::list::Patience;
-use super::partition::{Partition, revision};
+use super::partition::Partition;
 use super::side_list::SideList;
-use crate::protocol::{LONGEST_LAG, Moment, millis};
+use crate::protocol::{LONGEST_LAG, Moment, millis, revision};
 
 impl FeedDriver {
     pub(super) async fn audit_for_ever(&self) {
         let context = &self.kind.context;
         let (resource, namespace) = (&self.kind.resource, self.feed.check.namespace.as_deref());
-        let mut patience = Patience::default();
         let mut failed_last_time = false;
         loop {
             // A lossy feed pauses its controller, so it gets its next chance sooner.
@@ -27,7 +25,7 @@ impl FeedDriver {
                 () = self.outage_survived() => true,
             };
 
-            let Some(missed) = self.audit(&mut patience).await else { continue };
+            let Some(missed) = self.audit().await else { continue };
             if follows_outage && missed > 0 {
                 context.suspect_restore();
                 continue;
@@ -41,7 +39,7 @@ impl FeedDriver {
                     objects = missed,
                     "the watch left out events: listing again"
                 );
-                context.metrics.relists.with_label_values(&[resource, "audit"]).inc();
+                self.count_relist("audit");
                 self.feed.demand_relist();
             } else if is_lossy {
                 tracing::info!(resource, namespace, "feed recovered");
@@ -64,21 +62,21 @@ impl FeedDriver {
     }
 
     /// How many objects the cache has wrong, or `None` if that could not be told.
-    async fn audit(&self, patience: &mut Patience) -> Option<usize> {
+    async fn audit(&self) -> Option<usize> {
         let list = SideList::begin(&self.feed, Partition::is_loaded)?;
         if list.tickets.is_empty() {
             return Some(0);
         }
         let context = &self.kind.context;
-        let listing =
-            self.list(patience, &list.tickets, list.cursor, true, |_, revision, _| revision).await.ok()?;
+        let listing = self.list(&list.tickets, list.cursor, true, |_, revision, _| revision).await.ok()?;
         let listed_at = Some(revision(&listing.resource_version)).filter(|&revision| revision != 0)?;
 
         // The watch may merely be behind the LIST, or on a server that lags. So it is judged only after
         // a whole window that was opened since the LIST, and that ended later than any lag.
         let received = Moment::now();
         let is_caught_up = || {
-            let proof = &self.feed.state.lock().proof;
+            let chain = self.feed.chain.lock();
+            let proof = chain.proof();
             proof.attempted() >= Some(received)
                 && proof.proven_until() >= received + LONGEST_LAG
                 && proof.failure().is_none()

@@ -2,16 +2,15 @@
 
 use std::sync::Arc;
 
-use super::partition::revision;
 use super::{Feed, State};
-use crate::protocol::{CatchUp, Check, Shard};
+use crate::protocol::{CatchUp, Shard, revision};
 
 impl Feed {
     pub(crate) fn catch_up(&self, shard: Shard, catch_up: &Arc<CatchUp>) {
         let mut state = self.state.lock();
-        if state.partitions.contains_key(&shard) && !state.is_absent {
+        if state.partitions.contains_key(&shard) && !self.chain.lock().is_absent() {
             state.behind.insert(shard, Arc::clone(catch_up));
-            state.forget_met(&self.check);
+            self.forget_met(&mut state);
         }
     }
 
@@ -21,7 +20,7 @@ impl Feed {
 
     /// Lists again the shards whose writes the watch should have brought by now. A LIST reads etcd.
     pub(super) fn reload_overdue(&self, state: &mut State) -> usize {
-        let proven_until = state.proof.proven_until();
+        let proven_until = self.chain.lock().proof().proven_until();
         let overdue: Vec<_> = state.behind.extract_if(.., |_, it| it.is_overdue(proven_until)).collect();
         for (shard, (ticket, partition)) in &mut state.partitions {
             if overdue.iter().any(|(behind, _)| behind == shard || state.extent.is_whole_for(*behind)) {
@@ -34,18 +33,16 @@ impl Feed {
         }
         overdue.len()
     }
-}
 
-impl State {
-    /// Returns whether the feed has just caught up with some shard.
-    pub(super) fn forget_met(&mut self, check: &Check) -> bool {
-        let mut behind = std::mem::take(&mut self.behind);
+    /// Forgets each shard whose earlier holders' writes have all arrived. Returns whether there was one.
+    pub(super) fn forget_met(&self, state: &mut State) -> bool {
+        let (mut behind, chain) = (std::mem::take(&mut state.behind), self.chain.lock());
         let is_met = |&shard: &Shard, catch_up: &mut Arc<CatchUp>| {
-            let reached = self.cursor.as_deref().map(revision).max(self.listed_at_for(shard)).unwrap_or(0);
-            catch_up.is_met(check, self.proof.proven_until(), reached)
+            let reached = chain.cursor().map(revision).max(state.listed_at_for(shard)).unwrap_or(0);
+            catch_up.is_met(&self.check, chain.proof().proven_until(), reached)
         };
         let met = behind.extract_if(.., is_met).count();
-        self.behind = behind;
+        state.behind = behind;
         met > 0
     }
 }

@@ -1,271 +1,215 @@
-//! A feed's life: list, then watch after watch, and fill the partitions that join on the way.
+//! Runs a [`Chain`] against the real clock and the real API server, for a feed or for `wrap`.
 
-use std::collections::BTreeMap;
-use std::time::Duration;
+use std::sync::Arc;
 
-use futures::future::{BoxFuture, FutureExt};
+use bytes::Bytes;
+use http::{HeaderMap, Request, Response};
+use parking_lot::{Mutex, MutexGuard};
+use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
 
-use super::list::{Listing, Patience};
-use super::partition::{Partition, revision};
-use super::side_list::SideList;
-use super::{FeedDriver, Presence, Ticket};
-use crate::protocol::{Attempt, Ending, Moment, Proof, Shard, millis, secs};
+use super::short_watch::{ShortWatch, read_refusal, refusal};
+use super::wire::{Event, EventType, Split};
+use crate::client::Context;
+use crate::protocol::{Attempt, Chain, Check, Conclusion, Ending, Moment, Next, Tick, Timing, Verdict};
 
-type Watching<'a> = (Attempt, BoxFuture<'a, Ending>);
+/// A chain and its open requests. It can outlive a driver, since a wrapped operator takes up the same
+/// chain again with each new watch.
+pub(crate) struct SharedChain {
+    chain: Mutex<Chain>,
+    /// The watch that was opened early, and the headers that it was sent with.
+    follower: Mutex<Option<(HeaderMap, Opening)>>,
+    /// Held by the one watch that has been given up and whose answer is still awaited.
+    late_answer: Arc<tokio::sync::Mutex<()>>,
+}
 
-impl FeedDriver {
-    pub(super) async fn watch_for_ever(&self) {
-        let mut rechecks = self.feed.recheck_since.subscribe();
-        let mut patience = Patience::default();
-        let mut follower: Option<Watching<'_>> = None;
-        let mut logged = Vec::new();
+type Opening = AbortOnDropHandle<Result<ShortWatch, Ending>>;
+
+impl SharedChain {
+    pub(crate) fn new(check: &Check, timing: Timing, now: Moment) -> Arc<Self> {
+        let chain = Mutex::new(Chain::new(&check.resource, timing, now));
+        Arc::new(Self { chain, follower: Mutex::default(), late_answer: Arc::default() })
+    }
+
+    pub(crate) fn lock(&self) -> MutexGuard<'_, Chain> {
+        self.chain.lock()
+    }
+
+    /// A watch that nobody reads fills the flow-control window of a connection that others share.
+    pub(crate) fn drop_follower(&self) {
+        self.lock().drop_follower();
+        *self.follower.lock() = None;
+    }
+}
+
+/// Where a chain's events go.
+pub(crate) trait Reader: Send {
+    type Events: Split + Send;
+
+    /// The API server has accepted a watch, and answered with `head`. Returns how to cut it into events.
+    fn begin(&mut self, head: &HeaderMap) -> Self::Events;
+
+    /// Takes an event, and calls `advance` to move the cursor past it. An error ends the watch, and the
+    /// next one brings the event again.
+    fn take(&mut self, event: Event<'_>, advance: impl FnOnce()) -> Result<(), Ending>;
+}
+
+pub(crate) struct ChainDriver {
+    pub(crate) context: Arc<Context>,
+    pub(crate) chain: Arc<SharedChain>,
+    pub(crate) check: Arc<Check>,
+    /// The ring wants a watch that was opened at this time or later.
+    pub(crate) rechecks: watch::Receiver<Moment>,
+    /// Someone waits for its events, so on a slow server it is worth overlapping two watches.
+    pub(crate) is_urgent: bool,
+    /// What the log calls it.
+    pub(crate) noun: &'static str,
+}
+
+impl ChainDriver {
+    /// The chain, once it has been told what the ring has found or asked for lately.
+    fn informed(&self) -> MutexGuard<'_, Chain> {
+        let (since, mut chain) = (*self.rechecks.borrow(), self.chain.lock());
+        chain.polled(*self.context.revision.read());
+        chain.recheck(since, Moment::now(), self.context.timing());
+        chain
+    }
+
+    /// Waits out the backoff that the last failure calls for.
+    pub(crate) async fn pause(&self) {
+        let mut rechecks = self.rechecks.clone();
         loop {
-            let (mut attempt, cursor) = {
-                let mut state = self.feed.state.lock();
-                let timing = self.kind.context.timing();
-                (state.proof.open(*rechecks.borrow_and_update(), Moment::now(), timing), state.cursor.clone())
-            };
-            // After any setback a short watch is wanted, and a new one.
-            let open =
-                follower.take().filter(|(early, _)| early.window == attempt.window && cursor.is_some());
-            let ending = if let Some(cursor) = cursor {
-                let watch;
-                (attempt, watch) = open.unwrap_or_else(|| (attempt, self.watch(attempt, cursor).boxed()));
-                let interrupt_at = |since: Moment| {
-                    let timing = self.kind.context.timing();
-                    self.feed.state.lock().proof.interrupt_at(attempt, since, Moment::now(), timing)
-                };
-                let interruption = async {
-                    while rechecks.changed().await.is_ok() {
-                        let since = *rechecks.borrow_and_update();
-                        if let Some(at) = interrupt_at(since) {
-                            at.reached().await;
-                            break;
-                        }
-                    }
-                };
-                tokio::select! {
-                    ending = watch => ending,
-                    () = interruption => Ending::Interrupted,
-                    never = self.follow(attempt, &mut follower) => never,
-                }
-            } else {
-                match self.relist(&mut patience).await {
-                    Ok(()) => continue,
-                    Err(ending) => ending,
-                }
-            };
+            rechecks.mark_unchanged();
+            let Some(until) = self.informed().paused_until(Moment::now()) else { return };
+            timer_or_recheck(Some(until), &mut rechecks).await;
+        }
+    }
 
-            let is_throttled = matches!(ending, Ending::Throttled(_));
-            let pause = self.conclude(attempt, ending, &mut logged);
-            if !pause.is_zero() {
-                tokio::select! {
-                    () = tokio::time::sleep(pause) => {}
-                    _ = rechecks.wait_for(|&since| since > attempt.opened), if !is_throttled => {}
+    /// Runs one watch. `request` makes a GET of the collection from a query. If the API server has refused
+    /// the watch, its answer is returned too.
+    pub(crate) async fn watch(
+        &self,
+        request: impl Fn(&[(&str, &str)]) -> Request<Bytes> + Sync,
+        reader: &mut impl Reader,
+    ) -> (Conclusion, Option<Response<Bytes>>) {
+        // A wrapped operator may have come back with another identity, or for another encoding.
+        let follower = self.chain.follower.lock().take().filter(|(sent, _)| sent == request(&[]).headers());
+        if follower.is_none() {
+            self.chain.drop_follower();
+        }
+        let next = self.informed().open(Moment::now(), self.context.timing());
+        let opening = match (next, follower) {
+            (Some(Next::Follower), Some((_, opening))) => Some(opening),
+            (Some(Next::New(attempt)), _) => Some(self.open(attempt, &request)),
+            _ => None,
+        };
+        let mut refused = None;
+        let reading = async {
+            let watch = opening.ok_or(Ending::Interrupted)?.await.map_err(|_| Ending::Interrupted)??;
+            self.read(watch, reader, &mut refused).await
+        };
+        let ending = tokio::select! {
+            read = reading => read.err().unwrap_or(Ending::Closed),
+            () = self.tick_until_interrupted(&request) => Ending::Interrupted,
+        };
+        let conclusion = self.chain.lock().close(ending, Moment::now(), self.context.timing());
+        if conclusion.verdict != Verdict::Proven {
+            self.chain.drop_follower();
+        }
+        (self.report(conclusion), refused)
+    }
+
+    /// Takes in that the LIST which was to give the cursor has failed.
+    pub(crate) fn list_failed(&self, sent: Moment, ending: Ending) -> Conclusion {
+        let conclusion = self.informed().list_failed(sent, ending, Moment::now(), self.context.timing());
+        self.report(conclusion)
+    }
+
+    fn open(&self, attempt: Attempt, request: impl Fn(&[(&str, &str)]) -> Request<Bytes>) -> Opening {
+        let cursor = self.chain.lock().cursor().map(str::to_owned);
+        // Without a cursor, which an audit can take away at any time, the server would send all that exists.
+        let request = cursor.map(|cursor| {
+            let seconds = attempt.window.as_secs().to_string();
+            let options = [("watch", "true"), ("allowWatchBookmarks", "true")];
+            request(&[options, [("timeoutSeconds", &seconds), ("resourceVersion", &cursor)]].concat())
+        });
+        // The chain owns the follower, so a strong reference here would keep both alive.
+        let (context, chain) = (Arc::clone(&self.context), Arc::downgrade(&self.chain));
+        let late_answer = Arc::clone(&self.chain.late_answer);
+        AbortOnDropHandle::new(tokio::spawn(async move {
+            let shared = Arc::clone(&context);
+            let on_answer = move |sent| {
+                chain
+                    .upgrade()
+                    .iter()
+                    .for_each(|it| it.lock().answered(sent, Moment::now(), shared.timing()));
+            };
+            ShortWatch::open(context, attempt, request.ok_or(Ending::Interrupted)?, late_answer, on_answer)
+                .await
+        }))
+    }
+
+    async fn read(
+        &self,
+        watch: ShortWatch,
+        reader: &mut impl Reader,
+        refused: &mut Option<Response<Bytes>>,
+    ) -> Result<(), Ending> {
+        if !watch.answer.status().is_success() {
+            return Err(refusal(refused.insert(read_refusal(&self.context, watch.answer).await)));
+        }
+        let events = reader.begin(watch.answer.headers());
+        let on_event = |event: Event<'_>| {
+            let (version, is_bookmark) =
+                (event.meta.resource_version.clone(), event.r#type == EventType::Bookmark);
+            if self.chain.lock().has_seen(&version) {
+                return Ok(());
+            }
+            reader.take(event, || self.chain.lock().advance(&version, is_bookmark))
+        };
+        watch.read(events, on_event).await
+    }
+
+    async fn tick_until_interrupted(&self, request: impl Fn(&[(&str, &str)]) -> Request<Bytes>) {
+        let mut rechecks = self.rechecks.clone();
+        loop {
+            rechecks.mark_unchanged();
+            // Over HTTP/1.1 a second watch would cost a second connection.
+            let may_overlap = self.is_urgent && self.context.feed_pool.shares_connections();
+            let tick = self.informed().tick(may_overlap, Moment::now(), self.context.timing());
+            match tick {
+                Tick::Wait(until) => timer_or_recheck(until, &mut rechecks).await,
+                Tick::OpenFollower(attempt) => {
+                    let follower = (request(&[]).headers().clone(), self.open(attempt, &request));
+                    *self.chain.follower.lock() = Some(follower);
                 }
+                Tick::Interrupt => return,
             }
         }
     }
 
-    /// Opens the next watch in good time if the server is slow, and leaves it in `follower`. Never returns.
-    async fn follow<'a>(&'a self, attempt: Attempt, follower: &mut Option<Watching<'a>>) -> Ending {
-        (attempt.opened + attempt.window).reached().await;
-        // Not at the price of a connection, and only if an event that comes twice can be told by its version.
-        let (context, cursor) = (&self.kind.context, self.feed.state.lock().cursor.clone());
-        if self.feed.essential
-            && context.feed_pool.shares_connections()
-            && let Some(cursor) = cursor.filter(|cursor| revision(cursor) > 0)
-            && let Some(next) = attempt.follower(Moment::now(), context.timing())
-        {
-            let (_, watch) = follower.insert((next, self.watch(next, cursor).boxed()));
-            *watch = std::future::ready((&mut *watch).await).boxed();
-        }
-        std::future::pending().await
-    }
-
-    /// `logged` has the verbs whose failure the log has been told of, since the feed last worked.
-    fn conclude(&self, attempt: Attempt, ending: Ending, logged: &mut Vec<&str>) -> Duration {
-        let (context, resource, namespace) =
-            (&self.kind.context, &self.kind.resource, self.feed.check.namespace.as_deref());
-        let is_routine = matches!(ending, Ending::Closed) && attempt.window == context.timing().window();
-        let mut state = self.feed.state.lock();
-        if matches!(ending, Ending::Gone) {
-            state.restart_chain(None);
-            state.quiet.saw_gone();
-            context.metrics.relists.with_label_values(&[resource, "gone"]).inc();
-        }
-        let was_failing = state.proof.failure().is_some();
-        let pause = state.proof.conclude(attempt, ending, Moment::now());
-        let failure = state.proof.failure().cloned();
-        let has_caught_up = state.forget_met(&self.feed.check);
-        let overdue = self.feed.reload_overdue(&mut state);
-        drop(state);
-
-        if overdue > 0 {
-            tracing::warn!(
-                resource,
-                namespace,
-                "the watch has not brought the last holder's writes: listing again"
-            );
-            context.metrics.relists.with_label_values(&[resource, "behind"]).inc();
-        }
-
-        logged.retain(|_| was_failing);
-        if let Some(cause) = failure {
+    /// Logs a new fault or a recovery, and wakes whoever may be waiting for this conclusion.
+    fn report(&self, conclusion: Conclusion) -> Conclusion {
+        let (noun, resource, namespace) = (self.noun, &self.check.resource, self.check.namespace.as_deref());
+        if let Some(cause) = &conclusion.new_failure {
             let verb = if cause.listing { "list" } else { "watch" };
-            if !logged.contains(&verb) {
-                logged.push(verb);
-                tracing::warn!(verb, resource, namespace, cause = &*cause.text, "feed failed");
-            }
-        } else if was_failing {
-            tracing::info!(resource, namespace, "feed recovered");
-            context.announce_recovery();
+            tracing::warn!(verb, resource, namespace, cause = &*cause.text, "{noun} failed");
         }
-        if !is_routine || has_caught_up {
-            context.news.send_replace(());
+        if conclusion.has_recovered {
+            tracing::info!(resource, namespace, "{noun} recovered");
+            self.context.announce_recovery();
         }
-        pause
+        if !conclusion.is_routine {
+            self.context.news.send_replace(());
+        }
+        conclusion
     }
+}
 
-    /// Fills every partition anew, and starts a chain of watches from there.
-    async fn relist(&self, patience: &mut Patience) -> Result<(), Ending> {
-        let (sent, (polled, _)) = (Moment::now(), *self.kind.context.revision.read());
-        let (tickets, chain) = {
-            let state = self.feed.state.lock();
-            (state.tickets(|_| true), state.chain)
-        };
-        let listing = self.list_objects(patience, &tickets, 0).await;
-        let may_be_missing = match &listing {
-            Err(Ending::Failed(cause)) => cause.refused,
-            other => matches!(other, Err(Ending::Stumbled(_))),
-        };
-        if !may_be_missing {
-            self.feed.state.lock().missing_since = None;
-        } else if self.is_uninstalled().await {
-            self.await_installation().await;
-            return Ok(());
-        }
-        if self.kind.set_presence(Presence::Present) == Presence::Absent {
-            tracing::info!(resource = self.kind.resource, "the kind has been installed");
-        }
-        let listing = listing?;
-        if self.feed.state.lock().chain != chain {
-            return Ok(());
-        }
-        let cursor = listing.resource_version.clone();
-        self.store(listing, Partition::replace).await;
-        let mut state = self.feed.state.lock();
-        if state.chain == chain {
-            state.quiet.listed(polled, revision(&cursor), Moment::now());
-            (state.listed_at, state.is_void) = (sent, false);
-            state.restart_chain(Some(cursor));
-        }
-        self.feed.has_unloaded.notify_one();
-        Ok(())
-    }
-
-    /// An API server that is starting, or one broken one among several, denies knowing kinds that
-    /// exist. So it must say so twice; and for a whole lease period if the kind was there, which
-    /// meanwhile counts as a fault and lets another replica try.
-    async fn is_uninstalled(&self) -> bool {
-        let (is_missing, now) = (self.is_kind_missing().await == Some(true), Moment::now());
-        let missing_for = {
-            let since = &mut self.feed.state.lock().missing_since;
-            *since = is_missing.then(|| since.unwrap_or(now));
-            since.map(|since| now.since(since))
-        };
-        let Some(missing_for) = missing_for else { return false };
-        match self.kind.presence() {
-            Presence::Absent => true,
-            Presence::Present => missing_for >= self.kind.context.timing().period,
-            Presence::Unknown => {
-                tokio::time::sleep(millis(100)).await;
-                self.is_kind_missing().await == Some(true)
-            }
-        }
-    }
-
-    async fn await_installation(&self) {
-        if self.kind.set_presence(Presence::Absent) != Presence::Absent {
-            tracing::info!(resource = self.kind.resource, "the kind is not installed: waiting for it");
-        }
-        let tickets = {
-            let mut state = self.feed.state.lock();
-            state.is_absent = true;
-            state.behind.clear();
-            state.tickets(|_| true)
-        };
-        self.store(Listing::empty(&tickets), Partition::replace).await;
-        // Eagerly at first: an API server that has just started may not have looked at its CRDs yet.
-        for looks in 0_u64.. {
-            tokio::time::sleep(secs(if looks < 15 { 1 } else { 5 })).await;
-            if self.is_kind_missing().await == Some(false) {
-                break;
-            }
-        }
-        let mut state = self.feed.state.lock();
-        state.missing_since = None;
-        (state.is_absent, state.proof) = (false, Proof::new(self.kind.context.timing(), Moment::now()));
-    }
-
-    /// Warms shards that join a running feed, all that are waiting with one LIST.
-    pub(super) async fn load_new_partitions(&self) {
-        let mut patience = Patience::default();
-        loop {
-            let list = SideList::begin(&self.feed, |partition| !partition.is_loaded());
-            let Some(list) = list.filter(|list| !list.tickets.is_empty()) else {
-                self.feed.state.lock().load_failure = None;
-                self.feed.has_unloaded.notified().await;
-                continue;
-            };
-
-            let sent = Moment::now();
-            let listing = tokio::select! {
-                listing = self.list_objects(&mut patience, &list.tickets, list.cursor) => listing,
-                () = self.overtaken(&list.tickets) => continue,
-            };
-            let pause = match listing {
-                Ok(_) if !list.is_unbroken() => continue,
-                // Versions that cannot be compared cannot be merged.
-                Ok(listing) if revision(&listing.resource_version) == 0 => {
-                    self.feed.demand_relist();
-                    continue;
-                }
-                Ok(listing) => {
-                    self.feed.state.lock().load_failure = None;
-                    self.store(listing, Partition::merge).await;
-                    continue;
-                }
-                Err(Ending::Failed(cause) | Ending::Stumbled(cause)) => {
-                    if self.feed.state.lock().load_failure.replace((cause.clone(), sent)).is_none() {
-                        tracing::warn!(
-                            verb = "list",
-                            resource = self.kind.resource,
-                            cause = &*cause.text,
-                            "feed failed"
-                        );
-                    }
-                    self.kind.context.news.send_replace(());
-                    secs(1)
-                }
-                Err(Ending::Throttled(retry_after)) => retry_after.clamp(secs(1), secs(10)),
-                Err(_) => secs(1),
-            };
-            drop(list);
-            tokio::time::sleep(pause).await;
-        }
-    }
-
-    /// Returns when a shard that is to be served waits for a LIST that only fills standbys.
-    async fn overtaken(&self, listing: &BTreeMap<Shard, Ticket>) {
-        loop {
-            self.feed.has_unloaded.notified().await;
-            let state = self.feed.state.lock();
-            let mut needed = state.tickets(|partition| !partition.is_loaded());
-            needed.retain(|shard, _| state.needed.contains(shard));
-            if !needed.is_empty() && needed.iter().all(|(shard, ticket)| listing.get(shard) != Some(ticket)) {
-                return;
-            }
-        }
+async fn timer_or_recheck(until: Option<Moment>, rechecks: &mut watch::Receiver<Moment>) {
+    tokio::select! {
+        () = until.unwrap_or_default().reached(), if until.is_some() => {}
+        Ok(()) = rechecks.changed() => {}
+        else => std::future::pending().await,
     }
 }

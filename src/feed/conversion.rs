@@ -60,7 +60,7 @@ impl FeedDriver {
         let mut known = self.kind.is_converted.lock().await;
         let now = Moment::now();
         if known.is_none_or(|(_, at)| now.since(at) >= RECHECK_STORAGE)
-            && self.feed.state.lock().cursor.is_some()
+            && self.feed.chain.lock().cursor().is_some()
         {
             let api = &self.kind.identity.api;
             let stored = self.discover().await.flatten().and_then(|resource| resource.storage_version_hash);

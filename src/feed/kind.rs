@@ -11,7 +11,7 @@ use parking_lot::{Mutex, RwLock};
 use super::Feed;
 use super::partition::{Change, Decoded, Entry, Key, Object, home};
 use crate::client::Context;
-use crate::protocol::{Check, Extent, Moment, Shard};
+use crate::protocol::{Check, Extent, Moment, Presence, Shard};
 
 /// Watches with equal identities share their feeds.
 #[derive(Clone, PartialEq, Eq)]
@@ -42,15 +42,6 @@ impl Identity {
 pub(crate) type Decode = Box<dyn Fn(&str) -> Decoded + Send + Sync>;
 pub(crate) type Listener = Box<dyn Fn(Shard, &Change) + Send + Sync>;
 
-/// Whether the API server knows the kind.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Presence {
-    Unknown,
-    Absent,
-    /// Also when asking failed: a kind is missing only if the server says so.
-    Present,
-}
-
 pub(crate) struct WatchedKind {
     pub(crate) identity: Identity,
     /// As RBAC's messages spell it.
@@ -61,6 +52,7 @@ pub(crate) struct WatchedKind {
     pub(super) context: Arc<Context>,
     essential: AtomicBool,
     extent: Mutex<Extent>,
+    /// A kind is absent only if the server says so. If asking has failed, it counts as present.
     presence: Mutex<Presence>,
     /// Whether it is stored at another version than the watched one, and when that was asked.
     pub(super) is_converted: tokio::sync::Mutex<Option<(bool, Moment)>>,
@@ -208,7 +200,7 @@ impl WatchedKind {
 
     pub(crate) fn record(&self, key: Key, resource_version: &str, object: Object) {
         let Some((feed, shard)) = self.locate(key.home()) else { return };
-        let change = feed.state.lock().record(shard, key, resource_version, object);
+        let change = feed.record(shard, key, resource_version, object);
         change.into_iter().for_each(|change| self.announce(shard, &change));
     }
 }

@@ -1,55 +1,29 @@
-//! Paged LISTs, sorted into shards as the pages arrive.
+//! A feed's LISTs, sorted into shards as the pages arrive.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{Request, Response, StatusCode};
+use http::{Response, StatusCode};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIResource, APIResourceList};
 
 use super::decoders::Decoders;
-use super::partition::{Change, Entry, Key, Partition, Revision, home, revision};
-use super::short_watch::refusal;
+use super::pager::{LARGEST_PAGE, PageError, Pager, Source};
+use super::partition::{Change, Entry, Key, Partition, home};
 use super::wire::{self, Garbled, Page};
 use super::{FeedDriver, Ticket};
 use crate::client::{Failure, get, within};
-use crate::protocol::{Cause, Ending, LONGEST_LAG, Moment, Shard, Timing, secs};
+use crate::protocol::{Cause, Ending, LONGEST_LAG, Moment, Revision, Shard, revision, secs};
 
 /// The API server's own limit.
 const LONGEST_PAGE: Duration = secs(60);
 
-/// What a feed has learnt about its pages.
-#[derive(Default)]
-pub(super) struct Patience {
-    /// A stalled LIST is given up early, but the limit doubles each time, so one that is merely slow
-    /// gets through.
-    doublings: u32,
-    /// Pages of large objects must hold fewer.
-    divisions: u32,
-    /// Since when every LIST has ended in a 429 or a 410.
-    put_off_since: Option<Moment>,
-}
+/// kube's default. Any other size is the user's choice, and then pages do not grow.
+const USUAL_PAGE_SIZE: usize = 500;
 
-impl Patience {
-    fn deadline(&self, timing: Timing) -> Duration {
-        ((timing.period.min(secs(15)) / 3 + timing.poll_gap()) * (1 << self.doublings)).min(LONGEST_PAGE)
-    }
-
-    fn learn(&mut self, failure: &Failure) {
-        match failure {
-            Failure::Deadline => self.doublings = (self.doublings + 1).min(4),
-            Failure::TooLarge { .. } => self.divisions = (self.divisions + 1).min(2),
-            _ => {}
-        }
-    }
-}
-
-/// A LIST is refused past this many objects in one replica's shards, or this many pages.
+/// A LIST is refused past this many objects in one replica's shards.
 const MOST_OBJECTS: usize = 2_000_000;
-const MOST_PAGES: usize = 100_000;
-
-/// How often one page is asked for again after a 429.
-const MOST_THROTTLED: u32 = 10;
 
 pub(super) struct Listing<T> {
     pub(super) resource_version: String,
@@ -65,83 +39,78 @@ impl<T> Listing<T> {
 
 type Load = fn(&mut Partition, HashMap<Key, Entry>, Revision) -> Vec<Change>;
 
+#[derive(Clone)]
+struct Collection {
+    driver: FeedDriver,
+    metadata_only: bool,
+}
+
+impl Source for Collection {
+    /// A page that has stalled is given up early. Each time-out doubles the deadline, so that a page which
+    /// is merely slow gets through. The deadline also moves if the ring finds meanwhile that the server
+    /// keeps every replica waiting.
+    async fn get(&self, limit: &str, continuation: &str) -> Result<Response<Bytes>, PageError> {
+        let FeedDriver { kind, feed } = &self.driver;
+        let query = [("limit", limit), ("continue", continuation)];
+        let request = self.driver.request(&query, self.metadata_only.then_some("PartialObjectMetadataList"));
+        let (sent, doublings) = (Moment::now(), feed.page_timeouts.load(Ordering::Relaxed).min(4));
+        let deadline = || {
+            let timing = kind.context.timing();
+            sent + ((timing.period.min(secs(15)) / 3 + timing.poll_gap()) * (1 << doublings))
+                .min(LONGEST_PAGE)
+        };
+        let page = async {
+            let connection = kind.context.feed_pool.lend(deadline()).await?;
+            let mut call = std::pin::pin!(connection.call(request, sent + LONGEST_PAGE));
+            loop {
+                match within(deadline(), &mut call).await {
+                    Err(_) if Moment::now() < deadline() => {}
+                    answer => {
+                        return answer.inspect_err(|failure| connection.note_failure(failure)).flatten();
+                    }
+                }
+            }
+        };
+        let answer = page.await;
+        if let Err(Failure::Deadline) = answer {
+            feed.page_timeouts.store(doublings + 1, Ordering::Relaxed);
+        }
+        Ok(answer?)
+    }
+}
+
 impl FeedDriver {
-    /// Lists the objects of the shards in `tickets`, making a `T` of each.
-    ///
-    /// A LIST from before the revision `oldest` comes from a server that lags, or from a restored etcd.
-    /// It is asked for again, and only when it stays behind for longer than any lag is that a restore.
+    /// Lists the objects of the shards in `tickets`, making a `T` of each. The LIST is from the revision
+    /// `oldest` or later.
     pub(super) async fn list<T: Send + 'static>(
         &self,
-        patience: &mut Patience,
         tickets: &BTreeMap<Shard, Ticket>,
         oldest: Revision,
         metadata_only: bool,
         read: impl Fn(&Key, Revision, &str) -> T + Clone + Send + 'static,
     ) -> Result<Listing<T>, Ending> {
-        let (mut listing, mut behind_since) = (Listing::empty(tickets), None);
         // A feed that keeps nothing needs only a version to watch from.
-        let page_size = self.kind.page_size.div_ceil(1 << (2 * patience.divisions));
-        let limit = if tickets.is_empty() { 1 } else { page_size }.to_string();
-        let (mut pages, mut throttled, mut is_second_try) = (0, 0, false);
-        let (mut continuation, mut decoders) = (String::new(), Decoders::default());
+        let limit = tickets.is_empty().then_some(1);
+        let (mut pager, mut page) = self.first_page(oldest, metadata_only, limit).await?;
+        let (mut listing, mut decoders) =
+            (Listing::empty(tickets), (!pager.is_over()).then(Decoders::default));
         loop {
-            let query = [("limit", limit.as_str()), ("continue", &continuation)];
-            let request = self.request(&query, metadata_only.then_some("PartialObjectMetadataList"));
-            let answer = match self.page(request, patience).await.inspect_err(|it| patience.learn(it)) {
-                // Starting over would add to the load that has made this page late.
-                Err(Failure::Deadline) if pages > 0 && !is_second_try => {
-                    is_second_try = true;
-                    continue;
-                }
-                answer => answer?,
-            };
-            match answer.status() {
-                StatusCode::NOT_FOUND => {
-                    return Err(Ending::Stumbled(Cause::new(answer.status().to_string())));
-                }
-                status if !status.is_success() => match refusal(status, answer.headers(), answer.body()) {
-                    // Starting over would waste the pages so far, and under steady throttling never end.
-                    Ending::Throttled(asked) if !continuation.is_empty() && throttled < MOST_THROTTLED => {
-                        throttled += 1;
-                        tokio::time::sleep(asked.clamp(secs(1), secs(10))).await;
-                        continue;
-                    }
-                    ending => return Err(ending),
-                },
-                _ => {}
-            }
-            let page: Page<'_> = serde_json::from_slice(answer.body()).map_err(|_| Garbled)?;
-            if pages == 0 && (1..oldest).contains(&revision(&page.metadata.resource_version)) {
-                if Moment::now().since(*behind_since.get_or_insert(Moment::now())) > LONGEST_LAG {
-                    self.kind.context.suspect_restore();
-                    return Err(Ending::Interrupted);
-                }
-                tokio::time::sleep(LONGEST_LAG / 6).await;
-                continue;
-            }
-            let kept: usize = listing.shards.values().map(|(_, objects)| objects.len()).sum();
-            (pages, throttled, is_second_try) = (pages + 1, 0, false);
-            if kept > MOST_OBJECTS || pages > MOST_PAGES {
-                return Err(Ending::Failed(Cause::new("the list does not end")));
-            }
             // A shard that has left meanwhile is not decoded any further.
             listing
                 .shards
                 .retain(|&shard, (ticket, _)| self.feed.state.lock().redeem(shard, *ticket).is_some());
             let mut by_shard = BTreeMap::<_, Vec<_>>::new();
-            for item in page.items.unwrap_or_default() {
-                let meta = wire::skim(item.get().as_bytes()).ok_or(Garbled)?;
+            for json in page.items {
+                let meta = wire::skim(&json).ok_or(Garbled)?;
                 let shard = self.kind.context.shard_of(home(&meta.namespace, &meta.name));
                 if let Some(shard) = shard.filter(|shard| listing.shards.contains_key(shard)) {
-                    let (names, json) =
-                        ([meta.namespace, meta.name].map(String::from), item.get().as_bytes());
-                    let found = (names, revision(&meta.resource_version), answer.body().slice_ref(json));
-                    by_shard.entry(shard).or_default().push(found);
+                    let revision = revision(&meta.resource_version);
+                    let names = [meta.namespace, meta.name].map(String::from);
+                    by_shard.entry(shard).or_default().push((names, revision, json));
                 }
-                // Lease renewals share this runtime.
+                // Lease renewals share this runtime, so a long page must not hold it up.
                 tokio::task::coop::consume_budget().await;
             }
-            continuation = page.metadata.continuation.into_owned();
             for (&shard, (_, objects)) in &mut listing.shards {
                 let (Some(found), read) = (by_shard.remove(&shard), read.clone()) else { continue };
                 let read = move |([namespace, name], revision, json): ([String; 2], Revision, Bytes)| {
@@ -149,7 +118,7 @@ impl FeedDriver {
                     let value = read(&key, revision, str::from_utf8(&json).unwrap_or_default());
                     (key, value)
                 };
-                if pages > 1 || !continuation.is_empty() {
+                if let Some(decoders) = &mut decoders {
                     let decoded = decoders.run(shard, move || Vec::from_iter(found.into_iter().map(read)));
                     objects.extend(decoded.await.map_err(Ending::Failed)?);
                     continue;
@@ -159,31 +128,48 @@ impl FeedDriver {
                     tokio::task::coop::consume_budget().await;
                 }
             }
-            if continuation.is_empty() || listing.shards.is_empty() {
-                listing.resource_version = page.metadata.resource_version.into_owned();
-                patience.doublings = 0;
-                return Ok(listing);
+            if pager.is_over() || listing.shards.is_empty() {
+                self.feed.page_timeouts.store(0, Ordering::Relaxed);
+                return Ok(Listing { resource_version: page.version, ..listing });
             }
+            if listing.shards.values().map(|(_, objects)| objects.len()).sum::<usize>() > MOST_OBJECTS {
+                return Err(PageError::Endless.into());
+            }
+            page = pager.next().await?;
         }
     }
 
-    /// The deadline moves if the ring finds meanwhile that the server keeps every replica waiting.
-    async fn page(&self, request: Request<Bytes>, patience: &Patience) -> Result<Response<Bytes>, Failure> {
-        let (context, sent) = (&self.kind.context, Moment::now());
-        let deadline = || sent + patience.deadline(context.timing());
-        let connection = context.feed_pool.lend(deadline()).await?;
-        let mut call = std::pin::pin!(connection.call(request, sent + LONGEST_PAGE));
+    /// A LIST from before the revision `oldest` comes from a server that lags, or from a restored etcd.
+    /// It is asked for again, and only when it stays behind for longer than any lag is that a restore.
+    async fn first_page(
+        &self,
+        oldest: Revision,
+        metadata_only: bool,
+        limit: Option<usize>,
+    ) -> Result<(Pager<Collection>, Page), Ending> {
+        let size = self.kind.page_size as usize;
+        let sizes = size..=if size == USUAL_PAGE_SIZE { LARGEST_PAGE } else { size };
+        let mut behind_since = None;
         loop {
-            match within(deadline(), &mut call).await {
-                Err(_) if Moment::now() < deadline() => {}
-                answer => return answer.inspect_err(|failure| connection.note_failure(failure)).flatten(),
+            let mut pager =
+                Pager::new(Collection { driver: self.clone(), metadata_only }, size, sizes.clone());
+            pager.limit = limit;
+            let (sent, page) = (Moment::now(), pager.next().await?);
+            if !(1..oldest).contains(&revision(&page.version)) {
+                return Ok((pager, page));
             }
+            if sent.since(*behind_since.get_or_insert(sent)) > LONGEST_LAG {
+                self.kind.context.suspect_restore();
+                return Err(Ending::Interrupted);
+            }
+            drop(pager);
+            tokio::time::sleep(LONGEST_LAG / 6).await;
         }
     }
 
+    /// Lists whole objects. One that is cached at the listed version is not decoded again.
     pub(super) async fn list_objects(
         &self,
-        patience: &mut Patience,
         tickets: &BTreeMap<Shard, Ticket>,
         oldest: Revision,
     ) -> Result<Listing<Entry>, Ending> {
@@ -195,20 +181,18 @@ impl FeedDriver {
                 .filter(|it| !is_void && revision != 0 && it.revision == revision);
             Entry::new(revision, unchanged.map_or_else(|| this.decode(key, json), |entry| entry.decoded))
         };
-        let listing = self.list(patience, tickets, oldest, self.kind.identity.metadata_only, read).await;
-        let now = Moment::now();
+        let listing = self.list(tickets, oldest, self.kind.identity.metadata_only, read).await;
+
+        // A 429 or a 410 is no fault, and the other replicas wait for one that is still listing. If nothing
+        // else has come for a lease period, it becomes a fault, or they would wait for ever.
+        let (now, mut state) = (Moment::now(), self.feed.state.lock());
         let is_put_off = matches!(listing, Err(Ending::Throttled(_) | Ending::Gone));
-        patience.put_off_since = is_put_off.then(|| patience.put_off_since.unwrap_or(now));
-        // Until it counts as a failure, the other replicas wait for this one.
-        if patience.put_off_since.is_some_and(|since| now.since(since) >= self.kind.context.timing().period) {
-            let cause = Cause::new("the API server keeps putting it off").while_listing();
-            self.feed.state.lock().load_failure = Some((cause, now));
+        state.put_off_since = is_put_off.then(|| state.put_off_since.unwrap_or(now));
+        if state.put_off_since.is_some_and(|since| now.since(since) >= self.kind.context.timing().period) {
+            state.load_failure =
+                Some((Cause::new("the API server keeps putting it off").while_listing(), now));
         }
-        listing.map_err(|ending| match ending {
-            Ending::Failed(cause) => Ending::Failed(cause.while_listing()),
-            Ending::Stumbled(cause) => Ending::Stumbled(cause.while_listing()),
-            other => other,
-        })
+        listing.map_err(Ending::while_listing)
     }
 
     /// Puts a listing into the partitions that asked for it.

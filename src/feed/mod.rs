@@ -3,14 +3,16 @@
 
 mod audit;
 mod catching_up;
-mod chain;
+pub(crate) mod chain;
 mod conversion;
 mod decoders;
 mod etcd;
 mod kind;
+mod life;
 mod list;
+mod list_pages;
+pub(crate) mod pager;
 mod partition;
-mod quiet;
 pub(crate) mod short_watch;
 mod side_list;
 #[cfg(all(test, feature = "testbed"))]
@@ -20,46 +22,43 @@ pub(crate) mod wire;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
-pub(crate) use self::kind::{Identity, Presence, WatchedKind};
+use self::chain::SharedChain;
+pub(crate) use self::kind::{Identity, WatchedKind};
+pub use self::list_pages::list_pages;
 use self::partition::Partition;
-pub(crate) use self::partition::{Change, Entry, Key, Object, Origin, revision};
-use self::quiet::QuietCursor;
+pub(crate) use self::partition::{Change, Entry, Key, Object, Origin};
 pub(crate) use self::wire::skim;
-use crate::protocol::{CatchUp, Cause, Check, Extent, FeedOrder, Moment, Proof, Report, Shard};
+use crate::protocol::{CatchUp, Cause, Check, Extent, FeedOrder, Moment, Report, Shard};
+pub(crate) use crate::protocol::{Presence, revision};
 use crate::runtime::supervisor::Task;
 
 pub(crate) struct Feed {
     pub(crate) check: Arc<Check>,
     essential: bool,
     state: Mutex<State>,
+    /// Whoever needs both locks takes that of `state` first.
+    chain: Arc<SharedChain>,
     recheck_since: watch::Sender<Moment>,
     has_unloaded: Notify,
     wants_audit: Notify,
-    /// Held by the one watch that has been given up and whose answer is still awaited.
-    late_answer: Arc<tokio::sync::Mutex<()>>,
-    /// Held by the one watch whose events are being read.
-    reading: tokio::sync::Mutex<()>,
+    /// How many pages have timed out since a LIST last got through.
+    page_timeouts: AtomicU32,
 }
 
+#[derive(Default)]
 struct State {
     extent: Extent,
-    proof: Proof,
-    /// Where the next watch resumes. `None` until a LIST has said.
-    cursor: Option<String>,
-    quiet: QuietCursor,
     /// When the LIST was sent that the chain began with.
     listed_at: Moment,
     /// etcd was restored, so a cached object may differ from a listed one of the same version.
     is_void: bool,
-    /// Since when the server has denied knowing the kind.
-    missing_since: Option<Moment>,
-    /// Changes whenever the chain of watches breaks. A LIST made beside another chain may have a
-    /// gap between it and this one.
-    chain: u64,
+    /// Since when every LIST has ended in a 429 or a 410.
+    put_off_since: Option<Moment>,
     partitions: BTreeMap<Shard, (Ticket, Partition)>,
     tickets_issued: u64,
     /// How many LISTs are under way beside the watch.
@@ -72,7 +71,6 @@ struct State {
     conversion_failure: Option<Cause>,
     /// Two audits in a row found events missing.
     is_lossy: bool,
-    is_absent: bool,
 }
 
 /// Tells a partition from an earlier one of the same shard.
@@ -88,34 +86,16 @@ pub(crate) struct Running {
 impl Running {
     /// Starts the feed of `kind` in `namespace`, or in all if that is empty.
     pub(crate) fn start(kind: &Arc<WatchedKind>, namespace: &str, order: &FeedOrder) -> Self {
-        let state = State {
-            extent: kind.extent(),
-            proof: Proof::new(kind.context.timing(), Moment::now()),
-            cursor: None,
-            quiet: QuietCursor::new(matches!(kind.resource.as_str(), "events" | "events.events.k8s.io")),
-            listed_at: Moment::default(),
-            is_void: false,
-            missing_since: None,
-            chain: 0,
-            partitions: BTreeMap::new(),
-            tickets_issued: 0,
-            side_lists: 0,
-            needed: Vec::new(),
-            behind: BTreeMap::new(),
-            load_failure: None,
-            conversion_failure: None,
-            is_lossy: false,
-            is_absent: false,
-        };
+        let check = Arc::new(kind.check(namespace));
         let feed = Arc::new(Feed {
-            check: Arc::new(kind.check(namespace)),
+            chain: SharedChain::new(&check, kind.context.timing(), Moment::now()),
+            check,
             essential: kind.is_essential(),
-            state: Mutex::new(state),
+            state: Mutex::new(State { extent: kind.extent(), ..State::default() }),
             recheck_since: watch::Sender::default(),
             has_unloaded: Notify::new(),
             wants_audit: Notify::new(),
-            late_answer: Arc::default(),
-            reading: Default::default(),
+            page_timeouts: AtomicU32::new(0),
         });
         feed.direct(order);
         kind.feeds.write().insert(namespace.to_owned(), Arc::clone(&feed));
@@ -177,7 +157,7 @@ impl Feed {
 
     /// Breaks the chain of watches, and cuts the present one short.
     fn demand_relist(&self) {
-        self.state.lock().restart_chain(None);
+        self.chain.lock().resume_from(None);
         self.recheck_since.send_replace(Moment::now());
     }
 
@@ -186,9 +166,8 @@ impl Feed {
         let mut state = self.state.lock();
         state.is_void = true;
         state.partitions.values_mut().for_each(|(_, partition)| partition.void());
-        state.proof.wait(Moment::now());
-        drop(state);
-        self.demand_relist();
+        self.chain.lock().restart_after_restore(Moment::now());
+        self.recheck_since.send_replace(Moment::now());
     }
 
     pub(crate) fn audit_soon(&self) {
@@ -198,10 +177,10 @@ impl Feed {
     /// The feed's health, for one shard or by itself.
     pub(crate) fn report(&self, shard: Option<Shard>, now: Moment) -> Report {
         let state = self.state.lock();
-        let mut report = state.proof.report(&self.check, self.essential);
-        if state.is_absent {
-            // There is nothing to watch, for any replica.
-            return Report { proven_until: now, attempted: Some(now), failure: None, ..report };
+        let chain = self.chain.lock();
+        let mut report = chain.report(&self.check, self.essential, now);
+        if chain.is_absent() {
+            return report;
         }
         report.loaded = shard.is_none_or(|shard| state.listed_at_for(shard).is_some());
         if let (false, None, Some((cause, sent))) = (report.loaded, &report.failure, &state.load_failure) {
@@ -212,6 +191,13 @@ impl Feed {
             report.failure.get_or_insert_with(|| Cause::new("the watch leaves out events"));
         }
         report
+    }
+
+    /// Takes in the reply to a write.
+    fn record(&self, shard: Shard, key: Key, resource_version: &str, object: Object) -> Option<Change> {
+        let mut state = self.state.lock();
+        let cursor = revision(self.chain.lock().cursor()?);
+        state.partition_mut(shard)?.record(key, revision(resource_version), object, cursor)
     }
 
     fn entries(&self, shard: Shard, namespace: Option<&str>) -> Vec<(Key, Entry)> {
@@ -249,16 +235,5 @@ impl State {
             .get_mut(&shard)
             .filter(|(issued, _)| *issued == ticket)
             .map(|(_, partition)| partition)
-    }
-
-    /// Starts a new chain of watches at `cursor`, or with a LIST.
-    fn restart_chain(&mut self, cursor: Option<String>) {
-        self.cursor = cursor;
-        self.chain += 1;
-    }
-
-    fn record(&mut self, shard: Shard, key: Key, resource_version: &str, object: Object) -> Option<Change> {
-        let cursor = revision(self.cursor.as_deref()?);
-        self.partition_mut(shard)?.record(key, revision(resource_version), object, cursor)
     }
 }

@@ -8,17 +8,12 @@ use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::sync::Arc;
 
+use crate::protocol::Revision;
+
 pub(crate) type Object = Arc<dyn Any + Send + Sync>;
 
 /// An object, or why it does not fit its type.
 pub(crate) type Decoded = Result<Object, Arc<str>>;
-
-/// A resourceVersion as a number; zero if it is not one, as on some aggregated API servers.
-pub(crate) type Revision = u64;
-
-pub(crate) fn revision(resource_version: &str) -> Revision {
-    resource_version.parse().unwrap_or(0)
-}
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Key {

@@ -3,119 +3,95 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::{HeaderMap, Request, Response, StatusCode};
+use http::{Request, Response};
 use http_body::Frame;
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
-use kube::core::Status;
-use memchr::memmem;
+use tokio_util::task::AbortOnDropHandle;
 
-use super::etcd::{no_etcd, reach_etcd};
-use super::wire::{Garbled, Splitter};
-use crate::client::{Connection, Context, Failure, explain, retry_after, within};
-use crate::protocol::{Attempt, Cause, Ending, LONGEST_REQUEST, Moment, SECOND_LOOK, SILENCE, secs};
+use super::etcd::{reach_etcd, unless_abandoned};
+use super::wire::{Event, Garbled, Split, meaning};
+use crate::client::{Connection, Context, Failure, retry_after, within};
+use crate::protocol::{Attempt, Cause, Ending, LONGEST_REQUEST, Moment, SECOND_LOOK, SILENCE};
 
 const LONGEST_REFUSAL: usize = 64 << 10;
 
-/// Cuts a watch's stream into events, however it arrives in chunks.
-pub(crate) trait Split {
-    fn push(&mut self, chunk: &[u8], on_event: impl FnMut(&[u8]) -> Result<(), Ending>)
-    -> Result<(), Ending>;
-
-    fn is_mid_event(&self) -> bool;
-}
-
-impl Split for Splitter {
-    fn push(
-        &mut self,
-        chunk: &[u8],
-        on_event: impl FnMut(&[u8]) -> Result<(), Ending>,
-    ) -> Result<(), Ending> {
-        Self::push(self, chunk, on_event)
-    }
-
-    fn is_mid_event(&self) -> bool {
-        self.is_mid_line()
-    }
-}
-
-pub(crate) struct ShortWatch<'a> {
-    context: &'a Context,
-    connection: Arc<Connection>,
+/// A watch whose head has come.
+pub(super) struct ShortWatch {
+    pub(super) answer: Response<Incoming>,
+    answered: Moment,
     attempt: Attempt,
+    context: Arc<Context>,
+    connection: Arc<Connection>,
+    /// The read of etcd that goes beside it on a shared connection.
+    etcd: Option<AbortOnDropHandle<Result<(), Ending>>>,
 }
 
-impl<'a> ShortWatch<'a> {
-    pub(crate) async fn connect(context: &'a Context, attempt: Attempt) -> Result<Self, Failure> {
-        let deadline = attempt.unanswered_at(attempt.opened, context.timing());
-        Ok(Self { context, connection: context.feed_pool.lend(deadline).await?, attempt })
-    }
-
-    /// Runs `window`, which opens and reads the watch, and shows that its server is in touch with etcd.
-    pub(crate) async fn prove(&self, window: impl Future<Output = Result<(), Ending>>) -> Result<(), Ending> {
-        let etcd = reach_etcd(self.context, &self.connection);
-        if !self.connection.is_shared() {
-            etcd.await?;
-            return window.await;
-        }
-        tokio::select! {
-            biased;
-            both = async { tokio::try_join!(window, etcd) } => both.map(drop),
-            () = self.connection.abandoned() => Err(Ending::Stumbled(no_etcd())),
-        }
-    }
-
-    /// Waits for the head of the watch. If that is given up, `on_answer` still learns when it was sent,
-    /// for one watch at a time: a server that queues watches for longer would otherwise never get one through.
-    pub(crate) async fn open(
-        &self,
+impl ShortWatch {
+    /// Sends the watch, and waits for the head of its answer. `on_answer` learns when it was sent.
+    ///
+    /// A busy server may keep every watch queued for longer than we wait, and then none would ever get
+    /// through. So one watch at a time, the one that gets `late_answer`, stays in the queue after it has
+    /// been given up. Its answer tells how long the next one must wait.
+    pub(super) async fn open(
+        context: Arc<Context>,
+        attempt: Attempt,
         request: Request<Bytes>,
-        late_answer: &Arc<tokio::sync::Mutex<()>>,
+        late_answer: Arc<tokio::sync::Mutex<()>>,
         on_answer: impl FnOnce(Moment) + Send + 'static,
-    ) -> Result<Response<Incoming>, Failure> {
-        let (sent, lent) = (Moment::now(), Arc::clone(&self.connection));
-        let deadline = self.attempt.unanswered_at(sent, self.context.timing());
+    ) -> Result<Self, Ending> {
+        let connection =
+            context.feed_pool.lend(attempt.unanswered_at(attempt.opened, context.timing())).await?;
+        let etcd = reach_etcd(Arc::clone(&context), Arc::clone(&connection));
+        let etcd = if connection.is_shared() {
+            Some(AbortOnDropHandle::new(tokio::spawn(etcd)))
+        } else {
+            etcd.await?;
+            None
+        };
+
+        let (sent, lent) = (Moment::now(), Arc::clone(&connection));
+        let deadline = attempt.unanswered_at(sent, context.timing());
         let mut answer = Box::pin(async move {
             let answer = lent.open(request, deadline.max(sent + LONGEST_REQUEST)).await?;
             on_answer(sent);
-            Ok(answer)
+            Ok::<_, Failure>(answer)
         });
-        let in_time = within(deadline, &mut answer).await;
+        let in_time = unless_abandoned(&connection, within(deadline, &mut answer)).await?;
         if let Err(failure) = &in_time {
-            self.connection.note_failure(failure);
-            if let Ok(turn) = Arc::clone(late_answer).try_lock_owned() {
+            connection.note_failure(failure);
+            if let Ok(turn) = late_answer.try_lock_owned() {
                 tokio::spawn(async move { drop((answer.await, turn)) });
             }
         }
-        in_time.flatten()
+        Ok(Self { answer: in_time??, answered: Moment::now(), attempt, context, connection, etcd })
     }
 
-    /// Reads the watch, whose head came at `answered`, to its end.
-    pub(crate) async fn read(
-        &self,
-        mut body: Incoming,
-        answered: Moment,
-        mut splitter: impl Split,
-        mut on_event: impl FnMut(&[u8]) -> Result<(), Ending>,
+    /// Reads the watch to its end. It has ended well only if its server has also reached etcd.
+    pub(super) async fn read(
+        self,
+        mut events: impl Split,
+        mut on_event: impl FnMut(Event<'_>) -> Result<(), Ending>,
     ) -> Result<(), Ending> {
-        let Self { context, connection, attempt } = self;
-        let mut last_event = answered;
+        let Self { answer, answered, attempt, context, connection, etcd } = self;
+        let (mut body, mut last_event) = (answer.into_body(), answered);
         loop {
             let look_at =
                 attempt.silent_at(answered, last_event, context.timing()).max(Moment::now() + SECOND_LOOK);
-            let frame = match within(look_at, body.frame()).await {
-                Ok(None) => return if splitter.is_mid_event() { Err(Garbled.into()) } else { Ok(()) },
+            let frame = match unless_abandoned(&connection, within(look_at, body.frame())).await? {
+                Ok(None) if events.is_mid_event() => return Err(Garbled.into()),
+                Ok(None) => break,
                 Ok(Some(frame)) => Some(frame.map_err(Failure::from_error)?),
                 Err(_) => None,
             };
             if let Some(chunk) = frame.as_ref().and_then(Frame::data_ref) {
-                splitter.push(chunk, |event| {
+                events.push(chunk, |event| {
                     last_event = Moment::now();
                     on_event(event)
                 })?;
             }
-            // Bytes that were waiting to be read may have the end behind them, but bytes alone must
-            // not keep a watch open.
+            // After a pause of this process, the watch's end may be queued behind bytes that have just been
+            // read, so bytes earn a second more. No more than that, or a drip of newlines would keep it open.
             let (now, timing) = (Moment::now(), context.timing());
             let silent_at = attempt.silent_at(answered, last_event, timing);
             let limit = if frame.is_some() { silent_at + SILENCE } else { silent_at };
@@ -124,6 +100,8 @@ impl<'a> ShortWatch<'a> {
                 return Err(Failure::Deadline.into());
             }
         }
+        let Some(etcd) = etcd else { return Ok(()) };
+        unless_abandoned(&connection, etcd).await?.unwrap_or(Err(Ending::Interrupted))
     }
 }
 
@@ -135,44 +113,16 @@ pub(crate) async fn read_refusal(context: &Context, answer: Response<Incoming>) 
     Response::from_parts(head, text.unwrap_or_default().to_bytes())
 }
 
-/// What an HTTP error means.
-pub(crate) fn refusal(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> Ending {
-    match status {
-        StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
-            Ending::Failed(Cause::refusal(status.to_string()))
-        }
-        // After a 404 it is for a LIST to find out whether the kind is still there.
-        StatusCode::GONE | StatusCode::NOT_FOUND => Ending::Gone,
-        // A kind whose storage cannot start, for want of its conversion webhook say, answers 429 too.
-        StatusCode::TOO_MANY_REQUESTS if memmem::find(body, b"initializing").is_none() => {
-            Ending::Throttled(retry_after(headers).unwrap_or(secs(1)))
-        }
-        _ => Ending::Stumbled(Cause::new(explain(status, body))),
-    }
-}
-
-/// What an `ERROR` event means.
-pub(crate) fn in_stream(object: &str) -> Ending {
-    let Ok(status) = serde_json::from_str::<Status>(object) else { return Garbled.into() };
-    // The server is behind our cursor: etcd was restored, and waiting would lose events.
-    if status.message.contains("Too large resource version") {
-        return Ending::Gone;
-    }
-    let code = StatusCode::from_u16(status.code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
-    refusal(code, &HeaderMap::new(), object.as_bytes())
+/// What an HTTP error means for a chain.
+pub(crate) fn refusal(answer: &Response<Bytes>) -> Ending {
+    meaning(answer.status(), retry_after(answer.headers()), answer.body())
 }
 
 impl From<Failure> for Ending {
     fn from(failure: Failure) -> Self {
         match failure {
             Failure::Deadline => Self::Failed(Cause::new("silent past its deadline")),
-            other => Self::Stumbled(Cause::new(other.to_string())),
+            other => Self::Transient(Cause::new(other.to_string())),
         }
-    }
-}
-
-impl From<Garbled> for Ending {
-    fn from(garbled: Garbled) -> Self {
-        Self::Stumbled(Cause::new(garbled.to_string()))
     }
 }

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::partition::{Partition, Revision, revision};
+use super::partition::Partition;
 use super::{Feed, Ticket};
-use crate::protocol::Shard;
+use crate::protocol::{Revision, Shard, revision};
 
 /// Until this is dropped, its partitions remember the deletes that the watch brings.
 pub(super) struct SideList<'a> {
@@ -12,23 +12,24 @@ pub(super) struct SideList<'a> {
     pub(super) tickets: BTreeMap<Shard, Ticket>,
     /// Where the watch stood at the start. An older LIST would leave a gap between itself and the watch.
     pub(super) cursor: Revision,
-    chain: u64,
+    generation: u64,
 }
 
 impl<'a> SideList<'a> {
     /// For the partitions that are `wanted`. `None` while the feed has no watch to list beside.
     pub(super) fn begin(feed: &'a Feed, wanted: impl Fn(&Partition) -> bool) -> Option<Self> {
         let mut state = feed.state.lock();
-        let (cursor, tickets) = (revision(state.cursor.as_ref()?), state.tickets(&wanted));
+        let chain = feed.chain.lock();
+        let (cursor, tickets) = (revision(chain.cursor()?), state.tickets(&wanted));
         let partitions = state.partitions.values_mut().map(|(_, partition)| partition);
         partitions.filter(|partition| wanted(partition)).for_each(Partition::remember_deletes);
         state.side_lists += 1;
-        Some(Self { feed, tickets, cursor, chain: state.chain })
+        Some(Self { feed, tickets, cursor, generation: chain.generation() })
     }
 
     /// Whether the chain of watches has held since the start. If not, events may be missing in between.
     pub(super) fn is_unbroken(&self) -> bool {
-        self.feed.state.lock().chain == self.chain
+        self.feed.chain.lock().generation() == self.generation
     }
 }
 

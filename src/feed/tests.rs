@@ -63,7 +63,11 @@ async fn a_joining_shard_misses_nothing_in_an_old_list_and_hoards_no_deletes_whi
 
     // The watch passes this object by, and the first LIST for its shard is from before it was made.
     let version = create("passed-by").await;
-    until("the watch has passed it", || feed.state.lock().cursor >= version).await;
+    until("the watch has passed it", || {
+        feed.chain.lock().cursor().map(crate::protocol::revision)
+            >= version.as_deref().map(crate::protocol::revision)
+    })
+    .await;
     proxy.inject(lists().times(1), Fault::OldRevision(10));
     feed.direct(&order(&[0, 1]));
     until("the shard is listed", || feed.report(Some(joining), Moment::now()).loaded).await;

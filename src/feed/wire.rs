@@ -2,16 +2,43 @@
 //! say where it belongs. Objects of other replicas' shards are never decoded further.
 
 use std::borrow::Cow;
+use std::time::Duration;
 
+use bytes::Bytes;
+use http::StatusCode;
+use kube::core::Status;
+use memchr::memmem;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-/// etcd takes objects of 1.5 MiB by default. This leaves room, and still bounds a stream gone mad.
+use crate::client::explain;
+use crate::protocol::{Cause, Ending, secs};
+
+/// etcd takes objects of 1.5 MiB by default. This leaves room, and still bounds a line that never ends.
 pub(crate) const LONGEST_LINE: usize = 64 << 20;
 
-/// Cuts a stream into lines, however it arrives in chunks.
+/// A watch event, of which only the type and the metadata have been decoded.
+pub(crate) struct Event<'a> {
+    pub(crate) r#type: EventType,
+    pub(crate) meta: Meta<'a>,
+    pub(crate) bytes: &'a [u8],
+}
+
+/// Cuts a watch's stream into events, however it arrives in chunks.
+pub(crate) trait Split {
+    /// An `ERROR` event is not passed on. It ends the watch.
+    fn push(
+        &mut self,
+        chunk: &[u8],
+        on_event: impl FnMut(Event<'_>) -> Result<(), Ending>,
+    ) -> Result<(), Ending>;
+
+    fn is_mid_event(&self) -> bool;
+}
+
+/// A stream of JSON events, one on each line.
 #[derive(Default)]
-pub(crate) struct Splitter {
+pub(crate) struct Lines {
     unfinished: Vec<u8>,
 }
 
@@ -19,8 +46,31 @@ pub(crate) struct Splitter {
 #[error("the answer is not what an API server sends")]
 pub(crate) struct Garbled;
 
-impl Splitter {
-    pub(super) fn push<E: From<Garbled>>(
+impl From<Garbled> for Ending {
+    fn from(garbled: Garbled) -> Self {
+        Self::Transient(Cause::new(garbled.to_string()))
+    }
+}
+
+impl Split for Lines {
+    fn push(
+        &mut self,
+        chunk: &[u8],
+        mut on_event: impl FnMut(Event<'_>) -> Result<(), Ending>,
+    ) -> Result<(), Ending> {
+        self.push_lines(chunk, |bytes| match skim_event(bytes)? {
+            (EventType::Error, _) => Err(in_stream(event_object(bytes)?.get())),
+            (r#type, meta) => on_event(Event { r#type, meta, bytes }),
+        })
+    }
+
+    fn is_mid_event(&self) -> bool {
+        !self.unfinished.trim_ascii().is_empty()
+    }
+}
+
+impl Lines {
+    fn push_lines<E: From<Garbled>>(
         &mut self,
         mut chunk: &[u8],
         mut on_line: impl FnMut(&[u8]) -> Result<(), E>,
@@ -39,10 +89,6 @@ impl Splitter {
         }
         self.unfinished.extend_from_slice(chunk);
         if self.unfinished.len() > LONGEST_LINE { Err(Garbled.into()) } else { Ok(()) }
-    }
-
-    pub(super) fn is_mid_line(&self) -> bool {
-        !self.unfinished.trim_ascii().is_empty()
     }
 }
 
@@ -83,28 +129,81 @@ pub(crate) enum EventType {
 
 /// A line of a watch stream, with its object read as `O`.
 #[derive(Deserialize)]
-pub(super) struct Event<O> {
-    #[serde(rename = "type")]
-    pub(super) event_type: EventType,
-    pub(super) object: O,
+struct Line<O> {
+    r#type: EventType,
+    object: O,
 }
 
-pub(crate) fn skim_event(line: &[u8]) -> Result<(EventType, Meta<'_>), Garbled> {
-    let event: Event<Skimmed<'_>> = serde_json::from_slice(line).map_err(|_| Garbled)?;
-    Ok((event.event_type, event.object.metadata))
+fn skim_event(line: &[u8]) -> Result<(EventType, Meta<'_>), Garbled> {
+    let event: Line<Skimmed<'_>> = serde_json::from_slice(line).map_err(|_| Garbled)?;
+    Ok((event.r#type, event.object.metadata))
 }
 
-pub(crate) fn event_object(line: &[u8]) -> Result<&RawValue, Garbled> {
-    serde_json::from_slice(line).map(|event: Event<_>| event.object).map_err(|_| Garbled)
+pub(super) fn event_object(line: &[u8]) -> Result<&RawValue, Garbled> {
+    serde_json::from_slice(line).map(|event: Line<_>| event.object).map_err(|_| Garbled)
+}
+
+/// What an `ERROR` event means for a chain.
+pub(crate) fn in_stream(object: &str) -> Ending {
+    let Ok(status) = serde_json::from_str::<Status>(object) else { return Garbled.into() };
+    if status.message.contains("Too large resource version") {
+        return Ending::ServerBehind;
+    }
+    meaning(
+        StatusCode::from_u16(status.code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR),
+        None,
+        object.as_bytes(),
+    )
+}
+
+/// What an error with this status and body means for a chain.
+pub(super) fn meaning(status: StatusCode, retry_after: Option<Duration>, body: &[u8]) -> Ending {
+    match status {
+        StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => {
+            Ending::Failed(Cause::refusal(status.to_string()))
+        }
+        StatusCode::NOT_FOUND => Ending::NotFound,
+        StatusCode::GONE => Ending::Gone,
+        // A kind whose storage cannot start, for want of its conversion webhook say, answers 429 too. That
+        // is an error, and no sign of load.
+        StatusCode::TOO_MANY_REQUESTS if memmem::find(body, b"initializing").is_none() => {
+            Ending::Throttled(retry_after.unwrap_or(secs(1)))
+        }
+        _ => Ending::Transient(Cause::new(explain(status, body))),
+    }
+}
+
+/// One page of a LIST, with its objects undecoded.
+pub(crate) struct Page {
+    pub(crate) is_protobuf: bool,
+    pub(crate) api_version: String,
+    pub(crate) kind: String,
+    pub(crate) version: String,
+    /// Empty on the last page.
+    pub(crate) continuation: String,
+    pub(crate) items: Vec<Bytes>,
 }
 
 #[derive(Deserialize)]
-pub(super) struct Page<'a> {
+#[serde(rename_all = "camelCase")]
+struct List<'a> {
+    api_version: String,
+    kind: String,
     #[serde(borrow)]
-    pub(super) metadata: Meta<'a>,
+    metadata: Meta<'a>,
     /// Some lists say `null` for none.
     #[serde(borrow)]
-    pub(super) items: Option<Vec<&'a RawValue>>,
+    items: Option<Vec<&'a RawValue>>,
+}
+
+impl Page {
+    pub(crate) fn from_json(body: &Bytes) -> Result<Self, Garbled> {
+        let List { api_version, kind, metadata, items } =
+            serde_json::from_slice(body).map_err(|_| Garbled)?;
+        let items = items.into_iter().flatten().map(|item| body.slice_ref(item.get().as_bytes())).collect();
+        let (version, continuation) = (metadata.resource_version.into(), metadata.continuation.into());
+        Ok(Self { is_protobuf: false, api_version, kind, version, continuation, items })
+    }
 }
 
 #[cfg(test)]
@@ -161,7 +260,7 @@ mod tests {
                 .map(|(namespace, name)| event(rng, namespace, name) + ["\n", "\r\n", "\n\n"][rng.usize(..3)])
                 .collect();
 
-            let (mut splitter, mut found, mut rest) = (Splitter::default(), Vec::new(), stream.as_bytes());
+            let (mut splitter, mut found, mut rest) = (Lines::default(), Vec::new(), stream.as_bytes());
             let longest_chunk = [1, 7, 300, 9000][rng.usize(..4)];
             while !rest.is_empty() {
                 let chunk = rest.split_off(..rng.usize(..=longest_chunk).min(rest.len())).unwrap();
@@ -172,18 +271,18 @@ mod tests {
                     found.push((meta.namespace.into_owned(), meta.name.into_owned()));
                     Ok::<_, Garbled>(())
                 };
-                splitter.push(chunk, on_line).unwrap_or_else(|_| panic!("seed {seed}: {stream}"));
+                splitter.push_lines(chunk, on_line).unwrap_or_else(|_| panic!("seed {seed}: {stream}"));
             }
             assert_eq!(found, expected, "seed {seed}");
-            assert!(!splitter.is_mid_line());
+            assert!(!splitter.is_mid_event());
         }
     }
 
     #[test]
     fn an_endless_line_is_refused() {
-        let (mut splitter, chunk) = (Splitter::default(), vec![b'x'; 1 << 20]);
+        let (mut splitter, chunk) = (Lines::default(), vec![b'x'; 1 << 20]);
         let accepted =
-            (0..100).take_while(|_| splitter.push(&chunk, |_| Ok::<_, Garbled>(())).is_ok()).count();
+            (0..100).take_while(|_| splitter.push_lines(&chunk, |_| Ok::<_, Garbled>(())).is_ok()).count();
         assert_eq!(accepted, 64);
     }
 }

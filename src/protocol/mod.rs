@@ -2,14 +2,18 @@
 //! I/O or reads a clock: answers and the time come in as arguments.
 
 mod catch_up;
+#[cfg_attr(not(feature = "cli"), allow(dead_code, reason = "some of it is for `wrap` alone"))]
+mod chain;
 mod checks;
 mod known_lease;
 mod latency;
 mod machine;
 mod placement;
 mod proof;
+mod quiet;
 mod reach;
 mod record;
+mod revision;
 mod shard;
 #[cfg(test)]
 mod sim;
@@ -17,6 +21,7 @@ mod time;
 mod timing;
 
 pub(crate) use self::catch_up::{CatchUp, LATELY, LastWrite, LastWrites};
+pub(crate) use self::chain::{Chain, Conclusion, Next, Presence, Tick, Verdict};
 pub(crate) use self::checks::{Cause, Check, FailingWork, Fault, Report, Score, word_fault};
 use self::known_lease::KnownLease;
 pub(crate) use self::latency::{Gauge, LONGEST_REQUEST, Latency};
@@ -24,13 +29,14 @@ pub(crate) use self::machine::{
     CRASH_LOOP, CRASHES_FORGOTTEN_AFTER, FeedOrder, Health, LEAVE_WITHIN, Machine, Note, Orders, ShardHealth,
     Summary,
 };
-pub(crate) use self::proof::{Attempt, Ending, Proof, SECOND_LOOK, is_etcd_read_due};
+pub(crate) use self::proof::{Attempt, Ending, SECOND_LOOK, is_etcd_read_due};
 pub(crate) use self::reach::{Extent, Reach, UNSHARDED};
 pub(crate) use self::record::{
     Change, ConfigRecord, Holder, LeaseId, Location, MOST_STANDBYS, MemberRecord, Move, Offer, Operator,
     Outcome, Profile, Reason, Setback, ShardRecord, Snapshot, StandbyState, Standing, Stored, Trouble,
     Version, Wait, Write, identity_of,
 };
+pub(crate) use self::revision::{Revision, revision};
 pub use self::shard::shard_of;
 pub(crate) use self::shard::{MOST_SHARDS, Shard};
 pub(crate) use self::time::{Moment, millis, secs};

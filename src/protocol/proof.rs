@@ -15,6 +15,8 @@ const SHORT_WINDOW: Duration = secs(1);
 /// How soon a watch that may be merely late is looked at again.
 pub(crate) const SECOND_LOOK: Duration = millis(100);
 
+const NOT_FOUND: &str = "404 Not Found";
+
 const FIRST_PAUSE: Duration = millis(125);
 const LONGEST_PAUSE: Duration = secs(1);
 const LONGEST_RETRY_AFTER: Duration = secs(10);
@@ -28,13 +30,14 @@ pub(crate) struct Attempt {
 }
 
 impl Attempt {
-    /// The two clocks may differ in rate, so "on time" is a little generous.
+    /// Whether a watch that ends now has lasted its window. The server's clock may run faster than ours,
+    /// so 2% less is enough.
     pub(crate) fn has_run_its_course(self, now: Moment) -> bool {
         now.since(self.opened) >= self.window - self.window / 50
     }
 
-    /// The watch to open as this one ends at the server, if word of that will come late. Events
-    /// in between would wait for two round trips.
+    /// The watch to open as this one ends at the server. There is one only after a whole window, and while
+    /// the server is slow.
     pub(crate) fn follower(self, now: Moment, timing: Timing) -> Option<Self> {
         let is_worth_it = self.window > SHORT_WINDOW && !timing.likely_read(now).is_zero();
         is_worth_it.then_some(Self { opened: now, ..self })
@@ -45,15 +48,16 @@ impl Attempt {
         sent + self.window + timing.silence() + timing.latency.read() + (self.queued * 2).min(LONGEST_REQUEST)
     }
 
-    /// When it counts as silent. The server's clock for the window starts about when it sends the
-    /// head of its answer. Events that keep coming are a backlog, up to a point; other bytes are nothing.
+    /// When an open watch counts as silent. The server times the window from about when it sends the head
+    /// of its answer. The end may be queued behind a backlog of events, so each event puts this off, by a
+    /// lease period at most.
     pub(crate) fn silent_at(self, answered: Moment, last_event: Moment, timing: Timing) -> Moment {
         let due = answered + self.window;
         last_event.clamp(due, due + timing.period) + timing.silence()
     }
 
-    /// Whether to look again in a moment at a watch that seems silent since `silent_at`. A poll that
-    /// is unanswered too may be about to show that everything has become slow.
+    /// When the server turns slow, watches look silent before any latency has been measured. So a watch
+    /// is not given up while a poll of the Leases, sent before `silent_at`, is unanswered too.
     pub(crate) fn may_be_merely_late(self, silent_at: Moment, now: Moment, timing: Timing) -> bool {
         self.window > SHORT_WINDOW && timing.telling_poll(now).is_some_and(|sent| sent <= silent_at)
     }
@@ -70,10 +74,14 @@ pub(crate) fn is_etcd_read_due(last: Option<Moment>, is_shared: bool, now: Momen
 pub(crate) enum Ending {
     /// The server ended the stream in good order.
     Closed,
-    /// Certain at once: a refusal, or silence.
+    /// A 401, a 403 or silence, each of which is a fault the first time.
     Failed(Cause),
     /// An error that any connection meets now and then. Only a second in a row is a fault.
-    Stumbled(Cause),
+    Transient(Cause),
+    /// A 404: the server does not know the kind.
+    NotFound,
+    /// The server has not reached the resume version yet.
+    ServerBehind,
     /// The resume version is too old: list again.
     Gone,
     Throttled(Duration),
@@ -81,16 +89,30 @@ pub(crate) enum Ending {
     Interrupted,
 }
 
-#[derive(Debug)]
+impl Ending {
+    /// The same as the ending of a LIST, with a 404 as an error like any other.
+    pub(crate) fn while_listing(self) -> Self {
+        match self {
+            Self::Failed(cause) => Self::Failed(cause.while_listing()),
+            Self::Transient(cause) => Self::Transient(cause.while_listing()),
+            Self::NotFound => Self::Transient(Cause::new(NOT_FOUND).while_listing()),
+            other => other,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
 pub(crate) struct Proof {
     window: Duration,
     proven_until: Moment,
     attempted: Option<Moment>,
     failure: Option<Cause>,
     /// Attempts since the last proof.
-    setbacks: u32,
-    stumbled: bool,
+    retries: u32,
+    /// Whether one of those met a transient error, and whether one met a 410.
+    had_error: bool,
     was_gone: bool,
+    /// How long the server kept the last watch queued.
     queued: Duration,
     waiting_since: Option<Moment>,
     /// The latency of reads at the last two attempts.
@@ -104,8 +126,8 @@ impl Proof {
             proven_until: now,
             attempted: None,
             failure: None,
-            setbacks: 0,
-            stumbled: false,
+            retries: 0,
+            had_error: false,
             was_gone: false,
             queued: Duration::ZERO,
             waiting_since: None,
@@ -141,9 +163,10 @@ impl Proof {
 
     pub(crate) fn open(&mut self, recheck_since: Moment, now: Moment, timing: Timing) -> Attempt {
         self.latencies = [self.latencies[1], timing.likely_read(now)];
-        // Short watches would only add to the load of a slow server.
+        // A feed whose proof is old gets a short watch, to have a new proof soon. On a slow server every proof
+        // arrives old, and short watches would only add to the load, so its latency is allowed for.
         let is_recent = now.since(self.proven_until) < SILENCE + self.latencies[1] * 2 + self.queued;
-        let is_trusted = self.setbacks == 0 && self.attempted >= Some(recheck_since) && is_recent;
+        let is_trusted = self.retries == 0 && self.attempted >= Some(recheck_since) && is_recent;
         Attempt {
             opened: now,
             window: if is_trusted { self.window } else { SHORT_WINDOW },
@@ -165,8 +188,11 @@ impl Proof {
         self.waiting_since.get_or_insert(since);
     }
 
-    /// When to abandon `attempt` for a recheck. Never if the proof would go stale for want of it, and
-    /// not just before it shows whether a failed feed has recovered.
+    /// When to abandon `attempt` because the ring wants a newer one.
+    ///
+    /// Rechecks that follow each other could keep every watch from ending, so none is abandoned once the
+    /// proof is a window old. The watch of a failed feed may be about to show a recovery, so in its last
+    /// quarter it is left to end.
     pub(crate) fn interrupt_at(
         &self,
         attempt: Attempt,
@@ -187,31 +213,34 @@ impl Proof {
 
     /// Takes in how an attempt ended, and returns how long to wait before the next.
     pub(crate) fn conclude(&mut self, attempt: Attempt, ending: Ending, now: Moment) -> Duration {
-        let backoff = (FIRST_PAUSE * (1 << self.setbacks.min(8))).min(LONGEST_PAUSE);
+        let backoff = (FIRST_PAUSE * (1 << self.retries.min(8))).min(LONGEST_PAUSE);
         let pause = match ending {
             Ending::Closed if attempt.has_run_its_course(now) => {
                 self.proven_until = (attempt.opened + attempt.window).min(now);
-                (self.attempted, self.failure, self.setbacks) = (Some(attempt.opened), None, 0);
-                (self.stumbled, self.was_gone) = (false, false);
+                (self.attempted, self.failure, self.retries) = (Some(attempt.opened), None, 0);
+                (self.had_error, self.was_gone) = (false, false);
                 self.waiting_since.take_if(|_| self.queued < self.window);
                 return Duration::ZERO;
             }
             Ending::Closed => {
-                let early = Ending::Stumbled(Cause::new("the watch was ended early"));
+                let early = Ending::Transient(Cause::new("the watch was ended early"));
                 return self.conclude(attempt, early, now);
             }
-            Ending::Stumbled(_) if !self.stumbled && self.failure.is_none() => {
-                self.stumbled = true;
+            Ending::NotFound => return self.conclude(attempt, Ending::Transient(Cause::new(NOT_FOUND)), now),
+            Ending::ServerBehind => backoff,
+            Ending::Transient(_) if !self.had_error && self.failure.is_none() => {
+                self.had_error = true;
                 Duration::ZERO
             }
-            Ending::Failed(cause) | Ending::Stumbled(cause) => {
+            Ending::Failed(cause) | Ending::Transient(cause) => {
                 (self.failure, self.attempted, self.waiting_since) =
                     (Some(cause), Some(attempt.opened), None);
-                // Time spent waiting for the server was pause enough.
+                // The time that the attempt took counts towards the backoff.
                 backoff.saturating_sub(now.since(attempt.opened))
             }
             Ending::Gone => {
-                // One LIST is worth waiting for, since a successor needs one too. A second is a loop.
+                // The LIST after a 410 is excused, since a successor would need one too. A second 410 with
+                // no proof in between is a loop, and is not.
                 self.waiting_since = (!std::mem::replace(&mut self.was_gone, true)).then_some(now);
                 backoff - FIRST_PAUSE
             }
@@ -221,7 +250,7 @@ impl Proof {
             }
             Ending::Interrupted => Duration::ZERO,
         };
-        self.setbacks = self.setbacks.saturating_add(1);
+        self.retries = self.retries.saturating_add(1);
         pause
     }
 }

@@ -2,14 +2,13 @@
 //! server several times the work. Only the few fields that say where an event belongs are decoded. Pure.
 
 use bytes::BytesMut;
-use http::{HeaderMap, StatusCode, header};
+use http::{HeaderMap, HeaderValue, StatusCode, header};
 use serde_json::json;
 use tokio_util::codec::{Decoder, LengthDelimitedCodec};
 
 use super::protobuf::{self, PREFIX};
 use super::refusal::status;
-use crate::feed::short_watch::{Split, in_stream};
-use crate::feed::wire::{self, EventType, Garbled, LONGEST_LINE, Meta, Splitter};
+use crate::feed::wire::{Event, Garbled, LONGEST_LINE, Lines, Split};
 use crate::protocol::Ending;
 
 pub(super) const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
@@ -39,17 +38,6 @@ impl Encoding {
         if self == Self::Json { b"\n" } else { b"" }
     }
 
-    /// An `ERROR` event ends the watch.
-    pub(super) fn skim(self, event: &[u8]) -> Result<(EventType, Meta<'_>), Ending> {
-        match self {
-            Self::Protobuf => protobuf::skim_event(event),
-            Self::Json => match wire::skim_event(event)? {
-                (EventType::Error, _) => Err(in_stream(wire::event_object(event)?.get())),
-                other => Ok(other),
-            },
-        }
-    }
-
     /// Every client answers this event with a LIST, which then tells it how things stand.
     pub(super) fn too_old(self) -> Vec<u8> {
         let message = "too old resource version";
@@ -61,9 +49,20 @@ impl Encoding {
     }
 }
 
+/// Asks for `encoding` or else JSON. With `as_type` it asks only for the metadata, as that type.
+pub(super) fn accepting(mut headers: HeaderMap, encoding: Encoding, as_type: Option<&str>) -> HeaderMap {
+    let form = as_type.map(|it| format!(";as={it};g=meta.k8s.io;v=v1")).unwrap_or_default();
+    let first = if encoding == Encoding::Protobuf { format!("{PROTOBUF}{form},") } else { String::new() };
+    let last = if form.is_empty() { "" } else { ",application/json" };
+    let wish = HeaderValue::try_from(format!("{first}application/json{form}{last}"));
+    headers.insert(header::ACCEPT, wish.unwrap_or(HeaderValue::from_static("application/json")));
+    headers.remove(header::ACCEPT_ENCODING);
+    headers
+}
+
 /// Gives JSON events without their line end, and protobuf ones with their length.
 pub(super) enum Events {
-    Lines(Splitter),
+    Lines(Lines),
     Frames(LengthDelimitedCodec, BytesMut),
 }
 
@@ -72,7 +71,7 @@ impl Events {
         let mut frames = LengthDelimitedCodec::builder();
         frames.max_frame_length(LONGEST_LINE).num_skip(0).length_adjustment(PREFIX as isize);
         match encoding {
-            Encoding::Json => Self::Lines(Splitter::default()),
+            Encoding::Json => Self::Lines(Lines::default()),
             Encoding::Protobuf => Self::Frames(frames.new_codec(), BytesMut::new()),
         }
     }
@@ -82,15 +81,15 @@ impl Split for Events {
     fn push(
         &mut self,
         chunk: &[u8],
-        mut on_event: impl FnMut(&[u8]) -> Result<(), Ending>,
+        mut on_event: impl FnMut(Event<'_>) -> Result<(), Ending>,
     ) -> Result<(), Ending> {
         let (codec, unfinished) = match self {
-            Self::Lines(lines) => return Split::push(lines, chunk, on_event),
+            Self::Lines(lines) => return lines.push(chunk, on_event),
             Self::Frames(codec, unfinished) => (codec, unfinished),
         };
         unfinished.extend_from_slice(chunk);
         while let Some(frame) = codec.decode(unfinished).map_err(|_| Garbled)? {
-            on_event(&frame)?;
+            on_event(protobuf::skim_event(&frame)?)?;
         }
         Ok(())
     }
@@ -106,17 +105,22 @@ impl Split for Events {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::feed::wire::Page;
 
     #[test]
     fn any_chunking_gives_the_same_events_and_a_cut_stream_is_known() {
         for encoding in [Encoding::Json, Encoding::Protobuf] {
-            let stream = encoding.too_old().repeat(3);
+            let page = br#"{"apiVersion":"v1","kind":"PodList","metadata":{"resourceVersion":"7"}}"#;
+            let page = Page::from_json(&page[..].into()).unwrap();
+            let stream = Page { is_protobuf: encoding == Encoding::Protobuf, ..page }.end_of_list().repeat(3);
+            let too_old = Events::new(encoding).push(&encoding.too_old(), |_| Ok(()));
+            assert!(matches!(too_old, Err(Ending::Gone)));
             for size in [1, 3, 50, 9000] {
                 let (mut events, mut again) = (Events::new(encoding), Vec::new());
                 for chunk in stream.chunks(size) {
-                    let on_event = |event: &[u8]| {
-                        assert!(matches!(encoding.skim(event), Err(Ending::Gone)));
-                        again.extend([event, encoding.ending()].concat());
+                    let on_event = |event: Event<'_>| {
+                        assert_eq!(event.meta.resource_version, "7");
+                        again.extend([event.bytes, encoding.ending()].concat());
                         Ok(())
                     };
                     events.push(chunk, on_event).unwrap();
@@ -132,7 +136,7 @@ mod tests {
     fn what_is_no_protobuf_event_is_refused() {
         assert!(Events::new(Encoding::Protobuf).push(br#"{"type":"ADDED"}"#, |_| Ok(())).is_err());
         for frame in [&b""[..], b"\0\0\0\0", b"\0\0\0\x02\xff\xff"] {
-            assert!(matches!(Encoding::Protobuf.skim(frame), Err(Ending::Stumbled(_))));
+            assert!(matches!(protobuf::skim_event(frame), Err(Ending::Transient(_))));
         }
     }
 }

@@ -3,7 +3,6 @@
 //! `child` starts and ends it, `proxy` answers its requests, and `work` tells the ring how both
 //! fare. They meet in `shared`.
 
-mod chain;
 mod child;
 mod encoding;
 mod failures;

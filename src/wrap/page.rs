@@ -4,36 +4,14 @@ use bytes::Bytes;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::json;
-use serde_json::value::RawValue;
 
 use super::encoding::Encoding;
-use super::protobuf::{self, ListMeta, TypeMeta};
+use super::protobuf;
 use crate::feed::skim;
-use crate::feed::wire::{Garbled, Meta};
+use crate::feed::wire::{Garbled, Meta, Page};
 
 /// On the bookmark that ends a streaming list.
 const END_OF_LIST: (&str, &str) = ("k8s.io/initial-events-end", "true");
-
-pub(super) struct Page {
-    pub(super) encoding: Encoding,
-    pub(super) api_version: String,
-    pub(super) kind: String,
-    pub(super) version: String,
-    /// Empty on the last page.
-    pub(super) continuation: String,
-    pub(super) items: Vec<Bytes>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct List<'a> {
-    api_version: String,
-    kind: String,
-    #[serde(borrow)]
-    metadata: Meta<'a>,
-    #[serde(borrow)]
-    items: Option<Vec<&'a RawValue>>,
-}
 
 #[derive(Deserialize)]
 struct Typed {
@@ -42,23 +20,15 @@ struct Typed {
 
 impl Page {
     pub(super) fn read(encoding: Encoding, body: &Bytes) -> Result<Self, Garbled> {
-        if encoding == Encoding::Protobuf {
-            let (TypeMeta { api_version, kind }, ListMeta { resource_version, continuation }, items) =
-                protobuf::list(body)?;
-            return Ok(Self { encoding, api_version, kind, version: resource_version, continuation, items });
-        }
-        let List { api_version, kind, metadata, items } =
-            serde_json::from_slice(body).map_err(|_| Garbled)?;
-        let items = items.into_iter().flatten().map(|item| body.slice_ref(item.get().as_bytes())).collect();
-        let (version, continuation) = (metadata.resource_version.into(), metadata.continuation.into());
-        Ok(Self { encoding, api_version, kind, version, continuation, items })
+        if encoding == Encoding::Protobuf { protobuf::page(body) } else { Self::from_json(body) }
+    }
+
+    pub(super) fn encoding(&self) -> Encoding {
+        if self.is_protobuf { Encoding::Protobuf } else { Encoding::Json }
     }
 
     pub(super) fn skim<'a>(&self, item: &'a [u8]) -> Result<Meta<'a>, Garbled> {
-        match self.encoding {
-            Encoding::Json => skim(item).ok_or(Garbled),
-            Encoding::Protobuf => protobuf::skim(item),
-        }
+        if self.is_protobuf { protobuf::skim(item) } else { skim(item).ok_or(Garbled) }
     }
 
     fn kind_of_items(&self) -> &str {
@@ -67,7 +37,7 @@ impl Page {
 
     pub(super) fn added(&self, item: &Bytes) -> Vec<u8> {
         let (api_version, kind) = (&self.api_version, self.kind_of_items());
-        if self.encoding == Encoding::Protobuf {
+        if self.is_protobuf {
             return protobuf::event("ADDED", api_version, kind, item.clone());
         }
         // The objects in a list of a built-in kind do not say what they are.
@@ -81,7 +51,7 @@ impl Page {
 
     pub(super) fn end_of_list(&self) -> Vec<u8> {
         let (api_version, kind) = (&self.api_version, self.kind_of_items());
-        if self.encoding == Encoding::Protobuf {
+        if self.is_protobuf {
             return protobuf::event(
                 "BOOKMARK",
                 api_version,

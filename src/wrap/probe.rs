@@ -4,48 +4,64 @@ use std::sync::Arc;
 
 use http::{HeaderMap, StatusCode};
 
-use super::chain::{Chain, Reader, Window, accepting};
-use super::encoding::Encoding;
+use super::encoding::{Encoding, accepting};
 use super::refusal::Refusal;
 use super::shared::Shared;
 use super::watched::Watched;
-use super::watchers::SharedProgress;
+use crate::feed::chain::{Reader, SharedChain};
 use crate::feed::skim;
-use crate::protocol::{LONGEST_REQUEST, Moment};
+use crate::feed::wire::{Event, Lines};
+use crate::protocol::{Ending, LONGEST_REQUEST, Moment};
 use crate::runtime::supervisor::Task;
 
 /// It runs until this is dropped.
 pub(super) struct Probe {
-    pub(super) progress: SharedProgress,
+    pub(super) chain: Arc<SharedChain>,
     _task: Task,
 }
 
 struct Discard;
 
-impl Reader for Discard {}
+impl Reader for Discard {
+    type Events = Lines;
 
-impl Probe {
-    pub(super) fn start(shared: &Arc<Shared>, watched: &Watched, progress: SharedProgress) -> Self {
-        let headers = accepting(HeaderMap::new(), Encoding::Json, Some("PartialObjectMetadata"));
-        let chain = Chain::new(shared, watched.clone(), headers, Arc::clone(&progress));
-        let name = format!("probe of {}", watched.0.resource);
-        Self { progress, _task: shared.context().supervisor.spawn(name, prove(Arc::clone(shared), chain)) }
+    fn begin(&mut self, _: &HeaderMap) -> Lines {
+        Lines::default()
+    }
+
+    fn take(&mut self, _: Event<'_>, advance: impl FnOnce()) -> Result<(), Ending> {
+        advance();
+        Ok(())
     }
 }
 
-async fn prove(shared: Arc<Shared>, mut chain: Chain) {
+impl Probe {
+    /// If it takes over from a `former` watch of the operator's that has failed, it starts as failing.
+    pub(super) fn start(shared: &Arc<Shared>, watched: &Watched, former: Option<&Arc<SharedChain>>) -> Self {
+        let chain = SharedChain::new(&watched.0, shared.context().timing(), Moment::now());
+        former.into_iter().for_each(|former| chain.lock().inherit_failure(&former.lock()));
+        // When a kind is uninstalled, the 404s are a fault on every replica until they are believed. A standby
+        // that believed them first would seem to do better, and the operator would be restarted for nothing.
+        chain.lock().absent_after *= 2;
+        let name = format!("probe of {}", watched.0.resource);
+        let proving = prove(Arc::clone(shared), watched.clone(), Arc::clone(&chain));
+        Self { chain, _task: shared.context().supervisor.spawn(name, proving) }
+    }
+}
+
+async fn prove(shared: Arc<Shared>, watched: Watched, chain: Arc<SharedChain>) {
+    let driver = shared.driver(&watched, Arc::clone(&chain));
+    let headers = accepting(HeaderMap::new(), Encoding::Json, Some("PartialObjectMetadata"));
     loop {
-        chain.pause().await;
-        if !chain.cursor.is_empty() {
-            if let Window::Gone = chain.window(&mut Discard).await {
-                chain.cursor.clear();
-            }
+        driver.pause().await;
+        let (sent, polled) = (Moment::now(), *driver.context.revision.read());
+        if chain.lock().cursor().is_some() {
+            driver.watch(|query| watched.request(query, &headers), &mut Discard).await;
             continue;
         }
-        match current_version(&shared, &chain.watched).await {
-            Ok(version) => chain.cursor = version,
-            Err(refusal) if refusal.code() == StatusCode::NOT_FOUND => chain.note_absence(),
-            Err(refusal) => chain.note_failed_list(&refusal),
+        match current_version(&shared, &watched).await {
+            Ok(version) => chain.lock().listed(version, polled, Moment::now()),
+            Err(refusal) => _ = driver.list_failed(sent, refusal.ending),
         }
     }
 }

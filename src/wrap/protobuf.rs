@@ -6,8 +6,7 @@ use bytes::Bytes;
 use prost::Message;
 use serde_json::json;
 
-use crate::feed::short_watch::in_stream;
-use crate::feed::wire::{EventType, Garbled, Meta};
+use crate::feed::wire::{self, EventType, Garbled, Meta, Page, in_stream};
 use crate::protocol::Ending;
 
 /// What an object begins with, unless it is inside another.
@@ -25,7 +24,7 @@ fn unpack(object: &Bytes) -> Result<Envelope, Garbled> {
 }
 
 /// An `ERROR` event ends the watch.
-pub(super) fn skim_event(frame: &[u8]) -> Result<(EventType, Meta<'static>), Ending> {
+pub(super) fn skim_event(frame: &[u8]) -> Result<wire::Event<'_>, Ending> {
     let Event { event_type, object } = decode(frame.get(PREFIX..))?;
     let Envelope { raw, .. } = unpack(&object.unwrap_or_default().raw)?;
     let event_type = serde_json::from_value(event_type.into()).map_err(|_| Garbled)?;
@@ -33,7 +32,7 @@ pub(super) fn skim_event(frame: &[u8]) -> Result<(EventType, Meta<'static>), End
         let Status { code, message, .. } = decode(Some(raw))?;
         return Err(in_stream(&json!({"code": code, "message": message}).to_string()));
     }
-    Ok((event_type, skim(&raw)?))
+    Ok(wire::Event { r#type: event_type, meta: skim(&raw)?, bytes: frame })
 }
 
 /// Of an object as it stands in a list.
@@ -43,10 +42,12 @@ pub(super) fn skim(item: &[u8]) -> Result<Meta<'static>, Garbled> {
     Ok(Meta { namespace: namespace.into(), resource_version: resource_version.into(), ..Meta::default() })
 }
 
-pub(super) fn list(body: &Bytes) -> Result<(TypeMeta, ListMeta, Vec<Bytes>), Garbled> {
+pub(super) fn page(body: &Bytes) -> Result<Page, Garbled> {
     let Envelope { type_meta, raw } = unpack(body)?;
     let List { metadata, items } = decode(Some(raw))?;
-    Ok((type_meta.ok_or(Garbled)?, metadata.ok_or(Garbled)?, items))
+    let TypeMeta { api_version, kind } = type_meta.ok_or(Garbled)?;
+    let ListMeta { resource_version: version, continuation } = metadata.ok_or(Garbled)?;
+    Ok(Page { is_protobuf: true, api_version, kind, version, continuation, items })
 }
 
 /// With its length.
@@ -93,11 +94,11 @@ struct Envelope {
 }
 
 #[derive(Message)]
-pub(super) struct TypeMeta {
+struct TypeMeta {
     #[prost(string, tag = 1)]
-    pub(super) api_version: String,
+    api_version: String,
     #[prost(string, tag = 2)]
-    pub(super) kind: String,
+    kind: String,
 }
 
 #[derive(Message)]
@@ -109,11 +110,11 @@ struct List {
 }
 
 #[derive(Message)]
-pub(super) struct ListMeta {
+struct ListMeta {
     #[prost(string, tag = 2)]
-    pub(super) resource_version: String,
+    resource_version: String,
     #[prost(string, tag = 3)]
-    pub(super) continuation: String,
+    continuation: String,
 }
 
 #[derive(Message)]

@@ -5,6 +5,7 @@ use http::{HeaderValue, Response, StatusCode, header};
 use serde_json::{Value, json};
 
 use crate::client::Failure;
+use crate::feed::pager::PageError;
 use crate::feed::short_watch;
 use crate::protocol::{Cause, Ending};
 
@@ -21,7 +22,7 @@ impl Refusal {
         if code == StatusCode::SERVICE_UNAVAILABLE {
             answer.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
         }
-        Self { answer: Box::new(answer), ending: Ending::Stumbled(Cause::new(message)) }
+        Self { answer: Box::new(answer), ending: Ending::Transient(Cause::new(message)) }
     }
 
     pub(super) fn code(&self) -> StatusCode {
@@ -42,7 +43,7 @@ impl Refusal {
 
 impl From<Response<Bytes>> for Refusal {
     fn from(answer: Response<Bytes>) -> Self {
-        let ending = short_watch::refusal(answer.status(), answer.headers(), answer.body());
+        let ending = short_watch::refusal(&answer);
         Self { answer: Box::new(answer), ending }
     }
 }
@@ -56,6 +57,16 @@ impl From<Failure> for Refusal {
             Failure::Broken(_) | Failure::TooLarge(_) => StatusCode::BAD_GATEWAY,
         };
         Self { answer: Self::new(code, &format!("the API server: {failure}")).answer, ending: failure.into() }
+    }
+}
+
+impl From<PageError> for Refusal {
+    fn from(error: PageError) -> Self {
+        match error {
+            PageError::Failed(failure) => failure.into(),
+            PageError::Refused(answer) => (*answer).into(),
+            other => Self::new(StatusCode::BAD_GATEWAY, &format!("the API server: {other}")),
+        }
     }
 }
 

@@ -12,6 +12,7 @@ use super::failures::Failures;
 use super::instance::Instance;
 use super::watched::Watched;
 use crate::client::{Context, Pool};
+use crate::feed::chain::{ChainDriver, SharedChain};
 use crate::protocol::Moment;
 use crate::ring::Replica;
 
@@ -67,6 +68,12 @@ impl Shared {
 
     pub(super) fn context(&self) -> &Arc<Context> {
         &self.replica.context
+    }
+
+    pub(super) fn driver(&self, watched: &Watched, chain: Arc<SharedChain>) -> ChainDriver {
+        let (context, check) = (Arc::clone(self.context()), Arc::clone(&watched.0));
+        let rechecks = self.recheck_since.subscribe();
+        ChainDriver { context, chain, check, rechecks, is_urgent: false, noun: "watch" }
     }
 
     pub(super) fn instance(&self) -> Option<Arc<Instance>> {

@@ -5,10 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
-
 use super::watched::Watched;
-use crate::protocol::{Ending, Moment, Proof, Report, Timing, secs};
+use crate::feed::chain::SharedChain;
+use crate::protocol::{Ending, Moment, Timing, secs};
 
 /// How many lease periods an operator that is otherwise alive has to come back to a watch.
 pub(super) const SLOWEST: u32 = 4;
@@ -44,38 +43,6 @@ pub(super) enum State {
     Unlisted,
 }
 
-/// A proof, for something that has nothing to prove at times.
-pub(super) struct Progress {
-    pub(super) proof: Proof,
-    is_idle: bool,
-}
-
-pub(super) type SharedProgress = Arc<Mutex<Progress>>;
-
-impl Progress {
-    pub(super) fn new(timing: Timing, now: Moment) -> SharedProgress {
-        Arc::new(Mutex::new(Self { proof: Proof::new(timing, now), is_idle: false }))
-    }
-
-    pub(super) fn rest(&mut self) {
-        self.is_idle = true;
-    }
-
-    /// Time at rest is not held against it. A failure stands until a watch has worked.
-    pub(super) fn resume(&mut self, timing: Timing, now: Moment) {
-        let has_aged = now.since(self.proof.proven_until()) > secs(1) + timing.latency.read() * 2;
-        if std::mem::take(&mut self.is_idle) && has_aged && self.proof.failure().is_none() {
-            self.proof = Proof::new(timing, now);
-        }
-    }
-
-    pub(super) fn report(&self, watched: &Watched, now: Moment) -> Report {
-        let report = self.proof.report(&watched.0, true);
-        let is_excused = self.is_idle && report.failure.is_none();
-        if is_excused { Report { proven_until: now, attempted: Some(now), ..report } } else { report }
-    }
-}
-
 struct Watcher {
     watched: Watched,
     client: Client,
@@ -83,7 +50,7 @@ struct Watcher {
     since: Moment,
     /// When it was last taken as a suspect.
     suspected: Moment,
-    progress: SharedProgress,
+    chain: Arc<SharedChain>,
     /// The version that the client has got to, and a later one with no event for it in between.
     skip: Option<(String, String)>,
 }
@@ -139,16 +106,8 @@ impl Watchers {
         let id = closed.map_or(self.issued, |(&id, _)| id);
         self.issued += 1;
         let new = || {
-            let (watched, progress) = (watched.clone(), Progress::new(timing, now));
-            Watcher {
-                watched,
-                client,
-                state: State::Closed,
-                since: now,
-                suspected: now,
-                progress,
-                skip: None,
-            }
+            let (watched, chain) = (watched.clone(), SharedChain::new(&watched.0, timing, now));
+            Watcher { watched, client, state: State::Closed, since: now, suspected: now, chain, skip: None }
         };
         (id, self.all.entry(id).or_insert_with(new))
     }
@@ -161,18 +120,22 @@ impl Watchers {
         version: &str,
         timing: Timing,
         now: Moment,
-    ) -> (WatcherId, SharedProgress, String) {
+    ) -> (WatcherId, Arc<SharedChain>, String) {
         let (id, watcher) = self.claim(watched, client, timing, now);
         (watcher.state, watcher.since) = (State::Watching, now);
         let later = watcher.skip.take().filter(|(got_to, _)| got_to == version).map(|(_, later)| later);
-        (id, Arc::clone(&watcher.progress), later.unwrap_or_else(|| version.to_owned()))
+        (id, Arc::clone(&watcher.chain), later.unwrap_or_else(|| version.to_owned()))
     }
 
     pub(super) fn set(&mut self, id: WatcherId, state: State, skip: Option<(String, String)>, now: Moment) {
         if let Some(watcher) = self.all.get_mut(&id) {
             (watcher.state, watcher.since, watcher.skip) = (state, now, skip);
             if state != State::Watching {
-                watcher.progress.lock().rest();
+                watcher.chain.lock().idle();
+            }
+            // A client whose watch we have ended comes back at once, and takes up the follower.
+            if !matches!(state, State::Watching | State::Ended) {
+                watcher.chain.drop_follower();
             }
         }
     }
@@ -201,17 +164,18 @@ impl Watchers {
         }
         let (_, watcher) = self.claim(watched, client, timing, now);
         (watcher.state, watcher.since) = (State::Unlisted, now);
-        let mut progress = watcher.progress.lock();
+        let mut chain = watcher.chain.lock();
         if let Some(ending) = fault {
-            let attempt = progress.proof.open(Moment::default(), now, timing);
-            progress.proof.conclude(attempt, ending, now);
+            chain.list_failed(now, ending, now, timing);
         }
-        progress.rest();
+        chain.idle();
         is_known
     }
 
     /// Forgets the watchers that need not come back, and those that have done so on another connection.
     pub(super) fn tidy(&mut self, patience: Duration, now: Moment) {
+        let is_late = |it: &&Watcher| it.state == State::Ended && now.since(it.since) >= LINGER / 2;
+        self.all.values().filter(is_late).for_each(|it| it.chain.drop_follower());
         let open: BTreeSet<_> =
             self.all.values().filter(|it| it.is_open()).map(|it| it.watched.clone()).collect();
         self.all.retain(|_, it| match (it.state, it.client) {
@@ -253,17 +217,17 @@ impl Watchers {
     }
 
     /// The proof of each thing that the operator relies on; of several, the worst.
-    pub(super) fn proofs(&self, now: Moment) -> BTreeMap<Watched, SharedProgress> {
+    pub(super) fn proofs(&self, now: Moment) -> BTreeMap<Watched, Arc<SharedChain>> {
         // Whether it has died or was stopped, the ring has no use for a watch that was given up.
         let is_given_up = |it: &Watcher| it.state == State::Closed && now.since(it.since) >= LINGER;
         let mut known: Vec<_> =
             self.all.values().filter(|it| self.knows(&it.watched) && !is_given_up(it)).collect();
         known.sort_by_cached_key(|it| {
-            let report = it.progress.lock().report(&it.watched, now);
+            let report = it.chain.lock().report(&it.watched.0, true, now);
             (report.failure.is_some(), now.since(report.proven_until))
         });
         let mut proofs = BTreeMap::new();
-        proofs.extend(known.into_iter().map(|it| (it.watched.clone(), Arc::clone(&it.progress))));
+        proofs.extend(known.into_iter().map(|it| (it.watched.clone(), Arc::clone(&it.chain))));
         proofs
     }
 }
@@ -361,8 +325,9 @@ mod tests {
     #[test]
     fn waiting_for_a_busy_operator_is_no_fault_but_a_refused_list_of_its_kind_is() {
         let is_failing = |watchers: &Watchers| {
-            let is_unproven =
-                |it: &SharedProgress| it.lock().report(&pods(), at(50)).is_unproven(at(50), Timing::new(L));
+            let is_unproven = |it: &Arc<SharedChain>| {
+                it.lock().report(&pods().0, true, at(50)).is_unproven(at(50), Timing::new(L))
+            };
             watchers.proofs(at(50)).values().any(is_unproven)
         };
         assert!(is_failing(&left(Client::Kopf, State::Watching)));

@@ -9,7 +9,7 @@ use super::probe::Probe;
 use super::shared::Shared;
 use super::status::{WrappedStatus, describe};
 use super::watched::Watched;
-use super::watchers::{Progress, SharedProgress};
+use crate::feed::chain::SharedChain;
 use crate::observe::WorkStatus;
 use crate::protocol::{
     CatchUp, Cause, Check, Health, MemberRecord, Moment, Operator, Orders, Profile, Reach, Report, Shard,
@@ -26,7 +26,7 @@ pub(super) struct Wrapped {
     /// That the operator's process does its job.
     life: Arc<Check>,
     /// Those of the operator's own watches that the ring is told of, as of the last report.
-    own: BTreeMap<Watched, SharedProgress>,
+    own: BTreeMap<Watched, Arc<SharedChain>>,
     is_at_work: bool,
     /// What the others have published, and the same parsed.
     heard: (Vec<Arc<Operator>>, BTreeSet<Watched>),
@@ -51,7 +51,7 @@ impl Wrapped {
 
     /// Probes whatever the ring wants proven and the operator does not watch itself. A probe that takes
     /// over from one of the `former` watches goes on from its failure.
-    fn direct_probes(&mut self, orders: &Orders, former: &BTreeMap<Watched, SharedProgress>) {
+    fn direct_probes(&mut self, orders: &Orders, former: &BTreeMap<Watched, Arc<SharedChain>>) {
         let of_the_ring =
             if self.is_at_work { Vec::new() } else { self.shared.state.lock().ring_watches.clone() };
         let is_ordered = |it: &Watched| orders.shards.keys().any(|&shard| self.reach(it).concerns(shard));
@@ -62,11 +62,9 @@ impl Wrapped {
             .collect();
         self.probes.retain(|watched, _| wanted.contains(watched));
         for watched in wanted {
-            self.probes.entry(watched).or_insert_with_key(|watched| {
-                let progress = Progress::new(self.shared.context().timing(), Moment::now());
-                let failing = former.get(watched).filter(|it| it.lock().proof.failure().is_some());
-                Probe::start(&self.shared, watched, failing.cloned().unwrap_or(progress))
-            });
+            self.probes
+                .entry(watched)
+                .or_insert_with_key(|it| Probe::start(&self.shared, it, former.get(it)));
         }
     }
 }
@@ -130,9 +128,9 @@ impl Work for Wrapped {
         let life = Report { attempted: Some(now), failure, ..Report::new(Arc::clone(&self.life), now) };
         health.add_feed(orders, Reach::default(), &self.life, |_| life.clone());
         let mut reports = vec![life];
-        let probes = self.probes.iter().map(|(watched, probe)| (watched, &probe.progress));
-        for (watched, progress) in self.own.iter().chain(probes) {
-            let report = progress.lock().report(watched, now);
+        let probes = self.probes.iter().map(|(watched, probe)| (watched, &probe.chain));
+        for (watched, chain) in self.own.iter().chain(probes) {
+            let report = chain.lock().report(&watched.0, true, now);
             health.add_feed(orders, self.reach(watched), &watched.0, |_| report.clone());
             reports.push(report);
         }

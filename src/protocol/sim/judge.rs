@@ -146,9 +146,9 @@ fn serves(world: &World, id: usize, shard: Shard) -> bool {
     let feed_works = |index: usize| {
         let Some(feed) = process.feeds.get(&index) else { return false };
         world.is_relied_on(id, index, shard)
-            && !feed.opened.is_some_and(|opened| world.is_silenced(id, index, opened))
+            && !feed.watch.as_ref().is_some_and(|watch| world.is_silenced(id, index, watch.opened))
             && !world.has_lost_etcd(process.replica, feed.connected_at)
-            && feed.relisted_at <= world.now
+            && feed.listed_at.is_none_or(|at| at <= world.now)
     };
     // A write must fit into the tenure.
     let delay = world.harms(process.replica).map(|harm| match *harm {

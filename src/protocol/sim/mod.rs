@@ -63,8 +63,9 @@ fn tell(seed: u64) -> String {
     let mut world = World::new(seed, None);
     world.timeline = Some(Vec::new());
     let verdict = judge::run(&mut world).err().unwrap_or("every promise was kept".into());
-    let script::Script { replicas, shards, is_listed, period, list_takes, ref standbys, zones, promise, .. } =
-        world.script;
+    let script::Script {
+        replicas, shards, is_listed, period, list_takes, ref standbys, zones, promise, ..
+    } = world.script;
     format!(
         "seed {seed}: {verdict}\n{}: {replicas} replicas, {shards} shards, {} scope, L = {period:?}, a LIST takes {list_takes:?}, standbys {standbys:?}, {zones} zones\n{}",
         promise.name,

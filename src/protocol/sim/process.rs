@@ -1,4 +1,4 @@
-//! One simulated process: the production machine and proofs, on a clock of its own, with stand-ins
+//! One simulated process: the production machine and chains, on a clock of its own, with stand-ins
 //! for the drivers around them.
 
 use std::collections::BTreeMap;
@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::script::{Feeds, Time};
 use crate::protocol::{
-    Attempt, CatchUp, Check, Ending, Health, Holder, Machine, Moment, Orders, Proof, Report, Shard,
+    Attempt, CatchUp, Chain, Check, Ending, Health, Holder, Machine, Moment, Orders, Report, Shard,
     ShardHealth, Timing,
 };
 
@@ -36,36 +36,37 @@ impl FeedSpec {
 }
 
 pub(super) struct Feed {
-    pub(super) proof: Proof,
-    pub(super) attempt: Attempt,
-    /// The true time at which the watch under way was opened; `None` between watches.
-    pub(super) opened: Option<Time>,
+    pub(super) chain: Chain,
+    /// The watch that is being read, and the one that was opened early.
+    pub(super) watch: Option<Watch>,
+    pub(super) follower: Option<Watch>,
     /// Tells the event that this feed waits for from earlier ones.
     pub(super) awaits: u64,
-    pub(super) recheck_since: Moment,
+    /// When the LIST under way, from which its chain is to start, will be in.
+    pub(super) listed_at: Option<Time>,
     /// When each shard's LIST is in.
     pub(super) loaded_at: BTreeMap<Shard, Time>,
     /// When its connection was made, and when that last read etcd.
     pub(super) connected_at: Time,
     pub(super) read_etcd_at: Option<Moment>,
-    /// How the watch under way will end, if that is known already.
-    pub(super) ending: Option<Ending>,
-    /// When the head of the watch under way comes.
-    pub(super) answered: Time,
     /// Its next watch gets 410, and then its LIST takes this long.
     pub(super) gone: Option<Duration>,
-    pub(super) relisted_at: Time,
     /// Up to when its earlier watches have brought every event.
     pub(super) seen_until: Time,
-    /// How long an event takes to come on the watch under way.
-    pub(super) delay: Duration,
 }
 
-impl Feed {
-    pub(super) fn report(&self, spec: &FeedSpec, shard: Option<Shard>, time: Time) -> Report {
-        let loaded = shard.is_none_or(|shard| self.loaded_at.get(&shard).is_some_and(|&at| at <= time));
-        Report { loaded, ..self.proof.report(&spec.check, spec.essential) }
-    }
+#[derive(Clone)]
+pub(super) struct Watch {
+    pub(super) attempt: Attempt,
+    pub(super) opened: Time,
+    /// When it was sent, which may be after a read of etcd, and when its head comes.
+    pub(super) sent: Time,
+    pub(super) answered: Time,
+    /// When and how it will end, unless a later fault strikes it. `None` is a clean end.
+    pub(super) ends_at: Time,
+    pub(super) ending: Option<Ending>,
+    /// How long an event takes to come on it.
+    pub(super) delay: Duration,
 }
 
 pub(super) struct Process {
@@ -92,6 +93,12 @@ pub(super) struct Process {
 }
 
 impl Process {
+    pub(super) fn report(&self, index: usize, spec: &FeedSpec, shard: Option<Shard>, time: Time) -> Report {
+        let feed = &self.feeds[&index];
+        let loaded = shard.is_none_or(|shard| feed.loaded_at.get(&shard).is_some_and(|&at| at <= time));
+        Report { loaded, ..feed.chain.report(&spec.check, spec.essential, self.local(time)) }
+    }
+
     pub(super) fn local(&self, time: Time) -> Moment {
         Moment(time.mul_f64(self.clock.0) + self.clock.1)
     }
@@ -157,10 +164,10 @@ impl Process {
         };
         let shards = self.orders.shards.keys().map(|&shard| (shard, shard_health(shard))).collect();
         let mut health = Health { shards, ..Health::default() };
-        for (&index, feed) in &self.feeds {
+        for &index in self.feeds.keys() {
             let spec = &specs[index];
             health.add_feed(&self.orders, crate::protocol::Reach::sharded(spec.only), &spec.check, |shard| {
-                feed.report(spec, shard, time)
+                self.report(index, spec, shard, time)
             });
         }
         health

@@ -92,3 +92,14 @@ fn catching_up_does_not_cut_a_successor_s_first_proof_short() {
         assert!(took < script.list_takes + millis(1100), "from {onset:?}, the first proof took {took:?}");
     }
 }
+
+/// One API server of several denies knowing the kinds. That is a fault of the replica that talks to it.
+#[test]
+fn a_404_for_one_replica_moves_its_shards_and_one_for_all_moves_nothing() {
+    for (victim, moves) in [(Some(0), 1), (None, 0)] {
+        let mut script = Script::plain(2, 2, secs(15));
+        script.add(Harm::NotFound, victim, ONSET, secs(12));
+        let acquired = Story::of(&script).times(ONSET, &["acquired"]);
+        assert_eq!(acquired.iter().filter(|&&at| at < ONSET + secs(12)).count(), moves);
+    }
+}

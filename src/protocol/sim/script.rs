@@ -51,6 +51,8 @@ pub(super) enum Harm {
     LongWrites(Duration),
     /// Three requests in ten get 429. Without jitter, all do.
     Throttled,
+    /// Every watch gets 404.
+    NotFound,
     /// Every watch gets 429.
     WatchesThrottled,
     /// The ring asks every feed for a fresh proof, as it does when a shard is warmed.

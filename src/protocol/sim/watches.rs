@@ -1,15 +1,14 @@
-//! The simulated feeds: what the server and the network do to each watch. What that proves is for
-//! the production [`Proof`] to say.
+//! The simulated feeds: what the server and the network do to each watch. When a watch is opened, and
+//! what it proves, is for the production [`Chain`] to say.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use super::network::RETRY_AFTER;
-use super::process::Feed;
+use super::process::{Feed, Watch};
 use super::script::{Harm, Time};
 use super::world::{Event, Input, Sabotage, World};
 use crate::protocol::{
-    Attempt, Cause, Check, Ending, Moment, Proof, SECOND_LOOK, SILENCE, is_etcd_read_due, millis,
+    Attempt, Cause, Chain, Check, Ending, Next, Reach, SECOND_LOOK, Tick, Verdict, is_etcd_read_due, millis,
 };
 
 impl World {
@@ -20,73 +19,36 @@ impl World {
         let scripted = rechecks.map(|it| self.processes[id].local(it.from)).max().unwrap_or_default();
         for index in 0..self.specs.len() {
             let (spec, process, time) = (&self.specs[index], &mut self.processes[id], self.now);
-            let now = process.local(time);
-            let Some(order) = process
-                .orders
-                .for_feed(crate::protocol::Reach::sharded(spec.only), || Check::clone(&spec.check))
+            let Some(order) =
+                process.orders.for_feed(Reach::sharded(spec.only), || Check::clone(&spec.check))
             else {
                 process.feeds.remove(&index);
                 continue;
             };
-            let (wanted, recheck_since) = (order.shards, order.recheck_since.max(scripted));
-            let is_new = !process.feeds.contains_key(&index);
+            let (now, timing) = (process.local(time), process.timing);
+            let listed_at = time + self.script.list_takes + (there + back).saturating_sub(millis(50));
             let feed = process.feeds.entry(index).or_insert_with(|| Feed {
-                proof: Proof::new(process.timing, now),
-                attempt: Attempt::default(),
-                opened: None,
+                chain: Chain::new(&spec.check.resource, timing, now),
+                watch: None,
+                follower: None,
                 awaits: 0,
-                recheck_since,
+                // A feed that keeps no shard lists only one object.
+                listed_at: Some(if order.shards.is_empty() { time + there } else { listed_at }),
                 loaded_at: BTreeMap::new(),
                 connected_at: time,
                 read_etcd_at: None,
-                ending: None,
-                answered: time,
                 gone: None,
-                relisted_at: Time::ZERO,
                 seen_until: Time::ZERO,
-                delay: Duration::ZERO,
             });
-            let (listed_at, known) = (
-                time + self.script.list_takes + (there + back).saturating_sub(millis(50)),
-                feed.loaded_at.len(),
-            );
-            wanted.iter().for_each(|&shard| _ = feed.loaded_at.entry(shard).or_insert(listed_at));
-            let is_listing = feed.loaded_at.len() > known;
-            feed.loaded_at.retain(|shard, _| wanted.contains(shard));
-
+            let is_listing = order.shards.iter().any(|shard| !feed.loaded_at.contains_key(shard));
+            order.shards.iter().for_each(|&shard| _ = feed.loaded_at.entry(shard).or_insert(listed_at));
+            feed.loaded_at.retain(|shard, _| order.shards.contains(shard));
+            feed.chain.recheck(order.recheck_since.max(scripted), now, timing);
             self.listers.extend(is_listing.then_some(process.replica));
-
-            let is_hurried = recheck_since > feed.recheck_since;
-            feed.recheck_since = feed.recheck_since.max(recheck_since);
-            if is_new {
-                // A new feed lists before it watches.
-                let first_watch = if is_listing { listed_at } else { time + self.latency() };
-                self.await_feed(id, index, first_watch);
-                continue;
-            }
-            let has_listed = feed.attempt.window > Duration::ZERO;
-            let interrupt_at = feed.proof.interrupt_at(feed.attempt, recheck_since, now, process.timing);
-            match (feed.opened, interrupt_at.filter(|_| is_hurried)) {
-                (Some(_), Some(at)) if at <= now => self.conclude(id, index, Ending::Interrupted),
-                (Some(opened), Some(at)) => self.interrupt_later(id, index, opened, at),
-                (None, _) if is_hurried && has_listed && feed.relisted_at <= time => {
-                    self.await_feed(id, index, time)
-                }
-                _ => {}
-            }
+            self.await_feed(id, index, time);
             if is_listing {
-                self.schedule(listed_at, Event::To(id, Input::Feed { index, serial: 0 }));
+                self.schedule(listed_at, Event::To(id, Input::Listed));
             }
-        }
-    }
-
-    /// Cuts the open watch short at `at`, unless it has ended well by then.
-    fn interrupt_later(&mut self, id: usize, index: usize, opened: Time, at: Moment) {
-        let (at, is_silenced) = (self.processes[id].true_time(at), self.is_silenced(id, index, opened));
-        let feed = self.feed(id, index);
-        if is_silenced || feed.ending.is_some() || feed.answered + feed.attempt.window > at {
-            feed.ending = Some(Ending::Interrupted);
-            self.await_feed(id, index, at);
         }
     }
 
@@ -113,111 +75,144 @@ impl World {
             })
     }
 
-    /// The feed's watch is due to open or to end. Returns whether the machine would hear of it.
-    pub(super) fn feed_event(&mut self, id: usize, index: usize, serial: u64) -> bool {
-        let (replica, now) = (self.processes[id].replica, self.processes[id].local(self.now));
-        let Some(feed) = self.processes[id].feeds.get(&index).filter(|feed| feed.awaits == serial) else {
-            // Zero stands for a LIST that has come in.
-            return serial == 0;
+    /// Does for one feed what its driver would do now. Returns whether the machine would hear of it.
+    pub(super) fn drive_feed(&mut self, id: usize, index: usize, serial: u64) -> bool {
+        let process = &self.processes[id];
+        let Some(feed) = process.feeds.get(&index).filter(|feed| feed.awaits == serial) else { return false };
+        let (now, timing) = (process.local(self.now), process.timing);
+        let Some(watch) = feed.watch.clone() else { return self.go_on(id, index) };
+        let look_again = match self.look_at(id, index, &watch) {
+            Ok(look_again) => look_again,
+            Err(ending) => return self.close(id, index, ending),
         };
-        let Some(opened) = feed.opened else { return self.open(id, index, replica, now) };
-        let (attempt, is_routine, answered) = (feed.attempt, feed.attempt.window > SILENCE, feed.answered);
-        if let Some(ending) = feed.ending.clone() {
-            self.conclude(id, index, ending);
-            return true;
-        }
-        // Latency that sets in strikes the watches that are open too.
-        let (_, back) = self.delays(replica, false);
-        let arrives = opened + attempt.window + back;
-        let is_late = arrives > self.now + millis(50);
-        let is_silenced = self.is_silenced(id, index, opened);
-        let answered = self.processes[id].local(answered);
-        let silent_at = attempt.silent_at(answered, answered, self.processes[id].timing);
-        if !is_silenced && !is_late {
-            self.conclude(id, index, Ending::Closed);
-            return !is_routine;
-        }
-        let is_doubtful = attempt.may_be_merely_late(silent_at, now, self.processes[id].timing);
-        if now < silent_at || is_doubtful {
-            let given_up =
-                self.processes[id].true_time(if now < silent_at { silent_at } else { now + SECOND_LOOK });
-            self.await_feed(id, index, if is_silenced { given_up } else { given_up.min(arrives) });
-            return false;
-        }
-        self.conclude(id, index, Ending::Failed(Cause::new("silent")));
-        true
-    }
-
-    fn open(&mut self, id: usize, index: usize, replica: usize, now: Moment) -> bool {
-        let (time, spec) = (self.now, &self.specs[index]);
-        let is_forbidden = self.suffers(
-            replica,
-            time,
-            |harm| matches!(*harm, Harm::Forbidden(feeds) if spec.is_among(feeds)),
-        );
-        let (timing, is_shared) = (self.processes[id].timing, self.script.shares_connections);
-        let (there, back) = self.delays(replica, false);
-        let back = back + self.lag(replica);
-        let feed = self.feed(id, index);
-        feed.delay = back;
-        feed.attempt = feed.proof.open(feed.recheck_since, now, timing);
-        let (attempt, connected_at, gone) = (feed.attempt, feed.connected_at, feed.gone);
-        let reads_etcd = is_etcd_read_due(feed.read_etcd_at, is_shared, now, timing)
-            && self.sabotage != Some(Sabotage::EtcdRead);
-        if self.suffers_now(replica, &Harm::Outage) {
-            self.conclude(id, index, Ending::Stumbled(Cause::new("connection refused")));
-            return true;
-        }
-
-        let round_trip = there + back;
-        // On a connection of its own, a watch follows the read.
-        let before = if reads_etcd && !is_shared { round_trip } else { Duration::ZERO };
-        let head_patience = attempt.unanswered_at(now, timing).since(now);
-        let is_silenced = self.is_silenced(id, index, time);
-        let is_read_lost = self.has_lost_etcd(replica, connected_at) || round_trip >= timing.etcd_patience();
-        let (takes, ending) = if reads_etcd && is_read_lost {
-            (timing.etcd_patience(), Some(Ending::Stumbled(Cause::new("no etcd"))))
-        } else if round_trip >= head_patience {
-            (before + head_patience, Some(Ending::Failed(Cause::new("silent"))))
-        } else if is_forbidden.is_some() && !is_silenced {
-            (before + round_trip, Some(Ending::Failed(Cause::refusal("403"))))
-        } else if !is_silenced
-            && (self.suffers_now(replica, &Harm::WatchesThrottled) || self.is_throttled(replica))
-        {
-            (before + round_trip, Some(Ending::Throttled(RETRY_AFTER)))
-        } else if !is_silenced && gone.is_some() {
-            (before + round_trip, Some(Ending::Gone))
-        } else {
-            (before + round_trip + attempt.window, None)
+        let may_overlap = self.specs[index].essential && self.script.shares_connections;
+        let wake_at = match self.feed(id, index).chain.tick(may_overlap, now, timing) {
+            Tick::Interrupt => return self.close(id, index, Ending::Interrupted),
+            Tick::OpenFollower(attempt) => {
+                self.feed(id, index).follower = Some(self.open(id, index, attempt));
+                self.now
+            }
+            Tick::Wait(until) => until.map_or(Time::MAX, |until| self.processes[id].true_time(until)),
         };
-        let feed = self.feed(id, index);
-        (feed.opened, feed.answered, feed.ending) = (Some(time), time + before + round_trip, ending);
-        if reads_etcd && !is_read_lost {
-            feed.read_etcd_at = Some(now + round_trip);
-        }
-        self.await_feed(id, index, time + takes);
+        self.await_feed(id, index, wake_at.min(look_again));
         false
     }
 
-    fn conclude(&mut self, id: usize, index: usize, ending: Ending) {
-        let (time, now, latency) = (self.now, self.processes[id].local(self.now), self.latency() / 10);
-        let seen_until = self.seen_until(id, index);
+    /// Between two watches: pauses, lists, or opens the next.
+    fn go_on(&mut self, id: usize, index: usize) -> bool {
+        let (time, now, timing) = (self.now, self.processes[id].local(self.now), self.processes[id].timing);
+        let paused_until = self.feed(id, index).chain.paused_until(now);
+        let paused_until = paused_until.map(|until| self.processes[id].true_time(until));
         let feed = self.feed(id, index);
-        // The server's timer and the replica's clock may differ by as much as the proof allows.
-        let whole = feed
-            .opened
-            .filter(|_| matches!(ending, Ending::Closed))
-            .map(|at| at + feed.attempt.window.mul_f64(1.02));
-        feed.seen_until = seen_until.max(whole.unwrap_or_default().min(time));
-        (feed.opened, feed.ending) = (None, None);
-        match &ending {
-            Ending::Gone => feed.relisted_at = time + feed.gone.take().unwrap_or_default(),
-            Ending::Stumbled(_) => (feed.connected_at, feed.read_etcd_at) = (time, None),
-            Ending::Failed(cause) if !cause.refused => (feed.connected_at, feed.read_etcd_at) = (time, None),
-            _ => {}
+        if let Some(busy_until) = paused_until.max(feed.listed_at).filter(|&until| until > time) {
+            self.await_feed(id, index, busy_until);
+            return false;
         }
-        let next = (time + feed.proof.conclude(feed.attempt, ending, now)).max(feed.relisted_at);
-        self.await_feed(id, index, next + latency);
+        if feed.listed_at.take().is_some() {
+            feed.chain.listed("1".into(), Default::default(), now);
+        }
+        let follower = feed.follower.take();
+        let next = feed.chain.open(now, timing).expect("it has listed");
+        self.feed(id, index).watch = match next {
+            Next::New(attempt) => Some(self.open(id, index, attempt)),
+            Next::Follower => follower,
+        };
+        self.await_feed(id, index, time);
+        false
+    }
+
+    /// When to look at the watch again, or how it has ended.
+    fn look_at(&mut self, id: usize, index: usize, watch: &Watch) -> Result<Time, Ending> {
+        let Watch { attempt, opened, ends_at, .. } = *watch;
+        if self.now < ends_at {
+            return Ok(ends_at);
+        }
+        if let Some(ending) = &watch.ending {
+            return Err(ending.clone());
+        }
+        // Latency that sets in strikes the watches that are open too.
+        let (_, back) = self.delays(self.processes[id].replica, false);
+        let (arrives, is_silenced) = (opened + attempt.window + back, self.is_silenced(id, index, opened));
+        if !is_silenced && arrives <= self.now + millis(50) {
+            return Err(Ending::Closed);
+        }
+        let process = &self.processes[id];
+        let (now, answered) = (process.local(self.now), process.local(watch.answered));
+        let silent_at = attempt.silent_at(answered, answered, process.timing);
+        if now >= silent_at && !attempt.may_be_merely_late(silent_at, now, process.timing) {
+            return Err(Ending::Failed(Cause::new("silent")));
+        }
+        let given_up = process.true_time(if now < silent_at { silent_at } else { now + SECOND_LOOK });
+        Ok(if is_silenced { given_up } else { given_up.min(arrives) })
+    }
+
+    /// Sends a watch, and settles what the faults of this moment will do to it.
+    fn open(&mut self, id: usize, index: usize, attempt: Attempt) -> Watch {
+        let (process, spec) = (&self.processes[id], &self.specs[index]);
+        let (time, now, replica, timing) =
+            (self.now, process.local(self.now), process.replica, process.timing);
+        let Feed { connected_at, read_etcd_at, gone, .. } = process.feeds[&index];
+        let is_forbidden =
+            self.harms(replica).any(|harm| matches!(*harm, Harm::Forbidden(feeds) if spec.is_among(feeds)));
+        let is_shared = self.script.shares_connections;
+        let reads_etcd = is_etcd_read_due(read_etcd_at, is_shared, now, timing)
+            && self.sabotage != Some(Sabotage::EtcdRead);
+        let (there, back) = self.delays(replica, false);
+        let delay = back + self.lag(replica);
+        let round_trip = there + delay;
+        // On a connection of its own, a watch follows the read of etcd.
+        let sent = if reads_etcd && !is_shared { time + round_trip } else { time };
+        let (answered, head_timeout) = (sent + round_trip, attempt.unanswered_at(now, timing).since(now));
+        let is_silenced = self.is_silenced(id, index, time);
+        let is_read_lost = self.has_lost_etcd(replica, connected_at) || round_trip >= timing.etcd_patience();
+        let (ends_at, ending) = if self.suffers_now(replica, &Harm::Outage) {
+            (time, Some(Ending::Transient(Cause::new("connection refused"))))
+        } else if reads_etcd && is_read_lost {
+            (time + timing.etcd_patience(), Some(Ending::Transient(Cause::new("no etcd"))))
+        } else if round_trip >= head_timeout {
+            (sent + head_timeout, Some(Ending::Failed(Cause::new("silent"))))
+        } else if is_silenced {
+            (answered + attempt.window, None)
+        } else if is_forbidden {
+            (answered, Some(Ending::Failed(Cause::refusal("403"))))
+        } else if self.suffers_now(replica, &Harm::NotFound) {
+            (answered, Some(Ending::NotFound))
+        } else if self.suffers_now(replica, &Harm::WatchesThrottled) || self.is_throttled(replica) {
+            (answered, Some(Ending::Throttled(RETRY_AFTER)))
+        } else if gone.is_some() {
+            (answered, Some(Ending::Gone))
+        } else {
+            (answered + attempt.window, None)
+        };
+        if reads_etcd && !is_read_lost {
+            self.feed(id, index).read_etcd_at = Some(now + round_trip);
+        }
+        Watch { attempt, opened: time, sent, answered, ends_at, ending, delay }
+    }
+
+    /// Returns whether the machine would hear of it.
+    fn close(&mut self, id: usize, index: usize, ending: Ending) -> bool {
+        let (time, now, timing) = (self.now, self.processes[id].local(self.now), self.processes[id].timing);
+        let (seen_until, latency, list_takes) =
+            (self.seen_until(id, index), self.latency(), self.script.list_takes);
+        let process = &self.processes[id];
+        let answered = process.feeds[&index].watch.as_ref().filter(|watch| watch.answered <= time);
+        let answered = answered.map(|watch| (process.local(watch.sent), process.local(watch.answered)));
+        let feed = self.feed(id, index);
+        answered.into_iter().for_each(|(sent, answered)| feed.chain.answered(sent, answered, timing));
+        // The server's timer and the replica's clock may differ by as much as the proof allows.
+        let whole = feed.watch.take().filter(|_| matches!(ending, Ending::Closed));
+        let whole = whole.map(|watch| watch.opened + watch.attempt.window.mul_f64(1.02));
+        feed.seen_until = seen_until.max(whole.unwrap_or_default().min(time));
+        if matches!(&ending, Ending::Transient(_) | Ending::Failed(Cause { refused: false, .. })) {
+            (feed.connected_at, feed.read_etcd_at) = (time, None);
+        }
+        let conclusion = feed.chain.close(ending, now, timing);
+        if conclusion.verdict == Verdict::Gone {
+            feed.listed_at = Some(time + feed.gone.take().unwrap_or(list_takes));
+        }
+        self.await_feed(id, index, time + latency / 10);
+        !conclusion.is_routine
     }
 
     /// The next watch of each feed gets 410, and its LIST takes anything up to the longest.
@@ -241,11 +236,12 @@ impl World {
             let open: Vec<_> = self.processes[id]
                 .feeds
                 .iter()
-                .filter(|(_, it)| it.opened.is_some())
+                .filter(|(_, it)| it.watch.is_some())
                 .map(|(&index, _)| index)
                 .collect();
-            open.into_iter()
-                .for_each(|index| self.conclude(id, index, Ending::Stumbled(Cause::new("connection reset"))));
+            open.into_iter().for_each(|index| {
+                _ = self.close(id, index, Ending::Transient(Cause::new("connection reset")))
+            });
         }
     }
 }

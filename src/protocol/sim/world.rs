@@ -58,7 +58,12 @@ pub(super) enum Input {
     Polled(Moment, Result<Snapshot, Setback>),
     Written(LeaseId, Moment, Result<Outcome, Setback>),
     Terminate,
-    Feed { index: usize, serial: u64 },
+    /// The LIST of a shard that has joined a feed is in.
+    Listed,
+    Feed {
+        index: usize,
+        serial: u64,
+    },
 }
 
 /// A shard was acquired by another process than its last holder.
@@ -382,11 +387,11 @@ impl World {
         }
         match input {
             Input::Wake if self.now < process.wake_at => return,
-            Input::Wake => {}
+            Input::Wake | Input::Listed => {}
             Input::Polled(sent, snapshot) => process.machine.polled(sent, snapshot, now),
             Input::Written(lease, sent, outcome) => process.machine.written(&lease, sent, outcome, now),
             Input::Terminate => process.machine.leave(now),
-            Input::Feed { index, serial } if self.feed_event(id, index, serial) => {}
+            Input::Feed { index, serial } if self.drive_feed(id, index, serial) => {}
             Input::Feed { .. } => return,
         }
         self.step(id);

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::process::Watch;
 use super::script::{Harm, Time};
 use super::standby_script::LAGGING;
 use super::world::{Sabotage, World};
@@ -20,10 +21,10 @@ impl World {
     /// The feed has brought every write up to here.
     pub(super) fn seen_until(&self, id: usize, index: usize) -> Time {
         let feed = &self.processes[id].feeds[&index];
-        let is_open = |&opened: &Time| {
-            feed.ending.is_none() && feed.answered <= self.now && !self.is_silenced(id, index, opened)
+        let is_open = |watch: &&Watch| {
+            watch.ending.is_none() && watch.answered <= self.now && !self.is_silenced(id, index, watch.opened)
         };
-        let streamed = feed.opened.filter(is_open).map(|_| self.now.saturating_sub(feed.delay));
+        let streamed = feed.watch.as_ref().filter(is_open).map(|watch| self.now.saturating_sub(watch.delay));
         feed.seen_until.max(streamed.unwrap_or_default())
     }
 
@@ -35,8 +36,10 @@ impl World {
     /// Whether the process would let a reconcile rely on this feed.
     pub(super) fn is_relied_on(&self, id: usize, index: usize, shard: Shard) -> bool {
         let process = &self.processes[id];
-        let Some(feed) = process.feeds.get(&index) else { return false };
-        let report = feed.report(&self.specs[index], Some(shard), self.now);
+        if !process.feeds.contains_key(&index) {
+            return false;
+        }
+        let report = process.report(index, &self.specs[index], Some(shard), self.now);
         let catch_up = process.catch_ups.get(&shard).filter(|_| self.sabotage != Some(Sabotage::CatchUp));
         report.is_proven_since(Moment::default(), process.local(self.now), process.timing)
             && catch_up.is_none_or(|it| {

@@ -201,10 +201,10 @@ impl Supervisor {
         let writes_end = self.shared.state.lock().earlier_writes_end;
         self.shared.ask_for_recheck(self.held.1);
         let proofs = instance.watchers.lock().proofs(now);
-        let is_behind = proofs.iter().any(|(watched, progress)| {
-            let progress = progress.lock();
-            progress.proof.proven_until() < writes_end
-                && !progress.report(watched, now).is_unproven(now, timing)
+        let is_behind = proofs.iter().any(|(watched, chain)| {
+            let chain = chain.lock();
+            chain.proof().proven_until() < writes_end
+                && !chain.report(&watched.0, true, now).is_unproven(now, timing)
         });
         self.are_quiet(tenures) && (!is_behind || now.since(self.held.1) >= timing.stale_after())
     }

@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use http::HeaderMap;
 use tokio::sync::oneshot;
 
 use super::outbox::Outbox;
-use crate::feed::wire::{EventType, Meta};
-use crate::wrap::chain::Reader;
-use crate::wrap::encoding::Encoding;
+use crate::feed::chain::Reader;
+use crate::feed::wire::{Event, EventType, Garbled, Page};
+use crate::protocol::Ending;
+use crate::wrap::encoding::{Encoding, Events};
 use crate::wrap::instance::Instance;
-use crate::wrap::page::Page;
 use crate::wrap::refusal::Refusal;
 
 /// With this many bytes of events unread, a window is given up.
@@ -24,6 +25,9 @@ pub(super) struct Delivery {
     head: Option<oneshot::Sender<Head>>,
     /// That of the head, once it is sent.
     encoding: Encoding,
+    /// Whether the watch that is being read has that encoding too. If not, its first event ends it. An `ERROR`
+    /// event, such as a 410, is understood in either.
+    is_readable: bool,
     wants_bookmarks: bool,
     /// The version of the last event that it was sent.
     pub(super) got_to: String,
@@ -36,10 +40,8 @@ impl Delivery {
         got_to: String,
     ) -> (Self, oneshot::Receiver<Head>) {
         let ((head, answered), outbox) = (oneshot::channel(), Outbox::default());
-        (
-            Self { instance, outbox, head: Some(head), encoding: Encoding::Json, wants_bookmarks, got_to },
-            answered,
-        )
+        let (head, encoding) = (Some(head), Encoding::Json);
+        (Self { instance, outbox, head, encoding, is_readable: true, wants_bookmarks, got_to }, answered)
     }
 
     /// `None` until the head is sent.
@@ -47,13 +49,22 @@ impl Delivery {
         self.head.is_none().then_some(self.encoding)
     }
 
-    /// Returns false if it is too late for that.
+    /// Sends the head of the answer, unless that has been done. Returns whether the head says `encoding`.
+    pub(super) fn send_head(&mut self, encoding: Encoding) -> bool {
+        if let Some(head) = self.head.take() {
+            self.encoding = encoding;
+            let _ = head.send(Ok(encoding));
+        }
+        self.encoding == encoding
+    }
+
+    /// Answers with an HTTP error. Returns false if the head has been sent already.
     pub(super) fn refuse(&mut self, refusal: Refusal) -> bool {
         self.head.take().map(|head| _ = head.send(Err(refusal))).is_some()
     }
 
     pub(super) fn send_too_old(&mut self) {
-        self.begin(Encoding::Json);
+        self.send_head(Encoding::Json);
         self.outbox.push(&[&self.encoding.too_old()]);
     }
 
@@ -69,26 +80,28 @@ impl Delivery {
 }
 
 impl Reader for Delivery {
-    /// The first encoding stands.
-    fn begin(&mut self, encoding: Encoding) -> bool {
-        if let Some(head) = self.head.take() {
-            self.encoding = encoding;
-            let _ = head.send(Ok(encoding));
-        }
-        self.encoding == encoding
+    type Events = Events;
+
+    fn begin(&mut self, head: &HeaderMap) -> Events {
+        self.is_readable = self.send_head(Encoding::of(head));
+        Events::new(Encoding::of(head))
     }
 
-    fn take(&mut self, event_type: EventType, meta: &Meta<'_>, event: &[u8]) -> bool {
-        let is_bookmark = event_type == EventType::Bookmark;
-        let is_for_it =
-            if is_bookmark { self.wants_bookmarks } else { self.instance.view.shows(&meta.namespace) };
-        if is_for_it && self.outbox.unread() >= MOST_UNREAD {
-            return false;
+    fn take(&mut self, event: Event<'_>, advance: impl FnOnce()) -> Result<(), Ending> {
+        if !self.is_readable {
+            return Err(Garbled.into());
         }
-        if is_for_it {
-            self.outbox.push(&[event, self.encoding.ending()]);
-            meta.resource_version.as_ref().clone_into(&mut self.got_to);
+        let is_bookmark = event.r#type == EventType::Bookmark;
+        let is_wanted =
+            if is_bookmark { self.wants_bookmarks } else { self.instance.view.shows(&event.meta.namespace) };
+        if is_wanted {
+            if self.outbox.unread() >= MOST_UNREAD {
+                return Err(Ending::Interrupted);
+            }
+            self.outbox.push(&[event.bytes, self.encoding.ending()]);
+            self.got_to = event.meta.resource_version.into_owned();
         }
-        true
+        advance();
+        Ok(())
     }
 }

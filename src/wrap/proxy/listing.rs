@@ -10,10 +10,10 @@ use serde_json::json;
 use super::forward;
 use super::pages::Pages;
 use super::request::Asked;
+use crate::feed::wire::Page;
 use crate::protocol::{Moment, secs};
 use crate::wrap::encoding::Encoding;
-use crate::wrap::instance::Instance;
-use crate::wrap::page::Page;
+use crate::wrap::instance::{Instance, View};
 use crate::wrap::refusal::{Refusal, with_json_head};
 use crate::wrap::shared::Shared;
 use crate::wrap::watched::Watched;
@@ -61,23 +61,17 @@ async fn filtered(
     asked: &Asked,
 ) -> Result<Response<Body>, Refusal> {
     let version = asked.parameter("resourceVersion");
-    let mut pages = Pages::new(watched.clone(), asked.headers(Encoding::Json, true), instance.view.clone());
+    let mut pages = Pages::of(shared, watched.clone(), asked.headers(Encoding::Json, true));
     pages.continuation = asked.parameter("continue");
     pages.limit = asked.parameter("limit").parse().ok().filter(|&limit| limit > 0 && version != "0");
     if asked.parameter("resourceVersionMatch") == "Exact" {
-        pages.exact_version = version;
+        pages.source.exact_version = version;
     }
-    let first = pages.next(shared).await?;
+    let first = pages.next_in(&instance.view).await?;
     let head =
         format!(r#"{{"apiVersion":{},"kind":{},"items":["#, json!(first.api_version), json!(first.kind));
 
-    let list = FilteredList {
-        shared: Arc::clone(shared),
-        pages,
-        first: Some(first),
-        has_items: false,
-        is_over: false,
-    };
+    let list = FilteredList { view: instance.view.clone(), pages, first: Some(first), has_items: false };
     let rest = stream::try_unfold(list, async |mut list| {
         Ok::<_, String>(list.next().await?.map(|part| (part, list)))
     });
@@ -85,11 +79,10 @@ async fn filtered(
 }
 
 struct FilteredList {
-    shared: Arc<Shared>,
+    view: View,
     pages: Pages,
     first: Option<Page>,
     has_items: bool,
-    is_over: bool,
 }
 
 impl FilteredList {
@@ -97,16 +90,15 @@ impl FilteredList {
     async fn next(&mut self) -> Result<Option<Vec<u8>>, String> {
         let Page { version, items, .. } = match self.first.take() {
             Some(page) => page,
-            None if self.is_over => return Ok(None),
-            None => self.pages.next(&self.shared).await.map_err(|refusal| refusal.code().to_string())?,
+            None if self.pages.is_over() => return Ok(None),
+            None => self.pages.next_in(&self.view).await.map_err(|refusal| refusal.code().to_string())?,
         };
         let mut text = Vec::with_capacity(items.iter().map(|item| item.len() + 1).sum());
         for item in items {
             text.extend(std::mem::replace(&mut self.has_items, true).then_some(b','));
             text.extend_from_slice(&item);
         }
-        self.is_over = self.pages.is_over();
-        if self.is_over {
+        if self.pages.is_over() {
             let mut metadata = json!({"resourceVersion": version});
             if !self.pages.continuation.is_empty() {
                 metadata["continue"] = self.pages.continuation.as_str().into();

@@ -1,6 +1,7 @@
 //! One of the operator's watches, served from a chain of short ones. It sees none of their errors but
 //! a 410, and is ended now and then to see whether it comes back.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,10 +13,11 @@ use tokio_util::task::AbortOnDropHandle;
 use super::delivery::{Delivery, MOST_UNREAD};
 use super::pages::Pages;
 use super::request::Asked;
-use crate::protocol::{Moment, secs};
-use crate::wrap::chain::{Chain, Reader, Window};
+use crate::feed::chain::ChainDriver;
+use crate::protocol::{Moment, Verdict, secs};
 use crate::wrap::encoding::Encoding;
 use crate::wrap::instance::Instance;
+use crate::wrap::probe::current_version;
 use crate::wrap::refusal::Refusal;
 use crate::wrap::shared::Shared;
 use crate::wrap::watched::Watched;
@@ -36,20 +38,21 @@ pub(super) async fn answer(
     let (version, is_streaming_list) = (asked.parameter("resourceVersion"), asked.flag("sendInitialEvents"));
     let is_own = !asked.is_impersonating();
     let client = if is_own { asked.client() } else { Client::Other };
-    let (id, progress, cursor) =
+    let (id, chain, cursor) =
         instance.watchers.lock().open(&watched, client, &version, shared.context().timing(), Moment::now());
     let (delivery, head) =
         Delivery::new(Arc::clone(instance), asked.flag("allowWatchBookmarks"), version.clone());
     let needs_list = is_streaming_list || ["", "0"].contains(&&*version);
     let wants_objects = is_streaming_list || asked.parameter("sendInitialEvents").is_empty();
-    let mut pages = Pages::new(watched.clone(), asked.headers(asked.encoding(), true), instance.view.clone());
+    let mut pages = Pages::of(shared, watched.clone(), asked.headers(asked.encoding(), true));
     pages.limit = (!wants_objects).then_some(1);
-    let json_headers = asked.headers(Encoding::Json, false);
-    let mut chain = Chain::new(shared, watched, asked.headers(asked.encoding(), false), progress);
-    chain.cursor = if needs_list { String::new() } else { cursor };
+    let [headers, json_headers] = [asked.encoding(), Encoding::Json].map(|it| asked.headers(it, false));
+    chain.lock().resume_from((!needs_list).then_some(cursor));
+    let driver = ChainDriver { is_urgent: true, ..shared.driver(&watched, chain) };
     let events = delivery.outbox.stream();
-    let (shared, ends_as, missing_since) = (Arc::clone(shared), State::Closed, None);
-    let relay = Relay { shared, id, client, is_own, chain, json_headers, ends_as, missing_since, delivery };
+    let (shared, ends_as) = (Arc::clone(shared), State::Closed);
+    let relay =
+        Relay { shared, id, client, is_own, watched, driver, headers, json_headers, ends_as, delivery };
     let start = needs_list.then(|| Start {
         pages,
         json_headers: asked.headers(Encoding::Json, true),
@@ -70,12 +73,13 @@ struct Relay {
     client: Client,
     /// It is made with the operator's own rights.
     is_own: bool,
-    chain: Chain,
-    /// For the chain, once the client has been promised JSON.
+    watched: Watched,
+    driver: ChainDriver,
+    /// For the short watches. They ask for the encoding that the client would rather have.
+    headers: HeaderMap,
+    /// The same, once the client has been promised JSON.
     json_headers: HeaderMap,
     ends_as: State,
-    /// Since when the server has denied knowing the kind.
-    missing_since: Option<Moment>,
     delivery: Delivery,
 }
 
@@ -111,7 +115,7 @@ impl Relay {
     /// Makes the watch one of those that the ring proves.
     fn make_known(&self) {
         if self.is_own {
-            self.delivery.instance.watchers.lock().learn(&self.chain.watched);
+            self.delivery.instance.watchers.lock().learn(&self.watched);
         }
     }
 
@@ -129,43 +133,43 @@ impl Relay {
         self.set(State::Watching);
         loop {
             self.await_room(MOST_UNREAD, State::Watching).await;
-            self.chain.pause().await;
+            self.driver.pause().await;
             if self.client != Client::Other {
                 self.make_known();
             }
-            if self.delivery.encoding() == Some(Encoding::Json) {
-                self.chain.headers.clone_from(&self.json_headers);
-            }
-            let window = self.chain.window(&mut self.delivery).await;
+            let Self { shared, watched, driver, delivery, .. } = self;
+            let is_json = delivery.encoding() == Some(Encoding::Json);
+            let headers = if is_json { &self.json_headers } else { &self.headers };
+            let (conclusion, refused) = tokio::select! {
+                ended = driver.watch(|query| watched.request(query, headers), delivery) => ended,
+                never = sample(shared, watched, driver) => match never {},
+            };
             let may_end = self.client != Client::Other && Moment::now().since(began) >= SHORTEST;
-            match window {
-                Window::Refused(refusal) => self.absorb(refusal)?,
-                Window::Gone => return Err(self.demand_list()),
-                Window::Proven if may_end => return Ok(()),
-                Window::Proven | Window::Unproven => {
-                    self.missing_since = None;
-                    self.delivery.begin(Encoding::Json);
+            match (refused.filter(|it| it.status() != StatusCode::GONE), conclusion.verdict) {
+                (Some(answer), _) => self.absorb(answer.into())?,
+                (None, Verdict::Gone | Verdict::Absent) => return Err(self.demand_list()),
+                (None, Verdict::Proven) if may_end => return Ok(()),
+                (None, Verdict::Proven | Verdict::Unproven) => {
+                    self.delivery.send_head(Encoding::Json);
                     self.make_known();
                 }
             }
         }
     }
 
-    /// Hides a refusal that may pass. One that comes first is the client's own business, unless it is
-    /// of something that the operator is known to rely on.
+    /// Some operators go deaf after one refused watch, so a refusal that may pass is hidden from them, and
+    /// the chain tries again. The exception is the first answer to a watch that the operator is not known
+    /// to rely on: it may only be finding out whether it has the right.
     fn absorb(&mut self, refusal: Refusal) -> Result<(), Over> {
-        let (now, code) = (Moment::now(), refusal.code());
-        let is_missing = code == StatusCode::NOT_FOUND;
-        self.missing_since = is_missing.then(|| self.missing_since.unwrap_or(now));
-        // A server that is starting denies knowing kinds that exist.
-        let may_be_back =
-            self.missing_since.is_some_and(|since| now.since(since) < self.shared.context().timing().period);
+        let (code, missing_for) = (refusal.code(), self.driver.chain.lock().missing_for(Moment::now()));
+        // A server that is starting answers 404 for kinds that exist.
+        let may_be_back = missing_for.is_some_and(|span| span < self.shared.context().timing().period);
         let may_pass = refusal.is_fault() || code == StatusCode::TOO_MANY_REQUESTS || may_be_back;
-        let is_known = self.is_own && self.delivery.instance.watchers.lock().knows(&self.chain.watched);
+        let is_known = self.is_own && self.delivery.instance.watchers.lock().knows(&self.watched);
         if !may_pass || (self.delivery.encoding().is_none() && !is_known) {
             return Err(self.pass_on(refusal));
         }
-        self.delivery.begin(Encoding::Json);
+        self.delivery.send_head(Encoding::Json);
         Ok(())
     }
 
@@ -175,7 +179,7 @@ impl Relay {
 
     fn demand_list(&mut self) -> Over {
         self.delivery.send_too_old();
-        self.chain.cursor.clear();
+        self.driver.chain.lock().resume_from(None);
         Over
     }
 
@@ -185,21 +189,23 @@ impl Relay {
         Start { mut pages, json_headers, wants_objects, is_streaming_list }: Start,
     ) -> Result<(), Over> {
         self.set(State::Listing);
+        let polled = *self.driver.context.revision.read();
         loop {
-            self.chain.pause().await;
+            self.driver.pause().await;
             if self.delivery.encoding() == Some(Encoding::Json) {
-                pages.headers.clone_from(&json_headers);
+                pages.source.headers.clone_from(&json_headers);
             }
-            let page = match pages.next(&self.shared).await {
+            let sent = Moment::now();
+            let page = match pages.next_in(&self.delivery.instance.view).await {
                 Ok(page) => page,
                 Err(refusal) if refusal.code().is_server_error() => return Err(self.pass_on(refusal)),
                 Err(refusal) => {
-                    self.chain.note_failed_list(&refusal);
+                    self.driver.list_failed(sent, refusal.ending.clone());
                     self.absorb(refusal)?;
                     continue;
                 }
             };
-            if !self.delivery.begin(page.encoding) {
+            if !self.delivery.send_head(page.encoding()) {
                 return Err(self.demand_list());
             }
             for item in page.items.iter().filter(|_| wants_objects) {
@@ -212,17 +218,28 @@ impl Relay {
             if is_streaming_list {
                 self.delivery.send_end_of_list(&page);
             }
-            self.chain.cursor = page.version;
+            self.driver.chain.lock().listed(page.version, polled, Moment::now());
             return Ok(());
         }
     }
 }
 
+/// The operator's cursor does not tell whether its kind is stored with the Leases. If the chain needs to
+/// know that, this fetches the version of a small LIST. It never returns.
+async fn sample(shared: &Shared, watched: &Watched, driver: &ChainDriver) -> Infallible {
+    let (is_wanted, polled) = (driver.chain.lock().wants_sample(), *driver.context.revision.read());
+    if is_wanted {
+        let version = current_version(shared, watched).await.unwrap_or_default();
+        driver.chain.lock().sampled(&version, polled, Moment::now());
+    }
+    std::future::pending().await
+}
+
 /// Before the outbox ends, so that a client which comes back at once finds its place.
 impl Drop for Relay {
     fn drop(&mut self) {
-        let Self { chain, delivery, .. } = self;
-        let skip = (!chain.cursor.is_empty()).then(|| (delivery.got_to.clone(), chain.cursor.clone()));
+        let Self { driver, delivery, .. } = self;
+        let skip = driver.chain.lock().cursor().map(|cursor| (delivery.got_to.clone(), cursor.to_owned()));
         delivery.instance.watchers.lock().set(self.id, self.ends_as, skip, Moment::now());
     }
 }

@@ -8,8 +8,7 @@ use http::{HeaderMap, HeaderName, Method, Request, header};
 use crate::gate::Target;
 use crate::gate::call::{Call, Effect, flag, parameter};
 use crate::protocol::secs;
-use crate::wrap::chain::accepting;
-use crate::wrap::encoding::{Encoding, PROTOBUF};
+use crate::wrap::encoding::{Encoding, PROTOBUF, accepting};
 use crate::wrap::watched::Watched;
 use crate::wrap::watchers::Client;
 

@@ -8,13 +8,15 @@ use std::{
 
 use dogwatch::{
     inspect::{Member, RingStatus},
-    testbed::{AuditEntry, ControlPlane, Requests, Rig},
+    testbed::{AuditEntry, ControlPlane, ControlPlaneBuilder, Requests, Rig},
 };
 use jiff::Timestamp;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
-use crate::common::{LEASE_NAMESPACE, Replica, ReplicaBuilder, eventually, field, start_plane, with_leeway};
+use crate::common::{
+    LEASE_NAMESPACE, Replica, ReplicaBuilder, eventually, field, start_when_calm, with_leeway,
+};
 
 pub const RING: &str = "wrap";
 pub const TEAM: &str = "team";
@@ -58,7 +60,11 @@ pub struct Crew {
 impl Crew {
     /// With no replica yet. kopf finds a peering object, so it holds an election too.
     pub async fn new(operator: Operator) -> Self {
-        let plane = start_plane().await;
+        Self::on(ControlPlane::builder(), operator).await
+    }
+
+    pub async fn on(plane: ControlPlaneBuilder, operator: Operator) -> Self {
+        let plane = start_when_calm(plane).await;
         plane.create_namespaces([TEAM, LEASE_NAMESPACE]).await.unwrap();
         if matches!(operator, Operator::Kopf | Operator::OldKopf) {
             plane.apply(include_str!("widgets.yaml")).await.unwrap();

@@ -1,5 +1,6 @@
 //! `dogwatch wrap` around operators that know nothing of it.
 
+mod chain;
 pub mod crew;
 mod deafness;
 mod elections;

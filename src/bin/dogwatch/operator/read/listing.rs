@@ -3,16 +3,11 @@
 use std::collections::HashMap;
 
 use anyhow::Context;
+use futures::TryStreamExt;
 use k8s_openapi::api::core::v1::Event;
-use kube::{
-    Client,
-    api::{ListParams, ObjectList},
-    core::Request,
-};
+use kube::{Client, api::ListParams};
 
 use super::resource::Object;
-
-const PAGE: u32 = 500;
 
 /// Every `K` in `namespaces`, or in the cluster if none is named. `None` if the kind is not installed.
 pub async fn list<K: Object>(
@@ -28,21 +23,13 @@ pub async fn list<K: Object>(
     let mut objects = Vec::new();
     for namespace in scopes {
         let place = namespace.map_or("the cluster".into(), |namespace| format!("namespace {namespace}"));
-        let mut params = params.clone().limit(PAGE);
-        loop {
-            let request = Request::new(K::url_path(kind, namespace)).list(&params)?;
-            let page: ObjectList<K> = match client.request(request).await {
-                Err(kube::Error::Api(status)) if status.code == 404 => return Ok(None),
-                Err(kube::Error::Api(status)) => Err(anyhow::anyhow!(status.message)),
-                other => other.map_err(anyhow::Error::from),
-            }
-            .with_context(|| format!("cannot list {} in {place}", K::plural(kind)))?;
-            objects.extend(page.items);
-            params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-            if params.continue_token.is_none() {
-                break;
-            }
+        let found: Vec<K> = match dogwatch::list_pages(client, kind, namespace, params).try_concat().await {
+            Err(kube::Error::Api(status)) if status.code == 404 => return Ok(None),
+            Err(kube::Error::Api(status)) => Err(anyhow::anyhow!(status.message)),
+            other => other.map_err(anyhow::Error::from),
         }
+        .with_context(|| format!("cannot list {} in {place}", K::plural(kind)))?;
+        objects.extend(found);
     }
     Ok(Some(objects))
 }

@@ -1,14 +1,14 @@
-//! The cursor of a kind that has no watch cache. Pure.
+//! The cursor of a kind that has no watch cache, as Events have none.
 //!
 //! Such a kind gets no bookmarks, so while it is quiet its cursor falls behind until etcd compacts
 //! it away. Its watches come straight from etcd, so a whole window without events shows that
 //! nothing changed, and the cursor may move to where etcd stood before that window opened.
 
-use super::partition::Revision;
+use super::revision::Revision;
 use crate::protocol::Moment;
 
 /// Where etcd stood by a poll of the Leases, and when that poll was sent.
-pub(crate) type Polled = (Revision, Moment);
+pub(super) type Polled = (Revision, Moment);
 
 #[derive(Debug)]
 pub(super) struct QuietCursor {
@@ -22,15 +22,17 @@ pub(super) struct QuietCursor {
 /// whose revisions have nothing to do with the others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Etcd {
+    Unknown,
     Other,
-    /// A LIST, answered then, was not behind the poll before it.
+    /// A LIST had this revision and was answered at this time. It was not behind the poll before it. If it
+    /// is not ahead of the poll after it either, the two count the same revisions.
     PerhapsSame(Revision, Moment),
     Same,
 }
 
 impl QuietCursor {
     pub(super) fn new(is_uncached: bool) -> Self {
-        Self { is_uncached, was_gone: false, etcd: Etcd::Other }
+        Self { is_uncached, was_gone: false, etcd: Etcd::Unknown }
     }
 
     pub(super) fn saw_bookmark(&mut self) {
@@ -40,6 +42,10 @@ impl QuietCursor {
     /// One 410 may be a restart of the API server. Two with no bookmark between are compaction.
     pub(super) fn saw_gone(&mut self) {
         self.is_uncached |= std::mem::replace(&mut self.was_gone, true);
+    }
+
+    pub(super) fn wants_list(&self) -> bool {
+        self.is_uncached && self.etcd == Etcd::Unknown
     }
 
     pub(super) fn listed(&mut self, polled_before: Revision, listed_at: Revision, now: Moment) {
