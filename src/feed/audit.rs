@@ -1,5 +1,6 @@
-//! A server can end every window on time and still leave events out. Only a comparison with a LIST
-//! finds that.
+//! A broken server or proxy can end every watch on time and still leave events out. So each feed now and
+//! then compares the versions in its cache with a LIST. A difference makes it list again, and a second in a
+//! row is a fault.
 
 use super::FeedDriver;
 use super::partition::Partition;
@@ -12,14 +13,16 @@ impl FeedDriver {
         let (resource, namespace) = (&self.kind.resource, self.feed.check.namespace.as_deref());
         let mut failed_last_time = false;
         loop {
-            // A lossy feed pauses its controller, so it gets its next chance sooner.
+            // A feed that loses events pauses its controller until an audit passes, so it is audited
+            // sooner.
             let is_lossy = self.feed.state.lock().is_lossy;
             let period = if is_lossy {
                 context.audit_period.min(context.timing().period * 2)
             } else {
                 context.audit_period
             };
-            // Feeds start together, and should not all list together.
+            // A replica's feeds start together. The jitter keeps their audits from reaching the server at
+            // once.
             let follows_outage = tokio::select! {
                 () = tokio::time::sleep(period.mul_f64(0.8 + fastrand::f64() / 5.0)) => false,
                 () = self.outage_survived() => true,
@@ -48,8 +51,9 @@ impl FeedDriver {
         }
     }
 
-    /// Returns a while after an outage through which the chain of watches has held. etcd may have been
-    /// restored meanwhile, too slightly for the Leases to show it.
+    /// etcd may be restored during an outage, and pass its old revision before any poll gets through. A
+    /// watch then resumes without an error, and misses what differs. So this returns about half a lease
+    /// period after an outage, unless the feed has listed again by then.
     async fn outage_survived(&self) {
         loop {
             self.feed.wants_audit.notified().await;
@@ -64,11 +68,11 @@ impl FeedDriver {
     /// How many objects the cache has wrong, or `None` if that could not be told.
     async fn audit(&self) -> Option<usize> {
         let list = SideList::begin(&self.feed, Partition::is_loaded)?;
-        if list.tickets.is_empty() {
+        if list.ids.is_empty() {
             return Some(0);
         }
         let context = &self.kind.context;
-        let listing = self.list(&list.tickets, list.cursor, true, |_, revision, _| revision).await.ok()?;
+        let listing = self.list(&list.ids, list.cursor, true, |_, revision, _| revision).await.ok()?;
         let listed_at = Some(revision(&listing.resource_version)).filter(|&revision| revision != 0)?;
 
         // The watch may merely be behind the LIST, or on a server that lags. So it is judged only after
@@ -87,8 +91,8 @@ impl FeedDriver {
             }
             tokio::time::sleep(millis(250)).await;
         }
-        let missed = listing.shards.iter().filter_map(|(&shard, (ticket, listed))| {
-            Some(self.feed.state.lock().redeem(shard, *ticket)?.missed(listed, listed_at))
+        let missed = listing.shards.iter().filter_map(|(&shard, (id, listed))| {
+            Some(self.feed.state.lock().partition_with_id(shard, *id)?.missed(listed, listed_at))
         });
         Some(missed.sum()).filter(|_| list.is_unbroken())
     }

@@ -18,15 +18,18 @@ impl Feed {
         self.state.lock().behind.contains_key(&shard)
     }
 
-    /// Lists again the shards whose writes the watch should have brought by now. A LIST reads etcd.
+    /// An API server's watch cache can fall behind while its watches end on time, so an earlier holder's
+    /// writes may never come. This has such shards listed again, since a LIST is as new as etcd. Returns
+    /// how many there are.
     pub(super) fn reload_overdue(&self, state: &mut State) -> usize {
         let proven_until = self.chain.lock().proof().proven_until();
         let overdue: Vec<_> = state.behind.extract_if(.., |_, it| it.is_overdue(proven_until)).collect();
-        for (shard, (ticket, partition)) in &mut state.partitions {
+        for (shard, (id, partition)) in &mut state.partitions {
             if overdue.iter().any(|(behind, _)| behind == shard || state.extent.is_whole_for(*behind)) {
-                // A LIST that is under way may be older than those writes.
-                state.tickets_issued += 1;
-                *ticket = state.tickets_issued;
+                // A LIST that is under way may be older than those writes. With a new id, the partition
+                // ignores it.
+                state.last_id += 1;
+                *id = state.last_id;
                 partition.unload();
                 self.has_unloaded.notify_one();
             }

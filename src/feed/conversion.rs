@@ -12,18 +12,20 @@ use super::FeedDriver;
 use crate::client::{Failure, explain};
 use crate::protocol::{Cause, Moment, secs};
 
-/// How long discovery's word on a kind's storage version is trusted.
+/// For how long discovery's answer about a kind's storage version is reused.
 const RECHECK_STORAGE: Duration = secs(60);
 
 impl FeedDriver {
     pub(super) async fn try_conversion_for_ever(&self) {
         let (context, resource) = (&self.kind.context, &self.kind.resource);
         let mut failed_last_time = false;
-        // Kubernetes' own groups have no such webhooks, and an auxiliary feed is not worth the requests.
+        // Kubernetes' own API groups have no conversion webhooks. An auxiliary feed pauses nothing when it
+        // fails, so it is not worth the requests.
         while self.is_custom() && self.feed.essential && !self.kind.identity.api.group.ends_with(".k8s.io") {
             tokio::time::sleep(if failed_last_time { secs(1) } else { context.timing().period / 3 }).await;
             let failure = if self.is_converted().await { self.try_conversion().await.err() } else { None };
-            // One error is a hiccup, but one time-out has taken long enough.
+            // Any request can fail once, so an error is a fault only when it is repeated. A time-out is one
+            // at once, because a second would take too long.
             let is_fault = failed_last_time || failure.as_ref().is_some_and(|&(_, is_silence)| is_silence);
             failed_last_time = failure.is_some();
             let cause = failure.filter(|_| is_fault).map(|(text, _)| Cause::new(text).while_listing());
@@ -41,7 +43,8 @@ impl FeedDriver {
         }
     }
 
-    /// An error has its text, and whether it was silence. What the watches notice too is left to them.
+    /// Lists one object. An error has its text, and whether it was a time-out. Only a 5xx and a time-out
+    /// count: the watches meet a refusal or a broken connection too, and report it.
     async fn try_conversion(&self) -> Result<(), (String, bool)> {
         let (context, timing) = (&self.kind.context, self.kind.context.timing());
         let request = self.request(&[("limit", "1")], Some("PartialObjectMetadataList"));
@@ -72,7 +75,7 @@ impl FeedDriver {
     }
 }
 
-/// As discovery gives it.
+/// The `storageVersionHash` that discovery shows for a kind that is stored at `version`.
 fn storage_version_hash(group: &str, version: &str, kind: &str) -> String {
     BASE64_STANDARD.encode(&Sha256::digest(format!("{group}/{version}/{kind}"))[..8])
 }

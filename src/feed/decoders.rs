@@ -30,7 +30,8 @@ impl Decoders {
             Entry::Vacant(place) => place.insert(start()?),
         };
         let (done, result) = oneshot::channel();
-        // There is room, since each job is waited for. A thread that has ended drops `done`.
+        // The channel has room, because each job is awaited before the next is sent. If the thread has
+        // panicked, the job is dropped with `done`, and `result` fails.
         let _ = thread.try_send(Box::new(move || _ = done.send(job())));
         result.await.map_err(|_| Cause::new("decoding panicked"))
     }

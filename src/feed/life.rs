@@ -7,7 +7,7 @@ use super::chain::ChainDriver;
 use super::list::Listing;
 use super::partition::Partition;
 use super::side_list::SideList;
-use super::{FeedDriver, Ticket};
+use super::{FeedDriver, PartitionId};
 use crate::protocol::{Ending, Moment, Presence, Shard, Verdict, revision, secs};
 
 impl FeedDriver {
@@ -75,8 +75,8 @@ impl FeedDriver {
             chain.lock().found_kind(Moment::now(), context.timing());
         }
         let (sent, polled, generation) = (Moment::now(), *context.revision.read(), chain.lock().generation());
-        let tickets = self.feed.state.lock().tickets(|_| true);
-        let listing = self.list_objects(&tickets, 0).await;
+        let ids = self.feed.state.lock().partition_ids(|_| true);
+        let listing = self.list_objects(&ids, 0).await;
         let may_be_missing = match &listing {
             Err(Ending::Failed(cause)) => cause.refused,
             other => matches!(other, Err(Ending::Transient(_))),
@@ -96,7 +96,7 @@ impl FeedDriver {
         self.store(listing, Partition::replace).await;
         let mut state = self.feed.state.lock();
         if is_current() {
-            (state.listed_at, state.is_void) = (sent, false);
+            (state.listed_at, state.is_invalid) = (sent, false);
             chain.lock().listed(version, polled, Moment::now());
         }
         self.feed.has_unloaded.notify_one();
@@ -108,15 +108,15 @@ impl FeedDriver {
             tracing::info!(resource = self.kind.resource, "the kind is not installed: waiting for it");
         }
         self.feed.state.lock().behind.clear();
-        let tickets = self.feed.state.lock().tickets(|_| true);
-        self.store(Listing::empty(&tickets), Partition::replace).await;
+        let ids = self.feed.state.lock().partition_ids(|_| true);
+        self.store(Listing::empty(&ids), Partition::replace).await;
     }
 
     /// Fills the shards that join a running feed. All that are waiting share one LIST.
     pub(super) async fn load_new_partitions(&self) {
         loop {
             let list = SideList::begin(&self.feed, |partition| !partition.is_loaded());
-            let Some(list) = list.filter(|list| !list.tickets.is_empty()) else {
+            let Some(list) = list.filter(|list| !list.ids.is_empty()) else {
                 self.feed.state.lock().load_failure = None;
                 self.feed.has_unloaded.notified().await;
                 continue;
@@ -124,8 +124,8 @@ impl FeedDriver {
 
             let sent = Moment::now();
             let listing = tokio::select! {
-                listing = self.list_objects(&list.tickets, list.cursor) => listing,
-                () = self.overtaken(&list.tickets) => continue,
+                listing = self.list_objects(&list.ids, list.cursor) => listing,
+                () = self.overtaken(&list.ids) => continue,
             };
             let pause = match listing {
                 Ok(_) if !list.is_unbroken() => continue,
@@ -157,13 +157,13 @@ impl FeedDriver {
 
     /// A LIST that only fills standbys can take a minute, and a shard that is to be served must not wait
     /// behind it. Returns when such a shard is waiting, and `listing` has none.
-    async fn overtaken(&self, listing: &BTreeMap<Shard, Ticket>) {
+    async fn overtaken(&self, listing: &BTreeMap<Shard, PartitionId>) {
         loop {
             self.feed.has_unloaded.notified().await;
             let state = self.feed.state.lock();
-            let mut needed = state.tickets(|partition| !partition.is_loaded());
+            let mut needed = state.partition_ids(|partition| !partition.is_loaded());
             needed.retain(|shard, _| state.needed.contains(shard));
-            if !needed.is_empty() && needed.iter().all(|(shard, ticket)| listing.get(shard) != Some(ticket)) {
+            if !needed.is_empty() && needed.iter().all(|(shard, id)| listing.get(shard) != Some(id)) {
                 return;
             }
         }

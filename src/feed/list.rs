@@ -12,11 +12,11 @@ use super::decoders::Decoders;
 use super::pager::{LARGEST_PAGE, PageError, Pager, Source};
 use super::partition::{Change, Entry, Key, Partition, home};
 use super::wire::{self, Garbled, Page};
-use super::{FeedDriver, Ticket};
+use super::{FeedDriver, PartitionId};
 use crate::client::{Failure, get, within};
 use crate::protocol::{Cause, Ending, LONGEST_LAG, Moment, Revision, Shard, revision, secs};
 
-/// The API server's own limit.
+/// The API server ends any request after this long.
 const LONGEST_PAGE: Duration = secs(60);
 
 /// kube's default. Any other size is the user's choice, and then pages do not grow.
@@ -27,12 +27,12 @@ const MOST_OBJECTS: usize = 2_000_000;
 
 pub(super) struct Listing<T> {
     pub(super) resource_version: String,
-    pub(super) shards: BTreeMap<Shard, (Ticket, HashMap<Key, T>)>,
+    pub(super) shards: BTreeMap<Shard, (PartitionId, HashMap<Key, T>)>,
 }
 
 impl<T> Listing<T> {
-    pub(super) fn empty(tickets: &BTreeMap<Shard, Ticket>) -> Self {
-        let shards = tickets.iter().map(|(&shard, &ticket)| (shard, (ticket, HashMap::new()))).collect();
+    pub(super) fn empty(ids: &BTreeMap<Shard, PartitionId>) -> Self {
+        let shards = ids.iter().map(|(&shard, &id)| (shard, (id, HashMap::new()))).collect();
         Self { resource_version: String::new(), shards }
     }
 }
@@ -80,25 +80,24 @@ impl Source for Collection {
 }
 
 impl FeedDriver {
-    /// Lists the objects of the shards in `tickets`, making a `T` of each. The LIST is from the revision
+    /// Lists the objects of the shards in `ids`, making a `T` of each. The LIST is from the revision
     /// `oldest` or later.
     pub(super) async fn list<T: Send + 'static>(
         &self,
-        tickets: &BTreeMap<Shard, Ticket>,
+        ids: &BTreeMap<Shard, PartitionId>,
         oldest: Revision,
         metadata_only: bool,
         read: impl Fn(&Key, Revision, &str) -> T + Clone + Send + 'static,
     ) -> Result<Listing<T>, Ending> {
         // A feed that keeps nothing needs only a version to watch from.
-        let limit = tickets.is_empty().then_some(1);
+        let limit = ids.is_empty().then_some(1);
         let (mut pager, mut page) = self.first_page(oldest, metadata_only, limit).await?;
-        let (mut listing, mut decoders) =
-            (Listing::empty(tickets), (!pager.is_over()).then(Decoders::default));
+        let (mut listing, mut decoders) = (Listing::empty(ids), (!pager.is_over()).then(Decoders::default));
         loop {
             // A shard that has left meanwhile is not decoded any further.
             listing
                 .shards
-                .retain(|&shard, (ticket, _)| self.feed.state.lock().redeem(shard, *ticket).is_some());
+                .retain(|&shard, (id, _)| self.feed.state.lock().partition_with_id(shard, *id).is_some());
             let mut by_shard = BTreeMap::<_, Vec<_>>::new();
             for json in page.items {
                 let meta = wire::skim(&json).ok_or(Garbled)?;
@@ -170,18 +169,18 @@ impl FeedDriver {
     /// Lists whole objects. One that is cached at the listed version is not decoded again.
     pub(super) async fn list_objects(
         &self,
-        tickets: &BTreeMap<Shard, Ticket>,
+        ids: &BTreeMap<Shard, PartitionId>,
         oldest: Revision,
     ) -> Result<Listing<Entry>, Ending> {
-        let (is_void, this) = (self.feed.state.lock().is_void, self.clone());
+        let (is_invalid, this) = (self.feed.state.lock().is_invalid, self.clone());
         let read = move |key: &Key, revision, json: &str| {
             let unchanged = this
                 .kind
                 .get(&key.namespace, &key.name)
-                .filter(|it| !is_void && revision != 0 && it.revision == revision);
+                .filter(|it| !is_invalid && revision != 0 && it.revision == revision);
             Entry::new(revision, unchanged.map_or_else(|| this.decode(key, json), |entry| entry.decoded))
         };
-        let listing = self.list(tickets, oldest, self.kind.identity.metadata_only, read).await;
+        let listing = self.list(ids, oldest, self.kind.identity.metadata_only, read).await;
 
         // A 429 or a 410 is no fault, and the other replicas wait for one that is still listing. If nothing
         // else has come for a lease period, it becomes a fault, or they would wait for ever.
@@ -195,15 +194,15 @@ impl FeedDriver {
         listing.map_err(Ending::while_listing)
     }
 
-    /// Puts a listing into the partitions that asked for it.
+    /// Puts a listing into those of its partitions that are still there, and announces the changes.
     pub(super) async fn store(&self, listing: Listing<Entry>, load: Load) {
         let listed_at = revision(&listing.resource_version);
-        for (shard, (ticket, objects)) in listing.shards {
+        for (shard, (id, objects)) in listing.shards {
             let changes = self
                 .feed
                 .state
                 .lock()
-                .redeem(shard, ticket)
+                .partition_with_id(shard, id)
                 .map(|partition| load(partition, objects, listed_at));
             for change in changes.into_iter().flatten() {
                 self.kind.announce(shard, &change);
@@ -219,12 +218,12 @@ impl FeedDriver {
         if self.is_custom() { Some(self.discover().await?.is_none()) } else { Some(false) }
     }
 
-    /// The group of a custom resource has a dot.
+    /// Whether it may be a custom resource. A CRD's group must have a dot.
     pub(super) fn is_custom(&self) -> bool {
         self.kind.identity.api.group.contains('.')
     }
 
-    /// What discovery has on the kind, if it answers.
+    /// The kind's entry in discovery. The outer `None` means that discovery did not answer.
     pub(super) async fn discover(&self) -> Option<Option<APIResource>> {
         let context = &self.kind.context;
         let deadline = Moment::now() + context.timing().read_patience();

@@ -44,6 +44,7 @@ pub(crate) struct Feed {
     /// Whoever needs both locks takes that of `state` first.
     chain: Arc<SharedChain>,
     recheck_since: watch::Sender<Moment>,
+    /// Signalled when some partition may be waiting for a LIST.
     has_unloaded: Notify,
     wants_audit: Notify,
     /// How many pages have timed out since a LIST last got through.
@@ -53,28 +54,31 @@ pub(crate) struct Feed {
 #[derive(Default)]
 struct State {
     extent: Extent,
-    /// When the LIST was sent that the chain began with.
+    /// When the LIST was sent from which the present chain of watches began.
     listed_at: Moment,
-    /// etcd was restored, so a cached object may differ from a listed one of the same version.
-    is_void: bool,
+    /// etcd has been restored since then. Its revisions are used again, so a cached object may differ from
+    /// a listed one of the same version, and every object must be decoded anew.
+    is_invalid: bool,
     /// Since when every LIST has ended in a 429 or a 410.
     put_off_since: Option<Moment>,
-    partitions: BTreeMap<Shard, (Ticket, Partition)>,
-    tickets_issued: u64,
+    partitions: BTreeMap<Shard, (PartitionId, Partition)>,
+    last_id: u64,
     /// How many LISTs are under way beside the watch.
     side_lists: u8,
-    /// The shards that are served or about to be. It stands by for the rest.
+    /// The shards that this replica serves or is about to. It caches the others only as their standby.
     needed: Vec<Shard>,
-    /// The shards whose earlier holders' writes have yet to come.
+    /// The shards for which the watch has yet to bring the last writes of their earlier holders.
     behind: BTreeMap<Shard, Arc<CatchUp>>,
+    /// Why the last LIST for unloaded partitions failed, and when it was sent.
     load_failure: Option<(Cause, Moment)>,
     conversion_failure: Option<Cause>,
     /// Two audits in a row found events missing.
     is_lossy: bool,
 }
 
-/// Tells a partition from an earlier one of the same shard.
-type Ticket = u64;
+/// A shard can leave the feed and join it again while a LIST is under way. That LIST is too old for the new
+/// partition, so a LIST fills only the partitions whose ids it started with.
+type PartitionId = u64;
 
 /// A feed that runs until this is dropped.
 pub(crate) struct Running {
@@ -130,7 +134,7 @@ impl Feed {
         self.check.namespace.as_deref().unwrap_or_default()
     }
 
-    /// Keeps the objects of exactly the order's shards, and asks for as fresh an attempt as it does.
+    /// Keeps the objects of exactly the shards in `order`, and passes on its wish for a fresh watch.
     pub(crate) fn direct(&self, order: &FeedOrder) {
         let FeedOrder { ref shards, ref needed, recheck_since } = *order;
         let state = &mut *self.state.lock();
@@ -141,14 +145,15 @@ impl Feed {
         let dropped: Vec<_> = state.partitions.extract_if(.., |shard, _| !shards.contains(shard)).collect();
         if !dropped.is_empty() {
             state.behind.retain(|shard, _| shards.contains(shard));
-            // The caller renews the Leases, and freeing a shard takes as long as it is large.
+            // Freeing a large shard takes long, and the caller is the task that renews the Leases. So
+            // another thread does it.
             tokio::task::spawn_blocking(move || drop(dropped));
         }
         for &shard in shards {
             state.partitions.entry(shard).or_insert_with(|| {
-                state.tickets_issued += 1;
+                state.last_id += 1;
                 self.has_unloaded.notify_one();
-                (state.tickets_issued, Partition::default())
+                (state.last_id, Partition::default())
             });
         }
         self.recheck_since
@@ -161,11 +166,12 @@ impl Feed {
         self.recheck_since.send_replace(Moment::now());
     }
 
-    /// Serves nothing until everything has been listed and decoded again.
+    /// After a restore of etcd the cache may hold what never happened. This stops it from being served
+    /// until everything has been listed and decoded again.
     pub(crate) fn distrust_cache(&self) {
         let mut state = self.state.lock();
-        state.is_void = true;
-        state.partitions.values_mut().for_each(|(_, partition)| partition.void());
+        state.is_invalid = true;
+        state.partitions.values_mut().for_each(|(_, partition)| partition.invalidate());
         self.chain.lock().restart_after_restore(Moment::now());
         self.recheck_since.send_replace(Moment::now());
     }
@@ -174,7 +180,7 @@ impl Feed {
         self.wants_audit.notify_one();
     }
 
-    /// The feed's health, for one shard or by itself.
+    /// The feed's health. With a `shard`, the report also says whether that shard's objects are cached.
     pub(crate) fn report(&self, shard: Option<Shard>, now: Moment) -> Report {
         let state = self.state.lock();
         let chain = self.chain.lock();
@@ -212,7 +218,8 @@ impl State {
         self.partitions.get(&shard).map(|(_, partition)| partition)
     }
 
-    /// The revision of the oldest LIST that `shard` rests on. `None` while one is missing.
+    /// The revision of the oldest LIST that work in `shard` relies on, or `None` while one is missing. Work
+    /// that may read the whole kind relies on every partition.
     fn listed_at_for(&self, shard: Shard) -> Option<u64> {
         let own = self.partition(shard)?.listed_at();
         if !self.extent.is_whole_for(shard) {
@@ -225,15 +232,12 @@ impl State {
         self.partitions.get_mut(&shard).map(|(_, partition)| partition)
     }
 
-    fn tickets(&self, wanted: impl Fn(&Partition) -> bool) -> BTreeMap<Shard, Ticket> {
+    fn partition_ids(&self, wanted: impl Fn(&Partition) -> bool) -> BTreeMap<Shard, PartitionId> {
         let partitions = self.partitions.iter().filter(|(_, (_, partition))| wanted(partition));
-        partitions.map(|(&shard, &(ticket, _))| (shard, ticket)).collect()
+        partitions.map(|(&shard, &(id, _))| (shard, id)).collect()
     }
 
-    fn redeem(&mut self, shard: Shard, ticket: Ticket) -> Option<&mut Partition> {
-        self.partitions
-            .get_mut(&shard)
-            .filter(|(issued, _)| *issued == ticket)
-            .map(|(_, partition)| partition)
+    fn partition_with_id(&mut self, shard: Shard, id: PartitionId) -> Option<&mut Partition> {
+        self.partitions.get_mut(&shard).filter(|(issued, _)| *issued == id).map(|(_, partition)| partition)
     }
 }

@@ -39,7 +39,7 @@ impl fmt::Display for Key {
     }
 }
 
-/// What decides an object's shard.
+/// The name that is hashed to find an object's shard: its namespace, or its own name if it has none.
 pub(crate) fn home<'a>(namespace: &'a str, name: &'a str) -> &'a str {
     if namespace.is_empty() { name } else { namespace }
 }
@@ -69,9 +69,10 @@ pub(crate) struct Change {
 pub(crate) enum Origin {
     /// The object went from `old` to `new`.
     Update,
-    /// It was merely found by the shard's first LIST.
+    /// Nothing is known to have changed. The shard's first LIST has found the object.
     FirstList,
-    /// Someone else made it `old`, and the reply to a later write has made it `new` already.
+    /// Someone else's write made the object `old`. The cache never held that, because the reply to a later
+    /// write of ours arrived first and made it `new`.
     Overtaken,
 }
 
@@ -83,8 +84,8 @@ pub(super) struct Partition {
     /// An object can be deleted after a LIST was taken and before it arrives. So that the LIST does not
     /// bring it back, deletes are remembered while one is under way, and only then.
     deleted: Option<HashMap<Key, Revision>>,
-    /// Its versions are from before a restore of etcd.
-    is_void: bool,
+    /// The cached versions are from before a restore of etcd, so an equal version proves nothing.
+    is_invalid: bool,
 }
 
 impl Partition {
@@ -96,14 +97,14 @@ impl Partition {
         self.listed_at
     }
 
-    /// Asks for a LIST to be merged in.
+    /// Marks it as waiting for a LIST. The objects stay, and that LIST is merged with them.
     pub(super) fn unload(&mut self) {
         self.listed_at = None;
     }
 
     /// Makes the next LIST replace every object, whatever its version.
-    pub(super) fn void(&mut self) {
-        (self.listed_at, self.is_void) = (None, true);
+    pub(super) fn invalidate(&mut self) {
+        (self.listed_at, self.is_invalid) = (None, true);
     }
 
     pub(super) fn get(&self, namespace: &str, name: &str) -> Option<&Entry> {
@@ -124,7 +125,8 @@ impl Partition {
         })
     }
 
-    /// Whether an event at `revision` is in the cache already, so that it need not be decoded.
+    /// Each of our writes comes back as a watch event. Returns whether the event at `revision` is such an
+    /// echo, whose object is cached already and need not be decoded.
     pub(super) fn absorb_echo(&mut self, key: &Key, revision: Revision) -> bool {
         let entry = self.objects.get_mut(&key.namespace).and_then(|objects| objects.get_mut(&key.name));
         let echoed = entry.filter(|entry| entry.is_ahead && entry.revision == revision);
@@ -139,7 +141,8 @@ impl Partition {
         if let Some(ahead) =
             self.get(&key.namespace, &key.name).filter(|it| it.is_ahead && it.revision > revision)
         {
-            // Someone else's change, folded into our write's reply: nothing to store, but still news.
+            // The reply to our write has overtaken this event, which is someone else's change. The cache is
+            // newer and stays, but controllers must still hear of that change.
             let (old, new) = (decoded.and_then(Result::ok), ahead.decoded.clone().ok());
             return Some(Change { key, old, new, origin: Origin::Overtaken });
         }
@@ -149,7 +152,9 @@ impl Partition {
         Some(self.set(key, decoded.map(|decoded| Entry::new(revision, decoded))))
     }
 
-    /// Takes in the reply to a write, unless the watch, which is at `cursor`, has passed it.
+    /// Takes in the reply to a write, so that the next reconcile sees its own write. If the watch, which is
+    /// at `cursor`, has passed that revision, the object may have changed or gone since, and the reply is
+    /// dropped.
     pub(super) fn record(
         &mut self,
         key: Key,
@@ -187,7 +192,7 @@ impl Partition {
         let mut changes: Vec<_> = unlisted.into_iter().map(|key| self.set(key, None)).collect();
         for (key, entry) in listed {
             let cached = self.get(&key.namespace, &key.name).map(|cached| cached.revision);
-            let is_same = !self.is_void && entry.revision != 0 && cached == Some(entry.revision);
+            let is_same = !self.is_invalid && entry.revision != 0 && cached == Some(entry.revision);
             if !is_same && self.latest_revision(&key) <= overrules_up_to {
                 changes.push(self.set(key, Some(entry)));
             }
@@ -195,7 +200,7 @@ impl Partition {
         if !self.is_loaded() {
             changes.iter_mut().for_each(|change| change.origin = Origin::FirstList);
         }
-        (self.listed_at, self.deleted, self.is_void) = (Some(listed_at), None, false);
+        (self.listed_at, self.deleted, self.is_invalid) = (Some(listed_at), None, false);
         changes
     }
 
@@ -209,15 +214,16 @@ impl Partition {
 
     /// How many objects the watch has left behind a LIST made at `listed_at`, during this audit.
     pub(super) fn missed(&self, listed: &HashMap<Key, Revision>, listed_at: Revision) -> usize {
-        // Up to the LIST the two must agree. After a restore of etcd a higher version can be the wrong one.
+        // A cached version that is newer than the LIST is fine. Any other must equal the listed one, even
+        // if it is higher: after a restore of etcd the higher version can be the wrong one.
         let behind = listed.iter().filter(|&(key, &revision)| {
             let cached = self.latest_revision(key);
             cached != revision && cached <= listed_at
         });
-        let undead = self
+        let leftover = self
             .entries(None)
             .filter(|(key, entry)| entry.revision <= listed_at && !listed.contains_key(key));
-        behind.count() + undead.count()
+        behind.count() + leftover.count()
     }
 
     #[cfg(test)]
@@ -349,7 +355,7 @@ mod tests {
         partition.replace(entries(&world(90)), 100);
         assert_eq!([90, 80].map(|listed| partition.missed(&world(listed), 120)), [0, 1]);
         assert_eq!(partition.replace(entries(&world(90)), 120).len(), 0);
-        partition.void();
+        partition.invalidate();
         assert_eq!(partition.replace(entries(&world(90)), 120).len(), 1);
     }
 }

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use super::partition::Partition;
-use super::{Feed, Ticket};
+use super::{Feed, PartitionId};
 use crate::protocol::{Revision, Shard, revision};
 
 /// Until this is dropped, its partitions remember the deletes that the watch brings.
 pub(super) struct SideList<'a> {
     feed: &'a Feed,
-    pub(super) tickets: BTreeMap<Shard, Ticket>,
+    pub(super) ids: BTreeMap<Shard, PartitionId>,
     /// Where the watch stood at the start. An older LIST would leave a gap between itself and the watch.
     pub(super) cursor: Revision,
     generation: u64,
@@ -20,11 +20,11 @@ impl<'a> SideList<'a> {
     pub(super) fn begin(feed: &'a Feed, wanted: impl Fn(&Partition) -> bool) -> Option<Self> {
         let mut state = feed.state.lock();
         let chain = feed.chain.lock();
-        let (cursor, tickets) = (revision(chain.cursor()?), state.tickets(&wanted));
+        let (cursor, ids) = (revision(chain.cursor()?), state.partition_ids(&wanted));
         let partitions = state.partitions.values_mut().map(|(_, partition)| partition);
         partitions.filter(|partition| wanted(partition)).for_each(Partition::remember_deletes);
         state.side_lists += 1;
-        Some(Self { feed, tickets, cursor, generation: chain.generation() })
+        Some(Self { feed, ids, cursor, generation: chain.generation() })
     }
 
     /// Whether the chain of watches has held since the start. If not, events may be missing in between.

@@ -49,8 +49,8 @@ impl Reader for &FeedDriver {
 }
 
 impl FeedDriver {
-    /// A GET of the feed's collection, with its selectors. `metadata_as` names the type to ask for
-    /// in place of whole objects.
+    /// A GET of the feed's collection, with its selectors. With `metadata_as` it asks only for metadata, as
+    /// that type.
     pub(super) fn request(&self, query: &[(&str, &str)], metadata_as: Option<&str>) -> Request<Bytes> {
         let identity = &self.kind.identity;
         let selectors =
@@ -65,6 +65,7 @@ impl FeedDriver {
         request
     }
 
+    /// An object that does not fit its type is logged when its problem is new, and not at every event.
     pub(super) fn decode(&self, key: &Key, json: &str) -> Decoded {
         (self.kind.decode)(json).inspect_err(|problem| {
             self.kind.context.metrics.undecodable.with_label_values(&[&self.kind.resource]).inc();

@@ -1,5 +1,6 @@
-//! The two encodings of a watch. JSON would do for every client, but costs a Go operator and the API
-//! server several times the work. Only the few fields that say where an event belongs are decoded. Pure.
+//! The two encodings of a watch. Every client could read JSON, but it costs a Go operator and the API
+//! server several times the work of protobuf, so both are relayed. Of an event, only the few fields that
+//! say where it belongs are decoded. Pure.
 
 use bytes::BytesMut;
 use http::{HeaderMap, HeaderValue, StatusCode, header};
@@ -33,12 +34,13 @@ impl Encoding {
         }
     }
 
-    /// What follows an event, as [`Events`] gives it, in a stream.
+    /// What to write after an event, as [`Events`] gives it, to make a stream again.
     pub(super) fn ending(self) -> &'static [u8] {
         if self == Self::Json { b"\n" } else { b"" }
     }
 
-    /// Every client answers this event with a LIST, which then tells it how things stand.
+    /// An `ERROR` event with 410. Once a watch has begun, this is the one safe way to end it: every client
+    /// answers with a LIST, and learns of any lasting error from that.
     pub(super) fn too_old(self) -> Vec<u8> {
         let message = "too old resource version";
         if self == Self::Json {
@@ -60,7 +62,7 @@ pub(super) fn accepting(mut headers: HeaderMap, encoding: Encoding, as_type: Opt
     headers
 }
 
-/// Gives JSON events without their line end, and protobuf ones with their length.
+/// Cuts a stream into events. A JSON event comes without its line end, and a protobuf one with its length.
 pub(super) enum Events {
     Lines(Lines),
     Frames(LengthDelimitedCodec, BytesMut),

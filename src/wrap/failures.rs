@@ -4,19 +4,20 @@ use std::time::Duration;
 
 use crate::protocol::{Moment, secs};
 
-/// Long enough for another replica to take over first.
+/// The backoff after a first failure. It is long enough for another replica to take over first.
 const FIRST_PAUSE: Duration = secs(4);
 const FIRST_PAUSE_ALONE: Duration = secs(1);
 const LONGEST_PAUSE: Duration = secs(60);
 
-/// A failure after this long without one starts a new series.
-const FORGIVEN_AFTER: Duration = secs(600);
+/// After this long without a failure, the backoff starts from its first step again.
+const BACKOFF_RESETS_AFTER: Duration = secs(600);
 
-/// How long after the pause a failure is still shown, so that a crash loop never looks healthy.
+/// An operator in a crash loop runs for a moment after each pause. So that it never looks healthy, a
+/// failure is still shown for this long after its pause.
 const SHOWN_FOR: Duration = secs(30);
 
-const MOST_DOUBLINGS_OF_PATIENCE: u32 = 4;
-const PATIENCE_LASTS: Duration = secs(86_400);
+const MOST_DOUBLINGS: u32 = 4;
+const DOUBLINGS_LAST: Duration = secs(86_400);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
@@ -35,8 +36,8 @@ pub(super) struct Failures {
     /// By [`Kind`].
     pub(super) counts: [u32; 4],
     in_a_row: u32,
-    /// How many were judged from its silence.
-    judged: u32,
+    /// How many were inferred from its silence, and not from an exit.
+    silent_failures: u32,
     cause: String,
     retry_at: Option<Moment>,
 }
@@ -44,28 +45,28 @@ pub(super) struct Failures {
 impl Failures {
     /// Returns the pause before the next start.
     pub(super) fn note(&mut self, kind: Kind, cause: String, has_peers: bool, now: Moment) -> Duration {
-        self.judged = self.doublings(now);
-        if self.retry_at.is_some_and(|at| now.since(at) >= FORGIVEN_AFTER) {
+        self.silent_failures = self.doublings(now);
+        if self.retry_at.is_some_and(|at| now.since(at) >= BACKOFF_RESETS_AFTER) {
             self.in_a_row = 0;
         }
         let first = if has_peers { FIRST_PAUSE } else { FIRST_PAUSE_ALONE };
         let pause = (first * (1 << self.in_a_row.min(8))).min(LONGEST_PAUSE);
         self.in_a_row = self.in_a_row.saturating_add(1);
-        self.judged = self.judged.saturating_add((kind != Kind::Exited).into());
+        self.silent_failures = self.silent_failures.saturating_add((kind != Kind::Exited).into());
         self.counts[kind as usize] = self.counts[kind as usize].saturating_add(1);
         (self.cause, self.retry_at) = (cause, Some(now + pause));
         pause
     }
 
-    /// The lease period, as far as the operator's silence is measured by it. It doubles with each such
-    /// verdict, so that an operator which is only slow is not ended again and again.
-    pub(super) fn patience(&self, period: Duration, now: Moment) -> Duration {
+    /// The time-out by which the operator's silence is judged. An operator that is only slow would be ended
+    /// again and again, so the time-out starts at the lease period and doubles with each such failure.
+    pub(super) fn timeout(&self, period: Duration, now: Moment) -> Duration {
         period * (1 << self.doublings(now))
     }
 
     fn doublings(&self, now: Moment) -> u32 {
-        let has_lapsed = self.retry_at.is_some_and(|at| now.since(at) >= PATIENCE_LASTS);
-        if has_lapsed { 0 } else { self.judged.min(MOST_DOUBLINGS_OF_PATIENCE) }
+        let has_lapsed = self.retry_at.is_some_and(|at| now.since(at) >= DOUBLINGS_LAST);
+        if has_lapsed { 0 } else { self.silent_failures.min(MOST_DOUBLINGS) }
     }
 
     /// The cause, while the operator must not be started.
@@ -110,17 +111,17 @@ mod tests {
     }
 
     #[test]
-    fn only_verdicts_from_silence_double_the_patience_and_that_lasts_a_day() {
+    fn only_verdicts_from_silence_double_the_timeout_and_that_lasts_a_day() {
         let mut failures = Failures::default();
         let kinds =
             [Kind::Exited, Kind::Frozen, Kind::DeadWatcher, Kind::NeverCalled, Kind::Frozen, Kind::Frozen];
-        let patience = kinds.map(|kind| {
+        let timeout = kinds.map(|kind| {
             failures.note(kind, String::new(), false, at(0));
-            failures.patience(secs(15), at(86_400)).as_secs()
+            failures.timeout(secs(15), at(86_400)).as_secs()
         });
-        assert_eq!(patience, [15, 30, 60, 120, 240, 240]);
+        assert_eq!(timeout, [15, 30, 60, 120, 240, 240]);
         failures.note(Kind::Frozen, String::new(), false, at(86_500));
-        assert_eq!(failures.patience(secs(15), at(86_500)), secs(30));
-        assert_eq!(failures.patience(secs(15), at(200_000)), secs(15));
+        assert_eq!(failures.timeout(secs(15), at(86_500)), secs(30));
+        assert_eq!(failures.timeout(secs(15), at(200_000)), secs(15));
     }
 }

@@ -1,5 +1,6 @@
-//! One run of the operator's process. It has a token, a view and tenures of its own, so nothing that
-//! it began can go on under a later one's.
+//! One run of the operator's process. A request or a stray child process can outlive its run. So each run
+//! has a token, a view and tenures of its own, and nothing that it began can go on under those of a later
+//! run.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::OnceLock;
@@ -19,16 +20,18 @@ pub(super) struct Instance {
     token_digest: [u8; 32],
     pub(super) started: Moment,
     pub(super) view: View,
-    /// Unset while it waits behind its own leader election.
+    /// Unset while the operator runs as a standby, and waits to win its own leader election.
     pub(super) tenures: OnceLock<BTreeMap<Shard, Tenure>>,
-    /// It is about to be ended, and may write no more.
+    /// Cancelled when the operator is about to be ended. It may write no more.
     pub(super) ending: CancellationToken,
     pub(super) watchers: Mutex<Watchers>,
-    /// What it last wrote to the Lease of each of its elections, by name.
+    /// What the operator last wrote to the Lease of each of its own elections, by the Lease's path.
     pub(super) elections: Mutex<HashMap<String, Response<Bytes>>>,
-    /// It has asked for the Lease of an election while it had no tenure, and so has done no work.
+    /// The operator has asked for the Lease of its election while it had no tenure, and was told that
+    /// another holds it. So it is known to be waiting, and to have done no work.
     pub(super) has_lost_election: AtomicBool,
-    /// By path, the objects through which it looks for kopf's peers, and whether it expects an event of one.
+    /// The paths of the objects in which kopf looks for its peers. `true` if kopf has patched that object,
+    /// which is not passed on, and still waits for the patch's watch event.
     pub(super) peerings: Mutex<BTreeMap<String, bool>>,
     calls: Mutex<Calls>,
 }
@@ -54,12 +57,13 @@ impl View {
         matches!(self, Self::Sharded { .. })
     }
 
-    /// What is in no namespace is seen by all.
+    /// Cluster-scoped objects, whose namespace is empty, are shown to every instance.
     pub(super) fn shows(&self, namespace: &str) -> bool {
         namespace.is_empty() || self.shard_for_write(namespace).is_some()
     }
 
-    /// `None` if that is not this instance's to write.
+    /// The shard under whose tenure a write to `namespace` goes. `None` if this instance may not write
+    /// there.
     pub(super) fn shard_for_write(&self, namespace: &str) -> Option<Shard> {
         match self {
             Self::Whole => Some(0),
@@ -88,7 +92,7 @@ impl Instance {
         }
     }
 
-    /// Digests are compared, so the time that it takes tells nothing of the token.
+    /// Comparing tokens would take longer the more of a guess is right, so their digests are compared.
     pub(super) fn has_token(&self, token: &str) -> bool {
         Sha256::digest(token)[..] == self.token_digest
     }
@@ -107,7 +111,8 @@ impl Instance {
         Call(self)
     }
 
-    /// `None` if it has never called. One that waits for an answer counts as calling.
+    /// When the operator last made a request; `None` if it never has. While it waits for an answer it
+    /// cannot be expected to make another, so that counts as now.
     pub(super) fn last_call(&self, now: Moment) -> Option<Moment> {
         let calls = self.calls.lock();
         if calls.unanswered > 0 { Some(now) } else { calls.last }

@@ -1,7 +1,7 @@
 //! An unmodified operator as a ring's work: this process is its parent and its API server.
 //!
-//! `child` starts and ends it, `proxy` answers its requests, and `work` tells the ring how both
-//! fare. They meet in `shared`.
+//! `child` starts and ends the operator's process, `proxy` answers its requests, and `work` tells the ring
+//! whether the process and its watches work. Their common state is in `shared`.
 
 mod child;
 mod encoding;

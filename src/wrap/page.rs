@@ -1,4 +1,4 @@
-//! One page of a LIST in either encoding, and the watch events that say the same. Pure.
+//! Turns the pages of a LIST into watch events, for a watch that must begin with what exists. Pure.
 
 use bytes::Bytes;
 use serde::Deserialize;
@@ -10,7 +10,7 @@ use super::protobuf;
 use crate::feed::skim;
 use crate::feed::wire::{Garbled, Meta, Page};
 
-/// On the bookmark that ends a streaming list.
+/// The annotation on the bookmark that ends a streaming list.
 const END_OF_LIST: (&str, &str) = ("k8s.io/initial-events-end", "true");
 
 #[derive(Deserialize)]
@@ -40,7 +40,8 @@ impl Page {
         if self.is_protobuf {
             return protobuf::event("ADDED", api_version, kind, item.clone());
         }
-        // The objects in a list of a built-in kind do not say what they are.
+        // The object of an event must have `kind` and `apiVersion`. A built-in kind's list leaves them out
+        // of its items, so they are added.
         let opening = match serde_json::from_slice(item) {
             Ok(Typed { kind: Some(_) }) => "{".into(),
             _ => format!(r#"{{"kind":{},"apiVersion":{},"#, json!(kind), json!(api_version)),

@@ -1,4 +1,6 @@
-//! A replica whose operator is not at work proves that it could watch what the others' do.
+//! A standby's operator does not run, so the standby has no watches to prove. It would not know whether it
+//! could do better than a holder whose watches fail. So it opens the holder's watches itself, for metadata
+//! only, and discards their events.
 
 use std::sync::Arc;
 
@@ -66,7 +68,7 @@ async fn prove(shared: Arc<Shared>, watched: Watched, chain: Arc<SharedChain>) {
     }
 }
 
-/// From the smallest LIST that there is.
+/// The collection's present resourceVersion, from a LIST of one object's metadata.
 pub(super) async fn current_version(shared: &Shared, watched: &Watched) -> Result<String, Refusal> {
     let headers = accepting(HeaderMap::new(), Encoding::Json, Some("PartialObjectMetadataList"));
     let request = watched.request(&[("limit", "1")], &headers);

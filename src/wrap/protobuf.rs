@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::feed::wire::{self, EventType, Garbled, Meta, Page, in_stream};
 use crate::protocol::Ending;
 
-/// What an object begins with, unless it is inside another.
+/// The first bytes of an object that stands alone. Items of a list lack them.
 const MAGIC: &[u8] = b"k8s\0";
 
 /// The bytes of the length before each event.
@@ -35,7 +35,7 @@ pub(super) fn skim_event(frame: &[u8]) -> Result<wire::Event<'_>, Ending> {
     Ok(wire::Event { r#type: event_type, meta: skim(&raw)?, bytes: frame })
 }
 
-/// Of an object as it stands in a list.
+/// The metadata of an object without its envelope, as it stands in a list.
 pub(super) fn skim(item: &[u8]) -> Result<Meta<'static>, Garbled> {
     let ObjectMeta { namespace, resource_version } =
         decode::<Object>(Some(item))?.metadata.unwrap_or_default();
@@ -50,7 +50,7 @@ pub(super) fn page(body: &Bytes) -> Result<Page, Garbled> {
     Ok(Page { is_protobuf: true, api_version, kind, version, continuation, items })
 }
 
-/// With its length.
+/// A watch event for `item`, with the length that comes before it in a stream.
 pub(super) fn event(event_type: &str, api_version: &str, kind: &str, item: Bytes) -> Vec<u8> {
     let type_meta = Some(TypeMeta { api_version: api_version.into(), kind: kind.into() });
     let raw = [MAGIC, &Envelope { type_meta, raw: item }.encode_to_vec()].concat().into();
@@ -131,7 +131,7 @@ struct ObjectMeta {
     resource_version: String,
 }
 
-/// Apart from [`Object`], so that users' annotations are never decoded.
+/// For encoding only. If [`Object`] had annotations, those of every user's object would be decoded.
 #[derive(Message)]
 struct Blank {
     #[prost(message, optional, tag = 1)]

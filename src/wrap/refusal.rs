@@ -11,12 +11,12 @@ use crate::protocol::{Cause, Ending};
 
 pub(super) struct Refusal {
     pub(super) answer: Box<Response<Bytes>>,
-    /// What it means for a proof.
+    /// What it means for the chain of watches that met it.
     pub(super) ending: Ending,
 }
 
 impl Refusal {
-    /// One of our own, in the API server's form.
+    /// An error that `wrap` makes up, as a `Status` like the API server's.
     pub(super) fn new(code: StatusCode, message: &str) -> Self {
         let mut answer = json_answer(code, &status(code, message));
         if code == StatusCode::SERVICE_UNAVAILABLE {
@@ -29,8 +29,9 @@ impl Refusal {
         self.answer.status()
     }
 
-    /// Of a whole LIST's failures, only this one would show in a standby's small one too. To count
-    /// any other against a replica would send the shard round the ring.
+    /// An operator's LIST is large and a standby's probe is small, so a time-out or a 5xx may strike only
+    /// the first. The standby would seem to do better, take the shard, and fail in turn. Only a 401 or 403
+    /// strikes both alike, so only these count against a replica.
     pub(super) fn is_for_lack_of_rights(&self) -> bool {
         matches!(self.code(), StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)
     }
@@ -50,7 +51,8 @@ impl From<Response<Bytes>> for Refusal {
 
 impl From<Failure> for Refusal {
     fn from(failure: Failure) -> Self {
-        // Only what was certainly not sent is answered with a call to repeat it.
+        // Clients repeat a request after a 503. A write that may have arrived must not be repeated, so only
+        // a request that was certainly not sent gets one.
         let code = match failure {
             Failure::Connect(_) => StatusCode::SERVICE_UNAVAILABLE,
             Failure::Deadline | Failure::Preempted => StatusCode::GATEWAY_TIMEOUT,

@@ -23,13 +23,14 @@ pub struct WrapOptions {
     pub program: OsString,
     /// Its arguments.
     pub arguments: Vec<OsString>,
-    /// It runs on every replica, and waits for its own leader election where it is not to work.
+    /// The operator runs on every replica. On a standby it is kept waiting for its own leader election.
     pub runs_on_standbys: bool,
-    /// The name of the Lease of that election, for a client that does not say what it is for.
+    /// The name of the Lease of that election. It is needed for a client whose requests, unlike
+    /// client-go's, do not say that they are for an election.
     pub election_lease: Option<String>,
-    /// Where in-cluster clients look for credentials, if that is ours to fill.
+    /// The folder in which in-cluster clients look for credentials, if `wrap` is to fill it.
     pub account_dir: Option<PathBuf>,
-    /// Whether the token goes there too.
+    /// Whether the token is written to that folder too.
     pub has_account_token: bool,
 }
 
@@ -39,10 +40,10 @@ pub(super) struct Shared {
     /// For the operator's reads.
     pub(super) pool: Pool,
     pub(super) state: Mutex<State>,
-    /// A watch with no attempt opened since then should make one now.
+    /// The ring wants every chain to have a watch that was opened at this time or later.
     pub(super) recheck_since: watch::Sender<Moment>,
     pub(super) tenures_changed: Notify,
-    /// See [`Self::unwanted_shards`].
+    /// Cancelled when [`Self::unwanted_shards`] has found some. The replica then leaves the ring.
     pub(super) refused_ring: CancellationToken,
     may_shard: bool,
 }
@@ -80,7 +81,9 @@ impl Shared {
         self.state.lock().instance.clone()
     }
 
-    /// The ring's shard count, if it is sharded and nobody has said that the operator can bear that.
+    /// A ring's shard count is stored, so a replica can join a sharded ring without `--shards`. Its
+    /// operator would then see only some namespaces, and take the rest for deleted. In that case, this is
+    /// the count.
     pub(super) fn unwanted_shards(&self) -> Option<u16> {
         self.context().shard_count.get().copied().filter(|&shards| shards > 1 && !self.may_shard)
     }

@@ -12,7 +12,7 @@ use crate::protocol::{Check, Fault, Moment, Operator, Report, Timing};
 
 const STATES: [&str; 6] = ["stopped", "starting", "running", "waiting", "stopping", "failed"];
 
-/// All but its watches.
+/// The operator's state and faults. Its watches are left for the caller to fill in.
 pub(super) fn describe(State { instance, failures, .. }: &State, now: Moment) -> Operator {
     let state = match instance {
         _ if failures.pausing(now).is_some() => "failed",
@@ -32,16 +32,17 @@ pub(super) fn describe(State { instance, failures, .. }: &State, now: Moment) ->
 
 pub(super) struct WrappedStatus {
     pub(super) shared: Arc<Shared>,
-    /// Those of the ring's last step.
+    /// The reports of the ring's last step.
     pub(super) reports: Arc<Mutex<Vec<Report>>>,
 }
 
 impl WorkStatus for WrappedStatus {
     fn total_stoppage(&self, now: Moment, timing: Timing) -> Option<Fault> {
         let reports = self.reports.lock();
-        let (watches, life): (Vec<_>, Vec<_>) = reports.iter().partition(|it| it.check.verb == Check::WATCH);
+        let (watches, process): (Vec<_>, Vec<_>) =
+            reports.iter().partition(|it| it.check.verb == Check::WATCH);
         let all_fail = |reports: &Vec<&Report>| reports.iter().all(|it| it.is_unproven(now, timing));
-        [life, watches].into_iter().filter(all_fail).flatten().next().map(Report::fault)
+        [process, watches].into_iter().filter(all_fail).flatten().next().map(Report::fault)
     }
 
     fn update_gauges(&self, metrics: &Metrics, now: Moment) {

@@ -9,21 +9,22 @@ use super::watched::Watched;
 use crate::feed::chain::SharedChain;
 use crate::protocol::{Ending, Moment, Timing, secs};
 
-/// How many lease periods an operator that is otherwise alive has to come back to a watch.
-pub(super) const SLOWEST: u32 = 4;
+/// A busy kopf can take half a minute to open a watch again. An operator that shows other signs of life
+/// gets this many of its time-outs to do so.
+pub(super) const TIMEOUTS_TO_RETURN: u32 = 4;
 
-/// How long a watch that need not come back is kept, in case it does.
+/// A client may or may not open a closed watch again. Its chain is kept for this long, in case it does.
 const LINGER: Duration = secs(2);
 
-/// Of watches and of failing LISTs, and of those that are remembered as the operator's.
+/// The bound on watchers, and on the collections that are remembered as the operator's.
 const MOST_WATCHERS: usize = 4096;
 
-/// Who is asking. The first two always open a watch again when it ends.
+/// The kind of client. kopf and informers always open a watch again when it ends, so ending one tests them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Client {
-    /// One of its watchers can die while the process lives.
+    /// One of kopf's watchers can die while its process lives on.
     Kopf,
-    /// client-go's. It stops only when it is told to.
+    /// An informer of client-go. If it closes its watch, it was told to stop, which is no fault.
     Informer,
     Other,
 }
@@ -31,15 +32,15 @@ pub(super) enum Client {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum State {
     Watching,
-    /// It is getting the objects that exist.
+    /// The client is being sent the objects that exist.
     Listing,
-    /// It has left so many events unread that no more are fetched.
+    /// The client has left so many events unread that no more are fetched.
     Behind,
-    /// By us, in good order.
+    /// `wrap` has ended the watch cleanly, and expects the client to open it again.
     Ended,
-    /// By the client, or with an error.
+    /// The client has hung up, or has been sent an error.
     Closed,
-    /// The LIST that comes before it has failed.
+    /// The LIST that comes before the watch has failed.
     Unlisted,
 }
 
@@ -48,10 +49,12 @@ struct Watcher {
     client: Client,
     state: State,
     since: Moment,
-    /// When it was last taken as a suspect.
+    /// When [`Watchers::take_suspect`] last returned it.
     suspected: Moment,
     chain: Arc<SharedChain>,
-    /// The version that the client has got to, and a later one with no event for it in between.
+    /// A client that gets no bookmarks comes back with the version of its last event, which may be too old
+    /// by then. This is that version, and the later one that the chain had reached with no event for the
+    /// client in between.
     skip: Option<(String, String)>,
 }
 
@@ -67,7 +70,8 @@ pub(super) type WatcherId = u64;
 pub(super) struct Watchers {
     all: BTreeMap<WatcherId, Watcher>,
     issued: WatcherId,
-    /// What the operator is known to rely on. Only a failure of these is a fault.
+    /// The collections that the operator is known to rely on. It may also try a watch only to learn whether
+    /// it has the right, so only a failure of these is a fault.
     known: BTreeSet<Watched>,
 }
 
@@ -87,7 +91,8 @@ impl Watchers {
         self.known.insert(watched.clone());
     }
 
-    /// One that is not open, or else a new one.
+    /// The watcher that this client has left for this collection, so that its proof goes on, or else a new
+    /// one.
     fn claim(
         &mut self,
         watched: &Watched,
@@ -112,7 +117,8 @@ impl Watchers {
         (id, self.all.entry(id).or_insert_with(new))
     }
 
-    /// A watch from `version` has been asked for. Returns the version to go on from, too.
+    /// Takes in that a watch from `version` has been asked for. Returns its chain, and the version to go on
+    /// from.
     pub(super) fn open(
         &mut self,
         watched: &Watched,
@@ -142,7 +148,8 @@ impl Watchers {
 
     /// A LIST has been answered, so a watch may be about to follow.
     pub(super) fn listed(&mut self, watched: &Watched, client: Client, now: Moment) {
-        // A handler's own LIST says nothing of kopf's watcher.
+        // A handler may list the same kind through another client. That is no sign that kopf's watcher
+        // lives, so the client must match too.
         let is_its = |it: &Watcher| (&it.watched, it.client) == (watched, client);
         self.all.retain(|_, it| !is_its(it) || it.state != State::Unlisted);
         self.all.values_mut().filter(|it| is_its(it)).for_each(|it| it.since = now);
@@ -173,7 +180,7 @@ impl Watchers {
     }
 
     /// Forgets the watchers that need not come back, and those that have done so on another connection.
-    pub(super) fn tidy(&mut self, patience: Duration, now: Moment) {
+    pub(super) fn tidy(&mut self, timeout: Duration, now: Moment) {
         let is_late = |it: &&Watcher| it.state == State::Ended && now.since(it.since) >= LINGER / 2;
         self.all.values().filter(is_late).for_each(|it| it.chain.drop_follower());
         let open: BTreeSet<_> =
@@ -182,25 +189,27 @@ impl Watchers {
             (State::Closed | State::Unlisted, _) if open.contains(&it.watched) => false,
             (_, Client::Kopf) | (State::Watching | State::Listing | State::Behind, _) => true,
             (State::Unlisted, _) | (State::Ended, Client::Informer) => {
-                now.since(it.since) < patience * SLOWEST
+                now.since(it.since) < timeout * TIMEOUTS_TO_RETURN
             }
             (State::Closed | State::Ended, _) => now.since(it.since) < LINGER,
         });
     }
 
-    /// Since when the operator has owed an answer to the end of a watch, which a live one gives at once.
+    /// Since when the operator has left a watch unattended that `wrap` has ended or holds back. A live
+    /// operator opens it again, or reads on, at once.
     pub(super) fn awaited_since(&self) -> Option<Moment> {
         let is_awaited =
             |it: &&Watcher| it.client != Client::Other && matches!(it.state, State::Ended | State::Behind);
         self.all.values().filter(is_awaited).map(|it| it.since).min()
     }
 
-    /// A watcher that seems to have died, unless it has nothing left to watch. It is not taken again for as long.
-    pub(super) fn take_suspect(&mut self, patience: Duration, now: Moment) -> Option<(WatcherId, Watched)> {
+    /// One of kopf's watchers that has been away for too long. It has died, unless kopf had a reason to
+    /// stop it, which the caller must find out. The same watcher is not returned again for as long a time.
+    pub(super) fn take_suspect(&mut self, timeout: Duration, now: Moment) -> Option<(WatcherId, Watched)> {
         let is_suspect = |it: &Watcher| {
             it.client == Client::Kopf
                 && !matches!(it.state, State::Watching | State::Listing)
-                && now.since(it.since.max(it.suspected)) >= patience * SLOWEST
+                && now.since(it.since.max(it.suspected)) >= timeout * TIMEOUTS_TO_RETURN
         };
         let (&id, watcher) = self.all.iter_mut().find(|(_, it)| is_suspect(it))?;
         watcher.suspected = now;
@@ -216,9 +225,11 @@ impl Watchers {
         self.all.remove(&id);
     }
 
-    /// The proof of each thing that the operator relies on; of several, the worst.
+    /// The chain of each collection that the operator relies on. Of several for one collection, the one
+    /// that does worst.
     pub(super) fn proofs(&self, now: Moment) -> BTreeMap<Watched, Arc<SharedChain>> {
-        // Whether it has died or was stopped, the ring has no use for a watch that was given up.
+        // A watch that the client has closed and not opened again has nothing to prove, whether its watcher
+        // has died or was stopped.
         let is_given_up = |it: &Watcher| it.state == State::Closed && now.since(it.since) >= LINGER;
         let mut known: Vec<_> =
             self.all.values().filter(|it| self.knows(&it.watched) && !is_given_up(it)).collect();

@@ -1,4 +1,5 @@
-//! The wrapped operator as a ring's work: its watches and its life are the checks.
+//! The wrapped operator as a ring's work. Its checks are that its process runs, and that each of its
+//! watches works.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -23,12 +24,12 @@ const LONGEST_URL: usize = 512;
 
 pub(super) struct Wrapped {
     shared: Arc<Shared>,
-    /// That the operator's process does its job.
-    life: Arc<Check>,
+    /// The check that the operator's process runs and responds.
+    process: Arc<Check>,
     /// Those of the operator's own watches that the ring is told of, as of the last report.
     own: BTreeMap<Watched, Arc<SharedChain>>,
     is_at_work: bool,
-    /// What the others have published, and the same parsed.
+    /// What the other members have published of their operators, and the watches parsed from that.
     heard: (Vec<Arc<Operator>>, BTreeSet<Watched>),
     probes: BTreeMap<Watched, Probe>,
     reports: Arc<Mutex<Vec<Report>>>,
@@ -36,21 +37,21 @@ pub(super) struct Wrapped {
 
 impl Wrapped {
     pub(super) fn new(shared: Arc<Shared>) -> Self {
-        let life = Arc::new(Check {
+        let process = Arc::new(Check {
             verb: Check::RECONCILE.into(),
             resource: "operator".into(),
             ..Check::default()
         });
         let (own, is_at_work, heard, probes, reports) = Default::default();
-        Self { shared, life, own, is_at_work, heard, probes, reports }
+        Self { shared, process, own, is_at_work, heard, probes, reports }
     }
 
     fn reach(&self, watched: &Watched) -> Reach {
         Reach::sharded(watched.0.namespace.as_deref().and_then(|it| self.shared.context().shard_of(it)))
     }
 
-    /// Probes whatever the ring wants proven and the operator does not watch itself. A probe that takes
-    /// over from one of the `former` watches goes on from its failure.
+    /// Runs a probe for each watch that the ring wants proven and that the operator does not have open
+    /// itself. `former` has the watches that the operator had at the last report.
     fn direct_probes(&mut self, orders: &Orders, former: &BTreeMap<Watched, Arc<SharedChain>>) {
         let of_the_ring =
             if self.is_at_work { Vec::new() } else { self.shared.state.lock().ring_watches.clone() };
@@ -71,7 +72,7 @@ impl Wrapped {
 
 impl Work for Wrapped {
     fn describe(&self, profile: &mut Profile) {
-        profile.controllers = [self.life.resource.clone()].into();
+        profile.controllers = [self.process.resource.clone()].into();
     }
 
     fn warm(&mut self, orders: &Orders) {
@@ -125,9 +126,9 @@ impl Work for Wrapped {
         drop(state);
         self.direct_probes(orders, &former);
 
-        let life = Report { attempted: Some(now), failure, ..Report::new(Arc::clone(&self.life), now) };
-        health.add_feed(orders, Reach::default(), &self.life, |_| life.clone());
-        let mut reports = vec![life];
+        let process = Report { attempted: Some(now), failure, ..Report::new(Arc::clone(&self.process), now) };
+        health.add_feed(orders, Reach::default(), &self.process, |_| process.clone());
+        let mut reports = vec![process];
         let probes = self.probes.iter().map(|(watched, probe)| (watched, &probe.chain));
         for (watched, chain) in self.own.iter().chain(probes) {
             let report = chain.lock().report(&watched.0, true, now);
@@ -136,7 +137,8 @@ impl Work for Wrapped {
         }
         *self.reports.lock() = reports;
 
-        // No Lease is released while anything is left of the process that worked under it.
+        // A process can act outside Kubernetes for as long as it lives. So no Lease is released while
+        // anything is left of the process that worked under it.
         let is_in_use = |shard| instance.as_ref().is_some_and(|instance| instance.was_given(shard));
         health
             .shards
@@ -147,7 +149,8 @@ impl Work for Wrapped {
 
     fn audit_caches(&mut self) {}
 
-    /// The operator's caches are beyond our reach, so it must start again.
+    /// After a restore of etcd the operator's caches may hold what never happened. `wrap` cannot empty
+    /// them, so it restarts the operator.
     fn distrust_caches(&mut self) {
         self.shared.instance().iter().for_each(|instance| instance.ending.cancel());
         self.probes.clear();

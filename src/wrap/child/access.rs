@@ -1,4 +1,5 @@
-//! What leads the operator to this process in place of the API server: files, variables and a token.
+//! What makes the operator talk to `wrap` in place of the API server: files, environment variables and a
+//! token.
 
 use std::fs;
 use std::io::{self, Write};
@@ -69,7 +70,8 @@ impl Access {
         let mut random = [0; 32];
         getrandom::fill(&mut random).map_err(|error| io::Error::other(error.to_string()))?;
         let token = hex(random);
-        // A path to the authority, since Python would copy its data to a /tmp that may be read-only.
+        // The kubeconfig names the CA's file. Given the data itself, Python's client would copy it to /tmp,
+        // which may be read-only.
         let cluster = json!({"server": format!("https://{}", self.addr), "certificate-authority": self.dir.join("ca.crt").to_string_lossy()});
         let context = json!({"cluster": "dogwatch", "user": "dogwatch", "namespace": self.namespace});
         let kubeconfig = json!({
@@ -86,7 +88,8 @@ impl Access {
         let (host, port) = (self.addr.ip().to_string(), self.addr.port().to_string());
         command.env("KUBECONFIG", self.dir.join("kubeconfig")).env("KUBERNETES_SERVICE_HOST", &host);
         command.env("KUBERNETES_SERVICE_PORT", &port).env("KUBERNETES_SERVICE_PORT_HTTPS", &port);
-        // Unlike Go's, Python's clients would send loopback traffic to a proxy.
+        // Python's clients, unlike Go's, send even loopback traffic to `HTTPS_PROXY`. So our address is
+        // added to `NO_PROXY`.
         let variable = |names: [&str; 2]| {
             names.into_iter().find_map(|it| std::env::var(it).ok().filter(|it| !it.is_empty()))
         };
@@ -110,8 +113,8 @@ impl Access {
     }
 }
 
-/// A new authority in PEM, whose key is thrown away, and a server that it vouches for. Python's strict
-/// mode wants the key usages and identifiers.
+/// Makes a CA, whose key is thrown away, and a server certificate that it signs. Returns the CA in PEM.
+/// Python's strict mode refuses certificates that lack key usages and key identifiers.
 fn certify(addr: SocketAddr) -> Result<(String, TlsAcceptor), BoxError> {
     let (authority_key, key) = (new_key()?, new_key()?);
     let mut authority = CertificateParams::default();

@@ -12,25 +12,28 @@ use crate::wrap::failures::Kind;
 use crate::wrap::instance::Instance;
 use crate::wrap::shared::Shared;
 use crate::wrap::watched::Watched;
-use crate::wrap::watchers::{SLOWEST, WatcherId};
+use crate::wrap::watchers::{TIMEOUTS_TO_RETURN, WatcherId};
 
-/// After a longer gap between two looks, it is this process that was not running.
+/// If two checks are further apart than this, `wrap` itself was paused, and the operator probably with it.
+/// That time does not count as silence.
 const PAUSE: Duration = secs(2);
 
-/// With this much processor time in a second an operator is busy, and not frozen.
+/// An operator that computes makes no requests either. With this much processor time in a second it counts
+/// as busy, and not as frozen.
 const BUSY: Duration = millis(50);
 
-/// Pure.
+/// When the operator last showed that it lives, by a request or by using the processor. Pure.
 #[derive(Default)]
-struct Pulse {
+struct SignsOfLife {
     looked_at: Moment,
     alive_at: Moment,
     /// When the processor time was last read, and what it was.
     sample: Option<(Moment, Duration)>,
 }
 
-impl Pulse {
-    /// For how long the operator has owed an answer and given no sign of life.
+impl SignsOfLife {
+    /// For how long the operator has given no sign of life, counted only while it owes a reaction to the
+    /// end of a watch. An operator with nothing to react to may be silent for ever.
     fn silence(
         &mut self,
         owed_since: Option<Moment>,
@@ -53,11 +56,11 @@ impl Pulse {
 
 #[derive(Default)]
 pub(super) struct Deafness {
-    pulse: Pulse,
+    signs: SignsOfLife,
     inquiry: Option<Inquiry>,
 }
 
-/// About a watcher that has not come back.
+/// The requests under way to find out why a watcher has not come back.
 struct Inquiry {
     id: WatcherId,
     watched: Watched,
@@ -73,15 +76,15 @@ impl Deafness {
         processor_time: impl FnOnce() -> Duration,
     ) -> Option<(Kind, String)> {
         let now = Moment::now();
-        let patience = shared.state.lock().failures.patience(shared.context().timing().period, now);
-        let slowest = (patience * SLOWEST).as_secs();
+        let timeout = shared.state.lock().failures.timeout(shared.context().timing().period, now);
+        let limit = (timeout * TIMEOUTS_TO_RETURN).as_secs();
         let Some(last_call) = instance.last_call(now) else {
-            let cause = || format!("it has made no request in {slowest} s; does it read KUBECONFIG?");
-            return (now.since(instance.started).as_secs() >= slowest).then(|| (Kind::NeverCalled, cause()));
+            let cause = || format!("it has made no request in {limit} s; does it read KUBECONFIG?");
+            return (now.since(instance.started).as_secs() >= limit).then(|| (Kind::NeverCalled, cause()));
         };
         let owed_since = instance.watchers.lock().awaited_since();
-        let silence = self.pulse.silence(owed_since, last_call, processor_time, now);
-        if silence >= patience / 2 {
+        let silence = self.signs.silence(owed_since, last_call, processor_time, now);
+        if silence >= timeout / 2 {
             return Some((
                 Kind::Frozen,
                 format!("it is frozen: no sign of life for {} s", silence.as_secs()),
@@ -89,9 +92,9 @@ impl Deafness {
         }
 
         let mut watchers = instance.watchers.lock();
-        watchers.tidy(patience, now);
+        watchers.tidy(timeout, now);
         if self.inquiry.is_none() {
-            let (id, watched) = watchers.take_suspect(patience, now)?;
+            let (id, watched) = watchers.take_suspect(timeout, now)?;
             let inquiry = inquire(
                 Arc::clone(shared),
                 watched.clone(),
@@ -106,7 +109,7 @@ impl Deafness {
         match finding.unwrap_or(Finding::Unknown) {
             Finding::Watchable => {
                 let resource = &watched.0.resource;
-                return Some((Kind::DeadWatcher, format!("it has not watched {resource} for {slowest} s")));
+                return Some((Kind::DeadWatcher, format!("it has not watched {resource} for {limit} s")));
             }
             Finding::Removed => watchers.forget(id),
             Finding::Unknown => {}
@@ -121,9 +124,9 @@ mod tests {
 
     /// The silence that is found at the last of `looks`, in seconds after an answer became due.
     fn silence(looks: impl Iterator<Item = u64>, last_call: u64, busy_ms_a_second: u64) -> u64 {
-        let (mut pulse, at) = (Pulse::default(), |seconds| Moment(secs(100 + seconds)));
+        let (mut signs, at) = (SignsOfLife::default(), |seconds| Moment(secs(100 + seconds)));
         let found = looks.map(|now| {
-            pulse.silence(Some(at(0)), at(last_call.min(now)), || millis(now * busy_ms_a_second), at(now))
+            signs.silence(Some(at(0)), at(last_call.min(now)), || millis(now * busy_ms_a_second), at(now))
         });
         found.fold(0, |_, silence| silence.as_secs())
     }

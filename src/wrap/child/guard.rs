@@ -1,5 +1,6 @@
-//! A second, idle process that kills the operator if this one is killed. It waits on a pipe, which the
-//! kernel closes however this one ends.
+//! If `wrap` gets SIGKILL, the operator would run on without a Lease. So a second, idle process waits on a
+//! pipe from `wrap`. The kernel closes that pipe however `wrap` ends, and the guard then kills the
+//! operator.
 
 use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
@@ -11,8 +12,8 @@ use rustix::process::{Pid, Signal, kill_process_group};
 /// The command of this program that must call [`guard`], with its argument if it has one.
 pub const GUARD_COMMAND: &str = "wrap-guard";
 
-/// Reads the operator's process group, again whenever it changes. At the end of the input it kills
-/// that, and removes the credentials in `dir`.
+/// Reads the id of the operator's process group from stdin, one line each time it changes. At the end of
+/// the input it kills the last group, and removes the credentials in `dir`.
 pub fn guard(dir: Option<&Path>) {
     let last = io::stdin().lines().map_while(Result::ok).last();
     if let Some(group) = last.and_then(|line| line.parse().ok()).filter(|&it| it > 1).and_then(Pid::from_raw)
@@ -28,7 +29,8 @@ pub fn guard(dir: Option<&Path>) {
 pub(super) struct Guard(Child);
 
 impl Guard {
-    /// `None` in the first process of a container, whose end is that of all the others.
+    /// `None` if `wrap` is the first process of a container. The kernel then kills all the others when it
+    /// ends.
     pub(super) fn start(temporary_dir: Option<&Path>) -> io::Result<Option<Self>> {
         if std::process::id() == 1 {
             return Ok(None);

@@ -1,4 +1,5 @@
-//! Whether kopf had a reason to stop a watcher.
+//! kopf stops a watcher on purpose when its kind or namespace is gone, or while it pauses for a peer.
+//! Before a watcher that stays away is taken for dead, this looks for such a reason.
 
 use std::sync::Arc;
 
@@ -12,7 +13,8 @@ use crate::wrap::probe::current_version;
 use crate::wrap::shared::Shared;
 use crate::wrap::watched::Watched;
 
-/// In seconds: what kopf assumes of a peer, and what it gets to resume after one has gone.
+/// In seconds: how long kopf takes a peer to live if the peer does not say, and how long kopf gets to
+/// resume after that.
 const USUAL_LIFETIME: i64 = 60;
 const RESUMING: i64 = 10;
 
@@ -20,12 +22,13 @@ pub(super) enum Finding {
     Watchable,
     /// The kind or the namespace is gone.
     Removed,
-    /// It is paused, or cannot list, or there is no telling.
+    /// kopf is paused, or the collection cannot be listed, or a request has failed.
     Unknown,
 }
 
 pub(super) async fn inquire(shared: Arc<Shared>, watched: Watched, peerings: Vec<String>) -> Finding {
-    // First, because the right to list goes with the namespace.
+    // A Role is deleted with its namespace, so a LIST there gets 403 and not 404. That is why the namespace
+    // is looked up first.
     if let Some(namespace) = &watched.0.namespace {
         let named = format!("metadata.name={namespace}");
         let Some(list) = read(&shared, &with_query("/api/v1/namespaces", [("fieldSelector", &*named)])).await
@@ -49,7 +52,8 @@ pub(super) async fn inquire(shared: Arc<Shared>, watched: Watched, peerings: Vec
     }
 }
 
-/// Null for what is forbidden or missing, and so cannot have been kopf's reason either.
+/// `None` if the request fails. Null if the object is forbidden or missing: kopf cannot read it either, so
+/// it was not kopf's reason.
 async fn read(shared: &Shared, path: &str) -> Option<Value> {
     let answer = shared.pool.call(get(path), Moment::now() + LONGEST_REQUEST).await.ok()?;
     match answer.status() {
@@ -59,10 +63,11 @@ async fn read(shared: &Shared, path: &str) -> Option<Value> {
     }
 }
 
-/// One that is not wrapped, or `kopf freeze`.
+/// Wrapped replicas store nothing in the peering. A peer there is a replica that is not wrapped, or a `kopf
+/// freeze`.
 fn has_live_peer(peering: &Value, now: Timestamp) -> bool {
     let is_live = |peer: &Value| {
-        // Older releases write UTC without saying so.
+        // Older releases of kopf write the time in UTC, but without a zone.
         let seen =
             peer["lastseen"].as_str().and_then(|it| it.parse().or_else(|_| format!("{it}Z").parse()).ok());
         let lifetime = peer["lifetime"].as_i64().unwrap_or(USUAL_LIFETIME).saturating_add(RESUMING);

@@ -13,7 +13,8 @@ use crate::protocol::{Moment, millis, secs};
 
 const LOOK_EVERY: Duration = millis(10);
 
-/// A process that outlasts SIGKILL by this long is stuck in the kernel, and runs none of its code again.
+/// How long to wait after SIGKILL. A process that is still there then is stuck in the kernel, and will run
+/// none of its own code again.
 const DYING: Duration = secs(1);
 
 pub(super) struct Parent {
@@ -69,7 +70,8 @@ impl Parent {
         let given_up_at = Moment::now() + DYING;
         let _ = kill_process_group(group, Signal::KILL);
         while self.is_anything_left() && Moment::now() < given_up_at {
-            // An init program such as tini puts the real operator in a group of its own.
+            // An init program such as tini puts the real operator in a process group of its own, so every
+            // descendant is killed by its id too.
             self.descendants().iter().for_each(|entry| _ = kill_process(entry.pid, Signal::KILL));
             tokio::time::sleep(LOOK_EVERY).await;
         }
@@ -96,7 +98,8 @@ impl Parent {
         millis(10 * self.descendants().iter().map(|entry| entry.ticks).sum::<u64>())
     }
 
-    /// Without the guard, and without credential plugins, which are in our own group.
+    /// The operator and all that descends from it. The guard and credential plugins are children of `wrap`
+    /// too, and are left out. The plugins are told by being in our own process group.
     fn descendants(&self) -> Vec<Entry> {
         let files = std::fs::read_dir("/proc").into_iter().flatten().flatten();
         let pids = files.filter_map(|file| file.file_name().to_str()?.parse::<u32>().ok());

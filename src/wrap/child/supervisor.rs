@@ -27,10 +27,12 @@ use crate::wrap::watchers::Watchers;
 
 const LOOK_EVERY: Duration = millis(200);
 
-/// From SIGTERM to SIGKILL. The successor waits for it.
+/// The time from SIGTERM to SIGKILL. It is short, because the next holder cannot start until the process is
+/// gone.
 const GRACE: Duration = secs(1);
 
-/// Shards that move together come one by one, and each would be another restart.
+/// Shards that move together are acquired one by one, and each would restart the operator. So it starts
+/// only when the set has stood for this long.
 const SETTLING: Duration = millis(400);
 
 const PASSED_ON: [Signal; 5] = [Signal::HUP, Signal::QUIT, Signal::USR1, Signal::USR2, Signal::WINCH];
@@ -52,7 +54,7 @@ struct Running {
     deafness: Deafness,
     /// When the first of its tenures ends, as last seen while all were valid.
     valid_until: Option<Moment>,
-    /// Open until its first request.
+    /// The span of the operator's start, which ends with its first request.
     starting: Span,
 }
 
@@ -106,7 +108,8 @@ impl Supervisor {
         tenures
     }
 
-    /// Whether nothing that an earlier run of the operator wrote there can still land.
+    /// A write of the operator's last run may still be on its way, and a new run would not see it in its
+    /// first LIST. Returns whether all such writes are past their deadlines.
     fn are_quiet(&self, tenures: &Tenures) -> bool {
         tenures.keys().all(|&shard| self.shared.replica.gate.writes_end(shard) <= Moment::now())
     }
@@ -165,7 +168,8 @@ impl Supervisor {
         };
         let is_due_to_lead = instance.tenures.get().is_none() && !tenures.is_empty();
         if is_due_to_lead && !instance.has_lost_election.load(Ordering::Relaxed) {
-            // It may have been at work all along, and be about to repeat writes that were refused.
+            // An operator that held no election has been at work on this standby, and its writes were
+            // refused. Given the tenure, it would repeat them from an old view.
             tracing::warn!("the operator has not waited for a leader election, so it is restarted");
             return true;
         }
@@ -194,8 +198,9 @@ impl Supervisor {
         true
     }
 
-    /// Whether an operator that has run as a standby has been sent all that the last holder wrote. A
-    /// watch that fails is not waited for: the ring has found no replica that does better.
+    /// An operator that has run as a standby must not lead before it has been sent all that the last holder
+    /// wrote. Returns whether its watches are proven that far. A watch that fails is not waited for, since
+    /// the ring has found no replica that does better.
     fn may_lead(&self, instance: &Instance, tenures: &Tenures) -> bool {
         let (now, timing) = (Moment::now(), self.shared.context().timing());
         let writes_end = self.shared.state.lock().earlier_writes_end;
@@ -216,7 +221,8 @@ impl Supervisor {
         self.shared.wake_ring();
     }
 
-    /// The process is gone before any of its Leases can pass to another replica.
+    /// Ends the operator, at the latest when its first tenure runs out, so that it is gone before any of
+    /// its Leases can pass to another replica.
     async fn end(&mut self) -> u8 {
         let Some(Running { instance, valid_until, .. }) = self.running.take() else { return 0 };
         tracing::info!("ending the operator");

@@ -14,7 +14,8 @@ use crate::wrap::encoding::{Encoding, Events};
 use crate::wrap::instance::Instance;
 use crate::wrap::refusal::Refusal;
 
-/// With this many bytes of events unread, a window is given up.
+/// When the client has left this many bytes of events unread, the short watch is given up. The next one
+/// resumes from the first event that had no room.
 pub(super) const MOST_UNREAD: usize = 1 << 20;
 
 type Head = Result<Encoding, Refusal>;
@@ -23,13 +24,13 @@ pub(super) struct Delivery {
     pub(super) instance: Arc<Instance>,
     pub(super) outbox: Outbox,
     head: Option<oneshot::Sender<Head>>,
-    /// That of the head, once it is sent.
+    /// The encoding that the head has promised, once it is sent.
     encoding: Encoding,
     /// Whether the watch that is being read has that encoding too. If not, its first event ends it. An `ERROR`
     /// event, such as a 410, is understood in either.
     is_readable: bool,
     wants_bookmarks: bool,
-    /// The version of the last event that it was sent.
+    /// The version of the last event that the client was sent.
     pub(super) got_to: String,
 }
 

@@ -1,5 +1,6 @@
-//! The operator's own leader election, answered here. The ring has decided already, and a real one
-//! would keep each new process waiting for the last one's Lease.
+//! Answers the operator's own leader election, without the API server. The ring has already chosen which
+//! replica works. In a real election, each new process would also wait for the Lease of the last one to run
+//! out.
 
 use std::sync::atomic::Ordering;
 
@@ -51,7 +52,7 @@ pub(super) async fn lease(
             let unheld = || json_answer(StatusCode::OK, &with_spec(json!({})));
             return Ok(held_by_unwrapped(shared, path).await?.unwrap_or_else(unheld));
         }
-        // It may be protobuf, and only its sender reads it again.
+        // The body may be protobuf. Only its sender reads it again, so it is echoed undecoded.
         (&Method::PUT, _) => {
             let mut echo = Response::new(asked.request.body().clone());
             let own_type = asked.request.headers().get(header::CONTENT_TYPE).cloned();
@@ -78,14 +79,16 @@ pub(super) async fn lease(
     Ok(written)
 }
 
-/// The real Lease, while a replica that is not wrapped yet renews it. The operator then waits for that.
+/// During a migration, a replica that is not wrapped yet may still lead. This returns the real Lease while
+/// such a replica renews it, so that the operator waits.
 async fn held_by_unwrapped(shared: &Shared, path: &str) -> Result<Option<Response<Bytes>>, Refusal> {
     let answer = shared.pool.call(get(path), Moment::now() + LONGEST_REQUEST).await?;
     if answer.status().is_server_error() || answer.status() == StatusCode::TOO_MANY_REQUESTS {
         return Err(answer.into());
     }
     let is_held = |lease: Lease| {
-        // With --predecessor-lease, the ring holds it.
+        // With --predecessor-lease the ring itself holds the real Lease, and the operator must not wait for
+        // that.
         format::holder(&lease).filter(|holder| !holder.starts_with("dogwatch/"))?;
         let end = lease.spec.as_ref()?.renew_time.as_ref()?.0.checked_add(format::duration(&lease)?).ok()?;
         Some(Timestamp::now() < end)
@@ -105,13 +108,15 @@ fn patched(mut object: Value, patch: &[u8]) -> Option<Value> {
     Some(object)
 }
 
-/// kopf pauses for the peers that it reads of. None that is wrapped ever writes of itself.
+/// kopf pauses while it reads of a live peer in its peering object. Wrapped replicas must not pause each
+/// other, so kopf's patch about itself is answered here and never stored.
 pub(super) fn peering(instance: &Instance, asked: &Asked) -> Response<Bytes> {
     let target = &asked.target;
     let api_version = format!("{}/{}", target.group, target.version);
     let object = json!({"apiVersion": api_version, "metadata": {"name": target.name}, "status": {}});
     let object = patched(object.clone(), asked.request.body()).unwrap_or(object);
-    // Not for the removal of a dead peer, which each event would then call for again.
+    // A patch that only removes a dead peer gets no event. The peer is still in the real object, so each
+    // event would make kopf send that patch again.
     let expects_event = object["status"].as_object().is_some_and(|peers| !peers.is_empty());
     let (path, mut peerings) =
         (format!("{}/{}", target.collection_path(), target.name), instance.peerings.lock());
@@ -121,8 +126,9 @@ pub(super) fn peering(instance: &Instance, asked: &Asked) -> Response<Bytes> {
     json_answer(StatusCode::OK, &object)
 }
 
-/// A paused kopf writes to its peering for the sake of the event, at which it looks again whether its
-/// peers are alive. A new LIST does as well. Returns whether this watch is to call for one.
+/// A paused kopf patches its peering only for the watch event, on which it checks again whether its peers
+/// live. That patch is not stored, so no event comes. A new LIST has the same effect. Returns whether this
+/// watch is to get a 410, which causes one.
 pub(super) fn take_expected_event(instance: &Instance, asked: &Asked) -> bool {
     let (within, mut peerings) = (asked.target.collection_path() + "/", instance.peerings.lock());
     let watched =

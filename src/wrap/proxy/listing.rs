@@ -1,4 +1,5 @@
-//! The operator's LISTs: noted if they fail, and cut down to its namespaces if it is sharded.
+//! The operator's LISTs. A refusal is reported to the ring, and a sharded operator gets only the objects of
+//! its own namespaces.
 
 use std::sync::Arc;
 
@@ -45,7 +46,8 @@ pub(super) async fn answer(
         if is_fault {
             shared.wake_ring();
         }
-        // Other clients try again by themselves. kopf's watcher would die.
+        // Other clients try a refused LIST again by themselves. kopf's watcher would die, so for kopf it is
+        // tried again here.
         if !is_fault || client != Client::Kopf {
             return answer;
         }
@@ -53,7 +55,8 @@ pub(super) async fn answer(
     }
 }
 
-/// It is sent as it is fetched, so the metadata comes last.
+/// The list with only this instance's objects. It is sent while it is fetched, and its `continue` token is
+/// known only at the end, so its metadata comes after its items.
 async fn filtered(
     shared: &Arc<Shared>,
     instance: &Instance,
@@ -86,7 +89,8 @@ struct FilteredList {
 }
 
 impl FilteredList {
-    /// An error breaks the connection, so that a part cannot pass for the whole.
+    /// The next part of the body. An error breaks the connection, so that the client cannot take part of
+    /// the list for all of it.
     async fn next(&mut self) -> Result<Option<Vec<u8>>, String> {
         let Page { version, items, .. } = match self.first.take() {
             Some(page) => page,

@@ -1,4 +1,5 @@
-//! The events on their way to one of the operator's watches. Whoever fills it keeps it within bounds.
+//! The events on their way to one of the operator's watches. It has no limit of its own: whoever fills it
+//! must look at [`Outbox::unread`] first.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -6,7 +7,8 @@ use std::convert::Infallible;
 use futures::{Stream, stream};
 use tokio::sync::watch;
 
-/// Events are gathered up to this size. One growing buffer would leave the allocator with many sizes.
+/// Events are gathered in chunks of this size. One growing buffer would be freed in many different sizes,
+/// which the allocator could seldom reuse.
 const CHUNK: usize = 16 << 10;
 
 #[derive(Default)]
@@ -21,7 +23,7 @@ struct Contents {
 pub(super) struct Outbox(watch::Sender<Contents>);
 
 impl Outbox {
-    /// In bytes.
+    /// How many bytes the client has not read yet.
     pub(super) fn unread(&self) -> usize {
         self.0.borrow().unread
     }

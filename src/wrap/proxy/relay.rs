@@ -1,5 +1,6 @@
-//! One of the operator's watches, served from a chain of short ones. It sees none of their errors but
-//! a 410, and is ended now and then to see whether it comes back.
+//! One of the operator's watches, served from a chain of short ones. The operator sees none of their errors
+//! but a 410. A client that always opens its watch again has it ended after each proven window, and if it
+//! does not come back it has gone deaf.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -23,10 +24,12 @@ use crate::wrap::shared::Shared;
 use crate::wrap::watched::Watched;
 use crate::wrap::watchers::{Client, State, WatcherId};
 
-/// client-go takes a watch that ends within a second for a failure.
+/// client-go takes a watch that ends within a second for a failure, and lists again. So none is ended
+/// sooner than this.
 const SHORTEST: Duration = secs(2);
 
-/// A page can wait for the client without loss, and so sooner than a window.
+/// The limit on unread events while a LIST is being sent. It is lower than for a watch, because a page can
+/// wait for the client at no cost, whereas a short watch must be given up.
 const MOST_UNREAD_OF_A_LIST: usize = 128 << 10;
 
 pub(super) async fn answer(
@@ -61,7 +64,7 @@ pub(super) async fn answer(
     });
     let task = AbortOnDropHandle::new(tokio::spawn(relay.run(start, asked.timeout())));
     let encoding = head.await.unwrap_or(Ok(Encoding::Json))?;
-    // The relay lives as long as the client reads.
+    // The body owns the task, so the relay ends when the client hangs up.
     let mut answer = Response::new(Body::from_stream(events.inspect(move |_| _ = &task)));
     answer.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(encoding.content_type()));
     Ok(answer)
@@ -71,7 +74,7 @@ struct Relay {
     shared: Arc<Shared>,
     id: WatcherId,
     client: Client,
-    /// It is made with the operator's own rights.
+    /// The watch is made with the operator's own rights, and not by impersonation.
     is_own: bool,
     watched: Watched,
     driver: ChainDriver,
@@ -86,7 +89,7 @@ struct Relay {
 /// How a watch begins that has no version to go on from.
 struct Start {
     pages: Pages,
-    /// For the pages, once the client has been promised JSON.
+    /// The headers for the pages, once the client has been promised JSON.
     json_headers: HeaderMap,
     wants_objects: bool,
     is_streaming_list: bool,
@@ -119,7 +122,8 @@ impl Relay {
         }
     }
 
-    /// Fetches nothing while the client is behind, so that it costs no memory and stalls no connection.
+    /// Waits until a client that is behind has read everything. Nothing is fetched meanwhile, so a stalled
+    /// client costs no more memory, and blocks no connection that other watches share.
     async fn await_room(&self, most_unread: usize, then: State) {
         if self.delivery.outbox.unread() >= most_unread {
             self.set(State::Behind);
@@ -183,7 +187,8 @@ impl Relay {
         Over
     }
 
-    /// Sends what exists as events. They come from a LIST, which every server and etcd can give.
+    /// Sends what exists as `ADDED` events. Older servers and older etcd cannot stream a list, so the
+    /// events are made from a plain LIST.
     async fn list(
         &mut self,
         Start { mut pages, json_headers, wants_objects, is_streaming_list }: Start,
@@ -235,7 +240,8 @@ async fn sample(shared: &Shared, watched: &Watched, driver: &ChainDriver) -> Inf
     std::future::pending().await
 }
 
-/// Before the outbox ends, so that a client which comes back at once finds its place.
+/// A client opens its watch again as soon as this one ends. So the watcher is marked as closed here, before
+/// the outbox is dropped, and the new watch finds it free and goes on with its chain.
 impl Drop for Relay {
     fn drop(&mut self) {
         let Self { driver, delivery, .. } = self;
