@@ -151,7 +151,9 @@ impl Watchers {
         // A handler may list the same kind through another client. That is no sign that kopf's watcher
         // lives, so the client must match too.
         let is_its = |it: &Watcher| (&it.watched, it.client) == (watched, client);
-        self.all.retain(|_, it| !is_its(it) || it.state != State::Unlisted);
+        // A closed watch that met a 404 is settled too. The kind is back, or the operator now knows that it is gone.
+        let was_missing = |it: &Watcher| !it.is_open() && it.chain.lock().missing_for(now).is_some();
+        self.all.retain(|_, it| !is_its(it) || (it.state != State::Unlisted && !was_missing(it)));
         self.all.values_mut().filter(|it| is_its(it)).for_each(|it| it.since = now);
     }
 
@@ -325,6 +327,14 @@ mod tests {
             watchers.set(id, State::Closed, None, at(0));
         }
         assert_eq!(watchers.all.len(), MOST_WATCHERS);
+    }
+
+    #[test]
+    fn lists_of_an_uninstalled_kind_do_not_keep_its_watch_s_404_standing() {
+        let mut watchers = left(Client::Other, State::Closed);
+        watchers.proofs(at(0))[&pods()].lock().list_failed(at(0), Ending::NotFound, at(0), Timing::new(L));
+        watchers.listed(&pods(), Client::Other, at(1));
+        assert!(watchers.proofs(at(1)).is_empty());
     }
 
     #[test]
