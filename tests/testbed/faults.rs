@@ -44,6 +44,7 @@ async fn every_fault(plane: &ControlPlane, protocol: Protocol) {
         ("reset", |fixture| a_create_lands_although_its_connection_is_reset(fixture).boxed_local()),
         ("share", |fixture| a_share_of_requests_is_throttled(fixture).boxed_local()),
         ("discovery", |fixture| discovery_finds_nothing(fixture).boxed_local()),
+        ("old", |fixture| a_list_shows_an_earlier_revision(fixture).boxed_local()),
         ("drip", |fixture| a_watch_drips_past_its_timeout(fixture).boxed_local()),
         ("endless", |fixture| a_list_never_ends(fixture).boxed_local()),
         ("latency", |fixture| delays::latency_delays_every_part_of_a_response(fixture).boxed_local()),
@@ -254,6 +255,13 @@ async fn a_share_of_requests_is_throttled(fixture: Fixture) {
         runs.push(codes);
     }
     assert_eq!(runs[0], runs[1]);
+}
+
+async fn a_list_shows_an_earlier_revision(fixture: Fixture) {
+    fixture.add("a").await;
+    fixture.proxy.inject(Requests::lists().times(1), Fault::OldRevision(1_000_000));
+    assert_eq!(names(&fixture.api).await.unwrap(), [""; 0]);
+    assert_eq!(names(&fixture.api).await.unwrap(), ["a"]);
 }
 
 async fn discovery_finds_nothing(fixture: Fixture) {
