@@ -73,6 +73,11 @@ impl FeedPool {
         self.lend(deadline).await?.call(request, deadline).await
     }
 
+    /// When any request of this replica last met silence.
+    pub(crate) fn silence_at(&self) -> Moment {
+        self.transport.silence_at()
+    }
+
     pub(crate) fn shares_connections(&self) -> bool {
         !self.speaks_http1.load(Ordering::Relaxed)
     }

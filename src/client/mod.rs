@@ -3,7 +3,6 @@
 
 mod body;
 mod connector;
-mod context;
 mod credentials;
 pub(crate) mod crypto;
 mod feed_pool;
@@ -33,7 +32,6 @@ use tower::{BoxError, Service, ServiceBuilder, ServiceExt, service_fn};
 
 pub(crate) use self::body::{LIST_LIMIT, PAGE_LIMIT};
 use self::connector::{Connector, connector};
-pub(crate) use self::context::Context;
 use self::credentials::Credentials;
 pub(crate) use self::feed_pool::{Connection, FeedPool};
 use self::outgoing::Outgoing;

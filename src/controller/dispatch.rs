@@ -3,7 +3,6 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures::StreamExt;
@@ -51,8 +50,8 @@ struct Dispatcher {
 
 impl Controller {
     pub(super) async fn dispatch_for_ever(self: Arc<Self>) {
-        let context = Arc::clone(&self.replica.context);
-        let (mut news, mut recoveries_seen) = (context.news.subscribe(), 0);
+        let ring = Arc::clone(&self.replica.ring);
+        let (mut news, mut recoveries_seen) = (ring.wakes(), 0);
         let mut tick = tokio::time::interval(secs(1));
         tick.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         let (running, blocked) = (FuturesUnordered::new(), FuturesUnordered::new());
@@ -81,7 +80,7 @@ impl Controller {
                 _ = news.changed() => {
                     self.queue.lock().resume();
                     // What failed during a fault should not wait for its error policy's delay.
-                    let recoveries = context.recoveries.load(Ordering::Relaxed);
+                    let recoveries = ring.recoveries();
                     if std::mem::replace(&mut recoveries_seen, recoveries) != recoveries {
                         this.failures.keys().for_each(|key| self.enqueue_change(key.clone(), None));
                     }
@@ -114,27 +113,27 @@ impl Dispatcher {
 
     fn tick(&mut self) {
         let (controller, now) = (&self.controller, Moment::now());
-        let context = &controller.replica.context;
+        let replica = &controller.replica;
         self.workers.forget_old_trouble(now);
         controller.queue.lock().resume();
         // A holder that fails is replaced within a lease period, so it has served any change that is older than two.
-        let remembered = context.timing().period_in_force() * 2;
+        let remembered = replica.ring.timing().period_in_force() * 2;
         controller.changed_elsewhere.lock().retain(|_, (_, at)| now.since(*at) < remembered);
-        context
+        replica
             .metrics
             .write_loops
             .with_label_values(&[&*controller.spec.name])
             .set(self.loops.sweep(now) as f64);
-        let (name, lasting) = (&*controller.spec.name, context.timing().period / 3);
+        let (name, lasting) = (&*controller.spec.name, replica.ring.timing().period / 3);
         let oldest = controller.queue.lock().oldest().into_iter().chain(self.failures.oldest()).min();
         let wait = now.since(oldest.unwrap_or(now));
-        context.metrics.oldest_wait.with_label_values(&[name]).set(wait.as_secs_f64());
+        replica.metrics.oldest_wait.with_label_values(&[name]).set(wait.as_secs_f64());
         let oldest_wait = (wait >= lasting).then_some(wait.as_secs());
         let dropped_relation = controller.dropped_relation(now);
         *controller.failing.lock() =
             FailingWork { oldest_wait, dropped_relation, ..self.failures.summary(name, lasting, now) };
         if self.is_jammed() {
-            context.supervisor.fail(format!(
+            replica.supervisor.fail(format!(
                 "{} reconciles of controller {} block their threads",
                 self.blocked.len(),
                 controller.spec.name
@@ -222,7 +221,6 @@ impl Dispatcher {
         }
 
         replica
-            .context
             .metrics
             .queue_time
             .with_label_values(&[&*spec.name; 2])
@@ -245,7 +243,7 @@ impl Dispatcher {
         controller.count(verdict.as_ref().unwrap_or(&Verdict::TimedOut), now.since(times.started));
         let (has_written, has_succeeded) =
             (!pass.writes.lock().is_empty(), matches!(verdict, Some(Verdict::Done(_))));
-        let was_slow = now.since(times.started) >= slow_after(controller.replica.context.timing());
+        let was_slow = now.since(times.started) >= slow_after(controller.replica.ring.timing());
         self.passes.remove(&key);
         if self.workers.finish(&key, &Ending { has_succeeded, has_written, was_slow }, now) {
             controller.queue.lock().resume();
@@ -314,9 +312,9 @@ impl Dispatcher {
         let age = created
             .filter(|_| self.swept_at.get(&shard) == Some(&queued_at))
             .and_then(|created| Duration::try_from(jiff::Timestamp::now().duration_since(created.0)).ok())
-            .filter(|&age| age < seen_for + 2 * replica.context.timing().period_in_force());
+            .filter(|&age| age < seen_for + 2 * replica.ring.timing().period_in_force());
         let wait = seen_for.max(age.unwrap_or_default());
-        replica.context.metrics.service_wait.with_label_values(&[&*spec.name]).observe(wait.as_secs_f64());
+        replica.metrics.service_wait.with_label_values(&[&*spec.name]).observe(wait.as_secs_f64());
     }
 
     /// Schedules a failed object as its error policy chose or, with no such choice, with back-off.
@@ -331,12 +329,7 @@ impl Dispatcher {
         let in_a_row = self.failures.add(key.clone(), times, refusal.map(|refusal| refusal.text));
         let delay = chosen.unwrap_or(Some(secs(1 << in_a_row.min(8))));
         let (Controller { spec, replica, .. }, now) = (&*self.controller, Moment::now());
-        replica
-            .context
-            .metrics
-            .queue_retries
-            .with_label_values(&[&*spec.name; 2])
-            .inc_by(u64::from(delay.is_some()));
+        replica.metrics.queue_retries.with_label_values(&[&*spec.name; 2]).inc_by(u64::from(delay.is_some()));
         self.controller.finish(key, delay.map(|delay| not_before.max(now + delay)), now);
     }
 
@@ -362,13 +355,7 @@ impl Dispatcher {
         };
         let loop_writes: Vec<_> = writes.iter().map(loop_write).collect();
         for index in self.loops.record(&pass.key, controller.fingerprint(object), &loop_writes, now) {
-            controller
-                .replica
-                .context
-                .metrics
-                .write_loops_found
-                .with_label_values(&[&*controller.spec.name])
-                .inc();
+            controller.replica.metrics.write_loops_found.with_label_values(&[&*controller.spec.name]).inc();
             let about = self.reference(&pass.key, Some(object));
             let (target, ours) =
                 (loop_writes[index].target.clone(), metadata::whole_of(&writes[index].reply));

@@ -117,7 +117,7 @@ impl Controller {
         stopping: CancellationToken,
         threads: Arc<Threads>,
     ) -> Self {
-        let (metrics, name) = (&replica.context.metrics, &*spec.name);
+        let (metrics, name) = (&replica.metrics, &*spec.name);
         // A counter that starts to exist at 1 is invisible to `increase()`.
         for result in ["success", "error", "requeue", "requeue_after"] {
             metrics.reconciles.with_label_values(&[name, result]);
@@ -186,7 +186,7 @@ impl Controller {
 
     /// The shard under whose tenure the objects of `home` are reconciled.
     fn shard_of(&self, home: &str) -> Option<Shard> {
-        if self.spec.is_unsharded() { Some(UNSHARDED) } else { self.replica.context.shard_of(home) }
+        if self.spec.is_unsharded() { Some(UNSHARDED) } else { self.replica.ring.shard_of(home) }
     }
 
     fn tenure(&self, home: &str) -> Option<Tenure> {
@@ -269,13 +269,13 @@ impl Controller {
         let mut queue = self.queue.lock();
         let added = keys.into_iter().map(|key| u64::from(to_lane(&mut queue, key, now))).sum();
         drop(queue);
-        self.replica.context.metrics.queue_adds.with_label_values(&[&*self.spec.name; 2]).inc_by(added);
+        self.replica.metrics.queue_adds.with_label_values(&[&*self.spec.name; 2]).inc_by(added);
         self.has_work.notify_one();
     }
 
     fn finish(&self, key: Key, wake_at: Option<Moment>, now: Moment) {
         if self.queue.lock().finish(key, wake_at, now) {
-            self.replica.context.metrics.queue_adds.with_label_values(&[&*self.spec.name; 2]).inc();
+            self.replica.metrics.queue_adds.with_label_values(&[&*self.spec.name; 2]).inc();
         }
     }
 
@@ -284,7 +284,7 @@ impl Controller {
     }
 
     fn count(&self, verdict: &Verdict, took: Duration) {
-        let (metrics, name) = (&self.replica.context.metrics, &*self.spec.name);
+        let (metrics, name) = (&self.replica.metrics, &*self.spec.name);
         let result = match verdict {
             Verdict::Cancelled => return,
             Verdict::Done(_) => verdict.outcome(),

@@ -64,10 +64,9 @@ impl Controller {
         );
         let answer = self
             .replica
-            .context
             .transport
             .pool()
-            .call(get(&path), Moment::now() + self.replica.context.timing().read_patience())
+            .call(get(&path), Moment::now() + self.replica.ring.timing().read_patience())
             .await
             .ok()?;
         serde_json::from_slice::<List>(answer.body()).ok()?.items.pop()?.metadata.managed_fields

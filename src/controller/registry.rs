@@ -56,7 +56,7 @@ impl Registry {
     pub(super) fn kind<K: Watchable>(&self, watch: &Watch<K>) -> Arc<WatchedKind> {
         let (kinds, identity) = (&mut self.contents.lock().kinds, watch.identity());
         let kind = kinds.iter().find(|kind| kind.identity == identity).cloned().unwrap_or_else(|| {
-            let kind = Arc::new(watch.to_kind(Arc::clone(&self.replica.context)));
+            let kind = Arc::new(watch.to_kind(&self.replica));
             kinds.push(Arc::clone(&kind));
             kind
         });
@@ -146,7 +146,7 @@ impl Registry {
             controller.share(if controller.spec.is_unsharded() { &contents.cached } else { &unclaimed });
         }
         let is_unsharded = contents.controllers.iter().all(|controller| controller.spec.is_unsharded());
-        self.replica.context.is_all_unsharded.store(is_unsharded, Ordering::Relaxed);
+        self.replica.gate.is_all_unsharded.store(is_unsharded, Ordering::Relaxed);
 
         if let Some(selected) = selected {
             let controllers: Vec<_> = contents.controllers.iter().map(Arc::downgrade).collect();
@@ -168,11 +168,21 @@ impl Registry {
         for (name, task) in singletons {
             tasks.push((name, Box::pin(tenures().run_singleton_for_ever(replica(), kinds.clone(), task))));
         }
-        let listed = settings.namespaces.clone();
+        let (listed, audit_period) = (settings.namespaces.clone(), settings.audit_period);
         let kinds = kinds.into_iter().map(Feeds::new).collect();
         let (replica, tenures, stopping, _ended) = (replica(), tenures(), self.stopping, self.ended);
         Ok((
-            Controllers { replica, controllers, kinds, listed, has_singleton, tenures, stopping, _ended },
+            Controllers {
+                replica,
+                controllers,
+                kinds,
+                listed,
+                audit_period,
+                has_singleton,
+                tenures,
+                stopping,
+                _ended,
+            },
             tasks,
         ))
     }

@@ -71,7 +71,7 @@ impl Controller {
         }
         let may_cross = self.spec.is_unsharded()
             || kind.extent() == Extent::Everywhere
-            || self.replica.context.shard_count.get() == Some(&1);
+            || self.replica.ring.shard_count() == Some(1);
         // Dropped even if the two namespaces happen to share a shard: what works must not depend on a hash.
         let crossing = keys.extract_if(.., |key| !may_cross && key.home() != change.key.home()).last();
         if let Some(key) = crossing {
@@ -90,7 +90,7 @@ impl Controller {
             return;
         }
         let (name, now) = (self.name(), Moment::now());
-        self.replica.context.metrics.dropped_relations.with_label_values(&[name]).inc();
+        self.replica.metrics.dropped_relations.with_label_values(&[name]).inc();
         let text = format!("controller {name} ignores {} {}: {why}", kind.identity.api.kind, change.key);
         if self.dropped_relation(now).is_none() {
             tracing::error!(controller = name, "{text}");

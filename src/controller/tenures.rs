@@ -53,7 +53,7 @@ impl Tenures {
                     }
                 });
                 self.announced.lock().insert(tenure.shard(), tenure);
-                replica.context.news.send_replace(());
+                replica.ring.wake();
             }
             let _ = changed.changed().await;
         }

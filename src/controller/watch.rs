@@ -9,9 +9,9 @@ use kube::core::{ApiResource, ClusterResourceScope};
 use kube::runtime::{Predicate, watcher};
 use serde::de::DeserializeOwned;
 
-use crate::client::Context;
 use crate::feed::{Change, Identity, Object, Origin, WatchedKind};
 use crate::protocol::Extent;
+use crate::ring::Replica;
 
 /// A type that a ring can watch. Every Kubernetes resource type that can be deserialised is one.
 pub trait Watchable: Resource<DynamicType: Clone> + DeserializeOwned + Send + Sync + 'static {}
@@ -164,7 +164,7 @@ impl<K: Watchable> Watch<K> {
         }
     }
 
-    pub(super) fn to_kind(&self, context: Arc<Context>) -> WatchedKind {
+    pub(super) fn to_kind(&self, replica: &Replica) -> WatchedKind {
         let watch = self.clone();
         let decode = move |json: &str| {
             let decoded = catch_unwind(AssertUnwindSafe(|| {
@@ -182,7 +182,8 @@ impl<K: Watchable> Watch<K> {
             page_size,
             Box::new(decode),
             |object| object.downcast_ref().map(K::meta),
-            context,
+            Arc::clone(&replica.upstream),
+            Arc::clone(&replica.metrics),
         )
     }
 }

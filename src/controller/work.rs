@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio_util::sync::{CancellationToken, DropGuard};
 
@@ -21,6 +22,7 @@ pub(crate) struct Controllers {
     pub(super) kinds: Vec<Feeds>,
     /// Empty in cluster scope.
     pub(super) listed: Vec<String>,
+    pub(super) audit_period: Duration,
     pub(super) has_singleton: bool,
     pub(super) tenures: Arc<Tenures>,
     pub(super) stopping: CancellationToken,
@@ -78,8 +80,8 @@ impl Work for Controllers {
     }
 
     fn warm(&mut self, orders: &Orders) {
-        let Self { replica, controllers, listed, .. } = self;
-        let Some(&shard_count) = replica.context.shard_count.get() else { return };
+        let Self { replica, controllers, listed, audit_period, .. } = self;
+        let Some(shard_count) = replica.ring.shard_count() else { return };
         for Feeds { kind, was_absent, places, running } in &mut self.kinds {
             if places.is_empty() {
                 places.extend(kind.identity.places(listed).into_iter().map(|namespace| {
@@ -103,7 +105,9 @@ impl Work for Controllers {
                     running.remove(&index);
                     continue;
                 };
-                let running = running.entry(index).or_insert_with(|| Running::start(kind, namespace, &order));
+                let running = running.entry(index).or_insert_with(|| {
+                    Running::start(kind, namespace, &order, *audit_period, &replica.supervisor)
+                });
                 running.feed.direct(&order);
             }
         }

@@ -2,25 +2,23 @@
 //! then compares the versions in its cache with a LIST. A difference makes it list again, and a second in a
 //! row is a fault.
 
+use std::time::Duration;
+
 use super::FeedDriver;
 use super::partition::Partition;
 use super::side_list::SideList;
 use crate::protocol::{LONGEST_LAG, Moment, millis, revision};
 
 impl FeedDriver {
-    pub(super) async fn audit_for_ever(&self) {
-        let context = &self.kind.context;
+    pub(super) async fn audit_for_ever(&self, audit_period: Duration) {
+        let ring = self.kind.ring();
         let (resource, namespace) = (&self.kind.resource, self.feed.check.namespace.as_deref());
         let mut failed_last_time = false;
         loop {
             // A feed that loses events pauses its controller until an audit passes, so it is audited
             // sooner.
             let is_lossy = self.feed.state.lock().is_lossy;
-            let period = if is_lossy {
-                context.audit_period.min(context.timing().period * 2)
-            } else {
-                context.audit_period
-            };
+            let period = if is_lossy { audit_period.min(ring.timing().period * 2) } else { audit_period };
             // A replica's feeds start together. The jitter keeps their audits from reaching the server at
             // once.
             let follows_outage = tokio::select! {
@@ -30,7 +28,7 @@ impl FeedDriver {
 
             let Some(missed) = self.audit().await else { continue };
             if follows_outage && missed > 0 {
-                context.suspect_restore();
+                self.kind.upstream.report_restore();
                 continue;
             }
             self.feed.state.lock().is_lossy =
@@ -46,7 +44,7 @@ impl FeedDriver {
                 self.feed.demand_relist();
             } else if is_lossy {
                 tracing::info!(resource, namespace, "feed recovered");
-                context.announce_recovery();
+                ring.announce_recovery();
             }
         }
     }
@@ -57,7 +55,7 @@ impl FeedDriver {
     async fn outage_survived(&self) {
         loop {
             self.feed.wants_audit.notified().await;
-            let (ended, timing) = (Moment::now(), self.kind.context.timing());
+            let (ended, timing) = (Moment::now(), self.kind.ring().timing());
             tokio::time::sleep(timing.period.mul_f64(0.4 + fastrand::f64() / 5.0)).await;
             if self.feed.state.lock().listed_at + timing.window() < ended {
                 return;
@@ -71,7 +69,6 @@ impl FeedDriver {
         if list.ids.is_empty() {
             return Some(0);
         }
-        let context = &self.kind.context;
         let listing = self.list(&list.ids, list.cursor, true, |_, revision, _| revision).await.ok()?;
         let listed_at = Some(revision(&listing.resource_version)).filter(|&revision| revision != 0)?;
 
@@ -86,7 +83,7 @@ impl FeedDriver {
                 && proof.failure().is_none()
         };
         while !is_caught_up() {
-            if Moment::now().since(received) > context.timing().period_in_force() {
+            if Moment::now().since(received) > self.kind.ring().timing().period_in_force() {
                 return None;
             }
             tokio::time::sleep(millis(250)).await;

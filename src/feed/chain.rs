@@ -9,8 +9,8 @@ use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::short_watch::{ShortWatch, read_refusal, refusal};
+use super::upstream::Upstream;
 use super::wire::{Event, EventType, Split};
-use crate::client::Context;
 use crate::protocol::{Attempt, Chain, Check, Conclusion, Ending, Moment, Next, Tick, Timing, Verdict};
 
 /// A chain and its open requests. It can outlive a driver, since a wrapped operator takes up the same
@@ -55,7 +55,7 @@ pub(crate) trait Reader: Send {
 }
 
 pub(crate) struct ChainDriver {
-    pub(crate) context: Arc<Context>,
+    pub(crate) upstream: Arc<Upstream>,
     pub(crate) chain: Arc<SharedChain>,
     pub(crate) check: Arc<Check>,
     /// The ring wants a watch that was opened at this time or later.
@@ -70,8 +70,8 @@ impl ChainDriver {
     /// The chain, once it has been told what the ring has found or asked for lately.
     fn informed(&self) -> MutexGuard<'_, Chain> {
         let (since, mut chain) = (*self.rechecks.borrow(), self.chain.lock());
-        chain.polled(*self.context.revision.read());
-        chain.recheck(since, Moment::now(), self.context.timing());
+        chain.polled(self.upstream.polled());
+        chain.recheck(since, Moment::now(), self.upstream.ring.timing());
         chain
     }
 
@@ -97,7 +97,7 @@ impl ChainDriver {
         if follower.is_none() {
             self.chain.drop_follower();
         }
-        let next = self.informed().open(Moment::now(), self.context.timing());
+        let next = self.informed().open(Moment::now(), self.upstream.ring.timing());
         let opening = match (next, follower) {
             (Some(Next::Follower), Some((_, opening))) => Some(opening),
             (Some(Next::New(attempt)), _) => Some(self.open(attempt, &request)),
@@ -112,7 +112,7 @@ impl ChainDriver {
             read = reading => read.err().unwrap_or(Ending::Closed),
             () = self.tick_until_interrupted(&request) => Ending::Interrupted,
         };
-        let conclusion = self.chain.lock().close(ending, Moment::now(), self.context.timing());
+        let conclusion = self.chain.lock().close(ending, Moment::now(), self.upstream.ring.timing());
         if conclusion.verdict != Verdict::Proven {
             self.chain.drop_follower();
         }
@@ -121,7 +121,8 @@ impl ChainDriver {
 
     /// Takes in that the LIST which was to give the cursor has failed.
     pub(crate) fn list_failed(&self, sent: Moment, ending: Ending) -> Conclusion {
-        let conclusion = self.informed().list_failed(sent, ending, Moment::now(), self.context.timing());
+        let conclusion =
+            self.informed().list_failed(sent, ending, Moment::now(), self.upstream.ring.timing());
         self.report(conclusion)
     }
 
@@ -134,17 +135,17 @@ impl ChainDriver {
             request(&[options, [("timeoutSeconds", &seconds), ("resourceVersion", &cursor)]].concat())
         });
         // The chain owns the follower, so a strong reference here would keep both alive.
-        let (context, chain) = (Arc::clone(&self.context), Arc::downgrade(&self.chain));
+        let (upstream, chain) = (Arc::clone(&self.upstream), Arc::downgrade(&self.chain));
         let late_answer = Arc::clone(&self.chain.late_answer);
         AbortOnDropHandle::new(tokio::spawn(async move {
-            let shared = Arc::clone(&context);
+            let shared = Arc::clone(&upstream);
             let on_answer = move |sent| {
                 chain
                     .upgrade()
                     .iter()
-                    .for_each(|it| it.lock().answered(sent, Moment::now(), shared.timing()));
+                    .for_each(|it| it.lock().answered(sent, Moment::now(), shared.ring.timing()));
             };
-            ShortWatch::open(context, attempt, request.ok_or(Ending::Interrupted)?, late_answer, on_answer)
+            ShortWatch::open(upstream, attempt, request.ok_or(Ending::Interrupted)?, late_answer, on_answer)
                 .await
         }))
     }
@@ -156,7 +157,9 @@ impl ChainDriver {
         refused: &mut Option<Response<Bytes>>,
     ) -> Result<(), Ending> {
         if !watch.answer.status().is_success() {
-            return Err(refusal(refused.insert(read_refusal(&self.context, watch.answer).await)));
+            return Err(refusal(
+                refused.insert(read_refusal(watch.answer, self.upstream.ring.timing()).await),
+            ));
         }
         let events = reader.begin(watch.answer.headers());
         let on_event = |event: Event<'_>| {
@@ -175,8 +178,8 @@ impl ChainDriver {
         loop {
             rechecks.mark_unchanged();
             // Over HTTP/1.1 a second watch would cost a second connection.
-            let may_overlap = self.is_urgent && self.context.feed_pool.shares_connections();
-            let tick = self.informed().tick(may_overlap, Moment::now(), self.context.timing());
+            let may_overlap = self.is_urgent && self.upstream.pool.shares_connections();
+            let tick = self.informed().tick(may_overlap, Moment::now(), self.upstream.ring.timing());
             match tick {
                 Tick::Wait(until) => timer_or_recheck(until, &mut rechecks).await,
                 Tick::OpenFollower(attempt) => {
@@ -197,10 +200,10 @@ impl ChainDriver {
         }
         if conclusion.has_recovered {
             tracing::info!(resource, namespace, "{noun} recovered");
-            self.context.announce_recovery();
+            self.upstream.ring.announce_recovery();
         }
         if !conclusion.is_routine {
-            self.context.news.send_replace(());
+            self.upstream.ring.wake();
         }
         conclusion
     }

@@ -17,12 +17,12 @@ const RECHECK_STORAGE: Duration = secs(60);
 
 impl FeedDriver {
     pub(super) async fn try_conversion_for_ever(&self) {
-        let (context, resource) = (&self.kind.context, &self.kind.resource);
+        let (ring, resource) = (self.kind.ring(), &self.kind.resource);
         let mut failed_last_time = false;
         // Kubernetes' own API groups have no conversion webhooks. An auxiliary feed pauses nothing when it
         // fails, so it is not worth the requests.
         while self.is_custom() && self.feed.essential && !self.kind.identity.api.group.ends_with(".k8s.io") {
-            tokio::time::sleep(if failed_last_time { secs(1) } else { context.timing().period / 3 }).await;
+            tokio::time::sleep(if failed_last_time { secs(1) } else { ring.timing().period / 3 }).await;
             let failure = if self.is_converted().await { self.try_conversion().await.err() } else { None };
             // Any request can fail once, so an error is a fault only when it is repeated. A time-out is one
             // at once, because a second would take too long.
@@ -36,7 +36,7 @@ impl FeedDriver {
                 }
                 (Some(_), None) => {
                     tracing::info!(resource, "feed recovered");
-                    context.announce_recovery();
+                    ring.announce_recovery();
                 }
                 _ => {}
             }
@@ -46,9 +46,9 @@ impl FeedDriver {
     /// Lists one object. An error has its text, and whether it was a time-out. Only a 5xx and a time-out
     /// count: the watches meet a refusal or a broken connection too, and report it.
     async fn try_conversion(&self) -> Result<(), (String, bool)> {
-        let (context, timing) = (&self.kind.context, self.kind.context.timing());
+        let (pool, timing) = (&self.kind.upstream.pool, self.kind.ring().timing());
         let request = self.request(&[("limit", "1")], Some("PartialObjectMetadataList"));
-        match context.feed_pool.call(request, Moment::now() + timing.period / 2 + timing.poll_gap()).await {
+        match pool.call(request, Moment::now() + timing.period / 2 + timing.poll_gap()).await {
             Ok(answer) if answer.status().is_server_error() => {
                 Err((explain(answer.status(), answer.body()), false))
             }

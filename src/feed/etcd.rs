@@ -3,21 +3,22 @@
 
 use std::sync::Arc;
 
-use crate::client::{Connection, Context, Failure, get};
+use super::upstream::Upstream;
+use crate::client::{Connection, Failure, get};
 use crate::protocol::{Cause, Ending, Moment, is_etcd_read_due};
 
 /// Reads etcd through `connection` if that is due, and abandons the connection if the read fails.
 /// Feeds that share the connection share the read.
-pub(super) async fn reach_etcd(context: Arc<Context>, connection: Arc<Connection>) -> Result<(), Ending> {
+pub(super) async fn reach_etcd(upstream: Arc<Upstream>, connection: Arc<Connection>) -> Result<(), Ending> {
     let asked = Moment::now();
     let mut read_at = connection.read_etcd_at().lock().await;
-    let (sent, timing) = (Moment::now(), context.timing());
+    let (sent, timing) = (Moment::now(), upstream.ring.timing());
     // If any request has met silence since the last read, etcd may have been lost, so that read is void.
-    let last = read_at.filter(|&at| at > context.transport.silence_at());
+    let last = read_at.filter(|&at| at > upstream.pool.silence_at());
     if !is_etcd_read_due(last, connection.is_shared(), asked, timing) {
         return Ok(());
     }
-    let answer = connection.call(get(&context.etcd_read_path), sent + timing.etcd_patience()).await;
+    let answer = connection.call(get(&upstream.etcd_read_path), sent + timing.etcd_patience()).await;
     let ending = match answer {
         // A 403 or a 429 is no sign that etcd is lost. The Lease requests meet it too, and report it.
         Ok(answer) if !answer.status().is_server_error() => {

@@ -10,8 +10,10 @@ use parking_lot::{Mutex, RwLock};
 
 use super::Feed;
 use super::partition::{Change, Decoded, Entry, Key, Object, home};
-use crate::client::Context;
+use super::upstream::Upstream;
+use crate::observe::Metrics;
 use crate::protocol::{Check, Extent, Moment, Presence, Shard};
+use crate::runtime::ring_link::RingLink;
 
 /// Watches with equal identities share their feeds.
 #[derive(Clone, PartialEq, Eq)]
@@ -49,12 +51,13 @@ pub(crate) struct WatchedKind {
     pub(super) page_size: u32,
     pub(super) decode: Decode,
     pub(crate) meta: fn(&Object) -> Option<&ObjectMeta>,
-    pub(super) context: Arc<Context>,
+    pub(super) upstream: Arc<Upstream>,
+    pub(super) metrics: Arc<Metrics>,
     essential: AtomicBool,
     extent: Mutex<Extent>,
     /// A kind is absent only if the server says so. If asking has failed, it counts as present.
     presence: Mutex<Presence>,
-    /// Whether it is stored at another version than the watched one, and when that was asked.
+    /// Whether the kind is stored at another version than the watched one, and when discovery was asked.
     pub(super) is_converted: tokio::sync::Mutex<Option<(bool, Moment)>>,
     listeners: RwLock<Vec<Listener>>,
     /// By namespace; the one feed of cluster scope is under the empty name.
@@ -67,7 +70,8 @@ impl WatchedKind {
         page_size: u32,
         decode: Decode,
         meta: fn(&Object) -> Option<&ObjectMeta>,
-        context: Arc<Context>,
+        upstream: Arc<Upstream>,
+        metrics: Arc<Metrics>,
     ) -> Self {
         let ApiResource { plural, group, .. } = &identity.api;
         Self {
@@ -76,7 +80,8 @@ impl WatchedKind {
             page_size,
             decode,
             meta,
-            context,
+            upstream,
+            metrics,
             essential: AtomicBool::new(false),
             extent: Mutex::default(),
             presence: Mutex::new(Presence::Unknown),
@@ -84,6 +89,10 @@ impl WatchedKind {
             listeners: RwLock::default(),
             feeds: RwLock::default(),
         }
+    }
+
+    pub(super) fn ring(&self) -> &RingLink {
+        &self.upstream.ring
     }
 
     pub(crate) fn make_essential(&self) {
@@ -94,7 +103,7 @@ impl WatchedKind {
         self.essential.load(Ordering::Relaxed)
     }
 
-    /// It is kept for the most demanding of those who watch it.
+    /// Several controllers can share this kind, and want different parts of it. The widest extent wins.
     pub(crate) fn extend(&self, wanted: Extent) {
         let extent = &mut *self.extent.lock();
         *extent = wanted.max(*extent);
@@ -108,7 +117,7 @@ impl WatchedKind {
         *self.presence.lock()
     }
 
-    /// Returns what it was.
+    /// Returns the presence before.
     pub(super) fn set_presence(&self, presence: Presence) -> Presence {
         std::mem::replace(&mut self.presence.lock(), presence)
     }
@@ -117,7 +126,7 @@ impl WatchedKind {
         self.listeners.write().push(listener);
     }
 
-    /// Listeners run users' code, so no lock of a feed may be held.
+    /// Listeners run users' code, which may read the cache. So the caller must hold no lock of a feed.
     pub(super) fn announce(&self, shard: Shard, change: &Change) {
         self.listeners.read_recursive().iter().for_each(|listener| listener(shard, change));
     }
@@ -152,7 +161,7 @@ impl WatchedKind {
     /// The running feed and the shard of an object's [`home`].
     fn locate(&self, home: &str) -> Option<(Arc<Feed>, Shard)> {
         let feeds = self.feeds.read();
-        Some((Arc::clone(feeds.get("").or_else(|| feeds.get(home))?), self.context.shard_of(home)?))
+        Some((Arc::clone(feeds.get("").or_else(|| feeds.get(home))?), self.ring().shard_of(home)?))
     }
 
     pub(crate) fn get(&self, namespace: &str, name: &str) -> Option<Entry> {
@@ -170,20 +179,16 @@ impl WatchedKind {
 
     /// Every object that this replica has.
     pub(crate) fn everything(&self) -> Vec<(Key, Entry)> {
-        let shards = 0..self.context.shard_count.get().copied().unwrap_or(0);
+        let shards = 0..self.ring().shard_count().unwrap_or(0);
         shards.flat_map(|shard| self.in_shard(shard)).collect()
     }
 
-    /// Whether what work in `home` under the tenure of `shard` may read is filled and caught up, and
-    /// its watches known to work.
+    /// Whether a reconcile in `home`, under the tenure of `shard`, can rely on this kind. All that it may
+    /// read must be cached and have the last holder's writes, and the watches must be proven.
     pub(crate) fn serves(&self, home: &str, shard: Shard, now: Moment) -> bool {
         let serves = |feed: &Arc<Feed>| {
             !feed.is_behind(shard)
-                && feed.report(Some(shard), now).is_proven_since(
-                    Moment::default(),
-                    now,
-                    self.context.timing(),
-                )
+                && feed.report(Some(shard), now).is_proven_since(Moment::default(), now, self.ring().timing())
         };
         if self.extent().is_whole_for(shard) {
             let feeds = self.running_feeds();
@@ -193,9 +198,9 @@ impl WatchedKind {
             || self.locate(home).is_some_and(|(feed, _)| serves(&feed))
     }
 
-    /// The same for work in the shard of `home` itself.
+    /// As [`Self::serves`], under the tenure of the shard that `home` belongs to.
     pub(crate) fn is_proven_in(&self, home: &str, now: Moment) -> bool {
-        self.context.shard_of(home).is_some_and(|shard| self.serves(home, shard, now))
+        self.ring().shard_of(home).is_some_and(|shard| self.serves(home, shard, now))
     }
 
     pub(crate) fn record(&self, key: Key, resource_version: &str, object: Object) {

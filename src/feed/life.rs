@@ -13,7 +13,7 @@ use crate::protocol::{Ending, Moment, Presence, Shard, Verdict, revision, secs};
 impl FeedDriver {
     pub(super) async fn watch_for_ever(&self) {
         let driver = ChainDriver {
-            context: Arc::clone(&self.kind.context),
+            upstream: Arc::clone(&self.kind.upstream),
             chain: Arc::clone(&self.feed.chain),
             check: Arc::clone(&self.feed.check),
             rechecks: self.feed.recheck_since.subscribe(),
@@ -39,7 +39,7 @@ impl FeedDriver {
     }
 
     pub(super) fn count_relist(&self, reason: &str) {
-        self.kind.context.metrics.relists.with_label_values(&[&self.kind.resource, reason]).inc();
+        self.kind.metrics.relists.with_label_values(&[&self.kind.resource, reason]).inc();
     }
 
     fn review_catching_up(&self) {
@@ -57,7 +57,7 @@ impl FeedDriver {
             self.count_relist("behind");
         }
         if has_caught_up {
-            self.kind.context.news.send_replace(());
+            self.kind.ring().wake();
         }
     }
 
@@ -66,15 +66,15 @@ impl FeedDriver {
     /// RBAC answers 403 before anything looks for the kind, and one 404 proves little. So a LIST ends as
     /// [`Ending::NotFound`] exactly when discovery does not have the kind.
     async fn relist(&self) -> Result<(), Ending> {
-        let (context, chain) = (&self.kind.context, &self.feed.chain);
+        let (upstream, chain) = (&self.kind.upstream, &self.feed.chain);
         let was_absent = chain.lock().is_absent();
         if was_absent && self.is_kind_missing().await != Some(false) {
             return Err(Ending::NotFound);
         }
         if was_absent || self.kind.presence() == Presence::Present {
-            chain.lock().found_kind(Moment::now(), context.timing());
+            chain.lock().found_kind(Moment::now(), upstream.ring.timing());
         }
-        let (sent, polled, generation) = (Moment::now(), *context.revision.read(), chain.lock().generation());
+        let (sent, polled, generation) = (Moment::now(), upstream.polled(), chain.lock().generation());
         let ids = self.feed.state.lock().partition_ids(|_| true);
         let listing = self.list_objects(&ids, 0).await;
         let may_be_missing = match &listing {
@@ -144,7 +144,7 @@ impl FeedDriver {
                         let (resource, cause) = (&self.kind.resource, &*cause.text);
                         tracing::warn!(verb = "list", resource, cause, "feed failed");
                     }
-                    self.kind.context.news.send_replace(());
+                    self.kind.ring().wake();
                     secs(1)
                 }
                 Err(Ending::Throttled(retry_after)) => retry_after.clamp(secs(1), secs(10)),

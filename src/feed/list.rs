@@ -55,12 +55,12 @@ impl Source for Collection {
         let request = self.driver.request(&query, self.metadata_only.then_some("PartialObjectMetadataList"));
         let (sent, doublings) = (Moment::now(), feed.page_timeouts.load(Ordering::Relaxed).min(4));
         let deadline = || {
-            let timing = kind.context.timing();
+            let timing = kind.ring().timing();
             sent + ((timing.period.min(secs(15)) / 3 + timing.poll_gap()) * (1 << doublings))
                 .min(LONGEST_PAGE)
         };
         let page = async {
-            let connection = kind.context.feed_pool.lend(deadline()).await?;
+            let connection = kind.upstream.pool.lend(deadline()).await?;
             let mut call = std::pin::pin!(connection.call(request, sent + LONGEST_PAGE));
             loop {
                 match within(deadline(), &mut call).await {
@@ -101,7 +101,7 @@ impl FeedDriver {
             let mut by_shard = BTreeMap::<_, Vec<_>>::new();
             for json in page.items {
                 let meta = wire::skim(&json).ok_or(Garbled)?;
-                let shard = self.kind.context.shard_of(home(&meta.namespace, &meta.name));
+                let shard = self.kind.ring().shard_of(home(&meta.namespace, &meta.name));
                 if let Some(shard) = shard.filter(|shard| listing.shards.contains_key(shard)) {
                     let revision = revision(&meta.resource_version);
                     let names = [meta.namespace, meta.name].map(String::from);
@@ -158,7 +158,7 @@ impl FeedDriver {
                 return Ok((pager, page));
             }
             if sent.since(*behind_since.get_or_insert(sent)) > LONGEST_LAG {
-                self.kind.context.suspect_restore();
+                self.kind.upstream.report_restore();
                 return Err(Ending::Interrupted);
             }
             drop(pager);
@@ -187,7 +187,7 @@ impl FeedDriver {
         let (now, mut state) = (Moment::now(), self.feed.state.lock());
         let is_put_off = matches!(listing, Err(Ending::Throttled(_) | Ending::Gone));
         state.put_off_since = is_put_off.then(|| state.put_off_since.unwrap_or(now));
-        if state.put_off_since.is_some_and(|since| now.since(since) >= self.kind.context.timing().period) {
+        if state.put_off_since.is_some_and(|since| now.since(since) >= self.kind.ring().timing().period) {
             state.load_failure =
                 Some((Cause::new("the API server keeps putting it off").while_listing(), now));
         }
@@ -209,7 +209,7 @@ impl FeedDriver {
                 tokio::task::coop::consume_budget().await;
             }
         }
-        self.kind.context.news.send_replace(());
+        self.kind.ring().wake();
     }
 
     /// Whether the server says that it has no such kind. A LIST cannot tell: RBAC answers 403 before
@@ -225,9 +225,8 @@ impl FeedDriver {
 
     /// The kind's entry in discovery. The outer `None` means that discovery did not answer.
     pub(super) async fn discover(&self) -> Option<Option<APIResource>> {
-        let context = &self.kind.context;
-        let deadline = Moment::now() + context.timing().read_patience();
-        let answer = context.feed_pool.call(get(&self.kind.group_path()), deadline).await.ok()?;
+        let deadline = Moment::now() + self.kind.ring().timing().read_patience();
+        let answer = self.kind.upstream.pool.call(get(&self.kind.group_path()), deadline).await.ok()?;
         if answer.status() == StatusCode::NOT_FOUND {
             return Some(None);
         }

@@ -17,12 +17,14 @@ pub(crate) mod short_watch;
 mod side_list;
 #[cfg(all(test, feature = "testbed"))]
 mod tests;
+mod upstream;
 mod window;
 pub(crate) mod wire;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
@@ -32,10 +34,11 @@ pub(crate) use self::kind::{Identity, WatchedKind};
 pub use self::list_pages::list_pages;
 use self::partition::Partition;
 pub(crate) use self::partition::{Change, Entry, Key, Object, Origin};
+pub(crate) use self::upstream::Upstream;
 pub(crate) use self::wire::skim;
 use crate::protocol::{CatchUp, Cause, Check, Extent, FeedOrder, Moment, Report, Shard};
 pub(crate) use crate::protocol::{Presence, revision};
-use crate::runtime::supervisor::Task;
+use crate::runtime::supervisor::{Supervisor, Task};
 
 pub(crate) struct Feed {
     pub(crate) check: Arc<Check>,
@@ -89,10 +92,16 @@ pub(crate) struct Running {
 
 impl Running {
     /// Starts the feed of `kind` in `namespace`, or in all if that is empty.
-    pub(crate) fn start(kind: &Arc<WatchedKind>, namespace: &str, order: &FeedOrder) -> Self {
+    pub(crate) fn start(
+        kind: &Arc<WatchedKind>,
+        namespace: &str,
+        order: &FeedOrder,
+        audit_period: Duration,
+        supervisor: &Arc<Supervisor>,
+    ) -> Self {
         let check = Arc::new(kind.check(namespace));
         let feed = Arc::new(Feed {
-            chain: SharedChain::new(&check, kind.context.timing(), Moment::now()),
+            chain: SharedChain::new(&check, kind.ring().timing(), Moment::now()),
             check,
             essential: kind.is_essential(),
             state: Mutex::new(State { extent: kind.extent(), ..State::default() }),
@@ -104,11 +113,11 @@ impl Running {
         feed.direct(order);
         kind.feeds.write().insert(namespace.to_owned(), Arc::clone(&feed));
         let driver = FeedDriver { kind: Arc::clone(kind), feed: Arc::clone(&feed) };
-        let task = kind.context.supervisor.spawn(format!("feed of {}", kind.resource), async move {
+        let task = supervisor.spawn(format!("feed of {}", kind.resource), async move {
             tokio::join!(
                 driver.watch_for_ever(),
                 driver.load_new_partitions(),
-                driver.audit_for_ever(),
+                driver.audit_for_ever(audit_period),
                 driver.try_conversion_for_ever()
             );
         });

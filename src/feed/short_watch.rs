@@ -10,9 +10,10 @@ use hyper::body::Incoming;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::etcd::{reach_etcd, unless_abandoned};
+use super::upstream::Upstream;
 use super::wire::{Event, Garbled, Split, meaning};
-use crate::client::{Connection, Context, Failure, retry_after, within};
-use crate::protocol::{Attempt, Cause, Ending, LONGEST_REQUEST, Moment, SECOND_LOOK, SILENCE};
+use crate::client::{Connection, Failure, retry_after, within};
+use crate::protocol::{Attempt, Cause, Ending, LONGEST_REQUEST, Moment, SECOND_LOOK, SILENCE, Timing};
 
 const LONGEST_REFUSAL: usize = 64 << 10;
 
@@ -21,7 +22,7 @@ pub(super) struct ShortWatch {
     pub(super) answer: Response<Incoming>,
     answered: Moment,
     attempt: Attempt,
-    context: Arc<Context>,
+    upstream: Arc<Upstream>,
     connection: Arc<Connection>,
     /// The read of etcd that goes beside it on a shared connection.
     etcd: Option<AbortOnDropHandle<Result<(), Ending>>>,
@@ -34,15 +35,15 @@ impl ShortWatch {
     /// through. So one watch at a time, the one that gets `late_answer`, stays in the queue after it has
     /// been given up. Its answer tells how long the next one must wait.
     pub(super) async fn open(
-        context: Arc<Context>,
+        upstream: Arc<Upstream>,
         attempt: Attempt,
         request: Request<Bytes>,
         late_answer: Arc<tokio::sync::Mutex<()>>,
         on_answer: impl FnOnce(Moment) + Send + 'static,
     ) -> Result<Self, Ending> {
         let connection =
-            context.feed_pool.lend(attempt.unanswered_at(attempt.opened, context.timing())).await?;
-        let etcd = reach_etcd(Arc::clone(&context), Arc::clone(&connection));
+            upstream.pool.lend(attempt.unanswered_at(attempt.opened, upstream.ring.timing())).await?;
+        let etcd = reach_etcd(Arc::clone(&upstream), Arc::clone(&connection));
         let etcd = if connection.is_shared() {
             Some(AbortOnDropHandle::new(tokio::spawn(etcd)))
         } else {
@@ -51,7 +52,7 @@ impl ShortWatch {
         };
 
         let (sent, lent) = (Moment::now(), Arc::clone(&connection));
-        let deadline = attempt.unanswered_at(sent, context.timing());
+        let deadline = attempt.unanswered_at(sent, upstream.ring.timing());
         let mut answer = Box::pin(async move {
             let answer = lent.open(request, deadline.max(sent + LONGEST_REQUEST)).await?;
             on_answer(sent);
@@ -64,7 +65,7 @@ impl ShortWatch {
                 tokio::spawn(async move { drop((answer.await, turn)) });
             }
         }
-        Ok(Self { answer: in_time??, answered: Moment::now(), attempt, context, connection, etcd })
+        Ok(Self { answer: in_time??, answered: Moment::now(), attempt, upstream, connection, etcd })
     }
 
     /// Reads the watch to its end. It has ended well only if its server has also reached etcd.
@@ -73,11 +74,12 @@ impl ShortWatch {
         mut events: impl Split,
         mut on_event: impl FnMut(Event<'_>) -> Result<(), Ending>,
     ) -> Result<(), Ending> {
-        let Self { answer, answered, attempt, context, connection, etcd } = self;
+        let Self { answer, answered, attempt, upstream, connection, etcd } = self;
         let (mut body, mut last_event) = (answer.into_body(), answered);
         loop {
-            let look_at =
-                attempt.silent_at(answered, last_event, context.timing()).max(Moment::now() + SECOND_LOOK);
+            let look_at = attempt
+                .silent_at(answered, last_event, upstream.ring.timing())
+                .max(Moment::now() + SECOND_LOOK);
             let frame = match unless_abandoned(&connection, within(look_at, body.frame())).await? {
                 Ok(None) if events.is_mid_event() => return Err(Garbled.into()),
                 Ok(None) => break,
@@ -92,7 +94,7 @@ impl ShortWatch {
             }
             // After a pause of this process, the watch's end may be queued behind bytes that have just been
             // read, so bytes earn a second more. No more than that, or a drip of newlines would keep it open.
-            let (now, timing) = (Moment::now(), context.timing());
+            let (now, timing) = (Moment::now(), upstream.ring.timing());
             let silent_at = attempt.silent_at(answered, last_event, timing);
             let limit = if frame.is_some() { silent_at + SILENCE } else { silent_at };
             if now >= limit && !attempt.may_be_merely_late(silent_at, now, timing) {
@@ -106,10 +108,10 @@ impl ShortWatch {
 }
 
 /// An HTTP error with its body, which is left empty if it is long or slow to come.
-pub(crate) async fn read_refusal(context: &Context, answer: Response<Incoming>) -> Response<Bytes> {
+pub(crate) async fn read_refusal(answer: Response<Incoming>, timing: Timing) -> Response<Bytes> {
     let (head, body) = answer.into_parts();
     let text = Limited::new(body, LONGEST_REFUSAL).collect();
-    let text = within(Moment::now() + context.timing().silence(), text).await.ok().and_then(Result::ok);
+    let text = within(Moment::now() + timing.silence(), text).await.ok().and_then(Result::ok);
     Response::from_parts(head, text.unwrap_or_default().to_bytes())
 }
 

@@ -1,15 +1,18 @@
 //! A feed alone on a real API server, for what cannot be seen from outside a replica.
 
+#![allow(clippy::unwrap_used)]
+
 use std::any::TypeId;
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::{Api, ApiResource, ObjectMeta};
 
-use super::{Identity, Object, Running, WatchedKind};
-use crate::Settings;
-use crate::client::Context;
-use crate::protocol::{FeedOrder, Moment, Shard, millis};
+use super::{Identity, Object, Running, Upstream, WatchedKind};
+use crate::client::Transport;
+use crate::observe::Metrics;
+use crate::protocol::{FeedOrder, Moment, Shard, Timing, millis, secs};
+use crate::runtime::ring_link::RingLink;
 use crate::testbed::{ControlPlane, Fault, Proxy, Requests};
 
 /// Its shard, one of two, joins the running feed.
@@ -20,8 +23,10 @@ fn order(shards: &[Shard]) -> FeedOrder {
 }
 
 fn config_maps(proxy: &Proxy) -> Arc<WatchedKind> {
-    let context = Context::new(&Settings::new("test"), "/api/v1/namespaces".into(), proxy.config()).unwrap();
-    context.shard_count.set(2).unwrap();
+    let (metrics, ring) = (Arc::new(Metrics::new().unwrap()), Arc::new(RingLink::new(Timing::new(secs(15)))));
+    ring.set_shard_count(2);
+    let transport = Transport::new(proxy.config(), "test", Arc::clone(&metrics)).unwrap();
+    let upstream = Arc::new(Upstream::new(transport, ring, "/api/v1/namespaces".into()));
     let identity = Identity {
         rust_type: TypeId::of::<()>(),
         api: ApiResource::erase::<ConfigMap>(&()),
@@ -33,7 +38,7 @@ fn config_maps(proxy: &Proxy) -> Arc<WatchedKind> {
         trim: None,
     };
     let decode = Box::new(|_: &str| Ok(Arc::new(()) as Object));
-    Arc::new(WatchedKind::new(identity, 500, decode, |_| None, Arc::new(context)))
+    Arc::new(WatchedKind::new(identity, 500, decode, |_| None, upstream, metrics))
 }
 
 async fn until(what: &str, holds: impl Fn() -> bool) {
@@ -58,7 +63,7 @@ async fn a_joining_shard_misses_nothing_in_an_old_list_and_hoards_no_deletes_whi
     };
     let (proxy, joining) = (proxy.start().unwrap(), crate::shard_of(JOINING, 2));
     let (kind, lists) = (config_maps(&proxy), || Requests::lists().resource("configmaps"));
-    let Running { feed, .. } = &Running::start(&kind, "", &order(&[1 - joining]));
+    let Running { feed, .. } = &Running::start(&kind, "", &order(&[1 - joining]), secs(300), &Arc::default());
     until("the first shard is listed", || feed.report(Some(1 - joining), Moment::now()).loaded).await;
 
     // The watch passes this object by, and the first LIST for its shard is from before it was made.

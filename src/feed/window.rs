@@ -26,7 +26,7 @@ impl Reader for &FeedDriver {
             let mut state = feed.state.lock();
             state.partition_mut(shard).is_some_and(|it| is_delete || !it.absorb_echo(&key, revision))
         };
-        let shard = kind.context.shard_of(home(&meta.namespace, &meta.name));
+        let shard = kind.ring().shard_of(home(&meta.namespace, &meta.name));
         let shard = shard.filter(|_| event.r#type != EventType::Bookmark).filter(is_wanted);
         let decoded = match shard {
             Some(_) if !is_delete => Some(self.decode(&key, wire::event_object(event.bytes)?.get())),
@@ -42,7 +42,7 @@ impl Reader for &FeedDriver {
         drop(state);
         change.into_iter().for_each(|(shard, change)| kind.announce(shard, &change));
         if has_caught_up {
-            kind.context.news.send_replace(());
+            kind.ring().wake();
         }
         Ok(())
     }
@@ -68,7 +68,7 @@ impl FeedDriver {
     /// An object that does not fit its type is logged when its problem is new, and not at every event.
     pub(super) fn decode(&self, key: &Key, json: &str) -> Decoded {
         (self.kind.decode)(json).inspect_err(|problem| {
-            self.kind.context.metrics.undecodable.with_label_values(&[&self.kind.resource]).inc();
+            self.kind.metrics.undecodable.with_label_values(&[&self.kind.resource]).inc();
             let known = self.kind.get(&key.namespace, &key.name).and_then(|entry| entry.decoded.err());
             if known.as_ref() != Some(problem) {
                 tracing::warn!(resource = self.kind.resource, object = %key, %problem, "an object cannot be decoded and is left out");

@@ -21,10 +21,11 @@ use super::{
     Gate, MOST_REMEMBERED, NotOwner, Pass, Permit, Refused, Rights, Target, Tenure, Written, call_span,
     slow_after,
 };
-use crate::client::Context;
-use crate::client::{Failure, LIST_LIMIT, Pool, explain, retry_after};
+use crate::client::{Failure, LIST_LIMIT, Pool, Transport, explain, retry_after};
 use crate::feed::{revision, skim};
+use crate::observe::Metrics;
 use crate::protocol::{Check, Moment, UNSHARDED, millis, secs};
+use crate::runtime::ring_link::RingLink;
 
 const GET_DEADLINE: Duration = secs(10);
 
@@ -47,7 +48,9 @@ type Answer = Response<Either<Full<Bytes>, Incoming>>;
 
 #[derive(Clone)]
 pub(crate) struct GatedClient {
-    context: Arc<Context>,
+    transport: Arc<Transport>,
+    metrics: Arc<Metrics>,
+    ring: Arc<RingLink>,
     gate: Arc<Gate>,
     rights: Arc<Rights>,
     pool: Arc<Pool>,
@@ -56,10 +59,18 @@ pub(crate) struct GatedClient {
 }
 
 impl GatedClient {
-    pub(crate) fn new(context: Arc<Context>, gate: Arc<Gate>, rights: Arc<Rights>) -> Self {
+    pub(crate) fn new(
+        transport: Arc<Transport>,
+        metrics: Arc<Metrics>,
+        ring: Arc<RingLink>,
+        gate: Arc<Gate>,
+        rights: Arc<Rights>,
+    ) -> Self {
         Self {
-            pool: Arc::new(context.transport.wary_pool()),
-            context,
+            pool: Arc::new(transport.wary_pool()),
+            transport,
+            metrics,
+            ring,
             gate,
             rights,
             slow_writes: Arc::default(),
@@ -92,7 +103,7 @@ impl GatedClient {
     async fn dispatch(&self, request: Request<Bytes>, call: Call) -> Result<Answer, BoxError> {
         let whole = |body| Either::Left(Full::new(body));
         let span = if call.target.name.is_empty() { LIST_DEADLINE } else { GET_DEADLINE }
-            + self.context.timing().poll_gap();
+            + self.ring.timing().poll_gap();
         Ok(match call.effect {
             Effect::Read | Effect::List => {
                 let ask = |deadline| self.pool.call_up_to(LIST_LIMIT, request.clone(), deadline);
@@ -115,16 +126,14 @@ impl GatedClient {
     fn tenure_for(&self, request: &Request<Bytes>, target: &Target) -> Result<Tenure, NotOwner> {
         let tenure = match Pass::current() {
             Some(pass) => Some(pass.tenure.clone()),
-            None if self.context.is_all_unsharded.load(Ordering::Relaxed) => self.gate.tenure(UNSHARDED),
-            None => {
-                self.context.shard_of(&home_of(request, target)).and_then(|shard| self.gate.tenure(shard))
-            }
+            None if self.gate.is_all_unsharded.load(Ordering::Relaxed) => self.gate.tenure(UNSHARDED),
+            None => self.ring.shard_of(&home_of(request, target)).and_then(|shard| self.gate.tenure(shard)),
         };
         tenure.filter(Tenure::is_valid).ok_or_else(|| self.refuse(request, target))
     }
 
     fn refuse(&self, request: &Request<Bytes>, target: &Target) -> NotOwner {
-        self.context.metrics.refused_writes.with_label_values(&["not_owner"]).inc();
+        self.metrics.refused_writes.with_label_values(&["not_owner"]).inc();
         NotOwner { home: home_of(request, target) }
     }
 
@@ -136,7 +145,7 @@ impl GatedClient {
         request: Request<Bytes>,
         deadline: Moment,
     ) -> Result<Response<Incoming>, Failure> {
-        self.context.transport.tunnel(request, deadline, |bytes| _ = tokio::spawn(tenure.run(bytes))).await
+        self.transport.tunnel(request, deadline, |bytes| _ = tokio::spawn(tenure.run(bytes))).await
     }
 
     /// Also records the write on the caller's pass, for the detection of write loops and echoes.
@@ -174,7 +183,7 @@ impl GatedClient {
             let answer = ask(deadline).await?;
             let again = match asked_back_at(&answer) {
                 _ if !matches!(answer.status().as_u16(), 429 | 503 | 504) => return Ok(answer),
-                Some(again) if again < began + self.context.timing().period * 2 => {
+                Some(again) if again < began + self.ring.timing().period * 2 => {
                     deadline = again + span;
                     again
                 }
@@ -188,17 +197,17 @@ impl GatedClient {
 
     /// How far ahead every tenure should reach, so that writes have time to queue at a busy API server.
     pub(crate) fn queueing_span(&self) -> Option<Duration> {
-        self.queueing.lock().span(self.context.timing(), Moment::now())
+        self.queueing.lock().span(self.ring.timing(), Moment::now())
     }
 
     /// A write may never outlive its tenure, so one that is expected to take long first waits for a renewal
     /// that covers it. `None` if the tenure has ended.
     async fn permit(&self, tenure: &Tenure, target: &Target) -> Option<Permit> {
-        let (timing, queueing) = (self.context.timing(), self.queueing_span().unwrap_or_default());
+        let (timing, queueing) = (self.ring.timing(), self.queueing_span().unwrap_or_default());
         let learnt = self.slow_writes.lock().span(target, Moment::now()).unwrap_or_default();
         // The span for queueing has room to spare, and a write does not wait for that part.
         let needed = learnt.max(timing.latency.write()).max(queueing * 3 / 4);
-        let covered = self.gate.covered(tenure, needed, || self.context.news.send_replace(()));
+        let covered = self.gate.covered(tenure, needed, || self.ring.wake());
         let _ = tokio::time::timeout(timing.renewal_cycle() * 3, covered).await;
         while tenure.is_valid() && tenure.valid_until() < Moment::now() + IN_DOUBT {
             tokio::time::sleep(millis(20)).await;
@@ -244,7 +253,7 @@ impl GatedClient {
             *pass.refusal.lock() = Some(Refused { text, retry_at, was_preempted });
         }
         if answer.as_ref().is_ok_and(is_refused_by_rbac) {
-            self.context.metrics.refused_writes.with_label_values(&["rbac"]).inc();
+            self.metrics.refused_writes.with_label_values(&["rbac"]).inc();
             let (resource, namespace) =
                 (target.resource(), Some(target.namespace).filter(|it| !it.is_empty()));
             let check =
@@ -264,8 +273,7 @@ impl GatedClient {
             .flat_map(|it| [it, "&"])
             .collect();
         *request.uri_mut() = format!("{}?{others}timeout={timeout}ms", request.uri().path()).parse()?;
-        let agent =
-            self.context.transport.user_agent_for(permit.shard, request.headers().get(header::USER_AGENT));
+        let agent = self.transport.user_agent_for(permit.shard, request.headers().get(header::USER_AGENT));
         request.headers_mut().extend(agent.map(|agent| (header::USER_AGENT, agent)));
         Ok(request)
     }
@@ -281,7 +289,7 @@ impl GatedClient {
         let (sent, body, is_delete) =
             (Moment::now(), request.body().clone(), request.method() == Method::DELETE);
         let preempted = async {
-            tokio::time::sleep(slow_after(self.context.timing())).await;
+            tokio::time::sleep(slow_after(self.ring.timing())).await;
             OptionFuture::from(pass.as_ref().map(|pass| pass.preempt.notified())).await
         };
         let answer = tokio::select! {
@@ -289,7 +297,7 @@ impl GatedClient {
             answer = self.pool.call(request, permit.deadline) => answer,
             Some(()) = preempted => Err(Failure::Preempted),
         };
-        let (now, timing) = (Moment::now(), self.context.timing());
+        let (now, timing) = (Moment::now(), self.ring.timing());
         let (allowed, took) = (permit.deadline.since(sent), now.since(sent));
         let again = match &answer {
             Err(Failure::Connect(_)) => None,

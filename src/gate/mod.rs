@@ -14,6 +14,7 @@ mod tenure;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -31,6 +32,8 @@ use crate::protocol::{LATELY, LastWrite, LastWrites, Moment, Shard, Timing};
 const MOST_NAMED: usize = 64;
 
 pub(crate) struct Gate {
+    /// No controller is sharded, so a write from outside any reconcile belongs to the one unsharded tenure.
+    pub(crate) is_all_unsharded: AtomicBool,
     timing: Timing,
     shards: Mutex<BTreeMap<Shard, ShardGate>>,
     renewed: Notify,
@@ -88,7 +91,8 @@ pub(crate) struct Permit {
 
 impl Gate {
     pub(crate) fn new(timing: Timing) -> Self {
-        Self { timing, shards: Mutex::default(), renewed: Notify::new(), lock_file: Mutex::default() }
+        let (is_all_unsharded, shards, renewed, lock_file) = Default::default();
+        Self { is_all_unsharded, timing, shards, renewed, lock_file }
     }
 
     /// From now on every write is noted in `lock_file` before it is sent.

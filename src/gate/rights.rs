@@ -12,9 +12,9 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::Notify;
 
-use crate::client::Context;
-use crate::client::{Pool, request};
+use crate::client::{Pool, Transport, request};
 use crate::protocol::{Cause, Check, Moment, Report, Shard, millis, secs};
+use crate::runtime::ring_link::RingLink;
 
 /// How many refused writes count for one shard. A Lease names only so many faults, and a successor
 /// that could not try them all would seem to do better.
@@ -24,7 +24,8 @@ const MOST_FOR_A_SHARD: usize = 2;
 const FORGET_AFTER: Duration = secs(1800);
 
 pub(crate) struct Rights {
-    context: Arc<Context>,
+    transport: Arc<Transport>,
+    ring: Arc<RingLink>,
     checks: Mutex<BTreeMap<Arc<Check>, Right>>,
     has_news: Notify,
 }
@@ -40,15 +41,15 @@ struct Right {
 }
 
 impl Rights {
-    pub(crate) fn new(context: Arc<Context>) -> Self {
-        Self { context, checks: Mutex::default(), has_news: Notify::new() }
+    pub(crate) fn new(transport: Arc<Transport>, ring: Arc<RingLink>) -> Self {
+        Self { transport, ring, checks: Mutex::default(), has_news: Notify::new() }
     }
 
     /// Notes that RBAC refused a write made for the shard `writer`. It becomes a fault once a review agrees.
     pub(super) fn suspect(&self, check: Check, writer: Shard) {
         // Any shard may be the next to write outside its own namespaces.
         let shard =
-            check.namespace.as_deref().and_then(|it| self.context.shard_of(it)).filter(|&it| it == writer);
+            check.namespace.as_deref().and_then(|it| self.ring.shard_of(it)).filter(|&it| it == writer);
         let mut checks = self.checks.lock();
         let refused = checks.iter().filter(|(_, right)| right.refused_at.is_some() && right.shard == shard);
         let in_shard: Vec<_> = refused.map(|(known, _)| Arc::clone(known)).collect();
@@ -104,7 +105,7 @@ impl Rights {
     }
 
     pub(crate) async fn review_for_ever(self: Arc<Self>) {
-        let pool = self.context.transport.pool();
+        let pool = self.transport.pool();
         loop {
             let checks: Vec<_> = {
                 let mut checks = self.checks.lock();
@@ -120,7 +121,7 @@ impl Rights {
                 continue;
             }
             futures::stream::iter(checks).for_each_concurrent(8, |check| self.review(&pool, check)).await;
-            self.context.news.send_replace(());
+            self.ring.wake();
             tokio::time::sleep(millis(900)).await;
         }
     }
@@ -130,7 +131,7 @@ impl Rights {
         let verdict = is_allowed(
             pool,
             &check,
-            sent + self.context.timing().write_patience() + self.context.timing().poll_gap(),
+            sent + self.ring.timing().write_patience() + self.ring.timing().poll_gap(),
         )
         .await;
         let mut checks = self.checks.lock();
@@ -142,7 +143,7 @@ impl Rights {
             Some(true) => {
                 if right.refused_at.take().is_some() && was_denied {
                     tracing::info!(verb, resource, namespace, "writes are allowed again");
-                    self.context.announce_recovery();
+                    self.ring.announce_recovery();
                 }
                 (right.report.failure, right.report.proven_until) = (None, sent);
             }

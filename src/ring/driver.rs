@@ -1,7 +1,6 @@
 //! Runs the machine against the real clock and the real API server.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use futures::stream::{self, BoxStream, SelectAll};
 use futures::{FutureExt, StreamExt};
@@ -61,7 +60,7 @@ impl Driver {
     /// Takes part in the ring until `leave` is cancelled and the shards are handed over.
     pub(super) async fn run(mut self, leave: CancellationToken) {
         let (mut requests, mut traces) = (Requests::new(), Traces::default());
-        let mut news = self.replica.context.news.subscribe();
+        let mut news = self.replica.ring.wakes();
         loop {
             let is_leaving = leave.is_cancelled();
             if is_leaving {
@@ -94,10 +93,9 @@ impl Driver {
         let now = Moment::now();
         self.work.hear(&mut self.machine.others());
         let health = self.health(now);
-        let (mut step, context) = (self.machine.step(&health, now), &self.replica.context);
-        step.notes
-            .extend(context.is_restore_suspected.swap(false, Ordering::Relaxed).then_some(Note::Restored));
-        *context.timing.write() = self.machine.timing();
+        let mut step = self.machine.step(&health, now);
+        step.notes.extend(self.replica.upstream.take_restore().then_some(Note::Restored));
+        self.replica.ring.set_timing(self.machine.timing());
         for note in &step.notes {
             let _in_step = traces.follow(note).entered();
             self.act_on(note);
@@ -156,14 +154,14 @@ impl Driver {
     }
 
     fn act_on(&mut self, note: &Note) {
-        let Replica { context, events, lease_namespace, .. } = &*self.replica;
+        let Replica { ring, supervisor, events, lease_namespace, .. } = &*self.replica;
         match *note {
-            Note::Joined { shards, .. } => _ = context.shard_count.set(shards),
+            Note::Joined { shards, .. } => ring.set_shard_count(shards),
             Note::Acquired { shard, ref catch_up, .. } => self.work.catch_up(shard, catch_up),
             Note::OutageEnded => self.work.audit_caches(),
             Note::Restored => self.work.distrust_caches(),
             Note::ShardCountChanged { shards } => {
-                context.supervisor.fail(format!("the ring was founded again, with {shards} shards"))
+                supervisor.fail(format!("the ring was founded again, with {shards} shards"))
             }
             _ => {}
         }
@@ -198,7 +196,7 @@ impl Driver {
         match answer {
             Answer::Poll { sent, snapshot } => {
                 if let Ok(snapshot) = &snapshot {
-                    *self.replica.context.revision.write() = (snapshot.revision, sent);
+                    self.replica.upstream.set_polled(snapshot.revision, sent);
                 }
                 self.machine.polled(sent, snapshot.map_err(Setback::from), Moment::now());
             }

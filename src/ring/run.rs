@@ -28,7 +28,7 @@ pub(crate) async fn run(
     mut tasks: Vec<NamedTask>,
     shutdown: impl Future<Output = ()>,
 ) -> Result<(), Error> {
-    let Replica { context, lease_namespace, .. } = &*replica;
+    let Replica { transport, metrics, supervisor, ring: link, lease_namespace, .. } = &*replica;
     let standbys = settings.standby_count();
     let Settings { ring, identity, .. } = settings;
     replica.status.show(work.status());
@@ -36,11 +36,10 @@ pub(crate) async fn run(
     tasks.push(("access reviews".into(), Box::pin(Arc::clone(&replica.rights).review_for_ever())));
     let barred_from = settings.predecessor.is_some().then(Arc::<Mutex<Moment>>::default);
     if let Some(((namespace, name), barred_from)) = settings.predecessor.zip(barred_from.clone()) {
-        let leases = Leases::new(context.transport.pool(), &namespace);
+        let leases = Leases::new(transport.pool(), &namespace);
         let allow = move |until| *barred_from.lock() = until;
-        let (context, holder) = (Arc::clone(context), format!("dogwatch/{lease_namespace}/{ring}"));
-        let deadline =
-            move || Moment::now() + context.timing().write_patience() + context.timing().poll_gap();
+        let (link, holder) = (Arc::clone(link), format!("dogwatch/{lease_namespace}/{ring}"));
+        let deadline = move || Moment::now() + link.timing().write_patience() + link.timing().poll_gap();
         let keep = predecessor::keep(leases, name, holder, deadline, allow);
         tasks.push(("predecessor Lease".into(), Box::pin(keep)));
     }
@@ -55,7 +54,7 @@ pub(crate) async fn run(
         ..Profile::default()
     };
     work.describe(&mut profile);
-    let (holder, timing) = (format!("{identity}_{random:016x}"), context.timing());
+    let (holder, timing) = (format!("{identity}_{random:016x}"), link.timing());
     let mut machine = Machine::new(holder.as_str().into(), profile, settings.shards, timing, Moment::now());
     let state = settings.state_dir.map(|directory| {
         use_state_dir(&directory, &ring, &holder, &replica.gate, &mut machine).map_err(|error| {
@@ -66,18 +65,17 @@ pub(crate) async fn run(
         })
     });
     let crash_file = state.transpose()?.flatten();
-    let leases = Leases::new(context.transport.pool(), lease_namespace);
+    let leases = Leases::new(transport.pool(), lease_namespace);
     let driver = Driver {
         machine,
         leases: Arc::new(RingLeases::new(leases, ring.clone(), timing.period)),
-        reporter: Reporter::new(Arc::clone(&context.metrics), ring, identity, lease_namespace.clone()),
+        reporter: Reporter::new(Arc::clone(metrics), ring, identity, lease_namespace.clone()),
         replica: Arc::clone(&replica),
         orders: Default::default(),
         work,
         barred_from,
     };
 
-    let supervisor = &context.supervisor;
     let (leave, left) = (CancellationToken::new(), CancellationToken::new());
     let (driving, has_left) = (driver.run(leave.clone()), left.clone().drop_guard());
     let drive = async move {

@@ -40,14 +40,14 @@ impl Reader for Discard {
 impl Probe {
     /// If it takes over from a `former` watch of the operator's that has failed, it starts as failing.
     pub(super) fn start(shared: &Arc<Shared>, watched: &Watched, former: Option<&Arc<SharedChain>>) -> Self {
-        let chain = SharedChain::new(&watched.0, shared.context().timing(), Moment::now());
+        let chain = SharedChain::new(&watched.0, shared.ring().timing(), Moment::now());
         former.into_iter().for_each(|former| chain.lock().inherit_failure(&former.lock()));
         // When a kind is uninstalled, the 404s are a fault on every replica until they are believed. A standby
         // that believed them first would seem to do better, and the operator would be restarted for nothing.
         chain.lock().absent_after *= 2;
         let name = format!("probe of {}", watched.0.resource);
         let proving = prove(Arc::clone(shared), watched.clone(), Arc::clone(&chain));
-        Self { chain, _task: shared.context().supervisor.spawn(name, proving) }
+        Self { chain, _task: shared.replica.supervisor.spawn(name, proving) }
     }
 }
 
@@ -56,7 +56,7 @@ async fn prove(shared: Arc<Shared>, watched: Watched, chain: Arc<SharedChain>) {
     let headers = accepting(HeaderMap::new(), Encoding::Json, Some("PartialObjectMetadata"));
     loop {
         driver.pause().await;
-        let (sent, polled) = (Moment::now(), *driver.context.revision.read());
+        let (sent, polled) = (Moment::now(), driver.upstream.polled());
         if chain.lock().cursor().is_some() {
             driver.watch(|query| watched.request(query, &headers), &mut Discard).await;
             continue;
@@ -72,7 +72,7 @@ async fn prove(shared: Arc<Shared>, watched: Watched, chain: Arc<SharedChain>) {
 pub(super) async fn current_version(shared: &Shared, watched: &Watched) -> Result<String, Refusal> {
     let headers = accepting(HeaderMap::new(), Encoding::Json, Some("PartialObjectMetadataList"));
     let request = watched.request(&[("limit", "1")], &headers);
-    let answer = shared.context().feed_pool.call(request, Moment::now() + LONGEST_REQUEST).await?;
+    let answer = shared.replica.upstream.pool.call(request, Moment::now() + LONGEST_REQUEST).await?;
     if !answer.status().is_success() {
         return Err(answer.into());
     }

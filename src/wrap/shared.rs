@@ -11,10 +11,11 @@ use tokio_util::sync::CancellationToken;
 use super::failures::Failures;
 use super::instance::Instance;
 use super::watched::Watched;
-use crate::client::{Context, Pool};
+use crate::client::Pool;
 use crate::feed::chain::{ChainDriver, SharedChain};
 use crate::protocol::Moment;
 use crate::ring::Replica;
+use crate::runtime::ring_link::RingLink;
 
 /// What to run, and how it elects its leader.
 #[derive(Clone, Debug, Default)]
@@ -63,18 +64,18 @@ pub(super) struct State {
 impl Shared {
     pub(super) fn new(replica: Arc<Replica>, options: WrapOptions, may_shard: bool) -> Self {
         let (state, recheck_since, tenures_changed, refused_ring) = Default::default();
-        let pool = replica.context.transport.wary_pool();
+        let pool = replica.transport.wary_pool();
         Self { replica, options, pool, state, recheck_since, tenures_changed, refused_ring, may_shard }
     }
 
-    pub(super) fn context(&self) -> &Arc<Context> {
-        &self.replica.context
+    pub(super) fn ring(&self) -> &RingLink {
+        &self.replica.ring
     }
 
     pub(super) fn driver(&self, watched: &Watched, chain: Arc<SharedChain>) -> ChainDriver {
-        let (context, check) = (Arc::clone(self.context()), Arc::clone(&watched.0));
+        let (upstream, check) = (Arc::clone(&self.replica.upstream), Arc::clone(&watched.0));
         let rechecks = self.recheck_since.subscribe();
-        ChainDriver { context, chain, check, rechecks, is_urgent: false, noun: "watch" }
+        ChainDriver { upstream, chain, check, rechecks, is_urgent: false, noun: "watch" }
     }
 
     pub(super) fn instance(&self) -> Option<Arc<Instance>> {
@@ -85,7 +86,7 @@ impl Shared {
     /// operator would then see only some namespaces, and take the rest for deleted. In that case, this is
     /// the count.
     pub(super) fn unwanted_shards(&self) -> Option<u16> {
-        self.context().shard_count.get().copied().filter(|&shards| shards > 1 && !self.may_shard)
+        self.ring().shard_count().filter(|&shards| shards > 1 && !self.may_shard)
     }
 
     pub(super) fn ask_for_recheck(&self, since: Moment) {
@@ -93,6 +94,6 @@ impl Shared {
     }
 
     pub(super) fn wake_ring(&self) {
-        self.context().news.send_replace(());
+        self.ring().wake();
     }
 }

@@ -1,4 +1,5 @@
-//! What a watch or a LIST is of, spelled the same on every replica. Pure.
+//! The collection that a watch or a LIST is of. Clients spell the same URL in different ways, and replicas
+//! compare what they watch, so it is kept in one spelling. Pure.
 
 use std::sync::Arc;
 
@@ -12,7 +13,8 @@ use crate::protocol::Check;
 
 const SELECTORS: [&str; 3] = ["labelSelector", "fieldSelector", "shardSelector"];
 
-/// Its check has the path and the selectors, so that another replica can try the same.
+/// The `selector` of its check holds the whole URL, so that a replica which reads that from a Lease can
+/// open the same watch.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Watched(pub(super) Arc<Check>);
 

@@ -47,7 +47,7 @@ impl Wrapped {
     }
 
     fn reach(&self, watched: &Watched) -> Reach {
-        Reach::sharded(watched.0.namespace.as_deref().and_then(|it| self.shared.context().shard_of(it)))
+        Reach::sharded(watched.0.namespace.as_deref().and_then(|it| self.shared.ring().shard_of(it)))
     }
 
     /// Runs a probe for each watch that the ring wants proven and that the operator does not have open

@@ -76,7 +76,7 @@ impl Deafness {
         processor_time: impl FnOnce() -> Duration,
     ) -> Option<(Kind, String)> {
         let now = Moment::now();
-        let timeout = shared.state.lock().failures.timeout(shared.context().timing().period, now);
+        let timeout = shared.state.lock().failures.timeout(shared.ring().timing().period, now);
         let limit = (timeout * TIMEOUTS_TO_RETURN).as_secs();
         let Some(last_call) = instance.last_call(now) else {
             let cause = || format!("it has made no request in {limit} s; does it read KUBECONFIG?");

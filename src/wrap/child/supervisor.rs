@@ -116,7 +116,7 @@ impl Supervisor {
 
     fn start_if_due(&mut self, tenures: Tenures) {
         let (shared, now) = (&self.shared, Moment::now());
-        let Some(&count) = shared.context().shard_count.get() else { return };
+        let Some(count) = shared.ring().shard_count() else { return };
         let is_wanted = shared.options.runs_on_standbys || !tenures.is_empty();
         let is_settled = count == 1 || now.since(self.held.1) >= SETTLING;
         let is_barred =
@@ -202,7 +202,7 @@ impl Supervisor {
     /// wrote. Returns whether its watches are proven that far. A watch that fails is not waited for, since
     /// the ring has found no replica that does better.
     fn may_lead(&self, instance: &Instance, tenures: &Tenures) -> bool {
-        let (now, timing) = (Moment::now(), self.shared.context().timing());
+        let (now, timing) = (Moment::now(), self.shared.ring().timing());
         let writes_end = self.shared.state.lock().earlier_writes_end;
         self.shared.ask_for_recheck(self.held.1);
         let proofs = instance.watchers.lock().proofs(now);

@@ -24,7 +24,7 @@ use crate::wrap::shared::Shared;
 const LONGEST_READ: Duration = secs(61);
 
 pub(super) fn read_deadline(shared: &Shared) -> Moment {
-    Moment::now() + LONGEST_READ + shared.context().timing().poll_gap()
+    Moment::now() + LONGEST_READ + shared.ring().timing().poll_gap()
 }
 
 pub(super) async fn read(
@@ -34,14 +34,14 @@ pub(super) async fn read(
 ) -> Result<Response<Body>, Refusal> {
     // `resourceVersion=0` is answered from the server's cache, which may lack the last holder's final writes.
     // The operator would then repeat them, so while it starts, such reads are made consistent.
-    let is_starting = Moment::now().since(instance.started) < shared.context().timing().period * 2;
+    let is_starting = Moment::now().since(instance.started) < shared.ring().timing().period * 2;
     if is_starting && asked.parameter("resourceVersion") == "0" && asked.target.subresource.is_empty() {
         ask_for_the_latest(&mut asked);
     }
     let is_stream = asked.effect == Effect::Stream;
     let answer = shared.pool.open(asked.request, read_deadline(shared)).await?;
     if answer.status().is_client_error() || answer.status().is_server_error() {
-        let mut answer = read_refusal(shared.context(), answer).await;
+        let mut answer = read_refusal(answer, shared.ring().timing()).await;
         answer.headers_mut().remove(header::CONTENT_LENGTH);
         return Err(answer.into());
     }
@@ -72,7 +72,7 @@ fn unless_stalled(body: Incoming) -> Body {
 
 /// A 503, because kopf retries that. After a 403, 404 or 409 it never looks at the object again.
 fn not_held(shared: &Shared) -> Refusal {
-    shared.context().metrics.refused_writes.with_label_values(&["not_owner"]).inc();
+    shared.replica.metrics.refused_writes.with_label_values(&["not_owner"]).inc();
     Refusal::new(
         StatusCode::SERVICE_UNAVAILABLE,
         "the write was not sent: this replica does not hold the Lease",
@@ -82,7 +82,7 @@ fn not_held(shared: &Shared) -> Refusal {
 fn tenure_for(shared: &Shared, instance: &Instance, asked: &Asked) -> Result<Tenure, Refusal> {
     let namespace = &asked.target.namespace;
     let Some(shard) = instance.view.shard_for_write(namespace) else {
-        shared.context().metrics.refused_writes.with_label_values(&["not_owner"]).inc();
+        shared.replica.metrics.refused_writes.with_label_values(&["not_owner"]).inc();
         let what = if namespace.is_empty() {
             "cluster-scoped objects".into()
         } else {

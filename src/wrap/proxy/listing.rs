@@ -31,7 +31,7 @@ pub(super) async fn answer(
             true => filtered(shared, instance, &watched, &asked).await,
             false => forward::read(shared, instance, Asked::new(asked.request.clone())).await,
         };
-        let (now, timing, client) = (Moment::now(), shared.context().timing(), asked.client());
+        let (now, timing, client) = (Moment::now(), shared.ring().timing(), asked.client());
         let is_fault = match &answer {
             _ if asked.is_impersonating() => false,
             Err(refusal) if refusal.is_fault() => {

@@ -42,7 +42,7 @@ pub(super) async fn answer(
     let is_own = !asked.is_impersonating();
     let client = if is_own { asked.client() } else { Client::Other };
     let (id, chain, cursor) =
-        instance.watchers.lock().open(&watched, client, &version, shared.context().timing(), Moment::now());
+        instance.watchers.lock().open(&watched, client, &version, shared.ring().timing(), Moment::now());
     let (delivery, head) =
         Delivery::new(Arc::clone(instance), asked.flag("allowWatchBookmarks"), version.clone());
     let needs_list = is_streaming_list || ["", "0"].contains(&&*version);
@@ -167,7 +167,7 @@ impl Relay {
     fn absorb(&mut self, refusal: Refusal) -> Result<(), Over> {
         let (code, missing_for) = (refusal.code(), self.driver.chain.lock().missing_for(Moment::now()));
         // A server that is starting answers 404 for kinds that exist.
-        let may_be_back = missing_for.is_some_and(|span| span < self.shared.context().timing().period);
+        let may_be_back = missing_for.is_some_and(|span| span < self.shared.ring().timing().period);
         let may_pass = refusal.is_fault() || code == StatusCode::TOO_MANY_REQUESTS || may_be_back;
         let is_known = self.is_own && self.delivery.instance.watchers.lock().knows(&self.watched);
         if !may_pass || (self.delivery.encoding().is_none() && !is_known) {
@@ -194,7 +194,7 @@ impl Relay {
         Start { mut pages, json_headers, wants_objects, is_streaming_list }: Start,
     ) -> Result<(), Over> {
         self.set(State::Listing);
-        let polled = *self.driver.context.revision.read();
+        let polled = self.driver.upstream.polled();
         loop {
             self.driver.pause().await;
             if self.delivery.encoding() == Some(Encoding::Json) {
@@ -232,7 +232,7 @@ impl Relay {
 /// The operator's cursor does not tell whether its kind is stored with the Leases. If the chain needs to
 /// know that, this fetches the version of a small LIST. It never returns.
 async fn sample(shared: &Shared, watched: &Watched, driver: &ChainDriver) -> Infallible {
-    let (is_wanted, polled) = (driver.chain.lock().wants_sample(), *driver.context.revision.read());
+    let (is_wanted, polled) = (driver.chain.lock().wants_sample(), driver.upstream.polled());
     if is_wanted {
         let version = current_version(shared, watched).await.unwrap_or_default();
         driver.chain.lock().sampled(&version, polled, Moment::now());

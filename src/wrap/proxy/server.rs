@@ -24,14 +24,16 @@ use crate::wrap::encoding::Encoding;
 use crate::wrap::refusal::{Refusal, with_json_head};
 use crate::wrap::shared::Shared;
 
-/// Each watch takes one. More wait to be accepted.
+/// Each of the operator's watches takes a connection. Past this many, new ones wait to be accepted.
 const MOST_CONNECTIONS: usize = 4096;
 
-/// Above the API server's own limit, so that it is the one to refuse.
+/// This is above the API server's own limit, so a body that is too large gets the same refusal as without
+/// `wrap`.
 const LARGEST_REQUEST: usize = 16 << 20;
 
-/// Longer than clients keep an idle connection, so that none is closed under a request.
-const PATIENCE: Duration = secs(120);
+/// How long an idle or stalled connection is kept. Clients drop an idle one sooner, so none is closed just
+/// as a request is sent on it.
+const IDLE_TIMEOUT: Duration = secs(120);
 
 pub(in crate::wrap) async fn serve(listener: TcpListener, tls: TlsAcceptor, shared: Arc<Shared>) {
     let places = Arc::new(Semaphore::new(MOST_CONNECTIONS));
@@ -48,7 +50,7 @@ pub(in crate::wrap) async fn serve(listener: TcpListener, tls: TlsAcceptor, shar
 
 async fn serve_connection(stream: TcpStream, tls: TlsAcceptor, shared: Arc<Shared>) -> Option<()> {
     stream.set_nodelay(true).ok()?;
-    let stream = timeout(PATIENCE, tls.accept(stream)).await.ok()?.ok()?;
+    let stream = timeout(IDLE_TIMEOUT, tls.accept(stream)).await.ok()?.ok()?;
     let service = service_fn(move |request| {
         let shared = Arc::clone(&shared);
         async move {
@@ -61,7 +63,7 @@ async fn serve_connection(stream: TcpStream, tls: TlsAcceptor, shared: Arc<Share
         .max_headers(MOST_HEADERS)
         .max_buf_size(LARGEST_HEAD)
         .timer(TokioTimer::new())
-        .header_read_timeout(PATIENCE);
+        .header_read_timeout(IDLE_TIMEOUT);
     server.serve_connection(TokioIo::new(stream), service).with_upgrades().await.ok()
 }
 
@@ -78,7 +80,7 @@ async fn answer(shared: Arc<Shared>, request: Request<Incoming>) -> Result<Respo
 
     let (head, body) = request.into_parts();
     let body =
-        timeout(PATIENCE, Limited::new(body, LARGEST_REQUEST).collect()).await.ok().and_then(Result::ok);
+        timeout(IDLE_TIMEOUT, Limited::new(body, LARGEST_REQUEST).collect()).await.ok().and_then(Result::ok);
     let body = body.ok_or_else(|| {
         Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, "the body is over 16 MiB, or did not arrive")
     })?;
