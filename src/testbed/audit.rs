@@ -15,7 +15,7 @@ use super::{
     error::{Context, Result},
     requests::{Attributes, Requests, WRITE_VERBS},
 };
-use crate::testbed::claims::LeaseClaims;
+use crate::inspect::LeaseClaims;
 
 pub(super) const ADMIN: &str = "admin";
 /// The ConfigMap whose dry run tells whether a webhook is in effect.

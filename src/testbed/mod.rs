@@ -37,7 +37,6 @@ macro_rules! debug_fields {
 }
 
 mod audit;
-mod claims;
 mod error;
 mod fault_table;
 mod guard;

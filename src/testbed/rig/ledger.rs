@@ -7,9 +7,8 @@ use std::{
 
 use jiff::Timestamp;
 
-use crate::inspect::RingName;
+use crate::inspect::{LeaseClaims, RingName};
 use crate::shard_of;
-use crate::testbed::claims::LeaseClaims;
 use crate::testbed::{AuditEntry, ControlPlane, Requests, error::Result, user};
 
 /// One stored version of a shard's Lease.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use dogwatch::testbed::{Requests, Rule};
+use dogwatch::testbed::{Requests, Rule, Term};
 use jiff::Timestamp;
 use tokio::time::{sleep, timeout};
 
@@ -44,15 +44,16 @@ impl Incident<'_> {
         sleep(Duration::from_millis(100)).await;
     }
 
-    /// Returns just after the victim has renewed a Lease, which is when a fault leaves the others longest to
-    /// wait. A renewal that rests on a fresh proof lasts longest, so this tries up to three to find one.
+    /// Returns just after the victim has renewed a shard, which is when a fault leaves the others longest to
+    /// wait. A renewal that rests on a fresh proof lasts longest, so this waits up to three renewals for one.
     pub async fn lease_renewed(&self) {
-        let shard = self.shards[0];
-        let renewals = Requests::verb("update").resource("leases").name(format!("dogwatch-shard-{shard:02}"));
-        for _ in 0..3 {
+        let (renewals, deadline) = (Requests::verb("update").resource("leases"), Timestamp::now() + secs(9));
+        while Timestamp::now() < deadline {
+            let since = Timestamp::now();
             next_request(self.victim, &renewals).await;
             promptly("the renewal is answered", || self.victim.proxy.count_open(renewals.clone()) == 0).await;
-            if self.fleet.ledger().latest(shard).is_some_and(|term| term.duration >= secs(11)) {
+            let is_it = |term: &Term| term.from >= since && term.duration >= secs(11);
+            if self.fleet.ledger().latest(self.shards[0]).is_some_and(is_it) {
                 return;
             }
         }
