@@ -42,7 +42,7 @@ impl Ring {
     /// An exec, an attach or a port-forward needs the shard too, and is cut when the shard is lost.
     ///
     /// Every request has a deadline. A read is retried after a 429, a 503 or a 504. A write is sent again
-    /// only if a busy API server has dropped it from its queue, unread.
+    /// only if its short deadline made a busy API server drop it from its queue, unread.
     #[must_use]
     pub fn client(&self) -> kube::Client {
         self.client.clone()

@@ -181,7 +181,7 @@ impl GatedClient {
         let mut deadline = began + span;
         loop {
             let answer = ask(deadline).await?;
-            let again = match asked_back_at(&answer) {
+            let was_cut_off = match asked_back_at(&answer) {
                 _ if !matches!(answer.status().as_u16(), 429 | 503 | 504) => return Ok(answer),
                 Some(again) if again < began + self.ring.timing().period * 2 => {
                     deadline = again + span;
@@ -215,8 +215,8 @@ impl GatedClient {
         self.gate.admit(tenure, timing.write_deadline().max(needed).max(queueing))
     }
 
-    /// Sends a write under `tenure`. One that a busy API server drops from its queue has not been carried out,
-    /// and is sent again for as long as a plain client's would have stayed in the queue.
+    /// Sends a write under `tenure`. A busy API server may drop it from its queue, unread, only because its
+    /// deadline is short. It is then sent again, for as long as a plain client's would have stayed in the queue.
     pub(crate) async fn write(
         &self,
         tenure: &Tenure,
@@ -234,7 +234,7 @@ impl GatedClient {
                 Pass::current(),
             );
             match tokio::spawn(sending).await? {
-                (_, Some(again)) if again < last_try => again.reached().await,
+                (_, true) if Moment::now() < last_try => {}
                 (answer, _) => break answer,
             }
         };
@@ -278,14 +278,14 @@ impl GatedClient {
         Ok(request)
     }
 
-    /// Returns the answer and, if the write was dropped from the server's queue, when to send it again.
+    /// Returns the answer, and whether the write's short deadline had it dropped from the server's queue.
     async fn send_once(
         self,
         request: Request<Bytes>,
         target: Target,
         permit: Permit,
         pass: Option<Arc<Pass>>,
-    ) -> (Result<Response<Bytes>, Failure>, Option<Moment>) {
+    ) -> (Result<Response<Bytes>, Failure>, bool) {
         let (sent, body, is_delete) =
             (Moment::now(), request.body().clone(), request.method() == Method::DELETE);
         let preempted = async {
@@ -300,11 +300,8 @@ impl GatedClient {
         let (now, timing) = (Moment::now(), self.ring.timing());
         let (allowed, took) = (permit.deadline.since(sent), now.since(sent));
         let again = match &answer {
-            Err(Failure::Connect(_)) => None,
-            // If only our deadline was too short, a plain client would still be in the queue, so we rejoin it at once.
-            Ok(answer) if is_dropped(answer) => {
-                self.queueing.lock().note_dropped(allowed, took, now).then_some(now).or(asked_back_at(answer))
-            }
+            Err(Failure::Connect(_)) => false,
+            Ok(answer) if is_dropped(answer) => self.queueing.lock().note_dropped(allowed, took, now),
             _ => {
                 // After a time-out or a 5xx the write may still be stored, and its permit stays unsettled.
                 let settled = answer.as_ref().ok().filter(|answer| !answer.status().is_server_error());
@@ -321,11 +318,11 @@ impl GatedClient {
                         false => permit.settle(),
                     }
                 }
-                return (answer, None);
+                return (answer, false);
             }
         };
         permit.settle();
-        (answer, again)
+        (answer, was_cut_off)
     }
 }
 

@@ -43,7 +43,7 @@ impl Queueing {
     }
 
     /// Takes in a write that had `allowed`, and was dropped after `took`. Returns whether its short
-    /// deadline was the cause. If not, the queue was full.
+    /// deadline was the cause. If not, the queue was full, and a plain client would have been refused too.
     pub(super) fn note_dropped(&mut self, allowed: Duration, took: Duration, now: Moment) -> bool {
         let has_timed_out = took >= allowed / 5;
         if has_timed_out {

@@ -130,9 +130,9 @@ async fn full_a_write_queues_at_a_busy_server_as_long_as_it_would_bare() {
     .await;
     webhook.lift().await.unwrap();
 
-    // It is not held for ever, nor repeated sooner than the server says.
+    // A refusal that comes at once has nothing to do with the deadline, and the operator gets it as it would bare.
     let rule = replica.proxy.inject(creates(), Fault::TooManyRequests(crate::rig::secs(8)));
-    assert_eq!((create(6).await, rule.hits()), (Err(429), 2));
+    assert_eq!((create(6).await, rule.hits()), (Err(429), 1));
     crew.assert_one_writer(1);
 }
 
