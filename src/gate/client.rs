@@ -181,7 +181,7 @@ impl GatedClient {
         let mut deadline = began + span;
         loop {
             let answer = ask(deadline).await?;
-            let was_cut_off = match asked_back_at(&answer) {
+            let again = match asked_back_at(&answer) {
                 _ if !matches!(answer.status().as_u16(), 429 | 503 | 504) => return Ok(answer),
                 Some(again) if again < began + self.ring.timing().period * 2 => {
                     deadline = again + span;
@@ -299,7 +299,7 @@ impl GatedClient {
         };
         let (now, timing) = (Moment::now(), self.ring.timing());
         let (allowed, took) = (permit.deadline.since(sent), now.since(sent));
-        let again = match &answer {
+        let was_cut_off = match &answer {
             Err(Failure::Connect(_)) => false,
             Ok(answer) if is_dropped(answer) => self.queueing.lock().note_dropped(allowed, took, now),
             _ => {
