@@ -9,6 +9,10 @@ use kube::Api;
 #[tokio::test(flavor = "multi_thread")]
 async fn the_operator_serves_and_recovers_from_a_stuck_watch() -> Result<(), Box<dyn std::error::Error>> {
     let plane = ControlPlane::start().await?;
+    // Of the two providers, only aws-lc-rs has this key exchange.
+    let provider = rustls::crypto::CryptoProvider::get_default().ok_or("no provider is installed")?;
+    let is_aws_lc = provider.kx_groups.iter().any(|it| it.name() == rustls::NamedGroup::X25519MLKEM768);
+    assert_eq!(is_aws_lc, std::env::var("FEATURES")?.contains("aws-lc-rs"));
     let user = plane.user("site").await?;
     let _grant = user.grant(Rights::all()).await?;
     let proxy = user.proxy()?;

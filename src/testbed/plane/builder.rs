@@ -105,6 +105,7 @@ impl ControlPlaneBuilder {
 
     /// Finds or installs the servers, starts them, and waits until the API server is ready.
     pub async fn start(self) -> Result<ControlPlane> {
+        crate::client::crypto::install_crypto();
         let binaries = Sources::from_env().find_versions(&self.versions, &*self.progress).await?;
         let _turn = ONE_START_AT_A_TIME.lock().await;
         (self.progress)(Progress::Starting);
