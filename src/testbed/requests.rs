@@ -65,7 +65,7 @@ impl Attributes {
 /// let pod_watches = Requests::watches().resource("pods").namespace("team-a");
 /// let next_renewal = Requests::verb("update").resource("leases").times(1);
 /// ```
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[must_use]
 pub struct Requests {
     verbs: Option<Vec<String>>,
@@ -76,23 +76,13 @@ pub struct Requests {
     discovery: bool,
     except_leases: bool,
     pub(super) times: Option<u64>,
-    pub(super) percent: u8,
+    pub(super) spared_percent: u8,
 }
 
 impl Requests {
     /// Every request, discovery included.
     pub fn all() -> Self {
-        Self {
-            verbs: None,
-            resource: None,
-            namespace: None,
-            name: None,
-            path: None,
-            discovery: false,
-            except_leases: false,
-            times: None,
-            percent: 100,
-        }
+        Self::default()
     }
 
     /// Questions about which kinds are served: `/api`, `/apis`, and each group and version below them.
@@ -164,7 +154,7 @@ impl Requests {
     /// Lets a fault strike this share of the requests, picked by a pseudo-random sequence that is the
     /// same in every run. From 100 up, that is all of them. Counts and the audit log ignore it.
     pub fn percent(mut self, percent: u8) -> Self {
-        self.percent = percent.min(100);
+        self.spared_percent = 100_u8.saturating_sub(percent);
         self
     }
 

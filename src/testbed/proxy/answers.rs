@@ -44,25 +44,16 @@ pub(super) fn forbidden(user: &str, request: &Attributes, path: &str) -> Respons
     json_response(StatusCode::FORBIDDEN, &status)
 }
 
-pub(super) fn unauthorized() -> Response<Body> {
-    refusal(StatusCode::UNAUTHORIZED, "Unauthorized", "Unauthorized")
-}
-
-pub(super) fn internal_error() -> Response<Body> {
-    refusal(StatusCode::INTERNAL_SERVER_ERROR, "InternalError", "Internal error occurred: injected fault")
-}
-
-pub(super) fn unavailable() -> Response<Body> {
-    let message = "the server is currently unable to handle the request";
-    refusal(StatusCode::SERVICE_UNAVAILABLE, "ServiceUnavailable", message)
-}
-
-pub(super) fn not_found() -> Response<Body> {
-    refusal(StatusCode::NOT_FOUND, "NotFound", "the server could not find the requested resource")
-}
-
-pub(super) fn too_large() -> Response<Body> {
-    refusal(StatusCode::PAYLOAD_TOO_LARGE, "RequestEntityTooLarge", "Request entity too large")
+/// An answer that is the same for every request.
+pub(super) fn refusal(code: StatusCode) -> Response<Body> {
+    let (reason, message) = match code.as_u16() {
+        401 => ("Unauthorized", "Unauthorized"),
+        404 => ("NotFound", "the server could not find the requested resource"),
+        413 => ("RequestEntityTooLarge", "Request entity too large"),
+        503 => ("ServiceUnavailable", "the server is currently unable to handle the request"),
+        _ => ("InternalError", "Internal error occurred: injected fault"),
+    };
+    json_response(code, &status(code, reason, message))
 }
 
 pub(super) fn gone(request: &Attributes) -> Response<Body> {
@@ -122,10 +113,6 @@ fn status(code: StatusCode, reason: &str, message: &str) -> Value {
         "reason": reason,
         "code": code.as_u16(),
     })
-}
-
-fn refusal(code: StatusCode, reason: &str, message: &str) -> Response<Body> {
-    json_response(code, &status(code, reason, message))
 }
 
 fn json_response(code: StatusCode, body: &Value) -> Response<Body> {

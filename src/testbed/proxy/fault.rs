@@ -1,3 +1,5 @@
+//! The faults that a proxy can act out, and the handle of one that is injected.
+
 use std::{
     sync::Arc,
     time::{Duration, Instant},
@@ -82,7 +84,7 @@ impl Rule {
             limit: requests.times.unwrap_or(u64::MAX),
             first_hit: None,
             lifted: false,
-            percent: requests.percent,
+            percent: 100 - requests.spared_percent,
             dice: fastrand::Rng::with_seed(1),
         })))
     }

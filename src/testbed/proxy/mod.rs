@@ -21,7 +21,6 @@ pub use fault::{Fault, Rule};
 
 use self::{relay::Relay, rules::Rules, upstream::Upstream};
 use super::{
-    Requests,
     error::{Context, Result},
     guard::Scratch,
     kubeconfig::Endpoint,
@@ -142,42 +141,6 @@ impl Proxy {
     /// A kubeconfig file that goes through the proxy.
     pub fn kubeconfig(&self) -> &Path {
         &self.kubeconfig
-    }
-
-    /// Injects `fault` into `requests`, from the moment this returns. Where rules overlap, the oldest
-    /// wins, but delays add to whatever else strikes.
-    pub fn inject(&self, requests: Requests, fault: Fault) -> Rule {
-        self.rules.inject(requests, fault)
-    }
-
-    /// Lifts every rule.
-    pub fn lift_all(&self) {
-        self.rules.lift_all();
-    }
-
-    /// Resets the connection of every open watch, silent or not, and returns how many there were.
-    pub fn reset_watches(&self) -> usize {
-        self.rules.reset_watches()
-    }
-
-    /// How many such requests have arrived since the start, whether or not a fault struck them.
-    pub fn count(&self, requests: Requests) -> u64 {
-        self.rules.count(&requests)
-    }
-
-    /// How many such requests are open now.
-    pub fn count_open(&self, requests: Requests) -> usize {
-        self.rules.count_open(&requests)
-    }
-
-    /// How many connections it has accepted since the start.
-    pub fn connections(&self) -> u64 {
-        self.rules.connections()
-    }
-
-    /// How many of them are open now.
-    pub fn open_connections(&self) -> usize {
-        self.rules.open_connections()
     }
 }
 

@@ -19,7 +19,7 @@ use super::{
 };
 use crate::testbed::requests::Attributes;
 
-/// Above the API server's own limit, so that it is the one to refuse.
+/// Above the API server's own limit, so that an oversized request gets the real server's refusal.
 const MAX_REQUEST_BYTES: usize = 16 << 20;
 
 pub(super) struct Relay {
@@ -30,7 +30,7 @@ pub(super) struct Relay {
 }
 
 impl Relay {
-    /// An error resets the request's HTTP/2 stream, as the API server has done.
+    /// If the API server resets the request's HTTP/2 stream, this returns an error, which resets the client's too.
     pub(super) async fn answer(
         &self,
         request: Request<Incoming>,
@@ -40,11 +40,11 @@ impl Relay {
         // Read even a request that goes nowhere: only then does hyper notice the client hanging up.
         let (head, body) = request.into_parts();
         let Ok(body) = Limited::new(body, MAX_REQUEST_BYTES).collect().await else {
-            return Ok(answers::too_large());
+            return Ok(answers::refusal(StatusCode::PAYLOAD_TOO_LARGE));
         };
         let request = Request::from_parts(head, Full::new(body.to_bytes()));
         if !self.upstream.admits(&request) {
-            return Ok(answers::unauthorized());
+            return Ok(answers::refusal(StatusCode::UNAUTHORIZED));
         }
 
         let (exchange, fault) = self.rules.begin(Attributes::of(request.method(), request.uri()), connection);
@@ -59,12 +59,12 @@ impl Relay {
             Some(Fault::Forbidden) => {
                 answers::forbidden(&self.user_name, &exchange.request, request.uri().path())
             }
-            Some(Fault::Unauthorized) => answers::unauthorized(),
-            Some(Fault::NotFound) => answers::not_found(),
+            Some(Fault::Unauthorized) => answers::refusal(StatusCode::UNAUTHORIZED),
+            Some(Fault::NotFound) => answers::refusal(StatusCode::NOT_FOUND),
             Some(Fault::Gone) => answers::gone(&exchange.request),
             Some(Fault::TooManyRequests(retry_after)) => answers::too_many_requests(retry_after),
-            Some(Fault::InternalError) => answers::internal_error(),
-            Some(Fault::Unavailable) => answers::unavailable(),
+            Some(Fault::InternalError) => answers::refusal(StatusCode::INTERNAL_SERVER_ERROR),
+            Some(Fault::Unavailable) => answers::refusal(StatusCode::SERVICE_UNAVAILABLE),
             Some(Fault::EndWatch) => answers::empty_watch(),
             Some(Fault::Drip) => endless(answers::dripping_watch()),
             Some(Fault::EndlessBody) => endless(answers::endless_list(&exchange.request)),
@@ -106,7 +106,7 @@ impl Relay {
     ) -> Result<Response<Body>, BoxError> {
         let client_upgrade = hyper::upgrade::on(&mut request);
         if exchange.request.is_watch() {
-            // Compressed events could not be told apart.
+            // `DropEvents` and `EndWatch` must find where each event ends, which compression would hide.
             request.headers_mut().remove(header::ACCEPT_ENCODING);
         }
         let sent = exchange.unless_struck(self.upstream.send(request, link)).await;

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::{Fault, Rule};
+use super::{Fault, Proxy, Rule};
 use crate::testbed::requests::{Attributes, Requests};
 
 /// A client's connection.
@@ -22,7 +22,7 @@ pub(super) struct Connection {
     serial: u64,
     /// Cancelling this resets the socket.
     pub(super) reset: CancellationToken,
-    /// Something was lost on it, so that it carries nothing ever again.
+    /// A partition has swallowed some of its bytes. No TLS stream survives a gap, so it carries nothing ever again.
     severed: Arc<AtomicBool>,
 }
 
@@ -113,7 +113,8 @@ impl State {
         self.serial
     }
 
-    /// Asked when something is to pass over the connection. An idle one thus outlasts a fault.
+    /// Whether bytes sent on `connection` now are lost, which severs it for good. This is asked only when there
+    /// are bytes to send, so a connection that is idle throughout a partition works afterwards, as a real one does.
     fn loses(&self, connection: &Connection) -> bool {
         let lost = self.injected.iter().any(|injected| injected.severs(connection));
         connection.severed.fetch_or(lost, Relaxed) || lost
@@ -125,13 +126,16 @@ impl State {
     }
 }
 
-/// One lock covers rules and open requests, so a request is either open when a rule arrives, or new.
+/// A request may arrive just as a rule is injected. One lock covers the rules and the open requests, so the
+/// rule meets that request either as an open one or as a new one, and never misses it.
 #[derive(Clone, Default)]
 pub(super) struct Rules(Arc<Mutex<State>>);
 
-impl Rules {
-    pub(super) fn inject(&self, requests: Requests, fault: Fault) -> Rule {
-        let mut state = self.0.lock();
+impl Proxy {
+    /// Injects `fault` into `requests`, from the moment this returns. Where rules overlap, the oldest
+    /// wins, but delays add to whatever else strikes.
+    pub fn inject(&self, requests: Requests, fault: Fault) -> Rule {
+        let mut state = self.rules.0.lock();
         let rule = Rule::new(&requests);
         let injected = Injected { requests, fault, rule: rule.clone(), last_old_connection: state.serial };
         for open in state.open.values_mut().filter(|open| *open.flow.borrow() == Flow::Relayed) {
@@ -148,38 +152,41 @@ impl Rules {
         rule
     }
 
-    pub(super) fn lift_all(&self) {
-        self.0.lock().injected.drain(..).for_each(|injected| injected.rule.lift());
+    /// Lifts every rule.
+    pub fn lift_all(&self) {
+        self.rules.0.lock().injected.drain(..).for_each(|injected| injected.rule.lift());
     }
 
-    pub(super) fn reset_watches(&self) -> usize {
-        let state = self.0.lock();
+    /// Resets the connection of every open watch, silent or not, and returns how many there were.
+    pub fn reset_watches(&self) -> usize {
+        let state = self.rules.0.lock();
         let watches = state.open.values().filter(|open| open.request.is_watch());
         watches.map(|open| open.connection.reset.cancel()).count()
     }
 
-    pub(super) fn count(&self, requests: &Requests) -> u64 {
-        self.0
-            .lock()
-            .counts
-            .iter()
-            .filter(|(request, _)| requests.matches(request))
-            .map(|(_, count)| count)
-            .sum()
+    /// How many such requests have arrived since the start, whether or not a fault struck them.
+    pub fn count(&self, requests: Requests) -> u64 {
+        let state = self.rules.0.lock();
+        state.counts.iter().filter(|(request, _)| requests.matches(request)).map(|(_, count)| count).sum()
     }
 
-    pub(super) fn count_open(&self, requests: &Requests) -> usize {
-        self.0.lock().open.values().filter(|open| requests.matches(&open.request)).count()
+    /// How many such requests are open now.
+    pub fn count_open(&self, requests: Requests) -> usize {
+        self.rules.0.lock().open.values().filter(|open| requests.matches(&open.request)).count()
     }
 
-    pub(super) fn connections(&self) -> u64 {
-        self.0.lock().connections
+    /// How many connections it has accepted since the start.
+    pub fn connections(&self) -> u64 {
+        self.rules.0.lock().connections
     }
 
-    pub(super) fn open_connections(&self) -> usize {
-        self.0.lock().open_connections
+    /// How many of them are open now.
+    pub fn open_connections(&self) -> usize {
+        self.rules.0.lock().open_connections
     }
+}
 
+impl Rules {
     /// Whether what the proxy sends on this connection now is lost.
     pub(super) fn loses(&self, connection: &Connection) -> bool {
         self.0.lock().loses(connection)
