@@ -274,7 +274,9 @@ impl GatedClient {
             .collect();
         *request.uri_mut() = format!("{}?{others}timeout={timeout}ms", request.uri().path()).parse()?;
         let agent = self.transport.user_agent_for(permit.shard, request.headers().get(header::USER_AGENT));
-        request.headers_mut().extend(agent.map(|agent| (header::USER_AGENT, agent)));
+        if let Some(agent) = agent {
+            request.headers_mut().insert(header::USER_AGENT, agent);
+        }
         Ok(request)
     }
 
