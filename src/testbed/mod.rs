@@ -13,6 +13,7 @@
 //! # async fn test() -> Result<(), dogwatch::testbed::Error> {
 //! let plane = ControlPlane::builder().check_one_writer().start().await?;
 //! let replica = plane.replica("a", Command::new("target/debug/my-operator")).await?;
+//! plane.rig("default", "my-operator").settle(std::slice::from_ref(&replica)).await?;
 //!
 //! let stuck = replica.proxy.inject(Requests::watches().resource("pods"), Fault::Silence);
 //! // Change a Pod here, and wait for the operator to notice.

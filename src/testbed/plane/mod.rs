@@ -131,6 +131,11 @@ impl ControlPlane {
         self.checks_one_writer.store(false, Ordering::Relaxed);
     }
 
+    /// Where its etcd answers, in plain HTTP.
+    pub fn etcd_addr(&self) -> SocketAddr {
+        self.etcd_ports[0].addr()
+    }
+
     /// The first API server's process id, while it runs.
     pub fn api_server_pid(&self) -> Option<u32> {
         self.api_servers[0].process.lock().as_ref().map(Process::pid)

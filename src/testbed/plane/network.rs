@@ -69,10 +69,3 @@ async fn carry_unless_cut(
     let _ = state.wait_for(|state| *state != FirstServer::CutFromEtcd).await;
     Ok(())
 }
-
-impl super::ControlPlane {
-    /// Where its etcd answers, in plain HTTP.
-    pub fn etcd_addr(&self) -> SocketAddr {
-        self.etcd_ports[0].addr()
-    }
-}

@@ -32,7 +32,8 @@ async fn serve_connection(mut socket: TcpStream, tls: TlsAcceptor, relay: Arc<Re
     let handle = socket.try_clone()?;
     let stream = tls.accept(TcpStream::from_std(socket)?).await?;
     let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
-    let stream = TokioIo::new(Severable::new(stream, relay.rules.clone(), connection.clone()));
+    let stream =
+        TokioIo::new(Severable { stream, rules: relay.rules.clone(), connection: connection.clone() });
     let link = relay.upstream.link(is_http2);
 
     let service = service_fn(|request| {

@@ -13,15 +13,9 @@ use super::rules::{Connection, Rules};
 /// Once severed it discards what is written, so that not even an HTTP/2 ping is answered. It goes on
 /// reading, to count the requests that are lost and to see the client hang up.
 pub(super) struct Severable<S> {
-    stream: S,
-    rules: Rules,
-    connection: Connection,
-}
-
-impl<S> Severable<S> {
-    pub(super) fn new(stream: S, rules: Rules, connection: Connection) -> Self {
-        Self { stream, rules, connection }
-    }
+    pub(super) stream: S,
+    pub(super) rules: Rules,
+    pub(super) connection: Connection,
 }
 
 impl<S: AsyncRead + Unpin> AsyncRead for Severable<S> {

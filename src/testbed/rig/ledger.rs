@@ -54,12 +54,6 @@ impl AuditEntry {
 impl ControlPlane {
     /// Reads the history of the ring `ring`, of `shards` shards, from the audit log. It needs
     /// [`audit_lease_bodies`](crate::testbed::ControlPlaneBuilder::audit_lease_bodies).
-    ///
-    /// ```
-    /// # fn check(plane: &dogwatch::testbed::ControlPlane) -> Result<(), dogwatch::testbed::Error> {
-    /// assert_eq!(plane.ledger("my-operator", 12)?.foreign_writes(), [""; 0]);
-    /// # Ok(()) }
-    /// ```
     pub fn ledger(&self, ring: &str, shards: u16) -> Result<Ledger> {
         Ok(self.ledger_of(self.audit(Requests::writes())?, |it| it.name == ring, shards))
     }

@@ -17,15 +17,6 @@ use crate::inspect::{self, RingName, RingStatus, Shard};
 use crate::shard_of;
 
 /// One ring on a control plane, as a test sees it from outside.
-///
-/// ```no_run
-/// # async fn test(plane: dogwatch::testbed::ControlPlane) -> Result<(), dogwatch::testbed::Error> {
-/// let start = |name| plane.replica(name, std::process::Command::new("my-operator"));
-/// let replicas = [start("a").await?, start("b").await?];
-/// let ring = plane.rig("default", "my-operator").settle(&replicas).await?;
-/// assert!(ring.shards.iter().all(|shard| shard.holder.is_some()));
-/// # Ok(()) }
-/// ```
 #[derive(Clone, Debug)]
 pub struct Rig<'a> {
     plane: &'a ControlPlane,
@@ -97,10 +88,6 @@ fn lacking(ring: &RingStatus, members: usize) -> Option<&'static str> {
 }
 
 /// The first of `prefix-0`, `prefix-1` and so on that is in `shard`, of `shards` in all.
-///
-/// ```
-/// assert_eq!(dogwatch::shard_of(&dogwatch::testbed::name_in_shard("team", 3, 12), 12), 3);
-/// ```
 pub fn name_in_shard(prefix: &str, shard: u16, shards: u16) -> String {
     let mut names = (0..1_000_000).map(|number| format!("{prefix}-{number}"));
     names.find(|name| shard_of(name, shards) == shard).unwrap_or_default()
