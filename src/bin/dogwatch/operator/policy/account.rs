@@ -41,7 +41,8 @@ impl OwnAccount {
 
 /// The ServiceAccount whose token `child` could get.
 fn account_of(child: &Value) -> Option<&str> {
-    if child["type"] == "kubernetes.io/service-account-token" {
+    // The manifest's `type` is not asked. An edit keeps the type of the Secret that exists, and changes its annotations.
+    if child["kind"] == "Secret" {
         return child["metadata"]["annotations"]["kubernetes.io/service-account.name"].as_str();
     }
     let pod = &child.pointer(pods::template_pointer(child)?)?["spec"];
@@ -70,8 +71,10 @@ mod tests {
             (json!({"serviceAccountName": "", "serviceAccount": "old"}), Some("old")),
         ] {
             pod["containers"] = json!([]);
-            let cron_job = json!({"spec": {"jobTemplate": {"spec": {"template": {"spec": pod}}}}});
-            assert_eq!([account_of(&json!({"spec": pod})), account_of(&cron_job)], [expected; 2], "{pod}");
+            let cron_job =
+                json!({"kind": "CronJob", "spec": {"jobTemplate": {"spec": {"template": {"spec": pod}}}}});
+            let pod = json!({"kind": "Pod", "spec": pod});
+            assert_eq!([account_of(&pod), account_of(&cron_job)], [expected; 2], "{pod}");
         }
     }
 }

@@ -221,7 +221,7 @@ impl Pass<'_> {
         else {
             return Ok(step);
         };
-        let pod = json!({"spec": self.spec});
+        let pod = json!({"kind": "Pod", "spec": self.spec});
         let refusal = self.context.shared.account.refusal(self.notebook.namespace(), &pod).await;
         Ok(match refusal.map_err(Error::trying("learn dogwatch's own ServiceAccount"))? {
             Some(why) => Step::Blocked(Notice::warning(NOT_ALLOWED, why)),
