@@ -11,14 +11,16 @@ use dogwatch::{Cache, Watch};
 use jiff::Timestamp;
 use k8s_openapi::api::networking::v1::Ingress;
 use kube::{Client, ResourceExt, api::ListParams, runtime::watcher::Config};
-use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{
     problem::{Class, Error, Problem},
     resource::{CHILD_KEY, JupyterServer, PARENT_NAME, PARENT_UID},
 };
-use crate::operator::{read::listing, text::report::Clash};
+use crate::operator::{
+    read::{index::Index, listing},
+    text::report::Clash,
+};
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Route {
@@ -31,31 +33,40 @@ struct Route {
 
 /// The Ingresses of all shards. In listed scope one namespace can take its Role away, which must not pause
 /// the sessions of the others. So this feed is auxiliary, and its selector keeps it apart from the feed of
-/// Ingresses that a session's own reconcile needs.
-pub fn feed() -> Watch<Ingress> {
-    Watch::new(Config::default().labels(CHILD_KEY)).everywhere().auxiliary().trim(|ingress: &mut Ingress| {
-        let metadata = &mut ingress.metadata;
-        (metadata.annotations, metadata.labels, metadata.managed_fields, ingress.status) =
-            (None, None, None, None);
-    })
+/// Ingresses that a session's own reconcile needs. It fills `by_url`.
+pub fn feed(by_url: Index) -> Watch<Ingress> {
+    Watch::new(Config::default().labels(CHILD_KEY)).everywhere().auxiliary().trim(
+        move |ingress: &mut Ingress| {
+            let metadata = &mut ingress.metadata;
+            (metadata.annotations, metadata.labels, metadata.managed_fields, ingress.status) =
+                (None, None, None, None);
+            urls(ingress).iter().for_each(|url| by_url.add(url, &ingress.metadata));
+        },
+    )
 }
 
 /// Fails if `child` is an Ingress with a new route that overlaps one in another namespace. A path under
 /// another's would take some of its requests. A path above it would keep all others from that host.
-pub fn check(server: &JupyterServer, child: &Value, ingresses: &Cache<Ingress>) -> Result<(), Error> {
-    // Another kind fails to decode. So does a malformed Ingress, which the API server then refuses.
-    let Ok(wanted) = Ingress::deserialize(child) else { return Ok(()) };
+pub fn check(
+    server: &JupyterServer,
+    child: &Value,
+    ingresses: &Cache<Ingress>,
+    by_url: &Index,
+) -> Result<(), Error> {
+    if child["kind"] != "Ingress" {
+        return Ok(());
+    }
     if !ingresses.is_proven(server.namespace()) {
         return Err(Error::Stale);
     }
-    let (own, all) = (ingresses.get(server.namespace(), &wanted.name_any()), ingresses.state());
-    let others = || all.iter().filter(|it| it.metadata.namespace.as_deref() != Some(server.namespace()));
-    for (host, path) in
-        rules(&wanted).filter(|rule| !own.iter().flat_map(|it| rules(it)).any(|had| had == *rule))
-    {
-        let overlaps =
-            |theirs: &str| Path::new(path).starts_with(theirs) || Path::new(theirs).starts_with(path);
-        if others().flat_map(|it| rules(it)).any(|theirs| theirs.0 == host && overlaps(theirs.1)) {
+    let own = ingresses.get(server.namespace(), child["metadata"]["name"].as_str().unwrap_or_default());
+    let had = own.as_deref().map(urls).unwrap_or_default();
+    for (host, path) in rules(child) {
+        let wanted = url(&host, &path);
+        // The index may still have a URL that an Ingress has given up, so each Ingress is asked too.
+        let overlaps = |theirs: String| theirs.starts_with(&wanted) || wanted.starts_with(&theirs);
+        let others = || by_url.overlapping(ingresses, server.namespace(), &wanted);
+        if !had.contains(&wanted) && others().iter().flat_map(|it| urls(it)).any(overlaps) {
             let message = format!("{host}{path} overlaps the URL of a session in another namespace");
             return Err(Problem::new("NameTaken", Class::Transient, message).into());
         }
@@ -64,6 +75,7 @@ pub fn check(server: &JupyterServer, child: &Value, ingresses: &Cache<Ingress>) 
 }
 
 /// Goes by the Ingresses, since patches can change or add them, and by the spec of each session in `unbuilt`.
+/// The result is sorted by namespace and name.
 pub async fn find(
     client: &Client,
     namespaces: &[String],
@@ -100,19 +112,32 @@ pub async fn find(
 }
 
 fn routes_of(ingress: &Ingress) -> impl Iterator<Item = Route> {
-    rules(ingress).map(|(host, path)| Route {
+    rules(&json!(ingress)).into_iter().map(|(host, path)| Route {
         created: ingress.creation_timestamp().map(|time| time.0),
-        host: host.into(),
-        path: path.into(),
+        host,
+        path,
         namespace: ingress.namespace().unwrap_or_default(),
         session: ingress.labels().get(PARENT_NAME).cloned().unwrap_or_else(|| ingress.name_any()),
     })
 }
 
-/// Each host and path.
-fn rules(ingress: &Ingress) -> impl Iterator<Item = (&str, &str)> {
-    ingress.spec.iter().flat_map(|spec| spec.rules.iter().flatten()).flat_map(|rule| {
-        let paths = rule.http.iter().flat_map(|http| &http.paths);
-        paths.map(|it| (rule.host.as_deref().unwrap_or_default(), it.path.as_deref().unwrap_or("/")))
-    })
+fn urls(ingress: &Ingress) -> Vec<String> {
+    rules(&json!(ingress)).iter().map(|(host, path)| url(host, path)).collect()
+}
+
+/// With a slash after each segment, so that `/lab` is a prefix of `/lab/api` and not of `/lab2`.
+fn url(host: &str, path: &str) -> String {
+    let segments = path.split('/').filter(|segment| !segment.is_empty());
+    segments.fold(format!("{host}/"), |url, segment| url + segment + "/")
+}
+
+/// Each host and path. They are read from JSON, because the API server accepts manifests that do not decode
+/// as an [`Ingress`], such as one with a null in a list.
+fn rules(ingress: &Value) -> Vec<(String, String)> {
+    let rules = ingress["spec"]["rules"].as_array().into_iter().flatten().flat_map(|rule| {
+        let host = rule["host"].as_str().unwrap_or_default();
+        let paths = rule["http"]["paths"].as_array().into_iter().flatten();
+        paths.map(|it| (host.into(), it["path"].as_str().unwrap_or("/").into()))
+    });
+    rules.collect()
 }

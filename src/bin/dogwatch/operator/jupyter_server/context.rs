@@ -43,6 +43,8 @@ pub struct Feeds {
     pub routes: Watch<Ingress>,
     /// The Events that tell of creating a pod, by StatefulSet.
     creations: Index,
+    /// The Ingresses in `routes`, by URL.
+    urls: Index,
 }
 
 impl Feeds {
@@ -59,7 +61,7 @@ impl Feeds {
             });
             (kind, feed, index)
         });
-        let creations = Index::default();
+        let (creations, urls) = (Index::default(), Index::default());
         let index = creations.clone();
         let events = Watch::new(Config::default().fields(STATEFULSET_EVENTS)).auxiliary().trim(
             move |event: &mut Event| {
@@ -76,8 +78,9 @@ impl Feeds {
             children: children.into(),
             pods: labelled(MAIN_POD, ApiResource::erase::<Pod>(&())).trim(dependents::trim),
             events,
-            routes: clashes::feed(),
+            routes: clashes::feed(urls.clone()),
             creations,
+            urls,
         }
     }
 }
@@ -96,6 +99,7 @@ pub struct Context {
     statefulset_events: Cache<Event>,
     routes: Cache<Ingress>,
     creations: Index,
+    urls: Index,
 }
 
 impl Context {
@@ -113,6 +117,7 @@ impl Context {
             statefulset_events: ring.cache(feeds.events.clone()),
             routes: ring.cache(feeds.routes.clone()),
             creations: feeds.creations.clone(),
+            urls: feeds.urls.clone(),
             extras: Extras::new(shared.client.clone(), &settings),
             first_starts: FirstStarts::default(),
             metrics: Metrics::new(&shared.registry, &settings.metrics_labels)?,
@@ -152,7 +157,7 @@ impl Context {
 
     /// Fails if the session may not have `child`.
     pub async fn check_child(&self, server: &JupyterServer, child: &Value) -> Result<(), Error> {
-        clashes::check(server, child, &self.routes)?;
+        clashes::check(server, child, &self.routes, &self.urls)?;
         confinement::check(server, child, &self.settings, &self.shared).await
     }
 
@@ -202,6 +207,7 @@ impl Context {
     pub fn prune(&self) {
         self.children.iter().for_each(|(_, cache, renamed)| renamed.prune(cache));
         self.creations.prune(&self.statefulset_events);
+        self.urls.prune(&self.routes);
     }
 
     /// Applies `update` if the object is still exactly `server`, and returns the result. An empty update

@@ -34,7 +34,7 @@ use crate::operator::{
     kind::planner::Planner,
     policy::account::NOT_ALLOWED,
     read::{namespaces::TERMINATING, pods},
-    text::report::{Change, Effect, SessionPlan},
+    text::report::{Change, Clash, Effect, SessionPlan},
 };
 
 const SESSIONS_AT_ONCE: usize = 32;
@@ -64,10 +64,11 @@ pub async fn plan(
     let plans: Vec<_> =
         sessions.into_iter().map(|(server, dependents)| planning.session(server, dependents)).collect();
     let mut plans: Vec<_> = stream::iter(plans).buffered(SESSIONS_AT_ONCE).try_collect().await?;
-    for clash in clashes {
-        if let Some(plan) =
-            plans.iter_mut().find(|it| it.namespace == clash.namespace && it.name == clash.name)
-        {
+    for plan in &mut plans {
+        let order = |clash: &Clash| (&clash.namespace, &clash.name).cmp(&(&plan.namespace, &plan.name));
+        let first = clashes.partition_point(|clash| order(clash).is_lt());
+        let own: Vec<_> = clashes[first..].iter().take_while(|clash| order(clash).is_eq()).collect();
+        for clash in own {
             // A replica creates none of its children.
             plan.changes.retain(|change| change.effect != Effect::Create);
             plan.changes.push(Change::new(Effect::Clash, KIND, &clash.name, format!("it {}", clash.detail)));

@@ -1,5 +1,5 @@
-//! Which objects of a feed are about which session. A cache can only list a whole namespace, and to do that
-//! for every change takes quadratic time.
+//! Which objects of a feed are about which subject, such as a session or a URL. A cache can only list a whole
+//! namespace, and to do that for every change takes quadratic time.
 //!
 //! The index is filled as objects are decoded, so it may name some that the cache does not hold yet, or no
 //! longer does. A lookup therefore returns only those that the cache has.
@@ -15,7 +15,7 @@ use tokio::time::Instant;
 /// the cache lacks is dropped only after this long.
 const ARRIVAL: Duration = Duration::from_secs(600);
 
-/// By `namespace/subject/name`, the version that was decoded last, and when.
+/// By [`key`], the version that was decoded last, and when.
 type Entries = BTreeMap<Box<str>, (Box<str>, Instant)>;
 
 #[derive(Clone, Default)]
@@ -24,9 +24,7 @@ pub struct Index(Arc<Mutex<Entries>>);
 impl Index {
     pub fn add(&self, subject: &str, object: &ObjectMeta) {
         let version = object.resource_version.as_deref().unwrap_or_default();
-        if !subject.contains('/') {
-            self.0.lock().insert(key(subject, object), (version.into(), Instant::now()));
-        }
+        self.0.lock().insert(key(subject, object), (version.into(), Instant::now()));
     }
 
     /// Takes `object` out, unless another version of it has been added since.
@@ -38,41 +36,72 @@ impl Index {
     }
 
     pub fn find<K: Watchable>(&self, cache: &Cache<K>, namespace: &str, subject: &str) -> Vec<Arc<K>> {
-        let prefix: Box<str> = format!("{namespace}/{subject}/").into();
-        let names: Vec<_> = {
-            let entries = self.0.lock();
-            let names = entries.range(prefix.clone()..).map_while(|(key, _)| key.strip_prefix(&*prefix));
-            names.map(str::to_owned).collect()
-        };
-        names.iter().filter_map(|name| cache.get(namespace, name)).collect()
+        let keys = self.keys(&format!("{subject} {namespace}/"), |it| it == namespace);
+        keys.iter().filter_map(|key| cached(cache, key)).collect()
     }
 
-    /// Forgets what has left the cache.
+    /// The objects outside `namespace` whose subject is `path`, or lies above or under it. Each subject
+    /// must end in a slash.
+    pub fn overlapping<K: Watchable>(&self, cache: &Cache<K>, namespace: &str, path: &str) -> Vec<Arc<K>> {
+        self.overlapping_keys(namespace, path).iter().filter_map(|key| cached(cache, key)).collect()
+    }
+
+    /// Forgets what has left the cache, and the subjects that only an earlier version of an object had.
     pub fn prune<K: Watchable>(&self, cache: &Cache<K>) {
         // The feed takes this lock for each object that it decodes. So that the feed is not held up, the lock
         // is released while the cache is asked.
-        let is_old = |added: &Instant| added.elapsed() >= ARRIVAL;
-        let mut gone: Vec<_> = self
-            .0
-            .lock()
-            .iter()
-            .filter(|(_, (_, added))| is_old(added))
-            .map(|(key, _)| key.clone())
-            .collect();
-        gone.retain(|key| {
-            let mut parts = key.splitn(3, '/');
-            parts.next().zip(parts.nth(1)).and_then(|(namespace, name)| cache.get(namespace, name)).is_none()
+        let mut gone = self.0.lock().clone();
+        gone.retain(|key, (version, added)| {
+            let is_current = |object: Arc<K>| object.meta().resource_version.as_deref() == Some(version);
+            added.elapsed() >= ARRIVAL && !cached(cache, key).is_some_and(is_current)
         });
-        let mut entries = self.0.lock();
-        for key in gone {
-            if entries.get(&key).is_some_and(|(_, added)| is_old(added)) {
-                entries.remove(&key);
-            }
-        }
+        self.0.lock().retain(|key, entry| gone.get(key) != Some(entry));
+    }
+
+    fn overlapping_keys(&self, namespace: &str, path: &str) -> Vec<Box<str>> {
+        let above = path.match_indices('/').rev().skip(1).map(|(end, _)| format!("{} ", &path[..=end]));
+        above.chain([path.into()]).flat_map(|prefix| self.keys(&prefix, |it| it != namespace)).collect()
+    }
+
+    /// The keys that begin with `prefix`, of objects in a namespace that `is_wanted`.
+    fn keys(&self, prefix: &str, is_wanted: impl Fn(&str) -> bool) -> Vec<Box<str>> {
+        let entries = self.0.lock();
+        let keys = entries.range(Box::from(prefix)..).map(|(key, _)| key);
+        let keys = keys.take_while(|key| key.starts_with(prefix));
+        keys.filter(|key| object_of(key).is_some_and(|(namespace, _)| is_wanted(namespace)))
+            .cloned()
+            .collect()
     }
 }
 
 fn key(subject: &str, object: &ObjectMeta) -> Box<str> {
     let [namespace, name] = [&object.namespace, &object.name].map(|text| text.as_deref().unwrap_or_default());
-    format!("{namespace}/{subject}/{name}").into()
+    format!("{subject} {namespace}/{name}").into()
+}
+
+/// The namespace and the name in a key. A subject may hold any character, so the key is read from its end.
+fn object_of(key: &str) -> Option<(&str, &str)> {
+    let (rest, name) = key.rsplit_once('/')?;
+    Some((rest.rsplit_once(' ')?.1, name))
+}
+
+fn cached<K: Watchable>(cache: &Cache<K>, key: &str) -> Option<Arc<K>> {
+    object_of(key).and_then(|(namespace, name)| cache.get(namespace, name))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lookup_of_a_path_finds_only_what_overlaps_it_elsewhere() {
+        let index = Index::default();
+        let object = |namespace: &str| ObjectMeta { namespace: Some(namespace.into()), ..Default::default() };
+        for path in ["a/", "a/lab/", "a/lab/api/", "a/lab2/", "b/lab/"] {
+            index.add(path, &object("other"));
+            index.add(path, &object("own"));
+        }
+        let found = index.overlapping_keys("own", "a/lab/");
+        assert_eq!(found, ["a/ other/", "a/lab/ other/", "a/lab/api/ other/"].map(Box::from));
+    }
 }
