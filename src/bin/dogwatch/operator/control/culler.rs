@@ -17,7 +17,7 @@ use super::{
 use crate::operator::{
     idle::{Activity, Cause, Comparison, Decision, History, Lane, Limits, Observation, Prober, Verdict},
     kind::planner::Planner,
-    read::{namespaces, pods, resource::Session},
+    read::{clock, namespaces, pods, resource::Session},
     text::{
         redact,
         report::{Change, Effect, LOSES_FILES, SessionPlan},
@@ -116,9 +116,10 @@ impl<C: Cullable> Check for Culler<C> {
     }
 
     async fn check(&self, namespace: &str, name: &str, memory: &mut Memory) {
-        memory.history.begin(Timestamp::now());
+        memory.history.begin(clock::now());
         memory.alarms.clear();
         let checked = async {
+            clock::ensure_read(&C::writer(&self.0).shared.client).await?;
             let Some(found) = self.find(namespace, name).await? else { return Ok(()) };
             let span = tracing::info_span!("idleness check", kind = &*C::Session::kind(&()), namespace, name);
             self.check_run(&found, memory).instrument(span).await
@@ -126,7 +127,7 @@ impl<C: Cullable> Check for Culler<C> {
         let error = checked.await.err().filter(|error| !namespaces::is_terminating(error));
         let is_conflict = error.as_ref().is_some_and(children::is_stale);
         if is_conflict {
-            memory.history.again_soon(Timestamp::now());
+            memory.history.again_soon(clock::now());
         } else if let Some(error) = error.as_ref().filter(|_| !memory.had_failed) {
             tracing::warn!(namespace, name, error = redact::for_log(error), "an idleness check failed");
         }
@@ -155,7 +156,7 @@ impl<C: Cullable> Culler<C> {
             return Ok(());
         }
 
-        let now = Timestamp::now();
+        let now = clock::now();
         let compared = memory.history.compare(run.started, &mut seen, run.reported.clone());
         let is_first_answer = compared.previous.is_none();
         let Judgement { decision, record, mut notices } = found.judge(seen.clone(), compared, now);
@@ -231,7 +232,7 @@ impl<C: Cullable> Culler<C> {
 /// Adds to `plan` what the culler's first checks of this run would come to.
 pub async fn plan<C: Cullable>(found: &C, planner: &Planner, plan: &mut SessionPlan) -> kube::Result<()> {
     let seen = observe(found, &planner.client, planner.prober.as_ref(), &mut Lane::default()).await?;
-    let now = Timestamp::now();
+    let now = clock::now();
     let decision = found.judge(seen, Comparison::default(), now).decision;
     plan.cannot_cull = decision.unknown.map(|why| why.to_string());
     if let Verdict::Due { cause, since, at } = decision.verdict

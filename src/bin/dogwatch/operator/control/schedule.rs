@@ -2,6 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
+use crate::operator::read::clock;
 use dogwatch::Handle;
 use k8s_openapi::jiff::Timestamp;
 use kube::{Resource, ResourceExt};
@@ -105,7 +106,7 @@ async fn repeat<C: Check>(
     loop {
         let left = check
             .alarm(&namespace, &name, &memory)
-            .map(|at| Duration::try_from(at.duration_since(Timestamp::now())).unwrap_or_default());
+            .map(|at| Duration::try_from(at.duration_since(clock::now())).unwrap_or_default());
         tokio::select! {
             _ = ticks.tick() => {}
             () = tokio::time::sleep(left.unwrap_or(period).min(period)), if left.is_some_and(|left| left < period) => {

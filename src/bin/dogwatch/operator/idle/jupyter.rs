@@ -5,6 +5,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{Activity, Lane, Observation, Prober, Target, Unknown};
+use crate::operator::read::clock;
 
 /// How many of a server's timestamps are remembered from one probe to the next.
 const MOST_REPORTED: usize = 32;
@@ -59,7 +60,7 @@ pub async fn observe(prober: &Prober, target: &Target, required: Required, lane:
         Required::Kernels => ["kernels", "terminals", "status"],
         Required::Status | Required::StatusAndKernels => ["status", "kernels", "terminals"],
     };
-    let mut seen = Observation::quiet(Timestamp::now());
+    let mut seen = Observation::quiet(clock::now());
     let (mut must_see_kernels, mut is_connected, mut reported) = (false, false, Vec::new());
     for (index, endpoint) in order.into_iter().enumerate() {
         let signal = match endpoint {
@@ -83,7 +84,7 @@ pub async fn observe(prober: &Prober, target: &Target, required: Required, lane:
         if index == 0 {
             // The first request may have queued for long behind servers that hang. The observation is dated
             // by its answer, or that wait would make it too old to act on.
-            seen.at = Timestamp::now();
+            seen.at = clock::now();
         }
         match signal {
             Ok(signal) => seen.activity = seen.activity.and(signal),

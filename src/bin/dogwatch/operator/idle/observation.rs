@@ -1,5 +1,6 @@
 //! What one probe of a session found.
 
+use crate::operator::read::clock;
 use k8s_openapi::jiff::Timestamp;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -26,7 +27,7 @@ impl Observation {
 
     /// What is known of a server that was not probed.
     pub fn unknown(why: Unknown) -> Self {
-        Self { activity: Activity::Unknown(why), ..Self::quiet(Timestamp::now()) }
+        Self { activity: Activity::Unknown(why), ..Self::quiet(clock::now()) }
     }
 }
 

@@ -28,7 +28,7 @@ use crate::operator::{
         Activity, Cause, Comparison, Decision, Facts, Lane, Limits, Observation, Phase, Prober, Recorded,
         decide,
     },
-    read::pods,
+    read::{clock, pods},
     text::values::{self, show_limit},
 };
 
@@ -103,7 +103,7 @@ impl Cullable for ServerRun {
 
     fn stops_at(context: &Context, server: &JupyterServer) -> Option<Timestamp> {
         let started = running_since(server, &context.dependents(server))?;
-        deadlines(server, started, Timestamp::now()).into_iter().flatten().min()
+        deadlines(server, started, clock::now()).into_iter().flatten().min()
     }
 
     async fn find(context: &Context, server: Arc<JupyterServer>) -> kube::Result<Option<Self>> {
@@ -154,7 +154,7 @@ impl Cullable for ServerRun {
     }
 
     async fn stop(&self, context: &Context, _reason: &str) -> kube::Result<()> {
-        self.store(context, hibernation(&self.run.session, Timestamp::now())).await
+        self.store(context, hibernation(&self.run.session, clock::now())).await
     }
 }
 

@@ -23,6 +23,7 @@ use crate::operator::{
         restart::AT_ONCE,
     },
     idle::{Facts, Phase, Recorded, Verdict, decide},
+    read::clock,
     text::values::show,
     write::{children, events::Notice},
 };
@@ -126,7 +127,7 @@ pub async fn enforce(
     progress: &Progress,
     context: &Context,
 ) -> Result<Option<Duration>, Error> {
-    let now = Timestamp::now();
+    let now = clock::now();
     let is_watched = |dependents: &Dependents| context.first_starts.never_ran(server, dependents);
     let Some(expiry) = of(server, dependents, is_watched(dependents), now) else { return Ok(None) };
     if now < expiry.at {

@@ -18,6 +18,7 @@ use crate::operator::{
     control::ending::Fate,
     idle::Recorded,
     read::{
+        clock,
         namespaces::{Namespaces, TERMINATING},
         requests,
     },
@@ -35,7 +36,7 @@ pub async fn explain(
     let occupied = wanted.iter().map(|(server, _)| server.namespace());
     let terminating = Namespaces::new(client.clone()).terminating(occupied).await;
     let explained = wanted.into_iter().map(|(server, dependents)| {
-        let mut session = session(&server, dependents, Timestamp::now());
+        let mut session = session(&server, dependents, clock::now());
         let is_terminating = terminating.contains(server.namespace());
         session.problems.extend((is_terminating && !server.is_deleted()).then(|| TERMINATING.to_owned()));
         session

@@ -7,13 +7,15 @@ use std::{collections::HashMap, time::Duration};
 
 use dogwatch::objects::quantity;
 use dogwatch::{Cache, Handle, Tenure};
-use jiff::Timestamp;
 use kube::ResourceExt;
 use parking_lot::Mutex;
 use prometheus::{HistogramOpts, HistogramVec, IntCounterVec, Registry};
 
 use super::resource::{JupyterServer, State};
-use crate::operator::kind::shared::{counter, registered};
+use crate::operator::{
+    kind::shared::{counter, registered},
+    read::clock,
+};
 
 const DELETION_CHECK_PERIOD: Duration = Duration::from_secs(1);
 
@@ -127,9 +129,7 @@ impl Metrics {
             }
         }
         if let (Some(since), Some(State::Running)) = (before.since(State::Starting), to) {
-            self.launch
-                .with_label_values(&labels)
-                .observe(Timestamp::now().duration_since(since).as_secs_f64());
+            self.launch.with_label_values(&labels).observe(clock::now().duration_since(since).as_secs_f64());
         }
     }
 

@@ -1,7 +1,6 @@
 //! Adopts the children that were made for a session of this name and have no live owner: after a
 //! restore from backup, or a deletion with `--cascade=orphan`. Only their own metadata is written.
 
-use jiff::Timestamp;
 use kube::{
     ResourceExt,
     api::{ApiResource, DynamicObject},
@@ -18,6 +17,7 @@ use super::{
     settings::Settings,
 };
 use crate::operator::{
+    read::clock,
     text::{redact::Redactor, values::stamp},
     write::children::{self, Ownership},
 };
@@ -101,7 +101,7 @@ pub async fn adopt(
     let patch = json!({"metadata": {
         "ownerReferences": [children::owner_reference(server)],
         "labels": {PARENT_UID: server.id(), PARENT_NAME: server.name(), CHILD_KEY: key},
-        "annotations": {ADOPTED: stamp(Timestamp::now())},
+        "annotations": {ADOPTED: stamp(clock::now())},
     }});
     match children::patch(&api, orphan, patch).await {
         Ok(adopted) => {

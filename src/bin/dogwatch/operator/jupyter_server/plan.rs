@@ -3,7 +3,6 @@
 use std::collections::HashSet;
 
 use futures::{StreamExt, TryStreamExt, stream};
-use jiff::Timestamp;
 use kube::{Api, ResourceExt, api::DynamicObject};
 
 use super::{
@@ -33,7 +32,7 @@ use crate::operator::{
     },
     kind::planner::Planner,
     policy::account::NOT_ALLOWED,
-    read::{namespaces::TERMINATING, pods},
+    read::{clock, namespaces::TERMINATING, pods},
     text::report::{Change, Clash, Effect, SessionPlan},
 };
 
@@ -102,7 +101,7 @@ impl Planning<'_> {
                 let name = found.object.name_any();
                 plan.changes.push(Change::new(Effect::Adopt, &found.kind.kind, &name, why));
                 dependents.insert(&found.key, &found.kind, &found.object);
-                dependents.restored = Some(Timestamp::now());
+                dependents.restored = Some(clock::now());
             }
         }
         if !dependents.has_all_children(&server) {
@@ -122,7 +121,7 @@ impl Planning<'_> {
             .extend(progress.problem.iter().map(|it| Change::new(Effect::Blocked, KIND, name, &it.message)));
         plan.changes.extend(self.edits(&server, &dependents).await?);
 
-        let now = Timestamp::now();
+        let now = clock::now();
         // A replica that takes over has not watched the session's past.
         let expiry = expiry::with_next_status(&server, &dependents, &progress, self.settings, false, now);
         if let Some(due) = expiry.filter(|it| it.at <= now && !self.planner.common.dry_run)

@@ -2,7 +2,6 @@
 //!
 //! An edit of `auth` changes only what [`mend`] says. Any other has all the children rendered again.
 
-use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;
 use serde_json::{Value, json};
@@ -23,6 +22,7 @@ use super::{
 };
 use crate::operator::{
     policy::account::NOT_ALLOWED,
+    read::clock,
     text::redact::Redactor,
     write::{children::merge_patch, events::Notice},
 };
@@ -147,7 +147,7 @@ async fn write(
         }
     }
     if let Some(set) = rewrites.iter_mut().find(|it| it.key == STATEFULSET && renewal.is_needed()) {
-        let annotations = json!({"annotations": {RENEWED: Timestamp::now()}});
+        let annotations = json!({"annotations": {RENEWED: clock::now()}});
         json_patch::merge(&mut set.patch, &json!({"spec": {"template": {"metadata": annotations}}}));
     }
 

@@ -3,7 +3,6 @@
 use std::{sync::Arc, time::Duration};
 
 use dogwatch::Action;
-use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::StatefulSet;
 use kube::ResourceExt;
 use serde_json::{Value, json};
@@ -26,6 +25,7 @@ use crate::operator::{
         restart::{AT_ONCE, Restart},
         retry::SHORT_BACKOFF,
     },
+    read::clock,
     text::redact::Redactor,
     write::{children, events::Notice},
 };
@@ -59,10 +59,11 @@ fn retry_delay(server: &JupyterServer, problem: Option<&Problem>, context: &Cont
 
 /// Returns how soon to come back even if nothing changes.
 async fn converge(server: &JupyterServer, context: &Context) -> Result<Option<Duration>, Error> {
+    clock::ensure_read(&context.shared.client).await?;
     let mut dependents = context.dependents(server);
     let mut progress = Progress::default();
     if server.is_deleted() {
-        let status = status::next(server, &dependents, &progress, &context.settings, Timestamp::now());
+        let status = status::next(server, &dependents, &progress, &context.settings, clock::now());
         context.update(server, Update { finalizers: without_kopf(server), ..status }).await?;
         return Ok(None);
     }
@@ -100,7 +101,7 @@ async fn converge(server: &JupyterServer, context: &Context) -> Result<Option<Du
     set_aside(check_pod(server, &dependents, context).await, &mut progress.problem)?;
 
     progress.created = progress.created.or_else(|| dependents.unrecorded_uids(server));
-    let status = status::next(server, &dependents, &progress, &context.settings, Timestamp::now());
+    let status = status::next(server, &dependents, &progress, &context.settings, clock::now());
     let updated = context.update(server, status).await?;
     let server = updated.as_ref().unwrap_or(server);
     post_events(server, &progress, context).await;
@@ -231,7 +232,7 @@ async fn scale(server: &JupyterServer, dependents: &mut Dependents, context: &Co
 
 /// Reports why the StatefulSet's controller cannot create the pod, or deletes a pod that it is [stuck](workload::is_stuck) on.
 async fn check_pod(server: &JupyterServer, dependents: &Dependents, context: &Context) -> Result<(), Error> {
-    if let Some(event) = status::creation_failure(server, dependents, Timestamp::now()) {
+    if let Some(event) = status::creation_failure(server, dependents, clock::now()) {
         let redactor = Redactor::of(&repair::read_credentials(server, dependents, context).await?);
         let message = redactor.text(event.message.as_deref().unwrap_or_default());
         return Err(Problem::new("FailedCreate", Class::Transient, message).into());

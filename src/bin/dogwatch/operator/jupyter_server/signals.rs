@@ -17,6 +17,7 @@ use crate::operator::{
         jupyter::{self, Required},
         usage::Threshold,
     },
+    read::clock,
 };
 
 pub async fn observe(
@@ -26,7 +27,7 @@ pub async fn observe(
     prober: Option<&Prober>,
     lane: &mut Lane,
 ) -> kube::Result<Observation> {
-    let mut seen = Observation::quiet(jiff::Timestamp::now());
+    let mut seen = Observation::quiet(clock::now());
     if let Some(prober) = prober {
         let secret = dependents.read_secret(client, server).await?;
         let token = credentials::stored(&secret, TOKEN_KEY).or_else(|| server.spec.auth.token.clone());

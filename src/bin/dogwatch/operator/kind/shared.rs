@@ -10,7 +10,7 @@ use super::settings::Common;
 use crate::operator::{
     idle::{Activity, Prober},
     policy::{account::OwnAccount, pause::PauseSwitch, stops::Stops},
-    read::namespaces::Namespaces,
+    read::{clock, namespaces::Namespaces},
     text::values::show,
 };
 
@@ -47,6 +47,7 @@ impl Shared {
         let made = counter(&registry, "dogwatch_stops_total", help, &["action"])?;
         let help = "Times that a stop which was due was held back.";
         let held = counter(&registry, "dogwatch_stops_held_total", help, &["reason"])?;
+        ring.spawn("clock", clock::follow(ring.client()));
         let exported = registry.clone();
         ring.extend_metrics(move || {
             TextEncoder::new().encode_to_string(&exported.gather()).unwrap_or_default()

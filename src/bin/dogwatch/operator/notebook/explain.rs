@@ -2,7 +2,7 @@
 //!
 //! The culler's forecast is read from its record, so it holds whatever flags the asker has.
 
-use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
+use k8s_openapi::api::core::v1::Pod;
 use kube::{
     Client,
     api::{DynamicObject, ListParams},
@@ -19,7 +19,7 @@ use super::{
 };
 use crate::operator::{
     idle::Recorded,
-    read::{pods, requests, storage},
+    read::{clock, pods, requests, storage},
     text::{
         report::{Change, Effect, Explanation},
         values::stamp,
@@ -101,7 +101,7 @@ fn session(notebook: &Notebook, snapshot: &Snapshot, routes: &Routes) -> Explana
     };
 
     let record = Some(Record::of(notebook)).filter(|_| !notebook.is_stopped()).unwrap_or_default();
-    let now = Timestamp::now();
+    let now = clock::now();
     let mut problems: Vec<_> = reason.iter().filter(|_| state == "failed").cloned().collect();
     problems.extend(blockers);
     problems.dedup();

@@ -1,6 +1,5 @@
 //! The reconciler's own decisions, taken on a snapshot, for `plan` and `explain`.
 
-use k8s_openapi::jiff::Timestamp;
 use kube::api::DynamicObject;
 use serde_json::json;
 
@@ -16,7 +15,7 @@ use super::{
 };
 use crate::operator::{
     control::restart::Restart,
-    read::namespaces::TERMINATING,
+    read::{clock, namespaces::TERMINATING},
     text::report::{Change, Effect},
 };
 
@@ -42,7 +41,7 @@ impl Preview<'_> {
             spec: &spec,
             add_fs_group: self.add_fs_group,
             defers: false,
-            now: Timestamp::now(),
+            now: clock::now(),
         };
         let mut steps = Vec::new();
         let mut add = |kind: &str, name: &str, step| steps.push((kind.to_owned(), name.to_owned(), step));

@@ -3,21 +3,20 @@
 
 use std::time::Duration;
 
-use jiff::{SignedDuration, Timestamp, fmt::rfc2822::DateTimeParser};
 use kube::Client;
 use parking_lot::Mutex;
 use prometheus::IntCounterVec;
 use tokio::time::Instant;
 
 use super::{budget::StopBudget, pause::PauseSwitch};
-use crate::operator::write::events::Notice;
+use crate::operator::{
+    read::clock::{self, Skew},
+    write::events::Notice,
+};
 
 /// During a pause every overdue session asks at each check. So a pause that was read is assumed to last this
 /// long. The absence of a pause is read afresh before every stop.
 const PAUSE_CACHED: Duration = Duration::from_secs(2);
-
-/// How far the replica's clock may be ahead of the API server's, and so how early a stop can come.
-const CLOCK_TOLERANCE: SignedDuration = SignedDuration::from_secs(60);
 
 /// Why a stop that is due does not happen now.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -26,6 +25,7 @@ pub enum Held {
     PauseUnreadable,
     Cap,
     ClockAhead,
+    ClockBehind,
 }
 
 impl Held {
@@ -34,7 +34,7 @@ impl Held {
             Self::Paused => "paused",
             Self::PauseUnreadable => "unreadable",
             Self::Cap => "cap",
-            Self::ClockAhead => "clock",
+            Self::ClockAhead | Self::ClockBehind => "clock",
         }
     }
 
@@ -46,6 +46,7 @@ impl Held {
             Self::PauseUnreadable => "Its stop is delayed: dogwatch cannot tell whether stops are paused",
             Self::Cap => "Its stop is delayed by the cap on stops per minute",
             Self::ClockAhead => "Its stop is delayed: dogwatch's clock is ahead of the API server's",
+            Self::ClockBehind => "Its stop is delayed: dogwatch's clock is behind the API server's",
         };
         Notice::normal("CullingDelayed", message).caused_by(format!("{}: {why}", self.label()))
     }
@@ -111,9 +112,12 @@ impl Stops {
         if !self.budget.has_room() {
             return Some(Held::Cap);
         }
-        match self.is_clock_ahead().await {
-            Ok(false) => {}
-            Ok(true) => return Some(Held::ClockAhead),
+        // If either clock is hours ahead, sessions would be stopped hours early, and hibernated ones deleted.
+        // The replica cannot tell which clock is the wrong one, so it ends nothing while they disagree.
+        match clock::compare(&self.client).await {
+            Ok(Skew::Tolerable) => {}
+            Ok(Skew::Ahead) => return Some(Held::ClockAhead),
+            Ok(Skew::Behind) => return Some(Held::ClockBehind),
             Err(_) => return Some(Held::PauseUnreadable),
         }
         let Ok(pause) = self.switch.read().await else { return Some(Held::PauseUnreadable) };
@@ -125,18 +129,6 @@ impl Stops {
             _ => {}
         }
         pause.map(|_| Held::Paused)
-    }
-
-    /// Every limit is judged by this replica's clock. One that is hours ahead would stop sessions hours early,
-    /// and delete hibernated ones. So it is compared with the `Date` of an answer from the API server. The clock
-    /// is read before the request is sent, so that a slow answer does not make it seem ahead.
-    async fn is_clock_ahead(&self) -> kube::Result<bool> {
-        let request =
-            http::Request::get("/version").body(Vec::new().into()).map_err(kube::Error::HttpError)?;
-        let (sent, answer) = (Timestamp::now(), self.client.send(request).await?);
-        let date = answer.headers().get(http::header::DATE);
-        let date = date.and_then(|date| DateTimeParser::new().parse_timestamp(date.as_bytes()).ok());
-        Ok(date.is_some_and(|date| sent.duration_since(date) > CLOCK_TOLERANCE))
     }
 
     fn hold(&self, reason: Held) -> Held {

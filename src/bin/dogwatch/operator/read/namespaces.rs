@@ -20,7 +20,7 @@ use kube::{Api, Client, core::Status};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::make_room;
+use super::{clock, make_room};
 
 pub const TERMINATING: &str = "its namespace is being deleted, so nothing is written there";
 /// How long a session in a terminating namespace is left alone.
@@ -65,7 +65,7 @@ impl Namespaces {
     pub fn new(client: Client) -> Self {
         Self {
             api: Api::all(client),
-            started: Timestamp::now(),
+            started: clock::now(),
             known: Mutex::default(),
             readable: Mutex::default(),
             closed: Mutex::default(),
@@ -107,8 +107,7 @@ impl Namespaces {
     /// do: its first write is a create, which the API server itself refuses in a terminating namespace.
     pub async fn admit(&self, session: &ObjectMeta, is_new: bool) -> kube::Result<()> {
         let is_just_created = session.creation_timestamp.as_ref().is_some_and(|created| {
-            created.0 >= self.started
-                && Timestamp::now().duration_since(created.0).unsigned_abs() < JUST_CREATED
+            created.0 >= self.started && clock::now().duration_since(created.0).unsigned_abs() < JUST_CREATED
         });
         let (namespace, uid) = (session.namespace.as_deref(), session.uid.as_deref());
         match (is_new, is_just_created) {

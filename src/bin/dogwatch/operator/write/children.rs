@@ -5,10 +5,7 @@
 use std::{borrow::Borrow, time::Duration};
 
 use dogwatch::objects::names::digest;
-use k8s_openapi::{
-    apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference},
-    jiff::Timestamp,
-};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
 use kube::{
     Api, Resource, ResourceExt,
     api::{DeleteParams, ListParams, Patch, PatchParams, PostParams, Preconditions, PropagationPolicy},
@@ -18,7 +15,7 @@ use kube::{
 use serde_json::{Map, Value, json};
 
 use crate::operator::read::{
-    namespaces,
+    clock, namespaces,
     resource::{Object, Session},
 };
 
@@ -62,7 +59,7 @@ impl<'a, K: Resource> Ownership<'a, K> {
             let created = owner.creation_timestamp.as_ref();
             !references.is_empty()
                 && child.creation_timestamp.as_ref() < created
-                && created.is_some_and(|at| Timestamp::now().duration_since(at.0).unsigned_abs() < COLLECTION)
+                && created.is_some_and(|at| clock::now().duration_since(at.0).unsigned_abs() < COLLECTION)
         };
         if !is_owned && !is_orphan() {
             Self::Foreign
@@ -271,7 +268,7 @@ mod tests {
     #[test]
     fn only_what_was_made_for_this_name_and_has_no_live_owner_is_an_orphan() {
         let ownership = |age: u64, owners: &[(&str, &str)], is_marked: bool| {
-            let created = Timestamp::now() - Duration::from_secs(age);
+            let created = clock::now() - Duration::from_secs(age);
             let session = json!({"name": "lab", "uid": "new", "creationTimestamp": created});
             let owners: Vec<_> = owners
                 .iter()

@@ -21,7 +21,7 @@ use tokio::time::Instant;
 
 use super::children::fingerprint;
 use crate::operator::read::{
-    make_room,
+    clock, make_room,
     namespaces::{self, Namespaces},
     resource::Session,
 };
@@ -108,7 +108,7 @@ impl Recorder {
                 "metadata": {"resourceVersion": posted.metadata.resource_version},
                 "count": note.count,
                 "message": note.message,
-                "lastTimestamp": Time(Timestamp::now()),
+                "lastTimestamp": Time(clock::now()),
             });
             return api.patch(name, &PatchParams::default(), &Patch::Merge(patch)).await.map(|_| true);
         }

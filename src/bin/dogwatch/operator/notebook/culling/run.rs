@@ -21,7 +21,7 @@ use crate::operator::{
         resource::{Notebook, Service, StatefulSet},
         settings::Culling,
     },
-    read::{namespaces::Namespaces, pods, storage},
+    read::{clock, namespaces::Namespaces, pods, storage},
     text::report::LOSES_FILES,
     write::{children, events::Notice},
 };
@@ -150,7 +150,7 @@ impl Cullable for NotebookRun {
 
     async fn stop(&self, context: &Context, reason: &str) -> kube::Result<()> {
         let record =
-            Record { stop: Some(Stop { at: Timestamp::now(), why: reason.into() }), ..Record::default() };
+            Record { stop: Some(Stop { at: clock::now(), why: reason.into() }), ..Record::default() };
         store(context, &self.run.session, &record, LastActivity::Remove).await?;
         context.metrics.count_stop(&self.run.session);
         Ok(())

@@ -13,6 +13,7 @@ use crate::operator::{
         resource::{Notebook, Service},
         settings::Culling,
     },
+    read::clock,
     write::children::is_owned_by,
 };
 
@@ -55,7 +56,7 @@ impl Signals {
             (Some(prober), Some(target)) => jupyter::observe(prober, target, Required::Kernels, lane).await,
             (Some(_), None) => Observation::unknown(Unknown::NoService),
             (None, _) if is_jupyter == Some(false) => Observation::unknown(Unknown::NotJupyter),
-            (None, _) => Observation::quiet(jiff::Timestamp::now()),
+            (None, _) => Observation::quiet(clock::now()),
         };
         if let Some(threshold) = self.cpu.filter(|_| seen.activity != Activity::Busy) {
             // A Jupyter that merely refuses the probe may have a kernel that is busy without using CPU. So

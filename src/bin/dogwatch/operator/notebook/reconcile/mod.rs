@@ -5,7 +5,6 @@ mod error;
 use std::{sync::Arc, time::Duration};
 
 use dogwatch::Cache;
-use k8s_openapi::jiff::Timestamp;
 use kube::{Api, Resource, ResourceExt, runtime::controller::Action};
 use serde_json::{Value, json};
 
@@ -25,7 +24,7 @@ use crate::operator::{
         retry,
     },
     policy::{account::NOT_ALLOWED, edits::Apply},
-    read::{namespaces, resource::Object},
+    read::{clock, namespaces, resource::Object},
     text::{redact::Redactor, report::Effect},
     write::{
         children::{self, Ownership},
@@ -67,6 +66,7 @@ pub fn error_policy(notebook: Arc<Notebook>, error: &Error, context: Arc<Context
 
 /// Returns how soon to come back even if nothing changes.
 async fn converge(notebook: &Notebook, context: &Context) -> Result<Option<Duration>, Error> {
+    clock::ensure_read(&context.shared.client).await.map_err(Error::trying("read the API server's time"))?;
     context.check_other_writers(notebook).await;
     let pause = context.other_writers.pause(notebook);
     let restart = Restart::of(&notebook.metadata).filter(|_| pause.is_none());
@@ -183,7 +183,7 @@ impl Pass<'_> {
         let (notebook, context, api) = (self.notebook, self.context, self.api());
         let add_fs_group = context.settings.add_fs_group;
         let mut workload =
-            Workload { notebook, spec: &self.spec, add_fs_group, defers: false, now: Timestamp::now() };
+            Workload { notebook, spec: &self.spec, add_fs_group, defers: false, now: clock::now() };
         let cache = &context.caches.statefulsets;
         let mut live = context.caches.statefulset(notebook);
         loop {
@@ -304,7 +304,7 @@ impl Pass<'_> {
     }
 
     async fn pod_and_status(&self) -> Result<(), Error> {
-        let (notebook, context, now) = (self.notebook, self.context, Timestamp::now());
+        let (notebook, context, now) = (self.notebook, self.context, clock::now());
         let statefulset = context.caches.owned_statefulset(notebook);
         let pod = statefulset.as_ref().and_then(|statefulset| context.caches.pod(statefulset));
 
