@@ -113,6 +113,12 @@ impl ReplicaBuilder<'_> {
         self
     }
 
+    /// Moves its wall clock by `offset`, such as `-2h`. Needs libfaketime.
+    pub fn clock(self, offset: &str) -> Self {
+        let library = format!("/usr/lib/{}-linux-gnu/faketime/libfaketimeMT.so.1", std::env::consts::ARCH);
+        self.env("LD_PRELOAD", library).env("FAKETIME", offset).env("FAKETIME_DONT_FAKE_MONOTONIC", "1")
+    }
+
     /// Its proxy offers no HTTP/2.
     pub fn http1_only(mut self) -> Self {
         self.is_http1_only = true;

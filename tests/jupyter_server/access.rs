@@ -17,7 +17,7 @@ fn oidc(more: Value) -> Value {
     json!({"spec": {"auth": {"oidc": merged(login, more)}}})
 }
 
-fn admitting(names: &[&str]) -> Value {
+pub fn admitting(names: &[&str]) -> Value {
     oidc(
         json!({"authorizedEmails": names.iter().map(|name| format!("{name}@example.com")).collect::<Value>()}),
     )

@@ -135,6 +135,11 @@ async fn no_session_of_either_kind_gets_dogwatchs_service_account() {
         "type": "kubernetes.io/service-account-token",
         "metadata": {"annotations": {"kubernetes.io/service-account.name": "operator"}},
     }});
+    // An edit can change the annotation of a token Secret that exists, whatever type its manifest names.
+    let mut untyped = token.clone();
+    untyped["token"]["type"] = json!("Opaque");
+    // The API server drops a field that a pod does not have.
+    let unknown_field = merged(own.clone(), json!({"template": {"spec": {"containers": []}}}));
     let refused = async |kind: &str, session: Value| {
         let name = home.create(kind, session).await["metadata"]["name"].take();
         home.until_event(kind, text(&name), "NotAllowed", "dogwatch's own ServiceAccount").await;
@@ -162,6 +167,8 @@ async fn no_session_of_either_kind_gets_dogwatchs_service_account() {
         ),
         ("token", refused("JupyterServer", server("token", patched(token))).boxed_local()),
         ("notebook", refused("Notebook", notebook("notebook", own.clone())).boxed_local()),
+        ("untyped", refused("JupyterServer", server("untyped", patched(untyped))).boxed_local()),
+        ("unknown field", refused("Notebook", notebook("unknown", unknown_field)).boxed_local()),
         ("others", others_are_served.boxed_local()),
     ])
     .await;
@@ -191,8 +198,15 @@ async fn a_namespace_without_pod_security_is_named(world: &World) {
 async fn the_later_of_two_sessions_at_one_url_is_refused(world: &World, rival: &Namespace) {
     let path = "/ingress/spec/rules/0/http/paths/0/path";
     let by_patch = [json_patch(json!([{"op": "replace", "path": path, "value": "/lab/api"}]))];
-    for (name, path, patches) in [("same", "lab/", &[][..]), ("below", "/b", &by_patch), ("above", "/", &[])]
-    {
+    // The API server reads a null in a list as an empty entry.
+    let with_null = [merge_patch(json!({"ingress": {"spec": {"tls": [null]}}}))];
+    let cases = [
+        ("same", "lab/", &[][..]),
+        ("below", "/b", &by_patch),
+        ("above", "/", &[]),
+        ("odd", "/lab", &with_null),
+    ];
+    for (name, path, patches) in cases {
         let spec = json!({"routing": {"host": "example.com", "path": path}, "patches": patches});
         rival.create(SERVERS, json!({"metadata": {"name": name}, "spec": spec})).await;
         rival.until_event("JupyterServer", name, "NameTaken", "another namespace").await;
@@ -202,7 +216,7 @@ async fn the_later_of_two_sessions_at_one_url_is_refused(world: &World, rival: &
         );
     }
     assert_eq!(planned(&world.report(&["plan"]).await, "same"), ["clash JupyterServer/same"]);
-    for name in ["same", "below", "above"] {
+    for (name, ..) in cases {
         rival.delete(SERVERS, name).await;
     }
 

@@ -171,6 +171,23 @@ async fn a_session_that_may_have_run_unseen_is_hibernated(world: World) {
     is_hibernated("blind").await;
 }
 
+#[tokio::test]
+#[ignore = "needs libfaketime"]
+async fn a_replica_whose_clock_is_behind_brings_no_deletion_forward() {
+    let world = World::start().await;
+    let behind = world.replica("behind").clock("-2h").start().await;
+    world.create_server("lab", with_claim(json!({"hibernatedSecondsThreshold": 3600}))).await;
+    world.until_state("lab", "starting").await;
+    world.hibernate("lab", true).await;
+    world.until_state("lab", "hibernated").await;
+    behind.stop().await;
+
+    let _successor = world.replica("right").start().await;
+    world.create_server("later", json!({})).await;
+    world.until_state("later", "starting").await;
+    throughout(A_WHILE, "it stays", async || !is_deleted(&world, "lab").await).await;
+}
+
 /// An object as a backup holds it.
 fn saved(mut object: Value, keeps_owner: bool) -> Value {
     let metadata = &object["metadata"];

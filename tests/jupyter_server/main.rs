@@ -20,4 +20,5 @@ mod lifecycle;
 mod outage;
 mod pause;
 mod real_jupyter;
+mod upgrade;
 mod world;

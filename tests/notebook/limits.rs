@@ -175,16 +175,32 @@ async fn a_namespace_that_cannot_be_read_may_have_the_longest_limit() {
 async fn a_replica_whose_clock_is_ahead_stops_nothing() {
     let plane = plane_with_crds().await;
     let (team, servers) = (Team::new(&plane, "team").await, Servers::start().await);
-    let replica = culler(&plane, "only", &servers.url)
-        .env(
-            "LD_PRELOAD",
-            format!("/usr/lib/{}-linux-gnu/faketime/libfaketimeMT.so.1", std::env::consts::ARCH),
-        )
-        .env("FAKETIME", "+2h")
-        .env("FAKETIME_DONT_FAKE_MONOTONIC", "1");
-    let _replica = replica.start().await;
+    let _replica = culler(&plane, "only", &servers.url).clock("+2h").start().await;
     servers.kernels("lab", Answer::kernel("idle", &ago(Duration::ZERO)));
     team.old_notebook("lab", stale()).await;
     team.assert_keeps_running(&servers, "lab").await;
     team.event("lab", "CullingDelayed", "clock is ahead").await;
+}
+
+#[tokio::test]
+#[ignore = "needs libfaketime"]
+async fn a_replica_whose_clock_is_behind_leaves_no_early_time_for_its_successor() {
+    let plane = plane_with_crds().await;
+    let (team, servers) = (Team::new(&plane, "team").await, Servers::start().await);
+    let behind = culler(&plane, "behind", &servers.url).clock("-2h").start().await;
+    servers.kernels("lab", Answer::kernel("busy", &ago(5 * HOUR)));
+    servers.kernels("idle", Answer::no_kernels());
+    team.old_notebook("lab", stale()).await;
+    team.assert_keeps_running(&servers, "lab").await;
+    // The replica cannot tell which of the two clocks is the wrong one.
+    team.old_notebook("idle", stale()).await;
+    team.assert_keeps_running(&servers, "idle").await;
+    team.event("idle", "CullingDelayed", "clock is behind").await;
+    behind.stop().await;
+
+    // The kernel has been shut down, so only what is stored tells of its work.
+    servers.kernels("lab", Answer::no_kernels());
+    let _successor = culler(&plane, "right", &servers.url).start().await;
+    team.until_stopped("idle").await;
+    team.assert_keeps_running(&servers, "lab").await;
 }
