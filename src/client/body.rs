@@ -19,7 +19,8 @@ pub(super) async fn read(
     if body.size_hint().lower() > limit as u64 {
         return Err(Failure::TooLarge(limit));
     }
-    // Copied as it comes: a list of frames would cost many times the limit if each held one byte.
+    // A server may send one byte in each frame. Keeping the frames would then cost many times the limit, so
+    // their bytes are copied into one buffer.
     let mut whole = Vec::new();
     while let Some(frame) = body.frame().await {
         let data = frame.map_err(Failure::from_error)?.into_data().unwrap_or_default();

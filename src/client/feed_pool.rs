@@ -24,12 +24,13 @@ use crate::protocol::{Moment, millis};
 /// Requests at once on one HTTP/2 connection. API servers allow at least 100.
 const MOST_STREAMS: usize = 64;
 
-/// An HTTP/1.1 connection whose last answer has been read is ready again at once.
+/// An HTTP/1.1 connection is ready at once if its last answer was read to the end. One that is not ready by
+/// this time had its answer abandoned half-way, and is retired.
 const READY_WITHIN: Duration = millis(100);
 
 pub(crate) struct FeedPool {
     transport: Arc<Transport>,
-    /// Oldest first, and lent in that order, so that spare ones fall idle and are closed.
+    /// Oldest first, and lent in that order. After a burst of requests the newer ones then fall idle, and are closed.
     open: Mutex<Vec<Arc<Open>>>,
     /// Held while connecting to a server that may speak HTTP/2, so that many feeds make one handshake.
     connecting: tokio::sync::Mutex<()>,

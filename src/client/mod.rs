@@ -119,7 +119,8 @@ impl Transport {
     /// Tells the API server's audit log under which shard's tenure a write is made.
     pub(crate) fn user_agent_for(&self, shard: Shard, author: Option<&HeaderValue>) -> Option<HeaderValue> {
         let agent = author.unwrap_or(&self.user_agent).as_bytes();
-        // The field manager is whatever comes before the first slash.
+        // The API server takes what comes before the first slash for the field manager. An agent with no slash gets
+        // one, or the shard would become part of that name.
         let slash = if agent.contains(&b'/') { "" } else { "/" };
         HeaderValue::from_bytes(&[agent, format!("{slash} shard/{shard}").as_bytes()].concat()).ok()
     }
@@ -222,8 +223,8 @@ impl Pool {
         Self { purpose: Purpose::SecondTry, ..self.transport.pool() }
     }
 
-    /// Forgets the connections that were there at `suspect`: if one has failed, its neighbours probably
-    /// have too. Newer ones stay, or on a slow server each late request would cost a round of handshakes.
+    /// When one connection has failed, those that were open at the same time, `suspect`, have probably failed too,
+    /// and are dropped. Newer ones stay, or on a slow server each late request would cost a round of handshakes.
     fn forget_connections(&self, suspect: Moment) {
         let mut client = self.client.lock();
         if client.1 <= suspect {

@@ -68,7 +68,8 @@ fn body(manager: &str, mut desired: Value) -> kube::Result<Value> {
     for key in ["uid", "resourceVersion", "generation", "creationTimestamp", "managedFields"] {
         metadata.remove(key);
     }
-    // One annotation per manager, or two managers of one object would keep overwriting each other's.
+    // Two managers may apply to one object. With one annotation they would overwrite each other's digest for
+    // ever, so each has its own.
     let key = format!("dogwatch.dev/fields-{}", digest(manager, 4));
     if let Some(annotations) = metadata.get_mut("annotations").and_then(Value::as_object_mut) {
         annotations.remove(&key);

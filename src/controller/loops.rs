@@ -13,8 +13,8 @@ use crate::protocol::{Moment, secs};
 /// An object may be written 20 times in a row, and 12 times a minute for ever.
 const WRITES: Allowance = Allowance { burst: 20, every: secs(5) };
 
-/// Someone else's edit of the reconciled object skips the wait, but not without limit: the edit may
-/// be the other side of the fight.
+/// A user who edits an object that is held for a loop should not wait, so an edit skips the hold. But the
+/// editor may be the other controller in the fight, so only this many do.
 const EDITS: Allowance = Allowance { burst: 2, every: secs(40) };
 
 /// The wait after each write to an object that is in a loop.
@@ -49,7 +49,8 @@ pub(super) struct Fingerprint {
 impl Fingerprint {
     pub(super) fn of(meta: &ObjectMeta) -> Self {
         let hasher = BuildHasherDefault::<DefaultHasher>::default();
-        // Kinds without a generation, such as ConfigMaps, have no status either.
+        // The generation tells edits from changes of the status. A kind without one, such as a ConfigMap, has no
+        // status either, so there every new version is an edit.
         let content = meta.generation.ok_or(&meta.resource_version);
         let spec = hasher.hash_one((&meta.uid, content, meta.deletion_timestamp.is_some()));
         let revision = meta.resource_version.as_deref().map_or(0, revision);
@@ -131,7 +132,8 @@ impl LoopGuard {
             let tally = history.targets.entry(object).or_default();
             let changed_nothing = loop_write.revision != 0
                 && std::mem::replace(&mut tally.revision, loop_write.revision) == loop_write.revision;
-            // Following a busy user is no loop. Writing back at them is.
+            // A user or a script may edit an object many times a minute, and the writes to its children and status
+            // that follow are no loop. Writes to the edited object itself may be one, since they can undo the edit.
             let writes_back = loop_write.own.is_some() && loop_write.target.subresource.is_empty();
             if changed_nothing || (answers_an_edit && !writes_back && !tally.is_looping) {
                 continue;

@@ -38,7 +38,7 @@ pub(super) fn to_running(spec: &Spec, read: &[Arc<WatchedKind>]) -> Option<Strin
 /// Why it cannot be sharded.
 pub(super) fn to_sharding(spec: &Spec, read: &[Arc<WatchedKind>], settings: &Settings) -> Option<String> {
     let primary = &spec.primary.identity;
-    // A Namespace hashes its name, so it shares a shard with everything in it.
+    // A cluster-scoped object's shard comes from its name. For a Namespace, that is the shard of everything in it.
     let follows_namespaces = |kind: &WatchedKind| {
         let api = &kind.identity.api;
         kind.identity.is_namespaced || (api.group.is_empty() && api.kind == "Namespace")

@@ -14,8 +14,8 @@ use crate::objects::metadata::Whole;
 use crate::protocol::{Moment, secs};
 
 impl Controller {
-    /// `ours` is the object as our last write left it. While we hold off, the other writer writes again, and
-    /// its entry in `managedFields` changes.
+    /// `ours` is the object as our last write left it. While our reconciler is held, the other side of a fight
+    /// writes again. So the object is read a few times, and whoever's entry in `managedFields` has changed is named.
     pub(super) async fn report_loop(
         self: Arc<Self>,
         tenure: Tenure,
@@ -75,11 +75,12 @@ impl Controller {
 
 fn find_other_writer(entries: &[ManagedFieldsEntry], ours: &ObjectMeta, target: &Target) -> Option<String> {
     let known = ours.managed_fields.as_deref().unwrap_or_default();
-    // A controller that only reports status is not fighting over the spec.
+    // Another controller may be writing the object's status all the while. Only writers of the part that we wrote count.
     let mut same_part = entries.iter().filter(|entry| {
         entry.subresource.as_deref().is_some_and(|it| it == "status") == (target.subresource == "status")
     });
-    // We lose our fields when the other writer takes them, which changes our entry but not its time.
+    // When the other writer takes our fields, our own entry changes too, but keeps its time. So a writer is known
+    // by a new time or, since times are whole seconds, by owning more fields than before.
     let has_written = |entry: &&ManagedFieldsEntry| {
         !known.iter().any(|old| {
             (&old.manager, &old.operation, &old.time) == (&entry.manager, &entry.operation, &entry.time)

@@ -46,7 +46,8 @@ impl Controller {
         if change.origin != Origin::FirstList {
             return keys().into_iter().for_each(|key| self.enqueue_change(key, change.new.as_ref()));
         }
-        // What a first LIST finds is left to the sweep, unless it comes too late for that.
+        // A first LIST announces every object. When a shard is gained, all of its objects are queued anyway. But
+        // this LIST may end after that, as an auxiliary feed's can, so for a shard that is held they are queued again.
         let held = self.replica.gate.held();
         if held.iter().any(|&held| held == shard || kind.extent().is_whole_for(held)) {
             let mut found = keys();
@@ -72,10 +73,12 @@ impl Controller {
         let may_cross = self.spec.is_unsharded()
             || kind.extent() == Extent::Everywhere
             || self.replica.ring.shard_count() == Some(1);
-        // Dropped even if the two namespaces happen to share a shard: what works must not depend on a hash.
+        // A mapper may name an object in another namespace, which another replica may hold. The trigger is dropped
+        // even if the two happen to share a shard, or the operator would work in tests and fail with other names.
         let crossing = keys.extract_if(.., |key| !may_cross && key.home() != change.key.home()).last();
         if let Some(key) = crossing {
-            // A mapper can take a name from anywhere in the object, and this goes on a Lease.
+            // A mapper can take a name from anywhere in a user's object, and this text goes on a Lease. So it is
+            // cut short, and loses its control characters.
             let named: String = key.to_string().chars().filter(|it| !it.is_control()).take(100).collect();
             let why =
                 format!("it names {named}, in another namespace; use `Watch::everywhere` or `unsharded`");
@@ -85,7 +88,8 @@ impl Controller {
     }
 
     fn note_dropped(&self, kind: &WatchedKind, change: &Change, why: &str) {
-        // A standby sees the same change. What is kept everywhere is mapped by each replica for itself.
+        // A shard's standby maps the same change as its holder, so only the holder reports it. A kind that is
+        // kept everywhere has no one holder, and each replica reports its own.
         if kind.extent() != Extent::Everywhere && self.tenure(change.key.home()).is_none() {
             return;
         }

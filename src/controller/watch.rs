@@ -188,7 +188,7 @@ impl<K: Watchable> Watch<K> {
     }
 }
 
-/// Names the field but not its value, which serde's own message quotes and which may be a secret.
+/// serde's own message quotes the value that does not fit, which may be a secret. This names only the field.
 fn describe_mismatch<K: DeserializeOwned>(json: &str) -> String {
     let Err(error) = serde_path_to_error::deserialize::<_, K>(&mut serde_json::Deserializer::from_str(json))
     else {

@@ -89,7 +89,8 @@ impl Work for Controllers {
                     (namespace.to_owned(), Reach { only, extent: kind.extent(), shard_count })
                 }));
             }
-            // A reconciler may do more, or less, now that a kind has come or gone.
+            // When a CRD is installed or removed, a reconciler may have children to make or to skip. No event
+            // says so, so every object is reconciled.
             let is_absent = kind.presence() == Presence::Absent;
             if std::mem::replace(was_absent, is_absent) != is_absent {
                 for controller in controllers.iter().filter(|controller| controller.needs(kind)) {
@@ -126,7 +127,8 @@ impl Work for Controllers {
     }
 
     fn report(&mut self, orders: &Orders, health: &mut Health, now: Moment) {
-        // A kind may have been installed since the last orders; its feeds must count from now.
+        // A controller's CRD may have been installed since the last orders. Its related feeds start now, or the
+        // shards would count as proven without them.
         if self
             .kinds
             .iter()
@@ -161,7 +163,7 @@ impl Work for Controllers {
     }
 }
 
-/// What is kept everywhere may be read outside any controller.
+/// A kind that is kept everywhere may be read by a singleton or a hook, so it runs even if no controller needs it.
 fn is_needed(kind: &Arc<WatchedKind>, controllers: &[Arc<Controller>]) -> bool {
     kind.extent() == Extent::Everywhere || controllers.iter().any(|controller| controller.needs(kind))
 }

@@ -7,8 +7,8 @@ use tracing::{Span, field};
 use super::Target;
 use crate::observe::{adopt, traceparent};
 
-/// Continues the trace that the request names, if any, and puts itself there for the server. The query
-/// is left out: an exec has its command there.
+/// If the request has a `traceparent`, the span joins that trace, and takes its place in the header so that
+/// the API server's spans come under it. The query is not recorded: an exec's holds its command, and maybe secrets.
 pub(crate) fn begin(request: &mut Request<Bytes>, target: &Target) -> Span {
     let span = tracing::info_span!(
         "api",

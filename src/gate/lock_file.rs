@@ -8,7 +8,8 @@ use std::path::Path;
 
 use crate::protocol::{Holder, Moment, millis};
 
-/// A noted time is read on the clock of the same boot, and a lock says nothing of another host.
+/// After a reboot, or on another host, the noted time is on another clock and the lock proves nothing. So the
+/// file names the boot, and counts only in that one.
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 
 /// A line has a boot, a file, a holder and a time. Anything longer is something else.
@@ -32,7 +33,7 @@ impl LockFile {
             Err(TryLockError::WouldBlock) => return Ok(None),
             other => other?,
         }
-        // A copy of the file has a lock of its own, which proves nothing.
+        // Someone may copy the file while its process runs, and the copy is unlocked. So the file names its own inode.
         let (boot, metadata) = (std::fs::read_to_string(BOOT_ID).unwrap_or_default(), file.metadata()?);
         let place = format!("{} {}:{} ", boot.trim(), metadata.dev(), metadata.ino());
         let mut found = Vec::new();
@@ -45,14 +46,15 @@ impl LockFile {
         Ok(Some((taken, former)))
     }
 
-    /// Makes sure that a successor waits until `quiet_from`. The write is not to be sent otherwise.
+    /// Makes sure that the next process waits until `quiet_from`. If this fails, the caller must not send its write.
     pub(super) fn extend(&mut self, quiet_from: Moment) -> io::Result<()> {
         if quiet_from <= self.noted {
             return Ok(());
         }
-        // A little more than is needed spares the next writes a note of their own.
+        // Writes come in bursts. A slightly later time covers the next ones too, which then need not touch the file.
         self.write(quiet_from + millis(250)).or_else(|_| {
-            // From now on the file names nobody, so a successor waits for the Leases to expire.
+            // The disk may be full. The old time would be too early, so the file is emptied, and the next process
+            // waits for the Leases to expire.
             self.head.clear();
             self.file.set_len(0)
         })

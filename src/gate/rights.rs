@@ -16,8 +16,8 @@ use crate::client::{Pool, Transport, request};
 use crate::protocol::{Cause, Check, Moment, Report, Shard, millis, secs};
 use crate::runtime::ring_link::RingLink;
 
-/// How many refused writes count for one shard. A Lease names only so many faults, and a successor
-/// that could not try them all would seem to do better.
+/// How many refused writes count against one shard. Its Lease has room for only a few faults, and a
+/// successor tries only those. If the holder counted more, a successor with the same rights would seem better.
 const MOST_FOR_A_SHARD: usize = 2;
 
 /// A right that no write has needed for this long no longer counts against this replica.
@@ -34,9 +34,10 @@ struct Right {
     report: Report,
     /// When a write of our own was last refused.
     refused_at: Option<Moment>,
-    /// The one shard that needs it, if it is known to be only one.
+    /// Set if only this shard has needed the right, so that its lack moves no other shard.
     shard: Option<Shard>,
-    /// Set while the ring wants this probed: from when an attempt counts.
+    /// Set while another replica lacks this right, and the ring wants to know whether we have it. Only a
+    /// review that is sent at this time or later counts.
     probed_since: Option<Moment>,
 }
 
@@ -47,13 +48,14 @@ impl Rights {
 
     /// Notes that RBAC refused a write made for the shard `writer`. It becomes a fault once a review agrees.
     pub(super) fn suspect(&self, check: Check, writer: Shard) {
-        // Any shard may be the next to write outside its own namespaces.
+        // If the write was aimed outside the writer's own namespaces, any shard may be the next to make it. The
+        // refusal then counts against all of them.
         let shard =
             check.namespace.as_deref().and_then(|it| self.ring.shard_of(it)).filter(|&it| it == writer);
         let mut checks = self.checks.lock();
         let refused = checks.iter().filter(|(_, right)| right.refused_at.is_some() && right.shard == shard);
         let in_shard: Vec<_> = refused.map(|(known, _)| Arc::clone(known)).collect();
-        // One object stands for all that are refused alike.
+        // A missing right refuses every object of the resource. One of them is reviewed, and stands for the rest.
         let like =
             in_shard.iter().find(|known| Check { name: check.name.clone(), ..Check::clone(known) } == check);
         if like.is_some() || in_shard.len() < MOST_FOR_A_SHARD {

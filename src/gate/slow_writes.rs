@@ -8,7 +8,8 @@ use crate::protocol::{LONGEST_REQUEST, Moment, secs};
 
 const MOST_REMEMBERED: usize = 4096;
 
-/// Longer than the back-off of any sensible error policy, or each retry would start from nothing.
+/// An error policy may wait minutes before it retries. If the longer span were forgotten by then, each retry
+/// would get the usual one, and time out again.
 const FORGET_AFTER: Duration = secs(1800);
 
 /// A webhook may select objects, so one quick write to another object does not show that it is gone.
@@ -27,7 +28,7 @@ struct Need {
 
 /// How one write went.
 pub(super) struct Timed {
-    /// Any tenure has room for a write that takes less.
+    /// A write that takes less than this fits into any tenure, and needs nothing remembered.
     pub(super) quick: Duration,
     pub(super) allowed: Duration,
     /// The end of the tenure left it less than it was meant to have.
@@ -63,14 +64,15 @@ impl SlowWrites {
             return;
         }
         let span = match has_timed_out {
-            // It may be no slower than other writes, and a long span waits long for a Lease that covers it.
+            // A write that the tenure's end cut short may be no slower than others. A long span would make the next
+            // one wait for a longer Lease, so it gets only a little more.
             true if is_cut_short => quick.max(allowed * 3 / 2),
             true => allowed * 3,
             false => took * 3 / 2 + secs(1),
         };
         let span = span.min(LONGEST_REQUEST);
         if self.0.len() >= MOST_REMEMBERED {
-            // Those that still matter find out again, at the price of one time-out each.
+            // The map must not grow without limit. Writes that are still slow time out once more, and are entered again.
             self.0.clear();
         }
         self.0.insert(key(target), Need { span, name: name(), at: now, quick_writes: 0 });
