@@ -26,9 +26,9 @@ pub struct Writer<K: Session> {
 
 impl<K: Session> Writer<K> {
     /// `component` is named as the source of the Events that are posted.
-    pub fn new(shared: &Arc<Shared>, component: &'static str, sessions: Cache<K>) -> Self {
+    pub fn new(shared: &Arc<Shared>, component: &'static str, sessions: &Cache<K>) -> Self {
         let recorder = Recorder::new(shared.client.clone(), component, shared.namespaces.clone());
-        Self { shared: shared.clone(), recorder, sessions }
+        Self { shared: shared.clone(), recorder, sessions: sessions.clone() }
     }
 
     /// The objects of any type in the session's namespace.

@@ -7,7 +7,7 @@
 
 use std::{collections::HashMap, path::Path};
 
-use dogwatch::{Cache, Watch};
+use dogwatch::{Ring, Watch};
 use jiff::Timestamp;
 use k8s_openapi::api::networking::v1::Ingress;
 use kube::{Client, ResourceExt, api::ListParams, runtime::watcher::Config};
@@ -18,7 +18,7 @@ use super::{
     resource::{CHILD_KEY, JupyterServer, PARENT_NAME, PARENT_UID},
 };
 use crate::operator::{
-    read::{index::Index, listing},
+    read::{feed::Feed, listing},
     text::report::Clash,
 };
 
@@ -33,26 +33,20 @@ struct Route {
 
 /// The Ingresses of all shards. In listed scope one namespace can take its Role away, which must not pause
 /// the sessions of the others. So this feed is auxiliary, and its selector keeps it apart from the feed of
-/// Ingresses that a session's own reconcile needs. It fills `by_url`.
-pub fn feed(by_url: Index) -> Watch<Ingress> {
-    Watch::new(Config::default().labels(CHILD_KEY)).everywhere().auxiliary().trim(
-        move |ingress: &mut Ingress| {
-            let metadata = &mut ingress.metadata;
-            (metadata.annotations, metadata.labels, metadata.managed_fields, ingress.status) =
-                (None, None, None, None);
-            urls(ingress).iter().for_each(|url| by_url.add(url, &ingress.metadata));
-        },
-    )
+/// Ingresses that a session's own reconcile needs. It is indexed by [`url`].
+pub fn feed(ring: &Ring) -> Feed<Ingress> {
+    let watch = Watch::new(Config::default().labels(CHILD_KEY)).everywhere().auxiliary();
+    Feed::indexed(ring, watch, |ingress: &mut Ingress| {
+        let metadata = &mut ingress.metadata;
+        (metadata.annotations, metadata.labels, metadata.managed_fields, ingress.status) =
+            (None, None, None, None);
+        urls(ingress)
+    })
 }
 
 /// Fails if `child` is an Ingress with a new route that overlaps one in another namespace. A path under
 /// another's would take some of its requests. A path above it would keep all others from that host.
-pub fn check(
-    server: &JupyterServer,
-    child: &Value,
-    ingresses: &Cache<Ingress>,
-    by_url: &Index,
-) -> Result<(), Error> {
+pub fn check(server: &JupyterServer, child: &Value, ingresses: &Feed<Ingress>) -> Result<(), Error> {
     if child["kind"] != "Ingress" {
         return Ok(());
     }
@@ -65,7 +59,7 @@ pub fn check(
         let wanted = url(&host, &path);
         // The index may still have a URL that an Ingress has given up, so each Ingress is asked too.
         let overlaps = |theirs: String| theirs.starts_with(&wanted) || wanted.starts_with(&theirs);
-        let others = || by_url.overlapping(ingresses, server.namespace(), &wanted);
+        let others = || ingresses.overlapping(server.namespace(), &wanted);
         if !had.contains(&wanted) && others().iter().flat_map(|it| urls(it)).any(overlaps) {
             let message = format!("{host}{path} overlaps the URL of a session in another namespace");
             return Err(Problem::new("NameTaken", Class::Transient, message).into());

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use dogwatch::{Cache, Ring, Watch};
+use dogwatch::{Ring, Watch};
 use k8s_openapi::api::{
     core::v1::{Event, Pod},
     networking::v1::Ingress,
@@ -28,96 +28,42 @@ use super::{
 use crate::operator::{
     control::{retry::Backoff, writer::Writer},
     kind::shared::Shared,
-    read::index::Index,
+    read::feed::Feed,
     write::children,
 };
 
 /// A cluster has many Secrets and pods that are no session's, so every feed but that of the JupyterServers
 /// has a selector.
-pub struct Feeds {
-    pub servers: Watch<JupyterServer>,
-    /// One for each kind. A child usually has its session's name. The index finds those that a patch named otherwise.
-    pub children: Vec<(ApiResource, Watch<DynamicObject>, Index)>,
-    pub pods: Watch<DynamicObject>,
-    pub events: Watch<Event>,
-    pub routes: Watch<Ingress>,
-    /// The Events that tell of creating a pod, by StatefulSet.
-    creations: Index,
-    /// The Ingresses in `routes`, by URL.
-    urls: Index,
-}
-
-impl Feeds {
-    pub fn new() -> Self {
-        let labelled = |label, kind| Watch::dynamic(Config::default().labels(label), kind);
-        let children = dependents::child_kinds().map(|kind| {
-            let index = Index::default();
-            let renamed = index.clone();
-            let feed = labelled(PARENT_UID, kind.clone()).trim(move |child: &mut DynamicObject| {
-                dependents::trim(child);
-                let parents =
-                    dependents::parent_names(child).into_iter().filter(|name| *name != child.name_any());
-                parents.for_each(|name| renamed.add(name, &child.metadata));
-            });
-            (kind, feed, index)
-        });
-        let (creations, urls) = (Index::default(), Index::default());
-        let index = creations.clone();
-        let events = Watch::new(Config::default().fields(STATEFULSET_EVENTS)).auxiliary().trim(
-            move |event: &mut Event| {
-                event.metadata.managed_fields = None;
-                if let Some(set) =
-                    event.involved_object.name.as_ref().filter(|_| dependents::is_about_creation(event))
-                {
-                    index.add(set, &event.metadata);
-                }
-            },
-        );
-        Self {
-            servers: Watch::new(Config::default()).trim(JupyterServer::trim),
-            children: children.into(),
-            pods: labelled(MAIN_POD, ApiResource::erase::<Pod>(&())).trim(dependents::trim),
-            events,
-            routes: clashes::feed(urls.clone()),
-            creations,
-            urls,
-        }
-    }
-}
-
 pub struct Context {
     pub shared: Arc<Shared>,
     pub settings: Settings,
-    pub servers: Cache<JupyterServer>,
     pub writer: Writer<JupyterServer>,
     pub extras: Extras,
     pub first_starts: FirstStarts,
     pub metrics: Metrics,
     pub backoff: Backoff,
-    children: Vec<(ApiResource, Cache<DynamicObject>, Index)>,
-    pods: Cache<DynamicObject>,
-    statefulset_events: Cache<Event>,
-    routes: Cache<Ingress>,
-    creations: Index,
-    urls: Index,
+    pub servers: Feed<JupyterServer>,
+    /// One for each kind. A child usually has its session's name. The index finds those that a patch named otherwise.
+    pub children: [(ApiResource, Feed<DynamicObject>); 6],
+    pub pods: Feed<DynamicObject>,
+    /// The Events that tell of creating a pod are indexed by StatefulSet.
+    pub events: Feed<Event>,
+    pub routes: Feed<Ingress>,
 }
 
 impl Context {
-    pub fn new(ring: &Ring, feeds: &Feeds, shared: Arc<Shared>, settings: Settings) -> anyhow::Result<Self> {
-        let servers = ring.cache(feeds.servers.clone());
+    pub fn new(ring: &Ring, shared: Arc<Shared>, settings: Settings) -> anyhow::Result<Self> {
+        let labelled = |label, kind| Watch::dynamic(Config::default().labels(label), kind);
+        let servers = Feed::new(ring, Watch::new(Config::default()).trim(JupyterServer::trim));
+        let events = Watch::new(Config::default().fields(STATEFULSET_EVENTS)).auxiliary();
         Ok(Self {
-            writer: Writer::new(&shared, "jupyterserver-controller", servers.clone()),
+            writer: Writer::new(&shared, "jupyterserver-controller", &servers),
             servers,
-            children: feeds
-                .children
-                .iter()
-                .map(|(kind, feed, index)| (kind.clone(), ring.cache(feed.clone()), index.clone()))
-                .collect(),
-            pods: ring.cache(feeds.pods.clone()),
-            statefulset_events: ring.cache(feeds.events.clone()),
-            routes: ring.cache(feeds.routes.clone()),
-            creations: feeds.creations.clone(),
-            urls: feeds.urls.clone(),
+            children: dependents::child_kinds()
+                .map(|kind| (kind.clone(), Feed::indexed(ring, labelled(PARENT_UID, kind), trim_child))),
+            pods: Feed::new(ring, labelled(MAIN_POD, ApiResource::erase::<Pod>(&())).trim(dependents::trim)),
+            events: Feed::indexed(ring, events, trim_event),
+            routes: clashes::feed(ring),
             extras: Extras::new(shared.client.clone(), &settings),
             first_starts: FirstStarts::default(),
             metrics: Metrics::new(&shared.registry, &settings.metrics_labels)?,
@@ -140,9 +86,9 @@ impl Context {
     /// What the caches hold of the session. Children of extra kinds are not cached, so they are left out.
     pub fn dependents(&self, server: &JupyterServer) -> Dependents {
         let mut dependents = Dependents::default();
-        for (kind, cache, renamed) in &self.children {
-            let named = cache.get(server.namespace(), server.name());
-            for child in named.into_iter().chain(renamed.find(cache, server.namespace(), server.name())) {
+        for (kind, feed) in &self.children {
+            let named = feed.get(server.namespace(), server.name());
+            for child in named.into_iter().chain(feed.about(server.namespace(), server.name())) {
                 dependents.admit(server, kind, &child);
             }
         }
@@ -150,14 +96,14 @@ impl Context {
             .set_pod(server, self.pods.get(server.namespace(), &dependents.pod_name(server)).as_deref());
         if dependents.pod.is_none() && !server.is_hibernated() {
             let set = dependents.name_of(STATEFULSET, server);
-            dependents.read_events(self.creations.find(&self.statefulset_events, server.namespace(), set));
+            dependents.read_events(self.events.about(server.namespace(), set));
         }
         dependents
     }
 
     /// Fails if the session may not have `child`.
     pub async fn check_child(&self, server: &JupyterServer, child: &Value) -> Result<(), Error> {
-        clashes::check(server, child, &self.routes, &self.urls)?;
+        clashes::check(server, child, &self.routes)?;
         confinement::check(server, child, &self.settings, &self.shared).await
     }
 
@@ -186,7 +132,7 @@ impl Context {
         mut child: DynamicObject,
     ) {
         dependents::trim(&mut child);
-        if let Some((_, cache, _)) = self.children.iter().find(|(cached, ..)| cached == kind) {
+        if let Some((_, cache)) = self.children.iter().find(|(cached, ..)| cached == kind) {
             cache.record(child.clone());
         }
         dependents.insert(key, kind, &Arc::new(child));
@@ -205,9 +151,9 @@ impl Context {
 
     /// Forgets what was kept about objects that are gone.
     pub fn prune(&self) {
-        self.children.iter().for_each(|(_, cache, renamed)| renamed.prune(cache));
-        self.creations.prune(&self.statefulset_events);
-        self.urls.prune(&self.routes);
+        self.children.iter().for_each(|(_, feed)| feed.prune());
+        self.events.prune();
+        self.routes.prune();
     }
 
     /// Applies `update` if the object is still exactly `server`, and returns the result. An empty update
@@ -237,6 +183,18 @@ impl Context {
         }
         Ok(Some(updated))
     }
+}
+
+/// Returns the sessions that would not find `child` by its name.
+fn trim_child(child: &mut DynamicObject) -> Vec<String> {
+    dependents::trim(child);
+    let parents = dependents::parent_names(child).into_iter().map(str::to_owned);
+    parents.filter(|name| *name != child.name_any()).collect()
+}
+
+fn trim_event(event: &mut Event) -> Vec<String> {
+    event.metadata.managed_fields = None;
+    Vec::from_iter(event.involved_object.name.clone().filter(|_| dependents::is_about_creation(event)))
 }
 
 /// A JSON Patch, because a merge patch cannot write the `status: null` that a Secret's entry has.

@@ -45,7 +45,7 @@ use kube::{ResourceExt, api::DynamicObject, runtime::reflector::ObjectRef};
 
 pub use self::settings::{Flags, Settings};
 use self::{
-    context::{Context, Feeds},
+    context::Context,
     culling::ServerRun,
     resource::{JupyterServer, KIND, PARENT_NAME},
     usage::Meter,
@@ -85,22 +85,22 @@ impl KindOperator for Settings {
 
     fn register(self: Box<Self>, ring: &Ring, shared: &Arc<Shared>) -> anyhow::Result<()> {
         self.log();
-        let feeds = Feeds::new();
-        let context = Arc::new(Context::new(ring, &feeds, shared.clone(), *self)?);
+
+        let context = Arc::new(Context::new(ring, shared.clone(), *self)?);
 
         let mut controller = ring
-            .controller::<JupyterServer>(feeds.servers)
+            .controller::<JupyterServer>(context.servers.watch())
             .named("jupyterserver")
-            .watches(feeds.pods, |pod: &DynamicObject| {
+            .watches(context.pods.watch(), |pod: &DynamicObject| {
                 Some(ObjectRef::new(pod.labels().get(PARENT_NAME)?).within(&pod.namespace()?))
             })
-            .watches(feeds.events, |event: &Event| {
+            .watches(context.events.watch(), |event: &Event| {
                 Some(ObjectRef::new(event.involved_object.name.as_ref()?).within(&event.namespace()?))
             })
-            .watches(feeds.routes, |_: &Ingress| None);
-        for (_, children, _) in feeds.children {
+            .watches(context.routes.watch(), |_: &Ingress| None);
+        for (_, children) in &context.children {
             // Also by label, since an orphan has no owner.
-            controller = controller.watches(children, |child: &DynamicObject| {
+            controller = controller.watches(children.watch(), |child: &DynamicObject| {
                 let namespace = child.namespace().unwrap_or_default();
                 dependents::parent_names(child)
                     .into_iter()

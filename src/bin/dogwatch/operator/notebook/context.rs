@@ -6,11 +6,7 @@ use dogwatch::Ring;
 use kube::ResourceExt;
 
 use super::{
-    feeds::{Caches, Watches},
-    metrics::Metrics,
-    other_writer::OtherWriters,
-    resource::Notebook,
-    settings::Settings,
+    feeds::Caches, metrics::Metrics, other_writer::OtherWriters, resource::Notebook, settings::Settings,
 };
 use crate::operator::{
     control::{retry::Backoff, writer::Writer},
@@ -28,18 +24,13 @@ pub struct Context {
 }
 
 impl Context {
-    pub fn new(
-        ring: &Ring,
-        watches: &Watches,
-        shared: &Arc<Shared>,
-        settings: Settings,
-    ) -> anyhow::Result<Self> {
-        let caches = Caches::new(ring, watches);
+    pub fn new(ring: &Ring, shared: &Arc<Shared>, settings: Settings) -> anyhow::Result<Self> {
+        let caches = Caches::new(ring, &settings);
         Ok(Self {
             shared: shared.clone(),
             metrics: Metrics::new(&shared.registry, settings.metrics_names)?,
             settings,
-            writer: Writer::new(shared, "notebook-controller", caches.notebooks.clone()),
+            writer: Writer::new(shared, "notebook-controller", &caches.notebooks),
             caches,
             backoff: Backoff::default(),
             other_writers: OtherWriters::default(),
@@ -61,7 +52,7 @@ impl Context {
 
     /// Forgets what was kept about Events and Notebooks that are gone.
     pub fn prune(&self) {
-        self.caches.events.iter().for_each(|(cache, unrelayed)| unrelayed.prune(cache));
+        self.caches.events.iter().for_each(|events| events.prune());
         let notebooks = &self.caches.notebooks;
         self.other_writers.keep_only(&notebooks.all().iter().filter_map(|notebook| notebook.uid()).collect());
         self.metrics.forget(|namespace, name| {

@@ -5,7 +5,7 @@ use std::sync::{
     atomic::{AtomicBool, Ordering},
 };
 
-use dogwatch::{Cache, Ring, Watch};
+use dogwatch::{Ring, Watch};
 use k8s_openapi::{
     api::core::v1::{ContainerStatus, Event, Pod, PodStatus},
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
@@ -23,102 +23,44 @@ use super::{
     settings::Settings,
 };
 use crate::operator::{
-    read::{index::Index, packed::Packed, pods::REVISION_LABEL},
+    read::{feed::Feed, packed::Packed, pods::REVISION_LABEL},
     write::children::{find_child, is_owned_by, owner_name},
 };
 
-pub struct Watches {
-    pub notebooks: Watch<Notebook>,
-    /// StatefulSets and Services are watched without a selector, because those that Kubeflow's controller
-    /// made have no label to select by.
-    pub statefulsets: Watch<StatefulSet>,
-    pub services: Watch<Service>,
-    pub pods: Watch<PackedPod>,
-    pub routes: Option<Watch<DynamicObject>>,
-    /// The Events about StatefulSets, and those about Pods.
-    pub events: [(Watch<Event>, Index); 2],
-    has_odd_names: Arc<AtomicBool>,
-}
-
-impl Watches {
-    pub fn new(settings: &Settings) -> Self {
-        let events = |kind| {
-            let about = Config::default().fields(&format!("involvedObject.kind={kind}"));
-            let index = Index::default();
-            let unrelayed = index.clone();
-            let watch = Watch::new(about).auxiliary().trim(move |event: &mut Event| {
-                event.metadata.managed_fields = None;
-                match statefulset_behind(event) {
-                    Some(statefulset) => unrelayed.add(statefulset, &event.metadata),
-                    None => {
-                        *event = Event { metadata: std::mem::take(&mut event.metadata), ..Event::default() }
-                    }
-                }
-            });
-            (watch, index)
-        };
-        let has_odd_names = Arc::<AtomicBool>::default();
-        Self {
-            has_odd_names: has_odd_names.clone(),
-            notebooks: Watch::new(Config::default()).trim(trim_notebook),
-            statefulsets: Watch::new(Config::default()).trim(move |child: &mut StatefulSet| {
-                let made_for =
-                    owner_name(&child.metadata, KIND).map(str::to_owned).or_else(|| orphan::made_for(child));
-                if made_for.as_ref().is_some_and(|name| name != child.name()) {
-                    has_odd_names.store(true, Ordering::Relaxed);
-                }
-                trim_child(&mut child.metadata);
-                if made_for.is_none() {
-                    (child.spec, child.status) = Default::default();
-                }
-            }),
-            services: Watch::new(Config::default()).trim(|child: &mut Service| {
-                child.status = Packed::default();
-                if !trim_child(&mut child.metadata) && !service::has_notebook_port(child) {
-                    child.spec = Packed::default();
-                }
-            }),
-            pods: Watch::new(Config::default().labels(NAME_LABEL)).trim(trim_pod),
-            routes: settings.routing.as_ref().map(|routing| {
-                Watch::dynamic(Config::default(), route::resource(routing.api)).auxiliary().trim(
-                    |child: &mut DynamicObject| {
-                        let may_be_child =
-                            trim_child(&mut child.metadata) || child.name_any().starts_with("notebook-");
-                        if let Some(fields) = child.data.as_object_mut() {
-                            fields.retain(|field, _| may_be_child && field == "spec");
-                        }
-                    },
-                )
-            }),
-            events: ["StatefulSet", "Pod"].map(events),
-        }
-    }
-}
-
 #[derive(Clone)]
 pub struct Caches {
-    pub notebooks: Cache<Notebook>,
-    pub statefulsets: Cache<StatefulSet>,
-    pub services: Cache<Service>,
-    pub pods: Cache<PackedPod>,
-    pub routes: Option<Cache<DynamicObject>>,
-    /// Each with those of its Events that are still to be relayed, by StatefulSet.
-    pub events: [(Cache<Event>, Index); 2],
+    pub notebooks: Feed<Notebook>,
+    /// StatefulSets and Services are watched without a selector, because those that Kubeflow's controller
+    /// made have no label to select by.
+    pub statefulsets: Feed<StatefulSet>,
+    pub services: Feed<Service>,
+    pub pods: Feed<PackedPod>,
+    pub routes: Option<Feed<DynamicObject>>,
+    /// The Events about StatefulSets, and those about Pods. The ones that are still to be relayed are
+    /// indexed by StatefulSet.
+    pub events: [Feed<Event>; 2],
     /// Whether any StatefulSet has been seen that is not named after its Notebook. Until then, a
     /// new Notebook need not search its namespace for one, which in a flood takes quadratic time.
     has_odd_names: Arc<AtomicBool>,
 }
 
 impl Caches {
-    pub fn new(ring: &Ring, watches: &Watches) -> Self {
+    pub fn new(ring: &Ring, settings: &Settings) -> Self {
+        let has_odd_names = Arc::<AtomicBool>::default();
+        let odd = has_odd_names.clone();
+        let statefulsets = Watch::new(Config::default()).trim(move |child| trim_statefulset(child, &odd));
+        let routes =
+            |api| Watch::dynamic(Config::default(), route::resource(api)).auxiliary().trim(trim_route);
+        let events =
+            |kind| Watch::new(Config::default().fields(&format!("involvedObject.kind={kind}"))).auxiliary();
         Self {
-            notebooks: ring.cache(watches.notebooks.clone()),
-            statefulsets: ring.cache(watches.statefulsets.clone()),
-            services: ring.cache(watches.services.clone()),
-            pods: ring.cache(watches.pods.clone()),
-            routes: watches.routes.clone().map(|watch| ring.cache(watch)),
-            events: watches.events.clone().map(|(watch, index)| (ring.cache(watch), index)),
-            has_odd_names: watches.has_odd_names.clone(),
+            notebooks: Feed::new(ring, Watch::new(Config::default()).trim(trim_notebook)),
+            statefulsets: Feed::new(ring, statefulsets),
+            services: Feed::new(ring, Watch::new(Config::default()).trim(trim_service)),
+            pods: Feed::new(ring, Watch::new(Config::default().labels(NAME_LABEL)).trim(trim_pod)),
+            routes: settings.routing.as_ref().map(|routing| Feed::new(ring, routes(routing.api))),
+            events: ["StatefulSet", "Pod"].map(|kind| Feed::indexed(ring, events(kind), trim_event)),
+            has_odd_names,
         }
     }
 
@@ -144,7 +86,7 @@ impl Caches {
 
     /// Whether Events wait to be relayed about the StatefulSet called `name`, or about a pod named after it.
     pub fn has_unrelayed(&self, namespace: &str, name: &str) -> bool {
-        self.events.iter().any(|(cache, unrelayed)| !unrelayed.find(cache, namespace, name).is_empty())
+        self.events.iter().any(|events| !events.about(namespace, name).is_empty())
     }
 
     /// The Notebook behind the StatefulSet or pod called `name`.
@@ -168,6 +110,41 @@ fn trim_notebook(notebook: &mut Notebook) {
         annotations.remove("kubectl.kubernetes.io/last-applied-configuration");
     }
     other_writer::keep_controller_writes(notebook);
+}
+
+fn trim_statefulset(child: &mut StatefulSet, has_odd_names: &AtomicBool) {
+    let made_for = owner_name(&child.metadata, KIND).map(str::to_owned).or_else(|| orphan::made_for(child));
+    if made_for.as_ref().is_some_and(|name| name != child.name()) {
+        has_odd_names.store(true, Ordering::Relaxed);
+    }
+    trim_child(&mut child.metadata);
+    if made_for.is_none() {
+        (child.spec, child.status) = Default::default();
+    }
+}
+
+fn trim_service(child: &mut Service) {
+    child.status = Packed::default();
+    if !trim_child(&mut child.metadata) && !service::has_notebook_port(child) {
+        child.spec = Packed::default();
+    }
+}
+
+fn trim_route(child: &mut DynamicObject) {
+    let may_be_child = trim_child(&mut child.metadata) || child.name_any().starts_with("notebook-");
+    if let Some(fields) = child.data.as_object_mut() {
+        fields.retain(|field, _| may_be_child && field == "spec");
+    }
+}
+
+/// Returns the StatefulSet that the Event may be about. Of any other Event, only the metadata is kept.
+fn trim_event(event: &mut Event) -> Vec<String> {
+    event.metadata.managed_fields = None;
+    let statefulset = statefulset_behind(event).map(str::to_owned);
+    if statefulset.is_none() {
+        *event = Event { metadata: std::mem::take(&mut event.metadata), ..Event::default() };
+    }
+    Vec::from_iter(statefulset)
 }
 
 /// Drops the metadata that is never read, and says whether a Notebook owns the object.

@@ -42,7 +42,7 @@ pub use self::settings::{Flags, Settings};
 use self::{
     context::Context,
     culling::NotebookRun,
-    feeds::{Watches, owner_or_namesake},
+    feeds::owner_or_namesake,
     resource::{KIND, Notebook, PackedPod, Service, StatefulSet},
 };
 use super::{
@@ -81,21 +81,21 @@ impl KindOperator for Settings {
 
     fn register(self: Box<Self>, ring: &Ring, shared: &Arc<Shared>) -> anyhow::Result<()> {
         self.log();
-        let watches = Watches::new(&self);
-        let context = Arc::new(Context::new(ring, &watches, shared, *self)?);
+        let context = Arc::new(Context::new(ring, shared, *self)?);
+        let feeds = &context.caches;
 
         let caches = context.caches.clone();
         let mut notebooks = ring
-            .controller::<Notebook>(watches.notebooks.clone())
+            .controller::<Notebook>(feeds.notebooks.watch())
             .named("notebook")
             .never_blocks()
-            .watches(watches.statefulsets.clone(), |child: &StatefulSet| owner_or_namesake(child))
-            .watches(watches.services, |child: &Service| owner_or_namesake(child))
-            .watches(watches.pods.clone(), move |pod: &PackedPod| {
+            .watches(feeds.statefulsets.watch(), |child: &StatefulSet| owner_or_namesake(child))
+            .watches(feeds.services.watch(), |child: &Service| owner_or_namesake(child))
+            .watches(feeds.pods.watch(), move |pod: &PackedPod| {
                 caches.notebook_behind(&pod.namespace()?, "Pod", &pod.name_any())
             });
-        if let Some(routes) = watches.routes {
-            notebooks = notebooks.owns(routes);
+        if let Some(routes) = &feeds.routes {
+            notebooks = notebooks.owns(routes.watch());
         }
         notebooks.reconcile(reconcile::reconcile, reconcile::error_policy, context.clone());
 
@@ -103,19 +103,19 @@ impl KindOperator for Settings {
         // do. A pod's do only if an Event has overtaken the pod that it is about.
         let caches = context.caches.clone();
         let mut relay = ring
-            .controller::<Notebook>(watches.notebooks)
+            .controller::<Notebook>(feeds.notebooks.watch())
             .named("notebook-events")
             .never_blocks()
             .concurrency(4)
-            .watches(watches.statefulsets, |_: &StatefulSet| None)
-            .watches(watches.pods, move |pod: &PackedPod| {
+            .watches(feeds.statefulsets.watch(), |_: &StatefulSet| None)
+            .watches(feeds.pods.watch(), move |pod: &PackedPod| {
                 let (namespace, name) = (pod.namespace()?, pod.name_any());
                 let is_awaited = caches.has_unrelayed(&namespace, name.strip_suffix("-0")?);
                 caches.notebook_behind(&namespace, "Pod", &name).filter(|_| is_awaited)
             });
-        for (events, _) in watches.events {
+        for events in &feeds.events {
             let caches = context.caches.clone();
-            relay = relay.watches(events, move |event: &Event| {
+            relay = relay.watches(events.watch(), move |event: &Event| {
                 let about = &event.involved_object;
                 caches.notebook_behind(&event.namespace()?, about.kind.as_ref()?, about.name.as_ref()?)
             });

@@ -22,9 +22,8 @@ pub async fn reconcile(notebook: Arc<Notebook>, context: Arc<Context>) -> Result
     let statefulset = context.caches.owned_statefulset(&notebook);
     let name = statefulset.as_deref().map_or(notebook.name(), StatefulSet::name);
     let mut events = Vec::new();
-    for (cache, unrelayed) in &context.caches.events {
-        let found = unrelayed.find(cache, notebook.namespace(), name);
-        events.extend(found.into_iter().map(|event| (event, unrelayed)));
+    for feed in &context.caches.events {
+        events.extend(feed.about(notebook.namespace(), name).into_iter().map(|event| (event, feed)));
     }
     let Some(statefulset) = &statefulset else {
         // Events and StatefulSets come on separate watches, so an Event can arrive before the StatefulSet
@@ -39,9 +38,9 @@ pub async fn reconcile(notebook: Arc<Notebook>, context: Arc<Context>) -> Result
         .retain(|(event, _)| event.involved_object.uid.is_some() && own.contains(&event.involved_object.uid));
     // The web app shows the Event that was created last.
     events.sort_by_key(|(event, _)| last_seen(event));
-    for (event, unrelayed) in events {
+    for (event, feed) in events {
         if context.writer.try_post(&notebook, &reissue(&event)).await.is_some() {
-            unrelayed.remove(name, &event.metadata);
+            feed.unindex(name, &event.metadata);
         }
     }
     Ok(Action::await_change())

@@ -1,7 +1,7 @@
 //! Reading sessions and the objects around them, and keeping what was read small.
 
 pub mod clock;
-pub mod index;
+pub mod feed;
 pub mod listing;
 pub mod namespaces;
 pub mod packed;
