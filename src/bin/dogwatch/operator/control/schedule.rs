@@ -14,6 +14,8 @@ use tokio::{
 
 /// How often the list of sessions is read again, if the period is not shorter still.
 const SWEEP: Duration = Duration::from_secs(2);
+/// How often what was kept about objects that are gone is dropped.
+pub const HOUSEKEEPING: Duration = Duration::from_secs(60);
 
 /// One session's task, which ends when the session is no longer listed.
 struct Scheduled {
@@ -84,9 +86,10 @@ pub async fn run(handle: Handle, period: Duration, check: impl Check) {
     }
 }
 
-pub async fn every_minute<C>(context: Arc<C>, chore: fn(&C)) {
+/// Runs for ever.
+pub async fn every<C>(period: Duration, context: Arc<C>, chore: fn(&C)) {
     loop {
-        tokio::time::sleep(Duration::from_secs(60)).await;
+        tokio::time::sleep(period).await;
         chore(&context);
     }
 }

@@ -18,7 +18,7 @@ use super::{
     clashes, confinement,
     dependents::{self, Dependents, STATEFULSET_EVENTS},
     extras::Extras,
-    first_start::{self, FirstStarts},
+    first_start::FirstStarts,
     metrics::Metrics,
     problem::Error,
     resource::{JupyterServer, MAIN_POD, PARENT_UID, STATEFULSET},
@@ -138,15 +138,11 @@ impl Context {
         dependents.insert(key, kind, &Arc::new(child));
     }
 
-    /// Runs for ever.
-    pub async fn watch_first_starts(self: Arc<Self>) {
-        loop {
-            tokio::time::sleep(first_start::PERIOD).await;
-            self.first_starts.check(|namespace, name| {
-                let server = self.servers.get(namespace, name).filter(|_| self.is_proven(namespace))?;
-                Some((server.clone(), self.dependents(&server)))
-            });
-        }
+    pub fn check_first_starts(&self) {
+        self.first_starts.check(|namespace, name| {
+            let server = self.servers.get(namespace, name).filter(|_| self.is_proven(namespace))?;
+            Some((server.clone(), self.dependents(&server)))
+        });
     }
 
     /// Forgets what was kept about objects that are gone.

@@ -18,7 +18,7 @@ use serde_json::{Map, Value, json};
 use super::{
     render::{self, AUTHORIZED_USERS},
     resource::{
-        ADOPTED, CHANGED_UNDER, CHILD_KEY, CONFIGMAP, JupyterServer, KIND, PARENT_NAME, PARENT_UID, SECRET,
+        ADOPTED, CHANGED_UNDER, CHILD_KEY, CONFIGMAP, JupyterServer, KIND, PARENT_NAME, PARENT_UID,
         STATEFULSET,
     },
     workload,
@@ -198,10 +198,6 @@ impl Dependents {
         server: &JupyterServer,
     ) -> kube::Result<Value> {
         read_child(client, server, &ApiResource::erase::<K>(&()), self.name_of(key, server)).await
-    }
-
-    pub async fn read_secret(&self, client: &Client, server: &JupyterServer) -> kube::Result<Value> {
-        self.read::<Secret>(SECRET, client, server).await
     }
 
     pub fn pod_name(&self, server: &JupyterServer) -> String {

@@ -17,7 +17,7 @@ use crate::operator::{
     read::clock,
 };
 
-const DELETION_CHECK_PERIOD: Duration = Duration::from_secs(1);
+pub const DELETION_CHECK_PERIOD: Duration = Duration::from_secs(1);
 
 struct Served {
     namespace: String,
@@ -133,22 +133,19 @@ impl Metrics {
         }
     }
 
-    /// Runs for ever. Sessions have no finalizer, so no reconcile sees one being deleted: it only leaves the cache.
+    /// Sessions have no finalizer, so no reconcile sees one being deleted: it only leaves the cache.
     /// So do the sessions of a shard that is handed over, and only those of a shard that is still held count.
-    pub async fn count_deletions(&self, servers: &Cache<JupyterServer>, handle: Handle) {
-        loop {
-            tokio::time::sleep(DELETION_CHECK_PERIOD).await;
-            self.served.lock().retain(|uid, Served { namespace, name, labels, tenure }| {
-                if tenure.token().is_cancelled() {
-                    return false;
-                }
-                let is_gone = servers.get(namespace, name).is_none_or(|server| server.id() != uid);
-                if is_gone && servers.is_proven(namespace) && handle.tenure(namespace).is_some() {
-                    self.deleted.with_label_values(labels).inc();
-                }
-                !is_gone
-            });
-        }
+    pub fn count_deletions(&self, servers: &Cache<JupyterServer>, handle: &Handle) {
+        self.served.lock().retain(|uid, Served { namespace, name, labels, tenure }| {
+            if tenure.token().is_cancelled() {
+                return false;
+            }
+            let is_gone = servers.get(namespace, name).is_none_or(|server| server.id() != uid);
+            if is_gone && servers.is_proven(namespace) && handle.tenure(namespace).is_some() {
+                self.deleted.with_label_values(labels).inc();
+            }
+            !is_gone
+        });
     }
 
     fn labels<'a>(&self, server: &'a JupyterServer) -> Vec<&'a str> {

@@ -118,12 +118,17 @@ impl KindOperator for Settings {
         if let Some(period) = context.settings.usage_period {
             ring.spawn("jupyterserver-usage", schedule::run(ring.handle(), period, Meter(context.clone())));
         }
-        ring.spawn("jupyterserver-housekeeping", schedule::every_minute(context.clone(), Context::prune));
-        ring.spawn("jupyterserver-first-starts", context.clone().watch_first_starts());
-        let handle = ring.handle();
-        ring.spawn("jupyterserver-deletions", async move {
-            context.metrics.count_deletions(&context.servers, handle).await
-        });
+        ring.spawn(
+            "jupyterserver-housekeeping",
+            schedule::every(schedule::HOUSEKEEPING, context.clone(), Context::prune),
+        );
+        let look = Context::check_first_starts;
+        ring.spawn("jupyterserver-first-starts", schedule::every(first_start::PERIOD, context.clone(), look));
+        let count = |it: &Context| it.metrics.count_deletions(&it.servers, &it.shared.handle);
+        ring.spawn(
+            "jupyterserver-deletions",
+            schedule::every(metrics::DELETION_CHECK_PERIOD, context, count),
+        );
         Ok(())
     }
 }

@@ -1,11 +1,7 @@
 //! Creates the children that a session lacks. Those that exist are not rewritten here.
 
-use k8s_openapi::api::apps::v1::StatefulSet;
-use kube::{
-    Api, ResourceExt,
-    api::{DynamicObject, PostParams},
-    core::Request,
-};
+use k8s_openapi::api::{apps::v1::StatefulSet, core::v1::Secret};
+use kube::{Api, ResourceExt, api::DynamicObject};
 use serde_json::{Map, Value, json};
 
 use super::{
@@ -72,8 +68,10 @@ pub async fn read_credentials(
     context: &Context,
 ) -> Result<[Value; 2], Error> {
     let client = &context.shared.client;
-    let (secret, set) =
-        (dependents.read_secret(client, server), dependents.read::<StatefulSet>(STATEFULSET, client, server));
+    let (secret, set) = (
+        dependents.read::<Secret>(SECRET, client, server),
+        dependents.read::<StatefulSet>(STATEFULSET, client, server),
+    );
     Ok(tokio::try_join!(secret, set)?.into())
 }
 
@@ -155,13 +153,7 @@ impl Creator<'_> {
             return Ok(());
         }
         let api = self.context.api(self.server, &kind);
-        let request = Request::new(api.resource_url())
-            .create(
-                &PostParams { dry_run: true, ..PostParams::default() },
-                manifest.body.to_string().into_bytes(),
-            )
-            .map_err(kube::Error::BuildRequest)?;
-        match self.context.shared.client.request_text(request).await {
+        match children::create(&api, &manifest.body, true).await {
             Ok(_) => Ok(()),
             Err(error) => self.existing(error, &api, manifest).await.map(drop),
         }
@@ -171,7 +163,7 @@ impl Creator<'_> {
         let Self { server, context, .. } = *self;
         let kind = context.extras.allowed(manifest).await?;
         let api = context.api(server, &kind);
-        let (child, is_new) = match children::create(&api, &manifest.body).await {
+        let (child, is_new) = match children::create(&api, &manifest.body, false).await {
             Ok(child) => (child, true),
             Err(error) => {
                 let child = self.existing(error, &api, manifest).await?;
@@ -188,13 +180,8 @@ impl Creator<'_> {
             if manifest.key == SECRET {
                 message += ". A pod that runs keeps the token that it started with";
             }
-            context
-                .writer
-                .post(
-                    server,
-                    &Notice::warning("Recreated", message).caused_by(child.uid().unwrap_or_default()),
-                )
-                .await;
+            let notice = Notice::warning("Recreated", message).caused_by(child.uid().unwrap_or_default());
+            context.writer.post(server, &notice).await;
         }
         context.record(dependents, &manifest.key, &kind, child);
         // The Secret of an earlier attempt can be stored after this pass has looked for it. The other manifests

@@ -2,13 +2,13 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Pod, Secret};
 use kube::Client;
 
 use super::{
     credentials::{self, TOKEN_KEY},
     dependents::Dependents,
-    resource::{JupyterServer, PROXY_PORT},
+    resource::{JupyterServer, PROXY_PORT, SECRET},
 };
 use crate::operator::{
     control::culler::Run,
@@ -29,7 +29,7 @@ pub async fn observe(
 ) -> kube::Result<Observation> {
     let mut seen = Observation::quiet(clock::now());
     if let Some(prober) = prober {
-        let secret = dependents.read_secret(client, server).await?;
+        let secret = dependents.read::<Secret>(SECRET, client, server).await?;
         let token = credentials::stored(&secret, TOKEN_KEY).or_else(|| server.spec.auth.token.clone());
         let target = Target { authority: address(pod).unwrap_or_default(), prefix: server.prefix(), token };
         let relies_on_kernels = limits.idle.is_some() && cpu_millicores.is_none();

@@ -126,7 +126,10 @@ impl KindOperator for Settings {
             let culler = Culler::<NotebookRun>(context.clone());
             ring.spawn("notebook-culler", schedule::run(ring.handle(), settings.period, culler));
         }
-        ring.spawn("notebook-housekeeping", schedule::every_minute(context.clone(), Context::prune));
+        ring.spawn(
+            "notebook-housekeeping",
+            schedule::every(schedule::HOUSEKEEPING, context.clone(), Context::prune),
+        );
         ring.extend_metrics(move || {
             context.metrics.gauges(&context.caches, &context.other_writers).unwrap_or_default()
         });

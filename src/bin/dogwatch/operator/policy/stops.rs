@@ -19,36 +19,28 @@ use crate::operator::{
 const PAUSE_CACHED: Duration = Duration::from_secs(2);
 
 /// Why a stop that is due does not happen now.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Held {
-    Paused,
-    PauseUnreadable,
-    Cap,
-    ClockAhead,
-    ClockBehind,
+#[derive(Clone, Copy)]
+pub struct Held {
+    /// The `reason` of `dogwatch_stops_held_total`.
+    label: &'static str,
+    /// Follows "Its stop is delayed".
+    words: &'static str,
 }
 
-impl Held {
-    fn label(self) -> &'static str {
-        match self {
-            Self::Paused => "paused",
-            Self::PauseUnreadable => "unreadable",
-            Self::Cap => "cap",
-            Self::ClockAhead | Self::ClockBehind => "clock",
-        }
-    }
+const PAUSED: Held = Held { label: "paused", words: ": an administrator has paused all stops" };
+const UNREADABLE: Held =
+    Held { label: "unreadable", words: ": dogwatch cannot tell whether stops are paused" };
+const CAP: Held = Held { label: "cap", words: " by the cap on stops per minute" };
+const AHEAD: Held = Held { label: "clock", words: ": dogwatch's clock is ahead of the API server's" };
+const BEHIND: Held = Held { label: "clock", words: ": dogwatch's clock is behind the API server's" };
 
+impl Held {
     /// The Event that tells of the delay. It is posted once for each obstacle and each reason `why` for the
     /// stop.
     pub fn notice(self, why: &str) -> Notice {
-        let message = match self {
-            Self::Paused => "Its stop is delayed: an administrator has paused all stops",
-            Self::PauseUnreadable => "Its stop is delayed: dogwatch cannot tell whether stops are paused",
-            Self::Cap => "Its stop is delayed by the cap on stops per minute",
-            Self::ClockAhead => "Its stop is delayed: dogwatch's clock is ahead of the API server's",
-            Self::ClockBehind => "Its stop is delayed: dogwatch's clock is behind the API server's",
-        };
-        Notice::normal("CullingDelayed", message).caused_by(format!("{}: {why}", self.label()))
+        let Self { label, words } = self;
+        Notice::normal("CullingDelayed", format!("Its stop is delayed{words}"))
+            .caused_by(format!("{label}: {why}"))
     }
 }
 
@@ -73,8 +65,8 @@ impl Stops {
         for action in ["stop", "delete"] {
             made.with_label_values(&[action]);
         }
-        for reason in [Held::Paused, Held::PauseUnreadable, Held::Cap, Held::ClockAhead] {
-            held.with_label_values(&[reason.label()]);
+        for reason in [PAUSED, UNREADABLE, CAP, AHEAD] {
+            held.with_label_values(&[reason.label]);
         }
         Self {
             client,
@@ -88,7 +80,7 @@ impl Stops {
 
     /// Whether a stop would be permitted now.
     pub async fn check(&self) -> Result<(), Held> {
-        self.obstacle().await.map_or(Ok(()), |reason| Err(self.hold(reason)))
+        self.permit().await.inspect_err(|reason| self.held.with_label_values(&[reason.label]).inc())
     }
 
     /// Counts one stop against the cap, unless that is used up. Its outcome must go to [`Self::record`].
@@ -105,22 +97,21 @@ impl Stops {
         outcome
     }
 
-    async fn obstacle(&self) -> Option<Held> {
+    async fn permit(&self) -> Result<(), Held> {
         if self.seen_paused.lock().is_some_and(|at| at.elapsed() < PAUSE_CACHED) {
-            return Some(Held::Paused);
+            return Err(PAUSED);
         }
         if !self.budget.has_room() {
-            return Some(Held::Cap);
+            return Err(CAP);
         }
         // If either clock is hours ahead, sessions would be stopped hours early, and hibernated ones deleted.
         // The replica cannot tell which clock is the wrong one, so it ends nothing while they disagree.
-        match clock::compare(&self.client).await {
-            Ok(Skew::Tolerable) => {}
-            Ok(Skew::Ahead) => return Some(Held::ClockAhead),
-            Ok(Skew::Behind) => return Some(Held::ClockBehind),
-            Err(_) => return Some(Held::PauseUnreadable),
+        match clock::compare(&self.client).await.map_err(|_| UNREADABLE)? {
+            Skew::Tolerable => {}
+            Skew::Ahead => return Err(AHEAD),
+            Skew::Behind => return Err(BEHIND),
         }
-        let Ok(pause) = self.switch.read().await else { return Some(Held::PauseUnreadable) };
+        let pause = self.switch.read().await.map_err(|_| UNREADABLE)?;
         let was_paused =
             std::mem::replace(&mut *self.seen_paused.lock(), pause.as_ref().map(|_| Instant::now()));
         match (&pause, was_paused) {
@@ -128,11 +119,6 @@ impl Stops {
             (None, Some(_)) => tracing::info!("stops are no longer paused"),
             _ => {}
         }
-        pause.map(|_| Held::Paused)
-    }
-
-    fn hold(&self, reason: Held) -> Held {
-        self.held.with_label_values(&[reason.label()]).inc();
-        reason
+        pause.map_or(Ok(()), |_| Err(PAUSED))
     }
 }

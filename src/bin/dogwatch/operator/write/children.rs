@@ -183,14 +183,10 @@ pub fn fingerprint(value: &Value) -> String {
     digest(&sorted.to_string(), 8)
 }
 
-pub async fn create<K: Object>(api: &Api<K>, object: &Value) -> kube::Result<K> {
-    let request = Request::new(api.resource_url())
-        .create(
-            &PostParams { field_manager: Some(FIELD_MANAGER.into()), dry_run: false },
-            object.to_string().into_bytes(),
-        )
-        .map_err(kube::Error::BuildRequest)?;
-    api.clone().into_client().request(request).await
+pub async fn create<K: Object>(api: &Api<K>, object: &Value, dry_run: bool) -> kube::Result<K> {
+    let params = PostParams { field_manager: Some(FIELD_MANAGER.into()), dry_run };
+    let request = Request::new(api.resource_url()).create(&params, object.to_string().into_bytes());
+    api.clone().into_client().request(request.map_err(kube::Error::BuildRequest)?).await
 }
 
 /// Sends a merge patch that applies only if the object is still exactly `live`.

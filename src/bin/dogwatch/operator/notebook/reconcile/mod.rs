@@ -266,7 +266,7 @@ impl Pass<'_> {
             (Step::Wait, _) => return Err(Error::Leaving),
             (Step::Create(child), _) => {
                 self.admit().await?;
-                ("FailedCreate", children::create(api, child).await)
+                ("FailedCreate", children::create(api, child, false).await)
             }
             (Step::Adopt(patch), Some(live)) => {
                 self.admit().await?;
