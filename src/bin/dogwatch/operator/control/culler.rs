@@ -15,7 +15,7 @@ use super::{
     writer::Writer,
 };
 use crate::operator::{
-    idle::{Activity, Cause, Comparison, Decision, History, Lane, Limits, Observation, Prober, Verdict},
+    idle::{Activity, Cause, Comparison, Decision, Due, History, Lane, Limits, Observation, Prober},
     kind::planner::Planner,
     read::{clock, namespaces, pods, resource::Session},
     text::{
@@ -170,7 +170,7 @@ impl<C: Cullable> Culler<C> {
         let is_first_unknown = decision.unknown.is_some() && !memory.was_unknown;
         memory.was_unknown = decision.unknown.is_some();
         // One answer cannot show that the server's timestamps stand still, and one lost probe shows nothing.
-        let expired = decision.verdict.expired(now);
+        let expired = decision.expired(now);
         let is_unconfirmed = is_first_unknown || (is_first_answer && expired == Some(Cause::Idle));
         if is_unconfirmed && expired.is_some() {
             memory.history.again_soon(now);
@@ -189,7 +189,9 @@ impl<C: Cullable> Culler<C> {
         }
         // A session that is in use now can be overdue before its next turn, if its limit is shorter than the period.
         memory.alarms.extend(run.limits.next_look(now).filter(|_| decision.unknown.is_none()));
-        if !is_unconfirmed && self.warn_or_stop(found, decision.verdict, &seen.unread, memory, now).await? {
+        if let Some(due) = decision.due.filter(|_| !is_unconfirmed)
+            && self.warn_or_stop(found, due, &seen.unread, memory, now).await?
+        {
             return Ok(());
         }
         found.store(&self.0, record).await
@@ -199,12 +201,11 @@ impl<C: Cullable> Culler<C> {
     async fn warn_or_stop(
         &self,
         found: &C,
-        verdict: Verdict,
+        Due { cause, since, at }: Due,
         unread: &[String],
         memory: &mut Memory,
         now: Timestamp,
     ) -> kube::Result<bool> {
-        let Verdict::Due { cause, since, at } = verdict else { return Ok(false) };
         let (writer, run, fate) = (C::writer(&self.0), found.run(), C::FATE);
         let (settings, session) = (&writer.shared.settings, &*run.session);
         let reason = found.reason(cause, since);
@@ -235,7 +236,7 @@ pub async fn plan<C: Cullable>(found: &C, planner: &Planner, plan: &mut SessionP
     let now = clock::now();
     let decision = found.judge(seen, Comparison::default(), now).decision;
     plan.cannot_cull = decision.unknown.map(|why| why.to_string());
-    if let Verdict::Due { cause, since, at } = decision.verdict
+    if let Some(Due { cause, since, at }) = decision.due
         && at <= now
         && !planner.common.dry_run
     {

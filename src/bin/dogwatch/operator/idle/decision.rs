@@ -1,4 +1,4 @@
-//! The one decision to end a session: facts and the time in, a verdict out.
+//! The one decision to end a session: facts and the time in, a deadline out.
 //!
 //! Every time that a limit counts from is among the facts, and is stored in the cluster. None is in a
 //! replica's memory, so a hand-over neither resets nor advances a limit.
@@ -27,7 +27,7 @@ pub struct Limits {
     pub stopped: Option<Duration>,
 }
 
-/// The limit that a verdict is about. The kind of session decides whether reaching it stops or deletes the
+/// One of the [`Limits`]. The kind of session decides whether reaching it stops or deletes the
 /// session.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
@@ -39,22 +39,13 @@ pub enum Cause {
     Stopped,
 }
 
-/// The state that the session is in right now, and since when.
+/// The state that the session is in right now.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Phase {
-    Starting {
-        since: Timestamp,
-    },
-    /// `since` is when the server's container last started.
-    Running {
-        since: Timestamp,
-    },
-    Failed {
-        since: Timestamp,
-    },
-    Stopped {
-        since: Timestamp,
-    },
+    Starting,
+    Running,
+    Failed,
+    Stopped,
 }
 
 /// A timestamp kept in an annotation, which anybody may have edited.
@@ -86,39 +77,37 @@ pub struct Facts {
     /// When the present run began (see `pods::run_started`). No clock starts earlier.
     pub run_started: Timestamp,
     pub phase: Phase,
+    /// When the phase began. For a running session, that is when the server's container last started.
+    pub since: Timestamp,
     pub last_activity: Recorded,
     /// Since when every probe has gone unanswered.
     pub unreachable_since: Option<Timestamp>,
     pub observation: Option<Observation>,
 }
 
+/// A limit that is counting. It has run out once `at` has come.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Verdict {
-    /// No limit is counting.
-    Keep,
-    /// The session cannot be judged, and so it keeps running.
-    Unknown(Unknown),
-    /// The earliest limit that is counting. It has run out once `at` has come.
-    Due { cause: Cause, since: Timestamp, at: Timestamp },
-}
-
-impl Verdict {
-    /// The limit that has run out, if one has.
-    pub fn expired(self, now: Timestamp) -> Option<Cause> {
-        match self {
-            Self::Due { cause, at, .. } if at <= now => Some(cause),
-            _ => None,
-        }
-    }
+pub struct Due {
+    pub cause: Cause,
+    pub since: Timestamp,
+    pub at: Timestamp,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Decision {
-    pub verdict: Verdict,
+    /// The earliest limit that is counting. Without one, the session keeps running.
+    pub due: Option<Due>,
     /// The last activity to record, if the recorded one has fallen a whole step behind.
     pub record: Option<Timestamp>,
     /// Why the observation of a running session told nothing, also when another limit is counting.
     pub unknown: Option<Unknown>,
+}
+
+impl Decision {
+    /// The limit that has run out, if one has.
+    pub fn expired(self, now: Timestamp) -> Option<Cause> {
+        self.due.filter(|due| due.at <= now).map(|due| due.cause)
+    }
 }
 
 impl Limits {
@@ -149,36 +138,32 @@ pub fn decide(limits: &Limits, facts: &Facts, now: Timestamp) -> Decision {
     let (last_activity, record) = last_activity(limits, facts, &activity, now);
     let clock = |cause, limit: Option<Duration>, since: Timestamp| {
         let since = since.max(facts.run_started);
-        limit.map(|limit| (after(since, limit), cause, since))
+        limit.map(|limit| Due { cause, since, at: after(since, limit) })
     };
 
     let mut clocks = Vec::new();
-    match (facts.phase, &activity) {
-        (Phase::Stopped { since }, _) => clocks.push(clock(Cause::Stopped, limits.stopped, since)),
+    let Facts { phase, since, .. } = *facts;
+    match (phase, &activity) {
+        (Phase::Stopped, _) => clocks.push(clock(Cause::Stopped, limits.stopped, since)),
         (_, Activity::Busy) => {}
-        (Phase::Starting { since }, _) => clocks.push(clock(Cause::Starting, limits.starting, since)),
-        (Phase::Failed { since }, _) => clocks.push(clock(Cause::Failed, limits.failed, since)),
-        (Phase::Running { .. }, Activity::Quiet { .. }) => {
-            clocks.push(limits.idle_deadline(last_activity).map(|at| (at, Cause::Idle, last_activity)));
+        (Phase::Starting, _) => clocks.push(clock(Cause::Starting, limits.starting, since)),
+        (Phase::Failed, _) => clocks.push(clock(Cause::Failed, limits.failed, since)),
+        (Phase::Running, Activity::Quiet { .. }) => {
+            let deadline = limits.idle_deadline(last_activity);
+            clocks.push(deadline.map(|at| Due { cause: Cause::Idle, since: last_activity, at }));
         }
-        (Phase::Running { since: started }, Activity::Unknown(why)) => {
-            let since = facts.unreachable_since.filter(|_| why.is_unreachable());
-            clocks.push(
-                since.and_then(|since| clock(Cause::Unreachable, limits.unreachable, since.max(started))),
-            );
+        (Phase::Running, Activity::Unknown(why)) => {
+            let silent = facts.unreachable_since.filter(|_| why.is_unreachable());
+            clocks.push(silent.and_then(|at| clock(Cause::Unreachable, limits.unreachable, at.max(since))));
         }
     }
-    if let (Phase::Running { since }, true) = (facts.phase, activity.is_answer()) {
+    if phase == Phase::Running && activity.is_answer() {
         let reported = facts.observation.as_ref().and_then(|seen| seen.server_started);
         clocks.push(clock(Cause::MaxAge, limits.max_age, reported.map_or(since, |at| at.max(since))));
     }
 
-    let unknown = unknown.filter(|_| matches!(facts.phase, Phase::Running { .. }));
-    let verdict = match clocks.into_iter().flatten().min_by_key(|(at, ..)| *at) {
-        Some((at, cause, since)) => Verdict::Due { cause, since, at },
-        None => unknown.map_or(Verdict::Keep, Verdict::Unknown),
-    };
-    Decision { verdict, record, unknown }
+    let unknown = unknown.filter(|_| phase == Phase::Running);
+    Decision { due: clocks.into_iter().flatten().min_by_key(|due| due.at), record, unknown }
 }
 
 /// What the observation says. It is unknown if the observation is old, is from before this run, or names a
@@ -203,7 +188,7 @@ fn last_activity(
     now: Timestamp,
 ) -> (Timestamp, Option<Timestamp>) {
     let began = match facts.phase {
-        Phase::Running { since } => since.max(facts.run_started),
+        Phase::Running => facts.since.max(facts.run_started),
         _ => facts.run_started,
     };
     let latest = match (activity, facts.last_activity) {

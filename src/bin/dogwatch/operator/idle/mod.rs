@@ -9,7 +9,7 @@ mod prober;
 mod properties;
 pub mod usage;
 
-pub use decision::{Cause, Decision, Facts, Limits, Phase, Recorded, Verdict, decide};
+pub use decision::{Cause, Decision, Due, Facts, Limits, Phase, Recorded, decide};
 pub use history::{Comparison, History};
 pub use observation::{Activity, Observation, Unknown};
 pub use prober::{Lane, Prober, Target};

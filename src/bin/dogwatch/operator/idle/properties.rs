@@ -41,10 +41,10 @@ fn case(rng: &mut Rng) -> (Limits, Facts) {
     };
     let since = time(rng);
     let phase = match rng.u8(..8) {
-        0 => Phase::Starting { since },
-        1 => Phase::Failed { since },
-        2 => Phase::Stopped { since },
-        _ => Phase::Running { since },
+        0 => Phase::Starting,
+        1 => Phase::Failed,
+        2 => Phase::Stopped,
+        _ => Phase::Running,
     };
     let unknowns = [Unknown::Timeout, Unknown::Status(403), Unknown::Status(503), Unknown::BadJson];
     let activity = match rng.u8(..4) {
@@ -58,6 +58,7 @@ fn case(rng: &mut Rng) -> (Limits, Facts) {
     let facts = Facts {
         run_started: NOW - span(rng),
         phase,
+        since,
         last_activity: Recorded::read(recorded.as_deref(), NOW),
         unreachable_since: maybe(rng, time),
         observation: (rng.u8(..10) > 0).then(|| Observation {
@@ -74,28 +75,27 @@ fn a_limit_runs_out_only_on_fresh_evidence_from_this_run() {
     let mut expiries = [0; 6];
     for seed in 0..100_000 {
         let (limits, facts) = case(&mut Rng::with_seed(seed));
-        let Some(cause) = decide(&limits, &facts, NOW).verdict.expired(NOW) else { continue };
+        let Some(cause) = decide(&limits, &facts, NOW).expired(NOW) else { continue };
         expiries[cause as usize] += 1;
         let context = || format!("seed {seed}: {cause:?} from {limits:?} and {facts:?}");
         let fresh =
             facts.observation.as_ref().filter(|seen| seen.at >= facts.run_started && NOW - FRESH <= seen.at);
+        let since = facts.since;
         let (limit, evidence) = match (cause, facts.phase, fresh.map(|seen| &seen.activity)) {
-            (Cause::Idle, Phase::Running { since }, Some(Activity::Quiet { last })) => {
+            (Cause::Idle, Phase::Running, Some(Activity::Quiet { last })) => {
                 assert_ne!(facts.last_activity, Recorded::Invalid, "{}", context());
                 (limits.idle, Some(since).max(*last).max(facts.last_activity.time()))
             }
-            (Cause::Unreachable, Phase::Running { .. }, Some(Activity::Unknown(why)))
-                if why.is_unreachable() =>
-            {
+            (Cause::Unreachable, Phase::Running, Some(Activity::Unknown(why))) if why.is_unreachable() => {
                 (limits.unreachable, facts.unreachable_since)
             }
-            (Cause::MaxAge, Phase::Running { since }, Some(Activity::Busy | Activity::Quiet { .. })) => {
+            (Cause::MaxAge, Phase::Running, Some(Activity::Busy | Activity::Quiet { .. })) => {
                 (limits.max_age, Some(since))
             }
-            (Cause::Stopped, Phase::Stopped { since }, _) => (limits.stopped, Some(since)),
+            (Cause::Stopped, Phase::Stopped, _) => (limits.stopped, Some(since)),
             (_, _, Some(Activity::Busy)) => panic!("busy, {}", context()),
-            (Cause::Starting, Phase::Starting { since }, _) => (limits.starting, Some(since)),
-            (Cause::Failed, Phase::Failed { since }, _) => (limits.failed, Some(since)),
+            (Cause::Starting, Phase::Starting, _) => (limits.starting, Some(since)),
+            (Cause::Failed, Phase::Failed, _) => (limits.failed, Some(since)),
             _ => panic!("no evidence, {}", context()),
         };
         let since = evidence.unwrap().max(facts.run_started);
@@ -138,7 +138,8 @@ fn a_run_is_stopped_after_its_idle_limit_and_at_most_a_step_later() {
             working_checks = working_checks.saturating_sub(1);
             let facts = Facts {
                 run_started: NOW,
-                phase: Phase::Running { since: NOW },
+                phase: Phase::Running,
+                since: NOW,
                 last_activity: recorded,
                 unreachable_since: None,
                 observation: Some(Observation { activity, ..Observation::quiet(now) }),
@@ -146,7 +147,7 @@ fn a_run_is_stopped_after_its_idle_limit_and_at_most_a_step_later() {
             let decision = decide(&limits, &facts, now);
             recorded = decision.record.map_or(recorded, Recorded::At);
             let quiet = SignedDuration::unsigned_abs(now.duration_since(last_seen));
-            if decision.verdict.expired(now).is_some() {
+            if decision.expired(now).is_some() {
                 assert!(quiet >= idle, "seed {seed}: stopped after {quiet:?} of {idle:?}");
                 break;
             }

@@ -183,7 +183,8 @@ fn judge(
     let is_in_use = seen.activity == Activity::Busy;
     let facts = Facts {
         run_started: started,
-        phase: Phase::Running { since: started },
+        phase: Phase::Running,
+        since: started,
         last_activity: recorded,
         unreachable_since: None,
         observation: Some(seen),
@@ -237,7 +238,7 @@ mod tests {
         let seen = Observation { activity: jupyter.and(cpu), ..Observation::quiet(ago(0)) };
         let (decision, last_activity) =
             judge(&server, ago(age), seen, (Some(ago(100)), Duration::from_secs(100)), ago(0));
-        Outcome { last_activity, hibernate: decision.verdict.expired(ago(0)), unknown: decision.unknown }
+        Outcome { last_activity, hibernate: decision.expired(ago(0)), unknown: decision.unknown }
     }
 
     fn quiet_for(seconds: i64) -> Activity {

@@ -22,7 +22,7 @@ use crate::operator::{
         ending::{Ending, Fate},
         restart::AT_ONCE,
     },
-    idle::{Facts, Phase, Recorded, Verdict, decide},
+    idle::{Due, Facts, Phase, Recorded, decide},
     read::clock,
     text::values::show,
     write::{children, events::Notice},
@@ -68,9 +68,9 @@ pub fn of(
     let unready = pod.and_then(pod_status::unready_since);
     let seen = server.since(state)?.max(dependents.restored.unwrap_or(Timestamp::MIN));
     let latest = |times: [Option<Timestamp>; 2]| times.into_iter().flatten().fold(seen, Timestamp::max);
-    let phase = match state {
+    let (phase, since) = match state {
         State::Hibernated if !dependents.statefulset.as_deref().is_some_and(workload::is_scaled_up) => {
-            Phase::Stopped { since: latest([server.hibernation_date(), None]) }
+            (Phase::Stopped, latest([server.hibernation_date(), None]))
         }
         // The status may be behind a pod that serves. And if a deleted StatefulSet cannot be made again, the
         // claim may still hold work. Neither session is ended.
@@ -79,13 +79,14 @@ pub fn of(
         {
             return None;
         }
-        State::Starting => Phase::Starting { since: latest([recorded("startingSince"), unready]) },
-        State::Failed => Phase::Failed { since: latest([recorded("failedSince"), unready]) },
+        State::Starting => (Phase::Starting, latest([recorded("startingSince"), unready])),
+        State::Failed => (Phase::Failed, latest([recorded("failedSince"), unready])),
         _ => return None,
     };
     let facts = Facts {
         run_started: seen,
         phase,
+        since,
         last_activity: Recorded::Absent,
         unreachable_since: None,
         observation: None,
@@ -97,10 +98,12 @@ pub fn of(
     } else {
         (!dependents.holds_only_copy()).then_some(Fate::Hibernated)
     };
-    match decide(&culling::limits(server), &facts, now).verdict {
-        Verdict::Due { since, at, .. } => Some(Expiry { state, since, at, fate }),
-        Verdict::Keep | Verdict::Unknown(_) => None,
-    }
+    decide(&culling::limits(server), &facts, now).due.map(|Due { since, at, .. }| Expiry {
+        state,
+        since,
+        at,
+        fate,
+    })
 }
 
 /// As [`of`], with the status that the next reconcile would write in place of the stored one.

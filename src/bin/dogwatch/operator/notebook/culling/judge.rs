@@ -7,7 +7,7 @@ use k8s_openapi::jiff::Timestamp;
 
 use crate::operator::{
     control::culler::{Judgement, Run},
-    idle::{Activity, Cause, Facts, Limits, Observation, Phase, Recorded, Verdict, decide},
+    idle::{Activity, Cause, Facts, Limits, Observation, Phase, Recorded, decide},
     notebook::{
         pod_status,
         record::{LAST_ACTIVITY, Record},
@@ -43,15 +43,13 @@ pub fn judge(run: &Run<Notebook>, mut observation: Observation, now: Timestamp) 
     if is_failing || is_between_crashes {
         record.failed_since = since(before.failed_since);
     }
-    let phase = match record.failed_since {
-        Some(since) if is_failing => Phase::Failed { since },
-        Some(_) => Phase::Starting { since: run_started },
-        None if silence.is_some() && running_since.is_none() && !pods::is_ready(pod) => {
-            Phase::Starting { since: run_started }
-        }
-        None => Phase::Running { since: running_since.unwrap_or(run_started) },
+    let is_starting = silence.is_some() && running_since.is_none() && !pods::is_ready(pod);
+    let (phase, began) = match record.failed_since {
+        Some(since) if is_failing => (Phase::Failed, since),
+        None if !is_starting => (Phase::Running, running_since.unwrap_or(run_started)),
+        _ => (Phase::Starting, run_started),
     };
-    if is_down && matches!(phase, Phase::Running { .. }) {
+    if is_down && phase == Phase::Running {
         record.unreachable_since = since(before.unreachable_since);
     }
     if observation.by_cpu_alone && silence.is_none() {
@@ -63,6 +61,7 @@ pub fn judge(run: &Run<Notebook>, mut observation: Observation, now: Timestamp) 
     let facts = Facts {
         run_started,
         phase,
+        since: began,
         last_activity: if was_resumed { Recorded::Invalid } else { recorded },
         unreachable_since: record.unreachable_since,
         observation: Some(observation),
@@ -70,11 +69,11 @@ pub fn judge(run: &Run<Notebook>, mut observation: Observation, now: Timestamp) 
     let decision = decide(limits, &facts, now);
     record.idle_limit = Some(show_limit(limits.idle));
     record.unknown = decision.unknown.map(|why| why.to_string());
-    record.stops_at = match decision.verdict {
-        Verdict::Due { at, .. } => Some(at),
+    record.stops_at = match decision.due {
+        Some(due) => Some(due.at),
         // A busy session has no limit counting, but gets the forecast that it would have if it were quiet.
         // Otherwise the record would be rewritten each time a kernel starts or stops work.
-        Verdict::Keep if silence.is_none() => {
+        None if silence.is_none() && decision.unknown.is_none() => {
             decision.record.or(recorded.time()).and_then(|at| limits.idle_deadline(at))
         }
         _ => None,
@@ -137,7 +136,7 @@ mod tests {
     }
 
     fn expiry(record: Value, state: Value, activity: Activity) -> Option<Cause> {
-        judged(record, state, activity, false).decision.verdict.expired(NOW)
+        judged(record, state, activity, false).decision.expired(NOW)
     }
 
     fn running(span: Duration) -> Value {
@@ -177,8 +176,8 @@ mod tests {
         assert_eq!(expiry(clock("failedSince"), backing_off, DOWN), Some(Cause::Failed));
         let between = judged(clock("failedSince"), running(RECOVERED / 2), DOWN, false);
         assert_eq!(
-            (between.decision.verdict, between.record.failed_since),
-            (Verdict::Keep, Some(NOW - 2 * HOUR))
+            (between.decision.due, between.decision.unknown, between.record.failed_since),
+            (None, None, Some(NOW - 2 * HOUR))
         );
         assert_eq!(
             judged(clock("failedSince"), running(RECOVERED / 2), QUIET, false).record.failed_since,
@@ -188,7 +187,7 @@ mod tests {
 
     #[test]
     fn cpu_alone_vouches_only_for_the_time_it_was_watched() {
-        let expiry = |record| judged(record, running(5 * HOUR), QUIET, true).decision.verdict.expired(NOW);
+        let expiry = |record| judged(record, running(5 * HOUR), QUIET, true).decision.expired(NOW);
         assert_eq!(expiry(json!({})), None);
         assert_eq!(expiry(clock("cpuWatchedSince")), Some(Cause::Idle));
     }
