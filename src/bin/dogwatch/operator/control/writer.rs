@@ -12,7 +12,7 @@ use crate::operator::{
     read::{namespaces, resource::Session},
     write::{
         children,
-        events::{self, Notice, Recorder},
+        events::{Notice, Recorder},
     },
 };
 
@@ -62,7 +62,7 @@ impl<K: Session> Writer<K> {
 
     /// As [`Self::post`], but `None` if posting failed, for a caller that will try again.
     pub async fn try_post(&self, session: &K, note: &Notice) -> Option<bool> {
-        self.recorder.try_post(&events::subject(session), note).await
+        self.recorder.try_post(session, note).await
     }
 
     pub async fn post_adoption(&self, session: &K, kind: &str, name: &str) {

@@ -79,7 +79,7 @@ fn summarise(data: &Value) -> Option<Value> {
     }
     let pod = data.pointer("/spec/template/spec").unwrap_or(&data["spec"]);
     pod["containers"].is_array().then(|| {
-        json!({"isEphemeral": storage::is_ephemeral(pod, 0), "hasFrozenUsers": render::has_frozen_users(pod)})
+        json!({"isEphemeral": storage::is_ephemeral(pod), "hasFrozenUsers": render::has_frozen_users(pod)})
     })
 }
 

@@ -31,45 +31,44 @@ impl Check for Meter {
         self.0.servers.all().into_iter().filter(|server| server.state() == Some(State::Running)).collect()
     }
 
+    /// What cannot be measured is left out.
     async fn check(&self, namespace: &str, name: &str, (): &mut ()) {
-        measure(&self.0, namespace, name).await;
-    }
-}
+        let context = &self.0;
+        let Some(measured) = context.servers.get(namespace, name) else { return };
+        // The session's user can write `running` into its status, and someone else's pod can have its pod's name.
+        let own = context.dependents(&measured).pod.filter(|_| context.is_proven(namespace));
+        let Some(pod) = own.and_then(|pod| pod.typed.metadata.name) else { return };
+        let mut usage = json!({});
+        let containers =
+            PodUsage::read(&context.shared.client, namespace, &pod).await.map(|usage| usage.containers);
+        if let Some(jupyter) =
+            containers.iter().flatten().find(|container| container.name == JUPYTER_CONTAINER)
+        {
+            let amount = |resource, scale: f64| {
+                Some((quantity::parse(jupyter.usage.get(resource)?)? * scale).round() as u64)
+            };
+            json_patch::merge(
+                &mut usage,
+                &json!({"cpuMillicores": amount("cpu", 1e3), "memoryBytes": amount("memory", 1.0)}),
+            );
+        }
+        let storage = &measured.spec.storage;
+        let output = exec(context.writer.api(&measured), &pod, command(storage)).await;
+        json_patch::merge(&mut usage, &json!({"disk": output.and_then(|output| disk(storage, &output))}));
 
-/// What cannot be measured is left out.
-async fn measure(context: &Context, namespace: &str, name: &str) {
-    let Some(measured) = context.servers.get(namespace, name) else { return };
-    // The session's user can write `running` into its status, and someone else's pod can have its pod's name.
-    let own = context.dependents(&measured).pod.filter(|_| context.is_proven(namespace));
-    let Some(pod) = own.and_then(|pod| pod.typed.metadata.name) else { return };
-    let mut usage = json!({});
-    let containers =
-        PodUsage::read(&context.shared.client, namespace, &pod).await.map(|usage| usage.containers);
-    if let Some(jupyter) = containers.iter().flatten().find(|container| container.name == JUPYTER_CONTAINER) {
-        let amount = |resource, scale: f64| {
-            Some((quantity::parse(jupyter.usage.get(resource)?)? * scale).round() as u64)
+        let same_pod = |server: &Arc<JupyterServer>| {
+            server.status["mainPod"].is_object()
+                && server.status["mainPod"]["uid"] == measured.status["mainPod"]["uid"]
         };
-        json_patch::merge(
-            &mut usage,
-            &json!({"cpuMillicores": amount("cpu", 1e3), "memoryBytes": amount("memory", 1.0)}),
-        );
-    }
-    let storage = &measured.spec.storage;
-    let output = exec(context.writer.api(&measured), &pod, command(storage)).await;
-    json_patch::merge(&mut usage, &json!({"disk": output.and_then(|output| disk(storage, &output))}));
-
-    let same_pod = |server: &Arc<JupyterServer>| {
-        server.status["mainPod"].is_object()
-            && server.status["mainPod"]["uid"] == measured.status["mainPod"]["uid"]
-    };
-    let Some(server) = context.servers.get(namespace, name).filter(same_pod) else { return };
-    let mut status = server.status.clone();
-    status["mainPod"]["resourceUsage"] = usage;
-    let update = Update::of_status(&server, status);
-    match context.update(&server, update).await.map_err(Error::from) {
-        Ok(_) | Err(Error::Stale | Error::Terminating) => {}
-        Err(error) => {
-            tracing::warn!(namespace, name, %error, "cannot report a JupyterServer's resource usage")
+        let Some(server) = context.servers.get(namespace, name).filter(same_pod) else { return };
+        let mut status = server.status.clone();
+        status["mainPod"]["resourceUsage"] = usage;
+        let update = Update::of_status(&server, status);
+        match context.update(&server, update).await.map_err(Error::from) {
+            Ok(_) | Err(Error::Stale | Error::Terminating) => {}
+            Err(error) => {
+                tracing::warn!(namespace, name, %error, "cannot report a JupyterServer's resource usage")
+            }
         }
     }
 }

@@ -125,7 +125,7 @@ impl StatefulSet {
     /// Whether the server's working directory goes with the pod. The template is asked, and not the
     /// Notebook, whose spec may have an edit that is not in effect.
     pub fn is_ephemeral(&self) -> bool {
-        self.spec.is_too_large() || storage::is_ephemeral(&self.spec.unpack()["template"]["spec"], 0)
+        self.spec.is_too_large() || storage::is_ephemeral(&self.spec.unpack()["template"]["spec"])
     }
 
     pub fn progress(&self) -> StatefulSetStatus {

@@ -18,6 +18,7 @@ use crate::operator::{
 };
 
 /// Objects by namespace, then by name.
+#[derive(Default)]
 pub struct ByName<K>(HashMap<String, HashMap<String, K>>);
 
 impl<K: Object> ByName<K> {
@@ -31,16 +32,15 @@ impl<K: Object> ByName<K> {
         let Some(objects) = listing::list::<K>(client, kind, namespaces, params).await? else {
             return Ok(None);
         };
-        let mut index = Self::default();
+        let mut index = HashMap::<_, HashMap<_, _>>::new();
         for mut object in objects {
             object.meta_mut().managed_fields = None;
             index
-                .0
                 .entry(object.namespace().unwrap_or_default())
                 .or_default()
                 .insert(object.name_any(), object);
         }
-        Ok(Some(index))
+        Ok(Some(Self(index)))
     }
 
     pub fn get(&self, namespace: &str, name: &str) -> Option<&K> {
@@ -49,12 +49,6 @@ impl<K: Object> ByName<K> {
 
     fn within(&self, namespace: &str) -> impl Iterator<Item = &K> {
         self.0.get(namespace).into_iter().flat_map(HashMap::values)
-    }
-}
-
-impl<K> Default for ByName<K> {
-    fn default() -> Self {
-        Self(HashMap::new())
     }
 }
 

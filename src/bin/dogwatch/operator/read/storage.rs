@@ -10,10 +10,10 @@ use super::pods;
 /// Where Jupyter's images work if the container names no `workingDir`.
 const HOME: &str = "/home/jovyan";
 
-/// Whether the working directory of the container at index `container` is erased with the pod, because
+/// Whether the working directory of the server, which is the first container, is erased with the pod, because
 /// no volume is mounted over it, or the volume is one that lives only as long as the pod.
-pub fn is_ephemeral(pod_spec: &Value, container: usize) -> bool {
-    let container = &pod_spec["containers"][container];
+pub fn is_ephemeral(pod_spec: &Value) -> bool {
+    let container = &pod_spec["containers"][0];
     let directory = Path::new(container["workingDir"].as_str().filter(|it| !it.is_empty()).unwrap_or(HOME));
     let mounts = container["volumeMounts"].as_array().into_iter().flatten();
     let above = mounts.filter_map(|mount| Some((mount["mountPath"].as_str()?, &mount["name"])));
@@ -60,7 +60,7 @@ mod tests {
             let mounts: Value =
                 mounts.iter().map(|(name, at)| json!({"name": name, "mountPath": at})).collect();
             let pod = json!({"containers": [{"volumeMounts": mounts}], "volumes": volumes});
-            assert_eq!(is_ephemeral(&pod, 0), expected, "{mounts}");
+            assert_eq!(is_ephemeral(&pod), expected, "{mounts}");
         }
     }
 }

@@ -55,9 +55,11 @@ impl Recorder {
         Self { client, component, namespaces, posted: Mutex::default(), logged: Mutex::default() }
     }
 
-    /// Posts `note` about `subject` unless that Event exists, and says whether this call posted or updated
+    /// Posts `note` about `session` unless that Event exists, and says whether this call posted or updated
     /// it. A failure is logged, and gives `None`.
-    pub async fn try_post(&self, subject: &ObjectReference, note: &Notice) -> Option<bool> {
+    pub async fn try_post<K: Session>(&self, session: &K, note: &Notice) -> Option<bool> {
+        let subject =
+            &ObjectReference { api_version: Some(K::REFERENCE_VERSION.into()), ..session.object_ref(&()) };
         let name = event_name(subject, note);
         let known = self.posted.lock().get(&name).copied();
         if let Some(known) = known.filter(|known| known.count >= note.count && Instant::now() < known.until) {
@@ -118,11 +120,6 @@ impl Recorder {
             other => other.map(|_| true),
         }
     }
-}
-
-/// The session that an Event is about.
-pub fn subject<K: Session>(session: &K) -> ObjectReference {
-    ObjectReference { api_version: Some(K::REFERENCE_VERSION.into()), ..session.object_ref(&()) }
 }
 
 /// When `event` last occurred, whichever of the two Event APIs wrote it.
