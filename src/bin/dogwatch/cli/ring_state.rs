@@ -98,13 +98,10 @@ pub fn without_standby(ring: &RingStatus) -> Vec<u16> {
 
 /// `b`, or `b (failing), c (filling)`.
 pub fn describe_standbys(shard: &Shard) -> Option<String> {
-    let described =
-        shard.standbys.iter().map(
-            |Standby { identity, ready, state, .. }| {
-                if *ready { identity.clone() } else { format!("{identity} ({state})") }
-            },
-        );
-    Some(described.collect::<Vec<_>>().join(", ")).filter(|text| !text.is_empty())
+    let described = |Standby { identity, ready, state, .. }: &Standby| {
+        if *ready { identity.clone() } else { format!("{identity} ({state})") }
+    };
+    (!shard.standbys.is_empty()).then(|| list(shard.standbys.iter().map(described)))
 }
 
 /// A ring may be meant to have one replica, so this is said only if there is a trace of another's fault.

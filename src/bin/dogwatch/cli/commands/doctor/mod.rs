@@ -89,13 +89,7 @@ pub async fn examine(
     }
     let lease_namespace = ring.map(|ring| ring.namespace).or(wanted.lease_namespace);
     let lease_namespace = lease_namespace.unwrap_or_else(|| client.default_namespace().into());
-    let subject = match (service_account, pod) {
-        (Some((namespace, name)), _) => Subject::ServiceAccount { namespace, name },
-        (None, Some(pod)) => {
-            Subject::ServiceAccount { namespace: lease_namespace.clone(), name: pod.service_account }
-        }
-        (None, None) => Subject::Caller,
-    };
+    let subject = Subject(service_account.or(pod.map(|pod| (lease_namespace.clone(), pod.service_account))));
 
     let origin = origin.unwrap_or_else(|| "the defaults and this shell's variables".into());
     // Nothing is sent to the cluster before a ring is run.

@@ -13,17 +13,14 @@ use crate::{
 
 const CONCURRENT_REVIEWS: usize = 8;
 
-/// Whose rights are checked.
-pub enum Subject {
-    ServiceAccount { namespace: String, name: String },
-    Caller,
-}
+/// Whose rights are checked: a ServiceAccount, by its namespace and name, or else the caller.
+pub struct Subject(pub Option<(String, String)>);
 
 impl std::fmt::Display for Subject {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::ServiceAccount { namespace, name } => write!(out, "the ServiceAccount {namespace}/{name}"),
-            Self::Caller => out.write_str("your own user"),
+        match &self.0 {
+            Some((namespace, name)) => write!(out, "the ServiceAccount {namespace}/{name}"),
+            None => out.write_str("your own user"),
         }
     }
 }
@@ -131,9 +128,9 @@ async fn unmet<'a>(
 }
 
 pub async fn is_allowed(client: &Client, subject: &Subject, attributes: Value) -> anyhow::Result<bool> {
-    let (review, spec) = match subject {
-        Subject::Caller => ("selfsubjectaccessreviews", json!({"resourceAttributes": attributes})),
-        Subject::ServiceAccount { namespace, name } => {
+    let (review, spec) = match &subject.0 {
+        None => ("selfsubjectaccessreviews", json!({"resourceAttributes": attributes})),
+        Some((namespace, name)) => {
             let user = format!("system:serviceaccount:{namespace}:{name}");
             let groups = [
                 "system:authenticated",

@@ -35,12 +35,10 @@ pub async fn check(
     }
 
     let subject = match (account, replica_pod::of_a_member(client, ring).await) {
-        (Some((namespace, name)), _) => Subject::ServiceAccount { namespace, name },
-        (None, Ok(Some((_, pod)))) => Subject::ServiceAccount {
-            namespace: ring.namespace.clone(),
-            name: replica_pod::service_account(&pod),
-        },
-        (None, Ok(None)) => Subject::Caller,
+        (Some(account), _) => Subject(Some(account)),
+        (None, Ok(pod)) => {
+            Subject(pod.map(|(_, pod)| (ring.namespace.clone(), replica_pod::service_account(&pod))))
+        }
         (None, Err(error)) => return findings.unchecked("rights", error),
     };
     rights::check(
