@@ -135,10 +135,6 @@ mod tests {
         judge(&run, Observation { activity, by_cpu_alone, ..Observation::quiet(NOW) }, NOW)
     }
 
-    fn expiry(record: Value, state: Value, activity: Activity) -> Option<Cause> {
-        judged(record, state, activity, false).decision.expired(NOW)
-    }
-
     fn running(span: Duration) -> Value {
         json!({"running": {"startedAt": NOW - span}})
     }
@@ -148,41 +144,33 @@ mod tests {
     }
 
     #[test]
-    fn a_container_restart_or_a_start_after_our_stop_begins_the_idle_clock_again() {
-        assert_eq!(expiry(json!({}), running(5 * HOUR), QUIET), Some(Cause::Idle));
-        assert_eq!(expiry(json!({}), running(HOUR / 2), QUIET), None);
-        assert_eq!(expiry(json!({"stop": {"at": NOW, "why": ""}}), running(5 * HOUR), QUIET), None);
-    }
-
-    #[test]
-    fn only_silence_in_this_run_counts_as_unreachable() {
-        assert_eq!(expiry(clock("unreachableSince"), running(5 * HOUR), DOWN), Some(Cause::Unreachable));
-        assert_eq!(
-            expiry(clock("unreachableSince"), running(5 * HOUR), Activity::Unknown(Unknown::Status(403))),
-            None
-        );
-        assert_eq!(
-            expiry(clock("unreachableSince"), json!({"waiting": {"reason": "ContainerCreating"}}), DOWN),
-            None
-        );
+    fn a_limit_counts_only_what_happened_in_this_run() {
+        let waiting = |reason| json!({"waiting": {"reason": reason}});
+        let (old, refused) = (running(5 * HOUR), Activity::Unknown(Unknown::Status(403)));
+        let (silent, failing) = (clock("unreachableSince"), clock("failedSince"));
         let earlier_run = json!({"runStarted": NOW - 9 * HOUR, "unreachableSince": NOW - 8 * HOUR});
-        assert_eq!(expiry(earlier_run, running(5 * HOUR), DOWN), None);
+        for (case, record, state, activity, expected) in [
+            ("idle", &json!({}), &old, QUIET, Some(Cause::Idle)),
+            ("its container restarted", &json!({}), &running(HOUR / 2), QUIET, None),
+            ("started after our stop", &json!({"stop": {"at": NOW, "why": ""}}), &old, QUIET, None),
+            ("silent", &silent, &old, DOWN, Some(Cause::Unreachable)),
+            ("a refusal is an answer", &silent, &old, refused, None),
+            ("still starting", &silent, &waiting("ContainerCreating"), DOWN, None),
+            ("silent in an earlier run", &earlier_run, &old, DOWN, None),
+            ("its first crash", &json!({}), &waiting("CrashLoopBackOff"), DOWN, None),
+            ("a crash loop", &failing, &waiting("CrashLoopBackOff"), DOWN, Some(Cause::Failed)),
+        ] {
+            let decision = judged(record.clone(), state.clone(), activity, false).decision;
+            assert_eq!(decision.expired(NOW), expected, "{case}");
+        }
     }
 
     #[test]
-    fn a_crash_loop_keeps_its_clock_but_ends_the_run_only_while_it_is_down() {
-        let backing_off = json!({"waiting": {"reason": "CrashLoopBackOff"}});
-        assert_eq!(expiry(json!({}), backing_off.clone(), DOWN), None);
-        assert_eq!(expiry(clock("failedSince"), backing_off, DOWN), Some(Cause::Failed));
-        let between = judged(clock("failedSince"), running(RECOVERED / 2), DOWN, false);
-        assert_eq!(
-            (between.decision.due, between.decision.unknown, between.record.failed_since),
-            (None, None, Some(NOW - 2 * HOUR))
-        );
-        assert_eq!(
-            judged(clock("failedSince"), running(RECOVERED / 2), QUIET, false).record.failed_since,
-            None
-        );
+    fn a_crash_loop_keeps_its_clock_until_the_server_answers() {
+        let between = |activity| judged(clock("failedSince"), running(RECOVERED / 2), activity, false);
+        let Judgement { decision, record, .. } = between(DOWN);
+        assert_eq!((decision.due, decision.unknown, record.failed_since), (None, None, Some(NOW - 2 * HOUR)));
+        assert_eq!(between(QUIET).record.failed_since, None);
     }
 
     #[test]
