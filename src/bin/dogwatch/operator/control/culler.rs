@@ -40,6 +40,14 @@ pub struct Run<K> {
     pub loses_files: bool,
 }
 
+/// The means by which a session's signals are read.
+pub struct Probe<'a> {
+    pub client: &'a Client,
+    /// Without one, a Jupyter server is taken to have nothing to report.
+    pub prober: Option<&'a Prober>,
+    pub lane: &'a mut Lane,
+}
+
 pub struct Judgement<R> {
     pub decision: Decision,
     /// What to store on the session, if it keeps running.
@@ -72,13 +80,8 @@ pub trait Cullable: Sized + Send + Sync + 'static {
 
     fn run(&self) -> &Run<Self::Session>;
 
-    /// Reads the kind's signals. Without a prober, a Jupyter server is taken to have nothing to report.
-    fn observe(
-        &self,
-        client: &Client,
-        prober: Option<&Prober>,
-        lane: &mut Lane,
-    ) -> impl Future<Output = kube::Result<Observation>> + Send;
+    /// Reads the kind's signals.
+    fn observe(&self, probe: Probe<'_>) -> impl Future<Output = kube::Result<Observation>> + Send;
 
     fn judge(&self, seen: Observation, compared: Comparison, now: Timestamp) -> Judgement<Self::Record>;
 
@@ -149,7 +152,9 @@ impl<C: Cullable> Culler<C> {
     async fn check_run(&self, found: &C, memory: &mut Memory) -> kube::Result<()> {
         let (writer, run) = (C::writer(&self.0), found.run());
         let (shared, session) = (&writer.shared, &*run.session);
-        let mut seen = observe(found, &shared.client, Some(&shared.prober), &mut memory.history.lane).await?;
+        let probe =
+            Probe { client: &shared.client, prober: Some(&shared.prober), lane: &mut memory.history.lane };
+        let mut seen = observe(found, probe).await?;
         // The session may have restarted during the probe, and then the answer is about a run that is over.
         let after = self.find(&session.namespace().unwrap_or_default(), &session.name_any()).await?;
         if after.is_none_or(|it| it.run().pod.uid() != run.pod.uid() || it.run().started != run.started) {
@@ -232,7 +237,9 @@ impl<C: Cullable> Culler<C> {
 
 /// Adds to `plan` what the culler's first checks of this run would come to.
 pub async fn plan<C: Cullable>(found: &C, planner: &Planner, plan: &mut SessionPlan) -> kube::Result<()> {
-    let seen = observe(found, &planner.client, planner.prober.as_ref(), &mut Lane::default()).await?;
+    let probe =
+        Probe { client: &planner.client, prober: planner.prober.as_ref(), lane: &mut Lane::default() };
+    let seen = observe(found, probe).await?;
     let now = clock::now();
     let decision = found.judge(seen, Comparison::default(), now).decision;
     plan.cannot_cull = decision.unknown.map(|why| why.to_string());
@@ -249,13 +256,8 @@ pub async fn plan<C: Cullable>(found: &C, planner: &Planner, plan: &mut SessionP
 
 /// A server on a node whose clock is behind dates its last activity too early, and would be stopped too
 /// early. So the activity is moved forward by as much as the node is known to lag.
-async fn observe<C: Cullable>(
-    found: &C,
-    client: &Client,
-    prober: Option<&Prober>,
-    lane: &mut Lane,
-) -> kube::Result<Observation> {
-    let mut seen = found.observe(client, prober, lane).await?;
+async fn observe<C: Cullable>(found: &C, probe: Probe<'_>) -> kube::Result<Observation> {
+    let mut seen = found.observe(probe).await?;
     if let Activity::Quiet { last: Some(last) } = &mut seen.activity {
         *last = pods::by_cluster_clock(&found.run().pod, *last).min(seen.at).max(*last);
     }

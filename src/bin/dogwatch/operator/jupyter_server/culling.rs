@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use kube::Client;
+
 use serde::Deserialize;
 use serde_json::json;
 
@@ -20,14 +20,11 @@ use super::{
 };
 use crate::operator::{
     control::{
-        culler::{Cullable, Judgement, Run},
+        culler::{Cullable, Judgement, Probe, Run},
         ending::Fate,
         writer::Writer,
     },
-    idle::{
-        Activity, Cause, Comparison, Decision, Facts, Lane, Limits, Observation, Phase, Prober, Recorded,
-        decide,
-    },
+    idle::{Activity, Cause, Comparison, Decision, Facts, Limits, Observation, Phase, Recorded, decide},
     read::{clock, pods},
     text::values::{self, show_limit},
 };
@@ -115,13 +112,8 @@ impl Cullable for ServerRun {
         &self.run
     }
 
-    async fn observe(
-        &self,
-        client: &Client,
-        prober: Option<&Prober>,
-        lane: &mut Lane,
-    ) -> kube::Result<Observation> {
-        signals::observe((&self.run, &self.dependents), self.cpu_millicores, client, prober, lane).await
+    async fn observe(&self, probe: Probe<'_>) -> kube::Result<Observation> {
+        signals::observe((&self.run, &self.dependents), self.cpu_millicores, probe).await
     }
 
     fn judge(&self, seen: Observation, compared: Comparison, now: Timestamp) -> Judgement<Update> {

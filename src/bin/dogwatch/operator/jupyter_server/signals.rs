@@ -3,7 +3,6 @@
 use std::net::{IpAddr, SocketAddr};
 
 use k8s_openapi::api::core::v1::{Pod, Secret};
-use kube::Client;
 
 use super::{
     credentials::{self, TOKEN_KEY},
@@ -11,9 +10,9 @@ use super::{
     resource::{JupyterServer, PROXY_PORT, SECRET},
 };
 use crate::operator::{
-    control::culler::Run,
+    control::culler::{Probe, Run},
     idle::{
-        Activity, Lane, Observation, Prober, Target,
+        Activity, Observation, Target,
         jupyter::{self, Required},
         usage::Threshold,
     },
@@ -23,9 +22,7 @@ use crate::operator::{
 pub async fn observe(
     (Run { session: server, pod, limits, .. }, dependents): (&Run<JupyterServer>, &Dependents),
     cpu_millicores: Option<f64>,
-    client: &Client,
-    prober: Option<&Prober>,
-    lane: &mut Lane,
+    Probe { client, prober, lane }: Probe<'_>,
 ) -> kube::Result<Observation> {
     let mut seen = Observation::quiet(clock::now());
     if let Some(prober) = prober {

@@ -3,16 +3,15 @@
 use std::{sync::Arc, time::Duration};
 
 use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
-use kube::Client;
 
 use super::{judge, limits, signals::Signals};
 use crate::operator::{
     control::{
-        culler::{Cullable, Judgement, Run},
+        culler::{Cullable, Judgement, Probe, Run},
         ending::Fate,
         writer::Writer,
     },
-    idle::{Cause, Comparison, Lane, Limits, Observation, Prober},
+    idle::{Cause, Comparison, Limits, Observation},
     kind::settings::Common,
     notebook::{
         context::Context,
@@ -115,13 +114,8 @@ impl Cullable for NotebookRun {
         &self.run
     }
 
-    async fn observe(
-        &self,
-        client: &Client,
-        prober: Option<&Prober>,
-        lane: &mut Lane,
-    ) -> kube::Result<Observation> {
-        Ok(self.signals.observe(&self.run, client, prober, lane).await)
+    async fn observe(&self, probe: Probe<'_>) -> kube::Result<Observation> {
+        Ok(self.signals.observe(&self.run, probe).await)
     }
 
     fn judge(&self, seen: Observation, compared: Comparison, now: Timestamp) -> Judgement<Self::Record> {

@@ -1,11 +1,9 @@
 //! Where a Notebook's activity is read: from Jupyter, through the Notebook's Service, and from the metrics API.
 
-use kube::Client;
-
 use crate::operator::{
-    control::culler::Run,
+    control::culler::{Probe, Run},
     idle::{
-        Activity, Lane, Observation, Prober, Target, Unknown,
+        Activity, Observation, Target, Unknown,
         jupyter::{self, Required},
         usage::Threshold,
     },
@@ -47,9 +45,7 @@ impl Signals {
     pub async fn observe(
         &self,
         run: &Run<Notebook>,
-        client: &Client,
-        prober: Option<&Prober>,
-        lane: &mut Lane,
+        Probe { client, prober, lane }: Probe<'_>,
     ) -> Observation {
         let is_jupyter = run.session.annotation(SERVER_TYPE).map(|kind| kind == "jupyter");
         let mut seen = match (prober, &self.target) {
