@@ -43,14 +43,15 @@ pub fn by_cluster_clock(pod: &Pod, time: Timestamp) -> Timestamp {
 /// Where the manifest of a Pod, or of anything that makes pods, has the pod's `metadata` and `spec`.
 ///
 /// The API server drops fields that it does not know, so a manifest can hold a harmless template in a place
-/// that its kind does not use. The kind therefore decides where to look.
+/// that its kind does not use. The kind therefore decides where to look. Of a kind that is not known
+/// here, every place is tried.
 pub fn template_pointer(manifest: &Value) -> Option<&'static str> {
-    let place = match manifest["kind"].as_str() {
-        Some("Pod") => "",
-        Some("CronJob") => "/spec/jobTemplate/spec/template",
-        _ => "/spec/template",
+    let places: &[&str] = match manifest["kind"].as_str() {
+        Some("Pod") => &[""],
+        Some("CronJob") => &["/spec/jobTemplate/spec/template"],
+        _ => &["/spec/template", "/spec/jobTemplate/spec/template", ""],
     };
-    manifest.pointer(&format!("{place}/spec/containers")).map(|_| place)
+    places.iter().copied().find(|place| manifest.pointer(&format!("{place}/spec/containers")).is_some())
 }
 
 /// The status of the container called `name`.
