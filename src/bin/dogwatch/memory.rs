@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// With glibc's, a sixth of the operator's processor time goes to allocating.
+/// With glibc's allocator, a sixth of the operator's processor time goes to allocating.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
@@ -15,8 +15,8 @@ thread_local! {
     static GIVEN_BACK_AT: Cell<Instant> = Cell::new(Instant::now());
 }
 
-/// For a thread that is about to sleep. By itself the allocator does this only as a thread goes on
-/// allocating, which an operator at rest hardly does.
+/// Returns freed memory to the system, and is called when a thread is about to sleep. mimalloc does that by
+/// itself only while a thread goes on allocating, which an operator at rest hardly does.
 pub fn give_back() {
     if GIVEN_BACK_AT.get().elapsed() >= GIVE_BACK_EVERY {
         mimalloc::collect(true);

@@ -1,4 +1,5 @@
-//! Making sure that what a tool was asked about exists, so that finding nothing is never an all-clear.
+//! Checks that a kind or a namespace exists. A misspelt one lists as empty, and a tool would report that all is
+//! well.
 
 use anyhow::{Context, ensure};
 use k8s_openapi::api::core::v1::Namespace;

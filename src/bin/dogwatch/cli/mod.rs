@@ -77,7 +77,8 @@ pub fn main() -> ExitCode {
     dogwatch::install_crypto();
     let mut threads = tokio::runtime::Builder::new_multi_thread();
     if matches!(command, Command::Wrap(_) | Command::Guard { .. }) {
-        // One relays thousands of requests a second. With more, a fifth of the time goes to waking each other.
+        // One worker thread relays thousands of requests a second. With more, a fifth of the time goes to
+        // threads waking each other.
         threads.worker_threads(1);
     }
     let runtime = threads.enable_all().on_thread_park(crate::memory::give_back).build();

@@ -64,7 +64,8 @@ fn own_problems(ring: &RingStatus, member: &Member) -> impl Iterator<Item = Stri
         is_slow_alone.then(|| format!("its requests take {} s, and others' do not", member.latency_seconds));
     let wait = Duration::from_secs(member.oldest_wait_seconds);
     let waiting = (wait >= LONGEST_WAIT).then(|| format!("a change has been unserved for {}", short(wait)));
-    // While its shards say the same, once is enough.
+    // An operator's failure may also be recorded as a fault of its shards. It is then not reported a second
+    // time.
     let held = ring.shards.iter().filter(|shard| live_holder(shard) == Some(&member.identity));
     let is_said = |cause: &&String| {
         held.clone().flat_map(|it| &it.faults).chain(&member.faults).any(|it| it.cause == **cause)
@@ -76,7 +77,8 @@ fn own_problems(ring: &RingStatus, member: &Member) -> impl Iterator<Item = Stri
     [crashes, failing, waiting, twin, slow, operator, member.dropped_relation.clone()].into_iter().flatten()
 }
 
-/// Standbys are filled after every move, so only those that have failed with none to follow are a problem.
+/// After every move a shard's standby needs time to fill its caches, and that is no problem. A shard is
+/// reported only if all its standbys are failing.
 fn failed_standbys(ring: &RingStatus) -> Option<String> {
     let has_failed =
         |it: &&Shard| !it.standbys.is_empty() && it.standbys.iter().all(|it| it.state == "failing");
@@ -104,10 +106,12 @@ pub fn describe_standbys(shard: &Shard) -> Option<String> {
     (!shard.standbys.is_empty()).then(|| list(shard.standbys.iter().map(described)))
 }
 
-/// A ring may be meant to have one replica, so this is said only if there is a trace of another's fault.
+/// Reports that one healthy replica is left. A ring may be meant to have only one, so this is said only if the
+/// Leases show that there was another, and that it failed.
 fn lost_spare(ring: &RingStatus) -> Option<String> {
     let moves = || in_scope(ring).filter_map(|shard| shard.last_move.as_ref());
-    // A dead replica's shards pass on a few seconds before its member Lease expires.
+    // A dead replica's shards expire a few seconds before its member Lease does. So a replica that has not
+    // renewed since it lost a shard that way counts as dead, although it still looks live.
     let has_died = |member: &Member| {
         let mut lost =
             moves().filter(|it| it.reason == "expired" && it.from.as_ref() == Some(&member.identity));
@@ -115,7 +119,8 @@ fn lost_spare(ring: &RingStatus) -> Option<String> {
     };
     let healthy: Vec<_> = ring.members.iter().filter(|it| it.live && it.eligible && !has_died(it)).collect();
     let [last] = healthy[..] else { return None };
-    // That Lease is then deleted, and only the moves tell of it.
+    // A dead replica's member Lease is deleted once it expires. After that, only the shards' last moves name
+    // it.
     let forced = moves().filter(|moved| {
         moved.reason == "fault" || (moved.reason == "expired" && !is_replacement(last, moved))
     });
@@ -125,7 +130,8 @@ fn lost_spare(ring: &RingStatus) -> Option<String> {
         .then(|| format!("no spare: without {}, nobody can take over from {}", list(lost), last.identity))
 }
 
-/// A pod that replaces a dead one finds its Leases, and takes them over within a lease period of joining.
+/// In a ring of one, a new pod takes the expired shards of the pod that it replaces, and no spare has been
+/// lost. Such a move comes within a lease period of the new pod's joining.
 fn is_replacement(member: &Member, moved: &Move) -> bool {
     let served_beside = moved.at.zip(member.joined).map(|(at, joined)| at.duration_since(joined));
     served_beside.is_some_and(|span| span.as_secs_f64() <= member.lease_period_seconds as f64)

@@ -32,7 +32,8 @@ impl Survey {
             }
         }
         match (survey.sessions.is_empty(), namespace, name) {
-            // Whoever uses one kind seldom has the right to list another.
+            // The named session was found. Its user seldom has the right to list the other kind, so that
+            // failure is not reported.
             (false, _, Some(_)) => survey.unread.clear(),
             (true, Some(namespace), _) if survey.unread.is_empty() => {
                 let missing = name.map(|name| format!("{namespace} has no session named {name}"));

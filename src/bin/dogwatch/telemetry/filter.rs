@@ -7,7 +7,8 @@ use tracing_subscriber::filter::Targets;
 
 /// kube logs whole response bodies under this target, and a body can hold a Secret. No setting admits it.
 const RESPONSE_BODIES: &str = "kube_client::client";
-/// One error for each failed request, where dogwatch reports each fault once.
+/// kube logs an error for each failed request under this target. dogwatch reports each fault once itself, so it
+/// is off by default.
 const FAILED_REQUESTS: &str = "kube_client::client::builder";
 
 /// A parsed `--log-level`. The bare level is dogwatch's own; its dependencies stay at `warn` unless named.
@@ -46,7 +47,8 @@ impl LogFilter {
             || (!is_failed_export(metadata) && self.admits_target(metadata.target(), *metadata.level()))
     }
 
-    /// No line is more verbose, and saying so spares every other call site a look at the filter.
+    /// The most verbose level that can be admitted. Told this, `tracing` skips more verbose call sites without
+    /// asking the filter.
     pub fn most_verbose(&self) -> LevelFilter {
         self.0.iter().map(|(_, level)| level).fold(LevelFilter::INFO, LevelFilter::max)
     }
@@ -56,7 +58,8 @@ impl LogFilter {
     }
 }
 
-/// OpenTelemetry complains about each batch; the exporter's wrapper says it once.
+/// While the collector is down, OpenTelemetry logs an error for each batch. Those are dropped, and
+/// `traces::Reporting` logs one line for the outage.
 fn is_failed_export(metadata: &Metadata<'_>) -> bool {
     metadata.name().starts_with("Export.") || metadata.name().starts_with("BatchSpanProcessor.ExportError")
 }

@@ -13,7 +13,8 @@ use tracing_subscriber::{Layer, filter::filter_fn, layer::SubscriberExt};
 use filter::LogFilter;
 use logs::{Format, LogLayer};
 
-/// A replica has up to 5 s to hand over and should be gone within 6 s, whatever the collector does.
+/// A replica that shuts down has up to 5 s to hand over, and should be gone within 6 s. So it waits only this
+/// long for a collector to take its last spans.
 const FLUSH_DEADLINE: Duration = Duration::from_millis(800);
 
 #[derive(Debug, clap::Args)]
@@ -48,7 +49,8 @@ impl Telemetry {
             let layer = LogLayer::new(flags.log_format).with_filter(filter);
             tracing_subscriber::registry().with(layer)
         };
-        // The exporter is part of the final subscriber, yet has things to say while it is built.
+        // Building the exporter can log warnings, but the final subscriber needs the exporter first. So a
+        // temporary subscriber takes those lines.
         let provider = tracing::subscriber::with_default(logs(), || traces::provider(identity));
         let traces = provider.as_ref().map(|provider| {
             tracing_opentelemetry::layer()
@@ -60,7 +62,8 @@ impl Telemetry {
         });
         tracing::subscriber::set_global_default(logs().with(traces))?;
 
-        // The default hook would put lines that are not JSON among those that are.
+        // The default hook prints a panic as plain text, which would break a log of JSON lines. So it is logged
+        // as an error.
         std::panic::set_hook(Box::new(|panic| {
             let location = panic.location().map(ToString::to_string);
             tracing::error!(cause = panic.payload_as_str(), location, "panicked");

@@ -77,7 +77,8 @@ pub async fn run(mut args: Args) -> anyhow::Result<Outcome> {
     Ok(Outcome::fine_if(report.problems.is_empty()))
 }
 
-/// `-n` names the ring's namespace where a ring is there, and else the session's, as for kubectl.
+/// Works out which namespace or session is meant. `-n` has two meanings: it names the ring's namespace if a
+/// ring has its Leases there, and otherwise the session's namespace, as for kubectl.
 async fn subject(args: &mut Args, client: &Client) -> anyhow::Result<Subject> {
     let (first, second) = args.subject.clone();
     let from_variable = std::env::var("DOGWATCH_LEASE_NAMESPACE").ok();

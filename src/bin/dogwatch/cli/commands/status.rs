@@ -64,7 +64,8 @@ pub async fn run(args: Args) -> anyhow::Result<Outcome> {
     Ok(Outcome::fine_if(report.problems.is_empty()))
 }
 
-/// Redraws a terminal; anything else gets one entry per change. It outlasts an outage, which is when it is wanted.
+/// Redraws a terminal, and prints one entry for each change to anything else. People watch a ring during an
+/// outage, so a failed read is reported and tried again.
 async fn watch(client: &Client, namespace: &str, ring: &str, format: Format) -> anyhow::Result<Outcome> {
     let redraw = format == Format::Text && std::io::stdout().is_terminal();
     let mut shown = String::new();
@@ -89,7 +90,7 @@ async fn watch(client: &Client, namespace: &str, ring: &str, format: Format) -> 
     }
 }
 
-/// A fingerprint that a mere renewal does not change.
+/// The report without the times of renewal, which change every few seconds and would each print a new entry.
 fn without_renewals(report: &Report) -> String {
     let mut ring = report.ring.clone();
     ring.members.iter_mut().for_each(|member| member.renewed = None);
@@ -134,7 +135,7 @@ fn render(Report { ring, stops_paused, problems }: &Report, now: Timestamp) -> S
 }
 
 fn replicas(ring: &RingStatus, now: Timestamp) -> Table {
-    // Of a wrapped operator's objects nothing is known.
+    // dogwatch does not see a wrapped operator's reconciles, so the operator's state takes their columns.
     let work = if ring_state::is_wrapped(ring) { ["OPERATOR", "FAULTS"] } else { ["FAILING", "OLDEST WAIT"] };
     let mut table =
         Table::with_header(&["REPLICA", "STATE", "VERSION", "RENEWED", work[0], work[1], "SHARDS"]);

@@ -29,7 +29,8 @@ pub struct ClusterFlags {
 }
 
 impl ClusterFlags {
-    /// Unlike `Config::infer`, this never passes over a broken kubeconfig for the pod's credentials.
+    /// `Config::infer` falls back on the pod's credentials if the kubeconfig is broken, and could so reach the
+    /// wrong cluster. Here a broken kubeconfig is an error.
     pub async fn config(&self) -> anyhow::Result<Config> {
         self.config_with_account(None).await
     }
@@ -121,8 +122,9 @@ fn read_those_that_exist(paths: &OsStr) -> Result<Kubeconfig, KubeconfigError> {
     merged.or(absent.into_iter().next()).unwrap_or_else(Kubeconfig::read)
 }
 
-/// kube puts `proxy-url` and `HTTPS_PROXY` into one field, and the ring takes a value that equals the
-/// variable for the variable, to which `NO_PROXY` applies. A path, which a proxy never sees, tells them apart.
+/// `NO_PROXY` applies to `HTTPS_PROXY`, but not to a kubeconfig's `proxy-url`. kube puts both into one field,
+/// so the ring would take a `proxy-url` that equals the variable for the variable. A path is therefore appended
+/// to it, which makes it differ and which the proxy never sees.
 fn set_named_proxies_apart(kubeconfig: &mut Kubeconfig) {
     let urls = kubeconfig.clusters.iter_mut().filter_map(|it| it.cluster.as_mut()?.proxy_url.as_mut());
     urls.filter(|url| url.contains("://")).for_each(|url| url.push_str("/proxy-url"));
@@ -139,7 +141,7 @@ fn describe(error: &KubeconfigError) -> String {
     match error {
         KubeconfigError::ReadConfig(cause, _) => cause.to_string(),
         KubeconfigError::LoadContext(name) => format!("it has no context `{name}`"),
-        // The parser's own message quotes the file, tokens included.
+        // The parser's own message quotes the file, tokens included, so only the position is shown.
         KubeconfigError::Parse(cause) => match cause.location() {
             Some(at) => format!("it is malformed at line {}, column {}", at.line(), at.column()),
             None => "it is malformed".into(),

@@ -33,7 +33,8 @@ pub fn parse_words<T: FromArgMatches>(command: Command, words: &[String]) -> any
     })
 }
 
-/// kubectl takes these flags before its command too, and people type them there.
+/// People type `-n`, `--context` and `--kubeconfig` before the command, as kubectl allows. clap does not, so
+/// the command is moved in front of them.
 fn put_command_first(words: &mut [OsString], command: &Command) {
     let is_general = |flag: &str| ["-n", "--namespace", "--context", "--kubeconfig"].contains(&flag);
     let mut at = 1;
@@ -47,7 +48,7 @@ fn put_command_first(words: &mut [OsString], command: &Command) {
     }
 }
 
-/// Templates often render "not set" as an empty variable.
+/// Templates often render "not set" as an empty variable, which clap would refuse as a value. So it is ignored.
 pub fn ignore_empty_variable(flag: clap::Arg) -> clap::Arg {
     match flag.get_env().and_then(std::env::var_os) {
         Some(value) if value.as_encoded_bytes().trim_ascii().is_empty() => flag.env(None),
@@ -55,7 +56,8 @@ pub fn ignore_empty_variable(flag: clap::Arg) -> clap::Arg {
     }
 }
 
-/// clap names the flag even when nobody typed it, which sends people looking in the wrong place.
+/// The variable that a refused value came from. clap names the flag even if nobody typed it, which sends people
+/// looking in the wrong place.
 fn variable_to_blame(command: &Command, error: &clap::Error) -> Option<OsString> {
     let ContextValue::String(usage) = error.get(ContextKind::InvalidArg)? else { return None };
     let typed = usage.split([' ', '=', '[']).next()?;

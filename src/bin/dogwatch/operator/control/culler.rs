@@ -174,7 +174,8 @@ impl<C: Cullable> Culler<C> {
         }
         let is_first_unknown = decision.unknown.is_some() && !memory.was_unknown;
         memory.was_unknown = decision.unknown.is_some();
-        // One answer cannot show that the server's timestamps stand still, and one lost probe shows nothing.
+        // A first answer cannot show that the server's timestamps have stopped changing, and one lost probe may
+        // be a blip. So neither is acted on until another probe has confirmed it.
         let expired = decision.expired(now);
         let is_unconfirmed = is_first_unknown || (is_first_answer && expired == Some(Cause::Idle));
         if is_unconfirmed && expired.is_some() {

@@ -56,7 +56,8 @@ impl FirstStarts {
 }
 
 impl FirstStart {
-    /// Takes one more look. A pod that has gone may have been ready since the last one.
+    /// Takes one more look, and says whether the session is still known never to have run. A pod that has gone
+    /// or been replaced may have been ready since the last look, so that ends the evidence.
     fn goes_on(&mut self, server: &JupyterServer, dependents: &Dependents) -> bool {
         let pod = dependents.pod.as_ref().map(|pod| &pod.typed);
         let uid = pod.and_then(ResourceExt::uid);

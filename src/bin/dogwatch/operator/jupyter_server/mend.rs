@@ -89,7 +89,8 @@ fn proxy_index(pod: &Value) -> usize {
     items(&pod["containers"]).position(|it| PROXIES.iter().any(|name| it["name"] == *name)).unwrap_or(1)
 }
 
-/// The arguments that say who may log in. Amalthea ignored edits of them, and kept no record.
+/// The proxy's arguments that say who may log in. Amalthea ignored edits of `auth.oidc` and kept no record of
+/// them, so such an edit shows only as a difference between these and the spec's.
 fn login(pod: &Value) -> Vec<&str> {
     let args = items(&pod["containers"][proxy_index(pod)]["args"]).filter_map(Value::as_str);
     let flags = ["--client-id=", "--oidc-issuer-url=", "--allowed-group="];
@@ -101,7 +102,8 @@ fn replace_proxy(pod: &mut Value, wanted: &Value) {
     let Some((old, new)) = pod.pointer_mut(&place).zip(wanted["containers"].get(proxy_index(wanted))) else {
         return;
     };
-    // The image may come from a mirror that the settings do not name.
+    // The running proxy's image may come from a mirror that the settings do not name. So it is kept, unless the
+    // kind of proxy changes.
     let image = if old["name"] == new["name"] { &old["image"] } else { &new["image"] }.clone();
     old.clone_from(new);
     json_patch::merge(old, &json!({"image": image}));

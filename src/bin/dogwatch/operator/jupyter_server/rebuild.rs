@@ -52,8 +52,8 @@ pub async fn apply(
             Err(Error::Problem(problem)) => problem,
             untouched => break untouched?,
         };
-        // With no fields, only the template was to be mended. A session that ran with it may run with it again,
-        // unless the template itself is what is refused.
+        // With no fields, the write that failed would only have mended an old template. The session has run
+        // with that template, so it starts with it again, unless the template itself is not allowed.
         let is_optional = if fields.is_empty() { problem.reason != NOT_ALLOWED } else { !is_auth(&fields) };
         let goes_on = is_optional && (problem.class == Class::Permanent || problem.reason == "NameTaken");
         let outcome = if goes_on { "It starts without its edits" } else { "Its start waits for its edits" };
@@ -100,8 +100,9 @@ struct Renewal {
 }
 
 impl Renewal {
-    /// A token that stood in the probes stays readable in the StatefulSet's ControllerRevisions, so it is
-    /// replaced. With any change the cookie secrets are too, or a browser that is logged in would stay so.
+    /// A token that was in the probes' headers stays readable in the StatefulSet's ControllerRevisions, so it
+    /// is replaced. Whenever the token or the login changes, the cookie secrets are replaced too, or a browser
+    /// that is logged in would stay logged in.
     fn of(server: &JupyterServer, fields: &[&str], [secret, set]: &[Value; 2]) -> Result<Self, Error> {
         let (new_token, new_login) =
             (fields.contains(&TOKEN) || mend::is_outdated(set), fields.contains(&OIDC));

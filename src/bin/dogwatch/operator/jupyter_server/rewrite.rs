@@ -100,7 +100,8 @@ fn patch(manifest: &Manifest, live: &Value, fields: &[&str], new_token: bool) ->
         "StatefulSet" => &["/spec/template"],
         "Service" => &["/spec/ports", "/spec/selector"],
         "ConfigMap" => &["/data", "/binaryData"],
-        // Nothing records which of an Ingress's annotations came from the spec.
+        // Nothing records which of an Ingress's annotations came from the spec, so one that an edit removed
+        // cannot be told from another tool's. After such an edit they are all replaced.
         "Ingress" if fields.contains(&INGRESS_ANNOTATIONS) => &["/spec", "/metadata/annotations"],
         "Ingress" => &["/spec"],
         _ => &[],

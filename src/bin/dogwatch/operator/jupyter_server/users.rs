@@ -23,7 +23,8 @@ pub fn correction(server: &JupyterServer, dependents: &Dependents, settings: &Se
     if by_spec.is_none() && !server.spec.patches.text().contains(AUTHORIZED_USERS) {
         return None;
     }
-    // A patch may change the file. If the patches fail, as an inherited session's may, the spec still revokes.
+    // A patch may change the file, so the rendered one counts. The patches of a session from Amalthea may fail
+    // on today's manifests. The spec's list is then used, so that an address can still be removed.
     let manifests = render::preview(server, settings).unwrap_or_default();
     let config = manifests.iter().find(|manifest| manifest.key == CONFIGMAP);
     match config.and_then(|config| config.body["data"][AUTHORIZED_USERS].as_str()) {

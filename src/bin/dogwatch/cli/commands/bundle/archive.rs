@@ -16,7 +16,7 @@ pub struct Archive {
 }
 
 impl Archive {
-    /// Never replaces a file. Only its owner may read the new one.
+    /// Fails if the file exists. A bundle names namespaces and sessions, so only its owner may read it.
     pub fn create(path: &Path) -> anyhow::Result<Self> {
         let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path);
         let file = file.with_context(|| format!("cannot create {}", path.display()))?;
@@ -40,7 +40,7 @@ impl Archive {
         self.missing.push(format!("{name}: {}", describe(error)));
     }
 
-    /// Returns what is missing, which the archive says too.
+    /// Lists what could not be had in `missing.txt`, and returns that list.
     pub fn finish(mut self) -> anyhow::Result<Vec<String>> {
         if !self.missing.is_empty() {
             self.append("missing.txt", &(self.missing.join("\n") + "\n"))?;

@@ -39,7 +39,8 @@ struct Report {
 pub async fn run(Args { file, tool }: Args) -> anyhow::Result<Outcome> {
     let client = tool.cluster.client().await?;
     let kubernetes = client.apiserver_version().await.context("cannot reach the cluster")?.git_version;
-    // Replicas that never start make no ring, and their logs are wanted all the more.
+    // Replicas that crash as they start make no Leases, and their logs show why. So with -n, a bundle is
+    // written even if no ring is found.
     let (ring, namespace) = match (tool.ring.status(&client).await, &tool.ring.lease_namespace) {
         (Ok(ring), _) => (Ok(ring.clone()), ring.namespace),
         (Err(error), Some(namespace)) => (Err(error), namespace.clone()),
@@ -71,7 +72,7 @@ pub async fn run(Args { file, tool }: Args) -> anyhow::Result<Outcome> {
     Ok(Outcome::fine_if(report.problems.is_empty()))
 }
 
-/// Undecoded, since a Lease that cannot be read is the one that matters.
+/// The ring's Leases as plain JSON. Decoding them would fail on a damaged Lease, which a bug report needs most.
 async fn leases(client: &Client, ring: &RingStatus) -> anyhow::Result<Value> {
     let label = format!("dogwatch.dev/ring={}", ring.ring);
     let path = format!("/apis/coordination.k8s.io/v1/namespaces/{}/leases", ring.namespace);

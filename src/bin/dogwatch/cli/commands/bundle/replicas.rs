@@ -50,7 +50,7 @@ pub async fn add(
                 .logs(&name, &LogParams { container, previous, tail_lines, ..LogParams::default() })
                 .await?)
         };
-        // A wrapped operator's output is in there too, and nobody has vouched for that.
+        // The log of `wrap` includes its operator's output, which may hold secrets. So that log is left out.
         let is_own_log = port(container, WRAP_PORT).is_none();
         if is_own_log {
             archive.add(&file("log.txt"), log(false).await)?;

@@ -42,7 +42,8 @@ pub async fn check_kinds(
     installed
 }
 
-/// Routing and CPU culling rest on APIs that are not part of Kubernetes.
+/// Routing and culling by CPU need APIs that Kubernetes does not come with. Reports each one that `rights` name
+/// and the cluster does not serve.
 pub async fn check_add_ons(client: &Client, rights: &[Right], findings: &mut Findings) {
     let mut seen = Vec::new();
     for Right { group, resource, purpose, .. } in rights {

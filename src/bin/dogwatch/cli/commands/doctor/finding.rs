@@ -44,7 +44,8 @@ impl Findings {
         self.findings.push(Finding { topic, severity: Severity::Problem, message, fix });
     }
 
-    /// A check that could not be made is no all-clear, and stops no other.
+    /// Records a check that could not be made. It counts as a problem, so that doctor does not exit 0 without
+    /// having looked.
     pub fn unchecked(&mut self, topic: &'static str, error: impl Into<anyhow::Error>) {
         let message = format!("not checked: {}", describe(&error.into()));
         self.problem(topic, message, "run doctor again, as a user who may look");

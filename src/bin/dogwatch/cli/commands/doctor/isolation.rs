@@ -46,7 +46,7 @@ pub async fn check(client: &Client, kinds: &[SessionKind], scope: &NamespaceScop
                 format!("kubectl label --overwrite namespace NAME {ENFORCE}=baseline, unless another policy does that"),
             );
         }
-        // dogwatch itself works without the right to read namespaces.
+        // The right to read namespaces is optional for dogwatch, so lacking it here is only a warning.
         Err(error) => {
             findings.warning(
                 "pod security",

@@ -92,7 +92,8 @@ pub async fn examine(
     let subject = Subject(service_account.or(pod.map(|pod| (lease_namespace.clone(), pod.service_account))));
 
     let origin = origin.unwrap_or_else(|| "the defaults and this shell's variables".into());
-    // Nothing is sent to the cluster before a ring is run.
+    // `Ring::new` refuses the settings that a replica would refuse. It sends nothing, since this ring is never
+    // run.
     let accepted =
         Ring::new(settings.ring_settings(), tool.cluster.config().await?).map_err(anyhow::Error::from);
     match accepted.and_then(|_| settings.operator.operators()) {
@@ -106,7 +107,8 @@ pub async fn examine(
     Ok(findings)
 }
 
-/// In a rehearsal, on the day before installing, it is no problem that there is no ring.
+/// Someone who names flags or an account may be checking them before installing. In such a rehearsal, a missing
+/// ring is a warning and not a problem.
 async fn find_ring(
     client: &Client,
     wanted: &RingFlags,
@@ -121,7 +123,8 @@ async fn find_ring(
     found
 }
 
-/// The settings to check and where they are from; from nowhere if they are only a guess.
+/// The settings to check, and where they come from. That is `None` if neither flags nor a replica's pod gave
+/// them, and the defaults are checked as a guess.
 fn choose_settings(
     flags: &[String],
     given: ReplicaFlags,
@@ -158,7 +161,8 @@ async fn check_cluster(
     let scope = &settings.scope;
     let namespaces = Api::<Namespace>::all(client.clone());
     for name in scope.namespaces.iter().map(String::as_str).chain([lease_namespace]) {
-        // Few may read namespaces, and a missing one also shows in the rights.
+        // Few users may read namespaces, so a failed read is not reported. A missing namespace has no Role
+        // either, which the check of rights then finds.
         if let Ok(None) = namespaces.get_metadata_opt(name).await {
             let fix = format!("kubectl create namespace {name}");
             findings.problem("settings", format!("the namespace {name} does not exist"), fix);

@@ -56,13 +56,13 @@ pub fn needs(
         let lease = |verbs| {
             need(Right::new(COORDINATION, "leases", verbs, "keep the predecessor out"), Some(namespace))
         };
-        // RBAC cannot narrow `create` to a name.
+        // RBAC cannot limit `create` to one name, so that verb is checked without the Lease's name.
         needs.extend([Need { name: Some(name.clone()), ..lease(&["get", "update"]) }, lease(&["create"])]);
     }
     let listed = scope.namespaces.iter().map(|namespace| Some(namespace.as_str()));
     let places: Vec<_> = listed.chain(scope.namespaces.is_empty().then_some(None)).collect();
     for (index, right) in operator.iter().enumerate() {
-        // The kinds share some.
+        // Both kinds need some of the same rights, which are checked once.
         if !operator[..index].contains(right) {
             needs.extend(places.iter().map(|at| need(*right, *at)));
         }

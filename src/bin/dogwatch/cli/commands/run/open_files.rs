@@ -16,7 +16,7 @@ pub fn raise_limit() -> Option<u64> {
     getrlimit(Resource::Nofile).current
 }
 
-/// A replica that is left alone watches every listed namespace.
+/// A replica whose peers are all down watches every listed namespace. Warns if `limit` is too low for that.
 pub fn warn_if_short(limit: Option<u64>, namespaces: usize, rights: &[Right]) {
     let watched = rights.iter().filter(|right| right.verbs.contains(&"watch"));
     // Events and Ingresses have up to two feeds.
