@@ -26,11 +26,12 @@ impl Survey {
     ) -> anyhow::Result<Self> {
         let (mut survey, namespaces) = (Self::default(), Vec::from_iter(namespace.map(String::from)));
         for kind in discovery::installed_kinds(client, kinds).await? {
-            match (kind.definition().explain)(client, &namespaces, name).await {
+            match (kind.definition().explain)(client, &namespaces).await {
                 Ok(found) => survey.sessions.extend(found),
                 Err(error) => survey.unread.push(describe(&error)),
             }
         }
+        survey.sessions.retain(|session| name.is_none_or(|name| name == session.name));
         match (survey.sessions.is_empty(), namespace, name) {
             // The named session was found. Its user seldom has the right to list the other kind, so that
             // failure is not reported.

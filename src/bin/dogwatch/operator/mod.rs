@@ -103,16 +103,11 @@ impl Operators {
         self
     }
 
-    /// What taking over `namespaces`, or the cluster if none is named, would do. Only reads.
-    pub async fn plan(
-        &self,
-        client: &Client,
-        common: &Common,
-        namespaces: &[String],
-    ) -> anyhow::Result<Plan> {
-        let (planner, mut plan) = (Planner::new(client, common)?, Plan::default());
+    /// What taking over the namespaces in `scope`, or the cluster if none is named, would do. Only reads.
+    pub async fn plan(&self, client: &Client, common: Common, scope: Vec<String>) -> anyhow::Result<Plan> {
+        let (planner, mut plan) = (Planner::new(client, common, scope)?, Plan::default());
         for (_, operator) in &self.0 {
-            plan.sessions.extend(operator.plan(&planner, namespaces).await?);
+            plan.sessions.extend(operator.plan(&planner).await?);
         }
         Ok(plan)
     }

@@ -44,7 +44,7 @@ pub async fn run(mut args: Args) -> anyhow::Result<Outcome> {
     let operators = operators.only(&discovery::installed_kinds(&client, &args.operator.kinds).await?);
     let namespaces = args.scope.resolve(&client).await?;
     ensure!(namespaces.as_ref().is_none_or(|it| !it.is_empty()), "there are no {}", args.scope);
-    let plan = operators.plan(&client, &common, &namespaces.unwrap_or_default()).await?;
+    let plan = operators.plan(&client, common, namespaces.unwrap_or_default()).await?;
     let occupied: HashSet<_> = plan.sessions.iter().map(|session| &session.namespace).collect();
     for namespace in args.scope.namespaces.iter().filter(|it| !occupied.contains(it)) {
         discovery::confirm_empty(&client, namespace).await?;

@@ -25,17 +25,11 @@ use crate::operator::{
     text::{report::Explanation, values::show},
 };
 
-pub async fn explain(
-    client: &Client,
-    namespaces: &[String],
-    name: Option<&str>,
-) -> anyhow::Result<Vec<Explanation>> {
+pub async fn explain(client: &Client, namespaces: &[String]) -> anyhow::Result<Vec<Explanation>> {
     let sessions = snapshot::read(client, namespaces, &[ApiResource::erase::<StatefulSet>(&())]).await?;
-    let wanted = sessions.into_iter().filter(|(server, _)| name.is_none_or(|name| name == server.name()));
-    let wanted: Vec<_> = wanted.collect();
-    let occupied = wanted.iter().map(|(server, _)| server.namespace());
+    let occupied = sessions.iter().map(|(server, _)| server.namespace());
     let terminating = Namespaces::new(client.clone()).terminating(occupied).await;
-    let explained = wanted.into_iter().map(|(server, dependents)| {
+    let explained = sessions.into_iter().map(|(server, dependents)| {
         let mut session = session(&server, dependents, clock::now());
         let is_terminating = terminating.contains(server.namespace());
         session.problems.extend((is_terminating && !server.is_deleted()).then(|| TERMINATING.to_owned()));

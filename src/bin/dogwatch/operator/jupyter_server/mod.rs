@@ -71,7 +71,7 @@ impl KindOperator for Settings {
                 namespaces: settings::namespaces,
             },
             clashes: Some(|client, namespaces| Box::pin(clashes::find(client, namespaces, &[]))),
-            explain: |client, namespaces, name| Box::pin(explain::explain(client, namespaces, name)),
+            explain: |client, namespaces| Box::pin(explain::explain(client, namespaces)),
         }
     }
 
@@ -79,8 +79,8 @@ impl KindOperator for Settings {
         rights::rights(self)
     }
 
-    fn plan<'a>(&'a self, planner: &'a Planner, namespaces: &'a [String]) -> PerSession<'a, SessionPlan> {
-        Box::pin(plan::plan(planner, self, namespaces))
+    fn plan<'a>(&'a self, planner: &'a Planner) -> PerSession<'a, SessionPlan> {
+        Box::pin(plan::plan(planner, self))
     }
 
     fn register(self: Box<Self>, ring: &Ring, shared: &Arc<Shared>) -> anyhow::Result<()> {

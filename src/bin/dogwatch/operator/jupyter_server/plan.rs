@@ -45,12 +45,8 @@ struct Planning<'a> {
     terminating: HashSet<String>,
 }
 
-pub async fn plan(
-    planner: &Planner,
-    settings: &Settings,
-    namespaces: &[String],
-) -> anyhow::Result<Vec<SessionPlan>> {
-    let sessions = snapshot::read(&planner.client, namespaces, &dependents::child_kinds()).await?;
+pub async fn plan(planner: &Planner, settings: &Settings) -> anyhow::Result<Vec<SessionPlan>> {
+    let sessions = snapshot::read(&planner.client, &planner.scope, &dependents::child_kinds()).await?;
     if sessions.is_empty() {
         return Ok(Vec::new());
     }
@@ -59,7 +55,7 @@ pub async fn plan(
         Planning { planner, settings, extras: Extras::new(planner.client.clone(), settings), terminating };
     let servers = sessions.iter().map(|(server, _)| server);
     let unbuilt: Vec<_> = servers.filter(|it| it.created().is_none() && !it.is_deleted()).collect();
-    let clashes = clashes::find(&planner.client, namespaces, &unbuilt).await?;
+    let clashes = clashes::find(&planner.client, &planner.scope, &unbuilt).await?;
     let plans: Vec<_> =
         sessions.into_iter().map(|(server, dependents)| planning.session(server, dependents)).collect();
     let mut plans: Vec<_> = stream::iter(plans).buffered(SESSIONS_AT_ONCE).try_collect().await?;

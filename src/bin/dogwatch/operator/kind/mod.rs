@@ -33,8 +33,8 @@ pub trait KindOperator {
     /// Adds the kind's controllers and background tasks to `ring`.
     fn register(self: Box<Self>, ring: &Ring, shared: &Arc<Shared>) -> anyhow::Result<()>;
 
-    /// What taking over `namespaces`, or the cluster if none is named, would do. Only reads.
-    fn plan<'a>(&'a self, planner: &'a Planner, namespaces: &'a [String]) -> PerSession<'a, SessionPlan>;
+    /// What taking over the planner's scope would do. Only reads.
+    fn plan<'a>(&'a self, planner: &'a Planner) -> PerSession<'a, SessionPlan>;
 }
 
 /// What holds for a kind whatever its settings.
@@ -46,8 +46,7 @@ pub struct Definition {
     pub crd: &'static str,
     pub predecessor: Predecessor,
     /// Explains the sessions in these namespaces, or in the cluster if none is named, from what is stored.
-    /// With a name, only those that have it.
-    pub explain: for<'a> fn(&'a Client, &'a [String], Option<&'a str>) -> PerSession<'a, Explanation>,
+    pub explain: for<'a> fn(&'a Client, &'a [String]) -> PerSession<'a, Explanation>,
     /// Finds the sessions in these namespaces, or in the cluster, whose URL is another's. `None` for a kind
     /// whose URLs contain their namespace.
     pub clashes: Option<FindClashes>,

@@ -10,17 +10,19 @@ use crate::operator::{idle::Prober, policy::edits::Apply, read::namespaces::Name
 pub struct Planner {
     pub client: Client,
     pub common: Common,
+    /// The namespaces to look in; none for the whole cluster.
+    pub scope: Vec<String>,
     pub namespaces: Namespaces,
     /// Only with `--probe-via`: from outside the cluster, a session's address leads nowhere.
     pub prober: Option<Prober>,
 }
 
 impl Planner {
-    pub fn new(client: &Client, common: &Common) -> reqwest::Result<Self> {
+    pub fn new(client: &Client, common: Common, scope: Vec<String>) -> reqwest::Result<Self> {
         let prober =
             common.probe_via.clone().map(|via| Prober::new(Some(via), common.probe_timeout)).transpose()?;
         let namespaces = Namespaces::new(client.clone());
-        Ok(Self { client: client.clone(), common: common.clone(), namespaces, prober })
+        Ok(Self { client: client.clone(), common, scope, namespaces, prober })
     }
 
     /// When the session's edits apply.

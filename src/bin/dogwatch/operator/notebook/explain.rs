@@ -29,16 +29,10 @@ use crate::operator::{
 /// Each way of routing, and its routes if their CRD is installed.
 type Routes = Vec<(Routing, Option<ByName<DynamicObject>>)>;
 
-pub async fn explain(
-    client: &Client,
-    namespaces: &[String],
-    name: Option<&str>,
-) -> anyhow::Result<Vec<Explanation>> {
-    let mut snapshot = Snapshot::read(client, namespaces).await?;
-    let mut notebooks = std::mem::take(&mut snapshot.notebooks);
-    notebooks.retain(|notebook| name.is_none_or(|name| name == notebook.name()));
+pub async fn explain(client: &Client, namespaces: &[String]) -> anyhow::Result<Vec<Explanation>> {
+    let snapshot = Snapshot::read(client, namespaces).await?;
     let mut routes = Routes::new();
-    for api in [RouteApi::Istio, RouteApi::Gateway].into_iter().filter(|_| !notebooks.is_empty()) {
+    for api in [RouteApi::Istio, RouteApi::Gateway].into_iter().filter(|_| !snapshot.notebooks.is_empty()) {
         // Routes that the asker may not read are left out.
         if let Ok(found) =
             ByName::read(client, &route::resource(api), namespaces, &ListParams::default()).await
@@ -46,7 +40,7 @@ pub async fn explain(
             routes.push((Routing { api, gateway: String::new(), host: String::new() }, found));
         }
     }
-    Ok(notebooks.iter().map(|notebook| session(notebook, &snapshot, &routes)).collect())
+    Ok(snapshot.notebooks.iter().map(|notebook| session(notebook, &snapshot, &routes)).collect())
 }
 
 /// What the reconciler would decide, to show what blocks the Notebook. `explain` does not know the replicas'

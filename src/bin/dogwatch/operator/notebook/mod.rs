@@ -67,7 +67,7 @@ impl KindOperator for Settings {
                 namespaces: || Ok(Vec::new()),
             },
             clashes: None,
-            explain: |client, namespaces, name| Box::pin(explain::explain(client, namespaces, name)),
+            explain: |client, namespaces| Box::pin(explain::explain(client, namespaces)),
         }
     }
 
@@ -75,8 +75,8 @@ impl KindOperator for Settings {
         rights::rights(self)
     }
 
-    fn plan<'a>(&'a self, planner: &'a Planner, namespaces: &'a [String]) -> PerSession<'a, SessionPlan> {
-        Box::pin(plan::plan(planner, self, namespaces))
+    fn plan<'a>(&'a self, planner: &'a Planner) -> PerSession<'a, SessionPlan> {
+        Box::pin(plan::plan(planner, self))
     }
 
     fn register(self: Box<Self>, ring: &Ring, shared: &Arc<Shared>) -> anyhow::Result<()> {

@@ -34,12 +34,8 @@ struct Planning<'a> {
     routes: Option<ByName<DynamicObject>>,
 }
 
-pub async fn plan(
-    planner: &Planner,
-    settings: &Settings,
-    namespaces: &[String],
-) -> anyhow::Result<Vec<SessionPlan>> {
-    let (client, all) = (&planner.client, ListParams::default());
+pub async fn plan(planner: &Planner, settings: &Settings) -> anyhow::Result<Vec<SessionPlan>> {
+    let (client, namespaces, all) = (&planner.client, &planner.scope, ListParams::default());
     let mut snapshot = Snapshot::read(client, namespaces).await?;
     if snapshot.notebooks.is_empty() {
         return Ok(Vec::new());

@@ -66,7 +66,7 @@ async fn without_pod_security(
     let mut names = BTreeSet::from_iter(namespaces);
     if names.is_empty() {
         for kind in kinds {
-            let sessions = (kind.definition().explain)(client, &[], None).await?;
+            let sessions = (kind.definition().explain)(client, &[]).await?;
             names.extend(sessions.into_iter().map(|session| session.namespace));
         }
     }
