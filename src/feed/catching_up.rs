@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Feed, State};
-use crate::protocol::{CatchUp, Shard, revision};
+use crate::protocol::{CatchUp, Shard};
 
 impl Feed {
     pub(crate) fn catch_up(&self, shard: Shard, catch_up: &Arc<CatchUp>) {
@@ -39,10 +39,11 @@ impl Feed {
 
     /// Forgets each shard whose earlier holders' writes have all arrived. Returns whether there was one.
     pub(super) fn forget_met(&self, state: &mut State) -> bool {
-        let (mut behind, chain) = (std::mem::take(&mut state.behind), self.chain.lock());
+        let mut behind = std::mem::take(&mut state.behind);
+        let proven_until = self.chain.lock().proof().proven_until();
         let is_met = |&shard: &Shard, catch_up: &mut Arc<CatchUp>| {
-            let reached = chain.cursor().map(revision).max(state.listed_at_for(shard)).unwrap_or(0);
-            catch_up.is_met(&self.check, chain.proof().proven_until(), reached)
+            let reached = state.last_event.max(state.listed_at_for(shard).unwrap_or(0));
+            catch_up.is_met(&self.check, proven_until, reached)
         };
         let met = behind.extract_if(.., is_met).count();
         state.behind = behind;

@@ -96,7 +96,7 @@ impl FeedDriver {
         self.store(listing, Partition::replace).await;
         let mut state = self.feed.state.lock();
         if is_current() {
-            (state.listed_at, state.is_invalid) = (sent, false);
+            (state.listed_at, state.is_invalid, state.last_event) = (sent, false, 0);
             chain.lock().listed(version, polled, Moment::now());
         }
         self.feed.has_unloaded.notify_one();

@@ -36,7 +36,7 @@ use self::partition::Partition;
 pub(crate) use self::partition::{Change, Entry, Key, Object, Origin};
 pub(crate) use self::upstream::Upstream;
 pub(crate) use self::wire::skim;
-use crate::protocol::{CatchUp, Cause, Check, Extent, FeedOrder, Moment, Report, Shard};
+use crate::protocol::{CatchUp, Cause, Check, Extent, FeedOrder, Moment, Report, Revision, Shard};
 pub(crate) use crate::protocol::{Presence, revision};
 use crate::runtime::supervisor::{Supervisor, Task};
 
@@ -62,6 +62,9 @@ struct State {
     /// etcd has been restored since then. Its revisions are used again, so a cached object may differ from
     /// a listed one of the same version, and every object must be decoded anew.
     is_invalid: bool,
+    /// The revision of the last change that this chain has brought. A watch that loses changes can still
+    /// bring bookmarks, so those do not show that an earlier holder's writes have arrived.
+    last_event: Revision,
     /// Since when every LIST has ended in a 429 or a 410.
     put_off_since: Option<Moment>,
     partitions: BTreeMap<Shard, (PartitionId, Partition)>,

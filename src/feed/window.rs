@@ -36,6 +36,9 @@ impl Reader for &FeedDriver {
         // The cursor moves under the cache's lock, so that nobody sees one without the other.
         let mut state = feed.state.lock();
         advance();
+        if event.r#type != EventType::Bookmark {
+            state.last_event = revision;
+        }
         let change =
             shard.and_then(|shard| Some((shard, state.partition_mut(shard)?.apply(key, revision, decoded)?)));
         let has_caught_up = feed.forget_met(&mut state);
