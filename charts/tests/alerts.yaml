@@ -252,3 +252,55 @@ tests:
             exp_annotations:
               summary: Sessions that are due to be stopped keep running.
               description: Stops have been held back for 6 hours (paused).
+
+  - name: a wrapped operator moves to another replica, and later starts on none
+    interval: 1m
+    input_series:
+      - { series: 'dogwatch_operator_state{job="dogwatch", pod="a", state="running"}', values: "1 0x20" }
+      - { series: 'dogwatch_operator_state{job="dogwatch", pod="b", state="running"}', values: "0 0 0 1x6 0x10" }
+      - { series: 'dogwatch_operator_state{job="dogwatch", pod="b", state="waiting"}', values: "0x9 1x10" }
+    alert_rule_test:
+      - { eval_time: 2m, alertname: DogwatchOperatorDown }
+      - { eval_time: 9m, alertname: DogwatchOperatorDown }
+      - eval_time: 15m
+        alertname: DogwatchOperatorDown
+        exp_alerts:
+          - exp_labels: { severity: critical, job: dogwatch }
+            exp_annotations:
+              summary: A wrapped operator is at work on no replica.
+              description: "`dogwatch status` shows its state on each replica of dogwatch."
+
+  - name: a wrapped operator exits once, and later on each replica in turn
+    interval: 1m
+    input_series:
+      - { series: 'dogwatch_operator_faults_total{job="dogwatch", pod="a", reason="exited"}', values: "0 1x39 2x10" }
+      - { series: 'dogwatch_operator_faults_total{job="dogwatch", pod="b", reason="exited"}', values: "0x41 1x9" }
+      - { series: 'dogwatch_operator_faults_total{job="dogwatch", pod="c", reason="frozen"}', values: "0x42 1x8" }
+    alert_rule_test:
+      - { eval_time: 10m, alertname: DogwatchOperatorFailing }
+      - eval_time: 45m
+        alertname: DogwatchOperatorFailing
+        exp_alerts:
+          - exp_labels: { severity: warning, job: dogwatch }
+            exp_annotations:
+              summary: A wrapped operator keeps failing.
+              description: It has failed 3 times in 30 minutes. `dogwatch status` names the last cause.
+
+  - name: a wrapped operator meets conflicts all along, and a refusal once and then for good
+    interval: 1m
+    input_series:
+      - { series: 'dogwatch_operator_state{job="dogwatch", instance="a", state="running"}', values: "1x60" }
+      - { series: 'rest_client_requests_total{job="dogwatch", instance="a", method="PUT", code="409"}', values: "0+9x60" }
+      - { series: 'rest_client_requests_total{job="dogwatch", instance="a", method="GET", code="403"}', values: "0+9x60" }
+      - { series: 'rest_client_requests_total{job="dogwatch", instance="a", method="POST", code="403"}', values: "0 5x29 5+1x30" }
+      - { series: 'rest_client_requests_total{job="dogwatch-run", instance="b", method="POST", code="403"}', values: "0+1x60" }
+    alert_rule_test:
+      - { eval_time: 8m, alertname: DogwatchOperatorWritesFailing }
+      - { eval_time: 25m, alertname: DogwatchOperatorWritesFailing }
+      - eval_time: 50m
+        alertname: DogwatchOperatorWritesFailing
+        exp_alerts:
+          - exp_labels: { severity: warning, job: dogwatch, code: "403" }
+            exp_annotations:
+              summary: The API server keeps refusing a wrapped operator's writes.
+              description: Writes by dogwatch get 403. The operator's log should say which.

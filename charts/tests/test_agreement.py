@@ -52,8 +52,8 @@ def test_the_manual_lists_exactly_the_charts_values():
 
 
 def test_every_alert_has_a_runbook_entry_and_a_unit_test():
-    rules = yaml.safe_load((CHART / "files/alerts.yaml").read_text())["groups"][0]["rules"]
-    alerts = [rule["alert"] for rule in rules]
+    groups = yaml.safe_load((CHART / "files/alerts.yaml").read_text())["groups"]
+    alerts = [rule["alert"] for group in groups for rule in group["rules"]]
     runbook = (ROOT / "docs/runbook.md").read_text()
     assert re.findall(r"^## (Dogwatch\w+)$", runbook, re.MULTILINE) == alerts
     tests = yaml.safe_load((ROOT / "charts/tests/alerts.yaml").read_text())["tests"]

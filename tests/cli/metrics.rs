@@ -42,9 +42,10 @@ async fn the_dashboard_and_the_alerts_find_their_data_in_a_real_prometheus() {
         prometheus.answer(&query.replace("$job", "dogwatch").replace("$__rate_interval", "2m")).await;
     }
     // The rules' unit tests feed them made-up series; these must be the series that exist.
-    let selectors = ALERTS.match_indices("{job=").map(|(at, _)| {
-        let start = ALERTS[..at].rfind(|it: char| !it.is_ascii_lowercase() && it != '_').unwrap() + 1;
-        &ALERTS[start..=at + ALERTS[at..].find('}').unwrap()]
+    let rules = ALERTS.split_once("- name: dogwatch-wrap").unwrap().0;
+    let selectors = rules.match_indices("{job=").map(|(at, _)| {
+        let start = rules[..at].rfind(|it: char| !it.is_ascii_lowercase() && it != '_').unwrap() + 1;
+        &rules[start..=at + rules[at..].find('}').unwrap()]
     });
     let selectors: BTreeSet<_> = selectors.collect();
     assert!(selectors.len() > 5);

@@ -163,3 +163,38 @@ groups:
         annotations:
           summary: Most idle probes get no usable answer, so idle sessions keep running.
           description: "{{ $value | humanizePercentage }} of {{ $labels.kind }} probes end as unknown."
+
+  # For `dogwatch wrap`. The chart leaves this group out, and `dogwatch inject --pod-monitor` prints it.
+  - name: dogwatch-wrap
+    rules:
+      - alert: DogwatchOperatorDown
+        expr: max by (namespace, job) (dogwatch_operator_state{job=~".*dogwatch.*", state="running"}) == 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: A wrapped operator is at work on no replica.
+          description: "`dogwatch status` shows its state on each replica of {{ $labels.job }}."
+
+      - alert: DogwatchOperatorFailing
+        # An operator in a crash loop is seen running now and then, which resets the alert above.
+        expr: sum by (namespace, job) (increase(dogwatch_operator_faults_total{job=~".*dogwatch.*"}[30m])) >= 3
+        labels:
+          severity: warning
+        annotations:
+          summary: A wrapped operator keeps failing.
+          description: 'It has failed {{ $value | printf "%.0f" }} times in 30 minutes. `dogwatch status` names the last cause.'
+
+      - alert: DogwatchOperatorWritesFailing
+        # A healthy operator meets 404, 409 and 429 in its daily work, so those do not count.
+        expr: |
+          sum by (namespace, job, code) (
+            rate(rest_client_requests_total{job=~".*dogwatch.*", method=~"POST|PUT|PATCH|DELETE", code=~"400|401|403|422|5.."}[10m])
+          ) > 0
+          and on (namespace, job) dogwatch_operator_state{job=~".*dogwatch.*"}
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: The API server keeps refusing a wrapped operator's writes.
+          description: "Writes by {{ $labels.job }} get {{ $labels.code }}. The operator's log should say which."
