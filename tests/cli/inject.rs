@@ -38,6 +38,19 @@ spec:
         - {name: keys, secret: {secretName: keys, defaultMode: 0440}}
 "#;
 
+/// Points at the pods of [`DEPLOYMENT`].
+const WEBHOOK: &str = "---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingWebhookConfiguration
+metadata: {name: checks}
+webhooks: [{name: a.example.com, clientConfig: {service: {namespace: ops, name: hooks}}}]
+---
+apiVersion: v1
+kind: Service
+metadata: {name: hooks}
+spec: {selector: {app: widgets}, ports: [{port: 443, targetPort: 9443}]}
+";
+
 async fn pipe(mut command: Command, input: impl AsRef<[u8]>) -> Ran {
     let mut file = tempfile::NamedTempFile::new().unwrap();
     file.write_all(input.as_ref()).unwrap();
@@ -67,6 +80,22 @@ fn container(ran: Ran) -> Value {
         .unwrap()
 }
 
+/// The output of `inject`, once it has passed through unchanged both with and without the arguments.
+async fn stable(input: &str, arguments: &[&str]) -> Ran {
+    let once = inject(input, arguments).await.exits(0);
+    for arguments in [arguments, &[]] {
+        let again = inject(&once.stdout, arguments).await.exits(0);
+        assert_eq!(again.stdout, once.stdout);
+        assert!(!again.stderr.contains("changed:"), "{}", again.stderr);
+    }
+    once
+}
+
+fn of_kind(ran: &Ran, kind: &str) -> Vec<Value> {
+    let all = documents(&ran.stdout).into_iter();
+    all.filter(|it| it["kind"] == kind).collect()
+}
+
 #[tokio::test]
 async fn other_documents_stay_as_they_are_and_a_second_pass_changes_nothing() {
     let input = format!("{OTHER}{DEPLOYMENT}--- # the end\n{OTHER}");
@@ -82,7 +111,7 @@ async fn other_documents_stay_as_they_are_and_a_second_pass_changes_nothing() {
 
     let documents = documents(&once);
     let kinds: Vec<_> = documents.iter().map(|it| it["kind"].as_str().unwrap()).collect();
-    assert_eq!(kinds, ["ConfigMap", "Deployment", "ConfigMap", "Role", "RoleBinding"]);
+    assert_eq!(kinds, ["ConfigMap", "Deployment", "ConfigMap", "Role", "RoleBinding", "PodDisruptionBudget"]);
     let (spec, binding) = (&documents[1]["spec"], &documents[4]);
     assert_eq!(
         (&spec["replicas"], &binding["subjects"]),
@@ -121,6 +150,8 @@ async fn every_spelling_of_the_input_gives_the_same_container() {
     let web = DEPLOYMENT.replace("widgets.example", "web");
     for (input, arguments) in [
         (format!("\u{feff}{}", DEPLOYMENT.replace('\n', "\r\n").trim_end()), &[][..]),
+        (DEPLOYMENT.replace("containers:\n", &format!("containers:\n{}", "# A remark.\n".repeat(40))), &[]),
+        (DEPLOYMENT.replace("image: widgets:1", "<<: {image: widgets:1}"), &[]),
         (format!("---\n---\n{DEPLOYMENT}...\n"), &["-"]),
         (serde_json::to_string_pretty(object).unwrap().replace("  ", "\t"), &[]),
         (json!({"apiVersion": "v1", "kind": "List", "items": [{"kind": "Secret"}, object]}).to_string(), &[]),
@@ -166,12 +197,151 @@ async fn what_cannot_be_wrapped_is_named_and_nothing_is_printed() {
         (DEPLOYMENT.into(), &["--", "--lease-duration=5s"], "invalid lease duration"),
         (DEPLOYMENT.into(), &["--", "--webhook"], "would refuse its flags"),
         (DEPLOYMENT.into(), &["no-such.yaml"], "cannot read no-such.yaml"),
+        (
+            [DEPLOYMENT, &DEPLOYMENT.replace("widgets.example", "web")]
+                .concat()
+                .replace("command: [kopf, run]", "")
+                .into(),
+            &["--deployment=web,widgets.example", "--command=/manager"],
+            "--command would reach both widgets.example and web",
+        ),
+        (changed("  selector:", "  replicas: '1'\n  selector:"), &[], "`replicas` is not a whole number"),
+        (changed("1Gi", "1GB"), &[], "memory is not a quantity"),
         (OTHER.into(), &[], "the input has no Deployment"),
         (utf16, &[], "it is not UTF-8"),
         (vec![b'#'; 33 << 20], &[], "larger than 32 MiB"),
     ] {
         let ran = inject(input, arguments).await.exits(1).says(&[words]);
         assert!(ran.stdout.is_empty() && !ran.stderr.contains("hunter2"), "{ran:?}");
+    }
+}
+
+#[tokio::test]
+async fn the_pod_gets_memory_spreading_and_annotations_once_and_each_change_is_told() {
+    let evict = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes";
+    let input = DEPLOYMENT
+        .replace("{labels: *labels}", &format!("{{labels: *labels, annotations: {{{evict}: cache}}}}"))
+        .replace("resources: {", "resources: {requests: {memory: 100M}, ");
+    let ran = stable(&input, &[]).await.says(&["changed:", "memory limit", "1Gi", "1054Mi"]);
+    let ran = ran.says(&["warning:", "livenessProbe"]).says(&["warning:", "startupProbe"]);
+    let template = &of_kind(&ran, "Deployment")[0]["spec"]["template"];
+    assert_eq!(template["spec"]["containers"][0]["resources"]["requests"]["memory"], "131457280");
+    let annotations = &template["metadata"]["annotations"];
+    assert_eq!(annotations[evict], "cache,dogwatch-bin,dogwatch-operator-account,dogwatch-state");
+    assert_eq!(
+        annotations["vault.hashicorp.com/agent-service-account-token-volume-name"],
+        "dogwatch-account"
+    );
+    let spread = &template["spec"]["topologySpreadConstraints"];
+    assert_eq!((&spread[0]["whenUnsatisfiable"], &spread[1]), (&json!("ScheduleAnyway"), &Value::Null));
+
+    let by_zone =
+        "      topologySpreadConstraints: [{topologyKey: zone, whenUnsatisfiable: ScheduleAnyway}]\n";
+    let ran = stable(&format!("{DEPLOYMENT}{by_zone}").replace(", memory: 1Gi", ""), &[]).await;
+    assert!(ran.says(&["warning:", "no memory limit"]).stdout.contains("podAntiAffinity"));
+}
+
+#[tokio::test]
+async fn a_budget_is_added_unless_one_selects_the_pods() {
+    let deployment = DEPLOYMENT.replace("{name: widgets.example,", "{name: widgets, namespace: ops,");
+    for (namespace, selector, budgets) in [
+        ("ops", "{matchLabels: {app: widgets}}", 1),
+        ("null", "{matchExpressions: [{key: app, operator: In, values: [widgets]}]}", 1),
+        ("ops", "{}", 1),
+        ("ops", "null", 2),
+        ("ops", "{matchExpressions: [{key: app, operator: DoesNotExist}]}", 2),
+        ("other", "{}", 2),
+    ] {
+        let own = format!(
+            "apiVersion: policy/v1\nkind: PodDisruptionBudget\nmetadata: {{name: own, namespace: {namespace}}}\nspec: {{selector: {selector}}}\n"
+        );
+        let ran = stable(&(own + &deployment), &[]).await;
+        assert_eq!(of_kind(&ran, "PodDisruptionBudget").len(), budgets, "{namespace} {selector}");
+    }
+}
+
+#[tokio::test]
+async fn a_webhook_is_served_by_every_replica_or_else_there_is_one_replica() {
+    let elected = DEPLOYMENT.replace("[kopf, run]", "[/manager, --leader-elect]");
+    let sidecar = "        - {name: proxy, ports: [{containerPort: 9443}]}\n      volumes:";
+    let conversion = "---\napiVersion: apiextensions.k8s.io/v1\nkind: CustomResourceDefinition\nmetadata: {name: crd}\nspec: {conversion: {webhook: {clientConfig: {service: {name: hooks}}}}}\n";
+    let metrics = WEBHOOK.replace("ops, name: hooks", "ops, name: other");
+    for (input, flag, has_flag, replicas, words) in [
+        (elected.clone() + WEBHOOK, "--shards=1", true, 3, "ValidatingWebhookConfiguration checks"),
+        (elected.clone() + &metrics + conversion, "--shards=1", true, 3, "CustomResourceDefinition crd"),
+        (elected.clone() + &metrics, "--shards=1", false, 3, "the Service hooks"),
+        (elected.replace("      volumes:", sidecar) + WEBHOOK, "--shards=1", false, 3, "container proxy"),
+        (elected.clone() + WEBHOOK, "--shards=2", false, 1, "cannot go with --shards"),
+        (elected.replace("-elect", "-elect=false") + WEBHOOK, "--shards=1", false, 1, "leader election"),
+        (DEPLOYMENT.to_owned() + WEBHOOK, "--shards=1", false, 1, "kopf"),
+    ] {
+        let ran = stable(&input, &["--container=operator", "--", flag]).await.says(&[words]);
+        let spec = &of_kind(&ran, "Deployment")[0]["spec"];
+        let command = spec["template"]["spec"]["containers"][0]["command"].as_array().unwrap();
+        let found = (command.contains(&json!("--webhooks")), spec["replicas"].as_u64().unwrap_or(1));
+        assert_eq!(found, (has_flag, replicas), "{words}");
+    }
+}
+
+#[tokio::test]
+async fn the_monitor_selects_the_pods_and_the_rules_select_its_job() {
+    let input = DEPLOYMENT.replace("{name: widgets.example,", "{name: widgets, namespace: ops,");
+    let ran = stable(&input, &["--pod-monitor", "--monitor-label=release=main"]).await;
+    let [deployment, monitor, rules] =
+        ["Deployment", "PodMonitor", "PrometheusRule"].map(|kind| of_kind(&ran, kind).remove(0));
+    assert_eq!(monitor["spec"]["selector"]["matchLabels"], json!({"dogwatch.dev/ring": "widgets"}));
+    assert_eq!(deployment["spec"]["template"]["metadata"]["labels"]["dogwatch.dev/ring"], "widgets");
+    assert_eq!(
+        monitor["spec"]["podMetricsEndpoints"][0]["relabelings"][0]["replacement"],
+        "widgets-dogwatch"
+    );
+    assert_eq!(rules["metadata"]["labels"]["release"], "main");
+    let rules = rules["spec"]["groups"][0]["rules"].as_array().unwrap();
+    assert_eq!(rules.len(), 10);
+    for expr in rules.iter().map(|rule| rule["expr"].as_str().unwrap()) {
+        assert_eq!(
+            expr.matches('{').count(),
+            expr.matches(r#"{job="widgets-dogwatch", namespace="ops""#).count()
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_kustomize_function_takes_its_flags_from_the_resource_list_and_adds_to_its_items() {
+    let object = &documents(&DEPLOYMENT.replace("imagePullPolicy: Always", ""))[0];
+    // `namePrefix: x-` has renamed these two, and has not yet mended the references to them.
+    let renamed = |from| format!("annotations: {{internal.config.kubernetes.io/previousNames: {from}}}");
+    let hooks =
+        documents(&WEBHOOK.replace("{name: hooks}", &format!("{{name: x-hooks, {}}}", renamed("hooks"))));
+    let input = format!(
+        "kind: ResourceList\nfunctionConfig: {{args: [--replicas=2]}}\nitems:\n- {{kind: ConfigMap, data: {{a: yes}}}}\n- {object}\n- {}\n- {}\n- {{kind: ServiceAccount, metadata: {{name: x-operator, {}}}}}\n",
+        hooks[0],
+        hooks[1],
+        renamed("operator")
+    );
+    let ran = stable(&input, &[]).await.says(&["checks calls the operator"]);
+    let [list] = &documents(&ran.stdout)[..] else { panic!("not one document") };
+    assert_eq!(list["items"][0]["data"]["a"], "yes");
+    assert_eq!(list["items"][1]["spec"]["replicas"], 2);
+    assert_eq!(list["items"][6]["subjects"][0]["name"], "x-operator");
+}
+
+#[tokio::test]
+#[cfg(target_os = "linux")]
+async fn no_input_takes_much_memory() {
+    let list = |items: String| format!("---\nkind: List\nitems: [{items}]\n");
+    for (filler, code) in [
+        ("---\nkind: a\n".repeat(2_200_000), 0),
+        (list("{a: {a: {a: {a: {a: 1}}}}},".repeat(150_000)), 1),
+        (list(format!("{}{{a: [{}]}}{}", "{<<: ".repeat(50), "1,".repeat(100_000), "}".repeat(50))), 1),
+        (list(format!("&a {},{}", "a".repeat(8 << 20), "*a,".repeat(90))), 1),
+    ] {
+        let mut command = Command::new("sh");
+        command.args(["-c", r#"ulimit -d 524288 && exec "$0" inject"#]).arg(crate::common::program());
+        // The allocator would reserve a gibibyte at once, which counts although it is not used.
+        command.env("MIMALLOC_ARENA_RESERVE", "32MiB");
+        let ran = pipe(command, filler + DEPLOYMENT).await;
+        assert_eq!((ran.code, ran.stderr.contains("too large")), (code, code == 1), "{}", ran.stderr);
     }
 }
 
@@ -214,9 +384,11 @@ async fn the_api_server_takes_it_from_helm_with_every_value_as_it_was() {
     for wrapped in [finish(helm).await, inject(&manifest, &["--image=mirror/dogwatch:1"]).await] {
         let after = as_stored(&wrapped.exits(0).stdout).await;
         assert_eq!(after["initContainers"][0]["image"], "mirror/dogwatch:1");
+        assert_eq!(after["containers"][0]["resources"]["limits"]["memory"], "1054Mi");
+        assert_eq!(after["topologySpreadConstraints"][0]["matchLabelKeys"], json!(["pod-template-hash"]));
         for pointer in [
             "/containers/0/args",
-            "/containers/0/resources",
+            "/containers/0/resources/limits/cpu",
             "/containers/0/imagePullPolicy",
             "/volumes/0",
             "/securityContext",

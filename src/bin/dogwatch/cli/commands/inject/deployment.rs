@@ -4,7 +4,13 @@ use anyhow::{Context, bail, ensure};
 use dogwatch::wrap::ACCOUNT_DIR;
 use serde_json::{Value, json};
 
-use super::launch::{self, BIN_DIR, Launch, PROGRAM, REAL_ACCOUNT_DIR, STATE_DIR};
+use super::{
+    fields::{entries, items, map_at, name_of, put},
+    launch::{self, BIN_DIR, Launch, PROGRAM, REAL_ACCOUNT_DIR, STATE_DIR},
+    related::Related,
+    report::Report,
+    scheduling, traffic,
+};
 use crate::cli::{flags::WrapFlags, output::list};
 
 pub const COPY_COMMAND: &str = "copy-to";
@@ -14,8 +20,13 @@ const DEFAULT_IMAGE: &str = concat!("localhost/dogwatch:", env!("CARGO_PKG_VERSI
 
 /// The volume that takes the place of the service account's.
 const OPERATOR_ACCOUNT: &str = "dogwatch-operator-account";
+const BIN_VOLUME: &str = "dogwatch-bin";
+const STATE_VOLUME: &str = "dogwatch-state";
 
-#[derive(Debug, clap::Args)]
+const VAULT_INJECT: &str = "vault.hashicorp.com/agent-inject";
+const VAULT_TOKEN_VOLUME: &str = "vault.hashicorp.com/agent-service-account-token-volume-name";
+
+#[derive(Debug, Default, PartialEq, clap::Args)]
 #[group(skip)]
 pub struct Choices {
     /// The operator's container [default: the only one, or the pod's default container]
@@ -39,6 +50,25 @@ pub struct Choices {
     flags: Vec<String>,
 }
 
+impl Choices {
+    /// Two Deployments seldom run the same program, and the wrong one would go unnoticed until a pod starts.
+    pub fn check_command(&self, deployments: &[Value]) -> anyhow::Result<()> {
+        let mut lacking = deployments.iter().filter(|deployment| {
+            let template = &deployment["spec"]["template"];
+            choose_container(template, self.container.as_deref())
+                .is_ok_and(|index| items(&template["spec"]["containers"][index]["command"]).is_empty())
+        });
+        if let (Some(_), Some(one), Some(other)) = (&self.command, lacking.next(), lacking.next()) {
+            bail!(
+                "--command would reach both {} and {}; pipe the input through `inject` once for each, with --deployment",
+                name_of(one),
+                name_of(other)
+            );
+        }
+        Ok(())
+    }
+}
+
 pub fn is_wrapped(deployment: &Value) -> bool {
     items(&deployment["spec"]["template"]["spec"]["containers"]).iter().any(runs_wrap)
 }
@@ -48,34 +78,89 @@ fn runs_wrap(container: &Value) -> bool {
 }
 
 /// Returns the name of its ring.
-pub fn wrap(deployment: &mut Value, choices: &Choices) -> anyhow::Result<String> {
-    let name = deployment["metadata"]["name"].as_str().context("it has no name")?.to_owned();
+pub fn wrap(
+    deployment: &mut Value,
+    choices: &Choices,
+    related: &Related,
+    report: &mut Report,
+) -> anyhow::Result<String> {
+    let name = deployment["metadata"]["name"].as_str().context("it has no name")?;
     let was_wrapped = is_wrapped(deployment);
     let index = choose_container(&deployment["spec"]["template"], choices.container.as_deref())?;
-    let spec = &mut deployment["spec"];
-    let is_single = !was_wrapped && (spec["replicas"].is_null() || spec["replicas"] == 1);
-    if let Some(replicas) = choices.replicas.or(is_single.then_some(3)) {
-        spec["replicas"] = replicas.into();
+    let container = &deployment["spec"]["template"]["spec"]["containers"][index];
+    let command: Option<Vec<String>> = serde_json::from_value(container["command"].clone())
+        .ok()
+        .context("its `command` is not a list of strings")?;
+    let command = command.unwrap_or_default();
+    let (earlier, own) = launch::take_apart(&command);
+    let mut launch = launch(name, container, earlier, own, choices)?;
+    let standbys_fail_calls = traffic::serve(deployment, container, related, &mut launch, report);
+    launch
+        .dropped(earlier)
+        .for_each(|flag| report.warn(format!("it had {flag}, which the new flags leave out")));
+    if choices.command.is_some() && !own.is_empty() && !was_wrapped {
+        report.warn("it has a `command` of its own, so --command is not used");
     }
+    if launch.command() != command {
+        let mode = if launch.flags.webhooks { " with --webhooks" } else { "" };
+        report.changed(format!(
+            "it runs under `dogwatch wrap`{mode}, in the ring {}",
+            launch.flags.member.ring
+        ));
+    }
+    let replicas = &deployment["spec"]["replicas"];
+    ensure!(replicas.is_null() || replicas.is_u64(), "its `replicas` is not a whole number");
+    set_replicas(&mut deployment["spec"], choices.replicas, was_wrapped, standbys_fail_calls, report);
 
-    let pod = &mut spec["template"]["spec"];
-    let Launch { command, flags } = launch(&name, &pod["containers"][index], choices)?;
-    let port = flags.member.admin_addr.port();
+    let has_spare = deployment["spec"]["replicas"].as_u64().is_some_and(|count| count > 1);
+    let template = &mut deployment["spec"]["template"];
+    let ring = launch.flags.member.ring.clone();
+    map_at(template, &["metadata", "labels"])?[scheduling::RING_LABEL] = ring.as_str().into();
+    // Before the init container copies the operator's resources.
+    scheduling::add_memory(template, index, report)?;
+    scheduling::allow_eviction(template, &[BIN_VOLUME, OPERATOR_ACCOUNT, STATE_VOLUME], report)?;
+    let pod = &mut template["spec"];
+    scheduling::spread(pod, &ring, report)?;
+    if has_spare {
+        scheduling::warn_of_obstacles(pod, report);
+    }
+    let port = launch.flags.member.admin_addr.port();
     let mut ports = items(&pod["containers"]).iter().flat_map(|it| items(&it["ports"]));
     ensure!(
         !ports.any(|it| it["containerPort"] == port && it["name"] != PORT_NAME),
         "its pod uses port {port} already; choose another for dogwatch with `-- --admin-addr=:PORT`"
     );
-    add_program(pod, index, choices.image.as_deref())?;
+    add_program(pod, index, choices.image.as_deref(), report)?;
     add_accounts(pod, index)?;
-    add_volume(pod, index, memory("dogwatch-state"), json!({"mountPath": STATE_DIR}))?;
+    add_volume(pod, index, memory(STATE_VOLUME), json!({"mountPath": STATE_DIR}))?;
     let container = &mut pod["containers"][index];
-    container["command"] = command.into();
+    container["command"] = launch.command().into();
     for (variable, field) in [("DOGWATCH_IDENTITY", "metadata.name"), ("DOGWATCH_NODE", "spec.nodeName")] {
         put(container, "env", json!({"name": variable, "valueFrom": {"fieldRef": {"fieldPath": field}}}))?;
     }
-    add_probes(container, &flags, was_wrapped)?;
-    Ok(flags.member.ring)
+    add_probes(container, &launch.flags, was_wrapped, report)?;
+    point_vault_at_the_real_token(template, index, report)?;
+    Ok(ring)
+}
+
+fn set_replicas(
+    spec: &mut Value,
+    chosen: Option<u16>,
+    was_wrapped: bool,
+    standbys_fail_calls: bool,
+    report: &mut Report,
+) {
+    let is_single = !was_wrapped && (spec["replicas"].is_null() || spec["replicas"] == 1);
+    match chosen.or(is_single.then_some(3)).filter(|count| spec["replicas"] != *count) {
+        Some(_) if chosen.is_none() && standbys_fail_calls => {
+            report.warn("it keeps one replica for the sake of its webhooks, so no other can take over");
+        }
+        Some(count) => {
+            spec["replicas"] = count.into();
+            report.changed(format!("its replicas, to {count}"));
+        }
+        None => {}
+    }
 }
 
 fn choose_container(template: &Value, named: Option<&str>) -> anyhow::Result<usize> {
@@ -99,11 +184,13 @@ fn choose_container(template: &Value, named: Option<&str>) -> anyhow::Result<usi
     Ok(chosen)
 }
 
-fn launch(deployment: &str, container: &Value, choices: &Choices) -> anyhow::Result<Launch> {
-    let command: Option<Vec<String>> = serde_json::from_value(container["command"].clone())
-        .ok()
-        .context("its `command` is not a list of strings")?;
-    let (earlier, own) = launch::take_apart(command.as_deref().unwrap_or_default());
+fn launch(
+    deployment: &str,
+    container: &Value,
+    earlier: &[String],
+    own: &[String],
+    choices: &Choices,
+) -> anyhow::Result<Launch> {
     let named =
         choices.command.as_deref().filter(|_| own.is_empty()).map(launch::parse_command).transpose()?;
     let operator = named.as_deref().unwrap_or(own);
@@ -116,23 +203,32 @@ fn launch(deployment: &str, container: &Value, choices: &Choices) -> anyhow::Res
         );
     };
     ensure!(program.rsplit('/').next() != Some("dogwatch"), "it runs dogwatch already");
-    Launch::new(deployment, earlier, &choices.flags, operator)
+    let arguments = items(&container["args"]).iter().filter_map(Value::as_str).map(str::to_owned);
+    Launch::new(deployment, earlier, &choices.flags, operator, arguments.collect())
 }
 
-fn add_program(pod: &mut Value, index: usize, image: Option<&str>) -> anyhow::Result<()> {
-    let volume = "dogwatch-bin";
-    add_volume(
-        pod,
-        index,
-        json!({"name": volume, "emptyDir": {}}),
-        json!({"mountPath": BIN_DIR, "readOnly": true}),
-    )?;
+fn add_program(
+    pod: &mut Value,
+    index: usize,
+    image: Option<&str>,
+    report: &mut Report,
+) -> anyhow::Result<()> {
+    let volume = json!({"name": BIN_VOLUME, "emptyDir": {}});
+    add_volume(pod, index, volume, json!({"mountPath": BIN_DIR, "readOnly": true}))?;
     let earlier = items(&pod["initContainers"]).iter().find(|it| it["name"] == INIT_CONTAINER);
+    let earlier = earlier.and_then(|it| it["image"].as_str());
+    let image = image.map(str::trim).or(earlier).unwrap_or(DEFAULT_IMAGE);
+    if earlier != Some(image) {
+        report.changed(format!("the init container {INIT_CONTAINER} copies dogwatch from {image}"));
+    }
+    if image == DEFAULT_IMAGE {
+        report.warn(format!("{image} must be on each node already; name another with --image"));
+    }
     let mut installer = json!({
         "name": INIT_CONTAINER,
-        "image": image.map(str::trim).or(earlier.and_then(|it| it["image"].as_str())).unwrap_or(DEFAULT_IMAGE),
+        "image": image,
         "args": [COPY_COMMAND, PROGRAM],
-        "volumeMounts": [{"name": volume, "mountPath": BIN_DIR}],
+        "volumeMounts": [{"name": BIN_VOLUME, "mountPath": BIN_DIR}],
         "securityContext": {
             "allowPrivilegeEscalation": false,
             "capabilities": {"drop": ["ALL"]},
@@ -155,9 +251,6 @@ fn add_program(pod: &mut Value, index: usize, image: Option<&str>) -> anyhow::Re
 /// The real account goes where only `wrap` looks. Kubernetes mounts none over another volume, so the
 /// pod's other containers keep theirs.
 fn add_accounts(pod: &mut Value, index: usize) -> anyhow::Result<()> {
-    let is_at = |mount: &Value, dir: &str| {
-        mount["mountPath"].as_str().is_some_and(|it| it.trim_end_matches('/') == dir)
-    };
     let mounts = entries(&mut pod["containers"][index], "volumeMounts")?;
     if let Some(own) = mounts.iter_mut().find(|it| is_at(it, ACCOUNT_DIR) && it["name"] != OPERATOR_ACCOUNT) {
         own["mountPath"] = REAL_ACCOUNT_DIR.into();
@@ -174,21 +267,72 @@ fn add_accounts(pod: &mut Value, index: usize) -> anyhow::Result<()> {
     add_volume(pod, index, memory(OPERATOR_ACCOUNT), json!({"mountPath": ACCOUNT_DIR}))
 }
 
-/// The operator's own would fail wherever it does not run. One that serves webhooks always runs, and
-/// only it knows when it is ready for them.
-fn add_probes(container: &mut Value, flags: &WrapFlags, was_wrapped: bool) -> anyhow::Result<()> {
+fn is_at(mount: &Value, dir: &str) -> bool {
+    mount["mountPath"].as_str().is_some_and(|it| it.trim_end_matches('/') == dir)
+}
+
+/// Vault's injector gives its agent the first mount with `serviceaccount` in its path, whose token only `wrap`
+/// accepts. An annotation names the real one instead, which must be a projected volume.
+fn point_vault_at_the_real_token(
+    template: &mut Value,
+    index: usize,
+    report: &mut Report,
+) -> anyhow::Result<()> {
+    let pod = &template["spec"];
+    let mount =
+        items(&pod["containers"][index]["volumeMounts"]).iter().find(|it| is_at(it, REAL_ACCOUNT_DIR));
+    let volume = mount.and_then(|mount| items(&pod["volumes"]).iter().find(|it| it["name"] == mount["name"]));
+    let projected = volume.filter(|it| it["projected"].is_object()).map(|it| it["name"].clone());
+    let annotations = map_at(template, &["metadata", "annotations"])?;
+    match projected {
+        _ if annotations.get(VAULT_TOKEN_VOLUME).is_some() => {}
+        Some(name) => {
+            annotations[VAULT_TOKEN_VOLUME] = name;
+            report.changed("an annotation gives Vault's agent, if it is injected, the real token");
+        }
+        None if annotations.get(VAULT_INJECT).is_some() => {
+            report.warn(format!(
+                "Vault's agent needs a projected token; name its volume in {VAULT_TOKEN_VOLUME}"
+            ));
+        }
+        None => {}
+    }
+    Ok(())
+}
+
+/// The operator's own probes would fail on a standby, where it does not run, so `wrap`'s take their place.
+/// An operator that serves webhooks always runs, and only it knows when it is ready for them.
+fn add_probes(
+    container: &mut Value,
+    flags: &WrapFlags,
+    was_wrapped: bool,
+    report: &mut Report,
+) -> anyhow::Result<()> {
     put(container, "ports", json!({"name": PORT_NAME, "containerPort": flags.member.admin_addr.port()}))?;
     let probe = |path, period| json!({"httpGet": {"path": path, "port": PORT_NAME}, "periodSeconds": period, "timeoutSeconds": 3});
-    let is_ours = |probe: &Value| was_wrapped && probe["httpGet"]["port"] == PORT_NAME;
-    if !is_ours(&container["livenessProbe"]) {
-        container["livenessProbe"] = probe("/livez", 10);
+    for (field, keeps_own, ours) in [
+        ("livenessProbe", false, Some(probe("/livez", 10))),
+        ("readinessProbe", flags.webhooks, Some(probe("/readyz", 2))),
+        ("startupProbe", flags.webhooks, None),
+    ] {
+        let present = &container[field];
+        if !present.is_null() {
+            if keeps_own || (was_wrapped && present["httpGet"]["port"] == PORT_NAME) {
+                continue;
+            }
+            report.warn(format!("its own {field} is dropped, so what only that probe saw goes unnoticed"));
+        }
+        match ours {
+            Some(probe) => {
+                container[field] = probe;
+                report.changed(format!("its {field} asks `wrap`"));
+            }
+            None => _ = container.as_object_mut().map(|fields| fields.remove(field)),
+        }
     }
-    let readiness = &container["readinessProbe"];
-    if readiness.is_null() || !(flags.webhooks || is_ours(readiness)) {
-        container["readinessProbe"] = probe("/readyz", 2);
-    }
-    if let Some(fields) = container.as_object_mut().filter(|_| !flags.webhooks) {
-        fields.remove("startupProbe");
+    if flags.webhooks && container["readinessProbe"]["httpGet"]["port"] == PORT_NAME {
+        report
+            .warn("it has no readinessProbe of its own, so a pod may get calls before the operator listens");
     }
     Ok(())
 }
@@ -201,25 +345,4 @@ fn add_volume(pod: &mut Value, index: usize, volume: Value, mut mount: Value) ->
     mount["name"] = volume["name"].clone();
     put(&mut pod["containers"][index], "volumeMounts", mount)?;
     put(pod, "volumes", volume)
-}
-
-/// Adds `entry` to a list, in place of one with its name.
-fn put(object: &mut Value, field: &str, entry: Value) -> anyhow::Result<()> {
-    let entries = entries(object, field)?;
-    match entries.iter_mut().find(|it| it["name"] == entry["name"]) {
-        Some(earlier) => *earlier = entry,
-        None => entries.push(entry),
-    }
-    Ok(())
-}
-
-fn entries<'a>(object: &'a mut Value, field: &str) -> anyhow::Result<&'a mut Vec<Value>> {
-    if object[field].is_null() {
-        object[field] = json!([]);
-    }
-    object[field].as_array_mut().with_context(|| format!("its `{field}` is not a list"))
-}
-
-fn items(list: &Value) -> &[Value] {
-    list.as_array().map_or(&[], Vec::as_slice)
 }

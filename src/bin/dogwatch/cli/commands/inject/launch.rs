@@ -1,7 +1,5 @@
 //! The command line that starts a container's operator under `wrap`.
 
-use std::io::Write;
-
 use anyhow::{anyhow, ensure};
 use clap::{Args, Command};
 use dogwatch::objects::names::{digest, is_label};
@@ -14,8 +12,12 @@ pub const STATE_DIR: &str = "/var/run/dogwatch/state";
 pub const REAL_ACCOUNT_DIR: &str = "/var/run/dogwatch/account";
 
 pub struct Launch {
-    pub command: Vec<String>,
+    /// The flags of `wrap`, as they are written.
+    words: Vec<String>,
     pub flags: WrapFlags,
+    /// The operator's `command`.
+    operator: Vec<String>,
+    arguments: Vec<String>,
 }
 
 /// The flags of `wrap` and the operator's own command, in one that may have been wrapped before.
@@ -51,13 +53,14 @@ impl Launch {
         earlier: &[String],
         given: &[String],
         operator: &[String],
+        arguments: Vec<String>,
     ) -> anyhow::Result<Self> {
         let ring = match earlier.is_empty() {
             true => ring_name(deployment),
             false => parse_flags(earlier)?.member.ring,
         };
         let chosen = if given.is_empty() { earlier } else { given };
-        let has = |flag: &str| chosen.iter().any(|word| word.split('=').next() == Some(flag));
+        let has = |flag: &str| has_flag(chosen, flag);
         for flag in ["--lease-namespace", "--identity"] {
             ensure!(!has(flag), "{flag} cannot be injected: a replica takes that from its pod");
         }
@@ -65,24 +68,34 @@ impl Launch {
             [("--ring", &*ring), ("--state-dir", STATE_DIR), ("--service-account-dir", REAL_ACCOUNT_DIR)];
         let usual =
             usual.into_iter().filter(|(flag, _)| !has(flag)).map(|(flag, value)| format!("{flag}={value}"));
-        let words: Vec<_> = usual.chain(chosen.iter().cloned()).collect();
-        let flags = parse_flags(&words)?;
-        flags.check(operator)?;
-        let mut dropped =
-            earlier.iter().filter(|word| word.starts_with("--")).filter_map(|word| word.split('=').next());
-        if let Some(flag) =
-            dropped.find(|flag| !words.iter().any(|word| word.split('=').next() == Some(flag)))
-        {
-            let _ = writeln!(
-                std::io::stderr(),
-                "warning: {deployment} had {flag}, which the new flags leave out"
-            );
-        }
-        Ok(Self {
-            command: [&[PROGRAM.into(), "wrap".into()], &*words, &["--".into()], operator].concat(),
-            flags,
-        })
+        Self::checked(usual.chain(chosen.iter().cloned()).collect(), operator.to_vec(), arguments)
     }
+
+    fn checked(words: Vec<String>, operator: Vec<String>, arguments: Vec<String>) -> anyhow::Result<Self> {
+        let flags = parse_flags(&words)?;
+        flags.check(&[&*operator, &*arguments].concat())?;
+        Ok(Self { words, flags, operator, arguments })
+    }
+
+    pub fn with_webhooks(&self) -> anyhow::Result<Self> {
+        ensure!(!has_flag(&self.words, "--webhooks"), "--webhooks is turned off");
+        let words = [&*self.words, &["--webhooks".into()]].concat();
+        Self::checked(words, self.operator.clone(), self.arguments.clone())
+    }
+
+    /// The `earlier` flags that are now left out.
+    pub fn dropped<'a>(&self, earlier: &'a [String]) -> impl Iterator<Item = &'a str> {
+        let flags = earlier.iter().filter(|word| word.starts_with("--"));
+        flags.filter_map(|word| word.split('=').next()).filter(|flag| !has_flag(&self.words, flag))
+    }
+
+    pub fn command(&self) -> Vec<String> {
+        [&[PROGRAM.into(), "wrap".into()], &*self.words, &["--".into()], &*self.operator].concat()
+    }
+}
+
+fn has_flag(words: &[String], flag: &str) -> bool {
+    words.iter().any(|word| word.split('=').next() == Some(flag))
 }
 
 fn parse_flags(words: &[String]) -> anyhow::Result<WrapFlags> {
