@@ -3,7 +3,7 @@
 //! `tracing_subscriber`'s own formats know nothing of trace ids, and nest span fields where log
 //! queries cannot reach them by name.
 
-use std::{fmt, io::Write};
+use std::fmt;
 
 use anstyle::{AnsiColor, Style};
 use jiff::Timestamp;
@@ -17,6 +17,8 @@ use tracing::{
 };
 use tracing_subscriber::{Layer, layer::Context, registry::LookupSpan};
 
+use super::queue::LogQueue;
+
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub enum Format {
     Text,
@@ -26,12 +28,13 @@ pub enum Format {
 pub struct LogLayer {
     format: Format,
     colour: bool,
+    queue: LogQueue,
 }
 
 impl LogLayer {
-    pub fn new(format: Format) -> Self {
+    pub fn new(format: Format, queue: LogQueue) -> Self {
         let colour = anstream::AutoStream::choice(&std::io::stderr()) != anstream::ColorChoice::Never;
-        Self { format, colour }
+        Self { format, colour, queue }
     }
 }
 
@@ -77,8 +80,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for LogLayer {
             Format::Text => line.text(self.colour),
             Format::Json => line.json(),
         };
-        // One write, so lines from several threads never mix. A closed stderr must not stop the replica.
-        let _ = std::io::stderr().write_all((text + "\n").as_bytes());
+        self.queue.push(text + "\n");
     }
 }
 

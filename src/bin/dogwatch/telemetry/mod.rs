@@ -2,6 +2,7 @@
 
 mod filter;
 mod logs;
+mod queue;
 mod traces;
 
 use std::time::Duration;
@@ -12,10 +13,14 @@ use tracing_subscriber::{Layer, filter::filter_fn, layer::SubscriberExt};
 
 use filter::LogFilter;
 use logs::{Format, LogLayer};
+use queue::LogQueue;
 
 /// A replica that shuts down has up to 5 s to hand over, and should be gone within 6 s. So it waits only this
 /// long for a collector to take its last spans.
 const FLUSH_DEADLINE: Duration = Duration::from_millis(800);
+
+/// How long the last log lines may keep the process from exiting, if nobody reads them.
+const LOG_DEADLINE: Duration = Duration::from_millis(500);
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]
@@ -36,17 +41,18 @@ pub struct Flags {
     log_level: LogFilter,
 }
 
-/// The installed subscriber. Dropping it sends the spans that are still queued.
-pub struct Telemetry(Option<SdkTracerProvider>);
+/// The installed subscriber. Dropping it sends the spans and log lines that are still queued.
+pub struct Telemetry(Option<SdkTracerProvider>, LogQueue);
 
 impl Telemetry {
     /// Installs the process's subscriber. Call it inside the runtime, which the gRPC exporter uses.
     pub fn install(flags: &Flags, identity: &str) -> anyhow::Result<Self> {
+        let queue = LogQueue::start(std::io::stderr())?;
         let logs = || {
             let filter = flags.log_level.clone();
             let filter =
                 filter_fn(move |it| filter.admits(it)).with_max_level_hint(flags.log_level.most_verbose());
-            let layer = LogLayer::new(flags.log_format).with_filter(filter);
+            let layer = LogLayer::new(flags.log_format, queue.clone()).with_filter(filter);
             tracing_subscriber::registry().with(layer)
         };
         // Building the exporter can log warnings, but the final subscriber needs the exporter first. So a
@@ -68,7 +74,7 @@ impl Telemetry {
             let location = panic.location().map(ToString::to_string);
             tracing::error!(cause = panic.payload_as_str(), location, "panicked");
         }));
-        Ok(Self(provider))
+        Ok(Self(provider, queue))
     }
 }
 
@@ -77,5 +83,6 @@ impl Drop for Telemetry {
         if let Some(Err(error)) = self.0.as_ref().map(|it| it.shutdown_with_timeout(FLUSH_DEADLINE)) {
             tracing::warn!(%error, "the last spans were not exported");
         }
+        self.1.flush(LOG_DEADLINE);
     }
 }
