@@ -120,12 +120,12 @@ pub struct Member {
 #[serde(default, rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Operator {
-    /// `stopped`, `starting`, `running`, `waiting` behind its own leader election, `stopping`, or
-    /// `failed` and not yet due to start again.
+    /// `stopped`, `starting`, `running`, `waiting` behind its own leader election, `unresponsive`,
+    /// `suspended` while its Lease has lapsed, `stopping`, or `failed` and not yet due to start again.
     pub state: String,
     /// How often it has failed on this replica.
     pub faults: u32,
-    /// Why it failed last, if that was lately.
+    /// Why it seems to hang, or else why it failed last, if that was lately.
     pub fault: Option<String>,
     /// What it watches; empty unless it is at work.
     pub watches: Vec<OperatorWatch>,

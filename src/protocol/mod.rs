@@ -27,7 +27,7 @@ use self::known_lease::KnownLease;
 pub(crate) use self::latency::{Gauge, LONGEST_REQUEST, Latency};
 pub(crate) use self::machine::{
     CRASH_LOOP, CRASHES_FORGOTTEN_AFTER, FeedOrder, Health, LEAVE_WITHIN, Machine, Note, Orders, ShardHealth,
-    Summary,
+    Step, Summary,
 };
 pub(crate) use self::proof::{Attempt, Ending, SECOND_LOOK, is_etcd_read_due};
 pub(crate) use self::reach::{Extent, Reach, UNSHARDED};

@@ -1,6 +1,8 @@
 //! Runs the machine against the real clock and the real API server.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::stream::{self, BoxStream, SelectAll};
 use futures::{FutureExt, StreamExt};
@@ -13,9 +15,12 @@ use crate::client::within;
 use crate::lease::api::{Refusal, RingLeases};
 use crate::observe::{LastStep, Reporter, Traces};
 use crate::protocol::{
-    Health, LeaseId, Machine, Moment, Note, Orders, Outcome, Reach, Setback, ShardHealth, Snapshot, Wait,
-    millis,
+    Change, Health, Holder, LeaseId, Machine, Moment, Note, Orders, Outcome, Reach, Reason, Setback, Shard,
+    ShardHealth, Snapshot, Step, Wait, Write, millis,
 };
+
+/// How long the machine of a leaving replica waits for offers.
+const WAIT_FOR_OFFERS: Duration = millis(3500);
 
 pub(super) struct Driver {
     pub(super) machine: Machine,
@@ -27,6 +32,8 @@ pub(super) struct Driver {
     pub(super) orders: Orders,
     /// From when a predecessor may be at work, if the ring has one.
     pub(super) barred_from: Option<Arc<Mutex<Moment>>>,
+    /// Set once it leaves: the standbys to which shards are released without an offer.
+    pub(super) successors: Option<BTreeMap<Shard, Holder>>,
 }
 
 enum Answer {
@@ -63,8 +70,8 @@ impl Driver {
         let mut news = self.replica.ring.wakes();
         loop {
             let is_leaving = leave.is_cancelled();
-            if is_leaving {
-                self.machine.leave(Moment::now());
+            if is_leaving && self.successors.is_none() {
+                self.leave(Moment::now());
             }
             news.mark_unchanged();
             let stepped_at = Moment::now();
@@ -89,6 +96,27 @@ impl Driver {
         }
     }
 
+    /// A leaving replica serves on while a successor proves its watches afresh and makes an offer. If the work
+    /// has stopped already, nobody would serve in that time. So if each shard has a ready standby, the wait counts
+    /// as over, and the shard is released to that standby.
+    fn leave(&mut self, now: Moment) {
+        let standbys = self.machine.summary(now).standbys_of_held.into_iter();
+        let successors: Option<BTreeMap<_, _>> =
+            standbys.map(|(shard, mut it)| Some((shard, it.pop()?))).collect();
+        let may_hurry = self.work.has_stopped() && !self.machine.timing().latency.is_slow();
+        let successors = self.successors.insert(successors.filter(|_| may_hurry).unwrap_or_default());
+        self.machine.leave(if successors.is_empty() { now } else { now - WAIT_FOR_OFFERS });
+    }
+
+    fn name_successor(&self, write: &mut Write) {
+        if let (LeaseId::Shard(shard), Change::Shard(record)) = (&write.id, &mut write.change)
+            && let Some(successor) = self.successors.as_ref().and_then(|it| it.get(shard))
+            && record.holder.is_none()
+        {
+            Arc::make_mut(record).successor.get_or_insert_with(|| Arc::clone(successor));
+        }
+    }
+
     fn step(&mut self, requests: &mut Requests, traces: &mut Traces) -> Moment {
         let now = Moment::now();
         self.work.hear(&mut self.machine.others());
@@ -101,12 +129,17 @@ impl Driver {
             self.act_on(note);
         }
 
+        let summary = self.machine.summary(now);
+        // A predecessor or a rival may be at work already, and a replica that leaves has only seconds.
+        if !health.barred && !summary.awaits_rival && !summary.leaving {
+            self.keep_open_to_finish(&mut step, now);
+        }
+
         // A tenure that lapses must cancel its reconciles then, not at the next step.
         let lapses =
             step.orders.shards.values().filter_map(|order| order.valid_until).filter(|&until| until > now);
         let wake_at = lapses.fold(step.wake_at, Moment::min);
         self.obey(step.orders, traces);
-        let summary = self.machine.summary(now);
         self.reporter.slowness(summary.slowness, now);
         self.replica.status.publish(LastStep { health, summary });
 
@@ -116,6 +149,7 @@ impl Driver {
             requests.push(answers.map(move |snapshot| Answer::Poll { sent: now, snapshot }).boxed());
         }
         for (mut write, wait) in step.writes {
+            self.name_successor(&mut write);
             traces.stamp(&mut write);
             if wait.is_second_try {
                 self.leases.suspect_connections(now - wait.patience);
@@ -127,6 +161,24 @@ impl Driver {
             );
         }
         wake_at
+    }
+
+    /// The machine shuts a gate as soon as it decides on a hand-over. While the work is finishing, the gate stays
+    /// open for as long as the Lease was last known to last, or less if a renewal now promises less.
+    fn keep_open_to_finish(&self, step: &mut Step, now: Moment) {
+        for (&shard, order) in &mut step.orders.shards {
+            if order.valid_until.is_some() || !self.work.is_finishing(shard) {
+                continue;
+            }
+            let renewals = step.writes.iter().filter_map(|(write, _)| match &write.change {
+                Change::Shard(record) if write.id == LeaseId::Shard(shard) => {
+                    Some(now + record.duration - self.machine.timing().margin)
+                }
+                _ => None,
+            });
+            let tenure = self.replica.gate.tenure(shard);
+            order.valid_until = tenure.map(|tenure| renewals.fold(tenure.valid_until(), Moment::min));
+        }
     }
 
     fn health(&mut self, now: Moment) -> Health {
@@ -158,6 +210,8 @@ impl Driver {
         match *note {
             Note::Joined { shards, .. } => ring.set_shard_count(shards),
             Note::Acquired { shard, ref catch_up, .. } => self.work.catch_up(shard, catch_up),
+            Note::Yielding { shard, reason, .. } => self.work.give_up(shard, reason != Reason::Fault),
+            Note::Released { shard, .. } | Note::Lost { shard, .. } => self.work.give_up(shard, false),
             Note::OutageEnded => self.work.audit_caches(),
             Note::Restored => self.work.distrust_caches(),
             Note::ShardCountChanged { shards } => {

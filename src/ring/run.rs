@@ -74,6 +74,7 @@ pub(crate) async fn run(
         orders: Default::default(),
         work,
         barred_from,
+        successors: None,
     };
 
     let (leave, left) = (CancellationToken::new(), CancellationToken::new());

@@ -25,6 +25,21 @@ pub(crate) trait Work: Send {
     /// A tenure has ended. The gate is shut already.
     fn stop(&mut self, shard: Shard);
 
+    /// The shard is being handed over, or has gone to another holder. A tenure that ends without this has
+    /// only lapsed, and if the next one begins without [`catch_up`](Self::catch_up), nobody else has held the shard.
+    fn give_up(&mut self, _: Shard, _is_planned: bool) {}
+
+    /// Whether work is being finished in a shard that was given up by plan, as in a drain. The tenure then
+    /// runs to its present end, and the Lease is not released meanwhile.
+    fn is_finishing(&self, _: Shard) -> bool {
+        false
+    }
+
+    /// Whether nothing is served any more, so that a replica which leaves gains nothing by keeping its shards.
+    fn has_stopped(&self) -> bool {
+        false
+    }
+
     /// What the other members have published. It comes before each [`report`](Self::report).
     fn hear(&mut self, _others: &mut dyn Iterator<Item = &MemberRecord>) {}
 

@@ -58,10 +58,10 @@ impl Failures {
         pause
     }
 
-    /// The time-out by which the operator's silence is judged. An operator that is only slow would be ended
-    /// again and again, so the time-out starts at the lease period and doubles with each such failure.
-    pub(super) fn timeout(&self, period: Duration, now: Moment) -> Duration {
-        period * (1 << self.doublings(now))
+    /// How long the operator may seem to hang. One that is only slow would be ended again and again, so the
+    /// time-out that was set doubles with each such failure.
+    pub(super) fn timeout(&self, set: Duration, now: Moment) -> Duration {
+        set * (1 << self.doublings(now))
     }
 
     fn doublings(&self, now: Moment) -> u32 {

@@ -16,12 +16,15 @@ use super::watchers::Watchers;
 use crate::gate::Tenure;
 use crate::protocol::{Moment, Shard, shard_of};
 
+pub(super) type Tenures = BTreeMap<Shard, Tenure>;
+
 pub(super) struct Instance {
     token_digest: [u8; 32],
     pub(super) started: Moment,
     pub(super) view: View,
     /// Unset while the operator runs as a standby, and waits to win its own leader election.
-    pub(super) tenures: OnceLock<BTreeMap<Shard, Tenure>>,
+    pub(super) tenures: OnceLock<Mutex<Tenures>>,
+    pub(super) condition: Mutex<Condition>,
     /// Cancelled when the operator is about to be ended. It may write no more.
     pub(super) ending: CancellationToken,
     pub(super) watchers: Mutex<Watchers>,
@@ -34,6 +37,17 @@ pub(super) struct Instance {
     /// which is not passed on, and still waits for the patch's watch event.
     pub(super) peerings: Mutex<BTreeMap<String, bool>>,
     calls: Mutex<Calls>,
+}
+
+/// What the supervisor has done to the process, or thinks of it.
+#[derive(Clone, Default)]
+pub(super) struct Condition {
+    /// It has been sent SIGTERM, and is killed at this time. Until then its writes pass.
+    pub(super) finish_by: Option<Moment>,
+    /// It has been sent SIGSTOP, because a tenure has lapsed.
+    pub(super) is_suspended: bool,
+    /// Why it seems to hang.
+    pub(super) suspicion: Option<String>,
 }
 
 /// The namespaces that an instance sees.
@@ -83,6 +97,7 @@ impl Instance {
             started: Moment::now(),
             view,
             tenures,
+            condition: Mutex::default(),
             ending,
             watchers,
             elections,
@@ -99,11 +114,25 @@ impl Instance {
 
     /// Whether it has been given `shard`, even if that tenure is over.
     pub(super) fn was_given(&self, shard: Shard) -> bool {
-        self.tenures.get().is_some_and(|tenures| tenures.contains_key(&shard))
+        self.tenures.get().is_some_and(|tenures| tenures.lock().contains_key(&shard))
     }
 
-    pub(super) fn tenure(&self, shard: Shard) -> Option<&Tenure> {
-        self.tenures.get()?.get(&shard).filter(|tenure| tenure.is_valid() && !self.ending.is_cancelled())
+    pub(super) fn tenure(&self, shard: Shard) -> Option<Tenure> {
+        let tenure = self.tenures.get()?.lock().get(&shard).cloned();
+        tenure.filter(|tenure| tenure.is_valid() && !self.ending.is_cancelled())
+    }
+
+    /// When the first of its tenures ends. `None` on a standby.
+    pub(super) fn valid_until(&self) -> Option<Moment> {
+        self.tenures.get()?.lock().values().map(Tenure::valid_until).min()
+    }
+
+    /// Replaces each of its tenures by the one in `held`, if that has one.
+    pub(super) fn renew(&self, held: &Tenures) {
+        let Some(mut own) = self.tenures.get().map(Mutex::lock) else { return };
+        for (shard, tenure) in own.iter_mut() {
+            *tenure = held.get(shard).unwrap_or(tenure).clone();
+        }
     }
 
     pub(super) fn begin_call(&self) -> Call<'_> {

@@ -77,19 +77,26 @@ impl Wrapper {
     pub async fn run(self) -> Result<u8, Error> {
         let Self { settings, shared, supervisor, tasks, .. } = self;
         let (signal, leaving, left) = (termination()?, CancellationToken::new(), CancellationToken::new());
+        let finished = CancellationToken::new();
         let shutdown = async {
             tokio::select! {
                 () = signal => {}
                 () = shared.refused_ring.cancelled() => {}
             }
+            // The replica keeps its Leases, and serves the operator's requests, until that has finished.
             leaving.cancel();
+            finished.cancelled().await;
         };
         let (work, ring) = (Box::new(Wrapped::new(Arc::clone(&shared))), settings.ring.clone());
         let membership = async {
             let _left = left.clone().drop_guard();
             ring::run(Arc::clone(&shared.replica), settings, work, tasks, shutdown).await
         };
-        let (joined, code) = tokio::join!(membership, supervisor.run(&leaving, &left));
+        let supervision = async {
+            let _finished = finished.clone().drop_guard();
+            supervisor.run(&leaving, &left).await
+        };
+        let (joined, code) = tokio::join!(membership, supervision);
         joined?;
         match shared.unwanted_shards() {
             None => Ok(code),

@@ -1,8 +1,10 @@
 //! What the operator's supervisor, its proxy and the ring's driver have in common.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
@@ -13,7 +15,7 @@ use super::instance::Instance;
 use super::watched::Watched;
 use crate::client::Pool;
 use crate::feed::chain::{ChainDriver, SharedChain};
-use crate::protocol::Moment;
+use crate::protocol::{Moment, Shard};
 use crate::ring::Replica;
 use crate::runtime::ring_link::RingLink;
 
@@ -24,6 +26,10 @@ pub struct WrapOptions {
     pub program: OsString,
     /// Its arguments.
     pub arguments: Vec<OsString>,
+    /// The time from SIGTERM until this process is killed.
+    pub grace_period: Duration,
+    /// How long the operator may seem to hang before it is ended.
+    pub hang_timeout: Duration,
     /// The operator runs on every replica. On a standby it is kept waiting for its own leader election.
     pub runs_on_standbys: bool,
     /// The name of the Lease of that election. It is needed for a client whose requests, unlike
@@ -57,6 +63,8 @@ pub(super) struct State {
     /// What the ring's operators watch, or did when one was last at work.
     pub(super) ring_watches: Vec<Watched>,
     pub(super) has_peers: bool,
+    /// The shards that have been given up since they were last acquired, and whether by plan.
+    pub(super) given_up: BTreeMap<Shard, bool>,
     /// When the writes of the holder before this one ended.
     pub(super) earlier_writes_end: Moment,
 }

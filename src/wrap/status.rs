@@ -10,14 +10,19 @@ use super::shared::{Shared, State};
 use crate::observe::{Metrics, WorkStatus};
 use crate::protocol::{Check, Fault, Moment, Operator, Report, Timing};
 
-const STATES: [&str; 6] = ["stopped", "starting", "running", "waiting", "stopping", "failed"];
+const STATES: [&str; 8] =
+    ["stopped", "starting", "running", "waiting", "unresponsive", "suspended", "stopping", "failed"];
 
 /// The operator's state and faults. Its watches are left for the caller to fill in.
 pub(super) fn describe(State { instance, failures, .. }: &State, now: Moment) -> Operator {
+    let condition = instance.as_ref().map(|it| it.condition.lock().clone()).unwrap_or_default();
     let state = match instance {
         _ if failures.pausing(now).is_some() => "failed",
         None => "stopped",
         Some(instance) if instance.ending.is_cancelled() => "stopping",
+        Some(_) if condition.is_suspended => "suspended",
+        Some(_) if condition.finish_by.is_some() => "stopping",
+        Some(_) if condition.suspicion.is_some() => "unresponsive",
         Some(instance) if instance.last_call(now).is_none() => "starting",
         Some(instance) if instance.tenures.get().is_none() => "waiting",
         Some(_) => "running",
@@ -25,7 +30,8 @@ pub(super) fn describe(State { instance, failures, .. }: &State, now: Moment) ->
     Operator {
         state: state.into(),
         faults: failures.counts.into_iter().fold(0, u32::saturating_add),
-        fault: failures.recent(now).map(str::to_owned),
+        fault: (condition.suspicion.filter(|_| state == "unresponsive"))
+            .or_else(|| failures.recent(now).map(str::to_owned)),
         watches: Vec::new(),
     }
 }

@@ -82,8 +82,28 @@ impl Work for Wrapped {
             .ask_for_recheck(rechecks.chain(orders.probes.values().copied()).max().unwrap_or_default());
     }
 
-    fn catch_up(&mut self, _: Shard, catch_up: &Arc<CatchUp>) {
-        self.shared.state.lock().earlier_writes_end = catch_up.writes_end;
+    fn catch_up(&mut self, shard: Shard, catch_up: &Arc<CatchUp>) {
+        let mut state = self.shared.state.lock();
+        state.earlier_writes_end = catch_up.writes_end;
+        state.given_up.remove(&shard);
+        // A shard can be lost and acquired again between two looks of the supervisor. A process from before
+        // must not go on, since another replica may have worked in between.
+        state.instance.iter().filter(|it| it.was_given(shard)).for_each(|it| it.ending.cancel());
+    }
+
+    fn give_up(&mut self, shard: Shard, is_planned: bool) {
+        self.shared.state.lock().given_up.insert(shard, is_planned);
+        self.shared.tenures_changed.notify_one();
+    }
+
+    fn has_stopped(&self) -> bool {
+        self.shared.instance().is_none()
+    }
+
+    fn is_finishing(&self, shard: Shard) -> bool {
+        let state = self.shared.state.lock();
+        state.given_up.get(&shard) == Some(&true)
+            && state.instance.as_ref().is_some_and(|instance| instance.tenure(shard).is_some())
     }
 
     fn serve(&mut self, _: Shard) {
@@ -113,6 +133,9 @@ impl Work for Wrapped {
         let own = own.filter(|(watched, _)| watched.url().len() <= LONGEST_URL).take(MOST_WATCHES).collect();
         let former = std::mem::replace(&mut self.own, own);
         self.is_at_work = instance.as_ref().is_some_and(|instance| instance.tenures.get().is_some());
+        // A standby whose operator is finishing stays in the ring for a while, but would serve no shard that it took.
+        let is_finishing = instance.as_ref().is_some_and(|it| it.condition.lock().finish_by.is_some());
+        health.barred |= is_finishing && !self.is_at_work;
         let published = self.own.keys().filter(|_| self.is_at_work);
 
         let mut state = self.shared.state.lock();

@@ -1,5 +1,6 @@
 //! Whether an operator whose process lives has stopped listening.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -54,10 +55,20 @@ impl SignsOfLife {
     }
 }
 
-#[derive(Default)]
 pub(super) struct Deafness {
+    /// When the operator was started, or resumed.
+    began: Moment,
     signs: SignsOfLife,
     inquiry: Option<Inquiry>,
+    /// The watchers for whose absence no reason was found, each with its resource and the time of that inquiry.
+    missed: BTreeMap<WatcherId, (String, Moment)>,
+}
+
+/// A sign that the operator hangs. It may as well be starting slowly, or be in a handler that blocks.
+pub(super) struct Suspicion {
+    pub(super) kind: Kind,
+    pub(super) sign: String,
+    pub(super) lasted: Duration,
 }
 
 /// The requests under way to find out why a watcher has not come back.
@@ -69,52 +80,67 @@ struct Inquiry {
 }
 
 impl Deafness {
+    pub(super) fn new(began: Moment) -> Self {
+        Self { began, signs: SignsOfLife::default(), inquiry: None, missed: BTreeMap::new() }
+    }
+
     pub(super) fn judge(
         &mut self,
         shared: &Arc<Shared>,
         instance: &Instance,
         processor_time: impl FnOnce() -> Duration,
-    ) -> Option<(Kind, String)> {
-        let now = Moment::now();
-        let timeout = shared.state.lock().failures.timeout(shared.ring().timing().period, now);
-        let limit = (timeout * TIMEOUTS_TO_RETURN).as_secs();
+    ) -> Option<Suspicion> {
+        let (now, period) = (Moment::now(), shared.ring().timing().period);
+        let running_for = now.since(self.began);
+        let suspect = |kind, sign: &str, lasted: Duration| Suspicion {
+            kind,
+            sign: sign.to_owned(),
+            lasted: lasted.min(running_for),
+        };
         let Some(last_call) = instance.last_call(now) else {
-            let cause = || format!("it has made no request in {limit} s; does it read KUBECONFIG?");
-            return (now.since(instance.started).as_secs() >= limit).then(|| (Kind::NeverCalled, cause()));
+            return (running_for >= period * 4 / 5).then(|| {
+                suspect(Kind::NeverCalled, "it has made no request through KUBECONFIG", running_for)
+            });
         };
         let owed_since = instance.watchers.lock().awaited_since();
         let silence = self.signs.silence(owed_since, last_call, processor_time, now);
-        if silence >= timeout / 2 {
-            return Some((
-                Kind::Frozen,
-                format!("it is frozen: no sign of life for {} s", silence.as_secs()),
-            ));
+        if silence >= period / 2 {
+            return Some(suspect(Kind::Frozen, "it is frozen: no sign of life", silence));
         }
 
+        self.look_for_dead_watchers(shared, instance, period, now);
+        let (resource, found) = self.missed.values().min_by_key(|(_, found)| *found)?;
+        let lasted = period * TIMEOUTS_TO_RETURN + now.since(*found);
+        Some(suspect(Kind::DeadWatcher, &format!("it has not watched {resource}"), lasted))
+    }
+
+    fn look_for_dead_watchers(
+        &mut self,
+        shared: &Arc<Shared>,
+        instance: &Instance,
+        period: Duration,
+        now: Moment,
+    ) {
         let mut watchers = instance.watchers.lock();
-        watchers.tidy(timeout, now);
-        if self.inquiry.is_none() {
-            let (id, watched) = watchers.take_suspect(timeout, now)?;
-            let inquiry = inquire(
-                Arc::clone(shared),
-                watched.clone(),
-                instance.peerings.lock().keys().cloned().collect(),
-            );
+        watchers.tidy(period, now);
+        self.missed.retain(|&id, (_, found)| watchers.is_still_suspect(id, *found));
+        if self.inquiry.is_none()
+            && let Some((id, watched)) = watchers.take_suspect(period, now)
+        {
+            let peerings = instance.peerings.lock().keys().cloned().collect();
+            let inquiry = inquire(Arc::clone(shared), watched.clone(), peerings);
             let finding = AbortOnDropHandle::new(tokio::spawn(inquiry));
             self.inquiry = Some(Inquiry { id, watched, began: now, finding });
         }
-        let finding = (&mut self.inquiry.as_mut()?.finding).now_or_never()?;
-        let Inquiry { id, watched, .. } =
-            self.inquiry.take().filter(|it| watchers.is_still_suspect(it.id, it.began))?;
+        let finding = self.inquiry.as_mut().and_then(|it| (&mut it.finding).now_or_never());
+        let Some(finding) = finding else { return };
+        let inquiry = self.inquiry.take().filter(|it| watchers.is_still_suspect(it.id, it.began));
+        let Some(Inquiry { id, watched, began, .. }) = inquiry else { return };
         match finding.unwrap_or(Finding::Unknown) {
-            Finding::Watchable => {
-                let resource = &watched.0.resource;
-                return Some((Kind::DeadWatcher, format!("it has not watched {resource} for {limit} s")));
-            }
+            Finding::Watchable => _ = self.missed.entry(id).or_insert((watched.0.resource.clone(), began)),
             Finding::Removed => watchers.forget(id),
-            Finding::Unknown => {}
+            Finding::Unknown => _ = self.missed.remove(&id),
         }
-        None
     }
 }
 

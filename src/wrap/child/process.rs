@@ -1,5 +1,6 @@
 //! Being a parent: starting a process, ending it with all that descends from it, and reaping orphans.
 
+use std::collections::HashSet;
 use std::io;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
@@ -17,9 +18,12 @@ const LOOK_EVERY: Duration = millis(10);
 /// none of its own code again.
 const DYING: Duration = secs(1);
 
+const MOST_LOOKS: usize = 8;
+
 pub(super) struct Parent {
     guard: Option<Guard>,
     child: Option<Child>,
+    has_told_group: bool,
 }
 
 /// A line of Linux's `/proc`.
@@ -36,7 +40,7 @@ impl Parent {
     pub(super) fn new(temporary_dir: Option<&Path>) -> io::Result<Self> {
         #[cfg(target_os = "linux")]
         rustix::process::set_child_subreaper(Some(getpid()))?;
-        Ok(Self { guard: Guard::start(temporary_dir)?, child: None })
+        Ok(Self { guard: Guard::start(temporary_dir)?, child: None, has_told_group: false })
     }
 
     pub(super) fn start(&mut self, command: &mut Command) -> io::Result<u32> {
@@ -59,11 +63,42 @@ impl Parent {
         }
     }
 
+    /// Whether the child has finished since it was passed SIGTERM. A shell that runs the operator
+    /// without `exec` just dies of the signal. Its group then gets that, and is waited for.
+    pub(super) fn has_finished(&mut self) -> bool {
+        let (Some(group), Some(status)) = (self.pid(), self.exit_status()) else { return false };
+        if status.signal() != Some(Signal::TERM.as_raw()) {
+            return true;
+        }
+        if !std::mem::replace(&mut self.has_told_group, true) {
+            let _ = kill_process_group(group, Signal::TERM);
+        }
+        self.descendants().iter().all(|it| it.is_zombie || it.group != group.as_raw_pid())
+    }
+
+    /// Sends SIGSTOP or SIGCONT to the child's group and to all that descends from the child. One outside the
+    /// group may fork just before it gets the signal, so this looks again until it finds none that is new.
+    pub(super) fn signal_all(&self, signal: Signal) {
+        self.pid().into_iter().for_each(|group| _ = kill_process_group(group, signal));
+        let mut reached = HashSet::new();
+        for _ in 0..MOST_LOOKS {
+            let mut new = self.descendants();
+            new.retain(|it| reached.insert(it.pid));
+            if new.is_empty() {
+                break;
+            }
+            new.iter().for_each(|it| _ = kill_process(it.pid, signal));
+        }
+    }
+
     /// Asks the child's group to end, and at `kill_at` kills whatever is left of it or descends from it.
     /// Returns the child's exit code, as a shell would give it.
     pub(super) async fn end(&mut self, kill_at: Moment) -> u8 {
         let Some(group) = self.pid() else { return 0 };
-        let _ = [Signal::TERM, Signal::CONT].map(|signal| kill_process_group(group, signal));
+        // With no time left, another replica may be at work, and a suspended process must not run again.
+        if Moment::now() < kill_at {
+            let _ = [Signal::TERM, Signal::CONT].map(|signal| kill_process_group(group, signal));
+        }
         while Moment::now() < kill_at && self.is_anything_left() {
             tokio::time::sleep(LOOK_EVERY.min(kill_at.since(Moment::now()))).await;
         }
@@ -76,7 +111,7 @@ impl Parent {
             tokio::time::sleep(LOOK_EVERY).await;
         }
         let code = self.exit_status().and_then(|it| it.code().or(it.signal().map(|signal| 128 + signal)));
-        self.child = None;
+        (self.child, self.has_told_group) = (None, false);
         self.guard.iter_mut().for_each(|guard| guard.tell(None));
         code.and_then(|code| code.try_into().ok()).unwrap_or(137)
     }

@@ -1,6 +1,5 @@
 //! Runs the operator exactly while this replica holds shards, and anew whenever those change.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::process::Command;
 use std::sync::Arc;
@@ -14,30 +13,35 @@ use tokio_util::sync::CancellationToken;
 use tracing::Span;
 
 use super::access::Access;
-use super::deafness::Deafness;
+use super::deafness::{Deafness, Suspicion};
 use super::process::Parent;
 use crate::Error;
 use crate::gate::Tenure;
 use crate::protocol::{Moment, Shard, millis, secs};
 use crate::runtime::signals::catch;
 use crate::wrap::failures::Kind;
-use crate::wrap::instance::{Instance, View};
+use crate::wrap::instance::{Instance, Tenures, View};
 use crate::wrap::shared::Shared;
 use crate::wrap::watchers::Watchers;
 
 const LOOK_EVERY: Duration = millis(200);
 
-/// The time from SIGTERM to SIGKILL. It is short, because the next holder cannot start until the process is
-/// gone.
+/// The time from SIGTERM to SIGKILL after a fault. It is short, because the operator cannot work properly, and
+/// the next holder cannot start until the process is gone.
 const GRACE: Duration = secs(1);
+
+/// The end of the pod's grace period, which is kept for handing the Leases over.
+const HAND_OVER: Duration = secs(2);
+
+/// After an outage a replica's Leases are renewed together. If one has not followed the others in this time,
+/// the operator is started anew without that shard.
+const RENEWING: Duration = secs(5);
 
 /// Shards that move together are acquired one by one, and each would restart the operator. So it starts
 /// only when the set has stood for this long.
 const SETTLING: Duration = millis(400);
 
 const PASSED_ON: [Signal; 5] = [Signal::HUP, Signal::QUIT, Signal::USR1, Signal::USR2, Signal::WINCH];
-
-type Tenures = BTreeMap<Shard, Tenure>;
 
 pub(in crate::wrap) struct Supervisor {
     shared: Arc<Shared>,
@@ -52,7 +56,7 @@ pub(in crate::wrap) struct Supervisor {
 struct Running {
     instance: Arc<Instance>,
     deafness: Deafness,
-    /// When the first of its tenures ends, as last seen while all were valid.
+    /// When the first of its tenures ends, as last seen before any was given up.
     valid_until: Option<Moment>,
     /// The span of the operator's start, which ends with its first request.
     starting: Span,
@@ -70,24 +74,27 @@ impl Supervisor {
         Ok(Self { shared, access, parent, signals, running: None, held: Default::default() })
     }
 
-    /// Starts nothing once `leaving`, and returns once the ring is `left`, with the exit code of the
-    /// operator that was ended in between.
+    /// Once `leaving`, it lets the operator finish and returns its exit code. Once the ring is `left`, it ends
+    /// the operator at once.
     pub(in crate::wrap) async fn run(mut self, leaving: &CancellationToken, left: &CancellationToken) -> u8 {
-        let mut code = 0;
         while !left.is_cancelled() {
-            let tenures = self.tenures();
-            if self.running.is_none() && !leaving.is_cancelled() {
-                self.start_if_due(tenures);
-            } else if self.must_end(tenures, leaving.is_cancelled()) {
-                let ended_with = self.end().await;
-                code = if leaving.is_cancelled() { ended_with } else { 0 };
-                continue;
+            let (tenures, is_leaving) = (self.tenures(), leaving.is_cancelled());
+            match self.running.as_ref().map(|running| Arc::clone(&running.instance)) {
+                None if is_leaving => break,
+                None => self.start_if_due(tenures),
+                Some(instance) if !self.must_end(&instance, &tenures, is_leaving) => {}
+                Some(_) => match self.end().await {
+                    code if leaving.is_cancelled() => return code,
+                    _ => continue,
+                },
             }
-            let lapse = self.running.as_ref().and_then(|running| running.valid_until);
+            let running = self.running.as_ref().filter(|it| !it.instance.condition.lock().is_suspended);
+            let lapse = running.and_then(|running| running.valid_until);
             let wake_at = lapse.into_iter().fold(Moment::now() + LOOK_EVERY, Moment::min);
             tokio::select! {
                 () = wake_at.reached() => {}
                 () = self.shared.tenures_changed.notified() => {}
+                () = leaving.cancelled(), if !is_leaving => {}
                 () = left.cancelled() => {}
                 Some(signal) = self.signals.next() => match signal {
                     Signal::CHILD => self.parent.reap_orphans(),
@@ -95,13 +102,15 @@ impl Supervisor {
                 },
             }
         }
-        if self.running.is_some() { self.end().await } else { code }
+        self.end().await
     }
 
+    /// Those of the shards that this replica holds, and is not handing over.
     fn tenures(&mut self) -> Tenures {
         let gate = &self.shared.replica.gate;
-        let tenures: Tenures =
+        let mut tenures: Tenures =
             gate.held().into_iter().filter_map(|it| Some((it, gate.tenure(it)?))).collect();
+        self.shared.state.lock().given_up.keys().for_each(|shard| _ = tenures.remove(shard));
         if !tenures.keys().eq(&self.held.0) {
             self.held = (tenures.keys().copied().collect(), Moment::now());
         }
@@ -144,7 +153,7 @@ impl Supervisor {
         let watchers = Watchers::new(self.shared.state.lock().ring_watches.clone());
         let instance = Arc::new(Instance::new(&token, view, watchers));
         if !tenures.is_empty() {
-            let _ = instance.tenures.set(tenures.clone());
+            let _ = instance.tenures.set(tenures.clone().into());
         }
         // From here on the ring waits for this instance before it releases a Lease.
         self.shared.state.lock().instance = Some(Arc::clone(&instance));
@@ -158,44 +167,102 @@ impl Supervisor {
         let pid = self.parent.start(&mut command)?;
         tracing::info!(pid, shards = ?self.held.0, "started the operator");
         let valid_until = tenures.values().map(Tenure::valid_until).min();
-        self.running = Some(Running { instance, deafness: Deafness::default(), valid_until, starting });
+        self.running =
+            Some(Running { deafness: Deafness::new(instance.started), instance, valid_until, starting });
         Ok(())
     }
 
-    fn must_end(&mut self, tenures: Tenures, is_leaving: bool) -> bool {
-        let Some(instance) = self.running.as_ref().map(|running| Arc::clone(&running.instance)) else {
-            return false;
-        };
-        let is_due_to_lead = instance.tenures.get().is_none() && !tenures.is_empty();
+    fn must_end(&mut self, instance: &Instance, tenures: &Tenures, is_leaving: bool) -> bool {
+        let is_due_to_lead = instance.tenures.get().is_none() && !tenures.is_empty() && !is_leaving;
         if is_due_to_lead && !instance.has_lost_election.load(Ordering::Relaxed) {
             // An operator that held no election has been at work on this standby, and its writes were
             // refused. Given the tenure, it would repeat them from an old view.
             tracing::warn!("the operator has not waited for a leader election, so it is restarted");
             return true;
         }
-        if is_due_to_lead && self.may_lead(&instance, &tenures) {
+        if is_due_to_lead && self.may_lead(instance, tenures) {
             tracing::info!("the operator may win its leader election");
-            let _ = instance.tenures.set(tenures.clone());
+            let _ = instance.tenures.set(tenures.clone().into());
         }
-        let (Some(running), now) = (&mut self.running, Moment::now()) else { return false };
-        let valid_until =
-            instance.tenures.get().into_iter().flat_map(Tenures::values).map(Tenure::valid_until).min();
-        let has_gained =
-            instance.view.is_sharded() && !tenures.keys().all(|&shard| instance.was_given(shard));
-        if valid_until.is_some_and(|until| until <= now) || instance.ending.is_cancelled() {
+        let is_losing = self.shared.state.lock().given_up.keys().any(|&shard| instance.was_given(shard));
+        if instance.ending.is_cancelled() || !self.follow_tenures(instance, tenures, is_losing) {
             return true;
         }
+        let finish_by = instance.condition.lock().finish_by;
+        if let Some(finish_by) = finish_by {
+            return self.parent.has_finished() || Moment::now() >= finish_by;
+        }
+        let exited = self.parent.exit_status().map(|it| (Kind::Exited, format!("it ended with {it}")));
+        if let Some((kind, cause)) = exited.or_else(|| self.hang(instance)) {
+            self.fail(kind, cause);
+            return true;
+        }
+        let has_gained = instance.view.is_sharded() && !tenures.keys().all(|&it| instance.was_given(it));
+        if is_leaving || is_losing || has_gained {
+            self.ask_to_finish(instance);
+        }
+        false
+    }
+
+    /// Lets the operator run exactly while all its tenures are valid. When one lapses, as in an outage of the API
+    /// server, another replica may take the shard, so the operator is suspended. It is resumed if this replica
+    /// renews that same Lease, which shows that none has. Returns `false` if the operator can never go on.
+    fn follow_tenures(&mut self, instance: &Instance, held: &Tenures, is_losing: bool) -> bool {
+        let Some(running) = &mut self.running else { return true };
+        let was_suspended = instance.condition.lock().is_suspended;
+        if was_suspended {
+            instance.renew(held);
+        }
+        let valid_until = instance.valid_until();
+        let may_run = valid_until.is_none_or(|until| Moment::now() < until);
+        // A suspended operator would leave calls to its webhooks hanging, and renewing the Lease may take one.
+        if !may_run && (is_losing || self.shared.options.runs_on_standbys) {
+            return false;
+        }
         running.valid_until = valid_until;
+        if may_run == was_suspended {
+            self.parent.signal_all(if may_run { Signal::CONT } else { Signal::STOP });
+            running.deafness = Deafness::new(Moment::now());
+            instance.condition.lock().is_suspended = !may_run;
+            match may_run {
+                true => tracing::info!("resumed the operator: no other replica has held its Lease"),
+                false => tracing::warn!("suspended the operator: its Lease was not renewed in time"),
+            }
+        }
+        may_run || held.is_empty() || Moment::now().since(self.held.1) < RENEWING
+    }
+
+    /// Reports an operator that seems to hang. Returns the failure once that has lasted too long.
+    fn hang(&mut self, instance: &Instance) -> Option<(Kind, String)> {
+        let (running, now) = (self.running.as_mut()?, Moment::now());
         if instance.last_call(now).is_some() {
             running.starting = Span::none();
         }
-        let exited =
-            self.parent.exit_status().map(|status| (Kind::Exited, format!("it ended with {status}")));
-        let fault = exited
-            .or_else(|| running.deafness.judge(&self.shared, &instance, || self.parent.processor_time()));
-        let Some((kind, cause)) = fault else { return has_gained && !is_leaving };
-        self.fail(kind, cause);
-        true
+        if instance.condition.lock().is_suspended {
+            return None;
+        }
+        let suspicion = running.deafness.judge(&self.shared, instance, || self.parent.processor_time());
+        let sign = suspicion.as_ref().map(|it| it.sign.clone());
+        if std::mem::replace(&mut instance.condition.lock().suspicion, sign.clone()) != sign {
+            match sign {
+                Some(sign) => tracing::warn!(sign, "the operator seems to hang"),
+                None => tracing::info!("the operator responds again"),
+            }
+            self.shared.wake_ring();
+        }
+        let timeout = self.shared.state.lock().failures.timeout(self.shared.options.hang_timeout, now);
+        let Suspicion { kind, sign, lasted } = suspicion.filter(|it| it.lasted >= timeout)?;
+        Some((kind, format!("{sign} for {} s", lasted.as_secs())))
+    }
+
+    /// Sends SIGTERM to the operator alone, as the kubelet would, so a program that it runs for a step goes on.
+    fn ask_to_finish(&mut self, instance: &Instance) {
+        let period = self.shared.options.grace_period;
+        let span = period - HAND_OVER.min(period / 2);
+        tracing::info!(seconds = span.as_secs(), "asking the operator to finish");
+        instance.condition.lock().finish_by = Some(Moment::now() + span);
+        self.parent.pass_on(Signal::TERM);
+        self.shared.wake_ring();
     }
 
     /// An operator that has run as a standby must not lead before it has been sent all that the last holder
@@ -227,7 +294,8 @@ impl Supervisor {
         let Some(Running { instance, valid_until, .. }) = self.running.take() else { return 0 };
         tracing::info!("ending the operator");
         instance.ending.cancel();
-        let code = self.parent.end(valid_until.into_iter().fold(Moment::now() + GRACE, Moment::min)).await;
+        let limits = valid_until.into_iter().chain(instance.condition.lock().finish_by);
+        let code = self.parent.end(limits.fold(Moment::now() + GRACE, Moment::min)).await;
         tracing::info!(code, "the operator has ended");
         self.shared.state.lock().instance = None;
         self.shared.wake_ring();

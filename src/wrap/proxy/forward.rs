@@ -93,7 +93,7 @@ fn tenure_for(shared: &Shared, instance: &Instance, asked: &Asked) -> Result<Ten
             &format!("with --shards, the operator may not write {what}"),
         ));
     };
-    instance.tenure(shard).cloned().ok_or_else(|| not_held(shared))
+    instance.tenure(shard).ok_or_else(|| not_held(shared))
 }
 
 pub(super) async fn write(

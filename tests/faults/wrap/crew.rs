@@ -193,6 +193,7 @@ impl Crew {
 
 pub const STARTED: &str = "started the operator";
 pub const ENDED: &str = "the operator has ended";
+pub const SUSPENDED: &str = "suspended the operator";
 pub const FAILED: &str = "the operator has failed";
 
 /// When the replica logged `message`.
@@ -220,6 +221,18 @@ pub fn signal(pid: i32, signal: Signal) {
 /// Also while it is a zombie.
 pub fn exists(pid: i32) -> bool {
     Path::new(&format!("/proc/{pid}")).exists()
+}
+
+/// As `ps` shows it: `T` if it is stopped, `Z` for a zombie.
+pub fn state_of(pid: i32) -> Option<char> {
+    std::fs::read_to_string(format!("/proc/{pid}/stat")).ok()?.rsplit_once(") ")?.1.chars().next()
+}
+
+/// Whether a write with an operator's credentials is stored.
+pub async fn can_write(client: &kube::Client) -> bool {
+    let map = json!({"metadata": {"generateName": "step-"}}).to_string().into_bytes();
+    let request = http::Request::post(format!("/api/v1/namespaces/{TEAM}/configmaps")).body(map).unwrap();
+    client.request_text(request).await.is_ok()
 }
 
 pub fn seconds(from: Timestamp, to: Timestamp) -> f64 {

@@ -6,15 +6,15 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use super::crew::{
-    Crew, FAILED, Operator, STARTED, TEAM, exists, failure, operator_pid, seconds, signal, times,
+    Crew, FAILED, Operator, STARTED, TEAM, exists, failure, operator_pid, printed, seconds, signal, times,
 };
 use crate::{
-    common::{eventually, report, throughout},
-    rig::{first_hit, secs},
+    common::{eventually, report, throughout, within},
+    rig::{L, first_hit, secs},
 };
 
 async fn frozen(operator: Operator) {
-    let crew = Crew::start(operator, 2, &[]).await;
+    let crew = Crew::start(operator, 2, &["--hang-timeout=7s"]).await;
     let victim = crew.settled().await;
     let (pid, since) = (operator_pid(&crew.replicas[victim]).await, Timestamp::now());
     signal(pid, Signal::STOP);
@@ -40,7 +40,7 @@ async fn full_frozen_client_go_is_taken_over() {
 #[tokio::test]
 #[ignore = "slow"]
 async fn full_a_busy_operator_is_left_alone() {
-    let crew = Crew::start(Operator::Kopf, 1, &[]).await;
+    let crew = Crew::start(Operator::Kopf, 1, &["--hang-timeout=7s"]).await;
     let replica = &crew.replicas[crew.settled().await];
     let metadata = json!({"namespace": TEAM, "name": "hard"});
     let widget = json!({"apiVersion": "example.com/v1", "kind": "Widget", "metadata": metadata, "spec": {"busySeconds": 20}});
@@ -50,6 +50,50 @@ async fn full_a_busy_operator_is_left_alone() {
     assert_eq!((times(replica, STARTED).len(), replica.logged("shard unproven").len()), (1, 0));
 }
 
+/// Waits until `status` names the suspicion, or until it names none.
+async fn assert_suspected(crew: &Crew, suspicion: Option<&str>) {
+    within(L, "status follows the suspicion", async || {
+        let problems = report(&crew.plane, &["status"]).await["problems"].to_string();
+        if suspicion.map_or(problems == "[]", |it| problems.contains(it)) { Ok(()) } else { Err(problems) }
+    })
+    .await;
+}
+
+fn starts(crew: &Crew) -> usize {
+    crew.replicas.iter().map(|replica| times(replica, STARTED).len()).sum()
+}
+
+#[tokio::test]
+#[ignore = "slow"]
+async fn full_a_handler_that_blocks_for_20_s_is_reported_and_runs_once() {
+    let crew = Crew::start(Operator::Kopf, 2, &[]).await;
+    let replica = &crew.replicas[crew.settled().await];
+    let metadata = json!({"namespace": TEAM, "name": "slow"});
+    let widget = json!({"apiVersion": "example.com/v1", "kind": "Widget", "metadata": metadata, "spec": {"blockSeconds": 20}});
+    crew.plane.apply_object(&widget).await.unwrap();
+    printed(replica, "effect:").await;
+    assert_suspected(&crew, Some("no sign of life")).await;
+    assert_eq!(crew.served("slow").await.sender(), Some(replica.identity()));
+    assert_suspected(&crew, None).await;
+    assert_eq!((starts(&crew), replica.process.log().matches("effect:").count()), (1, 1));
+}
+
+#[tokio::test]
+#[ignore = "slow"]
+async fn full_a_start_of_65_s_is_reported_and_runs_once() {
+    let mut crew = Crew::new(Operator::Kopf).await;
+    let script =
+        concat!("sleep 65; exec kopf run -A ", env!("CARGO_MANIFEST_DIR"), "/tests/faults/wrap/widgets.py");
+    crew.operator = Operator::Script(script);
+    crew.replicas.push(crew.builder(&[]).spawn().await);
+    operator_pid(&crew.replicas[0]).await;
+    assert_suspected(&crew, Some("no request")).await;
+    crew.operator = Operator::Kopf;
+    crew.served(&crew.submit(TEAM).await).await;
+    assert_suspected(&crew, None).await;
+    assert_eq!(starts(&crew), 1);
+}
+
 /// In a new ring nothing says that the operator relies on the kind, so the refusal reaches it.
 #[tokio::test]
 #[ignore = "slow"]
@@ -57,7 +101,7 @@ async fn full_a_watcher_that_died_is_found_even_alone() {
     let mut crew = Crew::new(Operator::OldKopf).await;
     let (mut rule, widgets) = (None, Requests::lists().resource("widgets"));
     let replica = crew
-        .builder(&["--lease-duration=12s"])
+        .builder(&["--lease-duration=12s", "--hang-timeout=48s"])
         .spawn_with(|proxy| rule = Some(proxy.inject(widgets, Fault::Forbidden)))
         .await;
     crew.replicas.push(replica);
@@ -71,7 +115,7 @@ async fn full_a_watcher_that_died_is_found_even_alone() {
 #[tokio::test]
 #[ignore = "slow"]
 async fn full_a_kind_that_was_removed_is_not_missed() {
-    let crew = Crew::start(Operator::Kopf, 2, &["--lease-duration=12s"]).await;
+    let crew = Crew::start(Operator::Kopf, 2, &["--lease-duration=12s", "--hang-timeout=7s"]).await;
     let holder = crew.settled().await;
     let crd = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/widgets.example.com";
     // kopf has put no finalizer on the objects.
@@ -95,9 +139,9 @@ async fn full_a_kind_that_was_removed_is_not_missed() {
 #[tokio::test]
 #[ignore = "slow"]
 async fn full_an_operator_that_never_calls_is_restarted() {
-    let crew = Crew::start(Operator::Script("exec sleep 600"), 1, &["--lease-duration=12s"]).await;
+    let crew = Crew::start(Operator::Script("exec sleep 600"), 1, &["--hang-timeout=20s"]).await;
     let replica = &crew.replicas[0];
-    assert!(failure(replica).await.starts_with("it has made no request in 48 s"));
+    assert_eq!(failure(replica).await, "it has made no request through KUBECONFIG for 20 s");
     eventually("it is started again", async || times(replica, STARTED).len() == 2).await;
 }
 
@@ -137,7 +181,7 @@ async fn full_a_namespace_that_stays_terminating_is_not_missed() {
     let script =
         concat!("exec old-kopf run -n 'team*' ", env!("CARGO_MANIFEST_DIR"), "/tests/faults/wrap/widgets.py");
     crew.operator = Operator::Script(script);
-    crew.replicas.push(crew.builder(&["--lease-duration=12s"]).spawn().await);
+    crew.replicas.push(crew.builder(&["--lease-duration=12s", "--hang-timeout=7s"]).spawn().await);
     let replica = &crew.replicas[crew.settled().await];
     let watches = || replica.proxy.count_open(Requests::watches().namespace("team-old"));
     eventually("the namespace is watched", async || watches() > 0).await;

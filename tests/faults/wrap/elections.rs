@@ -91,7 +91,7 @@ async fn full_with_webhooks_an_operator_that_holds_no_election_writes_nothing_an
 #[tokio::test]
 #[ignore = "slow"]
 async fn full_kopf_pauses_for_a_peer_that_is_not_wrapped_and_is_not_taken_for_deaf() {
-    let crew = Crew::start(Operator::Kopf, 1, &["--lease-duration=12s"]).await;
+    let crew = Crew::start(Operator::Kopf, 1, &["--lease-duration=12s", "--hang-timeout=7s"]).await;
     let replica = &crew.replicas[crew.settled().await];
     let peer = json!({"priority": 666, "lifetime": 60, "lastseen": Timestamp::now()});
     let peering = json!({"apiVersion": "kopf.dev/v1", "kind": "ClusterKopfPeering", "metadata": {"name": "default"}, "status": {"laptop": peer}});

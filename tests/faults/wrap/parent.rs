@@ -4,10 +4,12 @@ use std::path::Path;
 
 use rustix::process::Signal;
 
-use super::crew::{Crew, Operator, STARTED, exists, operator_pid, printed, signal, times};
+use super::crew::{
+    Crew, ENDED, Operator, STARTED, exists, operator_pid, printed, seconds, signal, state_of, times,
+};
 use crate::{
-    common::{PATIENCE, dogwatch, eventually},
-    rig::promptly,
+    common::{PATIENCE, dogwatch, eventually, within},
+    rig::{L, promptly},
 };
 
 /// It leaves an orphan that ends, and one in a session of its own that does not.
@@ -22,7 +24,7 @@ const SCRIPT: &str = r#"
 "#;
 
 fn is_running(pid: i32) -> bool {
-    std::fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
+    state_of(pid).is_some_and(|state| state != 'Z')
 }
 
 #[tokio::test]
@@ -52,6 +54,21 @@ async fn signals_orphans_output_and_the_exit_code_are_handled_as_by_an_init_proc
         .await;
 }
 
+#[tokio::test]
+async fn wrap_raises_its_limit_on_open_files_and_the_operator_keeps_its_own() {
+    let script = r#"echo "limits: $(ulimit -Sn) $(ulimit -Hn)"; echo "kubeconfig: $KUBECONFIG"; sleep 600"#;
+    let crew = Crew::new(Operator::Script(script)).await;
+    let replica = crew.builder(&[]).limits(&["--nofile=128:2048"]).spawn().await;
+    assert_eq!(printed(&replica, "limits:").await, "128 2048");
+    let kubeconfig = kube::config::Kubeconfig::read_from(printed(&replica, "kubeconfig:").await);
+    let server = kubeconfig.unwrap().clusters.remove(0).cluster.unwrap().server.unwrap();
+    let mut connections = Vec::new();
+    for _ in 0..200 {
+        connections.push(tokio::net::TcpStream::connect(&server["https://".len()..]).await.unwrap());
+    }
+    within(L, "all are accepted", async || replica.footprint().files > 200).await;
+}
+
 #[test]
 fn what_cannot_work_is_refused_before_a_cluster_is_needed() {
     let manifest = concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.toml");
@@ -72,14 +89,16 @@ fn what_cannot_work_is_refused_before_a_cluster_is_needed() {
 #[tokio::test]
 #[ignore = "slow"]
 async fn full_the_lease_is_released_only_once_a_stubborn_operator_is_dead() {
-    let crew = Crew::start(Operator::Script("trap '' TERM; sleep 600"), 2, &[]).await;
+    let crew = Crew::start(Operator::Script("trap '' TERM; sleep 600"), 2, &["--grace-period=8s"]).await;
     let holder = crew.holder().await;
     let (leaver, successor) = (&crew.replicas[holder], &crew.replicas[1 - holder]);
     successor.wait_ready().await;
     let pid = operator_pid(leaver).await;
+    let since = jiff::Timestamp::now();
     leaver.process.terminate();
     promptly("the Lease is released", || !leaver.logged("released shard").is_empty()).await;
     assert!(!is_running(pid));
     assert_eq!(leaver.process.wait(PATIENCE).await.unwrap().code(), Some(137));
     operator_pid(successor).await;
+    assert!((5.0..8.0).contains(&seconds(since, times(leaver, ENDED)[0])));
 }

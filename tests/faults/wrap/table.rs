@@ -3,7 +3,7 @@
 use dogwatch::testbed::{Fault, Requests};
 use jiff::Timestamp;
 
-use super::crew::{Crew, ENDED, Operator, STARTED, TEAM, times};
+use super::crew::{Crew, ENDED, Operator, STARTED, SUSPENDED, TEAM, times};
 use crate::{
     common::{PATIENCE, equal, eventually, throughout},
     rig::{L, first_hit, next_request, promptly, secs},
@@ -55,17 +55,18 @@ async fn three_replicas(operator: Operator) {
     let since = Timestamp::now();
     crew.replicas[victim].proxy.inject(Requests::all(), Fault::Partition);
     crew.assert_takeover("cut off", victim, since, L).await;
-    let (ended, acquired) =
-        (times(&crew.replicas[victim], ENDED), times(&crew.replicas[crew.holder().await], "acquired shard"));
-    assert!(ended.last().unwrap() < acquired.last().unwrap(), "the operator outlived its Lease");
+    let (suspended, acquired) = (
+        times(&crew.replicas[victim], SUSPENDED),
+        times(&crew.replicas[crew.holder().await], "acquired shard"),
+    );
+    assert!(suspended.last().unwrap() < acquired.last().unwrap(), "the operator outlived its Lease");
 
-    // It serves until a successor is ready, so the wait begins when its operator is told to end.
+    // The operator may take its time to finish, so the wait begins when it has ended.
     let victim = replace(&mut crew, victim).await;
     let leaver = &crew.replicas[victim];
     leaver.process.terminate();
     leaver.process.wait(PATIENCE).await.unwrap();
-    crew.assert_takeover("SIGTERM", victim, *times(leaver, "ending the operator").last().unwrap(), secs(2))
-        .await;
+    crew.assert_takeover("SIGTERM", victim, *times(leaver, ENDED).last().unwrap(), secs(2)).await;
     crew.assert_one_writer(1);
 }
 

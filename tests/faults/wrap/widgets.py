@@ -8,7 +8,10 @@ import kopf
 
 @kopf.on.create("example.com", "v1", "widgets")
 async def serve(spec: kopf.Spec, patch: kopf.Patch, **_: Any) -> None:
-    # This keeps kopf from doing anything else, its watches included.
+    # Each of these keeps kopf from doing anything else, its watches included.
+    if "blockSeconds" in spec:
+        print("effect: begun", flush=True)
+        time.sleep(spec["blockSeconds"])
     busy_until = time.monotonic() + spec.get("busySeconds", 0)
     while time.monotonic() < busy_until:
         pass

@@ -3,6 +3,7 @@
 mod commands;
 mod discovery;
 mod flags;
+mod open_files;
 mod outcome;
 mod output;
 mod ring_state;
@@ -67,6 +68,9 @@ enum Command {
     /// For `wrap`: kill its operator once it has ended
     #[command(name = dogwatch::wrap::GUARD_COMMAND, hide = true)]
     Guard { dir: Option<PathBuf> },
+    /// For `wrap`: become its operator, with the limit on open files that `wrap` was started with
+    #[command(name = wrap::EXEC_COMMAND, hide = true)]
+    Exec(wrap::ExecArgs),
     /// For the init container of `inject`, whose image has no `cp`
     #[command(name = inject::COPY_COMMAND, hide = true)]
     Copy { to: PathBuf },
@@ -76,7 +80,7 @@ pub fn main() -> ExitCode {
     let Cli { command } = variables::parse();
     dogwatch::install_crypto();
     let mut threads = tokio::runtime::Builder::new_multi_thread();
-    if matches!(command, Command::Wrap(_) | Command::Guard { .. }) {
+    if matches!(command, Command::Wrap(_) | Command::Exec(_) | Command::Guard { .. }) {
         // One worker thread relays thousands of requests a second. With more, a fifth of the time goes to
         // threads waking each other.
         threads.worker_threads(1);
@@ -111,6 +115,7 @@ impl Command {
                 dogwatch::wrap::guard(dir.as_deref());
                 Ok(Outcome::Fine)
             }
+            Self::Exec(args) => wrap::exec(args),
             Self::Copy { to } => inject::copy_program(&to),
             Self::Status(args) => status::run(args).await,
             Self::Explain(args) => explain::run(*args).await,

@@ -71,7 +71,9 @@ fn own_problems(ring: &RingStatus, member: &Member) -> impl Iterator<Item = Stri
         held.clone().flat_map(|it| &it.faults).chain(&member.faults).any(|it| it.cause == **cause)
     };
     let operator = member.operator.iter().flat_map(|it| &it.fault).find(|cause| !is_said(cause));
-    let operator = operator.map(|cause| format!("its operator has just failed: {cause}"));
+    let is_suspected = member.operator.as_ref().is_some_and(|it| it.state == "unresponsive");
+    let verdict = if is_suspected { "seems to hang" } else { "has just failed" };
+    let operator = operator.map(|cause| format!("its operator {verdict}: {cause}"));
     let crashes =
         member.crash_loop.map(|it| format!("it has crashed {it} times in a row, and is on probation"));
     [crashes, failing, waiting, twin, slow, operator, member.dropped_relation.clone()].into_iter().flatten()

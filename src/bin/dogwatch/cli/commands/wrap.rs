@@ -2,7 +2,7 @@
 
 use std::{
     ffi::{OsStr, OsString},
-    os::unix::fs::PermissionsExt,
+    os::unix::{fs::PermissionsExt, process::CommandExt},
     path::Path,
 };
 
@@ -13,6 +13,7 @@ use tracing::{error, info, warn};
 use crate::{
     cli::{
         flags::{WrapFlags, typos},
+        open_files,
         outcome::{Outcome, complain},
     },
     telemetry::Telemetry,
@@ -29,13 +30,21 @@ pub struct Args {
     flags: WrapFlags,
 }
 
+pub const EXEC_COMMAND: &str = "wrap-exec";
+
+#[derive(Debug, clap::Args)]
+pub struct ExecArgs {
+    open_files: u64,
+    program: OsString,
+    arguments: Vec<OsString>,
+}
+
 pub async fn run(Args { command, flags }: Args) -> anyhow::Result<Outcome> {
     // Whatever can be refused is tried before the first log line, so that the refusal is the only output.
     let unknown_variables = typos::check_environment()?;
     flags.check(&command)?;
     let has_account_token = flags.has_account_token(&command);
-    let mut words = command.into_iter();
-    let program = words.next().unwrap_or_default();
+    let program = command.first().cloned().unwrap_or_default();
     // On a standby, it would otherwise come out only at the takeover.
     if let Err((code, problem)) = check_program(&program) {
         complain(&format!("cannot run {program:?}: {problem}"));
@@ -50,9 +59,12 @@ pub async fn run(Args { command, flags }: Args) -> anyhow::Result<Outcome> {
     );
 
     let config = flags.cluster.config_with_account(flags.service_account_dir.as_deref()).await?;
+    let mut words = raise_own_limit()?.into_iter().chain(command);
     let options = WrapOptions {
-        program,
+        program: words.next().unwrap_or_default(),
         arguments: words.collect(),
+        grace_period: flags.grace_period,
+        hang_timeout: flags.hang_timeout,
         runs_on_standbys: flags.webhooks,
         election_lease: flags.election_lease,
         account_dir: flags.service_account_dir.map(|_| ACCOUNT_DIR.into()),
@@ -69,6 +81,25 @@ pub async fn run(Args { command, flags }: Args) -> anyhow::Result<Outcome> {
     // From here on a failure is a log line, in the log's format.
     let outcome = wrapper.run().await.inspect_err(|error| error!(%error, "replica failed"));
     Ok(outcome.map_or(Outcome::SomethingWrong, Outcome::Code))
+}
+
+/// Each of the operator's connections takes a file here too, so `wrap` raises its limit. The operator must not
+/// inherit that: `select` fails on high descriptors, and some programs close every possible one when they fork.
+/// Returns the words that go before the operator's command, to start it through [`exec`].
+fn raise_own_limit() -> std::io::Result<Vec<OsString>> {
+    let (original, raised) = (open_files::limit(), open_files::raise_limit());
+    let Some(original) = original.filter(|_| original != raised) else { return Ok(Vec::new()) };
+    // Linux's link still works after an upgrade has replaced the program's file.
+    let own = if cfg!(target_os = "linux") { "/proc/self/exe".into() } else { std::env::current_exe()? };
+    Ok(vec![own.into(), EXEC_COMMAND.into(), "--".into(), original.to_string().into()])
+}
+
+/// Returns only if the operator cannot be started.
+pub fn exec(ExecArgs { open_files, program, arguments }: ExecArgs) -> anyhow::Result<Outcome> {
+    open_files::set_limit(Some(open_files))?;
+    let error = std::process::Command::new(&program).args(arguments).exec();
+    complain(&format!("cannot run {program:?}: {error}"));
+    Ok(Outcome::Code(126))
 }
 
 /// Fails with the exit code of a shell.

@@ -1,6 +1,8 @@
 //! The flags of `dogwatch wrap`, which `inject` reads too.
 
-use std::{ffi::OsStr, path::PathBuf};
+use std::{ffi::OsStr, path::PathBuf, time::Duration};
+
+use dogwatch::settings::typed;
 
 use super::{cluster::ClusterFlags, member::MemberFlags, names};
 use crate::telemetry;
@@ -29,6 +31,16 @@ pub struct WrapFlags {
     /// The Lease of its own leader election, to be answered locally; controller-runtime's is found without this
     #[arg(long, env = "DOGWATCH_ELECTION_LEASE", value_name = "NAME", value_parser = names::subdomain)]
     pub election_lease: Option<String>,
+
+    /// The pod's terminationGracePeriodSeconds. After SIGTERM the operator has all but the last 2s of it to finish
+    #[arg(long, env = "DOGWATCH_GRACE_PERIOD", value_name = "DURATION", default_value = "30s")]
+    #[arg(value_parser = typed::duration)]
+    pub grace_period: Duration,
+
+    /// How long it may seem to hang before it is ended. That is reported much sooner
+    #[arg(long, env = "DOGWATCH_HANG_TIMEOUT", value_name = "DURATION", default_value = "5m")]
+    #[arg(value_parser = typed::duration)]
+    pub hang_timeout: Duration,
 
     /// In a pod: where the real token is mounted. The usual directory then gets the operator's
     #[arg(long, env = "DOGWATCH_SERVICE_ACCOUNT_DIR", value_name = "DIRECTORY")]

@@ -1,13 +1,12 @@
 //! `dogwatch run`: one replica.
 
-mod open_files;
-
 use dogwatch::Ring;
 use tracing::{error, info, warn};
 
 use crate::{
     cli::{
         flags::{ReplicaFlags, typos},
+        open_files,
         outcome::Outcome,
     },
     operator::{SessionKind, policy::pause::PauseSwitch},

@@ -8,12 +8,20 @@ use crate::operator::text::report::Right;
 /// For the admin port, Leases, writes, probes of sessions and the process itself.
 const SPARE: usize = 256;
 
+/// The soft limit; `None` if there is none.
+pub fn limit() -> Option<u64> {
+    getrlimit(Resource::Nofile).current
+}
+
+pub fn set_limit(current: Option<u64>) -> std::io::Result<()> {
+    Ok(setrlimit(Resource::Nofile, Rlimit { current, ..getrlimit(Resource::Nofile) })?)
+}
+
 /// Raises the soft limit to the hard one, as Go programs do, and returns the limit in force.
 pub fn raise_limit() -> Option<u64> {
-    let maximum = getrlimit(Resource::Nofile).maximum;
     // macOS refuses "unlimited", and the limit then stays as it was.
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-    getrlimit(Resource::Nofile).current
+    let _ = set_limit(getrlimit(Resource::Nofile).maximum);
+    limit()
 }
 
 /// A replica whose peers are all down watches every listed namespace. Warns if `limit` is too low for that.
