@@ -66,7 +66,7 @@ impl Controller {
             .replica
             .transport
             .pool()
-            .call(get(&path), Moment::now() + self.replica.ring.timing().read_patience())
+            .call(get(&path), Moment::now() + self.replica.ring.timing().read_timeout())
             .await
             .ok()?;
         serde_json::from_slice::<List>(answer.body()).ok()?.items.pop()?.metadata.managed_fields

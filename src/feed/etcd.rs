@@ -18,7 +18,7 @@ pub(super) async fn reach_etcd(upstream: Arc<Upstream>, connection: Arc<Connecti
     if !is_etcd_read_due(last, connection.is_shared(), asked, timing) {
         return Ok(());
     }
-    let answer = connection.call(get(&upstream.etcd_read_path), sent + timing.etcd_patience()).await;
+    let answer = connection.call(get(&upstream.etcd_read_path), sent + timing.etcd_timeout()).await;
     let ending = match answer {
         // A 403 or a 429 is no sign that etcd is lost. The Lease requests meet it too, and report it.
         Ok(answer) if !answer.status().is_server_error() => {

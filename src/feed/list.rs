@@ -225,7 +225,7 @@ impl FeedDriver {
 
     /// The kind's entry in discovery. The outer `None` means that discovery did not answer.
     pub(super) async fn discover(&self) -> Option<Option<APIResource>> {
-        let deadline = Moment::now() + self.kind.ring().timing().read_patience();
+        let deadline = Moment::now() + self.kind.ring().timing().read_timeout();
         let answer = self.kind.upstream.pool.call(get(&self.kind.group_path()), deadline).await.ok()?;
         if answer.status() == StatusCode::NOT_FOUND {
             return Some(None);

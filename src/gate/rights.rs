@@ -133,7 +133,7 @@ impl Rights {
         let verdict = is_allowed(
             pool,
             &check,
-            sent + self.ring.timing().write_patience() + self.ring.timing().poll_gap(),
+            sent + self.ring.timing().write_timeout() + self.ring.timing().poll_gap(),
         )
         .await;
         let mut checks = self.checks.lock();

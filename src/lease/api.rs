@@ -20,7 +20,7 @@ use super::format;
 use super::listing::{Listed, Listing};
 use crate::client::{Failure, Pool, request, retry_after, with_query};
 use crate::protocol::{
-    Change, LONGEST_REQUEST, LeaseId, Moment, Outcome, Setback, Snapshot, Wait, Write, secs,
+    Change, LONGEST_REQUEST, LeaseId, Moment, Outcome, RequestError, Snapshot, Wait, Write, secs,
 };
 
 /// The Leases of one namespace.
@@ -42,7 +42,7 @@ pub(crate) enum Refusal {
     Failed(String),
 }
 
-impl From<Refusal> for Setback {
+impl From<Refusal> for RequestError {
     fn from(refusal: Refusal) -> Self {
         match refusal {
             Refusal::Overdue => Self::Overdue,

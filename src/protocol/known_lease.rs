@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::record::{Outcome, Setback, Stored, Version, Wait};
+use super::record::{Outcome, RequestError, Stored, Version, Wait};
 use crate::protocol::{Moment, millis};
 
 const RETRY_AFTER: Duration = millis(400);
@@ -130,8 +130,8 @@ impl<R> KnownLease<R> {
     }
 
     /// How long to wait for the write that has just been sent.
-    pub(crate) fn wait(&self, patience: Duration, deadline: Duration) -> Wait {
-        Wait::new(patience, deadline, self.overdue.is_none())
+    pub(crate) fn wait(&self, timeout: Duration, deadline: Duration) -> Wait {
+        Wait::new(timeout, deadline, self.overdue.is_none())
     }
 
     fn version(&self) -> Option<&Version> {
@@ -143,7 +143,7 @@ impl<R> KnownLease<R> {
     pub(crate) fn answer(
         &mut self,
         sent: Moment,
-        answer: Result<Outcome, Setback>,
+        answer: Result<Outcome, RequestError>,
         needed_by: Moment,
         now: Moment,
     ) -> bool {
@@ -151,10 +151,12 @@ impl<R> KnownLease<R> {
             return self.answer_late(sent, answer, now);
         }
         let next = match answer {
-            Ok(Outcome::Written(_) | Outcome::Deleted) | Err(Setback::Overdue) => Writing::AllowedFrom(now),
+            Ok(Outcome::Written(_) | Outcome::Deleted) | Err(RequestError::Overdue) => {
+                Writing::AllowedFrom(now)
+            }
             Ok(Outcome::Conflict) => Writing::AfterNextPoll,
-            Err(Setback::Failed) => Writing::AllowedFrom(now + RETRY_AFTER),
-            Err(Setback::Throttled(asked)) => {
+            Err(RequestError::Failed) => Writing::AllowedFrom(now + RETRY_AFTER),
+            Err(RequestError::Throttled(asked)) => {
                 let affordable = if now < needed_by { needed_by.since(now) / 3 } else { RETRY_AFTER * 3 };
                 Writing::AllowedFrom(now + asked.min(affordable).max(RETRY_AFTER))
             }
@@ -162,7 +164,7 @@ impl<R> KnownLease<R> {
         let Writing::Sent(write) = std::mem::replace(&mut self.writing, next) else { return false };
         match answer {
             Ok(outcome) => self.apply(write, outcome, now),
-            Err(Setback::Overdue) => {
+            Err(RequestError::Overdue) => {
                 self.overdue = Some(write);
                 false
             }
@@ -170,8 +172,8 @@ impl<R> KnownLease<R> {
         }
     }
 
-    fn answer_late(&mut self, sent: Moment, answer: Result<Outcome, Setback>, now: Moment) -> bool {
-        let is_final = !matches!(answer, Err(Setback::Overdue));
+    fn answer_late(&mut self, sent: Moment, answer: Result<Outcome, RequestError>, now: Moment) -> bool {
+        let is_final = !matches!(answer, Err(RequestError::Overdue));
         let (Some(write), Ok(outcome)) = (self.overdue.take_if(|it| it.at == sent && is_final), answer)
         else {
             return false;
@@ -217,7 +219,7 @@ mod tests {
         let mut lease = KnownLease::absent(at(0));
         see(&mut lease, 1, "old", at(0));
         lease.send(Some(Arc::new("first")), at(1));
-        assert!(!lease.answer(at(1), Err(Setback::Overdue), at(10), at(3)) && !lease.is_writable(at(3)));
+        assert!(!lease.answer(at(1), Err(RequestError::Overdue), at(10), at(3)) && !lease.is_writable(at(3)));
         see(&mut lease, 1, "old", at(3));
         assert!(lease.is_writable(at(3)));
         lease
@@ -248,7 +250,7 @@ mod tests {
         for (needed_by, retry_at) in [(30, 5), (7, 3)] {
             let mut lease = KnownLease::absent(at(0));
             lease.send(Some(Arc::new("")), at(1));
-            lease.answer(at(1), Err(Setback::Throttled(secs(4))), at(needed_by), at(1));
+            lease.answer(at(1), Err(RequestError::Throttled(secs(4))), at(needed_by), at(1));
             assert_eq!(lease.retry_at(), Some(at(retry_at)));
         }
     }

@@ -33,7 +33,7 @@ pub(crate) use self::proof::{Attempt, Ending, SECOND_LOOK, is_etcd_read_due};
 pub(crate) use self::reach::{Extent, Reach, UNSHARDED};
 pub(crate) use self::record::{
     Change, ConfigRecord, Holder, LeaseId, Location, MOST_STANDBYS, MemberRecord, Move, Offer, Operator,
-    Outcome, Profile, Reason, Setback, ShardRecord, Snapshot, StandbyState, Standing, Stored, Trouble,
+    Outcome, Profile, Reason, RequestError, ShardRecord, Snapshot, StandbyState, Standing, Stored, Trouble,
     Version, Wait, Write, identity_of,
 };
 pub(crate) use self::revision::{Revision, revision};

@@ -296,8 +296,8 @@ pub(crate) struct Write {
 /// How long to wait for the answer to a Lease request.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Wait {
-    /// By then it is probably lost, and the machine wants to hear [`Setback::Overdue`].
-    pub(crate) patience: Duration,
+    /// By then it is probably lost, and the machine wants to hear [`RequestError::Overdue`].
+    pub(crate) timeout: Duration,
     /// If this is longer, an answer is still wanted until then, beside that to a second try.
     pub(crate) deadline: Duration,
     /// An earlier one is still unanswered, so this must not go the same way.
@@ -307,15 +307,15 @@ pub(crate) struct Wait {
 impl Wait {
     /// Only the first of a run of unanswered requests is waited for to the end, which bounds the
     /// connections that a dead server costs.
-    pub(crate) fn new(patience: Duration, deadline: Duration, is_first: bool) -> Self {
-        let deadline = if is_first { deadline.max(patience) } else { patience };
-        Self { patience, deadline, is_second_try: !is_first }
+    pub(crate) fn new(timeout: Duration, deadline: Duration, is_first: bool) -> Self {
+        let deadline = if is_first { deadline.max(timeout) } else { timeout };
+        Self { timeout, deadline, is_second_try: !is_first }
     }
 }
 
 /// Why a Lease request has brought nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Setback {
+pub(crate) enum RequestError {
     /// No answer yet. One will follow, or a failure.
     Overdue,
     /// A 429, with its `Retry-After`.

@@ -106,18 +106,18 @@ impl Timing {
     }
 
     /// When a small read is probably lost.
-    pub(crate) fn read_patience(self) -> Duration {
+    pub(crate) fn read_timeout(self) -> Duration {
         ANSWER_EXPECTED + self.latency.read() * 2
     }
 
     /// When a connection that has not brought an answer from etcd is given up. It is longer than a
-    /// poll's patience, so that a poll can show first that everything has become slow.
-    pub(crate) fn etcd_patience(self) -> Duration {
-        self.read_patience() + secs(1)
+    /// poll's timeout, so that a poll can show first that everything has become slow.
+    pub(crate) fn etcd_timeout(self) -> Duration {
+        self.read_timeout() + secs(1)
     }
 
     /// When a Lease write is probably lost.
-    pub(crate) fn write_patience(self) -> Duration {
+    pub(crate) fn write_timeout(self) -> Duration {
         ANSWER_EXPECTED + self.latency.worst() * 2
     }
 

@@ -15,8 +15,8 @@ use crate::client::within;
 use crate::lease::api::{Refusal, RingLeases};
 use crate::observe::{LastStep, Reporter, Traces};
 use crate::protocol::{
-    Change, Health, Holder, LeaseId, Machine, Moment, Note, Orders, Outcome, Reach, Reason, Setback, Shard,
-    ShardHealth, Snapshot, Step, Wait, Write, millis,
+    Change, Health, Holder, LeaseId, Machine, Moment, Note, Orders, Outcome, Reach, Reason, RequestError,
+    Shard, ShardHealth, Snapshot, Step, Wait, Write, millis,
 };
 
 /// How long the machine of a leaving replica waits for offers.
@@ -52,10 +52,10 @@ fn awaited<T: Send + 'static>(
 ) -> BoxStream<'static, Result<T, Refusal>> {
     let first = async move {
         let mut request = request.boxed();
-        if wait.deadline <= wait.patience {
+        if wait.deadline <= wait.timeout {
             return stream::once(request).boxed();
         }
-        match within(sent + wait.patience, &mut request).await {
+        match within(sent + wait.timeout, &mut request).await {
             Ok(answer) => stream::iter([answer]).boxed(),
             Err(_) => stream::iter([Err(Refusal::Overdue)]).chain(stream::once(request)).boxed(),
         }
@@ -152,7 +152,7 @@ impl Driver {
             self.name_successor(&mut write);
             traces.stamp(&mut write);
             if wait.is_second_try {
-                self.leases.suspect_connections(now - wait.patience);
+                self.leases.suspect_connections(now - wait.timeout);
             }
             let (leases, id) = (Arc::clone(&self.leases), write.id.clone());
             let answers = awaited(async move { leases.write(&write, now + wait.deadline).await }, now, wait);
@@ -252,10 +252,10 @@ impl Driver {
                 if let Ok(snapshot) = &snapshot {
                     self.replica.upstream.set_polled(snapshot.revision, sent);
                 }
-                self.machine.polled(sent, snapshot.map_err(Setback::from), Moment::now());
+                self.machine.polled(sent, snapshot.map_err(RequestError::from), Moment::now());
             }
             Answer::Write { sent, id, outcome } => {
-                self.machine.written(&id, sent, outcome.map_err(Setback::from), Moment::now());
+                self.machine.written(&id, sent, outcome.map_err(RequestError::from), Moment::now());
             }
         }
     }

@@ -39,7 +39,7 @@ pub(crate) async fn run(
         let leases = Leases::new(transport.pool(), &namespace);
         let allow = move |until| *barred_from.lock() = until;
         let (link, holder) = (Arc::clone(link), format!("dogwatch/{lease_namespace}/{ring}"));
-        let deadline = move || Moment::now() + link.timing().write_patience() + link.timing().poll_gap();
+        let deadline = move || Moment::now() + link.timing().write_timeout() + link.timing().poll_gap();
         let keep = predecessor::keep(leases, name, holder, deadline, allow);
         tasks.push(("predecessor Lease".into(), Box::pin(keep)));
     }

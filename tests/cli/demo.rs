@@ -8,7 +8,7 @@ use dogwatch::testbed::Process;
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::{
-    common::{PATIENCE, dogwatch, equal, eventually, within},
+    common::{TIMEOUT, dogwatch, equal, eventually, within},
     support::{command, finish, has_line},
 };
 
@@ -56,7 +56,7 @@ impl Demo {
     }
 
     async fn ends_tidily(&self, code: i32) {
-        let status = self.process.wait(PATIENCE).await.unwrap();
+        let status = self.process.wait(TIMEOUT).await.unwrap();
         assert_eq!(status.code(), Some(code), "{}", self.process.log());
         eventually("no process is left", async || equal(self.children(), [])).await;
         assert_eq!(fs::read_dir(&self.scratch).unwrap().count(), 0, "files are left");

@@ -74,6 +74,6 @@ async fn huge_heads(replica: &Replica) {
     assert!(send(16 << 10, "\r\n\r\n").await.starts_with("HTTP/1.1 200"));
     assert!(send(100 << 10, "\r\n\r\n").await.starts_with("HTTP/1.1 431"));
     let unfinished = join_all((0..500).map(|_| send(400_000, "")));
-    timeout(crate::common::PATIENCE, unfinished).await.expect("they are all refused");
+    timeout(crate::common::TIMEOUT, unfinished).await.expect("they are all refused");
     assert_eq!(replica.get("/livez").await.0, 200);
 }

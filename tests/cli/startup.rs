@@ -5,7 +5,7 @@ use std::{net::TcpListener, path::PathBuf};
 use dogwatch::testbed::{Port, Process};
 
 use crate::{
-    common::{LEASE_NAMESPACE, PATIENCE, eventually, http_get},
+    common::{LEASE_NAMESPACE, TIMEOUT, eventually, http_get},
     support::{Ran, command, finish, has_line, plane_with_notebooks, serve},
 };
 
@@ -121,7 +121,7 @@ async fn a_replica_started_before_the_api_server_reports_it_and_then_serves() {
     plane.restart_api_server().await.unwrap();
     serve(&plane, "team-a", "late").await;
     replica.interrupt();
-    assert!(replica.wait(PATIENCE).await.unwrap().success());
+    assert!(replica.wait(TIMEOUT).await.unwrap().success());
     let log = replica.log();
     assert!(!log.contains('\x1b'), "colour in a file:\n{log}");
     assert!(log.lines().filter(|line| line.contains("refused")).count() < 15, "a flood:\n{log}");

@@ -44,7 +44,7 @@ pub fn has_line(text: &str, words: &[&str]) -> bool {
 
 pub async fn finish(command: Command) -> Ran {
     let output = tokio::process::Command::from(command).kill_on_drop(true).output();
-    let output = tokio::time::timeout(crate::common::PATIENCE, output).await.expect("it ends").unwrap();
+    let output = tokio::time::timeout(crate::common::TIMEOUT, output).await.expect("it ends").unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     Ran { code: output.status.code().unwrap(), stdout: text(output.stdout), stderr: text(output.stderr) }
 }

@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use super::{
     plane::start_plane,
-    wait::{PATIENCE, eventually},
+    wait::{TIMEOUT, eventually},
 };
 
 /// Where replicas keep their Leases, unless `--lease-namespace` says otherwise.
@@ -82,7 +82,7 @@ pub async fn plane_with_crds() -> ControlPlane {
 pub async fn http_get(url: &str) -> reqwest::Result<(u16, String)> {
     dogwatch::install_crypto();
     // Loading the system's certificates for each call would cost more than the call.
-    let client = reqwest::Client::builder().tls_certs_only([]).no_proxy().timeout(PATIENCE).build()?;
+    let client = reqwest::Client::builder().tls_certs_only([]).no_proxy().timeout(TIMEOUT).build()?;
     let response = client.get(url).send().await?;
     Ok((response.status().as_u16(), response.text().await?))
 }
@@ -246,7 +246,7 @@ impl Replica {
     /// Sends SIGTERM and expects a clean exit.
     pub async fn stop(&self) {
         self.process.terminate();
-        let status = self.process.wait(PATIENCE).await.unwrap();
+        let status = self.process.wait(TIMEOUT).await.unwrap();
         assert!(status.success(), "{} ended with {status}", self.identity());
     }
 

@@ -5,7 +5,7 @@ use std::{fmt::Debug, time::Duration};
 use tokio::time::{Instant, sleep, timeout_at};
 
 /// The limit of a wait that asserts no deadline. It is so long that only a real failure reaches it.
-pub const PATIENCE: Duration = Duration::from_secs(90);
+pub const TIMEOUT: Duration = Duration::from_secs(90);
 const POLL: Duration = Duration::from_millis(100);
 
 /// What a test may allow for something that is promised within `bound`. Tests that run side by side
@@ -50,7 +50,7 @@ pub fn equal<A: PartialEq<B> + Debug, B: Debug>(actual: A, expected: B) -> Resul
 
 /// Repeats `check` until it holds, and returns its value.
 pub async fn eventually<O: Outcome>(what: &str, check: impl AsyncFnMut() -> O) -> O::Value {
-    within(PATIENCE, what, check).await
+    within(TIMEOUT, what, check).await
 }
 
 /// As [`eventually`], where `limit` is itself the promise under test.
@@ -74,7 +74,7 @@ pub async fn within<O: Outcome>(limit: Duration, what: &str, mut check: impl Asy
 pub async fn throughout<O: Outcome>(period: Duration, what: &str, mut check: impl AsyncFnMut() -> O) {
     let started = Instant::now();
     loop {
-        let outcome = timeout_at(Instant::now() + PATIENCE, check()).await;
+        let outcome = timeout_at(Instant::now() + TIMEOUT, check()).await;
         if let Err(seen) = outcome.map_or_else(|_| Err("the check never returned".to_owned()), O::into_result)
         {
             panic!("after {:?} it no longer holds that: {what}\nseen: {seen}", started.elapsed());

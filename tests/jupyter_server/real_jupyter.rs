@@ -56,7 +56,7 @@ async fn jupyter_starts_from_awkward_values_takes_the_token_and_is_hibernated_wh
     let probe = set.pointer(&format!("{POD_SPEC}/containers/0/readinessProbe/httpGet")).unwrap();
     let client =
         reqwest::Client::builder().tls_certs_only([]).no_proxy().redirect(reqwest::redirect::Policy::none());
-    let client = client.timeout(PATIENCE).build().unwrap();
+    let client = client.timeout(TIMEOUT).build().unwrap();
     let probed = client.get(format!("{base}{}", text(&probe["path"]))).send().await.unwrap();
     assert_eq!((probed.status().as_u16(), &probe["httpHeaders"]), (200, &Value::Null));
 

@@ -15,7 +15,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpListener;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::common::{PATIENCE, eventually};
+use crate::common::{TIMEOUT, eventually};
 use crate::support::*;
 
 #[tokio::test(flavor = "multi_thread")]
@@ -84,7 +84,7 @@ async fn an_open_exec_is_cut_when_its_tenure_ends() {
     member.proxy.inject(Requests::all().resource("leases"), Fault::InternalError);
     member.holds(0).await;
     let _ = stream.write_u8(8).await;
-    assert!(tokio::time::timeout(PATIENCE, stream.read_u8()).await.unwrap().is_err());
+    assert!(tokio::time::timeout(TIMEOUT, stream.read_u8()).await.unwrap().is_err());
 }
 
 /// Puts every ServiceAccount's requests for `resources` into one queue with three seats. A neighbour keeps

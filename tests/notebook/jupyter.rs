@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use tokio_tungstenite::{connect_async, tungstenite::Message};
 
 use crate::{
-    common::{PATIENCE, eventually, http_get, plane_with_crds, throughout},
+    common::{TIMEOUT, eventually, http_get, plane_with_crds, throughout},
     culling::{culler, stale},
     team::*,
 };
@@ -59,7 +59,7 @@ impl Jupyter {
 
     async fn open(&self, endpoint: &str) -> Value {
         let client =
-            reqwest::Client::builder().tls_certs_only([]).no_proxy().timeout(PATIENCE).build().unwrap();
+            reqwest::Client::builder().tls_certs_only([]).no_proxy().timeout(TIMEOUT).build().unwrap();
         let reply =
             client.post(format!("http://{}{}/api/{endpoint}", self.authority, self.prefix)).body("{}").send();
         serde_json::from_str(&reply.await.unwrap().error_for_status().unwrap().text().await.unwrap()).unwrap()
@@ -73,7 +73,7 @@ impl Jupyter {
             socket.send(Message::text(message.to_string())).await.unwrap();
             while !socket.next().await.unwrap().unwrap().to_string().contains(until) {}
         };
-        tokio::time::timeout(PATIENCE, exchange).await.unwrap_or_else(|_| panic!("{}", self.process.log()));
+        tokio::time::timeout(TIMEOUT, exchange).await.unwrap_or_else(|_| panic!("{}", self.process.log()));
     }
 
     async fn execute(&self, code: &str) {
@@ -182,6 +182,6 @@ async fn a_real_jupyter_is_stopped_when_idle_and_never_while_it_works() {
         server.process.terminate();
     }
     for (_, server) in servers {
-        server.process.wait(PATIENCE).await.unwrap();
+        server.process.wait(TIMEOUT).await.unwrap();
     }
 }

@@ -6,7 +6,7 @@ use dogwatch::testbed::Process;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{
-    common::{PATIENCE, equal, eventually, start_plane},
+    common::{TIMEOUT, equal, eventually, start_plane},
     process::{is_alive, shell, stat},
 };
 
@@ -50,7 +50,7 @@ async fn nothing_is_left_behind() {
         assert_eq!(files(&tmp), [""; 0], "after {ending}");
         match ending {
             "drop" => assert_eq!(victim.exit_status(), None, "the destructors did it, not the guardians"),
-            _ => assert!(!victim.wait(PATIENCE).await.unwrap().success()),
+            _ => assert!(!victim.wait(TIMEOUT).await.unwrap().success()),
         }
     }
 }

@@ -21,13 +21,13 @@ use kube::{
 use tokio::time::timeout;
 use tower::{BoxError, ServiceBuilder};
 
-use crate::common::PATIENCE;
+use crate::common::TIMEOUT;
 
 /// How long nothing must happen to count as silence. A slow machine cannot make this fail.
 const QUIET: Duration = Duration::from_millis(500);
 
 pub async fn in_time<T>(future: impl Future<Output = T>) -> T {
-    timeout(PATIENCE, future).await.expect("an answer")
+    timeout(TIMEOUT, future).await.expect("an answer")
 }
 
 pub async fn assert_silent<T: Debug>(future: impl Future<Output = T>) {

@@ -5,7 +5,7 @@ use std::{fs, net::TcpListener, os::unix::process::ExitStatusExt, process::Comma
 use dogwatch::testbed::{Port, Process};
 use tokio::net::TcpSocket;
 
-use crate::common::{PATIENCE, equal, eventually};
+use crate::common::{TIMEOUT, equal, eventually};
 
 pub fn shell(script: &str) -> Command {
     let mut command = Command::new("sh");
@@ -38,7 +38,7 @@ async fn signals_reach_the_process_and_its_output_is_kept() {
     let error = process.wait(Duration::from_millis(200)).await.unwrap_err().to_string();
     assert!(error.contains("still running") && error.ends_with(&grandchild.to_string()), "{error}");
     process.resume();
-    assert_eq!(process.wait(PATIENCE).await.unwrap().code(), Some(3));
+    assert_eq!(process.wait(TIMEOUT).await.unwrap().code(), Some(3));
     assert_eq!(process.log(), format!("{grandchild}\nbye\n"));
 
     assert!(is_alive(grandchild));

@@ -12,7 +12,7 @@ use tokio::io::AsyncReadExt;
 use tower::ServiceExt;
 
 use crate::{
-    common::{PATIENCE, start_plane},
+    common::{TIMEOUT, start_plane},
     example,
     fixture::{Fixture, assert_silent, client, client_from_file, get, in_time, names, refusal},
 };
@@ -105,7 +105,7 @@ fn it_serves_while_the_test_blocks(fixture: Fixture) {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         send.send(runtime.block_on(async { names(&Api::namespaced(client(config), "busy")).await.is_ok() }))
     });
-    assert_eq!(listed.recv_timeout(PATIENCE), Ok(true));
+    assert_eq!(listed.recv_timeout(TIMEOUT), Ok(true));
 }
 
 async fn it_lends_credentials_only_to_its_own_clients(plane: &ControlPlane) {

@@ -22,7 +22,7 @@ const TURN: Duration = secs(2);
 const BID_TAKES: Duration = millis(500);
 
 /// How long a slow auxiliary feed may hold up an offer before it is counted against it instead.
-const AUXILIARY_PATIENCE: Duration = secs(3);
+const AUXILIARY_TIMEOUT: Duration = secs(3);
 
 /// How long before the last holder's writes end a short window is opened, to prove that none was missed.
 const CATCH_UP_LEAD: Duration = millis(950);
@@ -179,7 +179,7 @@ impl<'a> CandidateInput<'a> {
 
     /// How long after this replica `member` may come to bid. It counts the expiry from its own poll,
     /// up to one later than ours. A newcomer counts from its start, and waiting for that could outlast L.
-    fn patience_with(&self, member: &MemberRecord) -> Duration {
+    fn timeout_with(&self, member: &MemberRecord) -> Duration {
         let saw_last_renewal = self.arrivals.get(&member.holder).is_some_and(|&at| at <= self.lease.since());
         self.view.timing.exchange() + if saw_last_renewal { POLL_EVERY + BID_TAKES } else { BID_TAKES }
     }
@@ -333,7 +333,7 @@ impl Candidacy {
         unproven.retain(|report| !report.is_proven_since(self.fresh_since, now, timing));
         let waited_enough = self
             .warm_since
-            .is_some_and(|since| now.since(since) >= AUXILIARY_PATIENCE + timing.poll_gap() * 2);
+            .is_some_and(|since| now.since(since) >= AUXILIARY_TIMEOUT + timing.poll_gap() * 2);
         let ready = self.is_warm()
             && input.health.shards.contains_key(&input.shard)
             && unproven.iter().all(|report| report.failure.is_some() || (!report.essential && waited_enough));
@@ -353,9 +353,9 @@ impl Candidacy {
         let reports = &input.health.shards.get(&input.shard)?.reports;
         // A warm that never ends must not keep the rest of a shard from being served.
         let is_cluster_wide = reports.iter().all(|report| report.check.namespace.is_none());
-        let patience = timing.period * if input.is_starting && is_cluster_wide { FIRST_LIST } else { 1 };
+        let timeout = timing.period * if input.is_starting && is_cluster_wide { FIRST_LIST } else { 1 };
         let is_prepared =
-            self.is_ready() || input.is_meant_for_me() || now.since(self.warm_since?) >= patience;
+            self.is_ready() || input.is_meant_for_me() || now.since(self.warm_since?) >= timeout;
         if !self.is_warm() || !is_prepared || now < input.free_at() + self.deference(input) {
             return None;
         }
@@ -394,7 +394,7 @@ impl Candidacy {
             input.turn()
         } else {
             let equals = ahead.iter().filter(|member| offered(member) == Some(mine));
-            equals.map(|member| input.patience_with(member)).max().unwrap_or_default()
+            equals.map(|member| input.timeout_with(member)).max().unwrap_or_default()
         }
     }
 }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::io::{Note, Step};
 use crate::protocol::{
-    Change, ConfigRecord, KnownLease, LONGEST_REQUEST, LeaseId, Moment, Outcome, Setback, Snapshot, Timing,
-    Write,
+    Change, ConfigRecord, KnownLease, LONGEST_REQUEST, LeaseId, Moment, Outcome, RequestError, Snapshot,
+    Timing, Write,
 };
 
 #[derive(Debug)]
@@ -37,7 +37,7 @@ impl Founding {
         self.lease.get_or_insert(KnownLease::absent(now)).observe(snapshot.config.as_ref(), sent, now);
     }
 
-    pub(super) fn answer(&mut self, sent: Moment, answer: Result<Outcome, Setback>, now: Moment) {
+    pub(super) fn answer(&mut self, sent: Moment, answer: Result<Outcome, RequestError>, now: Moment) {
         let applied = self.lease.as_mut().is_some_and(|lease| lease.answer(sent, answer, now, now));
         if applied && !self.ring_exists {
             self.founded_at = Some(now);
@@ -75,7 +75,7 @@ impl Founding {
                     let record = Arc::new(ConfigRecord { shards: Some(agreed.unwrap_or(self.asked_for)) });
                     let expected = lease.send(Some(Arc::clone(&record)), now);
                     let write = Write { id: LeaseId::Config, expected, change: Change::Config(record) };
-                    step.writes.push((write, lease.wait(timing.write_patience(), LONGEST_REQUEST)));
+                    step.writes.push((write, lease.wait(timing.write_timeout(), LONGEST_REQUEST)));
                 }
             }
         }

@@ -17,7 +17,7 @@ use crate::protocol::{
 const LAST_CHANCE: Duration = secs(3);
 
 /// A leaving replica serves this long while successors warm.
-const LEAVE_PATIENCE: Duration = millis(3500);
+const LEAVE_TIMEOUT: Duration = millis(3500);
 
 /// After this long it releases even with a write in doubt, and asks the others to wait that out.
 const LEAVE_AT_ONCE: Duration = millis(4200);
@@ -246,7 +246,7 @@ impl Claim {
             }
             Intent::Leave { since } => {
                 let successor = as_good.next();
-                let is_late = now.since(since) + timing.latency.write() * 2 >= LEAVE_PATIENCE;
+                let is_late = now.since(since) + timing.latency.write() * 2 >= LEAVE_TIMEOUT;
                 let is_time = successor.is_some() || line.is_empty() || is_late;
                 closing(successor, Reason::Drain, "shutting down".into()).filter(|_| is_time)
             }

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use super::io::{Note, Step};
 use crate::protocol::{
-    Change, Holder, KnownLease, LONGEST_REQUEST, Latency, LeaseId, MemberRecord, Moment, Outcome, Setback,
-    Snapshot, Timing, Write, identity_of,
+    Change, Holder, KnownLease, LONGEST_REQUEST, Latency, LeaseId, MemberRecord, Moment, Outcome,
+    RequestError, Snapshot, Timing, Write, identity_of,
 };
 
 /// When each member's process was first seen.
@@ -84,7 +84,7 @@ impl MemberLeases {
         &mut self,
         identity: &str,
         sent: Moment,
-        answer: Result<Outcome, Setback>,
+        answer: Result<Outcome, RequestError>,
         now: Moment,
     ) {
         let Some(lease) = self.leases.get_mut(identity) else { return };
@@ -222,7 +222,7 @@ impl MemberLeases {
         let write =
             Write { id: LeaseId::Member(self.name.clone()), expected, change: Change::Member(record) };
         // However late, the answer tells how slow writes are.
-        step.writes.push((write, lease.wait(timing.write_patience(), LONGEST_REQUEST)));
+        step.writes.push((write, lease.wait(timing.write_timeout(), LONGEST_REQUEST)));
     }
 
     /// Deletes our own Lease. Returns whether it is gone.
@@ -287,7 +287,7 @@ fn delete(
         expected: lease.send(None, now),
         change: Change::Delete,
     };
-    step.writes.push((write, lease.wait(timing.write_patience(), Duration::ZERO)));
+    step.writes.push((write, lease.wait(timing.write_timeout(), Duration::ZERO)));
 }
 
 #[cfg(test)]

@@ -40,7 +40,7 @@ use self::standby::ListTurn;
 use self::standby_lines::StandbyLines;
 use self::view::RingView;
 use crate::protocol::{
-    Check, Holder, LEASE_PERIODS, LONGEST_LAG, LeaseId, MemberRecord, Moment, Outcome, Profile, Setback,
+    Check, Holder, LEASE_PERIODS, LONGEST_LAG, LeaseId, MemberRecord, Moment, Outcome, Profile, RequestError,
     Shard, Snapshot, StandbyState, Standing, Timing, millis, secs, shard_of, whole_seconds,
 };
 
@@ -138,12 +138,12 @@ impl Machine {
     }
 
     /// What became of the [`Step::poll`] that was sent at `sent`.
-    pub(crate) fn polled(&mut self, sent: Moment, answer: Result<Snapshot, Setback>, now: Moment) {
+    pub(crate) fn polled(&mut self, sent: Moment, answer: Result<Snapshot, RequestError>, now: Moment) {
         let snapshot = match answer {
             Ok(snapshot) => snapshot,
-            Err(setback) => {
-                self.note_setback(setback, now);
-                return self.polling.fail(sent, setback, now, self.timing);
+            Err(error) => {
+                self.note_error(error, now);
+                return self.polling.fail(sent, error, now, self.timing);
             }
         };
         // An earlier revision comes from a restored etcd, or from an API server that lags. So it counts
@@ -193,7 +193,7 @@ impl Machine {
         &mut self,
         id: &LeaseId,
         sent: Moment,
-        answer: Result<Outcome, Setback>,
+        answer: Result<Outcome, RequestError>,
         now: Moment,
     ) {
         if let Ok(Outcome::Written(version)) = &answer {
@@ -203,7 +203,7 @@ impl Machine {
             // A conflict can be answered before a slow admission webhook is asked.
             Ok(Outcome::Conflict) if now.since(sent) < self.timing.latency.write() => {}
             Ok(_) => self.meter.wrote(sent, now, self.timing),
-            Err(setback) => self.note_setback(setback, now),
+            Err(error) => self.note_error(error, now),
         }
         match id {
             LeaseId::Config => self.founding.answer(sent, answer, now),
@@ -216,8 +216,8 @@ impl Machine {
         }
     }
 
-    fn note_setback(&mut self, setback: Setback, now: Moment) {
-        if let Setback::Throttled(_) = setback {
+    fn note_error(&mut self, error: RequestError, now: Moment) {
+        if let RequestError::Throttled(_) = error {
             self.meter.throttled(now);
         }
     }

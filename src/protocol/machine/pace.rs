@@ -26,14 +26,14 @@ pub(super) struct Meter {
     throttled_at: Option<Moment>,
     /// When the last request was sent that got a quick answer, for reads and for writes.
     quick_at: (Moment, Moment),
-    spell: Option<Spell>,
+    slow_period: Option<SlowPeriod>,
     /// Slowness is ending, and until then others may still be waiting for late answers.
     easing_until: Moment,
 }
 
 /// A time of slowness. Quick moments do not end it, or a ring on a busy machine would never even out.
 #[derive(Clone, Copy, Debug)]
-struct Spell {
+struct SlowPeriod {
     /// When it began or last became twice as bad, and how bad that was.
     since: Moment,
     latency: Duration,
@@ -129,11 +129,15 @@ impl Meter {
             self.easing_until = now + worst;
         }
         let is_new = worst >= TOO_SLOW && {
-            let goes_on = |it: &Spell| worst < it.latency * 2 && now.since(it.last_slow) < timing.period * 2;
-            let spell =
-                self.spell.filter(goes_on).unwrap_or(Spell { since: now, latency: worst, last_slow: now });
-            self.spell = Some(Spell { last_slow: now, ..spell });
-            now.since(spell.since) < timing.period * 2 + worst * 4
+            let goes_on =
+                |it: &SlowPeriod| worst < it.latency * 2 && now.since(it.last_slow) < timing.period * 2;
+            let slow_period = self.slow_period.filter(goes_on).unwrap_or(SlowPeriod {
+                since: now,
+                latency: worst,
+                last_slow: now,
+            });
+            self.slow_period = Some(SlowPeriod { last_slow: now, ..slow_period });
+            now.since(slow_period.since) < timing.period * 2 + worst * 4
         };
         Pace {
             own,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::protocol::{LONGEST_REQUEST, Moment, Setback, Timing, Wait, millis, secs};
+use crate::protocol::{LONGEST_REQUEST, Moment, RequestError, Timing, Wait, millis, secs};
 
 pub(super) const POLL_EVERY: Duration = secs(1);
 const POLL_DURING_HANDOVER: Duration = millis(200);
@@ -52,17 +52,19 @@ impl Polling {
     pub(super) fn send(&mut self, now: Moment, timing: Timing) -> Wait {
         self.in_flight = true;
         self.last_sent = Some(now);
-        Wait::new(timing.read_patience(), LONGEST_REQUEST, self.overdue.is_none())
+        Wait::new(timing.read_timeout(), LONGEST_REQUEST, self.overdue.is_none())
     }
 
-    pub(super) fn fail(&mut self, sent: Moment, setback: Setback, now: Moment, timing: Timing) {
+    pub(super) fn fail(&mut self, sent: Moment, error: RequestError, now: Moment, timing: Timing) {
         if !self.discard(sent) {
             return;
         }
-        match setback {
-            Setback::Overdue => self.overdue = Some(sent),
-            Setback::Throttled(asked) => self.throttled_until = now + asked.min(timing.longest_back_off()),
-            Setback::Failed => self.failed_since_then = true,
+        match error {
+            RequestError::Overdue => self.overdue = Some(sent),
+            RequestError::Throttled(asked) => {
+                self.throttled_until = now + asked.min(timing.longest_back_off())
+            }
+            RequestError::Failed => self.failed_since_then = true,
         }
     }
 

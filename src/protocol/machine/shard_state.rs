@@ -13,7 +13,7 @@ use super::standby::{Standby, StandbyInput};
 use super::stretch::Stretch;
 use super::view::RingView;
 use crate::protocol::{
-    CatchUp, Change, Check, Holder, KnownLease, LeaseId, Moment, Move, Offer, Outcome, Reason, Setback,
+    CatchUp, Change, Check, Holder, KnownLease, LeaseId, Moment, Move, Offer, Outcome, Reason, RequestError,
     Shard, ShardRecord, Timing, Write, identity_of, millis, whole_seconds,
 };
 
@@ -103,7 +103,7 @@ impl ShardState {
     pub(super) fn answer(
         &mut self,
         sent: Moment,
-        answer: Result<Outcome, Setback>,
+        answer: Result<Outcome, RequestError>,
         now: Moment,
         timing: Timing,
         notes: &mut Vec<Note>,
@@ -346,8 +346,8 @@ impl ShardState {
         // them waiting past L, so it is given up.
         let is_tolerated = self.claim.as_ref().is_none_or(Claim::is_tolerated);
         let latency = if is_tolerated { timing.latency } else { view.pace.shared };
-        let patience = Timing { latency, ..timing }.write_patience();
-        let wait = self.lease.wait(patience, patience + LATE_ANSWER);
+        let timeout = Timing { latency, ..timing }.write_timeout();
+        let wait = self.lease.wait(timeout, timeout + LATE_ANSWER);
         step.writes
             .push((Write { id: LeaseId::Shard(self.shard), expected, change: Change::Shard(record) }, wait));
     }

@@ -96,13 +96,13 @@ impl Standby {
         let is_outdone = polling.can_judge(now)
             && Score::of(failing.clone()) > input.trouble.map_or(Score::PERFECT, |trouble| trouble.score);
         self.outdone_since = is_outdone.then(|| self.outdone_since.unwrap_or(now));
-        let patience = if failing.clone().all(is_listing) {
+        let timeout = if failing.clone().all(is_listing) {
             timing.period * SLOW_LIST
         } else {
             timing.stale_after() + timing.exchange() + secs(1)
         };
         let was_failing = now < self.failing_until;
-        if self.outdone_since.is_some_and(|since| was_failing || now.since(since) > patience) {
+        if self.outdone_since.is_some_and(|since| was_failing || now.since(since) > timeout) {
             self.failing_until = now + timing.period * PROOF_NEEDED;
             if !was_failing {
                 notes.push(Note::StandbyFailing {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::script::Harm;
 use super::world::{Event, Input, World};
-use crate::protocol::{Setback, Wait, Write, millis, secs};
+use crate::protocol::{RequestError, Wait, Write, millis, secs};
 
 pub(super) const RETRY_AFTER: Duration = secs(4);
 
@@ -34,19 +34,19 @@ impl World {
     pub(super) fn send(&mut self, id: usize, write: Option<Write>, wait: Wait) {
         let (replica, sent) = (self.processes[id].replica, self.processes[id].local(self.now));
         let lease = write.as_ref().map(|write| write.id.clone());
-        let report = |world: &mut Self, after: Duration, setback: Setback| {
+        let report = |world: &mut Self, after: Duration, error: RequestError| {
             let input = match &lease {
-                Some(lease) => Input::Written(lease.clone(), sent, Err(setback)),
-                None => Input::Polled(sent, Err(setback)),
+                Some(lease) => Input::Written(lease.clone(), sent, Err(error)),
+                None => Input::Polled(sent, Err(error)),
             };
             world.schedule(world.now + after, Event::To(id, input));
         };
         let (mut there, mut back) = self.delays(replica, write.is_some());
         if self.suffers_now(replica, &Harm::Outage) {
-            return report(self, there.min(wait.patience), Setback::Failed);
+            return report(self, there.min(wait.timeout), RequestError::Failed);
         }
         if self.is_throttled(replica) {
-            return report(self, (there + back).min(wait.patience), Setback::Throttled(RETRY_AFTER));
+            return report(self, (there + back).min(wait.timeout), RequestError::Throttled(RETRY_AFTER));
         }
         // The server stops working on a request when its time is up.
         let mut arrives = there < wait.deadline
@@ -61,11 +61,11 @@ impl World {
             }
         }
         let takes = if arrives { there + back } else { Duration::MAX };
-        if takes >= wait.patience && wait.deadline > wait.patience {
-            report(self, wait.patience, Setback::Overdue);
+        if takes >= wait.timeout && wait.deadline > wait.timeout {
+            report(self, wait.timeout, RequestError::Overdue);
         }
         if takes >= wait.deadline {
-            report(self, wait.deadline, Setback::Failed);
+            report(self, wait.deadline, RequestError::Failed);
         }
         if arrives {
             let answer_takes = (takes < wait.deadline).then_some(back);

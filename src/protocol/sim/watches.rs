@@ -164,11 +164,11 @@ impl World {
         let sent = if reads_etcd && !is_shared { time + round_trip } else { time };
         let (answered, head_timeout) = (sent + round_trip, attempt.unanswered_at(now, timing).since(now));
         let is_silenced = self.is_silenced(id, index, time);
-        let is_read_lost = self.has_lost_etcd(replica, connected_at) || round_trip >= timing.etcd_patience();
+        let is_read_lost = self.has_lost_etcd(replica, connected_at) || round_trip >= timing.etcd_timeout();
         let (ends_at, ending) = if self.suffers_now(replica, &Harm::Outage) {
             (time, Some(Ending::Transient(Cause::new("connection refused"))))
         } else if reads_etcd && is_read_lost {
-            (time + timing.etcd_patience(), Some(Ending::Transient(Cause::new("no etcd"))))
+            (time + timing.etcd_timeout(), Some(Ending::Transient(Cause::new("no etcd"))))
         } else if round_trip >= head_timeout {
             (sent + head_timeout, Some(Ending::Failed(Cause::new("silent"))))
         } else if is_silenced {

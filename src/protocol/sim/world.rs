@@ -10,7 +10,7 @@ use super::process::{FeedSpec, Process};
 use super::script::{Harm, Script, Time};
 use super::store::Store;
 use crate::protocol::{
-    Change, Check, Holder, LeaseId, Location, Machine, Moment, Note, Orders, Outcome, Profile, Setback,
+    Change, Check, Holder, LeaseId, Location, Machine, Moment, Note, Orders, Outcome, Profile, RequestError,
     Shard, Snapshot, Timing, Write, millis, secs, shard_of,
 };
 
@@ -55,8 +55,8 @@ pub(super) enum Event {
 
 pub(super) enum Input {
     Wake,
-    Polled(Moment, Result<Snapshot, Setback>),
-    Written(LeaseId, Moment, Result<Outcome, Setback>),
+    Polled(Moment, Result<Snapshot, RequestError>),
+    Written(LeaseId, Moment, Result<Outcome, RequestError>),
     Terminate,
     /// The LIST of a shard that has joined a feed is in.
     Listed,

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use tokio::time::{sleep, timeout};
 
 use super::{Incident, secs, timestamp};
-use crate::common::{PATIENCE, Replica};
+use crate::common::{Replica, TIMEOUT};
 
 /// Waits on something that is cheap to look at, and returns without delay.
 pub async fn promptly(what: &str, mut holds: impl FnMut() -> bool) {
@@ -16,7 +16,7 @@ pub async fn promptly(what: &str, mut holds: impl FnMut() -> bool) {
             sleep(Duration::from_millis(10)).await;
         }
     };
-    timeout(PATIENCE, wait).await.unwrap_or_else(|_| panic!("waited in vain for: {what}"));
+    timeout(TIMEOUT, wait).await.unwrap_or_else(|_| panic!("waited in vain for: {what}"));
 }
 
 /// Waits for a fault to strike, and returns when it first did.

@@ -11,7 +11,7 @@ use super::crew::{
 };
 use super::proxy::client_of;
 use crate::{
-    common::{LEASE_NAMESPACE, PATIENCE, throughout},
+    common::{LEASE_NAMESPACE, TIMEOUT, throughout},
     rig::{promptly, secs},
 };
 
@@ -47,7 +47,7 @@ async fn finishes(seconds: u64, is_drained: bool) {
     assert_eq!((&leaver.logged(ENDED)[0]["code"], times(leaver, STARTED).len()), (&7.into(), 1));
     crew.assert_within("from its exit", times(leaver, ENDED)[0], times(successor, STARTED)[0], secs(2));
     if !is_drained {
-        assert_eq!(leaver.process.wait(PATIENCE).await.unwrap().code(), Some(7));
+        assert_eq!(leaver.process.wait(TIMEOUT).await.unwrap().code(), Some(7));
     }
     crew.assert_one_writer(1);
 }

@@ -8,7 +8,7 @@ use super::crew::{
 };
 use super::proxy::{IDLE, client_of};
 use crate::{
-    common::{LEASE_NAMESPACE, PATIENCE, Replica, eventually, install_crds, program, within},
+    common::{LEASE_NAMESPACE, Replica, TIMEOUT, eventually, install_crds, program, within},
     rig::{L, promptly, secs},
 };
 
@@ -61,7 +61,7 @@ async fn a_cut_off_operator_never_runs_once_another_has_begun_although_nobody_re
     eventually("it is killed", async || !pids.into_iter().any(exists)).await;
     assert_eq!(victim.process.log(), output);
     victim.process.terminate();
-    assert!(victim.process.wait(PATIENCE).await.unwrap().success());
+    assert!(victim.process.wait(TIMEOUT).await.unwrap().success());
 }
 
 async fn goes_on_after_a_lapse(shards: &str) {

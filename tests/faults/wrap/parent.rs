@@ -8,7 +8,7 @@ use super::crew::{
     Crew, ENDED, Operator, STARTED, exists, operator_pid, printed, seconds, signal, state_of, times,
 };
 use crate::{
-    common::{PATIENCE, dogwatch, eventually, within},
+    common::{TIMEOUT, dogwatch, eventually, within},
     rig::{L, promptly},
 };
 
@@ -39,7 +39,7 @@ async fn signals_orphans_output_and_the_exit_code_are_handled_as_by_an_init_proc
     assert_eq!(printed(replica, "got:").await, "USR1");
 
     replica.process.terminate();
-    assert_eq!(replica.process.wait(PATIENCE).await.unwrap().code(), Some(7));
+    assert_eq!(replica.process.wait(TIMEOUT).await.unwrap().code(), Some(7));
     assert!(!is_running(runaway) && !is_running(helper) && !Path::new(&kubeconfig).exists());
     assert_eq!((crew.status().await.shards[0].holder.clone(), times(replica, STARTED).len()), (None, 1));
 
@@ -98,7 +98,7 @@ async fn full_the_lease_is_released_only_once_a_stubborn_operator_is_dead() {
     leaver.process.terminate();
     promptly("the Lease is released", || !leaver.logged("released shard").is_empty()).await;
     assert!(!is_running(pid));
-    assert_eq!(leaver.process.wait(PATIENCE).await.unwrap().code(), Some(137));
+    assert_eq!(leaver.process.wait(TIMEOUT).await.unwrap().code(), Some(137));
     operator_pid(successor).await;
     assert!((5.0..8.0).contains(&seconds(since, times(leaver, ENDED)[0])));
 }

@@ -10,7 +10,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::crew::{Crew, Operator, STARTED, TEAM, operator_pid, printed, signal, times};
-use crate::common::{MEMORY_CAP, Namespace, PATIENCE, Replica, eventually};
+use crate::common::{MEMORY_CAP, Namespace, Replica, TIMEOUT, eventually};
 
 pub const IDLE: Operator = Operator::Script(r#"echo "kubeconfig: $KUBECONFIG"; exec sleep 600"#);
 
@@ -40,7 +40,7 @@ impl Watch {
 
     /// `None` at its end.
     pub async fn next(&mut self) -> Option<Value> {
-        let line = tokio::time::timeout(PATIENCE, self.0.next()).await.unwrap()?;
+        let line = tokio::time::timeout(TIMEOUT, self.0.next()).await.unwrap()?;
         Some(serde_json::from_str(&line.unwrap()).unwrap())
     }
 
@@ -235,7 +235,7 @@ async fn full_a_sharded_operator_sees_and_writes_only_its_namespaces() {
 
     // One that was not told to shard must not be given a part for the whole.
     crew.replicas.push(crew.builder(&[]).spawn().await);
-    assert_eq!(crew.replicas[2].process.wait(PATIENCE).await.unwrap().code(), Some(1));
+    assert_eq!(crew.replicas[2].process.wait(TIMEOUT).await.unwrap().code(), Some(1));
     assert!(
         crew.replicas[2].process.log().contains("the ring wrap has 2 shards")
             && times(&crew.replicas[2], STARTED).is_empty()

@@ -8,7 +8,7 @@ use k8s_openapi::api::{apps::v1::ReplicaSet, core::v1::Pod};
 use kube::Api;
 
 use super::crew::{Crew, Operator, RING};
-use crate::common::{LEASE_NAMESPACE, PATIENCE, eventually};
+use crate::common::{LEASE_NAMESPACE, TIMEOUT, eventually};
 
 const SHARDS: u16 = 6;
 
@@ -60,7 +60,7 @@ async fn full_client_go_duplicates_and_deletes_nothing_through_five_hand_overs()
     eventually("each has its pod", async || counts().await.1 >= expected).await;
     for replica in &crew.replicas {
         replica.process.terminate();
-        replica.process.wait(PATIENCE).await.unwrap();
+        replica.process.wait(TIMEOUT).await.unwrap();
     }
     assert_eq!(counts().await, (expected, expected));
     let writes = crew.plane.ledger(RING, SHARDS).unwrap().writes;

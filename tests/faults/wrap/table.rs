@@ -5,7 +5,7 @@ use jiff::Timestamp;
 
 use super::crew::{Crew, ENDED, Operator, STARTED, SUSPENDED, TEAM, times};
 use crate::{
-    common::{PATIENCE, equal, eventually, throughout},
+    common::{TIMEOUT, equal, eventually, throughout},
     rig::{L, first_hit, next_request, promptly, secs},
 };
 
@@ -65,7 +65,7 @@ async fn three_replicas(operator: Operator) {
     let victim = replace(&mut crew, victim).await;
     let leaver = &crew.replicas[victim];
     leaver.process.terminate();
-    leaver.process.wait(PATIENCE).await.unwrap();
+    leaver.process.wait(TIMEOUT).await.unwrap();
     crew.assert_takeover("SIGTERM", victim, *times(leaver, ENDED).last().unwrap(), secs(2)).await;
     crew.assert_one_writer(1);
 }
