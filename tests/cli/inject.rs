@@ -242,6 +242,18 @@ async fn the_pod_gets_memory_spreading_and_annotations_once_and_each_change_is_t
 }
 
 #[tokio::test]
+async fn wrap_is_told_the_grace_period_that_a_pre_stop_hook_leaves() {
+    let sleeps = "lifecycle: {preStop: {sleep: {seconds: 5}}}";
+    for (period, hook, expected) in
+        [("null", "", "30s"), ("10", "", "10s"), ("10", sleeps, "5s"), ("0", sleeps, "0s")]
+    {
+        let input = format!("{DEPLOYMENT}      terminationGracePeriodSeconds: {period}\n");
+        let env = container(stable(&input.replace("image: widgets:1", hook), &[]).await)["env"].take();
+        assert_eq!(env[0], json!({"name": "DOGWATCH_GRACE_PERIOD", "value": expected}));
+    }
+}
+
+#[tokio::test]
 async fn a_budget_is_added_unless_one_selects_the_pods() {
     let deployment = DEPLOYMENT.replace("{name: widgets.example,", "{name: widgets, namespace: ops,");
     for (namespace, selector, budgets) in [

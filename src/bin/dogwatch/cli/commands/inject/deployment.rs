@@ -133,6 +133,7 @@ pub fn wrap(
     add_program(pod, index, choices.image.as_deref(), report)?;
     add_accounts(pod, index)?;
     add_volume(pod, index, memory(STATE_VOLUME), json!({"mountPath": STATE_DIR}))?;
+    pass_grace_period(pod, index, report)?;
     let container = &mut pod["containers"][index];
     container["command"] = launch.command().into();
     for (variable, field) in [("DOGWATCH_IDENTITY", "metadata.name"), ("DOGWATCH_NODE", "spec.nodeName")] {
@@ -265,6 +266,24 @@ fn add_accounts(pod: &mut Value, index: usize) -> anyhow::Result<()> {
         add_volume(pod, index, volume, json!({"mountPath": REAL_ACCOUNT_DIR, "readOnly": true}))?;
     }
     add_volume(pod, index, memory(OPERATOR_ACCOUNT), json!({"mountPath": ACCOUNT_DIR}))
+}
+
+/// The pod's grace period starts before its `preStop` hook, and `wrap` gets SIGTERM only after the hook. The
+/// rest goes into a variable, so that each pass can renew it while a `--grace-period` of the user's still wins.
+fn pass_grace_period(pod: &mut Value, index: usize, report: &mut Report) -> anyhow::Result<()> {
+    let period = pod["terminationGracePeriodSeconds"].as_u64().unwrap_or(30);
+    let container = &mut pod["containers"][index];
+    let hook = &container["lifecycle"]["preStop"];
+    let sleep = hook["sleep"]["seconds"].as_u64();
+    if sleep.is_none() && !hook.is_null() {
+        report.warn("its preStop hook takes an unknown part of the grace period; give the rest as `-- --grace-period`");
+    }
+    let rest = format!("{}s", period.saturating_sub(sleep.unwrap_or(0)));
+    let variable = json!({"name": "DOGWATCH_GRACE_PERIOD", "value": rest});
+    if !items(&container["env"]).contains(&variable) {
+        report.changed(format!("`wrap` is told that the pod has {rest} to end"));
+    }
+    put(container, "env", variable)
 }
 
 fn is_at(mount: &Value, dir: &str) -> bool {
