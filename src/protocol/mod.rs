@@ -26,8 +26,8 @@ pub(crate) use self::checks::{Cause, Check, FailingWork, Fault, Report, Score, w
 use self::known_lease::KnownLease;
 pub(crate) use self::latency::{Gauge, LONGEST_REQUEST, Latency};
 pub(crate) use self::machine::{
-    CRASH_LOOP, CRASHES_FORGOTTEN_AFTER, FeedOrder, Health, LEAVE_WITHIN, Machine, Note, Orders, ShardHealth,
-    Step, Summary,
+    CRASH_LOOP, CRASHES_FORGOTTEN_AFTER, FeedOrder, Health, LEAVE_TIMEOUT, LEAVE_WITHIN, Machine, Note,
+    Orders, ShardHealth, Step, Summary,
 };
 pub(crate) use self::proof::{Attempt, Ending, SECOND_LOOK, is_etcd_read_due};
 pub(crate) use self::reach::{Extent, Reach, UNSHARDED};

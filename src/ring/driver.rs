@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures::stream::{self, BoxStream, SelectAll};
 use futures::{FutureExt, StreamExt};
@@ -15,12 +14,9 @@ use crate::client::within;
 use crate::lease::api::{Refusal, RingLeases};
 use crate::observe::{LastStep, Reporter, Traces};
 use crate::protocol::{
-    Change, Health, Holder, LeaseId, Machine, Moment, Note, Orders, Outcome, Reach, Reason, RequestError,
-    Shard, ShardHealth, Snapshot, Step, Wait, Write, millis,
+    Change, Health, Holder, LEAVE_TIMEOUT, LeaseId, Machine, Moment, Note, Orders, Outcome, Reach, Reason,
+    RequestError, Shard, ShardHealth, Snapshot, Step, Wait, Write, millis,
 };
-
-/// How long the machine of a leaving replica waits for offers.
-const WAIT_FOR_OFFERS: Duration = millis(3500);
 
 pub(super) struct Driver {
     pub(super) machine: Machine,
@@ -105,7 +101,7 @@ impl Driver {
             standbys.map(|(shard, mut it)| Some((shard, it.pop()?))).collect();
         let may_hurry = self.work.has_stopped() && !self.machine.timing().latency.is_slow();
         let successors = self.successors.insert(successors.filter(|_| may_hurry).unwrap_or_default());
-        self.machine.leave(if successors.is_empty() { now } else { now - WAIT_FOR_OFFERS });
+        self.machine.leave(if successors.is_empty() { now } else { now - LEAVE_TIMEOUT });
     }
 
     fn name_successor(&self, write: &mut Write) {

@@ -17,7 +17,7 @@ use crate::protocol::{
 const LAST_CHANCE: Duration = secs(3);
 
 /// A leaving replica serves this long while successors warm.
-const LEAVE_TIMEOUT: Duration = millis(3500);
+pub(crate) const LEAVE_TIMEOUT: Duration = millis(3500);
 
 /// After this long it releases even with a write in doubt, and asks the others to wait that out.
 const LEAVE_AT_ONCE: Duration = millis(4200);

@@ -28,6 +28,7 @@ use std::time::Duration;
 use self::arrival::Arrival;
 use self::founding::{Count, Founding};
 use self::holder::Intent;
+pub(crate) use self::holder::LEAVE_TIMEOUT;
 pub(crate) use self::io::{FeedOrder, Health, Note, Orders, ShardHealth, Step, Summary};
 use self::member_leases::MemberLeases;
 use self::pace::{Meter, Pace};
