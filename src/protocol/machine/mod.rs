@@ -62,6 +62,8 @@ pub(crate) struct Machine {
     revision: (u64, Moment),
     /// Since when every poll has found an earlier revision than was known.
     behind_since: Option<Moment>,
+    /// A Lease request has failed since the last good poll.
+    has_failed: bool,
     /// After a restore the Leases name earlier holders, while the latest may still be valid.
     bids_from: Moment,
     profile: Arc<Profile>,
@@ -102,6 +104,7 @@ impl Machine {
             meter: Meter::default(),
             revision: (0, now),
             behind_since: None,
+            has_failed: false,
             bids_from: now,
             arrival: if profile.standbys == 0 {
                 Arrival::Done
@@ -159,7 +162,12 @@ impl Machine {
             }
         }
         let Some(polled) = self.polling.succeed(sent, now, self.timing.period) else { return };
-        self.behind_since = None;
+        // An API server can come back on a restored etcd within seconds, and pass its old revision before a
+        // second poll confirms that. If a failed request came with an earlier revision or with failing
+        // watches, the server may have restarted, and that counts as an outage however short it was.
+        let is_troubled = self.shard_states.iter().flat_map(|it| &it.claim).any(|claim| claim.is_troubled());
+        let was_behind = self.behind_since.take().is_some();
+        let may_have_restarted = std::mem::take(&mut self.has_failed) && (was_behind || is_troubled);
         self.meter.read(sent, now, self.timing);
         if polled.was_out_of_touch {
             self.probation.interrupt(now);
@@ -169,7 +177,7 @@ impl Machine {
             self.revision = (0, now);
             self.bids_from = now + self.member_leases.longest_lease(self.timing);
             self.notes.push(Note::Restored);
-        } else if polled.ends_outage {
+        } else if polled.ends_outage || may_have_restarted {
             self.notes.push(Note::OutageEnded);
         }
         self.revision = self.revision.max((snapshot.revision, now));
@@ -218,6 +226,7 @@ impl Machine {
     }
 
     fn note_error(&mut self, error: RequestError, now: Moment) {
+        self.has_failed |= error == RequestError::Failed;
         if let RequestError::Throttled(_) = error {
             self.meter.throttled(now);
         }
