@@ -95,6 +95,10 @@ impl Operators {
     /// Adds the controllers to `ring`. Each sleeps until its CRD is installed.
     pub fn register(self, ring: &Ring, common: Common, pause: PauseSwitch) -> anyhow::Result<()> {
         let shared = Shared::new(ring, common, pause)?;
+        // The question passes admission webhooks as a write does, so the first child must not have to wait for
+        // it. If it fails now, that child asks again.
+        let asker = std::sync::Arc::clone(&shared);
+        tokio::spawn(async move { _ = asker.account.user().await });
         self.0.into_iter().try_for_each(|(_, operator)| operator.register(ring, &shared))
     }
 

@@ -16,7 +16,7 @@ pub const NOT_ALLOWED: &str = "NotAllowed";
 
 pub struct OwnAccount {
     reviews: Api<SelfSubjectReview>,
-    /// Whom the API server takes this replica for. It is asked when the first child is to be written.
+    /// Whom the API server takes this replica for.
     user: OnceCell<String>,
 }
 
@@ -28,9 +28,14 @@ impl OwnAccount {
     /// Why `child` may not be written in `namespace`, if it may not.
     pub async fn refusal(&self, namespace: &str, child: &Value) -> kube::Result<Option<String>> {
         let Some(account) = account_of(child) else { return Ok(None) };
-        let user = self.user.get_or_try_init(async || self.ask().await).await?;
+        let user = self.user().await?;
         Ok((*user == format!("system:serviceaccount:{namespace}:{account}"))
             .then(|| format!("{account} is dogwatch's own ServiceAccount, which no session may use")))
+    }
+
+    /// Asks the API server, unless it has answered before.
+    pub async fn user(&self) -> kube::Result<&String> {
+        self.user.get_or_try_init(async || self.ask().await).await
     }
 
     async fn ask(&self) -> kube::Result<String> {
