@@ -10,6 +10,7 @@ mod instance;
 mod page;
 mod probe;
 mod protobuf;
+mod proving;
 mod proxy;
 mod refusal;
 mod shared;
