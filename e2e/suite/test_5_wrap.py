@@ -74,7 +74,7 @@ def test_kopf_is_taken_over_when_its_watch_goes_silent(cluster, deploy, measured
         pod["initContainers"] = [proxy, edit | alike]
         pod["volumes"] += values["volumes"]
         pod["containers"][0]["volumeMounts"] += values["volumeMounts"]
-        pod["containers"][0]["env"] = values["extraEnv"]
+        pod["containers"][0]["env"] = [{"name": "DOGWATCH_KUBECONFIG", "value": "/tmp/kubeconfig"}]
 
     deploy(add_fault_proxy)
     serve(cluster, "before")

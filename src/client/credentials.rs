@@ -77,6 +77,14 @@ impl Credentials {
         self.state.lock().layer.clone()
     }
 
+    /// Whether a connection says nothing about who we are, so that a request can be sent as another user.
+    pub(super) fn are_only_a_header(&self) -> bool {
+        let user = &self.config.auth_info;
+        user.client_certificate.is_none()
+            && user.client_certificate_data.is_none()
+            && self.state.lock().layer.is_some()
+    }
+
     pub(super) fn tls(&self) -> Arc<ClientConfig> {
         Arc::clone(&self.state.lock().tls)
     }

@@ -151,11 +151,14 @@ impl Transport {
     {
         let Self { base_uri, headers, credentials, user_agent, host, metrics, .. } = self;
         request.headers_mut().entry(header::USER_AGENT).or_insert_with(|| user_agent.clone());
-        let auth = credentials.layer();
+        // A wrapped operator may bring another account's token. Nothing of ours goes with that, and a refusal of it
+        // says nothing about our own credentials.
+        let is_ours = !request.headers().contains_key(header::AUTHORIZATION);
+        let auth = credentials.layer().filter(|_| is_ours);
         let service = ServiceBuilder::new()
             .layer(base_uri)
             .option_layer(auth.as_deref())
-            .layer(headers)
+            .option_layer(is_ours.then_some(headers))
             .service(BoxCloneService::new(connection.map_err(Into::<BoxError>::into)));
         let (method, sent) = (request.method().clone(), Moment::now());
         let answer = service.oneshot(Outgoing::by(deadline, request)).boxed();
@@ -167,7 +170,7 @@ impl Transport {
             .request_time
             .with_label_values(&[method.as_str(), host])
             .observe(Moment::now().since(sent).as_secs_f64());
-        status.inspect(|&status| credentials.note_answer(status));
+        status.filter(|_| is_ours).inspect(|&status| credentials.note_answer(status));
         answer
     }
 
@@ -193,6 +196,12 @@ impl Transport {
             deadline,
         )
         .await
+    }
+
+    /// The API server takes a client certificate before a token. If we have one, a request with any token at all
+    /// would get our rights.
+    pub(crate) fn can_send_other_credentials(&self) -> bool {
+        self.credentials.are_only_a_header()
     }
 
     /// Why only a restart can make the API server usable again, if that is so.
@@ -329,6 +338,12 @@ pub(crate) fn request(method: Method, path: &str, body: impl Into<Bytes>) -> Req
     *request.method_mut() = method;
     *request.uri_mut() = path.parse().unwrap_or_else(|_| http::Uri::from_static("/invalid-path"));
     request
+}
+
+/// Whether it impersonates, or has credentials of its own.
+pub(crate) fn is_for_another_user<B>(request: &Request<B>) -> bool {
+    request.headers().contains_key("impersonate-user")
+        || request.headers().contains_key(header::AUTHORIZATION)
 }
 
 pub(crate) fn get(path: &str) -> Request<Bytes> {

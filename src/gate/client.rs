@@ -252,7 +252,7 @@ impl GatedClient {
                 (answer.as_ref().ok().and_then(asked_back_at), matches!(answer, Err(Failure::Preempted)));
             *pass.refusal.lock() = Some(Refused { text, retry_at, was_preempted });
         }
-        if answer.as_ref().is_ok_and(is_refused_by_rbac) {
+        if answer.as_ref().is_ok_and(is_refused_by_rbac) && !crate::client::is_for_another_user(&request) {
             self.metrics.refused_writes.with_label_values(&["rbac"]).inc();
             let (resource, namespace) =
                 (target.resource(), Some(target.namespace).filter(|it| !it.is_empty()));

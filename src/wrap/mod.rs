@@ -7,6 +7,7 @@ mod child;
 mod encoding;
 mod failures;
 mod instance;
+mod login;
 mod page;
 mod probe;
 mod protobuf;
@@ -26,6 +27,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::child::{ACCOUNT_DIR, GUARD_COMMAND, guard};
 use self::child::{Access, Supervisor};
+pub use self::login::{PodAccount, SERVICE_NAMES};
 use self::shared::Shared;
 pub use self::shared::WrapOptions;
 use self::work::Wrapped;
@@ -52,14 +54,13 @@ impl Wrapper {
         let namespace = config.default_namespace.clone();
         let replica = Arc::new(Replica::new(&settings, config)?);
         let (admin_addr, admin_listener) = admin_port::listen(settings.admin_addr)?;
-        let (addr, listener) = admin_port::listen(([127, 0, 0, 1], 0).into())?;
-        let (access, tls) = Access::new(addr, namespace, &options)?;
+        let (access, listeners) = Access::new(namespace, options.account.clone())?;
         let routes = admin::routes(Arc::clone(&replica.status));
         let shared = Arc::new(Shared::new(replica, options, settings.shards > 1));
         let supervisor = Supervisor::new(Arc::clone(&shared), access)?;
         let tasks: Vec<NamedTask> = vec![
             ("admin".into(), Box::pin(admin_port::serve(admin_listener, routes))),
-            ("proxy".into(), Box::pin(proxy::serve(listener, tls, Arc::clone(&shared)))),
+            ("proxy".into(), Box::pin(proxy::serve(listeners, settings.clone(), Arc::clone(&shared)))),
         ];
         Ok(Self { settings, shared, supervisor, tasks, admin_addr })
     }

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,6 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::failures::Failures;
 use super::instance::Instance;
+use super::login::PodAccount;
 use super::watched::Watched;
 use crate::client::Pool;
 use crate::feed::chain::{ChainDriver, SharedChain};
@@ -35,10 +35,8 @@ pub struct WrapOptions {
     /// The name of the Lease of that election. It is needed for a client whose requests, unlike
     /// client-go's, do not say that they are for an election.
     pub election_lease: Option<String>,
-    /// The folder in which in-cluster clients look for credentials, if `wrap` is to fill it.
-    pub account_dir: Option<PathBuf>,
-    /// Whether the token is written to that folder too.
-    pub has_account_token: bool,
+    /// In a pod, its service account.
+    pub account: Option<PodAccount>,
 }
 
 pub(super) struct Shared {

@@ -254,6 +254,43 @@ async fn wrap_is_told_the_grace_period_that_a_pre_stop_hook_leaves() {
 }
 
 #[tokio::test]
+async fn wrap_gets_the_api_server_s_name_unless_the_pod_has_a_use_for_port_443() {
+    let has_name = |ran: &Ran| {
+        let pod = &of_kind(ran, "Deployment")[0]["spec"]["template"]["spec"];
+        let mounts = pod["containers"][0]["volumeMounts"].as_array().unwrap();
+        let has_mount = mounts.iter().any(|it| it["mountPath"] == "/etc/hosts" && it["subPath"] == "hosts");
+        assert_eq!(pod["initContainers"][0]["args"].to_string().contains("--hosts="), has_mount);
+        assert!(pod["hostAliases"].is_null() && pod["securityContext"]["sysctls"].is_null() != has_mount);
+        has_mount
+    };
+    let with = |field: &str| DEPLOYMENT.replace("image: widgets:1", field);
+    for input in [
+        DEPLOYMENT.into(),
+        format!("{DEPLOYMENT}{WEBHOOK}"),
+        with("env: [{name: URL, value: 'https://vault:443'}]"),
+    ] {
+        assert!(
+            has_name(&stable(&input, &[]).await.says(&["changed:", "kubernetes.default.svc"])),
+            "{input}"
+        );
+    }
+    let sidecar = "      initContainers: [{name: dogwatch-install}, {name: tls, args: ['--listen=:443']}]\n";
+    for (input, reason) in [
+        (format!("{DEPLOYMENT}      hostNetwork: true\n"), "on the node's network"),
+        (with("ports: [{containerPort: 443}]"), "uses port 443"),
+        (with("env: [{name: PORT, value: '443'}]"), "uses port 443"),
+        (format!("{DEPLOYMENT}{sidecar}"), "uses port 443"),
+        (format!("{DEPLOYMENT}{}", WEBHOOK.replace(", targetPort: 9443", "")), "uses port 443"),
+        (with("volumeMounts: [{name: keys, mountPath: /etc/hosts}]"), "a hosts file of its own"),
+    ] {
+        assert!(!has_name(&stable(&input, &[]).await.says(&["warning:", reason])), "{input}");
+    }
+    let two_clusters = with("env: [{name: KUBECONFIG, value: /keys/config}]");
+    inject(&two_clusters, &[]).await.says(&["warning:", "it sets KUBECONFIG"]);
+    assert!(!inject(&two_clusters, &["--", "--second-cluster"]).await.exits(0).stderr.contains("KUBECONFIG"));
+}
+
+#[tokio::test]
 async fn a_budget_is_added_unless_one_selects_the_pods() {
     let deployment = DEPLOYMENT.replace("{name: widgets.example,", "{name: widgets, namespace: ops,");
     for (namespace, selector, budgets) in [

@@ -2,19 +2,24 @@
 //! replica works. In a real election, each new process would also wait for the Lease of the last one to run
 //! out.
 
+use std::collections::HashMap;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::{Method, Response, StatusCode, header};
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use parking_lot::Mutex;
 use serde_json::{Value, json};
 
+use super::claims::Claimant;
+use super::forward;
 use super::request::Asked;
-use crate::client::get;
+use crate::client::{get, request};
 use crate::lease::format;
-use crate::protocol::{LONGEST_REQUEST, Moment};
+use crate::protocol::{LONGEST_REQUEST, Moment, Version};
 use crate::wrap::instance::Instance;
 use crate::wrap::refusal::{Refusal, json_answer};
 use crate::wrap::shared::Shared;
@@ -27,30 +32,41 @@ const MOST_PEERINGS: usize = 4096;
 pub(super) async fn lease(
     shared: &Shared,
     instance: &Instance,
+    unwrapped: &Unwrapped,
+    claimant: &Claimant,
     asked: Asked,
 ) -> Result<Response<Bytes>, Refusal> {
     let (method, path) = (asked.request.method(), asked.request.uri().path());
-    let with_spec = |spec: Value| {
+    // fabric8's elector throws on a Lease that lacks any of these fields, even if nobody holds it.
+    let held_by = |holder: &str, seconds: u32| {
         let metadata =
             json!({"namespace": asked.target.namespace, "name": asked.target.name, "resourceVersion": "1"});
+        let now = MicroTime(Timestamp::now());
+        let spec = json!({
+            "holderIdentity": holder, "leaseDurationSeconds": seconds, "leaseTransitions": 0,
+            "acquireTime": now, "renewTime": now,
+        });
         json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": metadata, "spec": spec})
+    };
+    let answer_with = |held: Response<Bytes>| match *method {
+        Method::GET => Ok(held),
+        _ => Err(Refusal::new(StatusCode::CONFLICT, "another replica is at work")),
     };
     if instance.tenures.get().is_none() {
         instance.has_lost_election.store(true, Ordering::Relaxed);
-        let now = MicroTime(Timestamp::now());
-        let held = json!({"holderIdentity": "dogwatch", "leaseDurationSeconds": 3600, "acquireTime": now, "renewTime": now});
-        return match *method {
-            Method::GET => Ok(json_answer(StatusCode::OK, &with_spec(held))),
-            _ => Err(Refusal::new(StatusCode::CONFLICT, "another replica is at work")),
-        };
+        return answer_with(json_answer(StatusCode::OK, &held_by("dogwatch", 3600)));
     }
 
     let stored = instance.elections.lock().get(path).cloned();
+    // An elector that judges the Lease by its own wall clock may try to take it too soon, so writes are checked too.
+    if stored.is_none()
+        && let Some(held) = unwrapped.leader(shared, instance, claimant, &asked).await?
+    {
+        return answer_with(held);
+    }
     let written = match (method, stored) {
-        (&Method::GET, Some(stored)) => return Ok(stored),
-        (&Method::GET, None) => {
-            let unheld = || json_answer(StatusCode::OK, &with_spec(json!({})));
-            return Ok(held_by_unwrapped(shared, path).await?.unwrap_or_else(unheld));
+        (&Method::GET, stored) => {
+            return Ok(stored.unwrap_or_else(|| json_answer(StatusCode::OK, &held_by("", 1))));
         }
         // The body may be protobuf. Only its sender reads it again, so it is echoed undecoded.
         (&Method::PUT, _) => {
@@ -64,13 +80,13 @@ pub(super) async fn lease(
         }
         (&Method::PATCH, stored) => {
             let stored = stored.and_then(|it| serde_json::from_slice(it.body()).ok());
-            let lease = patched(stored.unwrap_or_else(|| with_spec(json!({}))), asked.request.body());
+            let lease = patched(stored.unwrap_or_else(|| held_by("", 1)), asked.request.body());
             json_answer(
                 StatusCode::OK,
                 &lease.ok_or_else(|| Refusal::new(StatusCode::BAD_REQUEST, "the patch does not apply"))?,
             )
         }
-        _ => json_answer(StatusCode::OK, &with_spec(json!({}))),
+        _ => json_answer(StatusCode::OK, &held_by("", 1)),
     };
     let mut elections = instance.elections.lock();
     if elections.len() < MOST_ELECTIONS || elections.contains_key(path) {
@@ -79,23 +95,68 @@ pub(super) async fn lease(
     Ok(written)
 }
 
-/// During a migration, a replica that is not wrapped yet may still lead. This returns the real Lease while
-/// such a replica renews it, so that the operator waits.
-async fn held_by_unwrapped(shared: &Shared, path: &str) -> Result<Option<Response<Bytes>>, Refusal> {
-    let answer = shared.pool.call(get(path), Moment::now() + LONGEST_REQUEST).await?;
-    if answer.status().is_server_error() || answer.status() == StatusCode::TOO_MANY_REQUESTS {
-        return Err(answer.into());
+/// During a migration, a replica that is not wrapped yet may still lead. This follows the real Leases.
+pub(super) struct Unwrapped {
+    /// The name under which the ring holds a real Lease.
+    ring: String,
+    /// The version that each Lease had last, and when that was first seen.
+    seen: Mutex<HashMap<String, (Version, Moment)>>,
+}
+
+impl Unwrapped {
+    pub(super) fn new(ring: String) -> Self {
+        Self { ring, seen: Mutex::default() }
     }
-    let is_held = |lease: Lease| {
-        // With --predecessor-lease the ring itself holds the real Lease, and the operator must not wait for
-        // that.
-        format::holder(&lease).filter(|holder| !holder.starts_with("dogwatch/"))?;
-        let end = lease.spec.as_ref()?.renew_time.as_ref()?.0.checked_add(format::duration(&lease)?).ok()?;
-        Some(Timestamp::now() < end)
-    };
-    let is_held = answer.status().is_success()
-        && serde_json::from_slice(answer.body()).ok().and_then(is_held) == Some(true);
-    Ok(is_held.then_some(answer))
+
+    /// Returns the real Lease while such a replica renews it, so that the operator waits. The times in a Lease
+    /// are from another node's clock, so it counts as renewed until it has stayed the same for its duration.
+    async fn leader(
+        &self,
+        shared: &Shared,
+        instance: &Instance,
+        claimant: &Claimant,
+        asked: &Asked,
+    ) -> Result<Option<Response<Bytes>>, Refusal> {
+        let path = asked.request.uri().path();
+        let answer = shared.pool.call(get(path), Moment::now() + LONGEST_REQUEST).await?;
+        if answer.status().is_server_error() || answer.status() == StatusCode::TOO_MANY_REQUESTS {
+            return Err(answer.into());
+        }
+        let Some((lease, duration)) = held_by_another(&answer, claimant) else { return Ok(None) };
+        if self.unchanged_for(path, format::version(&lease)) < duration {
+            return Ok(Some(answer));
+        }
+        // A wrapped operator never writes the real Lease, so this one would stay, and each later run would have to
+        // wait it out again. The ring takes it once, as the operator would have. That fails if its holder is back.
+        if instance.view.shard_for_write(&asked.target.namespace).is_none() {
+            return Ok(None);
+        }
+        let mut taken = lease;
+        let spec = taken.spec.get_or_insert_default();
+        (spec.holder_identity, spec.renew_time) =
+            (Some(self.ring.clone()), Some(MicroTime(Timestamp::now())));
+        let put = Asked::new(request(Method::PUT, path, json!(taken).to_string()));
+        let is_back = forward::write(shared, instance, put).await?.status() == StatusCode::CONFLICT;
+        Ok(is_back.then_some(answer))
+    }
+
+    fn unchanged_for(&self, path: &str, version: Version) -> Duration {
+        let (mut seen, now) = (self.seen.lock(), Moment::now());
+        let since = seen.remove(path).filter(|(last, _)| *last == version).map_or(now, |(_, since)| since);
+        if seen.len() < MOST_ELECTIONS {
+            seen.insert(path.to_owned(), (version, since));
+        }
+        now.since(since)
+    }
+}
+
+/// The Lease in `answer` and its duration, unless it is free, the ring's, or left by an earlier run.
+fn held_by_another(answer: &Response<Bytes>, claimant: &Claimant) -> Option<(Lease, Duration)> {
+    let object: Value =
+        serde_json::from_slice(answer.body()).ok().filter(|it| !claimant.is_left_over_lease(it))?;
+    let lease: Lease = serde_json::from_value(object).ok()?;
+    format::holder(&lease).filter(|holder| !holder.starts_with("dogwatch/"))?;
+    format::duration(&lease).map(|duration| (lease, duration))
 }
 
 fn patched(mut object: Value, patch: &[u8]) -> Option<Value> {

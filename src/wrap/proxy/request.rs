@@ -5,6 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, Method, Request, header};
 
+use crate::client::is_for_another_user;
 use crate::gate::Target;
 use crate::gate::call::{Call, Effect, flag, parameter};
 use crate::protocol::secs;
@@ -13,7 +14,7 @@ use crate::wrap::watched::Watched;
 use crate::wrap::watchers::Client;
 
 pub(super) struct Asked {
-    /// Without the headers that concern only the hop from the operator to us, such as its token.
+    /// Without the headers that concern only the hop from the operator to us, such as its own token.
     pub(super) request: Request<Bytes>,
     pub(super) target: Target,
     pub(super) effect: Effect,
@@ -36,8 +37,7 @@ pub(super) enum Purpose {
 impl Asked {
     pub(super) fn new(mut request: Request<Bytes>) -> Self {
         let headers = request.headers_mut();
-        let ours =
-            [header::HOST, header::AUTHORIZATION, header::TRANSFER_ENCODING, header::EXPECT, header::TE];
+        let ours = [header::HOST, header::TRANSFER_ENCODING, header::EXPECT, header::TE];
         let hop = (!headers.contains_key(header::UPGRADE)).then_some(header::CONNECTION);
         ours.into_iter().chain(hop).for_each(|name| _ = headers.remove(name));
         let Call { target, effect, .. } = Call::of(&request);
@@ -60,11 +60,17 @@ impl Asked {
         self.request.headers().get(name).and_then(|it| it.to_str().ok()).unwrap_or_default()
     }
 
+    /// client-go marks the requests of its election in their User-Agent. Other clients need the flag.
+    pub(super) fn is_for_election(&self, election_lease: Option<&str>) -> bool {
+        self.header(header::USER_AGENT).ends_with("/leader-election")
+            || election_lease == Some(&self.target.name)
+    }
+
     pub(super) fn purpose(&self, election_lease: Option<&str>) -> Purpose {
         let Self { request, target, .. } = self;
-        // client-go marks the requests of its election in their User-Agent. Other clients need the flag.
-        let is_election = self.header(header::USER_AGENT).ends_with("/leader-election")
-            || election_lease == Some(&target.name);
+        // Only the API server can tell whether other credentials are good, so nothing is answered here for them.
+        let is_own = !request.headers().contains_key(header::AUTHORIZATION);
+        let is_election = is_own && self.is_for_election(election_lease);
         match (&*target.group, &*target.plural) {
             // A watch or a log over WebSocket cannot be relayed as a body, so it is passed through as an exec is.
             _ if self.effect == Effect::Connect || request.headers().contains_key(header::UPGRADE) => {
@@ -72,7 +78,7 @@ impl Asked {
             }
             ("coordination.k8s.io", "leases") if is_election && !target.name.is_empty() => Purpose::Election,
             ("kopf.dev" | "zalando.org", "clusterkopfpeerings" | "kopfpeerings")
-                if request.method() == Method::PATCH && self.client() == Client::Kopf =>
+                if is_own && request.method() == Method::PATCH && self.client() == Client::Kopf =>
             {
                 Purpose::Peering
             }
@@ -114,7 +120,7 @@ impl Asked {
 
     /// Such a request has another user's rights. A standby, which probes with its own, could not prove it.
     pub(super) fn is_impersonating(&self) -> bool {
-        self.request.headers().contains_key("impersonate-user")
+        is_for_another_user(&self.request)
     }
 
     /// The encoding that the operator prefers.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
-use http::{Request, Response, StatusCode, header};
+use http::{HeaderValue, Request, Response, StatusCode, header};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
@@ -16,11 +16,15 @@ use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
+use super::claims::{self, Claimant};
+use super::election::{self, Unwrapped};
 use super::request::{Asked, Purpose};
-use super::{election, forward, listing, relay};
+use super::{forward, listing, own_address, relay};
+use crate::Settings;
 use crate::client::head::{LARGEST_HEAD, MOST_HEADERS};
 use crate::protocol::{millis, secs};
 use crate::wrap::encoding::Encoding;
+use crate::wrap::login::{Listeners, Login};
 use crate::wrap::refusal::{Refusal, with_json_head};
 use crate::wrap::shared::Shared;
 
@@ -35,26 +39,57 @@ const LARGEST_REQUEST: usize = 16 << 20;
 /// as a request is sent on it.
 const IDLE_TIMEOUT: Duration = secs(120);
 
-pub(in crate::wrap) async fn serve(listener: TcpListener, tls: TlsAcceptor, shared: Arc<Shared>) {
+/// What the connections of one run of the operator have in common.
+struct Run {
+    shared: Arc<Shared>,
+    login: Login,
+    claimant: Claimant,
+    unwrapped: Unwrapped,
+}
+
+pub(in crate::wrap) async fn serve(listeners: Listeners, settings: Settings, shared: Arc<Shared>) {
+    let (Listeners { tls, by_name, mut runs }, mut latest) = (listeners, None::<(TcpListener, Arc<Run>)>);
+    let ring = format!("dogwatch/{}/{}", shared.replica.lease_namespace, settings.ring);
     let places = Arc::new(Semaphore::new(MOST_CONNECTIONS));
-    while let Ok(place) = Arc::clone(&places).acquire_owned().await {
-        let Ok((stream, _)) = listener.accept().await else {
-            // Most likely the process has no file to spare, and trying again at once would spin.
-            sleep(millis(100)).await;
-            continue;
+    loop {
+        let accepted = async {
+            let (listener, run) = latest.as_ref()?;
+            let place = Arc::clone(&places).acquire_owned().await.ok()?;
+            let accepted = tokio::select! {
+                accepted = listener.accept() => accepted,
+                Some(accepted) = async { Some(by_name.as_ref()?.accept().await) } => accepted,
+            };
+            Some((accepted, place, Arc::clone(run)))
         };
-        let served = serve_connection(stream, tls.clone(), Arc::clone(&shared));
-        tokio::spawn(async move { drop((served.await, place)) });
+        tokio::select! {
+            // A new run comes first, or its first call by name would be taken for one of the run before.
+            biased;
+            next = runs.recv() => {
+                // The supervisor is gone while the replica hands over, and a task that ended would count as broken.
+                let Some((listener, login)) = next else { return std::future::pending().await };
+                let claimant = Claimant::new(&ring, &settings.identity, &login.token);
+                let unwrapped = Unwrapped::new(ring.clone());
+                latest = Some((listener, Arc::new(Run { shared: Arc::clone(&shared), login, claimant, unwrapped })));
+            }
+            Some((accepted, place, run)) = accepted => match accepted {
+                Ok((stream, _)) => {
+                    let served = serve_connection(stream, tls.clone(), run);
+                    tokio::spawn(async move { drop((served.await, place)) });
+                }
+                // Most likely the process has no file to spare, and trying again at once would spin.
+                Err(_) => sleep(millis(100)).await,
+            },
+        }
     }
 }
 
-async fn serve_connection(stream: TcpStream, tls: TlsAcceptor, shared: Arc<Shared>) -> Option<()> {
+async fn serve_connection(stream: TcpStream, tls: TlsAcceptor, run: Arc<Run>) -> Option<()> {
     stream.set_nodelay(true).ok()?;
     let stream = timeout(IDLE_TIMEOUT, tls.accept(stream)).await.ok()?.ok()?;
     let service = service_fn(move |request| {
-        let shared = Arc::clone(&shared);
+        let run = Arc::clone(&run);
         async move {
-            let answer = answer(shared, request).await;
+            let answer = answer(&run, request).await;
             Ok::<_, Infallible>(answer.unwrap_or_else(|refusal| refusal.answer.map(Body::from)))
         }
     });
@@ -67,15 +102,36 @@ async fn serve_connection(stream: TcpStream, tls: TlsAcceptor, shared: Arc<Share
     server.serve_connection(TokioIo::new(stream), service).with_upgrades().await.ok()
 }
 
-async fn answer(shared: Arc<Shared>, request: Request<Incoming>) -> Result<Response<Body>, Refusal> {
-    let credential =
-        request.headers().get(header::AUTHORIZATION).and_then(|it| it.to_str().ok()?.split_once(' '));
-    let token =
-        credential.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token);
-    let instance = shared.instance().filter(|instance| token.is_some_and(|token| instance.has_token(token)));
+/// Takes the operator's own token out of a request, which then goes with the replica's credentials. Any other
+/// credentials stay, for the API server to judge. An empty header stands for none at all.
+fn sort_credentials(run: &Run, request: &mut Request<Incoming>) -> Result<(), Refusal> {
+    let mut given =
+        request.headers_mut().remove(header::AUTHORIZATION).unwrap_or(HeaderValue::from_static(""));
+    if given.to_str().is_ok_and(|it| run.login.is_own(it)) {
+        return Ok(());
+    }
+    if !run.shared.replica.transport.can_send_other_credentials() {
+        return Err(Refusal::new(
+            StatusCode::UNAUTHORIZED,
+            "this is not the token that the operator was given; `wrap` passes others on only if it has a token \
+             itself, and no client certificate",
+        ));
+    }
+    given.set_sensitive(true);
+    request.headers_mut().insert(header::AUTHORIZATION, given);
+    Ok(())
+}
+
+async fn answer(run: &Run, mut request: Request<Incoming>) -> Result<Response<Body>, Refusal> {
+    let shared = Arc::clone(&run.shared);
+    let instance = shared.instance().filter(|instance| instance.has_token(&run.login.token));
     let instance = instance.ok_or_else(|| {
-        Refusal::new(StatusCode::UNAUTHORIZED, "this is not the token that the operator was given")
+        Refusal::new(
+            StatusCode::UNAUTHORIZED,
+            "this connection belongs to a run of the operator that has ended",
+        )
     })?;
+    sort_credentials(run, &mut request)?;
     let _call = instance.begin_call();
 
     let (head, body) = request.into_parts();
@@ -86,15 +142,21 @@ async fn answer(shared: Arc<Shared>, request: Request<Incoming>) -> Result<Respo
     })?;
     let asked = Asked::new(Request::from_parts(head, body.to_bytes()));
     match asked.purpose(shared.options.election_lease.as_deref()) {
-        Purpose::Election => election::lease(&shared, &instance, asked).await.map(|it| it.map(Body::from)),
+        Purpose::Election => {
+            let answer = election::lease(&shared, &instance, &run.unwrapped, &run.claimant, asked).await;
+            answer.map(|it| it.map(Body::from))
+        }
         Purpose::Peering => Ok(election::peering(&instance, &asked).map(Body::from)),
         Purpose::Watch(_) if election::take_expected_event(&instance, &asked) => {
             Ok(with_json_head(StatusCode::OK, Body::from(Encoding::Json.too_old())))
         }
         Purpose::Watch(watched) => relay::answer(&shared, &instance, watched, &asked).await,
         Purpose::List(watched) => listing::answer(&shared, &instance, watched, asked).await,
-        Purpose::Write => forward::write(&shared, &instance, asked).await,
+        Purpose::Write => {
+            own_address::check(run.login.addr, &asked)?;
+            claims::write(&shared, &instance, &run.claimant, asked).await
+        }
         Purpose::Connect => forward::connect(&shared, &instance, asked).await,
-        Purpose::Read => forward::read(&shared, &instance, asked).await,
+        Purpose::Read => claims::read(&shared, &instance, &run.claimant, asked).await,
     }
 }

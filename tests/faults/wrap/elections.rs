@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde_json::json;
 
 use super::crew::{Crew, Operator, STARTED, TEAM, operator_pid, seconds, times};
-use super::proxy::{IDLE, client_of, send};
+use super::proxy::{IDLE, UNREACHABLE, client_of, send};
 use crate::{
     common::{eventually, report, throughout},
     rig::secs,
@@ -85,7 +85,7 @@ async fn full_with_webhooks_an_operator_that_holds_no_election_writes_nothing_an
     assert_eq!((create("").await, create("dryRun=All").await), (Err(503), Ok(())));
     crew.replicas[holder].process.terminate();
     eventually("it is started anew", async || times(standby, STARTED).len() == 2).await;
-    assert_eq!(create("").await, Err(401));
+    assert!(matches!(create("").await, Err(401 | UNREACHABLE)));
 }
 
 #[tokio::test]

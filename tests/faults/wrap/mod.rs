@@ -5,6 +5,8 @@ pub mod crew;
 mod deafness;
 mod elections;
 mod finishing;
+mod identity;
+mod locks;
 mod metadata;
 mod outage;
 mod parent;

@@ -5,7 +5,7 @@ use dogwatch::{
     testbed::{Fault, Requests},
 };
 use futures::{AsyncBufReadExt, StreamExt, stream::BoxStream};
-use kube::{Client, Config, config::Kubeconfig};
+use kube::{Client, Config, config::Kubeconfig, core::Status};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -20,14 +20,41 @@ pub async fn client_of(replica: &Replica) -> Client {
     dogwatch::tool_client(&config).unwrap()
 }
 
+/// In place of a status code: no connection was made.
+pub const UNREACHABLE: u16 = 0;
+
 /// The answer, or the status code of the refusal.
 pub async fn send(client: &Client, method: &str, path: &str, body: Value) -> Result<Value, u16> {
-    let request = http::Request::builder().method(method).uri(path).header("user-agent", "widget-operator");
     let body = if body.is_null() { Vec::new() } else { body.to_string().into_bytes() };
+    send_as(client, method, path, ("user-agent", "widget-operator"), body).await.map_err(|it| it.code)
+}
+
+pub async fn send_as(
+    client: &Client,
+    method: &str,
+    path: &str,
+    (header, value): (&str, &str),
+    body: Vec<u8>,
+) -> Result<Value, Box<Status>> {
+    let request = http::Request::builder().method(method).uri(path).header(header, value);
     client.request(request.body(body).unwrap()).await.map_err(|error| match error {
-        kube::Error::Api(status) => status.code,
-        other => panic!("{other}"),
+        kube::Error::Api(status) => status,
+        other => Box::new(Status { code: UNREACHABLE, message: other.to_string(), ..Status::default() }),
     })
+}
+
+/// Enough of it to write a small ConfigMap.
+pub mod protobuf {
+    pub const TYPE: &str = "application/vnd.kubernetes.protobuf";
+
+    pub fn field(tag: u8, value: impl AsRef<[u8]>) -> Vec<u8> {
+        [&[tag << 3 | 2, i8::try_from(value.as_ref().len()).unwrap() as u8], value.as_ref()].concat()
+    }
+
+    pub fn config_map(fields: Vec<u8>) -> Vec<u8> {
+        [b"k8s\0".to_vec(), field(1, [field(1, "v1"), field(2, "ConfigMap")].concat()), field(2, fields)]
+            .concat()
+    }
 }
 
 pub struct Watch(BoxStream<'static, std::io::Result<String>>);
@@ -108,7 +135,7 @@ async fn requests_are_answered_as_by_the_api_server_and_a_watch_sees_no_fault() 
     // A process that outlives its run has no way in.
     signal(operator_pid(replica).await, Signal::KILL);
     eventually("it is started again", async || times(replica, STARTED).len() == 2).await;
-    assert_eq!(send(&client, "POST", &maps, named("late")).await, Err(401));
+    assert!(matches!(send(&client, "POST", &maps, named("late")).await, Err(401 | UNREACHABLE)));
     crew.assert_one_writer(1);
 }
 

@@ -73,7 +73,12 @@ enum Command {
     Exec(wrap::ExecArgs),
     /// For the init container of `inject`, whose image has no `cp`
     #[command(name = inject::COPY_COMMAND, hide = true)]
-    Copy { to: PathBuf },
+    Copy {
+        to: PathBuf,
+        /// Where to write the hosts file of the operator's container
+        #[arg(long)]
+        hosts: Option<PathBuf>,
+    },
 }
 
 pub fn main() -> ExitCode {
@@ -116,7 +121,7 @@ impl Command {
                 Ok(Outcome::Fine)
             }
             Self::Exec(args) => wrap::exec(args),
-            Self::Copy { to } => inject::copy_program(&to),
+            Self::Copy { to, hosts } => inject::copy_program(&to, hosts.as_deref()),
             Self::Status(args) => status::run(args).await,
             Self::Explain(args) => explain::run(*args).await,
             Self::Sessions(args) => sessions::run(args).await,

@@ -6,13 +6,13 @@ use std::{
     path::Path,
 };
 
-use anyhow::ensure;
-use dogwatch::wrap::{ACCOUNT_DIR, WrapOptions, Wrapper};
+use anyhow::{Context, ensure};
+use dogwatch::wrap::{ACCOUNT_DIR, PodAccount, SERVICE_NAMES, WrapOptions, Wrapper};
 use tracing::{error, info, warn};
 
 use crate::{
     cli::{
-        flags::{WrapFlags, typos},
+        flags::{WrapFlags, account_in, names_kopf, typos},
         open_files,
         outcome::{Outcome, complain},
     },
@@ -43,7 +43,12 @@ pub async fn run(Args { command, flags }: Args) -> anyhow::Result<Outcome> {
     // Whatever can be refused is tried before the first log line, so that the refusal is the only output.
     let unknown_variables = typos::check_environment()?;
     flags.check(&command)?;
-    let has_account_token = flags.has_account_token(&command);
+    let account = flags.service_account_dir.as_ref().map(|dir| PodAccount {
+        dir: dir.clone(),
+        has_token: flags.account_token,
+        is_for_kopf: names_kopf(&command),
+        keeps_kubeconfig: flags.second_cluster,
+    });
     let program = command.first().cloned().unwrap_or_default();
     // On a standby, it would otherwise come out only at the takeover.
     if let Err((code, problem)) = check_program(&program) {
@@ -58,7 +63,7 @@ pub async fn run(Args { command, flags }: Args) -> anyhow::Result<Outcome> {
          mounts it elsewhere"
     );
 
-    let config = flags.cluster.config_with_account(flags.service_account_dir.as_deref()).await?;
+    let config = upstream(&flags).await?;
     let mut words = raise_own_limit()?.into_iter().chain(command);
     let options = WrapOptions {
         program: words.next().unwrap_or_default(),
@@ -67,8 +72,7 @@ pub async fn run(Args { command, flags }: Args) -> anyhow::Result<Outcome> {
         hang_timeout: flags.hang_timeout,
         runs_on_standbys: flags.webhooks,
         election_lease: flags.election_lease,
-        account_dir: flags.service_account_dir.map(|_| ACCOUNT_DIR.into()),
-        has_account_token,
+        account,
     };
     let wrapper =
         Wrapper::new(flags.member.settings(), config, options).map_err(|it| flags.member.blame(it))?;
@@ -81,6 +85,34 @@ pub async fn run(Args { command, flags }: Args) -> anyhow::Result<Outcome> {
     // From here on a failure is a log line, in the log's format.
     let outcome = wrapper.run().await.inspect_err(|error| error!(%error, "replica failed"));
     Ok(outcome.map_or(Outcome::SomethingWrong, Outcome::Code))
+}
+
+/// The cluster of the ring, to which all that the operator sends to `wrap` goes.
+async fn upstream(flags: &WrapFlags) -> anyhow::Result<kube::Config> {
+    let Some(dir) = &flags.service_account_dir else { return flags.cluster.config().await };
+    let mut config = if flags.cluster.is_named() {
+        flags.cluster.config().await?
+    } else {
+        // Clients that use the pod's account never read a kubeconfig, so an operator with both may be working on
+        // two clusters. Under `wrap` both kinds of client would reach the same one.
+        let has_kubeconfig = std::env::var_os("KUBECONFIG").is_some_and(|it| !it.is_empty())
+            || std::env::home_dir().is_some_and(|home| home.join(".kube/config").exists());
+        ensure!(
+            !has_kubeconfig || flags.second_cluster,
+            "the operator has a kubeconfig (KUBECONFIG or ~/.kube/config) beside the pod's service account, and they \
+             may be for two clusters; if it uses only the kubeconfig, pass that with --kubeconfig; if it uses the \
+             account too, pass --second-cluster"
+        );
+        account_in(dir).context("cannot use the pod's service account")?
+    };
+    // In this container the API server's names may lead to `wrap` itself. The kubelet also gives its address.
+    let name = config.cluster_url.host().filter(|host| SERVICE_NAMES.contains(host)).map(str::to_owned);
+    let address = std::env::var("KUBERNETES_PORT").ok();
+    if let Some((name, address)) = name.zip(address.as_deref().and_then(|it| it.strip_prefix("tcp://"))) {
+        config.cluster_url = format!("https://{address}").parse().context("cannot use KUBERNETES_PORT")?;
+        config.tls_server_name.get_or_insert(name);
+    }
+    Ok(config)
 }
 
 /// Each of the operator's connections takes a file here too, so `wrap` raises its limit. The operator must not

@@ -32,11 +32,6 @@ impl ClusterFlags {
     /// `Config::infer` falls back on the pod's credentials if the kubeconfig is broken, and could so reach the
     /// wrong cluster. Here a broken kubeconfig is an error.
     pub async fn config(&self) -> anyhow::Result<Config> {
-        self.config_with_account(None).await
-    }
-
-    /// As [`Self::config`], in a pod whose service account may be mounted in an unusual place.
-    pub async fn config_with_account(&self, account_dir: Option<&Path>) -> anyhow::Result<Config> {
         let from_variable = std::env::var_os("KUBECONFIG").filter(|paths| !paths.is_empty());
         let read = match (&self.kubeconfig, &from_variable) {
             (Some(path), _) => Kubeconfig::read_from(path),
@@ -50,8 +45,7 @@ impl ClusterFlags {
                     std::env::var_os("KUBERNETES_SERVICE_HOST").is_some(),
                     "no cluster to use: there is no ~/.kube/config; pass --kubeconfig or set KUBECONFIG"
                 );
-                let config = account_dir.map_or_else(|| Ok(Config::incluster()?), account_in);
-                return config.context("cannot use the pod's service account");
+                return Config::incluster().context("cannot use the pod's service account");
             }
             other => other,
         };
@@ -64,6 +58,11 @@ impl ClusterFlags {
         let mut config = Config::from_custom_kubeconfig(kubeconfig, &options).await.map_err(unusable)?;
         config.root_cert_file = root_cert_file;
         Ok(config)
+    }
+
+    /// Whether a flag says which cluster to use.
+    pub fn is_named(&self) -> bool {
+        self.kubeconfig.is_some() || self.context.is_some()
     }
 
     /// A client for the tools: a person is waiting, so it fails soon rather than retry for minutes.
@@ -81,7 +80,8 @@ impl ClusterFlags {
     }
 }
 
-fn account_in(dir: &Path) -> anyhow::Result<Config> {
+/// The pod's service account, where it is mounted in an unusual place.
+pub fn account_in(dir: &Path) -> anyhow::Result<Config> {
     let variable = |name| std::env::var(name).with_context(|| format!("cannot read {name}"));
     let read = |name| {
         std::fs::read_to_string(dir.join(name))

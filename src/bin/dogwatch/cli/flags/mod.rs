@@ -10,8 +10,8 @@ pub mod typos;
 pub mod variables;
 mod wrap;
 
-pub use cluster::ClusterFlags;
+pub use cluster::{ClusterFlags, account_in};
 pub use namespaces::NamespaceScope;
 pub use replica::ReplicaFlags;
 pub use tool::{RingFlags, ToolFlags, status_of};
-pub use wrap::WrapFlags;
+pub use wrap::{WrapFlags, names_kopf};

@@ -42,14 +42,20 @@ pub struct WrapFlags {
     #[arg(value_parser = typed::duration)]
     pub hang_timeout: Duration,
 
-    /// In a pod: where the real token is mounted. The usual directory then gets the operator's
+    /// In a pod: where the real token is mounted. The usual directory is filled from it
     #[arg(long, env = "DOGWATCH_SERVICE_ACCOUNT_DIR", value_name = "DIRECTORY")]
     pub service_account_dir: Option<PathBuf>,
 
-    /// Whether the usual directory gets a token [default: true, unless the command names kopf]
+    /// Whether the usual directory gets the token [default: true, but for kopf where kubernetes.default.svc is not `wrap`]
     #[arg(long, env = "DOGWATCH_ACCOUNT_TOKEN", value_name = "BOOL")]
     #[arg(value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]
-    account_token: Option<bool>,
+    pub account_token: Option<bool>,
+
+    /// In a pod: the operator's KUBECONFIG is for another cluster. It is left as it is, and passes no gate
+    #[arg(long, env = "DOGWATCH_SECOND_CLUSTER", value_name = "BOOL", default_value_t = false)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(action = clap::ArgAction::Set, value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]
+    pub second_cluster: bool,
 
     #[command(flatten)]
     pub member: MemberFlags,
@@ -62,11 +68,6 @@ pub struct WrapFlags {
 }
 
 impl WrapFlags {
-    /// Wherever it finds a token, kopf by itself calls `kubernetes.default.svc`, whatever it is told.
-    pub fn has_account_token(&self, command: &[impl AsRef<OsStr>]) -> bool {
-        self.account_token.unwrap_or(!names_kopf(command))
-    }
-
     pub fn check(&self, command: &[impl AsRef<OsStr>]) -> anyhow::Result<()> {
         anyhow::ensure!(
             !self.webhooks || !names_kopf(command),
@@ -76,11 +77,15 @@ impl WrapFlags {
             !self.webhooks || self.member.shards <= 1,
             "--webhooks cannot go with --shards: a webhook would judge by the few namespaces that it sees"
         );
+        anyhow::ensure!(
+            !self.second_cluster || self.service_account_dir.is_some(),
+            "--second-cluster needs --service-account-dir: outside a pod, the operator finds `wrap` by KUBECONFIG"
+        );
         Ok(self.member.settings().check()?)
     }
 }
 
-fn names_kopf(command: &[impl AsRef<OsStr>]) -> bool {
+pub fn names_kopf(command: &[impl AsRef<OsStr>]) -> bool {
     command
         .iter()
         .any(|word| word.as_ref().to_string_lossy().split([' ', '\t', '\n', '/']).any(|part| part == "kopf"))

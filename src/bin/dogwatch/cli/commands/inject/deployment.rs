@@ -1,12 +1,12 @@
 //! Putting one Deployment under `wrap`. Doing it again changes nothing.
 
 use anyhow::{Context, bail, ensure};
-use dogwatch::wrap::ACCOUNT_DIR;
 use serde_json::{Value, json};
 
 use super::{
-    fields::{entries, items, map_at, name_of, put},
-    launch::{self, BIN_DIR, Launch, PROGRAM, REAL_ACCOUNT_DIR, STATE_DIR},
+    accounts::{self, OPERATOR_ACCOUNT},
+    fields::{add_volume, items, map_at, memory, name_of, put},
+    launch::{self, BIN_DIR, BIN_VOLUME, INIT_CONTAINER, Launch, PROGRAM, STATE_DIR},
     related::Related,
     report::Report,
     scheduling, traffic,
@@ -15,16 +15,9 @@ use crate::cli::{flags::WrapFlags, output::list};
 
 pub const COPY_COMMAND: &str = "copy-to";
 pub const PORT_NAME: &str = "dogwatch";
-const INIT_CONTAINER: &str = "dogwatch-install";
 const DEFAULT_IMAGE: &str = concat!("localhost/dogwatch:", env!("CARGO_PKG_VERSION"));
 
-/// The volume that takes the place of the service account's.
-const OPERATOR_ACCOUNT: &str = "dogwatch-operator-account";
-const BIN_VOLUME: &str = "dogwatch-bin";
 const STATE_VOLUME: &str = "dogwatch-state";
-
-const VAULT_INJECT: &str = "vault.hashicorp.com/agent-inject";
-const VAULT_TOKEN_VOLUME: &str = "vault.hashicorp.com/agent-service-account-token-volume-name";
 
 #[derive(Debug, Default, PartialEq, clap::Args)]
 #[group(skip)]
@@ -86,6 +79,7 @@ pub fn wrap(
 ) -> anyhow::Result<String> {
     let name = deployment["metadata"]["name"].as_str().context("it has no name")?;
     let was_wrapped = is_wrapped(deployment);
+    let services: Vec<_> = related.services(deployment).cloned().collect();
     let index = choose_container(&deployment["spec"]["template"], choices.container.as_deref())?;
     let container = &deployment["spec"]["template"]["spec"]["containers"][index];
     let command: Option<Vec<String>> = serde_json::from_value(container["command"].clone())
@@ -131,8 +125,10 @@ pub fn wrap(
         "its pod uses port {port} already; choose another for dogwatch with `-- --admin-addr=:PORT`"
     );
     add_program(pod, index, choices.image.as_deref(), report)?;
-    add_accounts(pod, index)?;
+    accounts::add(pod, index)?;
+    accounts::warn_of_a_kubeconfig(&pod["containers"][index], &launch.flags, report);
     add_volume(pod, index, memory(STATE_VOLUME), json!({"mountPath": STATE_DIR}))?;
+    accounts::give_wrap_the_service_name(pod, index, &services, report)?;
     pass_grace_period(pod, index, report)?;
     let container = &mut pod["containers"][index];
     container["command"] = launch.command().into();
@@ -140,7 +136,7 @@ pub fn wrap(
         put(container, "env", json!({"name": variable, "valueFrom": {"fieldRef": {"fieldPath": field}}}))?;
     }
     add_probes(container, &launch.flags, was_wrapped, report)?;
-    point_vault_at_the_real_token(template, index, report)?;
+    accounts::point_vault_at_the_real_token(template, index, report)?;
     Ok(ring)
 }
 
@@ -249,25 +245,6 @@ fn add_program(
     put(pod, "initContainers", installer)
 }
 
-/// The real account goes where only `wrap` looks. Kubernetes mounts none over another volume, so the
-/// pod's other containers keep theirs.
-fn add_accounts(pod: &mut Value, index: usize) -> anyhow::Result<()> {
-    let mounts = entries(&mut pod["containers"][index], "volumeMounts")?;
-    if let Some(own) = mounts.iter_mut().find(|it| is_at(it, ACCOUNT_DIR) && it["name"] != OPERATOR_ACCOUNT) {
-        own["mountPath"] = REAL_ACCOUNT_DIR.into();
-    }
-    if !mounts.iter().any(|it| is_at(it, REAL_ACCOUNT_DIR)) {
-        let sources = json!([
-            {"serviceAccountToken": {"path": "token"}},
-            {"configMap": {"name": "kube-root-ca.crt", "items": [{"key": "ca.crt", "path": "ca.crt"}]}},
-            {"downwardAPI": {"items": [{"path": "namespace", "fieldRef": {"fieldPath": "metadata.namespace"}}]}},
-        ]);
-        let volume = json!({"name": "dogwatch-account", "projected": {"sources": sources}});
-        add_volume(pod, index, volume, json!({"mountPath": REAL_ACCOUNT_DIR, "readOnly": true}))?;
-    }
-    add_volume(pod, index, memory(OPERATOR_ACCOUNT), json!({"mountPath": ACCOUNT_DIR}))
-}
-
 /// The pod's grace period starts before its `preStop` hook, and `wrap` gets SIGTERM only after the hook. The
 /// rest goes into a variable, so that each pass can renew it while a `--grace-period` of the user's still wins.
 fn pass_grace_period(pod: &mut Value, index: usize, report: &mut Report) -> anyhow::Result<()> {
@@ -284,39 +261,6 @@ fn pass_grace_period(pod: &mut Value, index: usize, report: &mut Report) -> anyh
         report.changed(format!("`wrap` is told that the pod has {rest} to end"));
     }
     put(container, "env", variable)
-}
-
-fn is_at(mount: &Value, dir: &str) -> bool {
-    mount["mountPath"].as_str().is_some_and(|it| it.trim_end_matches('/') == dir)
-}
-
-/// Vault's injector gives its agent the first mount with `serviceaccount` in its path, whose token only `wrap`
-/// accepts. An annotation names the real one instead, which must be a projected volume.
-fn point_vault_at_the_real_token(
-    template: &mut Value,
-    index: usize,
-    report: &mut Report,
-) -> anyhow::Result<()> {
-    let pod = &template["spec"];
-    let mount =
-        items(&pod["containers"][index]["volumeMounts"]).iter().find(|it| is_at(it, REAL_ACCOUNT_DIR));
-    let volume = mount.and_then(|mount| items(&pod["volumes"]).iter().find(|it| it["name"] == mount["name"]));
-    let projected = volume.filter(|it| it["projected"].is_object()).map(|it| it["name"].clone());
-    let annotations = map_at(template, &["metadata", "annotations"])?;
-    match projected {
-        _ if annotations.get(VAULT_TOKEN_VOLUME).is_some() => {}
-        Some(name) => {
-            annotations[VAULT_TOKEN_VOLUME] = name;
-            report.changed("an annotation gives Vault's agent, if it is injected, the real token");
-        }
-        None if annotations.get(VAULT_INJECT).is_some() => {
-            report.warn(format!(
-                "Vault's agent needs a projected token; name its volume in {VAULT_TOKEN_VOLUME}"
-            ));
-        }
-        None => {}
-    }
-    Ok(())
 }
 
 /// The operator's own probes would fail on a standby, where it does not run, so `wrap`'s take their place.
@@ -354,14 +298,4 @@ fn add_probes(
             .warn("it has no readinessProbe of its own, so a pod may get calls before the operator listens");
     }
     Ok(())
-}
-
-fn memory(name: &str) -> Value {
-    json!({"name": name, "emptyDir": {"medium": "Memory", "sizeLimit": "1Mi"}})
-}
-
-fn add_volume(pod: &mut Value, index: usize, volume: Value, mut mount: Value) -> anyhow::Result<()> {
-    mount["name"] = volume["name"].clone();
-    put(&mut pod["containers"][index], "volumeMounts", mount)?;
-    put(pod, "volumes", volume)
 }

@@ -16,7 +16,7 @@ pub fn items(list: &Value) -> &[Value] {
     list.as_array().map_or(&[], Vec::as_slice)
 }
 
-/// Adds `entry` to a list, in place of one with its name.
+/// Adds `entry` to a list, in place of the first with its name.
 pub fn put(object: &mut Value, field: &str, entry: Value) -> anyhow::Result<()> {
     let entries = entries(object, field)?;
     match entries.iter_mut().find(|it| it["name"] == entry["name"]) {
@@ -44,4 +44,14 @@ pub fn map_at<'a>(mut object: &'a mut Value, path: &[&str]) -> anyhow::Result<&'
         anyhow::ensure!(object.is_object(), "its `{field}` is not a map");
     }
     Ok(object)
+}
+
+pub fn memory(name: &str) -> Value {
+    json!({"name": name, "emptyDir": {"medium": "Memory", "sizeLimit": "1Mi"}})
+}
+
+pub fn add_volume(pod: &mut Value, index: usize, volume: Value, mut mount: Value) -> anyhow::Result<()> {
+    mount["name"] = volume["name"].clone();
+    put(&mut pod["containers"][index], "volumeMounts", mount)?;
+    put(pod, "volumes", volume)
 }

@@ -6,6 +6,8 @@ use dogwatch::objects::names::{digest, is_label};
 
 use crate::cli::flags::{WrapFlags, variables};
 
+pub const INIT_CONTAINER: &str = "dogwatch-install";
+pub const BIN_VOLUME: &str = "dogwatch-bin";
 pub const BIN_DIR: &str = "/var/run/dogwatch/bin";
 pub const PROGRAM: &str = "/var/run/dogwatch/bin/dogwatch";
 pub const STATE_DIR: &str = "/var/run/dogwatch/state";

@@ -1,5 +1,6 @@
 //! `dogwatch inject`: manifests in, and the same out with an operator's Deployment under `wrap`.
 
+mod accounts;
 mod companions;
 mod deployment;
 mod documents;
@@ -140,7 +141,8 @@ fn function_args(input: &Input, given: &Args) -> anyhow::Result<Option<Args>> {
     Ok(Some(args))
 }
 
-pub fn copy_program(to: &Path) -> anyhow::Result<Outcome> {
+pub fn copy_program(to: &Path, hosts: Option<&Path>) -> anyhow::Result<Outcome> {
+    hosts.map(accounts::write_hosts).transpose()?;
     std::fs::copy(std::env::current_exe()?, to)
         .with_context(|| format!("cannot copy dogwatch to {}", to.display()))?;
     Ok(Outcome::Fine)

@@ -1,0 +1,127 @@
+//! Locks and Leases that outlast a run of the operator. The test takes the part of the elector.
+
+use jiff::Timestamp;
+use kube::Client;
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use super::crew::{Crew, STARTED, TEAM, operator_pid, printed, signal};
+use super::proxy::{IDLE, client_of, protobuf, send, send_as};
+use crate::{
+    common::{Namespace, eventually, throughout},
+    rig::secs,
+};
+
+const MAPS: &str = "/api/v1/namespaces/team/configmaps";
+const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/team/leases";
+const RECORD: &str = "control-plane.alpha.kubernetes.io/leader";
+
+fn record(holder: &str, seconds: u32) -> Value {
+    let now = format!("{:.6}", Timestamp::now());
+    json!({"holderIdentity": holder, "leaseDurationSeconds": seconds, "acquireTime": now, "renewTime": now})
+}
+
+/// Kills the holder's operator, and returns the replica on which it runs next.
+async fn successor_of(crew: &Crew, holder: usize) -> usize {
+    crew.replicas[1 - holder].wait_ready().await;
+    signal(operator_pid(&crew.replicas[holder]).await, Signal::KILL);
+    printed(&crew.replicas[1 - holder], "kubeconfig:").await;
+    1 - holder
+}
+
+/// As operator-lib creates it, in JSON or in protobuf.
+async fn take_for_life(client: &Client, name: &str, pod: &str) -> Result<(), u16> {
+    let (form, body) = if name.contains("protobuf") {
+        let owner = [(1, "Pod"), (3, pod), (4, pod), (5, "v1")].map(|(tag, it)| protobuf::field(tag, it));
+        let metadata = [protobuf::field(1, name), protobuf::field(13, owner.concat())].concat();
+        (protobuf::TYPE, protobuf::config_map(protobuf::field(1, metadata)))
+    } else {
+        let owner = json!({"apiVersion": "v1", "kind": "Pod", "name": pod, "uid": pod});
+        (
+            "application/json",
+            json!({"metadata": {"name": name, "ownerReferences": [owner]}}).to_string().into(),
+        )
+    };
+    send_as(client, "POST", MAPS, ("content-type", form), body).await.map(drop).map_err(|it| it.code)
+}
+
+#[tokio::test]
+async fn a_successor_gets_the_locks_of_the_last_run_at_once_and_respects_those_of_others() {
+    let crew = Crew::start(IDLE, 2, &[]).await;
+    let (holder, bare) = (crew.holder().await, crew.plane.client());
+    let (client, pod) = (client_of(&crew.replicas[holder]).await, crew.replicas[holder].identity());
+    let collections = [MAPS, "/api/v1/namespaces/team/endpoints", LEASES];
+    let lock = |collection, name: &str, holder: &str| match collection {
+        LEASES => json!({"metadata": {"name": name}, "spec": record(holder, 60)}),
+        _ => json!({"metadata": {"name": name, "annotations": {RECORD: record(holder, 60).to_string()}}}),
+    };
+    let holder_of = |lock: &Value| match lock["metadata"]["annotations"][RECORD].as_str() {
+        Some(record) => serde_json::from_str::<Value>(record).unwrap()["holderIdentity"].clone(),
+        None => lock["spec"]["holderIdentity"].clone(),
+    };
+    let get = async |client: &Client, collection: &str, name: &str| {
+        send(client, "GET", &format!("{collection}/{name}"), Value::Null).await.unwrap()
+    };
+    for collection in collections {
+        for name in ["ours", "lost"] {
+            send(&client, "POST", collection, lock(collection, name, pod)).await.unwrap();
+        }
+        assert_eq!(holder_of(&get(&client, collection, "ours").await), pod);
+        send(&bare, "PUT", &format!("{collection}/lost"), {
+            let mut taken = lock(collection, "lost", "bare");
+            taken["metadata"]["resourceVersion"] =
+                get(&bare, collection, "lost").await["metadata"]["resourceVersion"].take();
+            taken
+        })
+        .await
+        .unwrap();
+    }
+    for (client, name, pod) in
+        [(&client, "json-lock", pod), (&client, "protobuf-lock", pod), (&bare, "bare-lock", "bare")]
+    {
+        assert_eq!(take_for_life(client, name, pod).await, Ok(()));
+    }
+
+    let successor = &crew.replicas[successor_of(&crew, holder).await];
+    let (client, pod) = (client_of(successor).await, successor.identity());
+    for (name, answer) in [("json-lock", Ok(())), ("protobuf-lock", Ok(())), ("bare-lock", Err(409))] {
+        assert_eq!(take_for_life(&client, name, pod).await, answer, "{name}");
+    }
+    for collection in collections {
+        assert_eq!(holder_of(&get(&client, collection, "lost").await), "bare", "{collection}");
+        let (free, mut taken) = (get(&client, collection, "ours").await, lock(collection, "ours", pod));
+        assert_eq!(holder_of(&free), "", "{collection}");
+        taken["metadata"]["resourceVersion"] = free["metadata"]["resourceVersion"].clone();
+        send(&client, "PUT", &format!("{collection}/ours"), taken).await.unwrap();
+        for reader in [&client, &bare] {
+            assert_eq!(holder_of(&get(reader, collection, "ours").await), pod, "{collection}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_leader_that_is_not_wrapped_is_judged_by_its_renewals_on_a_node_whose_clock_is_ahead() {
+    let mut crew = Crew::new(IDLE).await;
+    let team = Namespace::existing(&crew.plane, TEAM);
+    team.create("Lease", json!({"metadata": {"name": "leader"}, "spec": record("bare", 2)})).await;
+    crew.replicas.push(crew.builder(&["--election-lease=leader"]).clock("+15s").spawn().await);
+    let (replica, path) = (&crew.replicas[0], format!("{LEASES}/leader"));
+    let client = client_of(replica).await;
+    let spec = async |client: &Client| send(client, "GET", &path, Value::Null).await.unwrap()["spec"].take();
+    let claim = json!({"metadata": {"name": "leader"}, "spec": record("wrapped", 15)});
+    throughout(secs(3), "the old leader is the only one", async || {
+        team.patch("Lease", "leader", json!({"spec": record("bare", 2)})).await;
+        spec(&client).await["holderIdentity"] == "bare"
+            && send(&client, "PUT", &path, claim.clone()).await == Err(409)
+    })
+    .await;
+    eventually("its Lease runs out", async || spec(&client).await["holderIdentity"] == "").await;
+    assert_eq!(send(&client, "PUT", &path, claim.clone()).await, Ok(claim));
+
+    // The next run does not wait it out again. The Lease looks released, with all that fabric8 insists on.
+    signal(operator_pid(replica).await, Signal::KILL);
+    eventually("it runs again", async || replica.logged(STARTED).len() == 2).await;
+    let free = spec(&client_of(replica).await).await;
+    assert_eq!((&free["holderIdentity"], &free["leaseDurationSeconds"]), (&json!(""), &json!(1)));
+    assert!(free["acquireTime"].is_string() && free["renewTime"].is_string());
+}
