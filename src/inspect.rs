@@ -144,7 +144,7 @@ pub struct OperatorWatch {
 
 impl Operator {
     fn of(operator: &protocol::Operator) -> Self {
-        let protocol::Operator { state, faults, fault, watches } = operator.clone();
+        let protocol::Operator { state, faults, fault, watches, .. } = operator.clone();
         let watch = |url: &String| {
             let target = Target::parse(url.split('?').next().unwrap_or_default());
             let resource = target.resource();

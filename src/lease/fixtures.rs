@@ -168,7 +168,7 @@ fn the_oldest_wait_is_stored_beside_the_failing_objects() {
 #[test]
 fn a_wrapped_operator_is_stored_in_an_annotation_of_its_own() {
     let (state, fault, watches) = ("running".into(), Some("why".into()), vec!["/api/v1/pods?".into()]);
-    let operator = crate::protocol::Operator { state, faults: 2, fault, watches };
+    let operator = crate::protocol::Operator { state, faults: 2, fault, watches, ..Default::default() };
     let member = MemberRecord { operator: Some(operator.into()), ..MemberRecord::default() };
     let change = Change::Member(member.clone().into());
     let lease =

@@ -14,5 +14,5 @@ pub(crate) use self::handover_trace::Traces;
 pub(crate) use self::metrics::Metrics;
 pub(crate) use self::reporter::Reporter;
 pub use self::slowness::Slowness;
-pub(crate) use self::status::{LastStep, ReplicaState, Status, WorkStatus};
+pub(crate) use self::status::{LastStep, Probes, ReplicaState, Status, WorkStatus};
 pub(crate) use self::trace_context::{adopt, traceparent};

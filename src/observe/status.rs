@@ -52,6 +52,9 @@ pub(crate) trait WorkStatus: Send + Sync {
     /// One of the faults, if they leave nothing that could be served.
     fn total_stoppage(&self, now: Moment, timing: Timing) -> Option<Fault>;
 
+    /// Has the last word on the parts of `/readyz`.
+    fn amend_readiness(&self, _checks: &mut Probes) {}
+
     /// Called before each scrape.
     fn update_gauges(&self, metrics: &Metrics, now: Moment);
 }
@@ -92,6 +95,7 @@ impl Status {
         let mut checks = self.ability();
         let is_arriving = self.last_step().summary.arriving;
         checks.push(("standbys", is_arriving.then(|| "the ring's standbys are still being filled".into())));
+        self.work.get().inspect(|work| work.amend_readiness(&mut checks));
         checks
     }
 

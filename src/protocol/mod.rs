@@ -27,14 +27,14 @@ use self::known_lease::KnownLease;
 pub(crate) use self::latency::{Gauge, LONGEST_REQUEST, Latency};
 pub(crate) use self::machine::{
     CRASH_LOOP, CRASHES_FORGOTTEN_AFTER, FeedOrder, Health, LEAVE_TIMEOUT, LEAVE_WITHIN, Machine, Note,
-    Orders, ShardHealth, Step, Summary,
+    Orders, ShardHealth, Summary,
 };
 pub(crate) use self::proof::{Attempt, Ending, SECOND_LOOK, is_etcd_read_due};
 pub(crate) use self::reach::{Extent, Reach, UNSHARDED};
 pub(crate) use self::record::{
-    Change, ConfigRecord, Holder, LeaseId, Location, MOST_STANDBYS, MemberRecord, Move, Offer, Operator,
-    Outcome, Profile, Reason, RequestError, ShardRecord, Snapshot, StandbyState, Standing, Stored, Trouble,
-    Version, Wait, Write, identity_of,
+    Change, ConfigRecord, Experience, Holder, LeaseId, Location, MOST_STANDBYS, MemberRecord, Move, Offer,
+    Operator, Outcome, Profile, Reason, RequestError, ShardRecord, Snapshot, StandbyState, Standing, Stored,
+    Trial, Trouble, Version, Wait, Warmth, Write, identity_of,
 };
 pub(crate) use self::revision::{Revision, revision};
 pub use self::shard::shard_of;

@@ -1,5 +1,6 @@
 //! What a ring's Leases say, apart from how it is spelled on the API server.
 
+use core::net::SocketAddr;
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU8;
 use std::sync::Arc;
@@ -160,6 +161,76 @@ pub(crate) struct Operator {
     /// What it watches while it is at work, as paths with selectors.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) watches: Vec<String>,
+    /// What this member has learnt by running it.
+    #[serde(skip_serializing_if = "Experience::is_empty")]
+    pub(crate) experience: Experience,
+}
+
+/// What one member tells the others about the program that they wrap.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Experience {
+    /// Empty if the member was not told. It then takes no part in trials.
+    pub(crate) revision: String,
+    pub(crate) trial: Trial,
+    pub(crate) holds_any: bool,
+    /// How long the operator has needed to become ready.
+    pub(crate) start_seconds: u64,
+    pub(crate) warmth: Warmth,
+    /// Where the operator takes calls now.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) listens_on: Vec<SocketAddr>,
+    /// It is at work, and all its watches are proven.
+    pub(crate) is_current: bool,
+    /// The shards of which one may hold an object that crashes it.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub(crate) crashed_with: BTreeSet<Shard>,
+}
+
+impl Experience {
+    fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+/// Whether a revision of the operator is known to start.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Trial {
+    /// This member wants a shard, since it cannot run the operator without one.
+    Asking,
+    Passed,
+    Failed,
+    #[default]
+    #[serde(other)]
+    Pending,
+}
+
+/// Whether standbys run the operator. A later variant rests on more evidence.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(from = "String", rename_all = "lowercase")]
+pub(crate) enum Warmth {
+    /// It has not been seen to hold an election, so it must run only once.
+    #[default]
+    Unknown,
+    /// It asks for the Lease of its election before it writes anything.
+    Elects,
+    /// It has become ready on a standby.
+    Warm,
+    /// It cannot wait on a standby: it writes there, or is ready only as the leader.
+    Cold,
+}
+
+/// serde's own stand-in for the names of later releases would have to be the last variant.
+impl From<String> for Warmth {
+    fn from(name: String) -> Self {
+        match &*name {
+            "elects" => Self::Elects,
+            "warm" => Self::Warm,
+            "cold" => Self::Cold,
+            _ => Self::Unknown,
+        }
+    }
 }
 
 impl MemberRecord {

@@ -15,7 +15,7 @@ use crate::lease::api::{Refusal, RingLeases};
 use crate::observe::{LastStep, Reporter, Traces};
 use crate::protocol::{
     Change, Health, Holder, LEAVE_TIMEOUT, LeaseId, Machine, Moment, Note, Orders, Outcome, Reach, Reason,
-    RequestError, Shard, ShardHealth, Snapshot, Step, Wait, Write, millis,
+    RequestError, Shard, ShardHealth, Snapshot, Wait, Write, millis,
 };
 
 pub(super) struct Driver {
@@ -115,7 +115,7 @@ impl Driver {
 
     fn step(&mut self, requests: &mut Requests, traces: &mut Traces) -> Moment {
         let now = Moment::now();
-        self.work.hear(&mut self.machine.others());
+        self.work.hear(&self.machine.others(now));
         let health = self.health(now);
         let mut step = self.machine.step(&health, now);
         step.notes.extend(self.replica.upstream.take_restore().then_some(Note::Restored));
@@ -126,11 +126,6 @@ impl Driver {
         }
 
         let summary = self.machine.summary(now);
-        // A predecessor or a rival may be at work already, and a replica that leaves has only seconds.
-        if !health.barred && !summary.awaits_rival && !summary.leaving {
-            self.keep_open_to_finish(&mut step, now);
-        }
-
         // A tenure that lapses must cancel its reconciles then, not at the next step.
         let lapses =
             step.orders.shards.values().filter_map(|order| order.valid_until).filter(|&until| until > now);
@@ -159,24 +154,6 @@ impl Driver {
         wake_at
     }
 
-    /// The machine shuts a gate as soon as it decides on a hand-over. While the work is finishing, the gate stays
-    /// open for as long as the Lease was last known to last, or less if a renewal now promises less.
-    fn keep_open_to_finish(&self, step: &mut Step, now: Moment) {
-        for (&shard, order) in &mut step.orders.shards {
-            if order.valid_until.is_some() || !self.work.is_finishing(shard) {
-                continue;
-            }
-            let renewals = step.writes.iter().filter_map(|(write, _)| match &write.change {
-                Change::Shard(record) if write.id == LeaseId::Shard(shard) => {
-                    Some(now + record.duration - self.machine.timing().margin)
-                }
-                _ => None,
-            });
-            let tenure = self.replica.gate.tenure(shard);
-            order.valid_until = tenure.map(|tenure| renewals.fold(tenure.valid_until(), Moment::min));
-        }
-    }
-
     fn health(&mut self, now: Moment) -> Health {
         let Replica { gate, rights, client, .. } = &*self.replica;
         let queueing = client.queueing_span();
@@ -185,6 +162,7 @@ impl Driver {
             quiet_from: gate.quiet_from(shard),
             wanted_cover: gate.wanted_cover(shard).max(queueing),
             last_writes: gate.last_writes(shard, now),
+            needs_to_finish: false,
         };
         let writes =
             self.orders.probes.keys().filter_map(|check| Some((Arc::clone(check), rights.report(check)?)));

@@ -50,6 +50,17 @@ impl EventPoster {
         self.detach(async move { _ = pool.call(request, Moment::now() + LONGEST_REQUEST).await });
     }
 
+    /// About this replica's pod, which has its identity for a name.
+    #[cfg(feature = "cli")]
+    pub(crate) fn post_about_pod(&self, namespace: &str, uid: &str, notice: &Notice) {
+        let [api_version, kind, namespace, name, uid] =
+            ["v1", "Pod", namespace, &self.identity, uid].map(|it| Some(it.to_owned()));
+        self.post_about_ring(
+            &ObjectReference { api_version, kind, namespace, name, uid, ..Default::default() },
+            notice,
+        );
+    }
+
     fn detach(&self, post: impl Future<Output = ()> + Send + 'static) {
         if let Ok(slot) = Arc::clone(&self.slots).try_acquire_owned() {
             tokio::spawn(async move {

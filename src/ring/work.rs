@@ -29,19 +29,13 @@ pub(crate) trait Work: Send {
     /// only lapsed, and if the next one begins without [`catch_up`](Self::catch_up), nobody else has held the shard.
     fn give_up(&mut self, _: Shard, _is_planned: bool) {}
 
-    /// Whether work is being finished in a shard that was given up by plan, as in a drain. The tenure then
-    /// runs to its present end, and the Lease is not released meanwhile.
-    fn is_finishing(&self, _: Shard) -> bool {
-        false
-    }
-
     /// Whether nothing is served any more, so that a replica which leaves gains nothing by keeping its shards.
     fn has_stopped(&self) -> bool {
         false
     }
 
-    /// What the other members have published. It comes before each [`report`](Self::report).
-    fn hear(&mut self, _others: &mut dyn Iterator<Item = &MemberRecord>) {}
+    /// What the other live members have published. It comes before each [`report`](Self::report).
+    fn hear(&mut self, _others: &[Arc<MemberRecord>]) {}
 
     /// Adds its reports to each shard in `health`, and those on the probes that it can run.
     fn report(&mut self, orders: &Orders, health: &mut Health, now: Moment);

@@ -25,16 +25,17 @@ pub(super) enum Kind {
     NeverCalled,
     Frozen,
     DeadWatcher,
+    Probe,
 }
 
 impl Kind {
-    pub(super) const LABELS: [&str; 4] = ["exited", "never_called", "frozen", "dead_watcher"];
+    pub(super) const LABELS: [&str; 5] = ["exited", "never_called", "frozen", "dead_watcher", "probe"];
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Failures {
     /// By [`Kind`].
-    pub(super) counts: [u32; 4],
+    pub(super) counts: [u32; 5],
     in_a_row: u32,
     /// How many were inferred from its silence, and not from an exit.
     silent_failures: u32,
@@ -52,10 +53,16 @@ impl Failures {
         let first = if has_peers { FIRST_PAUSE } else { FIRST_PAUSE_ALONE };
         let pause = (first * (1 << self.in_a_row.min(8))).min(LONGEST_PAUSE);
         self.in_a_row = self.in_a_row.saturating_add(1);
-        self.silent_failures = self.silent_failures.saturating_add((kind != Kind::Exited).into());
+        self.silent_failures =
+            self.silent_failures.saturating_add((!matches!(kind, Kind::Exited | Kind::Probe)).into());
         self.counts[kind as usize] = self.counts[kind as usize].saturating_add(1);
         (self.cause, self.retry_at) = (cause, Some(now + pause));
         pause
+    }
+
+    /// Ends the pause, since the failure was not this replica's.
+    pub(super) fn excuse(&mut self, now: Moment) {
+        self.retry_at = Some(now);
     }
 
     /// How long the operator may seem to hang. One that is only slow would be ended again and again, so the

@@ -3,8 +3,10 @@
 //! run.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::net::SocketAddr;
 use std::sync::OnceLock;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::Response;
@@ -14,7 +16,10 @@ use tokio_util::sync::CancellationToken;
 
 use super::watchers::Watchers;
 use crate::gate::Tenure;
-use crate::protocol::{Moment, Shard, shard_of};
+use crate::protocol::{Moment, Shard, secs, shard_of};
+
+/// Clients that state no time-out have one of 10 s or more.
+const LONGEST_WAIT: Duration = secs(8);
 
 pub(super) type Tenures = BTreeMap<Shard, Tenure>;
 
@@ -24,6 +29,8 @@ pub(super) struct Instance {
     pub(super) view: View,
     /// Unset while the operator runs as a standby, and waits to win its own leader election.
     pub(super) tenures: OnceLock<Mutex<Tenures>>,
+    /// Cancelled when a standby's operator is given its tenures.
+    pub(super) promoted: CancellationToken,
     pub(super) condition: Mutex<Condition>,
     /// Cancelled when the operator is about to be ended. It may write no more.
     pub(super) ending: CancellationToken,
@@ -33,6 +40,9 @@ pub(super) struct Instance {
     /// The operator has asked for the Lease of its election while it had no tenure, and was told that
     /// another holds it. So it is known to be waiting, and to have done no work.
     pub(super) has_lost_election: AtomicBool,
+    /// Whether it asked for the Lease of an election before it tried any write.
+    pub(super) elects_first: OnceLock<bool>,
+    pub(super) has_written: AtomicBool,
     /// The paths of the objects in which kopf looks for its peers. `true` if kopf has patched that object,
     /// which is not passed on, and still waits for the patch's watch event.
     pub(super) peerings: Mutex<BTreeMap<String, bool>>,
@@ -48,6 +58,24 @@ pub(super) struct Condition {
     pub(super) is_suspended: bool,
     /// Why it seems to hang.
     pub(super) suspicion: Option<String>,
+    /// Its startup probe has not passed yet.
+    pub(super) is_in_startup: bool,
+    /// What its own probes say against it.
+    pub(super) unready: Option<String>,
+    /// Why it is not ready, for that or any other reason.
+    pub(super) objection: Option<String>,
+    /// Those of the Service's ports that it has opened.
+    pub(super) open: Vec<SocketAddr>,
+    /// It has had more than enough time to start.
+    pub(super) is_overdue: bool,
+    /// It has been ready for long enough to vouch for its revision.
+    pub(super) has_run: bool,
+}
+
+impl Condition {
+    pub(super) fn end_startup(&mut self, unready: Option<String>) {
+        (self.is_in_startup, self.unready) = (false, unready);
+    }
 }
 
 /// The namespaces that an instance sees.
@@ -97,7 +125,15 @@ impl Instance {
             started: Moment::now(),
             view,
             tenures,
-            condition: Mutex::default(),
+            condition: Mutex::new(Condition {
+                is_in_startup: true,
+                unready: Some("its startup probe has not passed yet".into()),
+                objection: Some("it is starting".into()),
+                ..Condition::default()
+            }),
+            promoted: CancellationToken::new(),
+            elects_first: OnceLock::new(),
+            has_written: AtomicBool::new(false),
             ending,
             watchers,
             elections,
@@ -110,6 +146,33 @@ impl Instance {
     /// Comparing tokens would take longer the more of a guess is right, so their digests are compared.
     pub(super) fn has_token(&self, token: &str) -> bool {
         Sha256::digest(token)[..] == self.token_digest
+    }
+
+    pub(super) fn condition(&self) -> Condition {
+        self.condition.lock().clone()
+    }
+
+    /// Where it is ready for calls.
+    pub(super) fn listens_on(&self) -> Vec<SocketAddr> {
+        let Condition { objection, finish_by, is_suspended, open, .. } = &*self.condition.lock();
+        let is_ready =
+            objection.is_none() && finish_by.is_none() && !is_suspended && !self.ending.is_cancelled();
+        if is_ready { open.clone() } else { Vec::new() }
+    }
+
+    /// An elector sleeps for seconds after each lost election, and would learn of its promotion that much later. So
+    /// a standby's request is kept waiting, for nearly as long as its `timeout` allows.
+    pub(super) async fn note_election(&self, timeout: Option<Duration>) {
+        let _ = self.elects_first.set(true);
+        if self.tenures.get().is_none() && self.has_lost_election.load(Ordering::Relaxed) {
+            let wait = timeout.map_or(LONGEST_WAIT, |it| LONGEST_WAIT.min(it - it / 10));
+            let _ = tokio::time::timeout(wait, self.promoted.cancelled()).await;
+        }
+    }
+
+    pub(super) fn note_write(&self) {
+        let _ = self.elects_first.set(false);
+        self.has_written.store(true, Ordering::Relaxed);
     }
 
     /// Whether it has been given `shard`, even if that tenure is over.

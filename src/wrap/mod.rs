@@ -4,15 +4,19 @@
 //! whether the process and its watches work. Their common state is in `shared`.
 
 mod child;
+mod container_probe;
 mod encoding;
+mod experience;
 mod failures;
 mod instance;
 mod login;
 mod page;
+mod policy;
 mod probe;
 mod protobuf;
 mod proving;
 mod proxy;
+mod readiness;
 mod refusal;
 mod shared;
 mod status;
@@ -27,6 +31,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::child::{ACCOUNT_DIR, GUARD_COMMAND, guard};
 use self::child::{Access, Supervisor};
+pub use self::container_probe::{ContainerProbe, Probes};
 pub use self::login::{PodAccount, SERVICE_NAMES};
 use self::shared::Shared;
 pub use self::shared::WrapOptions;
@@ -77,7 +82,7 @@ impl Wrapper {
     /// # Errors
     /// If the ring turns out to be sharded and this replica was not told to be.
     pub async fn run(self) -> Result<u8, Error> {
-        let Self { settings, shared, supervisor, tasks, .. } = self;
+        let Self { settings, shared, mut supervisor, tasks, .. } = self;
         let (signal, leaving, left) = (termination()?, CancellationToken::new(), CancellationToken::new());
         let finished = CancellationToken::new();
         let shutdown = async {
@@ -99,6 +104,7 @@ impl Wrapper {
             supervisor.run(&leaving, &left).await
         };
         let (joined, code) = tokio::join!(membership, supervision);
+        supervisor.linger().await;
         joined?;
         match shared.unwanted_shards() {
             None => Ok(code),

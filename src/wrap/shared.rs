@@ -1,7 +1,8 @@
 //! What the operator's supervisor, its proxy and the ring's driver have in common.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,13 +10,15 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
-use super::failures::Failures;
-use super::instance::Instance;
+use super::container_probe::Probes;
+use super::failures::{Failures, Kind};
+use super::instance::{Instance, View};
 use super::login::PodAccount;
+use super::policy::{Culprits, Rollout, Standbys};
 use super::watched::Watched;
 use crate::client::Pool;
 use crate::feed::chain::{ChainDriver, SharedChain};
-use crate::protocol::{Moment, Shard};
+use crate::protocol::{Moment, Operator, Shard};
 use crate::ring::Replica;
 use crate::runtime::ring_link::RingLink;
 
@@ -30,13 +33,35 @@ pub struct WrapOptions {
     pub grace_period: Duration,
     /// How long the operator may seem to hang before it is ended.
     pub hang_timeout: Duration,
-    /// The operator runs on every replica. On a standby it is kept waiting for its own leader election.
+    /// The operator runs on every replica from the start, and is never suspended. On a standby it is kept
+    /// waiting for its own leader election.
     pub runs_on_standbys: bool,
+    /// No standby runs the operator, even if that holds an election.
+    pub has_cold_standbys: bool,
+    /// The operator's own probes.
+    pub probes: Probes,
+    /// Tells one version of the operator from the next. If it is empty, standbys are ready untried.
+    pub revision: String,
+    /// The operator's ports to which a Service sends calls.
+    pub service_ports: Vec<u16>,
+    /// The addresses at which other replicas and probes reach this one.
+    pub pod_ips: Vec<IpAddr>,
+    /// If it is given, failures are posted as Events of the pod that the replica is named after.
+    pub pod_uid: Option<String>,
     /// The name of the Lease of that election. It is needed for a client whose requests, unlike
     /// client-go's, do not say that they are for an election.
     pub election_lease: Option<String>,
     /// In a pod, its service account.
     pub account: Option<PodAccount>,
+}
+
+impl WrapOptions {
+    pub(super) fn service_addresses(&self) -> Vec<SocketAddr> {
+        self.pod_ips
+            .iter()
+            .flat_map(|&ip| self.service_ports.iter().map(move |&port| (ip, port).into()))
+            .collect()
+    }
 }
 
 pub(super) struct Shared {
@@ -60,16 +85,67 @@ pub(super) struct State {
     pub(super) failures: Failures,
     /// What the ring's operators watch, or did when one was last at work.
     pub(super) ring_watches: Vec<Watched>,
-    pub(super) has_peers: bool,
+    /// What the other live members say of their operators.
+    pub(super) peers: Vec<Arc<Operator>>,
+    pub(super) rollout: Rollout,
+    pub(super) standbys: Standbys,
+    pub(super) culprits: Culprits,
+    pub(super) calls: Calls,
+    /// One of the operator's own watches is not proven.
+    pub(super) is_stale: bool,
     /// The shards that have been given up since they were last acquired, and whether by plan.
     pub(super) given_up: BTreeMap<Shard, bool>,
     /// When the writes of the holder before this one ended.
     pub(super) earlier_writes_end: Moment,
 }
 
+/// Where calls to the operator's ports can go.
+#[derive(Default)]
+pub(super) struct Calls {
+    /// Those of the Service's ports on which it has been seen to listen, on any replica.
+    pub(super) ports: BTreeSet<u16>,
+    /// Where `wrap` listens in its place.
+    pub(super) relayed: BTreeSet<SocketAddr>,
+    /// Until when a call that finds no listener may wait for one.
+    pub(super) awaited_until: Moment,
+    /// A connection to one of the listeners has worked.
+    pub(super) has_reached: bool,
+}
+
+impl State {
+    /// Takes in that the operator has failed, and returns the pause before its next start.
+    pub(super) fn fail(&mut self, kind: Kind, cause: &str, now: Moment) -> Duration {
+        let pause = self.failures.note(kind, cause.to_owned(), !self.peers.is_empty(), now);
+        self.rollout.fail(cause, now);
+        // An operator that has asked for nothing has seen no object, and one on trial may fail with any.
+        let instance =
+            self.instance.as_ref().filter(|it| it.last_call(now).is_some() && !self.rollout.is_on_trial());
+        let Some(View::Sharded { shards, .. }) = instance.map(|it| &it.view) else { return pause };
+        // A second crash on this replica may be this replica's again, unless there is no other to try.
+        let earlier = match self.peers.is_empty() {
+            true => self.culprits.crashed_with(now),
+            false => self.peers.iter().flat_map(|it| &it.experience.crashed_with).copied().collect(),
+        };
+        if !self.culprits.crashed(shards, &earlier, now) {
+            return pause;
+        }
+        self.failures.excuse(now);
+        Duration::ZERO
+    }
+
+    /// Where the operator is ready for calls: here, at the holder, and then on other standbys.
+    pub(super) fn listeners(&self) -> Vec<SocketAddr> {
+        let mut peers: Vec<_> = self.peers.iter().map(|it| &it.experience).collect();
+        peers.sort_by_key(|it| !it.holds_any);
+        let own = self.instance.iter().flat_map(|instance| instance.listens_on());
+        own.chain(peers.into_iter().flat_map(|it| it.listens_on.iter().copied())).collect()
+    }
+}
+
 impl Shared {
     pub(super) fn new(replica: Arc<Replica>, options: WrapOptions, may_shard: bool) -> Self {
-        let (state, recheck_since, tenures_changed, refused_ring) = Default::default();
+        let (recheck_since, tenures_changed, refused_ring) = Default::default();
+        let state = Mutex::new(State { rollout: Rollout::new(options.revision.clone()), ..State::default() });
         let pool = replica.transport.wary_pool();
         Self { replica, options, pool, state, recheck_since, tenures_changed, refused_ring, may_shard }
     }
@@ -93,6 +169,12 @@ impl Shared {
     /// the count.
     pub(super) fn unwanted_shards(&self) -> Option<u16> {
         self.ring().shard_count().filter(|&shards| shards > 1 && !self.may_shard)
+    }
+
+    /// Whether the operator is to run here without a shard. In a sharded ring it would have nothing to see.
+    pub(super) fn is_warm(&self, state: &State) -> bool {
+        let may_be = !self.options.has_cold_standbys && !self.may_shard;
+        self.options.runs_on_standbys || (may_be && state.standbys.are_warm())
     }
 
     pub(super) fn ask_for_recheck(&self, since: Moment) {

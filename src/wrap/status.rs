@@ -6,16 +6,17 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::failures::Kind;
+use super::readiness::objection;
 use super::shared::{Shared, State};
-use crate::observe::{Metrics, WorkStatus};
+use crate::observe::{Metrics, Probes, WorkStatus};
 use crate::protocol::{Check, Fault, Moment, Operator, Report, Timing};
 
 const STATES: [&str; 8] =
     ["stopped", "starting", "running", "waiting", "unresponsive", "suspended", "stopping", "failed"];
 
 /// The operator's state and faults. Its watches are left for the caller to fill in.
-pub(super) fn describe(State { instance, failures, .. }: &State, now: Moment) -> Operator {
-    let condition = instance.as_ref().map(|it| it.condition.lock().clone()).unwrap_or_default();
+pub(super) fn describe(State { instance, failures, rollout, culprits, .. }: &State, now: Moment) -> Operator {
+    let condition = instance.as_ref().map(|it| it.condition()).unwrap_or_default();
     let state = match instance {
         _ if failures.pausing(now).is_some() => "failed",
         None => "stopped",
@@ -31,8 +32,13 @@ pub(super) fn describe(State { instance, failures, .. }: &State, now: Moment) ->
         state: state.into(),
         faults: failures.counts.into_iter().fold(0, u32::saturating_add),
         fault: (condition.suspicion.filter(|_| state == "unresponsive"))
+            .or_else(|| rollout.failure())
+            .or(condition
+                .unready
+                .filter(|_| state == "running" && (condition.has_run || condition.is_overdue)))
+            .or_else(|| culprits.fault())
             .or_else(|| failures.recent(now).map(str::to_owned)),
-        watches: Vec::new(),
+        ..Operator::default()
     }
 }
 
@@ -49,6 +55,16 @@ impl WorkStatus for WrappedStatus {
             reports.iter().partition(|it| it.check.verb == Check::WATCH);
         let all_fail = |reports: &Vec<&Report>| reports.iter().all(|it| it.is_unproven(now, timing));
         [process, watches].into_iter().filter(all_fail).flatten().next().map(Report::fault)
+    }
+
+    fn amend_readiness(&self, checks: &mut Probes) {
+        let (options, state) = (&self.shared.options, self.shared.state.lock());
+        // The Leases may be out of reach for want of this very webhook. So only the operator says whether it can
+        // take calls.
+        if options.runs_on_standbys || !options.service_ports.is_empty() {
+            checks.retain(|(name, _)| ["tasks", "running"].contains(name));
+        }
+        checks.push(("operator", objection(&state, options, self.shared.is_warm(&state), Moment::now())));
     }
 
     fn update_gauges(&self, metrics: &Metrics, now: Moment) {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::experience::compare_notes;
 use super::proving::Proving;
 use super::shared::Shared;
 use super::status::{WrappedStatus, describe};
@@ -52,18 +53,14 @@ impl Work for Wrapped {
     }
 
     fn give_up(&mut self, shard: Shard, is_planned: bool) {
-        self.shared.state.lock().given_up.insert(shard, is_planned);
+        let mut state = self.shared.state.lock();
+        state.given_up.insert(shard, is_planned);
+        state.culprits.forget(shard);
         self.shared.tenures_changed.notify_one();
     }
 
     fn has_stopped(&self) -> bool {
         self.shared.instance().is_none()
-    }
-
-    fn is_finishing(&self, shard: Shard) -> bool {
-        let state = self.shared.state.lock();
-        state.given_up.get(&shard) == Some(&true)
-            && state.instance.as_ref().is_some_and(|instance| instance.tenure(shard).is_some())
     }
 
     fn serve(&mut self, _: Shard) {
@@ -74,10 +71,10 @@ impl Work for Wrapped {
         self.shared.tenures_changed.notify_one();
     }
 
-    fn hear(&mut self, others: &mut dyn Iterator<Item = &MemberRecord>) {
-        let operators: Vec<_> = others.filter_map(|member| member.operator.clone()).collect();
-        self.shared.state.lock().has_peers = !operators.is_empty();
+    fn hear(&mut self, others: &[Arc<MemberRecord>]) {
+        let operators: Vec<_> = others.iter().filter_map(|member| member.operator.clone()).collect();
         self.watches.hear(&operators);
+        self.shared.state.lock().peers = operators;
     }
 
     fn report(&mut self, orders: &Orders, health: &mut Health, now: Moment) {
@@ -99,17 +96,18 @@ impl Work for Wrapped {
         health.add_feed(orders, Reach::default(), &self.process, |_| process.clone());
         let mut reports = vec![process];
         reports.extend(self.watches.report(orders, health, &mut operator, now));
+        let is_stale = reports[1..].iter().any(|it| it.is_unproven(now, self.shared.ring().timing()));
+        (operator.experience, health.steps_aside) = compare_notes(&self.shared, is_stale, now);
         health.operator = Some(Arc::new(operator));
         *self.reports.lock() = reports;
 
         // A process can act outside Kubernetes for as long as it lives. So no Lease is released while
         // anything is left of the process that worked under it.
-        let is_in_use = |shard| instance.as_ref().is_some_and(|instance| instance.was_given(shard));
-        health
-            .shards
-            .iter_mut()
-            .filter(|&(&shard, _)| is_in_use(shard))
-            .for_each(|(_, it)| it.quiet_from = None);
+        for (&shard, health) in &mut health.shards {
+            if let Some(instance) = instance.as_ref().filter(|instance| instance.was_given(shard)) {
+                (health.quiet_from, health.needs_to_finish) = (None, instance.tenure(shard).is_some());
+            }
+        }
     }
 
     fn audit_caches(&mut self) {}

@@ -161,12 +161,6 @@ async fn every_spelling_of_the_input_gives_the_same_container() {
     ] {
         assert_eq!(container(inject(&input, arguments).await), expected, "{input}");
     }
-    let with_own = DEPLOYMENT.replace("livenessProbe", "readinessProbe").replace("[kopf, run]", "[/manager]");
-    assert_eq!(
-        container(inject(&with_own, &["--", "--webhooks"]).await)["readinessProbe"],
-        json!({"httpGet": {"port": 8080}})
-    );
-    assert_eq!(container(inject(&with_own, &[]).await)["readinessProbe"], expected["readinessProbe"]);
 }
 
 #[tokio::test]
@@ -206,6 +200,7 @@ async fn what_cannot_be_wrapped_is_named_and_nothing_is_printed() {
             "--command would reach both widgets.example and web",
         ),
         (changed("  selector:", "  replicas: '1'\n  selector:"), &[], "`replicas` is not a whole number"),
+        (changed("{port: 8080}", "{port: health}"), &[], "livenessProbe: its port must be a number"),
         (changed("1Gi", "1GB"), &[], "memory is not a quantity"),
         (OTHER.into(), &[], "the input has no Deployment"),
         (utf16, &[], "it is not UTF-8"),
@@ -223,7 +218,7 @@ async fn the_pod_gets_memory_spreading_and_annotations_once_and_each_change_is_t
         .replace("{labels: *labels}", &format!("{{labels: *labels, annotations: {{{evict}: cache}}}}"))
         .replace("resources: {", "resources: {requests: {memory: 100M}, ");
     let ran = stable(&input, &[]).await.says(&["changed:", "memory limit", "1Gi", "1054Mi"]);
-    let ran = ran.says(&["warning:", "livenessProbe"]).says(&["warning:", "startupProbe"]);
+    let ran = ran.says(&["changed:", "livenessProbe"]).says(&["changed:", "startupProbe"]);
     let template = &of_kind(&ran, "Deployment")[0]["spec"]["template"];
     assert_eq!(template["spec"]["containers"][0]["resources"]["requests"]["memory"], "131457280");
     let annotations = &template["metadata"]["annotations"];
@@ -250,6 +245,53 @@ async fn wrap_is_told_the_grace_period_that_a_pre_stop_hook_leaves() {
         let input = format!("{DEPLOYMENT}      terminationGracePeriodSeconds: {period}\n");
         let env = container(stable(&input.replace("image: widgets:1", hook), &[]).await)["env"].take();
         assert_eq!(env[0], json!({"name": "DOGWATCH_GRACE_PERIOD", "value": expected}));
+    }
+}
+
+fn variable(container: &Value, name: &str) -> String {
+    let found = container["env"].as_array().unwrap().iter().find(|it| it["name"] == name);
+    found.map(|it| it["value"].as_str().unwrap().to_owned()).unwrap_or_default()
+}
+
+#[tokio::test]
+async fn its_probes_go_to_wrap_with_ports_and_variables_filled_in() {
+    let own = r#"ports: [{name: health, containerPort: 8081}]
+          env: [{name: FILE, value: 'a"b'}]
+          readinessProbe: {exec: {command: [sh, -c, "test -e $(FILE) $$(FILE) $(date) $1"]}, periodSeconds: 3}"#;
+    let input = DEPLOYMENT.replace("image: widgets:1", own).replacen("{port: 8080}", "{port: health}", 1);
+    let container = container(stable(&input, &[]).await);
+    let probes =
+        ["LIVENESS", "READINESS", "STARTUP"].map(|it| variable(&container, &format!("DOGWATCH_{it}_PROBE")));
+    assert!(!probes.concat().contains('$'));
+    assert_eq!(
+        probes.map(|it| it.parse::<Value>().unwrap()),
+        [
+            json!({"httpGet": {"port": 8081}}),
+            json!({"exec": {"command": ["sh", "-c", "test -e a\"b $(FILE) $(date) $1"]}, "periodSeconds": 3}),
+            json!({"httpGet": {"port": 8080}}),
+        ]
+    );
+    assert_eq!(container["readinessProbe"]["httpGet"], json!({"path": "/readyz", "port": "dogwatch"}));
+}
+
+#[tokio::test]
+async fn calls_are_passed_on_and_a_network_policy_is_added_only_beside_one_that_would_forbid_that() {
+    let policy = |spec| {
+        format!(
+            "---\napiVersion: networking.k8s.io/v1\nkind: NetworkPolicy\nmetadata: {{name: own}}\nspec: {spec}\n"
+        )
+    };
+    for (policy, directions) in [
+        (String::new(), Value::Null),
+        (policy("{podSelector: {matchLabels: {app: other}}}"), Value::Null),
+        (policy("{podSelector: {}}"), json!(["Ingress"])),
+        (policy("{podSelector: {}, policyTypes: [Egress]}"), json!(["Egress"])),
+    ] {
+        let ran = stable(&format!("{DEPLOYMENT}{WEBHOOK}{policy}"), &[]).await;
+        let added = of_kind(&ran, "NetworkPolicy").into_iter().nth(1).unwrap_or_default();
+        assert_eq!(added["spec"]["policyTypes"], directions, "{policy}");
+        assert_eq!(added.to_string().contains(r#""ports":[{"port":9443}]"#), !directions.is_null());
+        assert_eq!(variable(&container(ran), "DOGWATCH_SERVICE_PORTS"), "9443");
     }
 }
 
@@ -310,7 +352,7 @@ async fn a_budget_is_added_unless_one_selects_the_pods() {
 }
 
 #[tokio::test]
-async fn a_webhook_is_served_by_every_replica_or_else_there_is_one_replica() {
+async fn a_webhook_is_served_by_every_replica_that_elects_and_by_one_if_it_is_sharded() {
     let elected = DEPLOYMENT.replace("[kopf, run]", "[/manager, --leader-elect]");
     let sidecar = "        - {name: proxy, ports: [{containerPort: 9443}]}\n      volumes:";
     let conversion = "---\napiVersion: apiextensions.k8s.io/v1\nkind: CustomResourceDefinition\nmetadata: {name: crd}\nspec: {conversion: {webhook: {clientConfig: {service: {name: hooks}}}}}\n";
@@ -318,11 +360,17 @@ async fn a_webhook_is_served_by_every_replica_or_else_there_is_one_replica() {
     for (input, flag, has_flag, replicas, words) in [
         (elected.clone() + WEBHOOK, "--shards=1", true, 3, "ValidatingWebhookConfiguration checks"),
         (elected.clone() + &metrics + conversion, "--shards=1", true, 3, "CustomResourceDefinition crd"),
-        (elected.clone() + &metrics, "--shards=1", false, 3, "the Service hooks"),
+        (elected.clone() + &metrics, "--shards=1", false, 3, "port 9443 on to the holder"),
         (elected.replace("      volumes:", sidecar) + WEBHOOK, "--shards=1", false, 3, "container proxy"),
-        (elected.clone() + WEBHOOK, "--shards=2", false, 1, "cannot go with --shards"),
-        (elected.replace("-elect", "-elect=false") + WEBHOOK, "--shards=1", false, 1, "leader election"),
-        (DEPLOYMENT.to_owned() + WEBHOOK, "--shards=1", false, 1, "kopf"),
+        (elected.clone() + WEBHOOK, "--shards=2", false, 1, "sees only some namespaces"),
+        (
+            elected.replace("-elect", "-elect=false") + WEBHOOK,
+            "--shards=1",
+            false,
+            3,
+            "port 9443 on to the holder",
+        ),
+        (DEPLOYMENT.to_owned() + WEBHOOK, "--shards=1", false, 3, "port 9443 on to the holder"),
     ] {
         let ran = stable(&input, &["--container=operator", "--", flag]).await.says(&[words]);
         let spec = &of_kind(&ran, "Deployment")[0]["spec"];
@@ -362,6 +410,8 @@ async fn a_kustomize_function_takes_its_flags_from_the_resource_list_and_adds_to
     let renamed = |from| format!("annotations: {{internal.config.kubernetes.io/previousNames: {from}}}");
     let hooks =
         documents(&WEBHOOK.replace("{name: hooks}", &format!("{{name: x-hooks, {}}}", renamed("hooks"))));
+    let mut object = object.clone();
+    object["spec"]["template"]["spec"]["containers"][0]["command"] = json!(["/manager", "--leader-elect"]);
     let input = format!(
         "kind: ResourceList\nfunctionConfig: {{args: [--replicas=2]}}\nitems:\n- {{kind: ConfigMap, data: {{a: yes}}}}\n- {object}\n- {}\n- {}\n- {{kind: ServiceAccount, metadata: {{name: x-operator, {}}}}}\n",
         hooks[0],

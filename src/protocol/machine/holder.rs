@@ -64,6 +64,9 @@ pub(super) struct Claim {
 struct Closing {
     successor: Option<Holder>,
     cause: Move,
+    /// The gate stays open, and the Lease is renewed, until the work has finished. Once this is false it stays
+    /// so, because the release may then be on its way.
+    is_finishing: bool,
 }
 
 /// What the holder would write, if anything.
@@ -107,8 +110,12 @@ impl Claim {
         }
     }
 
+    fn is_open(&self) -> bool {
+        self.closing.as_ref().is_none_or(|closing| closing.is_finishing)
+    }
+
     pub(super) fn order(&self) -> ShardOrder {
-        let valid_until = self.closing.is_none().then_some(self.valid_until);
+        let valid_until = self.is_open().then_some(self.valid_until);
         ShardOrder { valid_until, recheck_since: self.recheck_since }
     }
 
@@ -147,12 +154,15 @@ impl Claim {
 
         if self.closing.is_none() {
             self.closing = self.reason_to_yield(input, &failing);
-            if let Some(Closing { successor, cause }) = &self.closing {
+            if let Some(Closing { successor, cause, .. }) = &self.closing {
                 let offer = successor.as_ref().and_then(|it| input.view.member(it)?.offers.get(&input.shard));
                 let traceparent = offer.and_then(|offer| offer.traceparent.clone());
                 notes.push(Note::Yielding { shard: input.shard, reason: cause.reason, traceparent });
             }
         }
+        // A predecessor or a rival may be at work already, and a replica that leaves has only seconds.
+        let has_time = !matches!(input.intent, Intent::Barred | Intent::Leave { .. });
+        self.closing.iter_mut().for_each(|it| it.is_finishing &= has_time && input.health.needs_to_finish);
         match self.release(input) {
             Some(record) => Decision::Release(record),
             None => self.renewal(input, &failing).map_or(Decision::Wait, Decision::Renew),
@@ -202,7 +212,8 @@ impl Claim {
         }
         let closing = |successor: Option<&MemberRecord>, reason, detail: String| {
             let cause = Move { from: Some(identity_of(me).to_owned()), reason, detail, at: None };
-            Some(Closing { successor: successor.map(|member| Arc::clone(&member.holder)), cause })
+            let successor = successor.map(|member| Arc::clone(&member.holder));
+            Some(Closing { successor, cause, is_finishing: true })
         };
         let score = Score::of(failing.iter().copied());
         let line = input.view.line(input.shard, Some(me));
@@ -275,7 +286,7 @@ impl Claim {
     /// The cleared Lease, once the gate is shut and what went through it has come to rest.
     fn release(&self, input: &HolderInput<'_>) -> Option<ShardRecord> {
         let now = input.view.now;
-        let closing = self.closing.as_ref()?;
+        let closing = self.closing.as_ref().filter(|closing| !closing.is_finishing)?;
         let in_doubt = input.health.quiet_from?.since(now);
         let out_of_time =
             matches!(input.intent, Intent::Leave { since } if now.since(since) >= LEAVE_AT_ONCE);
@@ -295,8 +306,7 @@ impl Claim {
         let gist = |trouble: &Option<Trouble>| trouble.as_ref().map(|it| (it.score, it.quarantined));
         let is_news = gist(&trouble) != gist(&self.published.trouble);
         let is_due = self.renewed_at < input.beat || is_news;
-        let cover =
-            input.health.wanted_cover.filter(|&span| self.closing.is_none() && self.valid_until < now + span);
+        let cover = input.health.wanted_cover.filter(|&span| self.is_open() && self.valid_until < now + span);
         if !is_due && cover.is_none() && !timing.latency.is_slow() {
             return None;
         }

@@ -18,6 +18,8 @@ pub(crate) struct Health {
     pub(crate) probes: BTreeMap<Arc<Check>, Report>,
     /// An operator that we replace may be at work, so nothing may be held.
     pub(crate) barred: bool,
+    /// Any other replica should rather have the shards, though this one can serve them.
+    pub(crate) steps_aside: bool,
     pub(crate) failing: FailingWork,
     pub(crate) operator: Option<Arc<Operator>>,
 }
@@ -52,6 +54,8 @@ pub(crate) struct ShardHealth {
     pub(crate) wanted_cover: Option<Duration>,
     /// `None` while the gate is open, or if the fate of a late write is unknown.
     pub(crate) last_writes: Option<LastWrites>,
+    /// If the shard is handed over, the work wants the gate to stay open until it has finished.
+    pub(crate) needs_to_finish: bool,
 }
 
 /// What the work should be doing. It must be in force before the step's writes are sent.

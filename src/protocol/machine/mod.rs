@@ -241,9 +241,11 @@ impl Machine {
         self.timing
     }
 
-    /// The other members, as last seen.
-    pub(crate) fn others(&self) -> impl Iterator<Item = &MemberRecord> {
-        self.member_leases.others().map(|(member, _)| member)
+    /// The other members that renew on time.
+    pub(crate) fn others(&self, now: Moment) -> Vec<Arc<MemberRecord>> {
+        let mut members = self.member_leases.attending(self.polling.horizon(now), self.timing);
+        members.retain(|member| member.holder != self.me);
+        members
     }
 
     pub(crate) fn has_left(&self) -> bool {
@@ -283,8 +285,9 @@ impl Machine {
     }
 
     /// Whether placement may rest on replicas that took slowness which all share for their own.
-    fn is_plan_misled(&self) -> bool {
-        let is_outdated = self.is_eligible() && self.member_leases.is_stored_as_ineligible();
+    fn is_plan_misled(&self, health: &Health) -> bool {
+        let is_outdated =
+            self.is_eligible() && !health.steps_aside && self.member_leases.is_stored_as_ineligible();
         is_outdated || (self.pace.is_unsettled && self.pace.slow_alone_since.is_none())
     }
 
@@ -385,7 +388,7 @@ impl Machine {
             Some(since) => Intent::Leave { since },
             None if health.barred || self.rivalry.must_wait => Intent::Barred,
             None if self.member_leases.drain_requested() => Intent::Drain,
-            None if self.is_plan_misled() => Intent::Stay,
+            None if self.is_plan_misled(health) => Intent::Stay,
             // A member that is late may be back in a moment, and want back what was moved.
             None if self.polling.can_judge(now) && self.member_leases.len() == members.len() => {
                 Intent::Rebalance
@@ -494,7 +497,10 @@ impl Machine {
             drain_requested: self.member_leases.drain_requested(),
             profile: Arc::clone(&self.profile),
             standing: Standing {
-                eligible: self.is_eligible() && !health.barred && !self.rivalry.must_wait,
+                eligible: self.is_eligible()
+                    && !health.barred
+                    && !health.steps_aside
+                    && !self.rivalry.must_wait,
                 leaving: self.leaving_since.is_some(),
                 faults,
                 crashes: NonZeroU8::new(self.crashes)

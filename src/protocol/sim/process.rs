@@ -160,6 +160,7 @@ impl Process {
                 reports: Vec::new(),
                 quiet_from: self.open_until(shard).is_none().then_some(quiet_from),
                 wanted_cover: self.wanted_cover(shard, self.local(time)),
+                needs_to_finish: false,
             }
         };
         let shards = self.orders.shards.keys().map(|&shard| (shard, shard_health(shard))).collect();

@@ -3,9 +3,12 @@
 mod access;
 mod deafness;
 mod guard;
+mod health;
 mod inquiry;
+mod ports;
 mod process;
 mod supervisor;
+mod vetting;
 
 pub use self::access::ACCOUNT_DIR;
 pub(super) use self::access::Access;

@@ -5,8 +5,10 @@ use std::io;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::{Child, Command, ExitStatus};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, WaitOptions, getpgrp, getpid, kill_process, kill_process_group, waitpid};
 
 use super::guard::Guard;
@@ -24,6 +26,36 @@ pub(super) struct Parent {
     guard: Option<Guard>,
     child: Option<Child>,
     has_told_group: bool,
+    pub(super) visitors: Visitors,
+}
+
+/// The process groups of the exec probes under way. They are children of `wrap`, and no part of the operator.
+#[derive(Clone, Default)]
+pub(super) struct Visitors(Arc<Mutex<HashSet<i32>>>);
+
+/// When this is dropped, what is left of its group is killed, and then reaped like any orphan.
+pub(super) struct Visit {
+    pub(super) child: tokio::process::Child,
+    group: i32,
+    visitors: Visitors,
+}
+
+impl Visitors {
+    pub(super) fn start(&self, command: &mut tokio::process::Command) -> io::Result<Visit> {
+        // Locked first, or a command that ends at once could be reaped as an orphan, and its exit code lost.
+        let mut groups = self.0.lock();
+        let child = command.process_group(0).spawn()?;
+        let group = child.id().and_then(|id| id.try_into().ok()).unwrap_or_default();
+        groups.insert(group);
+        Ok(Visit { child, group, visitors: self.clone() })
+    }
+}
+
+impl Drop for Visit {
+    fn drop(&mut self) {
+        Pid::from_raw(self.group).into_iter().for_each(|group| _ = kill_process_group(group, Signal::KILL));
+        self.visitors.0.lock().remove(&self.group);
+    }
 }
 
 /// A line of Linux's `/proc`.
@@ -40,7 +72,8 @@ impl Parent {
     pub(super) fn new(temporary_dir: Option<&Path>) -> io::Result<Self> {
         #[cfg(target_os = "linux")]
         rustix::process::set_child_subreaper(Some(getpid()))?;
-        Ok(Self { guard: Guard::start(temporary_dir)?, child: None, has_told_group: false })
+        let guard = Guard::start(temporary_dir)?;
+        Ok(Self { guard, child: None, has_told_group: false, visitors: Visitors::default() })
     }
 
     pub(super) fn start(&mut self, command: &mut Command) -> io::Result<u32> {
@@ -133,7 +166,7 @@ impl Parent {
         millis(10 * self.descendants().iter().map(|entry| entry.ticks).sum::<u64>())
     }
 
-    /// The operator and all that descends from it. The guard and credential plugins are children of `wrap`
+    /// The operator and all that descends from it. The guard, probes and credential plugins are children of `wrap`
     /// too, and are left out. The plugins are told by being in our own process group.
     fn descendants(&self) -> Vec<Entry> {
         let files = std::fs::read_dir("/proc").into_iter().flatten().flatten();
@@ -141,7 +174,8 @@ impl Parent {
         let mut others: Vec<_> =
             pids.filter_map(|pid| parse(&std::fs::read(format!("/proc/{pid}/stat")).ok()?)).collect();
         let (own_group, guard) = (getpgrp().as_raw_pid(), self.guard.as_ref().map(Guard::pid));
-        others.retain(|it| it.group != own_group && Some(it.pid) != guard);
+        let visitors = self.visitors.0.lock().clone();
+        others.retain(|it| it.group != own_group && Some(it.pid) != guard && !visitors.contains(&it.group));
         let (mut found, mut parents) = (Vec::new(), vec![getpid()]);
         while let Some(parent) = parents.pop() {
             for child in others.extract_if(.., |it| it.parent == parent.as_raw_pid()) {

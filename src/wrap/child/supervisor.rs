@@ -1,6 +1,7 @@
-//! Runs the operator exactly while this replica holds shards, and anew whenever those change.
+//! Runs the operator while this replica holds shards or is a warm standby, and anew whenever its shards change.
 
 use std::io;
+use std::net::Ipv4Addr;
 use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -14,9 +15,13 @@ use tracing::Span;
 
 use super::access::Access;
 use super::deafness::{Deafness, Suspicion};
+use super::health::Target;
+use super::ports::Ports;
 use super::process::Parent;
+use super::vetting::Vetting;
 use crate::Error;
 use crate::gate::Tenure;
+use crate::objects::event::Notice;
 use crate::protocol::{Moment, Shard, millis, secs};
 use crate::runtime::signals::catch;
 use crate::wrap::failures::Kind;
@@ -26,8 +31,11 @@ use crate::wrap::watchers::Watchers;
 
 const LOOK_EVERY: Duration = millis(200);
 
-/// The time from SIGTERM to SIGKILL after a fault. It is short, because the operator cannot work properly, and
-/// the next holder cannot start until the process is gone.
+/// A finishing operator closes its ports, and calls are refused until `wrap` has opened them.
+const LOOK_AT_PORTS_EVERY: Duration = millis(2);
+
+/// The time from SIGTERM to SIGKILL for an operator that can write no more. It is short, because the next holder
+/// cannot start until the process is gone.
 const GRACE: Duration = secs(1);
 
 /// The end of the pod's grace period, which is kept for handing the Leases over.
@@ -47,6 +55,7 @@ pub(in crate::wrap) struct Supervisor {
     shared: Arc<Shared>,
     access: Access,
     parent: Parent,
+    ports: Ports,
     signals: SelectAll<BoxStream<'static, Signal>>,
     running: Option<Running>,
     /// The shards that are held, and since when it has been those.
@@ -56,6 +65,7 @@ pub(in crate::wrap) struct Supervisor {
 struct Running {
     instance: Arc<Instance>,
     deafness: Deafness,
+    vetting: Vetting,
     /// When the first of its tenures ends, as last seen before any was given up.
     valid_until: Option<Moment>,
     /// The span of the operator's start, which ends with its first request.
@@ -71,17 +81,23 @@ impl Supervisor {
         }
         let parent = Parent::new(access.temporary_dir())
             .map_err(|error| Error::Process(format!("cannot become the operator's parent: {error}")))?;
-        Ok(Self { shared, access, parent, signals, running: None, held: Default::default() })
+        let ports = Ports::new(Arc::clone(&shared));
+        Ok(Self { shared, access, parent, ports, signals, running: None, held: Default::default() })
     }
 
     /// Once `leaving`, it lets the operator finish and returns its exit code. Once the ring is `left`, it ends
     /// the operator at once.
-    pub(in crate::wrap) async fn run(mut self, leaving: &CancellationToken, left: &CancellationToken) -> u8 {
+    pub(in crate::wrap) async fn run(&mut self, leaving: &CancellationToken, left: &CancellationToken) -> u8 {
         while !left.is_cancelled() {
             let (tenures, is_leaving) = (self.tenures(), leaving.is_cancelled());
+            if !tenures.is_empty()
+                && self.running.as_ref().is_some_and(|it| it.instance.tenures.get().is_none())
+            {
+                self.ports.free().await;
+            }
             match self.running.as_ref().map(|running| Arc::clone(&running.instance)) {
                 None if is_leaving => break,
-                None => self.start_if_due(tenures),
+                None => self.start_if_due(tenures).await,
                 Some(instance) if !self.must_end(&instance, &tenures, is_leaving) => {}
                 Some(_) => match self.end().await {
                     code if leaving.is_cancelled() => return code,
@@ -90,7 +106,8 @@ impl Supervisor {
             }
             let running = self.running.as_ref().filter(|it| !it.instance.condition.lock().is_suspended);
             let lapse = running.and_then(|running| running.valid_until);
-            let wake_at = lapse.into_iter().fold(Moment::now() + LOOK_EVERY, Moment::min);
+            let pause = if self.stand_in_if_due() { LOOK_AT_PORTS_EVERY } else { LOOK_EVERY };
+            let wake_at = lapse.into_iter().fold(Moment::now() + pause, Moment::min);
             tokio::select! {
                 () = wake_at.reached() => {}
                 () = self.shared.tenures_changed.notified() => {}
@@ -105,12 +122,29 @@ impl Supervisor {
         self.end().await
     }
 
-    /// Those of the shards that this replica holds, and is not handing over.
+    /// Takes the ports that the operator will not open: any while it does not run or is finishing, and on a standby
+    /// those that it serves only as the leader. Returns whether a finishing operator has yet to close one.
+    fn stand_in_if_due(&mut self) -> bool {
+        let condition = self.running.as_ref().map(|running| running.instance.condition());
+        let is_finishing = condition.as_ref().is_some_and(|it| it.finish_by.is_some());
+        let is_idle = condition.is_none_or(|it| it.is_overdue && !it.is_suspended && self.held.0.is_empty());
+        let is_taken = (is_finishing || is_idle) && self.ports.stand_in();
+        is_taken && is_finishing
+    }
+
+    /// Passes on the last calls to the operator's ports.
+    pub(in crate::wrap) async fn linger(self) {
+        self.ports.linger().await;
+    }
+
+    /// Those of the shards that this replica holds, is not handing over, and does not hide from the operator.
     fn tenures(&mut self) -> Tenures {
         let gate = &self.shared.replica.gate;
         let mut tenures: Tenures =
             gate.held().into_iter().filter_map(|it| Some((it, gate.tenure(it)?))).collect();
-        self.shared.state.lock().given_up.keys().for_each(|shard| _ = tenures.remove(shard));
+        let mut state = self.shared.state.lock();
+        state.culprits.retry(Moment::now());
+        tenures.retain(|&shard, _| !state.given_up.contains_key(&shard) && !state.culprits.hides(shard));
         if !tenures.keys().eq(&self.held.0) {
             self.held = (tenures.keys().copied().collect(), Moment::now());
         }
@@ -123,10 +157,12 @@ impl Supervisor {
         tenures.keys().all(|&shard| self.shared.replica.gate.writes_end(shard) <= Moment::now())
     }
 
-    fn start_if_due(&mut self, tenures: Tenures) {
+    async fn start_if_due(&mut self, tenures: Tenures) {
         let (shared, now) = (&self.shared, Moment::now());
-        let Some(count) = shared.ring().shard_count() else { return };
-        let is_wanted = shared.options.runs_on_standbys || !tenures.is_empty();
+        // Joining the ring may take a webhook of this very operator.
+        let count = shared.ring().shard_count().or(shared.options.runs_on_standbys.then_some(1));
+        let Some(count) = count else { return };
+        let is_wanted = !tenures.is_empty() || shared.is_warm(&shared.state.lock());
         let is_settled = count == 1 || now.since(self.held.1) >= SETTLING;
         let is_barred =
             shared.state.lock().failures.pausing(now).is_some() || shared.unwanted_shards().is_some();
@@ -138,6 +174,7 @@ impl Supervisor {
         } else {
             View::Sharded { shards: tenures.keys().copied().collect(), count }
         };
+        self.ports.free().await;
         if let Err(error) = self.start(view, tenures) {
             self.fail(Kind::Exited, format!("it cannot be started: {error}"));
         }
@@ -167,41 +204,80 @@ impl Supervisor {
         let pid = self.parent.start(&mut command)?;
         tracing::info!(pid, shards = ?self.held.0, "started the operator");
         let valid_until = tenures.values().map(Tenure::valid_until).min();
-        self.running =
-            Some(Running { deafness: Deafness::new(instance.started), instance, valid_until, starting });
+        let variables = command.get_envs().filter_map(|(name, value)| Some((name.into(), value?.into())));
+        let ip = self.shared.options.pod_ips.first().copied().unwrap_or(Ipv4Addr::LOCALHOST.into());
+        let target = Target { ip, variables: variables.collect(), visitors: self.parent.visitors.clone() };
+        let (deafness, vetting) =
+            (Deafness::new(instance.started), Vetting::begin(&self.shared, &instance, target));
+        self.running = Some(Running { instance, deafness, vetting, valid_until, starting });
         Ok(())
     }
 
     fn must_end(&mut self, instance: &Instance, tenures: &Tenures, is_leaving: bool) -> bool {
-        let is_due_to_lead = instance.tenures.get().is_none() && !tenures.is_empty() && !is_leaving;
-        if is_due_to_lead && !instance.has_lost_election.load(Ordering::Relaxed) {
-            // An operator that held no election has been at work on this standby, and its writes were
-            // refused. Given the tenure, it would repeat them from an old view.
-            tracing::warn!("the operator has not waited for a leader election, so it is restarted");
+        if instance.tenures.get().is_none() && !is_leaving && !self.promote_if_due(instance, tenures) {
             return true;
         }
-        if is_due_to_lead && self.may_lead(instance, tenures) {
+        let given_up = self.shared.state.lock().given_up.clone();
+        let losses: Vec<_> = given_up.into_iter().filter(|&(shard, _)| instance.was_given(shard)).collect();
+        if instance.ending.is_cancelled() || !self.follow_tenures(instance, tenures, !losses.is_empty()) {
+            return true;
+        }
+        if instance.condition.lock().finish_by.is_none() {
+            if self.has_ended(instance) {
+                return true;
+            }
+            let failed = self.running.as_mut().and_then(|it| it.vetting.review(&self.shared, instance));
+            failed.clone().into_iter().for_each(|cause| self.fail(Kind::Probe, cause));
+            let has_gained = instance.view.is_sharded() && !tenures.keys().all(|&it| instance.was_given(it));
+            if is_leaving || has_gained || failed.is_some() || !losses.is_empty() {
+                self.ask_to_finish(instance);
+            }
+        }
+        // After a fault the next holder must start within the lease period, so the operator has only what is left.
+        let limit = instance.valid_until().filter(|_| losses.iter().any(|(_, is_planned)| !is_planned));
+        let finish_by = instance.condition.lock().finish_by.map(|by| limit.into_iter().fold(by, Moment::min));
+        instance.condition.lock().finish_by = finish_by;
+        finish_by.is_some_and(|by| self.parent.has_finished() || Moment::now() >= by)
+    }
+
+    /// Lets a standby's operator win its election once the shard is held. Returns `false` if it must be ended.
+    fn promote_if_due(&self, instance: &Instance, tenures: &Tenures) -> bool {
+        if tenures.is_empty() {
+            let is_warm = self.shared.is_warm(&self.shared.state.lock());
+            if !is_warm {
+                tracing::warn!("the operator cannot wait on a standby, so only the holder runs it");
+            }
+            return is_warm;
+        }
+        // An operator that holds no election has been at work on this standby, and its writes were refused. Given
+        // the tenure, it would repeat them from an old view.
+        if !instance.has_lost_election.load(Ordering::Relaxed) && instance.last_call(Moment::now()).is_some()
+        {
+            tracing::warn!("the operator has not waited for a leader election, so it is restarted");
+            return false;
+        }
+        if self.may_lead(instance, tenures) {
             tracing::info!("the operator may win its leader election");
             let _ = instance.tenures.set(tenures.clone().into());
+            instance.promoted.cancel();
         }
-        let is_losing = self.shared.state.lock().given_up.keys().any(|&shard| instance.was_given(shard));
-        if instance.ending.is_cancelled() || !self.follow_tenures(instance, tenures, is_losing) {
-            return true;
-        }
-        let finish_by = instance.condition.lock().finish_by;
-        if let Some(finish_by) = finish_by {
-            return self.parent.has_finished() || Moment::now() >= finish_by;
-        }
+        true
+    }
+
+    /// Whether the operator has exited by itself, or has hung for too long.
+    fn has_ended(&mut self, instance: &Instance) -> bool {
         let exited = self.parent.exit_status().map(|it| (Kind::Exited, format!("it ended with {it}")));
-        if let Some((kind, cause)) = exited.or_else(|| self.hang(instance)) {
+        let Some((kind, cause)) = exited.or_else(|| self.hang(instance)) else { return false };
+        let is_standby = instance.tenures.get().is_none() && !self.shared.options.runs_on_standbys;
+        let mut state = self.shared.state.lock();
+        let was_refused = instance.has_written.load(Ordering::Relaxed);
+        if is_standby && state.standbys.saw_exit(was_refused) {
+            tracing::warn!(cause, "the operator cannot wait on a standby, so only the holder runs it");
+        } else {
+            drop(state);
             self.fail(kind, cause);
-            return true;
         }
-        let has_gained = instance.view.is_sharded() && !tenures.keys().all(|&it| instance.was_given(it));
-        if is_leaving || is_losing || has_gained {
-            self.ask_to_finish(instance);
-        }
-        false
+        true
     }
 
     /// Lets the operator run exactly while all its tenures are valid. When one lapses, as in an outage of the API
@@ -282,16 +358,22 @@ impl Supervisor {
     }
 
     fn fail(&self, kind: Kind, cause: String) {
-        let state = &mut *self.shared.state.lock();
-        let pause = state.failures.note(kind, cause.clone(), state.has_peers, Moment::now());
+        let (replica, now) = (&self.shared.replica, Moment::now());
+        let pause = self.shared.state.lock().fail(kind, &cause, now);
         tracing::error!(cause, pause_seconds = pause.as_secs(), "the operator has failed");
+        // The container is not restarted, so nothing else would tell `kubectl describe` why its pod is not ready.
+        if let Some(uid) = &self.shared.options.pod_uid {
+            let notice = Notice::warning("OperatorFailed", format!("The operator has failed: {cause}"));
+            replica.events.post_about_pod(&replica.lease_namespace, uid, &notice);
+        }
         self.shared.wake_ring();
     }
 
     /// Ends the operator, at the latest when its first tenure runs out, so that it is gone before any of
     /// its Leases can pass to another replica.
     async fn end(&mut self) -> u8 {
-        let Some(Running { instance, valid_until, .. }) = self.running.take() else { return 0 };
+        let running = self.running.take().map(|running| (running.instance, running.valid_until));
+        let Some((instance, valid_until)) = running else { return 0 };
         tracing::info!("ending the operator");
         instance.ending.cancel();
         let limits = valid_until.into_iter().chain(instance.condition.lock().finish_by);

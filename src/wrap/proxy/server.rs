@@ -141,7 +141,15 @@ async fn answer(run: &Run, mut request: Request<Incoming>) -> Result<Response<Bo
         Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, "the body is over 16 MiB, or did not arrive")
     })?;
     let asked = Asked::new(Request::from_parts(head, body.to_bytes()));
-    match asked.purpose(shared.options.election_lease.as_deref()) {
+    let purpose = asked.purpose(shared.options.election_lease.as_deref());
+    match purpose {
+        Purpose::Election => {
+            instance.note_election(humantime::parse_duration(&asked.parameter("timeout")).ok()).await
+        }
+        Purpose::Write | Purpose::Connect => instance.note_write(),
+        _ => {}
+    }
+    match purpose {
         Purpose::Election => {
             let answer = election::lease(&shared, &instance, &run.unwrapped, &run.claimant, asked).await;
             answer.map(|it| it.map(Body::from))

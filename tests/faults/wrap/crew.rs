@@ -158,12 +158,12 @@ impl Crew {
     }
 
     /// Submits a job, and asserts that another replica than `victim` serves it, with an operator that was
-    /// started within `bound` of `since`.
+    /// let work within `bound` of `since`.
     pub async fn assert_takeover(&self, what: &str, victim: usize, since: Timestamp, bound: Duration) {
         let write = self.served(&self.submit(TEAM).await).await;
         let successor = self.index_of(write.sender().unwrap());
         assert_ne!(successor, victim, "{what}");
-        let started = *times(&self.replicas[successor], STARTED).last().unwrap();
+        let started = let_work(&self.replicas[successor]);
         println!(
             "measured: {:?}, {what}: its own start took {:.1} s",
             self.operator,
@@ -199,6 +199,11 @@ pub const FAILED: &str = "the operator has failed";
 /// When the replica logged `message`.
 pub fn times(replica: &Replica, message: &str) -> Vec<Timestamp> {
     replica.logged(message).iter().map(|line| field(line, "timestamp").unwrap().parse().unwrap()).collect()
+}
+
+/// When the replica last started its operator, or let that of a warm standby win its election.
+pub fn let_work(replica: &Replica) -> Timestamp {
+    [STARTED, "may win its leader election"].into_iter().flat_map(|it| times(replica, it)).max().unwrap()
 }
 
 /// Waits for the operator's first failure, and returns its cause.

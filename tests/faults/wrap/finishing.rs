@@ -4,6 +4,7 @@ use dogwatch::{
     inspect::set_draining,
     testbed::{Fault, Requests},
 };
+use jiff::Timestamp;
 use rustix::process::Signal;
 
 use super::crew::{
@@ -11,8 +12,8 @@ use super::crew::{
 };
 use super::proxy::client_of;
 use crate::{
-    common::{LEASE_NAMESPACE, TIMEOUT, throughout},
-    rig::{promptly, secs},
+    common::{LEASE_NAMESPACE, TIMEOUT, eventually, throughout},
+    rig::{L, promptly, secs},
 };
 
 /// Its step is a process of its own. After SIGTERM it waits for the step, and then cleans up until SIGUSR1.
@@ -58,8 +59,33 @@ async fn after_sigterm_a_clean_up_of_20_s_is_finished() {
 }
 
 #[tokio::test]
-async fn in_a_drain_a_step_of_4_s_is_finished() {
-    finishes(4, true).await;
+async fn in_a_drain_a_clean_up_of_20_s_is_finished() {
+    finishes(20, true).await;
+}
+
+#[tokio::test]
+#[ignore = "slow"]
+async fn full_after_a_fault_the_operator_has_what_is_left_of_the_lease_period() {
+    let crew = Crew::start(THOROUGH, 2, &[]).await;
+    let holder = crew.holder().await;
+    let (victim, successor) = (&crew.replicas[holder], &crew.replicas[1 - holder]);
+    successor.wait_ready().await;
+    let (client, pid) = (client_of(victim).await, operator_pid(victim).await);
+    let watch = http::Request::get("/api/v1/configmaps?watch=1").body(Vec::new()).unwrap();
+    let _watch = client.request_stream(watch).await.unwrap();
+    eventually("its watch is known", async || {
+        crew.status().await.members.iter().flat_map(|it| &it.operator).any(|it| !it.watches.is_empty())
+    })
+    .await;
+    let since = Timestamp::now();
+    victim.proxy.inject(Requests::watches(), Fault::Forbidden);
+    victim.proxy.reset_watches();
+    printed(victim, "got:").await;
+    throughout(secs(3), "its writes pass", async || can_write(&client).await).await;
+    operator_pid(successor).await;
+    assert!(!exists(pid));
+    crew.assert_within("from the fault", since, times(successor, STARTED)[0], L);
+    crew.assert_one_writer(1);
 }
 
 #[tokio::test]

@@ -138,12 +138,8 @@ async fn another_account_s_token_has_that_account_s_rights_and_its_writes_are_ga
     let client = async |index: usize, token| {
         client_at(&printed(&crew.replicas[index], "address:").await, &crew.replicas[index], token).await
     };
-    // An operator that began as a standby, and holds no election, is restarted when its replica gets the Lease.
-    eventually("the holder's write is stored", async || {
-        let is_at_work = crew.replicas[holder].logged(STARTED).last().is_some_and(|it| it["shards"] == "[0]");
-        if is_at_work { create(&client(holder, Some(&token)).await).await } else { Err(UNREACHABLE) }
-    })
-    .await;
+    eventually("the holder's write is stored", async || create(&client(holder, Some(&token)).await).await)
+        .await;
     assert_eq!(create(&client(1 - holder, Some(&token)).await).await, Err(503));
     let write = eventually("the write is in the audit log", async || {
         crew.plane

@@ -1,14 +1,24 @@
-//! client-go on a sharded ring, while its shards move.
+//! A sharded ring, while its shards move.
+
+use std::time::{Duration, Instant};
 
 use dogwatch::{
     inspect::set_draining,
     testbed::{Fault, Requests, name_in_shard},
 };
-use k8s_openapi::api::{apps::v1::ReplicaSet, core::v1::Pod};
+use k8s_openapi::api::{
+    apps::v1::ReplicaSet,
+    core::v1::{ConfigMap, Pod},
+};
 use kube::Api;
+use serde_json::json;
 
 use super::crew::{Crew, Operator, RING};
-use crate::common::{LEASE_NAMESPACE, TIMEOUT, eventually};
+use super::puppet::PUPPET;
+use crate::{
+    common::{LEASE_NAMESPACE, TIMEOUT, eventually, with_leeway},
+    rig::L,
+};
 
 const SHARDS: u16 = 6;
 
@@ -16,7 +26,7 @@ const SHARDS: u16 = 6;
 async fn work_until(crew: &Crew, teams: &[String], jobs: &mut Vec<String>, victim: usize, holds: bool) {
     eventually("the shards have moved", async || {
         jobs.push(crew.submit(&teams[jobs.len() % teams.len()]).await);
-        tokio::time::sleep(std::time::Duration::from_millis(300)).await;
+        tokio::time::sleep(Duration::from_millis(300)).await;
         let shards = crew.status().await.shards;
         let is_its =
             |it: &dogwatch::inspect::Shard| it.holder.as_deref() == Some(crew.replicas[victim].identity());
@@ -67,4 +77,49 @@ async fn full_client_go_duplicates_and_deletes_nothing_through_five_hand_overs()
     assert!(writes.iter().all(|it| !it.verb.starts_with("delete")), "something was deleted");
     println!("measured: {expected} Deployments through five hand-overs");
     crew.assert_one_writer(SHARDS);
+}
+
+#[tokio::test]
+#[ignore = "slow"]
+async fn full_an_object_that_crashes_the_operator_costs_only_its_shard() {
+    let mut crew = Crew::new(PUPPET).await;
+    let teams: Vec<_> = (0..12).map(|shard| name_in_shard("team", shard, 12)).collect();
+    crew.plane.create_namespaces(&teams).await.unwrap();
+    for _ in 0..3 {
+        crew.add_puppet("", &["--shards=12"]).await;
+    }
+    eventually("each has its share", async || {
+        crew.status().await.members.iter().filter(|it| it.shards.len() == 4).count() == 3
+    })
+    .await;
+    let moves = || crew.replicas.iter().map(|it| it.logged("acquired shard").len()).sum::<usize>();
+    let before = moves();
+
+    crew.create_map(&teams[5], json!({"name": "poison"})).await;
+    let is_named = async || {
+        crew.status()
+            .await
+            .members
+            .iter()
+            .flat_map(|it| &it.operator)
+            .any(|it| it.fault.as_deref().is_some_and(|it| it.ends_with("without shard 5")))
+    };
+    eventually("the shard is named", is_named).await;
+    let (began, mut longest) = (Instant::now(), Duration::ZERO);
+    while began.elapsed() < Duration::from_secs(60) {
+        for team in teams.iter().filter(|it| **it != teams[5]) {
+            let submitted = Instant::now();
+            crew.server_in(team).await;
+            longest = longest.max(submitted.elapsed());
+        }
+    }
+    println!("measured: {} moves; other shards waited at most {longest:?}", moves() - before);
+    assert!(moves() - before <= 12 && longest <= with_leeway(L));
+
+    Api::<ConfigMap>::namespaced(crew.plane.client(), &teams[5])
+        .delete("poison", &Default::default())
+        .await
+        .unwrap();
+    crew.server_in(&teams[5]).await;
+    crew.assert_one_writer(12);
 }

@@ -3,7 +3,7 @@
 use dogwatch::testbed::{Fault, Requests};
 use jiff::Timestamp;
 
-use super::crew::{Crew, ENDED, Operator, STARTED, SUSPENDED, TEAM, times};
+use super::crew::{Crew, ENDED, Operator, STARTED, SUSPENDED, TEAM, let_work, times};
 use crate::{
     common::{TIMEOUT, equal, eventually, throughout},
     rig::{L, first_hit, next_request, promptly, secs},
@@ -29,9 +29,7 @@ async fn watches_are_forbidden(crew: &Crew, victim: usize) {
     let since = first_hit(&rule).await;
     crew.assert_takeover("watches get 403", victim, since, secs(4)).await;
     let successor = &crew.replicas[crew.holder().await];
-    assert!(
-        times(&crew.replicas[victim], ENDED).last().unwrap() <= times(successor, STARTED).last().unwrap()
-    );
+    assert!(*times(&crew.replicas[victim], ENDED).last().unwrap() <= let_work(successor));
 }
 
 async fn three_replicas(operator: Operator) {

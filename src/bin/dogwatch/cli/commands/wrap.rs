@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
-use dogwatch::wrap::{ACCOUNT_DIR, PodAccount, SERVICE_NAMES, WrapOptions, Wrapper};
+use dogwatch::wrap::{ACCOUNT_DIR, PodAccount, Probes, SERVICE_NAMES, WrapOptions, Wrapper};
 use tracing::{error, info, warn};
 
 use crate::{
@@ -43,6 +43,7 @@ pub async fn run(Args { command, flags }: Args) -> anyhow::Result<Outcome> {
     // Whatever can be refused is tried before the first log line, so that the refusal is the only output.
     let unknown_variables = typos::check_environment()?;
     flags.check(&command)?;
+    ensure!(flags.service_ports.is_empty() || !flags.pod_ips.is_empty(), "--service-ports needs --pod-ips");
     let account = flags.service_account_dir.as_ref().map(|dir| PodAccount {
         dir: dir.clone(),
         has_token: flags.account_token,
@@ -71,6 +72,16 @@ pub async fn run(Args { command, flags }: Args) -> anyhow::Result<Outcome> {
         grace_period: flags.grace_period,
         hang_timeout: flags.hang_timeout,
         runs_on_standbys: flags.webhooks,
+        has_cold_standbys: flags.cold_standbys,
+        probes: Probes {
+            startup: flags.startup_probe,
+            liveness: flags.liveness_probe,
+            readiness: flags.readiness_probe,
+        },
+        revision: flags.revision.unwrap_or_default(),
+        service_ports: flags.service_ports.into_iter().map(u16::from).collect(),
+        pod_ips: flags.pod_ips,
+        pod_uid: flags.pod_uid,
         election_lease: flags.election_lease,
         account,
     };

@@ -1,8 +1,8 @@
 //! The flags of `dogwatch wrap`, which `inject` reads too.
 
-use std::{ffi::OsStr, path::PathBuf, time::Duration};
+use std::{ffi::OsStr, net::IpAddr, path::PathBuf, time::Duration};
 
-use dogwatch::settings::typed;
+use dogwatch::{settings::typed, wrap::ContainerProbe};
 
 use super::{cluster::ClusterFlags, member::MemberFlags, names};
 use crate::telemetry;
@@ -22,11 +22,45 @@ use crate::telemetry;
 // Operators tend to have 8080 themselves.
 #[command(mut_arg("admin_addr", |flag| flag.default_value("0.0.0.0:8790")))]
 pub struct WrapFlags {
-    /// It serves webhooks: run it on standbys too, where it waits for its own leader election
+    /// It serves webhooks and holds a leader election: run it on every replica from the start, and never suspend it
     #[arg(long, env = "DOGWATCH_WEBHOOKS", value_name = "BOOL", default_value_t = false)]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     #[arg(action = clap::ArgAction::Set, value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]
     pub webhooks: bool,
+
+    /// Never run it on a standby, even if it holds a leader election
+    #[arg(long, env = "DOGWATCH_COLD_STANDBYS", value_name = "BOOL", default_value_t = false)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    #[arg(action = clap::ArgAction::Set, value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]
+    pub cold_standbys: bool,
+
+    /// Its startupProbe, as JSON
+    #[arg(long, env = "DOGWATCH_STARTUP_PROBE", value_name = "PROBE")]
+    pub startup_probe: Option<ContainerProbe>,
+
+    /// Its livenessProbe, as JSON
+    #[arg(long, env = "DOGWATCH_LIVENESS_PROBE", value_name = "PROBE")]
+    pub liveness_probe: Option<ContainerProbe>,
+
+    /// Its readinessProbe, as JSON
+    #[arg(long, env = "DOGWATCH_READINESS_PROBE", value_name = "PROBE")]
+    pub readiness_probe: Option<ContainerProbe>,
+
+    /// Tells this version of it from others, as the pod-template-hash does. A replica is ready once its revision has run
+    #[arg(long, env = "DOGWATCH_REVISION", value_name = "TEXT", value_parser = revision)]
+    pub revision: Option<String>,
+
+    /// Its ports behind a Service. Where it does not run, calls to them are passed on to the holder
+    #[arg(long, env = "DOGWATCH_SERVICE_PORTS", value_name = "PORTS", value_delimiter = ',', value_parser = trimmed::<std::num::NonZeroU16>)]
+    pub service_ports: Vec<std::num::NonZeroU16>,
+
+    /// The addresses at which probes and other replicas reach it
+    #[arg(long, env = "DOGWATCH_POD_IPS", value_name = "ADDRESSES", value_delimiter = ',', value_parser = trimmed::<IpAddr>)]
+    pub pod_ips: Vec<IpAddr>,
+
+    /// The uid of the pod that --identity names, which then gets an Event when the operator fails
+    #[arg(long, env = "DOGWATCH_POD_UID", value_name = "UID", value_parser = trimmed::<String>)]
+    pub pod_uid: Option<String>,
 
     /// The Lease of its own leader election, to be answered locally; controller-runtime's is found without this
     #[arg(long, env = "DOGWATCH_ELECTION_LEASE", value_name = "NAME", value_parser = names::subdomain)]
@@ -81,8 +115,18 @@ impl WrapFlags {
             !self.second_cluster || self.service_account_dir.is_some(),
             "--second-cluster needs --service-account-dir: outside a pod, the operator finds `wrap` by KUBECONFIG"
         );
+        anyhow::ensure!(!self.webhooks || !self.cold_standbys, "--webhooks cannot go with --cold-standbys");
         Ok(self.member.settings().check()?)
     }
+}
+
+fn trimmed<T: std::str::FromStr>(text: &str) -> Result<T, T::Err> {
+    text.trim().parse()
+}
+
+/// It is stored on the replica's Lease.
+fn revision(text: &str) -> Result<String, &'static str> {
+    Some(text.trim().to_owned()).filter(|it| it.len() <= 128).ok_or("it may have 128 bytes")
 }
 
 pub fn names_kopf(command: &[impl AsRef<OsStr>]) -> bool {

@@ -4,7 +4,13 @@ use anyhow::Context;
 use dogwatch::objects::names::is_label;
 use serde_json::{Value, json};
 
-use super::{deployment::PORT_NAME, fields::items, related::BUDGET, scheduling::selector};
+use super::{
+    fields::items,
+    launch::PORT_NAME,
+    related::{BUDGET, POLICY, selects},
+    scheduling::selector,
+    traffic,
+};
 
 const ALERTS: &str = include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/charts/dogwatch/files/alerts.yaml"));
 const ANY_JOB: &str = r#"job=~".*dogwatch.*""#;
@@ -20,7 +26,7 @@ const RING_ALERTS: [&str; 5] = [
 /// These would always fire for a ring of one replica.
 const SPARE_ALERTS: [&str; 2] = ["DogwatchNoSpare", "DogwatchNoStandby"];
 
-pub const KINDS: [&str; 5] = ["Role", "RoleBinding", BUDGET, "PodMonitor", "PrometheusRule"];
+pub const KINDS: [&str; 6] = ["Role", "RoleBinding", BUDGET, POLICY, "PodMonitor", "PrometheusRule"];
 
 pub struct Companions<'a> {
     pub ring: &'a str,
@@ -49,6 +55,34 @@ impl Companions<'_> {
         // A replica that is not ready serves nothing, so it must not hold up a node's drain.
         let spec = json!({"maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow", "selector": selector(self.ring)});
         json!({"apiVersion": "policy/v1", "kind": BUDGET, "metadata": self.in_namespace(&self.name()), "spec": spec})
+    }
+
+    /// Lets standbys pass calls on to the holder. A policy shuts out all that no policy allows, so this one has
+    /// only the directions in which one of `policies` does that already.
+    pub fn network_policy(&self, policies: &[Value]) -> Option<Value> {
+        let containers = items(&self.deployment["spec"]["template"]["spec"]["containers"]);
+        let ports: Vec<_> =
+            containers.iter().flat_map(traffic::relayed_ports).map(|port| json!({"port": port})).collect();
+        let isolates = |direction: &str| {
+            let mut specs = policies.iter().filter(|it| selects(it, self.deployment)).map(|it| &it["spec"]);
+            specs.any(|spec| match items(&spec["policyTypes"]) {
+                [] => direction == "Ingress" || !items(&spec["egress"]).is_empty(),
+                named => named.iter().any(|it| it == direction),
+            })
+        };
+        let mut spec = json!({"podSelector": selector(self.ring)});
+        let mut directions = Vec::new();
+        for (direction, field, peers) in [("Ingress", "ingress", "from"), ("Egress", "egress", "to")] {
+            if isolates(direction) && !ports.is_empty() {
+                spec[field] = json!([{peers: [{"podSelector": selector(self.ring)}], "ports": ports}]);
+                directions.push(direction);
+            }
+        }
+        spec["policyTypes"] = Some(directions).filter(|it| !it.is_empty())?.into();
+        let metadata = self.in_namespace(&self.name());
+        Some(
+            json!({"apiVersion": "networking.k8s.io/v1", "kind": POLICY, "metadata": metadata, "spec": spec}),
+        )
     }
 
     /// A PodMonitor, and the rules for what it scrapes.

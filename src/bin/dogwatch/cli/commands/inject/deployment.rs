@@ -6,15 +6,15 @@ use serde_json::{Value, json};
 use super::{
     accounts::{self, OPERATOR_ACCOUNT},
     fields::{add_volume, items, map_at, memory, name_of, put},
-    launch::{self, BIN_DIR, BIN_VOLUME, INIT_CONTAINER, Launch, PROGRAM, STATE_DIR},
+    launch::{self, BIN_DIR, BIN_VOLUME, INIT_CONTAINER, Launch, PORT_NAME, PROGRAM, STATE_DIR},
+    probes,
     related::Related,
     report::Report,
     scheduling, traffic,
 };
-use crate::cli::{flags::WrapFlags, output::list};
+use crate::cli::output::list;
 
 pub const COPY_COMMAND: &str = "copy-to";
-pub const PORT_NAME: &str = "dogwatch";
 const DEFAULT_IMAGE: &str = concat!("localhost/dogwatch:", env!("CARGO_PKG_VERSION"));
 
 const STATE_VOLUME: &str = "dogwatch-state";
@@ -88,7 +88,9 @@ pub fn wrap(
     let command = command.unwrap_or_default();
     let (earlier, own) = launch::take_apart(&command);
     let mut launch = launch(name, container, earlier, own, choices)?;
-    let standbys_fail_calls = traffic::serve(deployment, container, related, &mut launch, report);
+    let has_partial_webhooks = traffic::serve_webhooks(deployment, container, related, &mut launch, report);
+    let mut service_ports = traffic::service_ports(deployment, container, related, report);
+    service_ports.remove(&launch.flags.member.admin_addr.port());
     launch
         .dropped(earlier)
         .for_each(|flag| report.warn(format!("it had {flag}, which the new flags leave out")));
@@ -104,7 +106,7 @@ pub fn wrap(
     }
     let replicas = &deployment["spec"]["replicas"];
     ensure!(replicas.is_null() || replicas.is_u64(), "its `replicas` is not a whole number");
-    set_replicas(&mut deployment["spec"], choices.replicas, was_wrapped, standbys_fail_calls, report);
+    set_replicas(&mut deployment["spec"], choices.replicas, was_wrapped, has_partial_webhooks, report);
 
     let has_spare = deployment["spec"]["replicas"].as_u64().is_some_and(|count| count > 1);
     let template = &mut deployment["spec"]["template"];
@@ -132,10 +134,18 @@ pub fn wrap(
     pass_grace_period(pod, index, report)?;
     let container = &mut pod["containers"][index];
     container["command"] = launch.command().into();
-    for (variable, field) in [("DOGWATCH_IDENTITY", "metadata.name"), ("DOGWATCH_NODE", "spec.nodeName")] {
+    for (variable, field) in [
+        ("DOGWATCH_IDENTITY", "metadata.name"),
+        ("DOGWATCH_NODE", "spec.nodeName"),
+        ("DOGWATCH_POD_UID", "metadata.uid"),
+        ("DOGWATCH_POD_IPS", "status.podIPs"),
+        ("DOGWATCH_REVISION", "metadata.labels['pod-template-hash']"),
+    ] {
         put(container, "env", json!({"name": variable, "valueFrom": {"fieldRef": {"fieldPath": field}}}))?;
     }
-    add_probes(container, &launch.flags, was_wrapped, report)?;
+    put(container, "ports", json!({"name": PORT_NAME, "containerPort": port}))?;
+    traffic::relay(container, &service_ports, report)?;
+    probes::move_to_wrap(container, launch.flags.webhooks || !service_ports.is_empty(), report)?;
     accounts::point_vault_at_the_real_token(template, index, report)?;
     Ok(ring)
 }
@@ -144,12 +154,12 @@ fn set_replicas(
     spec: &mut Value,
     chosen: Option<u16>,
     was_wrapped: bool,
-    standbys_fail_calls: bool,
+    has_partial_webhooks: bool,
     report: &mut Report,
 ) {
     let is_single = !was_wrapped && (spec["replicas"].is_null() || spec["replicas"] == 1);
     match chosen.or(is_single.then_some(3)).filter(|count| spec["replicas"] != *count) {
-        Some(_) if chosen.is_none() && standbys_fail_calls => {
+        Some(_) if chosen.is_none() && has_partial_webhooks => {
             report.warn("it keeps one replica for the sake of its webhooks, so no other can take over");
         }
         Some(count) => {
@@ -261,41 +271,4 @@ fn pass_grace_period(pod: &mut Value, index: usize, report: &mut Report) -> anyh
         report.changed(format!("`wrap` is told that the pod has {rest} to end"));
     }
     put(container, "env", variable)
-}
-
-/// The operator's own probes would fail on a standby, where it does not run, so `wrap`'s take their place.
-/// An operator that serves webhooks always runs, and only it knows when it is ready for them.
-fn add_probes(
-    container: &mut Value,
-    flags: &WrapFlags,
-    was_wrapped: bool,
-    report: &mut Report,
-) -> anyhow::Result<()> {
-    put(container, "ports", json!({"name": PORT_NAME, "containerPort": flags.member.admin_addr.port()}))?;
-    let probe = |path, period| json!({"httpGet": {"path": path, "port": PORT_NAME}, "periodSeconds": period, "timeoutSeconds": 3});
-    for (field, keeps_own, ours) in [
-        ("livenessProbe", false, Some(probe("/livez", 10))),
-        ("readinessProbe", flags.webhooks, Some(probe("/readyz", 2))),
-        ("startupProbe", flags.webhooks, None),
-    ] {
-        let present = &container[field];
-        if !present.is_null() {
-            if keeps_own || (was_wrapped && present["httpGet"]["port"] == PORT_NAME) {
-                continue;
-            }
-            report.warn(format!("its own {field} is dropped, so what only that probe saw goes unnoticed"));
-        }
-        match ours {
-            Some(probe) => {
-                container[field] = probe;
-                report.changed(format!("its {field} asks `wrap`"));
-            }
-            None => _ = container.as_object_mut().map(|fields| fields.remove(field)),
-        }
-    }
-    if flags.webhooks && container["readinessProbe"]["httpGet"]["port"] == PORT_NAME {
-        report
-            .warn("it has no readinessProbe of its own, so a pod may get calls before the operator listens");
-    }
-    Ok(())
 }

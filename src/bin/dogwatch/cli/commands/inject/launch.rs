@@ -9,6 +9,7 @@ use crate::cli::flags::{WrapFlags, variables};
 pub const INIT_CONTAINER: &str = "dogwatch-install";
 pub const BIN_VOLUME: &str = "dogwatch-bin";
 pub const BIN_DIR: &str = "/var/run/dogwatch/bin";
+pub const PORT_NAME: &str = "dogwatch";
 pub const PROGRAM: &str = "/var/run/dogwatch/bin/dogwatch";
 pub const STATE_DIR: &str = "/var/run/dogwatch/state";
 pub const REAL_ACCOUNT_DIR: &str = "/var/run/dogwatch/account";

@@ -6,6 +6,7 @@ mod deployment;
 mod documents;
 mod fields;
 mod launch;
+mod probes;
 mod related;
 mod report;
 mod scheduling;
@@ -106,6 +107,7 @@ fn missing_companions(
     rings: &[String],
 ) -> anyhow::Result<Vec<(usize, Value)>> {
     let budgets = related::selecting(input, related::BUDGET, deployments)?;
+    let policies = related::selecting(input, related::POLICY, deployments)?;
     let mut added = Vec::new();
     for (index, (deployment, ring)) in deployments.iter().zip(rings).enumerate() {
         let companions = Companions { ring, deployment };
@@ -114,6 +116,7 @@ fn missing_companions(
         if !budgets.iter().any(|it| related::selects(it, deployment)) {
             objects.push(companions.budget());
         }
+        objects.extend(companions.network_policy(&policies));
         if args.pod_monitor {
             objects.extend(companions.monitoring(&args.monitor_labels)?);
         }

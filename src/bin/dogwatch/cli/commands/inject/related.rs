@@ -9,6 +9,7 @@ use super::{
 
 const SERVICE: &str = "Service";
 pub const BUDGET: &str = "PodDisruptionBudget";
+pub const POLICY: &str = "NetworkPolicy";
 const WEBHOOK_KINDS: [&str; 3] =
     ["ValidatingWebhookConfiguration", "MutatingWebhookConfiguration", "CustomResourceDefinition"];
 
@@ -54,7 +55,7 @@ impl Related {
     }
 }
 
-/// The Services, or the PodDisruptionBudgets, that select the pods of any of the Deployments.
+/// The objects of a kind that select the pods of any of the Deployments.
 pub fn selecting(input: &Input, kind: &str, deployments: &[Value]) -> anyhow::Result<Vec<Value>> {
     input.find(&[kind], |it| deployments.iter().any(|deployment| selects(it, deployment)))
 }
@@ -92,11 +93,20 @@ pub fn account(input: &Input, deployment: &Value) -> anyhow::Result<String> {
 fn container_behind<'a>(service: &Value, port: &Value, deployment: &'a Value) -> Option<&'a str> {
     let port =
         items(&service["spec"]["ports"]).iter().find(|it| it["port"] == port.as_u64().unwrap_or(443))?;
-    let target = port.get("targetPort").unwrap_or(&port["port"]);
-    let pod = &deployment["spec"]["template"]["spec"];
+    declared(port, deployment)?.0["name"].as_str()
+}
+
+/// Where one of a Service's ports leads.
+pub fn target(port: &Value) -> &Value {
+    port.get("targetPort").unwrap_or(&port["port"])
+}
+
+/// The container that declares the target of a Service's port, and its number.
+pub fn declared<'a>(port: &Value, deployment: &'a Value) -> Option<(&'a Value, &'a Value)> {
+    let (pod, target) = (&deployment["spec"]["template"]["spec"], target(port));
     let mut containers = items(&pod["containers"]).iter().chain(items(&pod["initContainers"]));
-    let is_target = |port: &Value| port["name"] == *target || port["containerPort"] == *target;
-    containers.find(|it| items(&it["ports"]).iter().any(is_target))?["name"].as_str()
+    let is_target = |port: &&Value| port["name"] == *target || port["containerPort"] == *target;
+    containers.find_map(|it| Some((it, &items(&it["ports"]).iter().find(is_target)?["containerPort"])))
 }
 
 /// A manifest without a namespace goes into whichever it is applied to, which may be the other's.
@@ -105,10 +115,10 @@ fn may_share_namespace(one: &Value, other: &Value) -> bool {
     one.zip(other).is_none_or(|(one, other)| one == other)
 }
 
-/// An empty selector selects no pod for a Service, and every pod for a PodDisruptionBudget.
+/// An empty selector selects no pod for a Service, and every pod for other kinds.
 pub fn selects(object: &Value, deployment: &Value) -> bool {
-    let (selector, labels) =
-        (&object["spec"]["selector"], &deployment["spec"]["template"]["metadata"]["labels"]);
+    let field = if object["kind"] == POLICY { "podSelector" } else { "selector" };
+    let (selector, labels) = (&object["spec"][field], &deployment["spec"]["template"]["metadata"]["labels"]);
     let has_all =
         |wanted: &Value| wanted.as_object().into_iter().flatten().all(|(key, it)| labels[key] == *it);
     let holds = |term: &Value| {

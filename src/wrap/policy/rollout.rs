@@ -1,0 +1,194 @@
+//! A Deployment goes on with a rollout as soon as a new pod is ready. A standby that is ready without having run
+//! the operator would let a version that cannot start replace every working pod. So a replica is ready only once
+//! its revision has run somewhere. If standbys do not run the operator, the first replica of a revision asks for a
+//! shard, and the others step aside. If its operator fails, it steps aside in turn.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::protocol::{Moment, Operator, Trial, secs};
+
+/// Each trial interrupts the version that works, so they are rare: after this long, and then four times as long
+/// each time. What failed may have been a database that is back by then.
+const NEXT_TRIAL: Duration = secs(300);
+const MOST_STEPS: u32 = 4;
+
+#[derive(Debug, Default)]
+pub(in crate::wrap) struct Rollout {
+    revision: String,
+    has_run: bool,
+    /// The longest that any revision has needed to become ready.
+    start: Duration,
+    /// Why the last trial failed, and how many have.
+    failure: Option<(String, u32)>,
+    ask_from: Moment,
+    others: Others,
+}
+
+/// The peers of other revisions.
+#[derive(Debug, Default)]
+struct Others {
+    exist: bool,
+    have_run: bool,
+    ask: bool,
+    /// One does not state its revision, and so would never step aside.
+    are_deaf: bool,
+}
+
+impl Rollout {
+    pub(in crate::wrap) fn new(revision: String) -> Self {
+        Self { has_run: revision.is_empty(), revision, ..Self::default() }
+    }
+
+    pub(in crate::wrap) fn revision(&self) -> &str {
+        &self.revision
+    }
+
+    pub(in crate::wrap) fn start(&self) -> Duration {
+        self.start
+    }
+
+    /// `holds_any` is whether this replica holds a shard.
+    pub(in crate::wrap) fn hear(&mut self, peers: &[Arc<Operator>], holds_any: bool, now: Moment) {
+        let mut has_its_turn = holds_any;
+        self.others = Others::default();
+        for peer in peers {
+            let theirs = &peer.experience;
+            self.start = self.start.max(secs(theirs.start_seconds.min(3600)));
+            if theirs.revision == self.revision {
+                self.has_run |= theirs.trial == Trial::Passed;
+                has_its_turn |= theirs.trial == Trial::Failed || theirs.holds_any;
+            } else {
+                self.others.exist = true;
+                self.others.have_run |= theirs.trial == Trial::Passed;
+                self.others.ask |= theirs.trial == Trial::Asking;
+                self.others.are_deaf |= theirs.revision.is_empty();
+            }
+        }
+        if has_its_turn {
+            self.ask_from = self.ask_from.max(now + NEXT_TRIAL);
+        }
+    }
+
+    /// The operator has become ready, `took` after its start, and has stayed up.
+    pub(in crate::wrap) fn pass(&mut self, took: Duration) {
+        (self.has_run, self.start) = (true, self.start.max(took));
+    }
+
+    /// Whether a failure now is that of a new revision, while an older one could serve.
+    pub(in crate::wrap) fn is_on_trial(&self) -> bool {
+        !self.has_run && self.others.have_run
+    }
+
+    pub(in crate::wrap) fn fail(&mut self, cause: &str, now: Moment) {
+        if self.is_on_trial() {
+            let steps = self.failures();
+            self.failure = Some((cause.to_owned(), steps + 1));
+            self.ask_from = now + NEXT_TRIAL * 4u32.pow(steps);
+        }
+    }
+
+    fn failures(&self) -> u32 {
+        self.failure.as_ref().map_or(0, |(_, count)| MOST_STEPS.min(*count))
+    }
+
+    /// How long the operator may take to become ready. A new version may be slower, so each trial gets longer.
+    pub(in crate::wrap) fn start_limit(&self, period: Duration) -> Duration {
+        (period * 2).max(self.start * 3) * (1 << self.failures())
+    }
+
+    /// `is_cold` is whether this replica runs the operator only while it holds a shard.
+    pub(in crate::wrap) fn trial(&self, is_cold: bool, now: Moment) -> Trial {
+        match self.has_run {
+            true => Trial::Passed,
+            false if now < self.ask_from && self.failure.is_some() => Trial::Failed,
+            false if now >= self.ask_from && is_cold && self.others.exist => Trial::Asking,
+            false => Trial::Pending,
+        }
+    }
+
+    /// `has_spare_shards` is whether a replica that asks gets a share without that.
+    pub(in crate::wrap) fn steps_aside(&self, trial: Trial, holds_any: bool, has_spare_shards: bool) -> bool {
+        let is_wanted = self.others.ask && !has_spare_shards;
+        match trial {
+            Trial::Asking => false,
+            Trial::Passed => is_wanted,
+            Trial::Failed => is_wanted || self.others.have_run,
+            Trial::Pending => is_wanted || (self.others.have_run && !holds_any),
+        }
+    }
+
+    /// Why the last trial failed, while the revision has not passed one.
+    pub(in crate::wrap) fn failure(&self) -> Option<String> {
+        let (cause, _) = self.failure.as_ref().filter(|_| !self.has_run)?;
+        Some(format!("its revision {} cannot start: {cause}", self.revision))
+    }
+
+    /// Why this replica must not be ready yet.
+    pub(in crate::wrap) fn objection(&self) -> Option<String> {
+        let untried = || format!("its revision {} has not run yet", self.revision);
+        (!self.has_run && !self.others.are_deaf).then(|| self.failure().unwrap_or_else(untried))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::Experience;
+
+    fn peer(revision: &str, trial: Trial, holds_any: bool) -> Arc<Operator> {
+        let experience = Experience { revision: revision.into(), trial, holds_any, ..Experience::default() };
+        Arc::new(Operator { experience, ..Operator::default() })
+    }
+
+    fn at(seconds: u64) -> Moment {
+        Moment(secs(seconds))
+    }
+
+    #[test]
+    fn a_revision_that_has_failed_asks_again_after_5_and_then_20_minutes() {
+        let (mut new, old) = (Rollout::new("new".into()), [peer("old", Trial::Passed, true)]);
+        new.hear(&old, false, at(0));
+        assert_eq!([true, false].map(|is_cold| new.trial(is_cold, at(0))), [Trial::Asking, Trial::Pending]);
+        for (failed_at, next) in [(10, 310), (320, 1520)] {
+            new.fail("it ended", at(failed_at));
+            new.hear(&old, false, at(failed_at + 1));
+            assert_eq!([next - 1, next].map(|now| new.trial(true, at(now))), [Trial::Failed, Trial::Asking]);
+            assert!(new.steps_aside(Trial::Failed, true, false));
+            assert_eq!(new.objection().unwrap(), "its revision new cannot start: it ended");
+        }
+        new.pass(secs(1));
+        assert_eq!((new.objection(), new.failure()), (None, None));
+    }
+
+    #[test]
+    fn one_replica_s_trial_counts_for_its_whole_revision() {
+        for (twin, trial) in [
+            (peer("new", Trial::Pending, true), Trial::Pending),
+            (peer("new", Trial::Failed, false), Trial::Pending),
+            (peer("new", Trial::Passed, false), Trial::Passed),
+        ] {
+            let mut new = Rollout::new("new".into());
+            new.hear(&[peer("old", Trial::Passed, false), twin], false, at(0));
+            assert_eq!(new.trial(true, at(1)), trial);
+            assert_eq!(new.steps_aside(trial, false, false), trial == Trial::Pending);
+        }
+    }
+
+    #[test]
+    fn a_revision_that_never_became_ready_gives_way_to_its_repair_and_does_not_ask_back() {
+        let mut broken = Rollout::new("broken".into());
+        broken.hear(&[peer("repair", Trial::Asking, false)], true, at(0));
+        assert!(broken.steps_aside(broken.trial(true, at(0)), true, false));
+        broken.hear(&[peer("repair", Trial::Pending, true)], false, at(5));
+        assert_eq!(broken.trial(true, at(5)), Trial::Pending);
+    }
+
+    #[test]
+    fn beside_a_replica_that_states_no_revision_a_rollout_goes_through() {
+        let mut new = Rollout::new("new".into());
+        assert!(new.objection().is_some());
+        new.hear(&[peer("", Trial::Pending, false)], false, at(0));
+        assert_eq!(new.objection(), None);
+    }
+}

@@ -1,0 +1,30 @@
+//! Whether the pod is ready, as far as its operator goes. Pure.
+
+use super::shared::{State, WrapOptions};
+use crate::protocol::Moment;
+
+/// `is_wanted` is whether the operator should be running here, as it does on a warm standby.
+pub(super) fn objection(
+    state: &State,
+    options: &WrapOptions,
+    is_wanted: bool,
+    now: Moment,
+) -> Option<String> {
+    let running = state.instance.as_ref().filter(|it| !it.ending.is_cancelled()).map(|it| it.condition());
+    let calls = &state.calls;
+    state.rollout.objection().or_else(|| match running.filter(|it| it.finish_by.is_none()) {
+        Some(condition) if condition.is_suspended => Some("it is suspended".into()),
+        // Its webhooks would judge by a stale cache. If every replica's is stale, that is better than no answer.
+        Some(_) if state.is_stale && state.peers.iter().any(|it| it.experience.is_current) => {
+            Some("its watches fail, and another replica's do not".into())
+        }
+        Some(condition) => condition.objection,
+        None if is_wanted && (options.runs_on_standbys || calls.ports.is_empty()) => {
+            Some("it is not running".into())
+        }
+        None if calls.ports.is_empty() => None,
+        None if now >= calls.awaited_until => Some("it takes calls on no replica".into()),
+        None if calls.has_reached || state.listeners().is_empty() => None,
+        None => Some("calls cannot be passed on to the holder; does a NetworkPolicy forbid that?".into()),
+    })
+}

@@ -1,0 +1,169 @@
+//! A new revision beside an old one, and calls to the operator's ports meanwhile.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use dogwatch::testbed::{Fault, Requests};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Event;
+use kube::Api;
+use serde_json::json;
+
+use super::crew::{Crew, ENDED, Operator, STARTED, failure, operator_pid, times};
+use super::puppet::{PUPPET, answers, free_port, is_ready};
+use crate::{
+    common::{LEASE_NAMESPACE, TIMEOUT, equal, eventually, throughout},
+    rig::{L, secs},
+};
+
+async fn two_ready(told: &str, flags: &[&str]) -> Crew {
+    let mut crew = Crew::new(PUPPET).await;
+    for _ in 0..2 {
+        let index = crew.add_puppet(told, &[flags, &["--revision=old"]].concat()).await;
+        crew.replicas[index].wait_ready().await;
+    }
+    crew
+}
+
+#[tokio::test]
+async fn a_broken_revision_is_tried_once_and_is_never_ready_and_a_good_one_is() {
+    let mut crew = two_ready("", &[]).await;
+    let broken = crew.add_puppet("broken", &["--revision=broken", "--pod-uid=1234"]).await;
+    let replica = &crew.replicas[broken];
+    assert!(!is_ready(replica).await);
+    assert_eq!(failure(replica).await, "it ended with exit status: 9");
+    assert_ne!(crew.server().await, replica.identity());
+    throughout(secs(6), "it stays aside", async || {
+        equal((is_ready(replica).await, times(replica, STARTED).len()), (false, 1))
+    })
+    .await;
+    assert!(replica.get("/readyz").await.1.contains("its revision broken cannot start: it ended with"));
+    let events = Api::<Event>::namespaced(crew.plane.client(), LEASE_NAMESPACE)
+        .list(&Default::default())
+        .await
+        .unwrap();
+    let told = events.into_iter().find(|it| it.involved_object.uid.as_deref() == Some("1234")).unwrap();
+    assert_eq!(told.involved_object.name.as_deref(), Some(replica.identity()));
+    assert!(told.message.unwrap().ends_with("exit status: 9"));
+
+    let good = crew.add_puppet("", &["--revision=good"]).await;
+    crew.replicas[good].wait_ready().await;
+    assert_eq!(crew.server().await, crew.replicas[good].identity());
+    assert_eq!(times(&crew.replicas[broken], STARTED).len(), 1);
+    crew.assert_one_writer(1);
+}
+
+#[tokio::test]
+#[ignore = "slow"]
+async fn full_a_revision_that_never_becomes_ready_gives_the_shard_back() {
+    let mut crew = two_ready("", &[]).await;
+    let probe = format!("--readiness-probe={}", json!({"exec": {"command": ["false"]}}));
+    let stuck = crew.add_puppet("starts_in=600", &["--revision=stuck", &probe]).await;
+    let replica = &crew.replicas[stuck];
+    assert!(failure(replica).await.starts_with("not ready after 30 s: its readiness probe fails"));
+    assert_ne!(crew.server().await, replica.identity());
+    throughout(L * 3, "it stays aside", async || equal(times(replica, STARTED).len(), 1)).await;
+}
+
+#[tokio::test]
+async fn behind_an_election_a_broken_revision_interrupts_nothing_and_a_takeover_needs_no_start() {
+    let mut crew = two_ready("elects", &[]).await;
+    let standby_s = operator_pid(&crew.replicas[1]).await;
+    eventually("it has waited on a standby", async || {
+        crew.status().await.members.iter().flat_map(|it| &it.operator).any(|it| it.state == "waiting")
+            && is_ready(&crew.replicas[1]).await
+    })
+    .await;
+    let broken = crew.add_puppet("broken", &["--revision=broken"]).await;
+    failure(&crew.replicas[broken]).await;
+    throughout(secs(3), "it is not ready", async || !is_ready(&crew.replicas[broken]).await).await;
+    assert_eq!((crew.server().await, times(&crew.replicas[0], ENDED)), ("r0".into(), vec![]));
+
+    crew.replicas[0].process.terminate();
+    crew.replicas[0].process.wait(TIMEOUT).await.unwrap();
+    assert_eq!((crew.server().await, operator_pid(&crew.replicas[1]).await), ("r1".into(), standby_s));
+    crew.assert_one_writer(1);
+}
+
+#[tokio::test]
+async fn an_operator_that_cannot_run_twice_on_one_machine_gets_cold_standbys() {
+    let crew = two_ready(&format!("elects ip=127.0.0.1 port={}", free_port()), &[]).await;
+    let standby = &crew.replicas[1];
+    eventually("it gives up", async || !standby.logged("cannot wait on a standby").is_empty()).await;
+    standby.wait_ready().await;
+    assert!(crew.status().await.members.iter().flat_map(|it| &it.operator).all(|it| it.fault.is_none()));
+    crew.replicas[0].process.terminate();
+    crew.replicas[0].process.wait(TIMEOUT).await.unwrap();
+    assert_eq!(crew.server().await, "r1");
+}
+
+/// Calls every replica that is ready, as a Service would, until `is_over`. Returns how many calls passed and failed.
+async fn call_ready_ones(crew: &Crew, port: u16, is_over: &AtomicBool) -> (usize, usize) {
+    let mut results = Vec::new();
+    while !is_over.load(Ordering::Relaxed) {
+        for (index, replica) in crew.replicas.iter().enumerate() {
+            if is_ready(replica).await {
+                results.push(answers(index, port).await);
+            }
+        }
+    }
+    (results.iter().filter(|it| **it).count(), results.iter().filter(|it| !**it).count())
+}
+
+#[tokio::test]
+async fn cold_standbys_pass_calls_on_and_hold_them_through_a_rollout() {
+    let port = free_port();
+    let (told, flag) =
+        (format!("port={port} starts_in=1"), format!("--service-ports={port},{}", free_port()));
+    let mut crew = two_ready(&told, &[&flag]).await;
+    assert_eq!((answers(1, port).await, times(&crew.replicas[1], STARTED)), (true, vec![]));
+
+    let (new, is_over) = (crew.add_puppet(&told, &[&flag, "--revision=new"]).await, AtomicBool::new(false));
+    let rollout = async {
+        crew.replicas[new].wait_ready().await;
+        is_over.store(true, Ordering::Relaxed);
+    };
+    let ((passed, failed), ()) = tokio::join!(call_ready_ones(&crew, port, &is_over), rollout);
+    // The call that the old operator has accepted as it exits is lost, as it would be bare.
+    assert!(passed > 10 && failed <= 1, "{passed} passed and {failed} failed");
+    assert!(answers(0, port).await && answers(1, port).await);
+    assert_eq!(crew.server().await, "r2");
+}
+
+#[tokio::test]
+#[ignore = "slow"]
+async fn full_a_port_that_only_the_leader_serves_is_answered_by_every_ready_replica() {
+    let leader_only = async |flag: &str| {
+        let port = free_port();
+        let crew =
+            two_ready(&format!("elects leader_port={port}"), &[&format!("--service-ports={port}"), flag])
+                .await;
+        eventually("the standby passes calls on", async || {
+            is_ready(&crew.replicas[1]).await && answers(1, port).await
+        })
+        .await;
+        throughout(secs(5), "no call fails", async || answers(0, port).await && answers(1, port).await).await;
+        crew.replicas[0].process.terminate();
+        crew.replicas[0].process.wait(TIMEOUT).await.unwrap();
+        assert_eq!(crew.server().await, "r1");
+        eventually("the successor answers", async || answers(1, port).await).await;
+    };
+    tokio::join!(leader_only("--webhooks=false"), leader_only("--webhooks"));
+}
+
+#[tokio::test]
+#[ignore = "slow"]
+async fn full_a_replica_whose_watches_alone_fail_takes_no_calls() {
+    let crew = Crew::start(Operator::ClientGo, 2, &["--webhooks"]).await;
+    let victim = crew.settled().await;
+    let (deposed, other) = (&crew.replicas[victim], &crew.replicas[1 - victim]);
+    let (since, rule) =
+        (Timestamp::now(), deposed.proxy.inject(Requests::watches().resource("pods"), Fault::Silence));
+    eventually("it runs anew", async || times(deposed, STARTED).last().is_some_and(|at| *at > since)).await;
+    eventually("it is unready", async || deposed.get("/readyz").await.1.contains("its watches fail")).await;
+    throughout(secs(5), "only the other is ready", async || {
+        !is_ready(deposed).await && is_ready(other).await
+    })
+    .await;
+    rule.lift();
+    deposed.wait_ready().await;
+}
