@@ -8,6 +8,7 @@ import io.fabric8.kubernetes.client.dsl.base.PatchType;
 import io.fabric8.kubernetes.client.dsl.base.ResourceDefinitionContext;
 import io.fabric8.kubernetes.client.extended.leaderelection.LeaderCallbacks;
 import io.fabric8.kubernetes.client.extended.leaderelection.LeaderElectionConfigBuilder;
+import io.fabric8.kubernetes.client.extended.leaderelection.resourcelock.ConfigMapLock;
 import io.fabric8.kubernetes.client.extended.leaderelection.resourcelock.LeaseLock;
 import io.fabric8.kubernetes.client.informers.ResourceEventHandler;
 import java.io.IOException;
@@ -72,11 +73,14 @@ public class Operator {
     }
   }
 
+  /** A name that ends in `-map` is a ConfigMap's, and the elector then has POD_NAME in its identity. */
   static void awaitLeadership(KubernetesClient client, String lease) throws InterruptedException {
     CountDownLatch elected = new CountDownLatch(1);
     var config = new LeaderElectionConfigBuilder()
         .withName(lease)
-        .withLock(new LeaseLock("default", lease, UUID.randomUUID().toString()))
+        .withLock(lease.endsWith("-map")
+            ? new ConfigMapLock("default", lease, System.getenv("POD_NAME") + "_" + UUID.randomUUID())
+            : new LeaseLock("default", lease, UUID.randomUUID().toString()))
         .withLeaseDuration(Duration.ofSeconds(15))
         .withRenewDeadline(Duration.ofSeconds(10))
         .withRetryPeriod(Duration.ofSeconds(2))

@@ -94,9 +94,14 @@ impl Claimant {
     /// `lock` as its holder would have left it on giving it up. `None` unless that holder was an earlier run.
     fn released(&self, mut lock: Value) -> Option<Value> {
         let release = |record: &mut Value| {
-            record
-                .as_object_mut()?
-                .extend([("holderIdentity".into(), "".into()), ("leaseDurationSeconds".into(), 1.into())]);
+            // A lock under the pod's bare name is the new run's own already. It may be a heartbeat, which is renewed
+            // as it is read.
+            record["holderIdentity"]
+                .as_str()
+                .filter(|holder| self.pod_names.iter().all(|it| it != holder))?;
+            record["holderIdentity"] = "".into();
+            // fabric8's record has no such field, and it cannot read one that has.
+            record.get_mut("leaseDurationSeconds").into_iter().for_each(|seconds| *seconds = 1.into());
             Some(())
         };
         if self.is_left_over_lease(&lock) {

@@ -29,7 +29,7 @@ use crate::wrap::refusal::{Refusal, with_json_head};
 use crate::wrap::shared::Shared;
 
 /// Each of the operator's watches takes a connection. Past this many, new ones wait to be accepted.
-const MOST_CONNECTIONS: usize = 4096;
+const MOST_CONNECTIONS: usize = 16_384;
 
 /// This is above the API server's own limit, so a body that is too large gets the same refusal as without
 /// `wrap`.

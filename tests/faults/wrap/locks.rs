@@ -5,7 +5,7 @@ use kube::Client;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use super::crew::{Crew, STARTED, TEAM, operator_pid, printed, signal};
+use super::crew::{Crew, Operator, STARTED, TEAM, operator_pid, printed, signal};
 use super::proxy::{IDLE, client_of, protobuf, send, send_as};
 use crate::{
     common::{Namespace, eventually, throughout},
@@ -124,4 +124,22 @@ async fn a_leader_that_is_not_wrapped_is_judged_by_its_renewals_on_a_node_whose_
     let free = spec(&client_of(replica).await).await;
     assert_eq!((&free["holderIdentity"], &free["leaseDurationSeconds"]), (&json!(""), &json!(1)));
     assert!(free["acquireTime"].is_string() && free["renewTime"].is_string());
+}
+
+#[tokio::test]
+#[ignore = "slow"]
+async fn full_fabric8_s_elector_leads_and_does_not_wait_for_its_last_run() {
+    for (lock, flags) in [("leader", &["--election-lease=leader"][..]), ("leader-map", &[])] {
+        let mut crew = Crew::new(Operator::Script("exec fabric8-operator")).await;
+        crew.plane.apply(include_str!("widgets.yaml")).await.unwrap();
+        crew.replicas.push(crew.builder(flags).env("ELECTION", lock).env("POD_NAME", "r0").spawn().await);
+        let replica = &crew.replicas[0];
+        let has_led =
+            async |times| replica.process.log().lines().filter(|it| *it == "leading").count() == times;
+        eventually("it leads", async || has_led(1).await).await;
+        let killed = Timestamp::now();
+        signal(operator_pid(replica).await, Signal::KILL);
+        eventually("it leads again", async || has_led(2).await).await;
+        crew.assert_within(lock, killed, Timestamp::now(), secs(10));
+    }
 }
