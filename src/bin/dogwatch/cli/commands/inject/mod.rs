@@ -24,7 +24,7 @@ use serde_json::Value;
 use crate::cli::{flags::variables, outcome::Outcome, output::list};
 use companions::Companions;
 use deployment::Choices;
-pub use deployment::{COPY_COMMAND, PORT_NAME};
+pub use {deployment::COPY_COMMAND, launch::PORT_NAME};
 use documents::Input;
 use fields::{name_of, title};
 use related::Related;
