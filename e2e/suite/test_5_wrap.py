@@ -1,5 +1,6 @@
 """Operators that know nothing of dogwatch, injected and run in real pods."""
 
+import base64
 import json
 import time
 
@@ -7,7 +8,7 @@ import pytest
 import yaml
 
 from chart import BINARY, ROOT
-from cluster import is_ready, restarts, run, until
+from cluster import Refused, is_ready, restarts, run, throughout, until
 from release import LEASE_PERIOD, SUITE
 
 DOGWATCH = str(BINARY)
@@ -37,13 +38,14 @@ def deploy(cluster, pytestconfig):
     labels = {"pod-security.kubernetes.io/enforce": "restricted"}
     cluster.create("namespaces", {"metadata": {"name": NAMESPACE, "labels": labels}})
     kubectl("apply", "--filename", str(OPERATOR / "widgets.yaml"))
-    kubectl("create", "configmap", "operator", "--from-file", str(OPERATOR / "widgets.py"))
+    files = (OPERATOR / "widgets.py", SUITE / "wrap_webhook.py")
+    kubectl("create", "configmap", "operator", *(f"--from-file={file}" for file in files))
 
-    def deploy(change, *flags):
+    def deploy(change, *flags, beside=()):
         *others, deployment = yaml.safe_load_all((SUITE / "wrap.yaml").read_text())
         change(deployment, deployment["spec"]["template"]["spec"])
         image = pytestconfig.getoption("--image")
-        manifests = yaml.safe_dump_all([*others, deployment])
+        manifests = yaml.safe_dump_all([*others, *beside, deployment])
         wrapped = run(DOGWATCH, "inject", "--image", image, *flags, stdin=manifests)
         kubectl("apply", "--filename=-", stdin=wrapped)
         kubectl("rollout", "status", "deployment", deployment["metadata"]["name"])
@@ -57,9 +59,17 @@ def holder(cluster):
     return lease["spec"].get("holderIdentity", "").rpartition("_")[0]
 
 
+def widget(name, **spec):
+    metadata = {"name": name}
+    return {"apiVersion": "example.com/v1", "kind": "Widget", "metadata": metadata, "spec": spec}
+
+
 def serve(cluster, name):
-    widget = {"apiVersion": "example.com/v1", "kind": "Widget", "metadata": {"name": name}}
-    cluster.request("POST", WIDGETS, widget)
+    cluster.request("POST", WIDGETS, widget(name))
+    await_served(cluster, name)
+
+
+def await_served(cluster, name):
     until(f"{name} to be served", lambda: cluster.request("GET", f"{WIDGETS}/{name}").get("status"))
 
 
@@ -100,6 +110,106 @@ def test_kopf_is_taken_over_when_its_watch_goes_silent(cluster, deploy, measured
     pods = cluster.items("pods", NAMESPACE, "app=widgets")
     assert len(pods) == 3 and not any(map(restarts, pods))
     assert all(is_ready(pod) for pod in pods if pod["metadata"]["name"] != victim)
+
+
+def live_pods(cluster):
+    pods = cluster.items("pods", NAMESPACE, "app=widgets")
+    return {p["metadata"]["name"]: p for p in pods if "deletionTimestamp" not in p["metadata"]}
+
+
+def as_it_is(*_):
+    pass
+
+
+@pytest.mark.full
+def test_a_broken_version_stalls_its_rollout_and_a_good_one_goes_through(cluster, deploy):
+    deploy(as_it_is)
+    old = set(live_pods(cluster))
+
+    def roll_out(*arguments):
+        operator = {"name": "operator", "args": ["run", "-A", *arguments]}
+        change = {"spec": {"template": {"spec": {"containers": [operator]}}}}
+        kubectl("patch", "deployment", "widgets", "--patch", json.dumps(change))
+
+    liveness = "--liveness=http://0.0.0.0:8080/healthz"
+    roll_out(liveness, "/operator/missing.py")
+    (broken,) = until("a new pod", lambda: set(live_pods(cluster)) - old)
+    until("it to have tried", lambda: "missing.py" in kubectl("logs", broken))
+    for number, _ in enumerate(throughout(2 * LEASE_PERIOD)):
+        serve(cluster, f"stalled-{number}")
+        pods = live_pods(cluster)
+        assert set(pods) == {*old, broken} and not is_ready(pods[broken])
+    assert holder(cluster) in old
+    with pytest.raises(Refused, match="timed out"):
+        kubectl("rollout", "status", "deployment", "widgets", "--timeout=1s")
+    until("kubectl to show why", lambda: "exit" in kubectl("events", f"--for=pod/{broken}"))
+
+    roll_out(liveness, "--verbose", "/operator/widgets.py")
+    kubectl("rollout", "status", "deployment", "widgets")
+    serve(cluster, "mended")
+    assert not set(live_pods(cluster)) & {*old, broken}
+
+
+@pytest.mark.full
+def test_a_pod_that_is_deleted_in_a_step_finishes_it(cluster, deploy):
+    deploy(as_it_is)
+    serve(cluster, "before-the-step")
+    victim = holder(cluster)
+    cluster.request("POST", WIDGETS, widget("step", blockSeconds=6))
+    until("the step to begin", lambda: "effect: begun" in kubectl("logs", victim))
+    cluster.delete("pods", NAMESPACE, victim)
+    await_served(cluster, "step")
+    until("a successor", lambda: holder(cluster) not in ("", victim))
+    serve(cluster, "after-the-step")
+    assert "effect: begun" not in kubectl("logs", holder(cluster))
+
+
+@pytest.mark.full
+def test_standbys_answer_a_service_and_the_admission_webhook(cluster, deploy, client, tmp_path):
+    host, key, certificate = f"widgets.{NAMESPACE}.svc", tmp_path / "key", tmp_path / "certificate"
+    request = f"req -x509 -nodes -newkey rsa:2048 -subj /CN=it -addext subjectAltName=DNS:{host}"
+    run("openssl", *request.split(), "-keyout", str(key), "-out", str(certificate))
+    kubectl("create", "secret", "generic", "tls", f"--from-file={tmp_path}")
+    manifests = (SUITE / "wrap-webhook.yaml").read_text()
+    authority = base64.b64encode(certificate.read_bytes()).decode()
+
+    def add_webhook(_, pod):
+        pod["volumes"].append({"name": "tls", "secret": {"secretName": "tls"}})
+        operator = pod["containers"][0]
+        operator["volumeMounts"].append({"name": "tls", "mountPath": "/tls"})
+        operator["args"].append("/operator/wrap_webhook.py")
+        operator["readinessProbe"] = {"tcpSocket": {"port": 9443}, "periodSeconds": 1}
+
+    def create(name, **spec):
+        labelled = widget(name, **spec)
+        labelled["metadata"]["labels"] = {"admit": "true"}
+        cluster.request("POST", f"{WIDGETS}?dryRun=All", labelled)
+
+    deploy(add_webhook, beside=yaml.safe_load_all(manifests.replace("AUTHORITY", authority)))
+    try:
+        serve(cluster, "before-the-calls")
+        pods = live_pods(cluster)
+        standbys = set(pods) - {holder(cluster)}
+        assert len(standbys) == 2
+        for address in [pod["status"]["podIP"] for pod in pods.values()] + [host] * 20:
+            assert client.fetch(f"http://{address}:8080/healthz") == {}
+
+        # The API server keeps one connection to a webhook, which might by chance be the holder's.
+        kubectl("label", "pod", *standbys, "standby=true")
+        cluster.patch("services", NAMESPACE, "widgets", {"spec": {"selector": {"standby": "true"}}})
+
+        def endpoints():
+            (found,) = cluster.items("endpointslices", NAMESPACE)
+            return {each["targetRef"]["name"] for each in found["endpoints"]}
+
+        until("the Service to have only standbys", lambda: endpoints() == standbys)
+        time.sleep(2)  # for kube-proxy
+        for _ in range(20):
+            create("admitted")
+        with pytest.raises(Refused, match="a Widget may not be bad"):
+            create("refused", bad=True)
+    finally:
+        kubectl("delete", "validatingwebhookconfiguration", NAMESPACE)
 
 
 def test_an_in_cluster_client_reaches_pods_through_the_proxy(cluster, deploy):

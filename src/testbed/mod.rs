@@ -3,7 +3,8 @@
 //! A [`ControlPlane`] runs `etcd` and `kube-apiserver`. Each [`Replica`] under test gets a [`User`] of its
 //! own and reaches the API server through a [`Proxy`], where a [`Fault`] can be injected into chosen
 //! [`Requests`]. A [`Rig`] tells when their ring has settled, and the [audit log](ControlPlane::audit) who wrote
-//! what. [`ControlPlane::fault_table`] does all of that in one call.
+//! what. [`ControlPlane::fault_table`] does all of that in one call, and a [`Comparison`] runs an operator
+//! bare and under `dogwatch wrap`.
 //!
 //! ```no_run
 //! use std::process::Command;
@@ -38,6 +39,7 @@ macro_rules! debug_fields {
 }
 
 mod audit;
+mod comparison;
 mod error;
 mod fault_table;
 mod guard;
@@ -58,6 +60,7 @@ mod wait;
 mod webhook;
 
 pub use audit::AuditEntry;
+pub use comparison::{Comparison, Event, EventRow, EventTable, Outcome, Workload};
 pub use error::Error;
 pub use fault_table::{FaultTable, Job, Row, Trial};
 pub use install::Progress;

@@ -99,7 +99,7 @@ impl ControlPlane {
     }
 }
 
-fn documents(manifest: &str) -> Result<Vec<Value>> {
+pub(super) fn documents(manifest: &str) -> Result<Vec<Value>> {
     if let Ok(json) = serde_json::from_str(manifest) {
         return Ok(vec![json]);
     }

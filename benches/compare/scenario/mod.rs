@@ -6,6 +6,7 @@ mod race;
 mod rest;
 mod scale;
 mod sessions;
+mod standby;
 mod start;
 mod takeover;
 pub mod throughput;
@@ -33,6 +34,7 @@ pub enum Scenario {
     Flood,
     Rest,
     Wrap,
+    Standby,
 }
 
 #[derive(Clone, Copy)]
@@ -71,6 +73,7 @@ impl Scenario {
             Self::Flood => flood::measure(effort).await,
             Self::Rest => rest::measure(effort).await,
             Self::Wrap => wrap::measure(effort).await,
+            Self::Standby => standby::measure(effort).await,
         }
     }
 
@@ -86,6 +89,7 @@ impl Scenario {
             Self::Flood => flood::describe(samples),
             Self::Rest => rest::describe(samples),
             Self::Wrap => wrap::describe(samples),
+            Self::Standby => standby::describe(samples),
         }
     }
 }

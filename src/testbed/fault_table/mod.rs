@@ -36,12 +36,15 @@ pub struct Job {
     pub name: String,
     /// A namespace that exists.
     pub namespace: String,
+    /// How long the operator's step for it is to take. Only a [`Comparison`](super::Comparison) asks for
+    /// more than zero.
+    pub step: Duration,
 }
 
 impl Job {
     /// A job of your own, to try `submit` and `is_served` without a table.
     pub fn new(namespace: impl Into<String>, name: impl Into<String>) -> Self {
-        Self { name: name.into(), namespace: namespace.into() }
+        Self { name: name.into(), namespace: namespace.into(), step: Duration::ZERO }
     }
 }
 
@@ -120,7 +123,8 @@ impl ControlPlane {
         let mut rows = Vec::new();
         for (done, &trial) in (1..).zip(trials) {
             let victim = victim(&self.ledger(ring_name, shards)?, &replicas);
-            let struck = self.strike(trial, &replicas[victim], &replicas).await?;
+            let struck =
+                self.strike(trial, |act| act(&replicas[victim]), |act| replicas.iter().for_each(act)).await?;
             let served_after = serve_round(struck).await?;
             replicas.iter().for_each(|it| it.proxy.lift_all());
             replicas[victim].process.resume();
@@ -174,26 +178,28 @@ impl ControlPlane {
         self.rig(&ring.namespace, &ring.ring).settle(replicas).await.map(drop)
     }
 
-    /// Returns the moment that the time counts from.
-    async fn strike(&self, trial: Trial, victim: &Replica, all: &[Replica]) -> Result<Instant> {
-        let refuse = |replica: &Replica, requests, fault| {
-            replica.proxy.inject(requests, fault);
-            // The API server authorises a watch only when it opens, so one that is open would go on working.
-            replica.proxy.reset_watches();
-        };
+    /// Returns the moment that the time counts from. `victim` and `all` apply an action to those replicas.
+    pub(super) async fn strike(
+        &self,
+        trial: Trial,
+        victim: impl Fn(&dyn Fn(&Replica)),
+        all: impl Fn(&dyn Fn(&Replica)),
+    ) -> Result<Instant> {
         match trial {
-            Trial::WatchesForbidden => refuse(victim, Requests::watches(), Fault::Forbidden),
-            Trial::WatchesSilent => _ = victim.proxy.inject(Requests::watches(), Fault::Silence),
-            Trial::OpenWatchesSilent => _ = victim.proxy.inject(Requests::watches(), Fault::SilenceOpen),
-            Trial::Unauthorized => refuse(victim, Requests::all(), Fault::Unauthorized),
-            Trial::Partition => _ = victim.proxy.inject(Requests::all(), Fault::Partition),
-            Trial::Kill => victim.process.kill(),
-            Trial::Pause => victim.process.pause(),
-            Trial::Terminate => victim.process.terminate(),
+            Trial::WatchesForbidden => victim(&|it| refuse(it, Requests::watches(), Fault::Forbidden)),
+            Trial::WatchesSilent => victim(&|it| _ = it.proxy.inject(Requests::watches(), Fault::Silence)),
+            Trial::OpenWatchesSilent => {
+                victim(&|it| _ = it.proxy.inject(Requests::watches(), Fault::SilenceOpen))
+            }
+            Trial::Unauthorized => victim(&|it| refuse(it, Requests::all(), Fault::Unauthorized)),
+            Trial::Partition => victim(&|it| _ = it.proxy.inject(Requests::all(), Fault::Partition)),
+            Trial::Kill => victim(&|it| it.process.kill()),
+            Trial::Pause => victim(&|it| it.process.pause()),
+            Trial::Terminate => victim(&|it| it.process.terminate()),
             Trial::AllLoseRights => {
-                all.iter().for_each(|replica| refuse(replica, Requests::all(), Fault::Forbidden));
+                all(&|it| refuse(it, Requests::all(), Fault::Forbidden));
                 sleep(OUTAGE).await;
-                all.iter().for_each(|replica| replica.proxy.lift_all());
+                all(&|it| it.proxy.lift_all());
             }
             Trial::ApiServerDown => {
                 self.kill_api_server();
@@ -203,6 +209,12 @@ impl ControlPlane {
         }
         Ok(Instant::now())
     }
+}
+
+pub(super) fn refuse(replica: &Replica, requests: Requests, fault: Fault) {
+    replica.proxy.inject(requests, fault);
+    // The API server authorises a watch only when it opens, so one that is open would go on working.
+    replica.proxy.reset_watches();
 }
 
 fn job_in(namespace: &str, shards: u16) -> Job {

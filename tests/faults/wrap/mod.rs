@@ -1,5 +1,6 @@
 //! `dogwatch wrap` around operators that know nothing of it.
 
+mod beside_bare;
 mod chain;
 pub mod crew;
 mod deafness;

@@ -24,11 +24,11 @@ use serde_json::Value;
 use crate::cli::{flags::variables, outcome::Outcome, output::list};
 use companions::Companions;
 use deployment::Choices;
-pub use {deployment::COPY_COMMAND, launch::PORT_NAME};
 use documents::Input;
 use fields::{name_of, title};
 use related::Related;
 use report::Report;
+pub use {deployment::COPY_COMMAND, launch::PORT_NAME};
 
 /// Each is compared with every Service of the input, and gets objects of its own.
 const MOST_DEPLOYMENTS: usize = 100;
