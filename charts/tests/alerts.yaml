@@ -253,6 +253,35 @@ tests:
               summary: Sessions that are due to be stopped keep running.
               description: Stops have been held back for 6 hours (paused).
 
+  - name: a pod is slow to end, and later two stay on a lost node
+    interval: 1m
+    input_series:
+      - { series: 'dogwatch_stuck_pods{job="dogwatch", pod="a"}', values: "0x20" }
+      - { series: 'dogwatch_stuck_pods{job="dogwatch", pod="a", node="w2"}', values: "1 stale _x8 2x10" }
+    alert_rule_test:
+      - { eval_time: 2m, alertname: DogwatchPodStuck }
+      - eval_time: 15m
+        alertname: DogwatchPodStuck
+        exp_alerts:
+          - exp_labels: { severity: warning, job: dogwatch, node: w2 }
+            exp_annotations:
+              summary: Sessions can neither stop nor start, because their pods do not end.
+              description: 2 pod(s) are stuck terminating on node w2.
+
+  - name: someone edits a status once, and later the predecessor runs again
+    interval: 1m
+    input_series:
+      - { series: 'dogwatch_predecessor_writes_total{job="dogwatch", kind="JupyterServer"}', values: "0 0 1x28 2+1x10" }
+    alert_rule_test:
+      - { eval_time: 10m, alertname: DogwatchPredecessorActive }
+      - eval_time: 33m
+        alertname: DogwatchPredecessorActive
+        exp_alerts:
+          - exp_labels: { severity: critical, job: dogwatch, kind: JupyterServer }
+            exp_annotations:
+              summary: Another operator is at work on the same sessions, and may stop or delete them.
+              description: It writes objects of the kind JupyterServer. `dogwatch status` names its Deployment.
+
   - name: a wrapped operator moves to another replica, and later starts on none
     interval: 1m
     input_series:

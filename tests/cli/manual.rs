@@ -24,7 +24,8 @@ async fn every_flag_of_every_command_is_in_the_manual() {
         pages.filter_map(|page| std::fs::read_to_string(page.unwrap().path()).ok()).collect();
     let mut missing = Vec::new();
     for command in
-        "run wrap inject status explain sessions pause resume drain doctor plan bundle crds demo".split(' ')
+        "run wrap inject status explain sessions pause resume drain doctor plan hand-back bundle crds demo"
+            .split(' ')
     {
         let help = run(&[command, "--help"]).await.stdout;
         let flags: Vec<_> =

@@ -14,6 +14,8 @@ mod prometheus;
 #[cfg(feature = "cli")]
 mod replica;
 mod wait;
+#[cfg(feature = "cli")]
+mod way_back;
 
 use std::path::{Path, PathBuf};
 
@@ -28,6 +30,8 @@ pub use plane::*;
 #[cfg(feature = "cli")]
 pub use replica::*;
 pub use wait::*;
+#[cfg(feature = "cli")]
+pub use way_back::*;
 
 /// A file under `../shared/data`. Only a test marked `#[ignore = "needs ../shared"]` may ask.
 pub fn shared_data(relative: &str) -> PathBuf {

@@ -65,7 +65,7 @@ async fn the_takeover_does_what_the_plan_said_and_no_more() {
     assert_eq!([planned(&plan, "healthy"), planned(&plan, "resumed")], [[""; 0]; 2]);
     assert_eq!(planned(&plan, "resized"), ["restart StatefulSet/resized"]);
     assert_eq!(planned(&plan, "hibernated"), ["stop StatefulSet/hibernated"]);
-    assert_eq!(planned(&plan, "leaving"), ["change JupyterServer/leaving"]);
+    assert_eq!(planned(&plan, "leaving"), ["delete JupyterServer/leaving"]);
     let completion =
         ["create Secret", "create ConfigMap", "create Ingress", "create Service", "adopt StatefulSet"];
     assert_eq!(planned(&plan, "half"), completion.map(|change| format!("{change}/half")));

@@ -169,6 +169,7 @@ async fn a_returning_predecessor_finds_its_own_pod_spec_and_gets_no_fight() {
     team.settle().await;
     assert_eq!(team.writes_to("lab"), before);
     assert_eq!(replica.metric("dogwatch_contested_notebooks", &[]).await, 1.0);
+    assert!(replica.metric("dogwatch_predecessor_writes_total", &[("kind", "Notebook")]).await >= 2.0);
     eventually("it is logged", async || equal(replica.logged("another controller").len(), 1)).await;
 
     // Its user can still stop it, whichever controller is the one left running.

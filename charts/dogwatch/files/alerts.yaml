@@ -101,6 +101,24 @@ groups:
           summary: Sessions that are due to be stopped keep running.
           description: "Stops have been held back for 6 hours ({{ $labels.reason }})."
 
+      - alert: DogwatchPodStuck
+        expr: sum by (namespace, job, node) (dogwatch_stuck_pods{job=~".*dogwatch.*"}) > 0
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: Sessions can neither stop nor start, because their pods do not end.
+          description: "{{ $value }} pod(s) are stuck terminating on node {{ $labels.node }}."
+
+      - alert: DogwatchPredecessorActive
+        # One sign may be a person's edit.
+        expr: sum by (namespace, job, kind) (increase(dogwatch_predecessor_writes_total{job=~".*dogwatch.*"}[15m])) >= 2
+        labels:
+          severity: critical
+        annotations:
+          summary: Another operator is at work on the same sessions, and may stop or delete them.
+          description: "It writes objects of the kind {{ $labels.kind }}. `dogwatch status` names its Deployment."
+
       - alert: DogwatchFeedQuarantined
         expr: sum by (namespace, job) (dogwatch_quarantined_feeds{job=~".*dogwatch.*"}) > 0
         for: 2m

@@ -16,7 +16,9 @@ use anyhow::Context;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::operator::{self, SessionKind};
-use commands::{bundle, demo, doctor, drain, explain, inject, pause, plan, run, sessions, status, wrap};
+use commands::{
+    bundle, demo, doctor, drain, explain, hand_back, inject, pause, plan, run, sessions, status, wrap,
+};
 use flags::{ReplicaFlags, ToolFlags, variables};
 use outcome::{Outcome, complain, describe};
 
@@ -52,6 +54,8 @@ enum Command {
     Doctor(Box<doctor::Args>),
     /// Show what taking over from another operator would change; writes nothing
     Plan(Box<plan::Args>),
+    /// Show or do what it takes to give the sessions back to the operator that dogwatch replaced
+    HandBack(Box<hand_back::Args>),
     /// Write an archive for a bug report, with no secret in it
     Bundle(bundle::Args),
     /// Print the CustomResourceDefinitions
@@ -131,6 +135,7 @@ impl Command {
             Self::Drain(args) => drain::run(args).await,
             Self::Doctor(args) => doctor::run(*args).await,
             Self::Plan(args) => plan::run(*args).await,
+            Self::HandBack(args) => hand_back::run(*args).await,
             Self::Crds { kinds } => output::print(&operator::crds(&kinds)).map(|()| Outcome::Fine),
             Self::Demo(args) => demo::run(args).await,
             Self::Completions { shell } => {

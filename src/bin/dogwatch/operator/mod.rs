@@ -13,15 +13,11 @@ pub mod read;
 pub mod text;
 mod write;
 
-use dogwatch::Ring;
+use dogwatch::{Ring, inspect::RingStatus};
 use kube::Client;
 
-use kind::{
-    Definition, KindOperator,
-    planner::Planner,
-    settings::{self, Common},
-    shared::Shared,
-};
+use kind::{Definition, KindOperator, planner::Planner, settings, shared::Shared};
+pub use kind::{hand_back::HandBack, planner::SESSIONS_AT_ONCE, settings::Common};
 use policy::pause::PauseSwitch;
 use text::report::{Plan, Right, RunningPredecessor};
 
@@ -67,6 +63,30 @@ macro_rules! kinds {
 kinds! {
     Notebook in notebook: "Kubeflow's Notebook",
     JupyterServer in jupyter_server: "Amalthea's JupyterServer",
+}
+
+impl SessionKind {
+    /// Whether one of the ring's replicas runs this kind's controller. Release 0.1.0 does not name its
+    /// controllers, and is taken to.
+    pub fn is_served_by(self, ring: &RingStatus) -> bool {
+        let own = self.definition().name.to_lowercase();
+        let mut members = ring.members.iter().filter(|member| member.operator.is_none());
+        members.any(|member| member.controllers.is_empty() || member.controllers.contains(&own))
+    }
+
+    /// The controllers that dogwatch replaces for `kinds`, and that run for a namespace in `scope`, or for any
+    /// if none is named. Needs to list Deployments cluster-wide.
+    pub async fn predecessors(
+        kinds: impl IntoIterator<Item = Self>,
+        client: &Client,
+        scope: &[String],
+    ) -> anyhow::Result<Vec<RunningPredecessor>> {
+        let mut found = Vec::new();
+        for Definition { name, predecessor, .. } in kinds.into_iter().map(Self::definition) {
+            found.extend(predecessor.find(client, name, scope).await?);
+        }
+        Ok(found)
+    }
 }
 
 impl Flags {
@@ -116,13 +136,22 @@ impl Operators {
         Ok(plan)
     }
 
-    /// The controllers that dogwatch replaces and that still run. Needs to list Deployments cluster-wide.
-    pub async fn predecessors(&self, client: &Client) -> anyhow::Result<Vec<RunningPredecessor>> {
-        let mut found = Vec::new();
-        for Definition { name, predecessor, .. } in self.0.iter().map(|(kind, _)| kind.definition()) {
-            found.extend(predecessor.find(client, name).await?);
+    /// What it takes to leave those namespaces to the predecessors. Only reads.
+    pub async fn hand_back(
+        &self,
+        client: &Client,
+        common: Common,
+        scope: Vec<String>,
+    ) -> anyhow::Result<Vec<HandBack>> {
+        let (planner, mut sessions) = (Planner::new(client, common, scope)?, Vec::new());
+        for (_, operator) in &self.0 {
+            sessions.extend(operator.hand_back(&planner).await?);
         }
-        Ok(found)
+        Ok(sessions)
+    }
+
+    pub fn kinds(&self) -> impl Iterator<Item = SessionKind> {
+        self.0.iter().map(|(kind, _)| *kind)
     }
 
     /// The rights that the operators of `kinds` need in the namespaces that they serve.

@@ -5,6 +5,7 @@ pub mod demo;
 pub mod doctor;
 pub mod drain;
 pub mod explain;
+pub mod hand_back;
 pub mod inject;
 pub mod pause;
 pub mod plan;

@@ -4,18 +4,19 @@ use std::collections::HashSet;
 
 use anstyle::Style;
 use anyhow::ensure;
+use kube::Client;
 
 use crate::{
     cli::{
         discovery,
         flags::{ClusterFlags, NamespaceScope, typos},
         outcome::Outcome,
-        output::{BAD, BOLD, GOOD, Output, PLAIN, WARN, count, plain, styled},
+        output::{BAD, BOLD, GOOD, Output, PLAIN, Text, WARN, count, plain, styled},
         table::Table,
     },
     operator::{
-        self,
-        text::report::{Effect, Plan, SessionPlan},
+        self, Common, Operators, SessionKind,
+        text::report::{Change, Effect, Plan, SessionPlan},
     },
 };
 
@@ -24,7 +25,7 @@ use crate::{
 #[command(mut_arg("namespaces", |flag| flag.short('n')))]
 pub struct Args {
     #[command(flatten)]
-    output: Output,
+    pub output: Output,
 
     #[command(flatten)]
     scope: NamespaceScope,
@@ -36,19 +37,54 @@ pub struct Args {
     cluster: ClusterFlags,
 }
 
-pub async fn run(mut args: Args) -> anyhow::Result<Outcome> {
-    typos::check_environment()?;
-    let (common, operators) = (args.operator.common.parse()?, args.operator.operators()?);
-    args.scope.inherit(&args.operator)?;
-    let client = args.cluster.client().await?;
-    let operators = operators.only(&discovery::installed_kinds(&client, &args.operator.kinds).await?);
-    let namespaces = args.scope.resolve(&client).await?;
-    ensure!(namespaces.as_ref().is_none_or(|it| !it.is_empty()), "there are no {}", args.scope);
-    let plan = operators.plan(&client, common, namespaces.unwrap_or_default()).await?;
-    let occupied: HashSet<_> = plan.sessions.iter().map(|session| &session.namespace).collect();
-    for namespace in args.scope.namespaces.iter().filter(|it| !occupied.contains(it)) {
-        discovery::confirm_empty(&client, namespace).await?;
+/// Which sessions to look at, and with what settings.
+pub struct Survey {
+    pub client: Client,
+    pub kinds: Vec<SessionKind>,
+    pub operators: Operators,
+    pub common: Common,
+    /// None for the whole cluster.
+    pub namespaces: Vec<String>,
+}
+
+pub const COLUMNS: [&str; 5] = ["NAMESPACE", "SESSION", "EFFECT", "OBJECT", "DETAIL"];
+
+impl Args {
+    pub async fn survey(&mut self) -> anyhow::Result<Survey> {
+        typos::check_environment()?;
+        let (common, operators) = (self.operator.common.parse()?, self.operator.operators()?);
+        self.scope.inherit(&self.operator)?;
+        let client = self.cluster.client().await?;
+        let kinds = discovery::installed_kinds(&client, &self.operator.kinds).await?;
+        let namespaces = self.scope.resolve(&client).await?;
+        ensure!(namespaces.as_ref().is_none_or(|it| !it.is_empty()), "there are no {}", self.scope);
+        Ok(Survey {
+            client,
+            operators: operators.only(&kinds),
+            kinds,
+            common,
+            namespaces: namespaces.unwrap_or_default(),
+        })
     }
+
+    /// Fails if a namespace was named that is not among the `occupied` because it does not exist.
+    pub async fn confirm_scope(
+        &self,
+        client: &Client,
+        occupied: impl Iterator<Item = &String>,
+    ) -> anyhow::Result<()> {
+        let occupied: HashSet<_> = occupied.collect();
+        for namespace in self.scope.namespaces.iter().filter(|it| !occupied.contains(it)) {
+            discovery::confirm_empty(client, namespace).await?;
+        }
+        Ok(())
+    }
+}
+
+pub async fn run(mut args: Args) -> anyhow::Result<Outcome> {
+    let Survey { client, operators, common, namespaces, .. } = args.survey().await?;
+    let plan = operators.plan(&client, common, namespaces).await?;
+    args.confirm_scope(&client, plan.sessions.iter().map(|session| &session.namespace)).await?;
     args.output.show(&plan, render)?;
     Ok(Outcome::fine_if(!plan.sessions.iter().any(|session| session.disrupts() || is_blocked(session))))
 }
@@ -58,13 +94,16 @@ fn is_blocked(session: &SessionPlan) -> bool {
 }
 
 fn render(Plan { sessions }: &Plan) -> String {
-    let mut changes = Table::with_header(&["NAMESPACE", "SESSION", "EFFECT", "OBJECT", "DETAIL"]);
+    let mut changes = Table::with_header(&COLUMNS);
+    let mut ending = Table::with_header(&["NAMESPACE", "SESSION", "IF NOTHING CHANGES, IT IS SOON"]);
     let mut uncullable = Table::with_header(&["NAMESPACE", "SESSION", "CANNOT BE CULLED BECAUSE"]);
     for session in sessions {
         let name = [plain(&session.namespace), plain(format!("{}/{}", session.kind, session.name))];
         for change in &session.changes {
-            let effect = styled(style(change.effect), change.effect);
-            changes.row(name.iter().cloned().chain([effect, plain(&change.object), plain(&change.detail)]));
+            changes.row(name.iter().cloned().chain(cells(change)));
+        }
+        if let Some(end) = &session.ends_soon {
+            ending.row(name.iter().cloned().chain([styled(WARN, end)]));
         }
         if let Some(reason) = &session.cannot_cull {
             uncullable.row(name.into_iter().chain([plain(reason)]));
@@ -76,8 +115,10 @@ fn render(Plan { sessions }: &Plan) -> String {
         how_many(|session| session.changes.iter().any(|it| it.effect != Effect::Pending)),
         how_many(is_blocked),
     );
+    let soon = how_many(|session| session.ends_soon.is_some());
     let tables = [
         (changes, how_many(|session| !session.changes.is_empty())),
+        (ending, soon),
         (uncullable, how_many(|session| session.cannot_cull.is_some())),
     ];
     let tables: String =
@@ -89,16 +130,23 @@ fn render(Plan { sessions }: &Plan) -> String {
         changed - blocked
     );
     let verdict = match how_many(SessionPlan::disrupts) {
+        0 if soon > 0 => plain("No running pod would be restarted or stopped at once."),
         0 => styled(GOOD, "No running pod would be restarted or stopped."),
         some => styled(BAD, format!("{} would be restarted, stopped or deleted.", count(some, "session"))),
     };
-    format!("{tables}{} {verdict}\n", styled(BOLD, totals))
+    let soon = (soon > 0).then(|| format!(" A limit would end {} within the hour.", count(soon, "session")));
+    format!("{tables}{} {verdict}{}\n", styled(BOLD, totals), styled(WARN, soon.unwrap_or_default()))
+}
+
+/// The last three [`COLUMNS`].
+pub fn cells(change: &Change) -> [Text; 3] {
+    [styled(style(change.effect), change.effect), plain(&change.object), plain(&change.detail)]
 }
 
 fn style(effect: Effect) -> Style {
     match effect {
         Effect::Adopt | Effect::Create | Effect::Change | Effect::Start => PLAIN,
         Effect::Stop | Effect::Restart | Effect::Delete => BAD,
-        Effect::Pending | Effect::Blocked | Effect::Clash => WARN,
+        Effect::Pending | Effect::Blocked | Effect::Clash | Effect::Risk => WARN,
     }
 }

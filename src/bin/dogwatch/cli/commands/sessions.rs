@@ -82,7 +82,10 @@ pub async fn run(args: Args) -> anyhow::Result<Outcome> {
         let is_unknown = |row: &&Row| row.session.state == "running" && row.idle_seconds.is_none();
         let unknown = sessions.iter().filter(is_unknown).count();
         problems.extend((unknown > 0).then(|| {
-            format!("no activity is recorded for {}; is culling off?", count(unknown, "running session"))
+            format!(
+                "no activity is recorded for {}: culling is off, or cannot see it",
+                count(unknown, "running session")
+            )
         }));
         sessions.retain(|row| row.idle_seconds >= Some(least.as_secs()));
         sessions.sort_by_key(|row| Reverse(row.idle_seconds));

@@ -1,9 +1,9 @@
-//! `dogwatch status`: replicas, shards, faults and last moves, from the Leases alone.
+//! `dogwatch status`: replicas, shards, faults and last moves, from the Leases; and a predecessor that runs.
 
 use std::{
     collections::BTreeSet,
     io::{IsTerminal, Write},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::Context;
@@ -20,9 +20,14 @@ use crate::cli::{
     ring_state,
     table::Table,
 };
-use crate::operator::policy::pause::{Pause, PauseSwitch};
+use crate::operator::{
+    SessionKind,
+    policy::pause::{Pause, PauseSwitch},
+};
 
 const WATCH_PERIOD: Duration = Duration::from_secs(1);
+/// A cluster's Deployments are too many to list every second.
+const PREDECESSOR_PERIOD: Duration = Duration::from_secs(30);
 const CLEAR_SCREEN: &[u8] = b"\x1b[H\x1b[J";
 
 #[derive(Debug, clap::Args)]
@@ -59,20 +64,40 @@ pub async fn run(args: Args) -> anyhow::Result<Outcome> {
     if args.watch {
         return watch(&client, &ring.namespace, &ring.ring, args.tool.output.format).await;
     }
-    let report = Report::of(&client, ring).await?;
+    let mut report = Report::of(&client, ring).await?;
+    report.problems.extend(predecessors(&client, &report.ring).await);
     args.tool.output.show(&report, |report| render(report, Timestamp::now()))?;
     Ok(Outcome::fine_if(report.problems.is_empty()))
+}
+
+/// An upgrade or a GitOps tool can start the old operator again. Many who may read a ring may not list
+/// Deployments, and `status` must work in an outage, so a read that fails or is slow reports nothing.
+async fn predecessors(client: &Client, ring: &RingStatus) -> Vec<String> {
+    let kinds = SessionKind::ALL.iter().copied().filter(|kind| kind.is_served_by(ring));
+    let found = tokio::time::timeout(
+        Duration::from_secs(5),
+        SessionKind::predecessors(kinds, client, &ring.namespaces),
+    );
+    let found = found.await.ok().and_then(Result::ok).unwrap_or_default();
+    found.iter().map(|it| format!("{}, and the two fight: {}", it.evidence, it.fix)).collect()
 }
 
 /// Redraws a terminal, and prints one entry for each change to anything else. People watch a ring during an
 /// outage, so a failed read is reported and tried again.
 async fn watch(client: &Client, namespace: &str, ring: &str, format: Format) -> anyhow::Result<Outcome> {
     let redraw = format == Format::Text && std::io::stdout().is_terminal();
-    let mut shown = String::new();
+    let (mut shown, mut running, mut next_look) = (String::new(), Vec::new(), Instant::now());
     loop {
         let report = async { Report::of(client, status_of(client, namespace, ring).await?).await }.await;
-        let (report, now) = (report.map_err(|error| describe(&error)), Timestamp::now());
-        let state = report.as_ref().map_or_else(String::clone, without_renewals);
+        let (mut report, now) = (report.map_err(|error| describe(&error)), Timestamp::now());
+        if let Ok(report) = &mut report {
+            if next_look <= Instant::now() {
+                (running, next_look) =
+                    (predecessors(client, &report.ring).await, Instant::now() + PREDECESSOR_PERIOD);
+            }
+            report.problems.extend(running.clone());
+        }
+        let state = report.as_ref().map_or_else(String::clone, without_renewals) + &running.concat();
         if redraw {
             std::io::stdout().write_all(CLEAR_SCREEN)?;
         }

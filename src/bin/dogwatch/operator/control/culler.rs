@@ -16,7 +16,7 @@ use super::{
 };
 use crate::operator::{
     idle::{Activity, Cause, Comparison, Decision, Due, History, Lane, Limits, Observation, Prober},
-    kind::planner::Planner,
+    kind::planner::{Planner, SOON},
     read::{clock, namespaces, pods, resource::Session},
     text::{
         redact,
@@ -245,12 +245,16 @@ pub async fn plan<C: Cullable>(found: &C, planner: &Planner, plan: &mut SessionP
     let decision = found.judge(seen, Comparison::default(), now).decision;
     plan.cannot_cull = decision.unknown.map(|why| why.to_string());
     if let Some(Due { cause, since, at }) = decision.due
-        && at <= now
+        && at.duration_since(now) < SOON
         && !planner.common.dry_run
     {
         let proviso = if planner.prober.is_none() { "if a probe confirms it: " } else { "" };
         let why = with_remarks(&found.reason(cause, since), found.run().loses_files, &[]);
-        plan.changes.push(Change::new(Effect::Stop, plan.kind, &plan.name, format!("{proviso}{why}")));
+        if at <= now {
+            plan.changes.push(Change::new(Effect::Stop, plan.kind, &plan.name, format!("{proviso}{why}")));
+        } else {
+            plan.ends_soon = Some(format!("{} at {at:.0}: {why}", C::FATE));
+        }
     }
     Ok(())
 }

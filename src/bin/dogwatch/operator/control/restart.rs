@@ -17,13 +17,13 @@ use serde_json::json;
 
 use super::writer::Writer;
 use crate::operator::{
-    read::resource::Session,
+    policy::edits::RESTART,
+    read::{clock, resource::Session},
     write::{children, events::Notice},
 };
 
-pub const OWN: &str = "dogwatch.dev/restart";
 /// Open Data Hub's annotation, then dogwatch's.
-const KEYS: [&str; 2] = ["notebooks.opendatahub.io/notebook-restart", OWN];
+const KEYS: [&str; 2] = ["notebooks.opendatahub.io/notebook-restart", RESTART];
 const TIED: &str = "pod/";
 pub const WHY: &str = "a restart was asked for by annotation";
 /// A reconciler's own write does not wake it. After one that leaves more to do, it asks to be run again this
@@ -82,13 +82,21 @@ impl Restart {
         if let Some(pod) = read_pod(writer, session, statefulset).await?
             && statefulset.is_some_and(|set| children::is_pod_of(&pod, set, session.meta()))
             && pod.uid.as_deref() == self.value.strip_prefix(TIED)
-            && pod.deletion_timestamp.is_none()
             && let Some(name) = &pod.name
         {
-            let preconditions = Some(Preconditions { uid: pod.uid.clone(), resource_version: None });
-            let params = DeleteParams { preconditions, ..DeleteParams::background() };
-            writer.api::<Pod>(session).delete_opt(name, &params).await?;
-            writer.post(session, &pod_replaced(name, &pod, WHY)).await;
+            if pod.deletion_timestamp.is_none() {
+                let preconditions = Some(Preconditions { uid: pod.uid.clone(), resource_version: None });
+                let params = DeleteParams { preconditions, ..DeleteParams::background() };
+                writer.api::<Pod>(session).delete_opt(name, &params).await?;
+                writer.post(session, &pod_replaced(name, &pod, WHY)).await;
+            } else if pod.deletion_timestamp.as_ref().is_some_and(|due| due.0 < clock::now()) {
+                // On a lost node the pod may stay for good, and the request would seem to have been ignored.
+                let message =
+                    format!("The restart waits for pod {name}, which should have ended and has not");
+                writer
+                    .post(session, &Notice::warning("RestartDelayed", message).caused_by(json!(pod.uid)))
+                    .await;
+            }
         }
         self.swap(writer, session, None).await
     }
@@ -143,5 +151,5 @@ pub fn pod_replaced(name: &str, pod: &ObjectMeta, why: &str) -> Notice {
 
 /// How to make waiting edits apply, as a sentence.
 pub fn how_to_apply_edits() -> String {
-    format!("They apply at the next start, or now with the annotation {OWN}=true")
+    format!("They apply at the next start, or now with the annotation {RESTART}=true")
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use k8s_openapi::jiff::Timestamp;
 
-use super::{Activity, Observation, Unknown};
+use super::{Activity, Observation, Outages, Unknown};
 
 /// An observation older than this proves nothing about the present.
 pub(super) const FRESH: Duration = Duration::from_secs(60);
@@ -82,6 +82,8 @@ pub struct Facts {
     pub last_activity: Recorded,
     /// Since when every probe has gone unanswered.
     pub unreachable_since: Option<Timestamp>,
+    pub ready_since: Option<Timestamp>,
+    pub outages: Outages,
     pub observation: Option<Observation>,
 }
 
@@ -101,6 +103,8 @@ pub struct Decision {
     pub record: Option<Timestamp>,
     /// Why the observation of a running session told nothing, also when another limit is counting.
     pub unknown: Option<Unknown>,
+    /// To be stored for the next decision.
+    pub outages: Outages,
 }
 
 impl Decision {
@@ -136,6 +140,10 @@ pub fn decide(limits: &Limits, facts: &Facts, now: Timestamp) -> Decision {
     let activity = believable_activity(facts, now);
     let unknown = if let Activity::Unknown(why) = activity { Some(why) } else { None };
     let (last_activity, record) = last_activity(limits, facts, &activity, now);
+    let outages = match limits.idle.filter(|_| facts.phase == Phase::Running) {
+        Some(idle) => facts.outages.next(&activity, (last_activity, idle), facts.ready_since, now),
+        None => facts.outages,
+    };
     let clock = |cause, limit: Option<Duration>, since: Timestamp| {
         let since = since.max(facts.run_started);
         limit.map(|limit| Due { cause, since, at: after(since, limit) })
@@ -149,8 +157,8 @@ pub fn decide(limits: &Limits, facts: &Facts, now: Timestamp) -> Decision {
         (Phase::Starting, _) => clocks.push(clock(Cause::Starting, limits.starting, since)),
         (Phase::Failed, _) => clocks.push(clock(Cause::Failed, limits.failed, since)),
         (Phase::Running, Activity::Quiet { .. }) => {
-            let deadline = limits.idle_deadline(last_activity);
-            clocks.push(deadline.map(|at| Due { cause: Cause::Idle, since: last_activity, at }));
+            let since = outages.idle_since(last_activity);
+            clocks.push(limits.idle_deadline(since).map(|at| Due { cause: Cause::Idle, since, at }));
         }
         (Phase::Running, Activity::Unknown(why)) => {
             let silent = facts.unreachable_since.filter(|_| why.is_unreachable());
@@ -163,7 +171,7 @@ pub fn decide(limits: &Limits, facts: &Facts, now: Timestamp) -> Decision {
     }
 
     let unknown = unknown.filter(|_| phase == Phase::Running);
-    Decision { due: clocks.into_iter().flatten().min_by_key(|due| due.at), record, unknown }
+    Decision { due: clocks.into_iter().flatten().min_by_key(|due| due.at), record, unknown, outages }
 }
 
 /// What the observation says. It is unknown if the observation is old, is from before this run, or names a

@@ -4,6 +4,7 @@ mod decision;
 mod history;
 pub mod jupyter;
 mod observation;
+mod outages;
 mod prober;
 #[cfg(test)]
 mod properties;
@@ -12,4 +13,5 @@ pub mod usage;
 pub use decision::{Cause, Decision, Due, Facts, Limits, Phase, Recorded, decide};
 pub use history::{Comparison, History};
 pub use observation::{Activity, Observation, Unknown};
+pub use outages::Outages;
 pub use prober::{Lane, Prober, Target};

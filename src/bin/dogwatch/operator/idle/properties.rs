@@ -61,6 +61,8 @@ fn case(rng: &mut Rng) -> (Limits, Facts) {
         since,
         last_activity: Recorded::read(recorded.as_deref(), NOW),
         unreachable_since: maybe(rng, time),
+        ready_since: maybe(rng, time),
+        outages: Outages { is_away: rng.u8(..10) == 0, ..Outages::default() },
         observation: (rng.u8(..10) > 0).then(|| Observation {
             activity,
             server_started: maybe(rng, time),
@@ -142,6 +144,8 @@ fn a_run_is_stopped_after_its_idle_limit_and_at_most_a_step_later() {
                 since: NOW,
                 last_activity: recorded,
                 unreachable_since: None,
+                ready_since: Some(NOW),
+                outages: Outages::default(),
                 observation: Some(Observation { activity, ..Observation::quiet(now) }),
             };
             let decision = decide(&limits, &facts, now);

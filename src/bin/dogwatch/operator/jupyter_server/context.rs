@@ -21,7 +21,7 @@ use super::{
     first_start::FirstStarts,
     metrics::Metrics,
     problem::Error,
-    resource::{JupyterServer, MAIN_POD, PARENT_UID, STATEFULSET},
+    resource::{JupyterServer, MAIN_POD, PARENT_NAME, PARENT_UID, STATEFULSET},
     settings::Settings,
     status::Update,
 };
@@ -99,6 +99,13 @@ impl Context {
             dependents.read_events(self.events.about(server.namespace(), set));
         }
         dependents
+    }
+
+    pub fn terminating_pods(&self) -> Vec<Pod> {
+        let terminating = self.pods.all().into_iter().filter(|pod| pod.metadata.deletion_timestamp.is_some());
+        let servers =
+            terminating.filter_map(|pod| self.servers.get(&pod.namespace()?, pod.labels().get(PARENT_NAME)?));
+        servers.filter_map(|server| Some(self.dependents(&server).pod?.typed)).collect()
     }
 
     /// Fails if the session may not have `child`.

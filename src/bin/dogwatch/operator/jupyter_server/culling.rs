@@ -16,7 +16,7 @@ use super::{
     },
     settings::Settings,
     signals,
-    status::{IDLENESS_UNKNOWN, REPORTED_ACTIVITY, UNREAD_SIGNALS, Update, in_seconds},
+    status::{self, IDLENESS_UNKNOWN, OUTAGES, REPORTED_ACTIVITY, UNREAD_SIGNALS, Update, in_seconds},
 };
 use crate::operator::{
     control::{
@@ -54,7 +54,8 @@ pub fn running_since(server: &JupyterServer, dependents: &Dependents) -> Option<
 pub fn deadlines(server: &JupyterServer, started: Timestamp, now: Timestamp) -> [Option<Timestamp>; 2] {
     let (limits, last_activity) =
         (limits(server), Recorded::read(server.annotation(LAST_ACTIVITY), now).time());
-    let idle = last_activity.and_then(|last| limits.idle_deadline(last.max(started)));
+    let idle = last_activity
+        .and_then(|last| limits.idle_deadline(status::outages(server).idle_since(last.max(started))));
     [idle, limits.max_age.and_then(|age| started.checked_add(age).ok())]
 }
 
@@ -118,13 +119,21 @@ impl Cullable for ServerRun {
 
     fn judge(&self, seen: Observation, compared: Comparison, now: Timestamp) -> Judgement<Update> {
         let (server, unread) = (&self.run.session, json!(Some(&seen.unread).filter(|it| !it.is_empty())));
-        let (decision, date) = judge(server, self.run.started, seen, (compared.previous, self.period), now);
+        let (decision, date) = judge(
+            server,
+            (self.run.started, pods::ready_since(&self.run.pod)),
+            seen,
+            (compared.previous, self.period),
+            now,
+        );
         let mut status = server.status.clone();
         let (unknown, reported) =
             (decision.unknown.map(|why| why.to_string()), Some(compared.store).filter(|it| !it.is_empty()));
+        // A merge would keep the fields that the new outages lack.
+        json_patch::merge(&mut status, &json!({OUTAGES: null}));
         json_patch::merge(
             &mut status,
-            &json!({IDLENESS_UNKNOWN: unknown, REPORTED_ACTIVITY: reported, UNREAD_SIGNALS: unread}),
+            &json!({IDLENESS_UNKNOWN: unknown, REPORTED_ACTIVITY: reported, UNREAD_SIGNALS: unread, OUTAGES: decision.outages.stored()}),
         );
         let mut record = Update::of_status(server, status);
         if let Some(date) = date {
@@ -155,7 +164,7 @@ impl Cullable for ServerRun {
 /// `previous` is when the session last answered, if that is known. Probes are at most `period` apart.
 fn judge(
     server: &JupyterServer,
-    started: Timestamp,
+    (started, ready_since): (Timestamp, Option<Timestamp>),
     mut seen: Observation,
     (previous, period): (Option<Timestamp>, Duration),
     now: Timestamp,
@@ -179,6 +188,8 @@ fn judge(
         since: started,
         last_activity: recorded,
         unreachable_since: None,
+        ready_since,
+        outages: status::outages(server),
         observation: Some(seen),
     };
     let decision = decide(&limits(server), &facts, now);
@@ -229,7 +240,7 @@ mod tests {
         }));
         let seen = Observation { activity: jupyter.and(cpu), ..Observation::quiet(ago(0)) };
         let (decision, last_activity) =
-            judge(&server, ago(age), seen, (Some(ago(100)), Duration::from_secs(100)), ago(0));
+            judge(&server, (ago(age), None), seen, (Some(ago(100)), Duration::from_secs(100)), ago(0));
         Outcome { last_activity, hibernate: decision.expired(ago(0)), unknown: decision.unknown }
     }
 

@@ -66,6 +66,9 @@ pub fn trim(object: &mut DynamicObject) {
             "template": {"spec": {"containers": [{"image": jupyter["image"], "resources": jupyter["resources"]}]}},
         });
     }
+    if let Some(node) = spec["nodeName"].as_str() {
+        kept["spec"] = json!({"nodeName": node});
+    }
     object.data = kept;
     object
         .annotations_mut()
@@ -215,7 +218,7 @@ impl Dependents {
             is_ephemeral: is_ephemeral(pod),
             typed: Pod {
                 metadata: pod.metadata.clone(),
-                spec: None,
+                spec: pods::placed_on(pod.data["spec"]["nodeName"].as_str()),
                 status: Option::deserialize(&pod.data["status"]).ok().flatten(),
             },
         });

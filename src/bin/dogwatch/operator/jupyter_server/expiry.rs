@@ -14,6 +14,7 @@ use super::{
     problem::Error,
     resource::{JupyterServer, STATEFULSET, State},
     settings::Settings,
+    signals,
     status::{self, Progress},
     workload,
 };
@@ -22,7 +23,7 @@ use crate::operator::{
         ending::{Ending, Fate},
         restart::AT_ONCE,
     },
-    idle::{Due, Facts, Phase, Recorded, decide},
+    idle::{Due, Facts, Outages, Phase, Recorded, decide},
     read::clock,
     text::values::show,
     write::{children, events::Notice},
@@ -47,6 +48,15 @@ impl Expiry {
         let Self { state, since, at, .. } = self;
         let limit = show(at.duration_since(*since).unsigned_abs());
         format!("{state} since {since:.0}, and {state}SecondsThreshold allows {limit}")
+    }
+
+    /// What a forecast has to add, since only the replica probes the session.
+    pub fn proviso(&self, dependents: &Dependents) -> &'static str {
+        if self.state == State::Starting && dependents.pod.is_some() {
+            ", unless Jupyter answers"
+        } else {
+            ""
+        }
     }
 }
 
@@ -89,6 +99,8 @@ pub fn of(
         since,
         last_activity: Recorded::Absent,
         unreachable_since: None,
+        ready_since: None,
+        outages: Outages::default(),
         observation: None,
     };
     let never_ran = is_watched && server.never_ran();
@@ -138,6 +150,13 @@ pub async fn enforce(
         return Ok(Some(expiry.at.duration_since(now).unsigned_abs().min(Duration::from_secs(3600))));
     }
     let why = expiry.describe();
+    // If only the kubelet hangs, the pod is marked as not ready while its user goes on working in it.
+    let (client, prober) = (&context.shared.client, &context.shared.prober);
+    if expiry.state == State::Starting && signals::answers(server, dependents, client, prober).await? {
+        let message = format!("Not ended, because Jupyter answers although its pod is not ready: {why}");
+        context.writer.post(server, &Notice::warning("NotCulled", message)).await;
+        return Ok(Some(context.settings.idle_check_period));
+    }
     let Some(fate) = expiry.fate else {
         let message = format!("Not hibernated, because {KEPT}: {why}");
         context.writer.post(server, &Notice::warning("NotCulled", message)).await;

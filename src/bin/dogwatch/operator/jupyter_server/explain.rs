@@ -21,6 +21,7 @@ use crate::operator::{
         clock,
         namespaces::{Namespaces, TERMINATING},
         requests,
+        stuck::{POD_STUCK, StuckPod},
     },
     text::{report::Explanation, values::show},
 };
@@ -42,8 +43,11 @@ fn session(server: &JupyterServer, mut dependents: Dependents, now: Timestamp) -
     dependents.children.extend(server.status["children"].as_object().cloned().unwrap_or_default());
     let text = |field: &Value| field.as_str().map(str::to_owned);
     let (error, unknown) = (text(&server.status["error"]), text(&server.status[IDLENESS_UNKNOWN]));
+    let error = error.filter(|_| server.status["errorReason"] != POD_STUCK);
+    let stuck = dependents.pod.as_ref().and_then(|pod| StuckPod::of(&pod.typed, now));
     let state = server.state().unwrap_or(State::Starting);
     let reason = match state {
+        _ if stuck.is_some() => stuck.as_ref().map(StuckPod::to_string),
         _ if server.state().is_none() => Some("no operator has acted on it yet".into()),
         State::Running | State::Stopping => None,
         State::Hibernated => Some(match server.hibernation_date().or(server.since(state)) {
@@ -61,9 +65,15 @@ fn session(server: &JupyterServer, mut dependents: Dependents, now: Timestamp) -
     let mut problems: Vec<_> =
         reason.iter().filter(|_| state == State::Failed).chain(&error).cloned().collect();
     problems.dedup();
+    problems.extend(stuck.as_ref().map(StuckPod::with_remedy));
     problems.extend(unknown.iter().map(|why| format!("its idleness is unknown: {why}")));
 
-    let last_activity = Recorded::read(server.annotation(LAST_ACTIVITY), now).time();
+    // The date is kept up only while the culler judges idleness. Otherwise it stays at the session's creation.
+    let last_activity = match Recorded::read(server.annotation(LAST_ACTIVITY), now) {
+        _ if server.spec.culling.idle == 0 || unknown.is_some() => None,
+        Recorded::Absent if state == State::Running => Some(now),
+        recorded => recorded.time(),
+    };
     let (stops_at, culling) = forecast(server, &dependents, unknown, now);
     // An edit of the resources may be waiting, so the StatefulSet's are shown and not the spec's.
     let built = (dependents.statefulset.as_ref())
@@ -99,12 +109,13 @@ fn forecast(
         let (at, why) = (expiry.at, expiry.describe());
         // Only the replica knows whether it has watched the session without a gap.
         let needs_evidence = expiry::of(server, dependents, false, now) != Some(expiry);
-        let proviso = if needs_evidence { ", unless it may have run unseen" } else { "" };
+        let proviso =
+            if needs_evidence { ", unless it may have run unseen" } else { expiry.proviso(dependents) };
         return match expiry.fate {
             Some(Fate::Deleted) => {
                 (Some(at), format!("it is due to be deleted, with its files, at {at:.0}{proviso}: {why}"))
             }
-            Some(fate) => (Some(at), format!("it is due to be {fate} at {at:.0}: {why}")),
+            Some(fate) => (Some(at), format!("it is due to be {fate} at {at:.0}{proviso}: {why}")),
             None => (None, format!("it is not hibernated, because {}: {why}", expiry::KEPT)),
         };
     }

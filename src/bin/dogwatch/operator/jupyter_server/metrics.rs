@@ -11,7 +11,10 @@ use kube::ResourceExt;
 use parking_lot::Mutex;
 use prometheus::{HistogramOpts, HistogramVec, IntCounterVec, Registry};
 
-use super::resource::{JupyterServer, State};
+use super::{
+    resource::{JupyterServer, State},
+    seal,
+};
 use crate::operator::{
     kind::shared::{counter, registered},
     read::clock,
@@ -24,6 +27,8 @@ struct Served {
     name: String,
     labels: Vec<String>,
     tenure: Tenure,
+    /// Its status has been seen as dogwatch wrote it.
+    was_sealed: bool,
 }
 
 pub struct Metrics {
@@ -101,9 +106,20 @@ impl Metrics {
     pub fn expect_deletion_of(&self, server: &JupyterServer) {
         let Some(tenure) = Tenure::current() else { return };
         let labels = self.labels(server).into_iter().map(str::to_owned).collect();
-        let served =
-            Served { namespace: server.namespace().into(), name: server.name().into(), labels, tenure };
-        self.served.lock().insert(server.id().into(), served);
+        let mut served = self.served.lock();
+        let was_sealed =
+            !seal::is_broken(&server.status) || served.get(server.id()).is_some_and(|it| it.was_sealed);
+        let (namespace, name) = (server.namespace().into(), server.name().into());
+        served.insert(server.id().into(), Served { namespace, name, labels, tenure, was_sealed });
+    }
+
+    /// Called once the status of `server` has been written anew. Says whether another operator had written it
+    /// while this replica served it. An earlier write may be from before the takeover, and proves nothing.
+    pub fn was_overwritten(&self, server: &JupyterServer) -> bool {
+        let mut served = self.served.lock();
+        let was_sealed =
+            served.get_mut(server.id()).is_some_and(|it| std::mem::replace(&mut it.was_sealed, true));
+        was_sealed && seal::is_broken(&server.status)
     }
 
     pub fn state_written(&self, before: &JupyterServer, after: &JupyterServer) {
@@ -136,7 +152,7 @@ impl Metrics {
     /// Sessions have no finalizer, so no reconcile sees one being deleted: it only leaves the cache.
     /// So do the sessions of a shard that is handed over, and only those of a shard that is still held count.
     pub fn count_deletions(&self, servers: &Cache<JupyterServer>, handle: &Handle) {
-        self.served.lock().retain(|uid, Served { namespace, name, labels, tenure }| {
+        self.served.lock().retain(|uid, Served { namespace, name, labels, tenure, .. }| {
             if tenure.token().is_cancelled() {
                 return false;
             }

@@ -15,6 +15,7 @@ mod expiry;
 mod explain;
 mod extras;
 mod first_start;
+mod hand_back;
 mod mend;
 mod metrics;
 mod orphans;
@@ -28,6 +29,7 @@ mod repair;
 mod resource;
 mod rewrite;
 mod rights;
+mod seal;
 mod settings;
 mod signals;
 mod snapshot;
@@ -53,7 +55,8 @@ use self::{
 use super::{
     control::{culler::Culler, schedule},
     kind::{
-        Definition, KindOperator, PerSession, planner::Planner, predecessor::Predecessor, shared::Shared,
+        Definition, KindOperator, PerSession, hand_back::HandBack, planner::Planner,
+        predecessor::Predecessor, shared::Shared,
     },
     text::report::{Right, SessionPlan},
 };
@@ -83,10 +86,16 @@ impl KindOperator for Settings {
         Box::pin(plan::plan(planner, self))
     }
 
+    fn hand_back<'a>(&'a self, planner: &'a Planner) -> PerSession<'a, HandBack> {
+        Box::pin(hand_back::hand_back(planner, self))
+    }
+
     fn register(self: Box<Self>, ring: &Ring, shared: &Arc<Shared>) -> anyhow::Result<()> {
         self.log();
 
         let context = Arc::new(Context::new(ring, shared.clone(), *self)?);
+        let exported = context.clone();
+        shared.export(KIND, move || exported.terminating_pods());
 
         let mut controller = ring
             .controller::<JupyterServer>(context.servers.watch())
@@ -135,11 +144,14 @@ impl KindOperator for Settings {
 
 /// Amalthea's Deployment is named after its Helm release, so it is recognised by a variable that its chart
 /// always sets. dogwatch may have been given that variable too, but then has `DOGWATCH_*` ones beside it.
-fn is_amalthea(deployment: &Deployment) -> bool {
+fn is_amalthea(deployment: &Deployment, scope: &[String]) -> bool {
     let pod = deployment.spec.as_ref().and_then(|spec| spec.template.spec.as_ref());
     pod.iter().flat_map(|pod| &pod.containers).any(|container| {
-        let mut variables = container.env.iter().flatten().map(|variable| variable.name.as_str());
-        variables.clone().any(|name| name == "AMALTHEA_SELECTOR_LABELS")
-            && !variables.any(|name| name.starts_with("DOGWATCH_"))
+        let variables = || container.env.iter().flatten();
+        let listed = variables().find(|it| it.name == "NAMESPACES").and_then(|it| it.value.as_deref());
+        let listed = listed.filter(|list| !list.is_empty() && !scope.is_empty());
+        variables().any(|it| it.name == "AMALTHEA_SELECTOR_LABELS")
+            && !variables().any(|it| it.name.starts_with("DOGWATCH_"))
+            && listed.is_none_or(|list| list.split(',').any(|name| scope.iter().any(|it| it == name.trim())))
     })
 }

@@ -30,13 +30,11 @@ use crate::operator::{
         ending::Fate,
         restart::{self, Restart},
     },
-    kind::planner::Planner,
+    kind::planner::{Planner, SESSIONS_AT_ONCE, SOON},
     policy::account::NOT_ALLOWED,
-    read::{clock, namespaces::TERMINATING, pods},
+    read::{clock, namespaces::TERMINATING, pods, stuck::POD_STUCK},
     text::report::{Change, Clash, Effect, SessionPlan},
 };
-
-const SESSIONS_AT_ONCE: usize = 32;
 
 struct Planning<'a> {
     planner: &'a Planner,
@@ -79,7 +77,7 @@ impl Planning<'_> {
         if server.is_deleted() {
             if server.finalizers().iter().any(|finalizer| finalizer == KOPF_FINALIZER) {
                 let why = "kopf's finalizer is removed, and its deletion goes on";
-                plan.changes.push(Change::new(Effect::Change, KIND, name, why));
+                plan.changes.push(Change::new(Effect::Delete, KIND, name, why));
             }
             return Ok(plan);
         }
@@ -109,7 +107,7 @@ impl Planning<'_> {
         // Only a write shows what the API server refuses, and `plan` sends none. So it repeats the refusal that
         // a replica last recorded.
         progress.problem = progress.problem.or_else(|| {
-            let reasons = ["ChildRefused", "FailedCreate", NOT_ALLOWED];
+            let reasons = ["ChildRefused", "FailedCreate", NOT_ALLOWED, POD_STUCK];
             let reason = reasons.into_iter().find(|reason| server.status["errorReason"] == *reason)?;
             Some(Problem::new(reason, Class::Transient, server.status["error"].as_str()?))
         });
@@ -120,11 +118,17 @@ impl Planning<'_> {
         let now = clock::now();
         // A replica that takes over has not watched the session's past.
         let expiry = expiry::with_next_status(&server, &dependents, &progress, self.settings, false, now);
-        if let Some(due) = expiry.filter(|it| it.at <= now && !self.planner.common.dry_run)
+        if let Some(due) =
+            expiry.filter(|it| it.at.duration_since(now) < SOON && !self.planner.common.dry_run)
             && let Some(fate) = due.fate
         {
             let effect = if fate == Fate::Deleted { Effect::Delete } else { Effect::Stop };
-            plan.changes.push(Change::new(effect, KIND, name, due.describe()));
+            let (proviso, why) = (due.proviso(&dependents), due.describe());
+            if due.at <= now {
+                plan.changes.push(Change::new(effect, KIND, name, format!("{why}{proviso}")));
+            } else {
+                plan.ends_soon = Some(format!("{fate} at {:.0}{proviso}: {why}", due.at));
+            }
         }
         if let Some(run) = ServerRun::new(server.into(), dependents, self.settings) {
             culler::plan(&run, self.planner, &mut plan).await?;

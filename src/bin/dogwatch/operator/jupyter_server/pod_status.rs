@@ -6,7 +6,10 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
 use serde_json::{Value, json};
 
-use crate::operator::read::pods::{self, condition, phase};
+use crate::operator::read::{
+    pods::{self, condition, phase},
+    stuck::TERMINATING_POD,
+};
 
 const IMAGE_ERRORS: [&str; 4] = ["ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"];
 
@@ -42,11 +45,10 @@ pub fn container_states(pod: Option<&Pod>, previous: &Value, limits: RestartLimi
 fn container_state(status: &ContainerStatus, had_failed: bool, limit: u32) -> &'static str {
     let state = status.state.clone().unwrap_or_default();
     let running = state.running.is_some();
-    let completed = state.terminated.is_some_and(|end| end.exit_code == 0);
     let crashing = i64::from(status.restart_count) > i64::from(limit) && (had_failed || !running);
     let no_image =
         state.waiting.and_then(|wait| wait.reason).is_some_and(|why| IMAGE_ERRORS.contains(&why.as_str()));
-    if status.ready && (running || completed) {
+    if status.ready && (running || has_completed(status)) {
         "ready"
     } else if crashing || no_image {
         "failed"
@@ -55,6 +57,10 @@ fn container_state(status: &ContainerStatus, had_failed: bool, limit: u32) -> &'
     } else {
         "waiting"
     }
+}
+
+pub fn has_completed(status: &ContainerStatus) -> bool {
+    status.state.as_ref().and_then(|state| state.terminated.as_ref()).is_some_and(|end| end.exit_code == 0)
 }
 
 /// The pod's own readiness probes ask Jupyter and the proxy, so this needs no request of ours.
@@ -69,7 +75,7 @@ pub fn has_failed(pod: &Pod, container_states: &Value) -> bool {
 }
 
 /// Every pod with a new claim is unschedulable until the claim is bound; that is no failure.
-fn is_unschedulable(pod: &Pod) -> bool {
+pub fn is_unschedulable(pod: &Pod) -> bool {
     condition(pod, "PodScheduled").is_some_and(|scheduled| {
         scheduled.reason.as_deref() == Some("Unschedulable")
             && scheduled
@@ -81,6 +87,9 @@ fn is_unschedulable(pod: &Pod) -> bool {
 
 /// What keeps the pod from serving, in Kubernetes' words.
 pub fn why_not_ready(pod: &Pod) -> Option<String> {
+    if pod.metadata.deletion_timestamp.is_some() {
+        return Some(TERMINATING_POD.into());
+    }
     let status = pod.status.as_ref()?;
     let waiting = pods::containers(pod).find_map(|container| {
         let reason = container

@@ -15,7 +15,7 @@ use super::{
     expiry,
     problem::{Class, Error, Problem, set_aside},
     rebuild, repair,
-    resource::{JupyterServer, KOPF_FINALIZER, STATEFULSET},
+    resource::{JupyterServer, KIND, KOPF_FINALIZER, STATEFULSET},
     status::{self, Progress, Update},
     users,
     workload::{self, Resources},
@@ -25,7 +25,10 @@ use crate::operator::{
         restart::{AT_ONCE, Restart},
         retry::SHORT_BACKOFF,
     },
-    read::clock,
+    read::{
+        clock,
+        stuck::{POD_STUCK, StuckPod},
+    },
     text::redact::Redactor,
     write::{children, events::Notice},
 };
@@ -103,6 +106,11 @@ async fn converge(server: &JupyterServer, context: &Context) -> Result<Option<Du
     progress.created = progress.created.or_else(|| dependents.unrecorded_uids(server));
     let status = status::next(server, &dependents, &progress, &context.settings, clock::now());
     let updated = context.update(server, status).await?;
+    if context.metrics.was_overwritten(server) {
+        context.shared.predecessor_writes.with_label_values(&[KIND]).inc();
+        let message = "Another operator has written its status. If Amalthea runs, scale it to zero";
+        context.writer.post(server, &Notice::warning("PredecessorActive", message)).await;
+    }
     let server = updated.as_ref().unwrap_or(server);
     post_events(server, &progress, context).await;
     let deadline = expiry::enforce(server, &dependents, &progress, context).await?;
@@ -121,7 +129,8 @@ async fn converge(server: &JupyterServer, context: &Context) -> Result<Option<Du
     // Edits cannot be applied before the status records what the children were made from. If this pass has just
     // written that record, no watch event brings the next one, so it is asked for.
     let has_edits = retry.is_none() && progress.created.is_some() && !edits::reported(server).is_empty();
-    Ok([deadline, retry, poll, has_edits.then_some(SHORT_BACKOFF)].into_iter().flatten().min())
+    let stuck = dependents.pod.as_ref().and_then(|pod| StuckPod::due_in(&pod.typed, clock::now()));
+    Ok([deadline, retry, poll, stuck, has_edits.then_some(SHORT_BACKOFF)].into_iter().flatten().min())
 }
 
 /// Brings the children in line with the spec, as far as [`deferral`] allows. Returns the session if its status
@@ -230,8 +239,11 @@ async fn scale(server: &JupyterServer, dependents: &mut Dependents, context: &Co
     Err(Error::of_write(error, &format!("scale StatefulSet {}", set.name_any()), &redactor))
 }
 
-/// Reports why the StatefulSet's controller cannot create the pod, or deletes a pod that it is [stuck](workload::is_stuck) on.
+/// Reports why the StatefulSet's controller cannot create or end the pod, or deletes a pod that it is [stuck](workload::is_stuck) on.
 async fn check_pod(server: &JupyterServer, dependents: &Dependents, context: &Context) -> Result<(), Error> {
+    if let Some(stuck) = dependents.pod.as_ref().and_then(|pod| StuckPod::of(&pod.typed, clock::now())) {
+        return Err(Problem::new(POD_STUCK, Class::Transient, stuck.to_string()).into());
+    }
     if let Some(event) = status::creation_failure(server, dependents, clock::now()) {
         let redactor = Redactor::of(&repair::read_credentials(server, dependents, context).await?);
         let message = redactor.text(event.message.as_deref().unwrap_or_default());

@@ -8,7 +8,10 @@ use kube::{ResourceExt, api::ObjectMeta};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value, json, value::RawValue};
 
-use super::spec::{Routing, Spec};
+use super::{
+    seal,
+    spec::{Routing, Spec},
+};
 use crate::operator::read::{
     packed::{Packed, count_values},
     resource::{Session, metadata_accessors, namespaced_resource},
@@ -191,8 +194,10 @@ impl JupyterServer {
         (!resources.is_too_large()).then(|| resources.unpack())
     }
 
-    /// Cuts kopf's copy of the spec, which doubles a cached object, down to the part that is read.
+    /// Cuts kopf's copy of the spec, which doubles a cached object, down to the part that is read. Drops
+    /// dogwatch's own record if [another operator has had a turn](seal) since.
     pub fn trim(&mut self) {
+        seal::check(&mut self.status);
         if let Some(resources) = self.resources_handled_by_kopf() {
             let kept = json!({"spec": {"jupyterServer": {"resources": resources}}});
             self.annotations_mut().insert(KOPF_LAST_HANDLED.into(), kept.to_string());

@@ -3,6 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use k8s_openapi::api::core::v1::{Pod, Secret};
+use kube::Client;
 
 use super::{
     credentials::{self, TOKEN_KEY},
@@ -12,7 +13,7 @@ use super::{
 use crate::operator::{
     control::culler::{Probe, Run},
     idle::{
-        Activity, Observation, Target,
+        Activity, Lane, Observation, Prober, Target,
         jupyter::{self, Required},
         usage::Threshold,
     },
@@ -26,9 +27,7 @@ pub async fn observe(
 ) -> kube::Result<Observation> {
     let mut seen = Observation::quiet(clock::now());
     if let Some(prober) = prober {
-        let secret = dependents.read::<Secret>(SECRET, client, server).await?;
-        let token = credentials::stored(&secret, TOKEN_KEY).or_else(|| server.spec.auth.token.clone());
-        let target = Target { authority: address(pod).unwrap_or_default(), prefix: server.prefix(), token };
+        let target = target(server, dependents, pod, client).await?;
         let relies_on_kernels = limits.idle.is_some() && cpu_millicores.is_none();
         let required = if relies_on_kernels { Required::StatusAndKernels } else { Required::Status };
         seen = jupyter::observe(prober, &target, required, lane).await;
@@ -40,6 +39,31 @@ pub async fn observe(
         seen.activity = seen.activity.and(threshold.activity(client, pod).await);
     }
     Ok(seen)
+}
+
+/// Whether Jupyter answers, whatever its pod's status says.
+pub async fn answers(
+    server: &JupyterServer,
+    dependents: &Dependents,
+    client: &Client,
+    prober: &Prober,
+) -> kube::Result<bool> {
+    let Some(pod) = dependents.pod.as_ref().map(|pod| &pod.typed).filter(|pod| address(pod).is_some()) else {
+        return Ok(false);
+    };
+    let target = target(server, dependents, pod, client).await?;
+    Ok(prober.get::<serde::de::IgnoredAny>(&target, "status", &mut Lane::Slow).await.is_ok())
+}
+
+async fn target(
+    server: &JupyterServer,
+    dependents: &Dependents,
+    pod: &Pod,
+    client: &Client,
+) -> kube::Result<Target> {
+    let secret = dependents.read::<Secret>(SECRET, client, server).await?;
+    let token = credentials::stored(&secret, TOKEN_KEY).or_else(|| server.spec.auth.token.clone());
+    Ok(Target { authority: address(pod).unwrap_or_default(), prefix: server.prefix(), token })
 }
 
 /// The pod itself, because a patch can point the Service anywhere.

@@ -1,4 +1,4 @@
-//! JupyterServers with their dependents, read once, for `plan` and `explain`.
+//! JupyterServers with their dependents, read once, for `plan`, `explain` and `hand-back`.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -20,9 +20,10 @@ pub async fn read(
     namespaces: &[String],
     kinds: &[ApiResource],
 ) -> anyhow::Result<Vec<(JupyterServer, Dependents)>> {
-    let servers = listing::list::<JupyterServer>(client, &(), namespaces, &ListParams::default())
+    let mut servers = listing::list::<JupyterServer>(client, &(), namespaces, &ListParams::default())
         .await?
         .unwrap_or_default();
+    servers.iter_mut().for_each(JupyterServer::trim);
     if servers.is_empty() {
         return Ok(Vec::new());
     }

@@ -101,7 +101,8 @@ fn disk(storage: &Storage, output: &str) -> Option<Value> {
         fields.get(field)?.parse::<u64>().ok()?.checked_mul(1024).filter(|bytes| *bytes < 1 << 62)
     };
     let (total, used, available) = if storage.pvc.enabled {
-        (bytes(1)?, bytes(2)?, bytes(3)?)
+        // The size that `df` prints includes the blocks that only root may use, so a full disk would not look full.
+        (bytes(2)? + bytes(3)?, bytes(2)?, bytes(3)?)
     } else {
         let (total, used) = (quantity::of(&storage.size)? as u64, bytes(0)?);
         (total, used, total.saturating_sub(used))
@@ -136,7 +137,10 @@ mod tests {
         assert_eq!((total, used + available), (100 << 20, 100 << 20));
 
         let system = rustix::fs::statvfs(dir.path()).unwrap();
-        assert_eq!(measure(true)[0], system.f_blocks * system.f_frsize);
+        let [total, used, available] = measure(true);
+        assert!(total == used + available && total <= system.f_blocks * system.f_frsize && total > 1 << 20);
+        let claim = example(json!({"spec": {"storage": {"pvc": {"enabled": true}}}})).spec.storage;
+        assert_eq!(disk(&claim, "/dev/sdb 1000 900 50 95% /work").unwrap()["totalBytes"], 950 * 1024);
         assert_eq!(disk(&Storage::default(), "du: not found"), None);
     }
 }

@@ -39,21 +39,30 @@ pub fn needs_scaling(server: &JupyterServer, set: &DynamicObject) -> bool {
 }
 
 pub fn resources(server: &JupyterServer, set: &DynamicObject) -> Resources {
-    let by_kopf = || server.resources_handled_by_kopf().map(|handled| fingerprint(&handled));
-    match set.annotations().get(RESOURCES_ANNOTATION).cloned().or_else(by_kopf) {
+    let (by_kopf, recorded) =
+        (server.resources_handled_by_kopf(), set.annotations().get(RESOURCES_ANNOTATION));
+    // Amalthea leaves dogwatch's record as it is when it resizes a session. So if the template has what kopf last
+    // acted on, the record may be from before that, and the template alone is believed.
+    let is_kopfs = recorded.is_some() && by_kopf.as_ref().is_some_and(|handled| asks_for(set, handled));
+    match recorded.cloned().or_else(|| by_kopf.as_ref().map(fingerprint)) {
         _ if server.spec.jupyter_server.resources.is_too_large() => Resources::Unchanged,
+        _ if is_kopfs && !has_resources(server, set) => Resources::Changed,
         None => Resources::Unrecorded,
         Some(handled) if handled == fingerprint(&server.spec.jupyter_server.resources()) => {
             Resources::Unchanged
         }
+        Some(_) if is_kopfs => Resources::Unrecorded,
         Some(_) => Resources::Changed,
     }
 }
 
 /// Whether the template already asks for the spec's resources, however their amounts are spelt.
 pub fn has_resources(server: &JupyterServer, set: &DynamicObject) -> bool {
+    asks_for(set, &server.spec.jupyter_server.resources())
+}
+
+fn asks_for(set: &DynamicObject, wanted: &Value) -> bool {
     let live = set.data.pointer(RESOURCES).map_or(&Value::Null, |container| &container["resources"]);
-    let wanted = server.spec.jupyter_server.resources();
     let amounts = |list: &Value| -> Vec<_> {
         list.as_object()
             .into_iter()

@@ -1,5 +1,6 @@
 //! What a kind of session provides, and what it is given.
 
+pub mod hand_back;
 pub mod planner;
 pub mod predecessor;
 pub mod settings;
@@ -12,6 +13,7 @@ use futures::future::LocalBoxFuture;
 use kube::Client;
 
 use crate::operator::text::report::{Clash, Explanation, Right, SessionPlan};
+use hand_back::HandBack;
 use planner::Planner;
 use predecessor::Predecessor;
 use shared::Shared;
@@ -35,6 +37,9 @@ pub trait KindOperator {
 
     /// What taking over the planner's scope would do. Only reads.
     fn plan<'a>(&'a self, planner: &'a Planner) -> PerSession<'a, SessionPlan>;
+
+    /// What it takes to leave the planner's scope to the predecessor. Only reads.
+    fn hand_back<'a>(&'a self, planner: &'a Planner) -> PerSession<'a, HandBack>;
 }
 
 /// What holds for a kind whatever its settings.

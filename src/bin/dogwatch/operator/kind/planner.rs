@@ -1,11 +1,16 @@
-//! The client, settings and lookups that `dogwatch plan` shares between the kinds.
+//! The client, settings and lookups that `plan` and `hand-back` share between the kinds.
 
 use std::time::Duration;
 
+use jiff::SignedDuration;
 use kube::{Client, api::ObjectMeta};
 
 use super::settings::Common;
 use crate::operator::{idle::Prober, policy::edits::Apply, read::namespaces::Namespaces};
+
+pub const SESSIONS_AT_ONCE: usize = 32;
+/// A limit that runs out within this time of a change of operator is reported with that change.
+pub const SOON: SignedDuration = SignedDuration::from_hours(1);
 
 pub struct Planner {
     pub client: Client,

@@ -3,16 +3,21 @@
 use std::sync::Arc;
 
 use dogwatch::{Handle, Ring};
+use k8s_openapi::api::core::v1::Pod;
 use kube::Client;
-use prometheus::{IntCounterVec, Opts, Registry, TextEncoder, core::Collector};
+use parking_lot::Mutex;
+use prometheus::{IntCounterVec, IntGaugeVec, Opts, Registry, TextEncoder, core::Collector};
 
 use super::settings::Common;
 use crate::operator::{
     idle::{Activity, Prober},
     policy::{account::OwnAccount, pause::PauseSwitch, stops::Stops},
-    read::{clock, namespaces::Namespaces},
+    read::{clock, namespaces::Namespaces, stuck::StuckPod},
     text::values::show,
 };
+
+/// Returns the pods of one kind's sessions that are terminating.
+type TerminatingPods = Box<dyn Fn() -> Vec<Pod> + Send>;
 
 pub struct Shared {
     /// The ring's client: its writes are gated.
@@ -25,7 +30,10 @@ pub struct Shared {
     pub stops: Stops,
     /// Whatever is registered here appears in `/metrics`.
     pub registry: Registry,
+    /// By kind.
+    pub predecessor_writes: IntCounterVec,
     probes: IntCounterVec,
+    terminating: Arc<Mutex<Vec<TerminatingPods>>>,
 }
 
 impl Shared {
@@ -47,9 +55,23 @@ impl Shared {
         let made = counter(&registry, "dogwatch_stops_total", help, &["action"])?;
         let help = "Times that a stop which was due was held back.";
         let held = counter(&registry, "dogwatch_stops_held_total", help, &["reason"])?;
+        let help = "Signs that another operator is at work on a session.";
+        let predecessor_writes = counter(&registry, "dogwatch_predecessor_writes_total", help, &["kind"])?;
+        let help = "Pods of sessions that are still terminating a minute after their grace period.";
+        let stuck =
+            registered(&registry, IntGaugeVec::new(Opts::new("dogwatch_stuck_pods", help), &["node"]))?;
         ring.spawn("clock", clock::follow(ring.client()));
-        let exported = registry.clone();
+        let terminating = Arc::<Mutex<Vec<TerminatingPods>>>::default();
+        let (exported, kinds) = (registry.clone(), terminating.clone());
         ring.extend_metrics(move || {
+            // Held until the end, so that another scrape does not see the gauge half filled.
+            let kinds = kinds.lock();
+            stuck.reset();
+            stuck.with_label_values(&[""]);
+            for pod in kinds.iter().flat_map(|pods| pods()).filter_map(|pod| StuckPod::of(&pod, clock::now()))
+            {
+                stuck.with_label_values(&[pod.node]).inc();
+            }
             TextEncoder::new().encode_to_string(&exported.gather()).unwrap_or_default()
         });
         Ok(Arc::new(Self {
@@ -61,8 +83,17 @@ impl Shared {
             stops: Stops::new(ring.client(), pause, settings.max_stops_per_minute, made, held),
             settings,
             registry,
+            predecessor_writes,
             probes,
+            terminating,
         }))
+    }
+
+    /// Adds a kind to the metrics that all kinds share.
+    pub fn export(&self, kind: &str, terminating_pods: impl Fn() -> Vec<Pod> + Send + 'static) {
+        // A counter that starts to exist above 0 is invisible to `increase()`.
+        self.predecessor_writes.with_label_values(&[kind]);
+        self.terminating.lock().push(Box::new(terminating_pods));
     }
 
     pub fn count_probe(&self, kind: &str, found: &Activity) {

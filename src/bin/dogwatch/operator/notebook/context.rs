@@ -6,7 +6,11 @@ use dogwatch::Ring;
 use kube::ResourceExt;
 
 use super::{
-    feeds::Caches, metrics::Metrics, other_writer::OtherWriters, resource::Notebook, settings::Settings,
+    feeds::Caches,
+    metrics::Metrics,
+    other_writer::OtherWriters,
+    resource::{KIND, Notebook},
+    settings::Settings,
 };
 use crate::operator::{
     control::{retry::Backoff, writer::Writer},
@@ -39,9 +43,9 @@ impl Context {
 
     pub async fn check_other_writers(&self, notebook: &Notebook) {
         let statefulset = self.caches.owned_statefulset(notebook);
-        if let Some(note) = self.other_writers.observe(notebook, statefulset.as_deref())
-            && self.writer.post(notebook, &note).await
-        {
+        let Some(note) = self.other_writers.observe(notebook, statefulset.as_deref()) else { return };
+        self.shared.predecessor_writes.with_label_values(&[KIND]).inc();
+        if self.writer.post(notebook, &note).await {
             tracing::warn!(
                 namespace = notebook.namespace(),
                 name = notebook.name(),

@@ -19,7 +19,10 @@ use super::{
 };
 use crate::operator::{
     idle::Recorded,
-    read::{clock, pods, requests, storage},
+    read::{
+        clock, pods, requests, storage,
+        stuck::{StuckPod, TERMINATING_POD},
+    },
     text::{
         report::{Change, Effect, Explanation},
         values::stamp,
@@ -99,6 +102,8 @@ fn session(notebook: &Notebook, snapshot: &Snapshot, routes: &Routes) -> Explana
     let mut problems: Vec<_> = reason.iter().filter(|_| state == "failed").cloned().collect();
     problems.extend(blockers);
     problems.dedup();
+    let stuck = pod.and_then(|pod| StuckPod::of(pod, now));
+    problems.extend(stuck.as_ref().map(StuckPod::with_remedy));
     problems.extend(pod.into_iter().flat_map(|pod| pod_status::oom_kills(pod, now)).map(|note| note.message));
     problems.extend(record.unknown.iter().map(|why| format!("its idleness is unknown: {why}")));
     let spec = notebook.pod_spec();
@@ -108,10 +113,12 @@ fn session(notebook: &Notebook, snapshot: &Snapshot, routes: &Routes) -> Explana
         namespace: notebook.namespace().into(),
         name: notebook.name().into(),
         state: state.into(),
-        reason,
+        reason: stuck.as_ref().map(StuckPod::to_string).or(reason),
         created: notebook.metadata.creation_timestamp.as_ref().map(|time| time.0),
         requests: requests::total(containers.map(|container| &container["resources"])),
-        last_activity: Recorded::read(notebook.annotation(LAST_ACTIVITY), now).time(),
+        // The annotation ages whatever the user does, unless the culler can see the Notebook.
+        last_activity: (Recorded::read(notebook.annotation(LAST_ACTIVITY), now).time())
+            .filter(|_| record.run_started.is_some() && record.unknown.is_none()),
         stops_at: record.stops_at.filter(|_| !record.dry_run),
         loses_files: workload
             .zip(pod)
@@ -124,6 +131,10 @@ fn session(notebook: &Notebook, snapshot: &Snapshot, routes: &Routes) -> Explana
 }
 
 fn state_of(notebook: &Notebook, pod: &Pod) -> (&'static str, Option<String>) {
+    // The containers of a pod that is evicted or replaced are killed, and their exit codes mean nothing.
+    if pod.metadata.deletion_timestamp.is_some() {
+        return ("starting", Some(TERMINATING_POD.into()));
+    }
     if pods::is_ready(pod) {
         return ("running", None);
     }

@@ -18,7 +18,7 @@ use kube::{
 
 use super::{
     mark, orphan, other_writer,
-    resource::{KIND, NAME_LABEL, Notebook, PackedPod, Service, StatefulSet},
+    resource::{KIND, NAME_LABEL, Notebook, PackedPod, Placement, Service, StatefulSet},
     route, service,
     settings::Settings,
 };
@@ -82,6 +82,15 @@ impl Caches {
     pub fn pod(&self, statefulset: &StatefulSet) -> Option<Pod> {
         let pod = self.pods.get(statefulset.metadata.namespace.as_deref()?, &statefulset.pod_name())?;
         is_owned_by(&pod.metadata, &statefulset.metadata).then(|| pod.unpack())
+    }
+
+    pub fn terminating_pods(&self) -> Vec<Pod> {
+        let terminating = self.pods.all().into_iter().filter(|pod| pod.metadata.deletion_timestamp.is_some());
+        let sets = terminating
+            .filter_map(|pod| self.statefulsets.get(&pod.namespace()?, pod.name_any().strip_suffix("-0")?));
+        sets.filter(|set| owner_name(&set.metadata, KIND).is_some())
+            .filter_map(|set| self.pod(&set))
+            .collect()
     }
 
     /// Whether Events wait to be relayed about the StatefulSet called `name`, or about a pod named after it.
@@ -172,7 +181,7 @@ fn trim_pod(pod: &mut PackedPod) {
         containers.map(|containers| containers.into_iter().map(slim).collect())
     };
     pod.labels_mut().retain(|key, _| key == REVISION_LABEL);
-    (pod.spec, pod.metadata.annotations) = Default::default();
+    (pod.spec, pod.metadata.annotations) = (Packed::of(&pod.spec.read::<Placement>()), None);
     pod.status = Packed::of(&pod.status.read::<Option<PodStatus>>().map(|status| PodStatus {
         phase: status.phase,
         start_time: status.start_time,

@@ -39,6 +39,10 @@ pub struct Mark {
     /// When the StatefulSet was last scaled up.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub started: Option<Timestamp>,
+    /// When dogwatch found the StatefulSet unmarked. Kubeflow's controller erases the mark, so until then it
+    /// may have been in charge.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub found: Option<Timestamp>,
 }
 
 impl Mark {

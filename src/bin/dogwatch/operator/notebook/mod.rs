@@ -10,6 +10,7 @@ mod explain;
 mod feeds;
 #[cfg(test)]
 mod fixtures;
+mod hand_back;
 mod mark;
 mod metrics;
 mod orphan;
@@ -48,7 +49,8 @@ use self::{
 use super::{
     control::{culler::Culler, schedule},
     kind::{
-        Definition, KindOperator, PerSession, planner::Planner, predecessor::Predecessor, shared::Shared,
+        Definition, KindOperator, PerSession, hand_back::HandBack, planner::Planner,
+        predecessor::Predecessor, shared::Shared,
     },
     text::report::{Right, SessionPlan},
 };
@@ -63,7 +65,7 @@ impl KindOperator for Settings {
                 title: "Kubeflow's notebook controller",
                 // Kubeflow and Open Data Hub both install it under this name.
                 deployment: Some("notebook-controller-deployment"),
-                runs_as: |_| true,
+                runs_as: |_, _| true,
                 namespaces: || Ok(Vec::new()),
             },
             clashes: None,
@@ -79,10 +81,15 @@ impl KindOperator for Settings {
         Box::pin(plan::plan(planner, self))
     }
 
+    fn hand_back<'a>(&'a self, planner: &'a Planner) -> PerSession<'a, HandBack> {
+        Box::pin(hand_back::hand_back(planner, self))
+    }
+
     fn register(self: Box<Self>, ring: &Ring, shared: &Arc<Shared>) -> anyhow::Result<()> {
         self.log();
         let context = Arc::new(Context::new(ring, shared, *self)?);
-        let feeds = &context.caches;
+        let (feeds, exported) = (&context.caches, context.caches.clone());
+        shared.export(KIND, move || exported.terminating_pods());
 
         let caches = context.caches.clone();
         let mut notebooks = ring

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::resource::{CHECKED, Notebook, STOPPED};
-use crate::operator::text::values::stamp;
+use crate::operator::{idle::Outages, text::values::stamp};
 
 pub const LAST_ACTIVITY: &str = "notebooks.kubeflow.org/last-activity";
 /// Annotations with `notebook` in their key are never copied to the pod, so writing this one restarts
@@ -34,6 +34,7 @@ pub struct Record {
     pub reported: Vec<Timestamp>,
     /// The endpoints that refuse the probe.
     pub unread: Vec<String>,
+    pub outages: Option<Outages>,
     pub dry_run: bool,
     pub stop: Option<Stop>,
 }

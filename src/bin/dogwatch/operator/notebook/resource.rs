@@ -10,6 +10,7 @@ use serde_json::Value;
 
 use crate::operator::read::{
     packed::Packed,
+    pods,
     resource::{Session, metadata_accessors, namespaced_resource},
     storage,
 };
@@ -48,10 +49,17 @@ packed_resource!(StatefulSet, "StatefulSet", "apps/v1", "apps", "statefulsets", 
 packed_resource!(Service, "Service", "v1", "", "services", "without_writers");
 packed_resource!(PackedPod, "Pod", "v1", "", "pods", "without_writers");
 
+/// The part of a pod's spec that is cached.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Placement {
+    node_name: Option<String>,
+}
+
 impl PackedPod {
-    /// The pod's metadata and status. Its spec is not cached.
     pub fn unpack(&self) -> Pod {
-        Pod { metadata: self.metadata.clone(), spec: None, status: self.status.read() }
+        let spec = pods::placed_on(self.spec.read::<Placement>().node_name.as_deref());
+        Pod { metadata: self.metadata.clone(), spec, status: self.status.read() }
     }
 }
 

@@ -1,4 +1,4 @@
-//! Notebooks with their children, pods and warnings, read once, for `plan` and `explain`.
+//! Notebooks with their children, pods and warnings, read once, for `plan`, `explain` and `hand-back`.
 
 use std::collections::{HashMap, HashSet};
 
@@ -106,7 +106,9 @@ impl Snapshot {
 
     /// The message of the Notebook's latest Warning that begins with `prefix`.
     pub fn last_warning(&self, notebook: &Notebook, prefix: &str) -> Option<&str> {
+        // The StatefulSet's controller warns of each evicted pod that it replaces, which refuses nothing.
         let warnings = self.warnings.get(&notebook.metadata.uid)?.iter();
+        let warnings = warnings.filter(|event| event.reason.as_deref() != Some("RecreatingFailedPod"));
         let wanted = warnings.filter(|event| event.message.as_ref().is_some_and(|it| it.starts_with(prefix)));
         wanted.max_by_key(|event| last_seen(event))?.message.as_deref()
     }

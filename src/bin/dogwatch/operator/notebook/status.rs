@@ -10,7 +10,11 @@ use super::{
     pod_status,
     resource::{Notebook, StatefulSet},
 };
-use crate::operator::{text::values::stamp, write::children::merge_patch};
+use crate::operator::{
+    read::stuck::{POD_STUCK, StuckPod},
+    text::values::stamp,
+    write::children::merge_patch,
+};
 
 /// The merge patch that brings the status up to date, if it is not.
 pub fn patch(
@@ -23,10 +27,18 @@ pub fn patch(
     let stored = notebook.status.unpack();
     let server = pod.and_then(|pod| pod_status::server(notebook, pod_spec, pod));
     let conditions = pod.and_then(|pod| pod.status.as_ref()?.conditions.as_ref()).into_iter().flatten();
+    // The web app shows the first condition that has a reason.
+    let stuck = pod.and_then(|pod| StuckPod::of(pod, now)).map(|stuck| PodCondition {
+        type_: POD_STUCK.into(),
+        status: "True".into(),
+        reason: Some(POD_STUCK.into()),
+        message: Some(stuck.to_string()),
+        ..PodCondition::default()
+    });
     let status = json!({
         "readyReplicas": statefulset.map_or(0, |statefulset| statefulset.progress().ready_replicas),
         "containerState": server.and_then(|server| server.state.clone()).unwrap_or_default(),
-        "conditions": conditions.map(|condition| mirror(condition, &stored, now)).collect::<Vec<_>>(),
+        "conditions": stuck.iter().chain(conditions).map(|condition| mirror(condition, &stored, now)).collect::<Vec<_>>(),
     });
     (status != stored).then(|| json!({"status": merge_patch(&stored, &status)}))
 }

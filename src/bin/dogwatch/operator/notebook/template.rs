@@ -6,7 +6,7 @@ use k8s_openapi::api::core::v1::PodSpec;
 use serde_json::{Value, json};
 
 use super::resource::{NAME_LABEL, Notebook, STOPPED};
-use crate::operator::{control::restart, policy::edits::APPLY_EDITS};
+use crate::operator::policy::edits::{APPLY_EDITS, RESTART};
 
 const DEFAULT_PORT: u16 = 8888;
 const FS_GROUP: u16 = 100;
@@ -73,7 +73,7 @@ pub fn inherited_annotations(notebook: &Notebook) -> BTreeMap<String, String> {
     annotations.retain(|key, _| {
         !key.contains("kubectl")
             && !key.contains("notebook")
-            && ![STOPPED, APPLY_EDITS, restart::OWN].contains(&key.as_str())
+            && ![STOPPED, APPLY_EDITS, RESTART].contains(&key.as_str())
     });
     annotations
 }

@@ -221,6 +221,7 @@ impl Workload<'_> {
             annotations: template::inherited_annotations(self.notebook).into_keys().collect(),
             deferred: None,
             started: None,
+            found: Some(self.now),
         }
     }
 

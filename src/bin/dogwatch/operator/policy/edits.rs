@@ -8,6 +8,8 @@ use crate::operator::{read::namespaces::Namespaces, text::values, write::events:
 
 /// The annotation that chooses, on a session or a Namespace.
 pub const APPLY_EDITS: &str = "dogwatch.dev/apply-edits";
+/// The annotation that asks for a restart, which applies the edits that wait.
+pub const RESTART: &str = "dogwatch.dev/restart";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Apply {

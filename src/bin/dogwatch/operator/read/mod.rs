@@ -9,6 +9,7 @@ pub mod pods;
 pub mod requests;
 pub mod resource;
 pub mod storage;
+pub mod stuck;
 
 use std::collections::HashMap;
 

@@ -1,7 +1,7 @@
 //! What a pod's status says, for every kind of session.
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodCondition};
+use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodCondition, PodSpec};
 use kube::ResourceExt;
 use serde_json::Value;
 
@@ -74,6 +74,17 @@ pub fn condition<'a>(pod: &'a Pod, kind: &str) -> Option<&'a PodCondition> {
 
 pub fn is_ready(pod: &Pod) -> bool {
     condition(pod, "Ready").is_some_and(|ready| ready.status == "True")
+}
+
+/// Since when the pod has been ready, by its kubelet's account.
+pub fn ready_since(pod: &Pod) -> Option<Timestamp> {
+    let since = condition(pod, "Ready").filter(|_| is_ready(pod))?.last_transition_time.as_ref()?;
+    Some(by_cluster_clock(pod, since.0))
+}
+
+/// All that the caches keep of a pod's spec.
+pub fn placed_on(node: Option<&str>) -> Option<PodSpec> {
+    node.map(|node| PodSpec { node_name: Some(node.into()), ..PodSpec::default() })
 }
 
 /// The init containers, then the others.

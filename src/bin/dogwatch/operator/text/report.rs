@@ -27,12 +27,21 @@ pub struct SessionPlan {
     pub changes: Vec<Change>,
     /// Why dogwatch could not tell that this session is idle, if it could not.
     pub cannot_cull: Option<String>,
+    /// When and why a limit ends the session, if that is not at the takeover but soon after.
+    pub ends_soon: Option<String>,
 }
 
 impl SessionPlan {
     /// A session with nothing to do.
     pub fn new(kind: &'static str, namespace: &str, name: &str) -> Self {
-        Self { kind, namespace: namespace.into(), name: name.into(), changes: Vec::new(), cannot_cull: None }
+        Self {
+            kind,
+            namespace: namespace.into(),
+            name: name.into(),
+            changes: Vec::new(),
+            cannot_cull: None,
+            ends_soon: None,
+        }
     }
 
     /// Whether a running pod would be restarted, stopped or deleted.
@@ -77,6 +86,8 @@ pub enum Effect {
     Blocked,
     /// Its URL is, or lies under, that of an older session in another namespace.
     Clash,
+    /// Nothing happens now, but the predecessor's rules may later cost its user something.
+    Risk,
 }
 
 impl fmt::Display for Effect {

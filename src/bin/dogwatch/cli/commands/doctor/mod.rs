@@ -19,7 +19,7 @@ use crate::{
         outcome::{Outcome, describe},
         ring_state,
     },
-    operator::Operators,
+    operator::{Operators, SessionKind},
 };
 pub use finding::Findings;
 use finding::Severity;
@@ -180,7 +180,7 @@ async fn check_cluster(
     rights::check(client, subject, needs, findings).await;
     isolation::check(client, &kinds, scope, findings).await;
 
-    match operators.predecessors(client).await {
+    match SessionKind::predecessors(operators.kinds(), client, &scope.namespaces).await {
         Ok(found) if found.is_empty() => findings.ok("predecessor", "no sign of the old controller"),
         Ok(found) => found.into_iter().for_each(|it| findings.problem("predecessor", it.evidence, it.fix)),
         Err(error) => findings.unchecked("predecessor", error),

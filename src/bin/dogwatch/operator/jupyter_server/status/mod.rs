@@ -7,6 +7,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Event;
+use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::{
@@ -15,9 +16,10 @@ use super::{
     pod_status,
     problem::{Class, Problem},
     resource::{HIBERNATION_DATE, HIBERNATION_NOTES, JupyterServer, LAST_ACTIVITY, State},
+    seal,
     settings::Settings,
 };
-use crate::operator::write::events;
+use crate::operator::{idle::Outages, write::events};
 
 /// Renku matches this text.
 pub const QUOTA_EXCEEDED: &str = "The resource quota has been exceeded.";
@@ -27,6 +29,8 @@ pub const IDLENESS_UNKNOWN: &str = "idlenessUnknown";
 pub const REPORTED_ACTIVITY: &str = "reportedActivity";
 /// The field in which the culler names the endpoints that refuse its probes.
 pub const UNREAD_SIGNALS: &str = "unreadSignals";
+/// The field in which the culler keeps the session's [`Outages`].
+pub const OUTAGES: &str = "outages";
 /// A session can have children and no status, because the first status write failed or someone erased it.
 /// Children older than this may have been used, so the session does not count as new.
 const MAX_AGE_OF_NEW: Duration = Duration::from_secs(60);
@@ -59,7 +63,8 @@ pub struct Update {
 
 impl Update {
     /// Sets the status unless `server` has it already.
-    pub fn of_status(server: &JupyterServer, status: Value) -> Self {
+    pub fn of_status(server: &JupyterServer, mut status: Value) -> Self {
+        seal::apply(&mut status);
         Self { status: Some(status).filter(|status| *status != server.status), ..Self::default() }
     }
 
@@ -133,6 +138,10 @@ pub fn next(
     let of_culler = |field: &str| {
         if state == State::Running && server.is_cullable() { old[field].clone() } else { Value::Null }
     };
+    // The culler does not probe a pod that is not ready, so it learns of that outage from here.
+    let mut outages = outages(server);
+    outages.is_away |= server.state() == Some(State::Running) && state != State::Running;
+    let outages = outages.stored().filter(|_| pod.is_some() && server.spec.culling.idle > 0);
     let clock = |field: &str, running: bool, restarted: bool, now: String| match &old[field] {
         _ if !running => Value::Null,
         kept if kept.is_string() && !restarted && server.state() == Some(state) => kept.clone(),
@@ -166,6 +175,7 @@ pub fn next(
         (IDLENESS_UNKNOWN, of_culler(IDLENESS_UNKNOWN)),
         (REPORTED_ACTIVITY, of_culler(REPORTED_ACTIVITY)),
         (UNREAD_SIGNALS, of_culler(UNREAD_SIGNALS)),
+        (OUTAGES, json!(outages)),
         ("create_fn", create_fn(server, progress)),
     ] {
         if value.is_null() {
@@ -195,6 +205,10 @@ pub fn next(
     update
 }
 
+pub fn outages(server: &JupyterServer) -> Outages {
+    Outages::deserialize(&server.status[OUTAGES]).unwrap_or_default()
+}
+
 /// Whether dogwatch made the session's children, and has seen no sign since that it ran. A deletion needs
 /// [more evidence](super::first_start) than that.
 fn never_ran(server: &JupyterServer, dependents: &Dependents, state: State, now: Timestamp) -> bool {
@@ -212,7 +226,7 @@ fn never_ran(server: &JupyterServer, dependents: &Dependents, state: State, now:
 /// would end a session at once. So only a time that dogwatch wrote is believed. The exception is the
 /// `hibernationDate` of a session that dogwatch finds already hibernated.
 fn entered(server: &JupyterServer, state: State, now: Timestamp) -> Option<Timestamp> {
-    if server.state().is_some_and(|stored| stored != state) {
+    if server.state().is_some_and(|stored| stored != state) || seal::is_broken(&server.status) {
         return None;
     }
     let inherited = || server.hibernation_date().filter(|date| state == State::Hibernated && *date < now);

@@ -21,13 +21,22 @@ use crate::operator::{
 /// A container that crashes sooner than this after each start has not recovered.
 const RECOVERED: Duration = Duration::from_secs(60);
 
-pub fn judge(run: &Run<Notebook>, mut observation: Observation, now: Timestamp) -> Judgement<Record> {
+pub fn judge(
+    run: &Run<Notebook>,
+    taken_over: Option<Timestamp>,
+    mut observation: Observation,
+    now: Timestamp,
+) -> Judgement<Record> {
     let (Run { session: notebook, pod, limits, .. }, run_started) = (run, run.started);
     // A user can start the Notebook again so soon after the culler's stop that the pod never goes. The
     // stop is then still on record, and idleness counts from now.
     let was_resumed = Record::of(notebook).stop.is_some();
     let before = Record::of_run(notebook, run_started);
-    let since = |earlier: Option<Timestamp>| Some(earlier.filter(|at| *at <= now).unwrap_or(now));
+    // While another controller had the Notebook, it may have recovered or been used unseen. So a clock that was
+    // started before the takeover starts again.
+    let since = |earlier: Option<Timestamp>| {
+        Some(earlier.filter(|at| taken_over <= Some(*at) && *at <= now).unwrap_or(now))
+    };
     let mut record =
         Record { run_started: Some(run_started), unread: observation.unread.clone(), ..Record::default() };
 
@@ -64,9 +73,12 @@ pub fn judge(run: &Run<Notebook>, mut observation: Observation, now: Timestamp) 
         since: began,
         last_activity: if was_resumed { Recorded::Invalid } else { recorded },
         unreachable_since: record.unreachable_since,
+        ready_since: pods::ready_since(pod),
+        outages: before.outages.unwrap_or_default(),
         observation: Some(observation),
     };
     let decision = decide(limits, &facts, now);
+    record.outages = decision.outages.stored();
     record.idle_limit = Some(show_limit(limits.idle));
     record.unknown = decision.unknown.map(|why| why.to_string());
     record.stops_at = match decision.due {
@@ -132,7 +144,7 @@ mod tests {
             reported: Vec::new(),
             loses_files: false,
         };
-        judge(&run, Observation { activity, by_cpu_alone, ..Observation::quiet(NOW) }, NOW)
+        judge(&run, None, Observation { activity, by_cpu_alone, ..Observation::quiet(NOW) }, NOW)
     }
 
     fn running(span: Duration) -> Value {

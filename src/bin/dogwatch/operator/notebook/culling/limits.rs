@@ -16,7 +16,7 @@ use crate::operator::{
 };
 
 /// The annotation that sets an idle limit, on a Notebook or a Namespace.
-const IDLE_TIME: &str = "notebooks.dogwatch.dev/idle-time";
+pub const IDLE_TIME: &str = "notebooks.dogwatch.dev/idle-time";
 
 /// The limits, and what to tell the owner of an annotation that was not followed.
 pub async fn of(

@@ -5,4 +5,5 @@ mod limits;
 mod run;
 mod signals;
 
+pub use limits::IDLE_TIME;
 pub use run::NotebookRun;

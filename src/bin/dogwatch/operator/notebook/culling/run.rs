@@ -29,6 +29,8 @@ pub struct NotebookRun {
     run: Run<Notebook>,
     signals: Signals,
     dry_run: bool,
+    /// When dogwatch last took the Notebook over from another controller, if it did.
+    taken_over: Option<Timestamp>,
     /// About annotations that were not followed.
     notices: Vec<Notice>,
     /// The limits for an unreachable or a failing Notebook, where they are waived to save its files.
@@ -43,7 +45,8 @@ impl NotebookRun {
         (settings, common): (&Culling, &Common),
         (namespaces, max_age): (&Namespaces, Duration),
     ) -> kube::Result<Option<Self>> {
-        let started = pods::run_started(&pod, Mark::of(statefulset).and_then(|mark| mark.started));
+        let mark = Mark::of(statefulset);
+        let started = pods::run_started(&pod, mark.as_ref().and_then(|mark| mark.started));
         let Some(started) = started.filter(|_| !notebook.is_stopped() && statefulset.replicas() > 0) else {
             return Ok(None);
         };
@@ -56,7 +59,8 @@ impl NotebookRun {
         let signals = Signals::new(&notebook, service, settings, &common.cluster_domain);
         let reported = Record::of_run(&notebook, started).reported;
         let run = Run { session: notebook, pod, started, limits, reported, loses_files };
-        Ok(Some(Self { run, signals, dry_run: common.dry_run, notices, waived }))
+        let taken_over = mark.map_or(Some(clock::now()), |mark| mark.found);
+        Ok(Some(Self { run, signals, dry_run: common.dry_run, taken_over, notices, waived }))
     }
 }
 
@@ -119,7 +123,7 @@ impl Cullable for NotebookRun {
     }
 
     fn judge(&self, seen: Observation, compared: Comparison, now: Timestamp) -> Judgement<Self::Record> {
-        let Judgement { decision, record, mut notices } = judge::judge(&self.run, seen, now);
+        let Judgement { decision, record, mut notices } = judge::judge(&self.run, self.taken_over, seen, now);
         notices.extend(self.notices.iter().cloned());
         let Limits { unreachable, failed, .. } = self.waived;
         if record.unreachable_since.and(unreachable).or(record.failed_since.and(failed)).is_some() {

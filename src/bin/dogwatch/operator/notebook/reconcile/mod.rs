@@ -24,7 +24,11 @@ use crate::operator::{
         retry,
     },
     policy::{account::NOT_ALLOWED, edits::Apply},
-    read::{clock, namespaces, resource::Object},
+    read::{
+        clock, namespaces,
+        resource::Object,
+        stuck::{POD_STUCK, StuckPod},
+    },
     text::{redact::Redactor, report::Effect},
     write::{
         children::{self, Ownership},
@@ -92,11 +96,9 @@ async fn converge(notebook: &Notebook, context: &Context) -> Result<Option<Durat
         return Ok(Some(AT_ONCE));
     }
     // The status is written whatever became of the children: it is where users look.
-    if !pass.paused {
-        pass.pod_and_status().await?;
-    }
+    let stuck = if pass.paused { None } else { pass.pod_and_status().await? };
     restarted?;
-    Ok(children?.or(pause))
+    Ok(children?.or(pause).or(stuck))
 }
 
 struct Pass<'a> {
@@ -303,7 +305,8 @@ impl Pass<'_> {
         Ok(Some(reply))
     }
 
-    async fn pod_and_status(&self) -> Result<(), Error> {
+    /// Returns when to look whether a pod that is terminating has got stuck.
+    async fn pod_and_status(&self) -> Result<Option<Duration>, Error> {
         let (notebook, context, now) = (self.notebook, self.context, clock::now());
         let statefulset = context.caches.owned_statefulset(notebook);
         let pod = statefulset.as_ref().and_then(|statefulset| context.caches.pod(statefulset));
@@ -315,8 +318,10 @@ impl Pass<'_> {
             let reply = written.insert(reply.map_err(Error::trying("write the status"))?);
             context.caches.notebooks.record(reply.clone());
         }
+        let recheck = pod.as_ref().and_then(|pod| StuckPod::due_in(pod, now));
         if let Some((statefulset, pod)) = statefulset.zip(pod) {
-            for note in pod_status::oom_kills(&pod, now) {
+            let stuck = StuckPod::of(&pod, now).map(|stuck| Notice::warning(POD_STUCK, stuck.to_string()));
+            for note in pod_status::oom_kills(&pod, now).into_iter().chain(stuck) {
                 context.writer.post(notebook, &note).await;
             }
             if let Some(why) = pod_status::replacement(notebook, &self.spec, &statefulset, &pod) {
@@ -327,7 +332,7 @@ impl Pass<'_> {
                     .await;
             }
         }
-        self.drop_forecast(written.as_ref().unwrap_or(notebook)).await
+        self.drop_forecast(written.as_ref().unwrap_or(notebook)).await.map(|()| recheck)
     }
 
     /// After culling is switched off, the stored forecast would make `explain` announce a stop that never
