@@ -10,7 +10,7 @@
 //!
 //! Unlike the replicas, which use no wall clock, this judges expiry by the local one.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use jiff::Timestamp;
@@ -22,7 +22,7 @@ use serde_json::json;
 
 use crate::gate::Target;
 use crate::lease::listing::{Listed, Listing};
-use crate::lease::{api, format};
+use crate::lease::{api, format, watch_list};
 pub use crate::observe::Slowness;
 use crate::protocol::{self, Holder, Latency, LeaseId, ShardRecord, StandbyState, Timing, identity_of, secs};
 
@@ -129,6 +129,8 @@ pub struct Operator {
     pub fault: Option<String>,
     /// What it watches; empty unless it is at work.
     pub watches: Vec<OperatorWatch>,
+    /// What keeps it from its work, and no takeover would mend: a sentence for each reason, such as `errors`.
+    pub problems: BTreeMap<String, String>,
 }
 
 /// Something that a wrapped program watches.
@@ -144,14 +146,14 @@ pub struct OperatorWatch {
 
 impl Operator {
     fn of(operator: &protocol::Operator) -> Self {
-        let protocol::Operator { state, faults, fault, watches, .. } = operator.clone();
+        let protocol::Operator { state, faults, fault, activity, .. } = operator.clone();
         let watch = |url: &String| {
             let target = Target::parse(url.split('?').next().unwrap_or_default());
             let resource = target.resource();
             OperatorWatch { resource, namespace: Some(target.namespace).filter(|it| !it.is_empty()) }
         };
-        let watches: BTreeSet<_> = watches.iter().map(watch).collect();
-        Self { state, faults, fault, watches: watches.into_iter().collect() }
+        let watches: BTreeSet<_> = watch_list::read(operator).iter().map(watch).collect();
+        Self { state, faults, fault, watches: watches.into_iter().collect(), problems: activity.problems }
     }
 }
 

@@ -315,6 +315,29 @@ tests:
               summary: A wrapped operator keeps failing.
               description: It has failed 3 times in 30 minutes. `dogwatch status` names the last cause.
 
+  - name: a wrapped operator is silent and gets errors, first briefly and then for good
+    interval: 1m
+    input_series:
+      - { series: 'dogwatch_operator_state{job="dogwatch", instance="a", state="unresponsive"}', values: "0 1 1 0x6 1x10" }
+      - { series: 'dogwatch_operator_problem{job="dogwatch", instance="a", reason="errors"}', values: "_ 1 1 stale _x6 1x10" }
+    alert_rule_test:
+      - { eval_time: 4m, alertname: DogwatchOperatorUnresponsive }
+      - { eval_time: 4m, alertname: DogwatchOperatorImpaired }
+      - eval_time: 14m
+        alertname: DogwatchOperatorUnresponsive
+        exp_alerts:
+          - exp_labels: { severity: warning, job: dogwatch, instance: a, state: unresponsive }
+            exp_annotations:
+              summary: A wrapped operator seems to hang.
+              description: "`dogwatch status` says what it has not done on a."
+      - eval_time: 14m
+        alertname: DogwatchOperatorImpaired
+        exp_alerts:
+          - exp_labels: { severity: warning, job: dogwatch, reason: errors }
+            exp_annotations:
+              summary: A wrapped operator runs, but cannot be doing all its work.
+              description: dogwatch reports errors. `dogwatch status` names the cause.
+
   - name: a wrapped operator meets conflicts all along, and a refusal once and then for good
     interval: 1m
     input_series:

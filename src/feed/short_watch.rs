@@ -15,6 +15,8 @@ use super::wire::{Event, Garbled, Split, meaning};
 use crate::client::{Connection, Failure, retry_after, within};
 use crate::protocol::{Attempt, Cause, Ending, LONGEST_REQUEST, Moment, SECOND_LOOK, SILENCE, Timing};
 
+pub(crate) const SILENT: &str = "silent past its deadline";
+
 const LONGEST_REFUSAL: usize = 64 << 10;
 
 /// A watch whose head has come.
@@ -123,7 +125,7 @@ pub(crate) fn refusal(answer: &Response<Bytes>) -> Ending {
 impl From<Failure> for Ending {
     fn from(failure: Failure) -> Self {
         match failure {
-            Failure::Deadline => Self::Failed(Cause::new("silent past its deadline")),
+            Failure::Deadline => Self::Failed(Cause::new(SILENT)),
             other => Self::Transient(Cause::new(other.to_string())),
         }
     }

@@ -181,7 +181,10 @@ pub(crate) struct Page {
     pub(crate) version: String,
     /// Empty on the last page.
     pub(crate) continuation: String,
+    /// The objects, or the rows of a `Table`.
     pub(crate) items: Vec<Bytes>,
+    /// Set if it is a `Table`.
+    pub(crate) columns: Option<Bytes>,
 }
 
 #[derive(Deserialize)]
@@ -192,17 +195,20 @@ struct List<'a> {
     #[serde(borrow)]
     metadata: Meta<'a>,
     /// Some lists say `null` for none.
-    #[serde(borrow)]
+    #[serde(borrow, alias = "rows")]
     items: Option<Vec<&'a RawValue>>,
+    #[serde(borrow)]
+    column_definitions: Option<&'a RawValue>,
 }
 
 impl Page {
     pub(crate) fn from_json(body: &Bytes) -> Result<Self, Garbled> {
-        let List { api_version, kind, metadata, items } =
+        let List { api_version, kind, metadata, items, column_definitions } =
             serde_json::from_slice(body).map_err(|_| Garbled)?;
         let items = items.into_iter().flatten().map(|item| body.slice_ref(item.get().as_bytes())).collect();
         let (version, continuation) = (metadata.resource_version.into(), metadata.continuation.into());
-        Ok(Self { is_protobuf: false, api_version, kind, version, continuation, items })
+        let columns = column_definitions.map(|it| body.slice_ref(it.get().as_bytes()));
+        Ok(Self { is_protobuf: false, api_version, kind, version, continuation, items, columns })
     }
 }
 

@@ -6,3 +6,4 @@ mod fixtures;
 pub(crate) mod format;
 pub(crate) mod listing;
 pub(crate) mod predecessor;
+pub(crate) mod watch_list;

@@ -53,6 +53,7 @@ pub(crate) struct Metrics {
     pub(crate) operator_state: GaugeVec,
     #[cfg(feature = "cli")]
     pub(crate) operator_faults: IntCounterVec,
+    pub(crate) operator_problem: GaugeVec,
 }
 
 impl Metrics {
@@ -106,6 +107,7 @@ impl Metrics {
             operator_state: gauge("dogwatch_operator_state", &["state"], "1 for the state that the wrapped operator is in, else 0.")?,
             #[cfg(feature = "cli")]
             operator_faults: counter("dogwatch_operator_faults_total", &["reason"], "Times the wrapped operator has failed.")?,
+            operator_problem: gauge("dogwatch_operator_problem", &["reason"], "1 for each reason that keeps the wrapped operator from its work.")?,
             registry,
         })
     }

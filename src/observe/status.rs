@@ -12,7 +12,7 @@ use super::metrics::{Metrics, UNLABELLED};
 use super::slowness::Slowness;
 use crate::Settings;
 use crate::protocol::{
-    Fault, Health, Moment, Operator, Report, Shard, StandbyState, Summary, Timing, identity_of,
+    Check, Fault, Health, Moment, Operator, Report, Shard, StandbyState, Summary, Timing, identity_of,
 };
 
 /// The name of each part of a probe, and its problem if it has one.
@@ -82,6 +82,12 @@ impl Status {
         Arc::clone(&self.last_step.lock())
     }
 
+    /// Whether the check fails on this replica, and no other does better.
+    #[cfg_attr(not(feature = "cli"), allow(dead_code, reason = "it is for `wrap` alone"))]
+    pub(crate) fn is_quarantined(&self, check: &Check) -> bool {
+        self.last_step().summary.quarantined.contains(check)
+    }
+
     /// Fails only for what a restart would mend.
     pub(crate) fn liveness(&self) -> Probes {
         let ReplicaState { broken_task, stale_credentials, .. } = (self.state)();
@@ -136,6 +142,10 @@ impl Status {
         let in_force = summary.slowness.map_or(timing.period, Timing::period_in_force);
         metrics.lease_period.with_label_values(UNLABELLED).set(in_force.as_secs_f64());
         metrics.api_slow.with_label_values(UNLABELLED).set(f64::from(summary.slowness.is_some()));
+        metrics.operator_problem.reset();
+        for reason in health.operator.iter().flat_map(|it| it.activity.problems.keys()) {
+            metrics.operator_problem.with_label_values(&[reason]).set(1.0);
+        }
         self.work.get().inspect(|work| work.update_gauges(metrics, Moment::now()));
         self.extra_metrics.read().iter().fold(metrics.render(), |text, render| text + &render())
     }
@@ -179,7 +189,9 @@ impl Status {
             "failingObjects": health.failing.objects,
             "oldestWaitSeconds": health.failing.oldest_wait.unwrap_or(0),
             // The paths that a wrapped operator watches name namespaces and objects.
-            "operator": health.operator.as_deref().map(|it| Operator { watches: Vec::new(), ..it.clone() }),
+            "operator": health.operator.as_deref().map(|it| {
+                Operator { watches: Vec::new(), activity: it.activity.without_names(), ..it.clone() }
+            }),
             "droppedRelation": health.failing.dropped_relation.is_some(),
             "shards": shards.collect::<Vec<_>>(),
             "standbyFor": standby_for.collect::<Vec<_>>(),
@@ -199,7 +211,6 @@ fn without_names(fault: &Fault) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::protocol::Check;
 
     #[test]
     fn the_api_servers_own_words_are_left_out_of_a_fault() {

@@ -1,6 +1,7 @@
 //! Every decision about who holds a shard, and the simulation that tests them. Nothing here does
 //! I/O or reads a clock: answers and the time come in as arguments.
 
+mod activity;
 mod catch_up;
 #[cfg_attr(not(feature = "cli"), allow(dead_code, reason = "some of it is for `wrap` alone"))]
 mod chain;
@@ -20,6 +21,8 @@ mod sim;
 mod time;
 mod timing;
 
+#[cfg(feature = "cli")]
+pub(crate) use self::activity::Activity;
 pub(crate) use self::catch_up::{CatchUp, LATELY, LastWrite, LastWrites};
 pub(crate) use self::chain::{Chain, Conclusion, Next, Presence, Tick, Verdict};
 pub(crate) use self::checks::{Cause, Check, FailingWork, Fault, Report, Score, word_fault};

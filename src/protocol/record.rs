@@ -9,6 +9,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::activity::Activity;
 use crate::protocol::{FailingWork, Fault, LEASE_PERIODS, LastWrites, Latency, Score, Shard};
 
 /// One process: `<identity>_<random>`. A restarted replica is a stranger to its old Leases.
@@ -158,7 +159,9 @@ pub(crate) struct Operator {
     /// Why it failed last, if that was lately.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) fault: Option<String>,
-    /// What it watches while it is at work, as paths with selectors.
+    #[serde(skip_serializing_if = "Activity::is_empty")]
+    pub(crate) activity: Activity,
+    /// What it watches while it is at work, as paths with selectors. `activity` may have more.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) watches: Vec<String>,
     /// What this member has learnt by running it.

@@ -4,7 +4,7 @@
 
 use bytes::BytesMut;
 use http::{HeaderMap, HeaderValue, StatusCode, header};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio_util::codec::{Decoder, LengthDelimitedCodec};
 
 use super::protobuf::{self, PREFIX};
@@ -39,19 +39,35 @@ impl Encoding {
         if self == Self::Json { b"\n" } else { b"" }
     }
 
-    /// An `ERROR` event with 410. Once a watch has begun, this is the one safe way to end it: every client
-    /// answers with a LIST, and learns of any lasting error from that.
+    /// The events in a part of a stream that holds only whole ones, as a WebSocket carries them: a JSON event with
+    /// its line end, and a protobuf one without its length.
+    pub(super) fn events_in(self, mut chunk: &[u8]) -> impl Iterator<Item = &[u8]> {
+        std::iter::from_fn(move || {
+            let length = match self {
+                Self::Json => memchr::memchr(b'\n', chunk)? + 1,
+                Self::Protobuf => u32::from_be_bytes(chunk.split_off(..PREFIX)?.try_into().ok()?) as usize,
+            };
+            chunk.split_off(..length)
+        })
+    }
+
+    /// An `ERROR` event with 410, which every client answers with a LIST.
     pub(super) fn too_old(self) -> Vec<u8> {
-        let message = "too old resource version";
+        self.error(&status(StatusCode::GONE, "too old resource version"))
+    }
+
+    /// An `ERROR` event with this `Status`.
+    pub(super) fn error(self, status: &Value) -> Vec<u8> {
         if self == Self::Json {
-            return format!("{}\n", json!({"type": "ERROR", "object": status(StatusCode::GONE, message)}))
-                .into();
+            return format!("{}\n", json!({"type": "ERROR", "object": status})).into();
         }
-        protobuf::event("ERROR", "v1", "Status", protobuf::expired(message))
+        let [reason, message] = ["reason", "message"].map(|it| status[it].as_str().unwrap_or_default());
+        let code = status["code"].as_u64().and_then(|it| it.try_into().ok()).unwrap_or_default();
+        protobuf::event("ERROR", "v1", "Status", protobuf::failure(code, reason, message))
     }
 }
 
-/// Asks for `encoding` or else JSON. With `as_type` it asks only for the metadata, as that type.
+/// Asks for `encoding` or else JSON. With `as_type` it asks for the objects as that type: their metadata, or a table.
 pub(super) fn accepting(mut headers: HeaderMap, encoding: Encoding, as_type: Option<&str>) -> HeaderMap {
     let form = as_type.map(|it| format!(";as={it};g=meta.k8s.io;v=v1")).unwrap_or_default();
     let first = if encoding == Encoding::Protobuf { format!("{PROTOBUF}{form},") } else { String::new() };
@@ -114,7 +130,9 @@ mod tests {
         for encoding in [Encoding::Json, Encoding::Protobuf] {
             let page = br#"{"apiVersion":"v1","kind":"PodList","metadata":{"resourceVersion":"7"}}"#;
             let page = Page::from_json(&page[..].into()).unwrap();
-            let stream = Page { is_protobuf: encoding == Encoding::Protobuf, ..page }.end_of_list().repeat(3);
+            let stream =
+                Page { is_protobuf: encoding == Encoding::Protobuf, ..page }.end_of_list("Pod").repeat(3);
+            assert_eq!(encoding.events_in(&stream).count(), 3);
             let too_old = Events::new(encoding).push(&encoding.too_old(), |_| Ok(()));
             assert!(matches!(too_old, Err(Ending::Gone)));
             for size in [1, 3, 50, 9000] {

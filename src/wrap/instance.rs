@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 use tokio_util::sync::CancellationToken;
 
+use super::errors::Errors;
 use super::watchers::Watchers;
 use crate::gate::Tenure;
 use crate::protocol::{Moment, Shard, secs, shard_of};
@@ -35,6 +36,7 @@ pub(super) struct Instance {
     /// Cancelled when the operator is about to be ended. It may write no more.
     pub(super) ending: CancellationToken,
     pub(super) watchers: Mutex<Watchers>,
+    pub(super) errors: Mutex<Errors>,
     /// What the operator last wrote to the Lease of each of its own elections, by the Lease's path.
     pub(super) elections: Mutex<HashMap<String, Response<Bytes>>>,
     /// The operator has asked for the Lease of its election while it had no tenure, and was told that
@@ -136,6 +138,7 @@ impl Instance {
             has_written: AtomicBool::new(false),
             ending,
             watchers,
+            errors: Mutex::default(),
             elections,
             has_lost_election,
             peerings,

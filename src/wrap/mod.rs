@@ -6,6 +6,7 @@
 mod child;
 mod container_probe;
 mod encoding;
+mod errors;
 mod experience;
 mod failures;
 mod instance;
@@ -13,6 +14,7 @@ mod login;
 mod page;
 mod policy;
 mod probe;
+mod problems;
 mod protobuf;
 mod proving;
 mod proxy;
@@ -20,6 +22,7 @@ mod readiness;
 mod refusal;
 mod shared;
 mod status;
+mod usual;
 mod watched;
 mod watchers;
 mod work;
@@ -80,7 +83,7 @@ impl Wrapper {
     /// ended then, as a shell would give it, or zero if none ran.
     ///
     /// # Errors
-    /// If the ring turns out to be sharded and this replica was not told to be.
+    /// If the ring turns out to be sharded and this replica was not told to be, or to be another operator's.
     pub async fn run(self) -> Result<u8, Error> {
         let Self { settings, shared, mut supervisor, tasks, .. } = self;
         let (signal, leaving, left) = (termination()?, CancellationToken::new(), CancellationToken::new());
@@ -107,6 +110,13 @@ impl Wrapper {
         supervisor.linger().await;
         joined?;
         match shared.unwanted_shards() {
+            None if shared.refused_ring.is_cancelled() => Err(Error::Setting {
+                setting: "ring name",
+                problem: format!(
+                    "another command is at work in the ring {ring}, and only one of the two would run; give \
+                     this operator a --ring of its own, or pass --ring {ring} if it is the same one"
+                ),
+            }),
             None => Ok(code),
             Some(shards) => Err(Error::Setting {
                 setting: "shard count",

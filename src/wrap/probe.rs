@@ -5,6 +5,7 @@
 use std::sync::Arc;
 
 use http::{HeaderMap, StatusCode};
+use tokio::sync::Semaphore;
 
 use super::encoding::{Encoding, accepting};
 use super::refusal::Refusal;
@@ -38,29 +39,36 @@ impl Reader for Discard {
 }
 
 impl Probe {
-    /// If it takes over from a `former` watch of the operator's that has failed, it starts as failing.
-    pub(super) fn start(shared: &Arc<Shared>, watched: &Watched, former: Option<&Arc<SharedChain>>) -> Self {
+    /// If it takes over from a `former` watch of the operator's that has failed, it starts as failing. Each
+    /// of its LISTs takes a permit from `lists`.
+    pub(super) fn start(
+        shared: &Arc<Shared>,
+        watched: &Watched,
+        former: Option<&Arc<SharedChain>>,
+        lists: &Arc<Semaphore>,
+    ) -> Self {
         let chain = SharedChain::new(&watched.0, shared.ring().timing(), Moment::now());
         former.into_iter().for_each(|former| chain.lock().inherit_failure(&former.lock()));
         // When a kind is uninstalled, the 404s are a fault on every replica until they are believed. A standby
         // that believed them first would seem to do better, and the operator would be restarted for nothing.
         chain.lock().absent_after *= 2;
         let name = format!("probe of {}", watched.0.resource);
-        let proving = prove(Arc::clone(shared), watched.clone(), Arc::clone(&chain));
+        let proving = prove(Arc::clone(shared), watched.clone(), Arc::clone(&chain), Arc::clone(lists));
         Self { chain, _task: shared.replica.supervisor.spawn(name, proving) }
     }
 }
 
-async fn prove(shared: Arc<Shared>, watched: Watched, chain: Arc<SharedChain>) {
+async fn prove(shared: Arc<Shared>, watched: Watched, chain: Arc<SharedChain>, lists: Arc<Semaphore>) {
     let driver = shared.driver(&watched, Arc::clone(&chain));
     let headers = accepting(HeaderMap::new(), Encoding::Json, Some("PartialObjectMetadata"));
     loop {
         driver.pause().await;
-        let (sent, polled) = (Moment::now(), driver.upstream.polled());
         if chain.lock().cursor().is_some() {
             driver.watch(|query| watched.request(query, &headers), &mut Discard).await;
             continue;
         }
+        let _turn = lists.acquire().await;
+        let (sent, polled) = (Moment::now(), driver.upstream.polled());
         match current_version(&shared, &watched).await {
             Ok(version) => chain.lock().listed(version, polled, Moment::now()),
             Err(refusal) => _ = driver.list_failed(sent, refusal.ending),

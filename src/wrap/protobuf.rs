@@ -47,7 +47,7 @@ pub(super) fn page(body: &Bytes) -> Result<Page, Garbled> {
     let List { metadata, items } = decode(Some(raw))?;
     let TypeMeta { api_version, kind } = type_meta.ok_or(Garbled)?;
     let ListMeta { resource_version: version, continuation } = metadata.ok_or(Garbled)?;
-    Ok(Page { is_protobuf: true, api_version, kind, version, continuation, items })
+    Ok(Page { is_protobuf: true, api_version, kind, version, continuation, items, columns: None })
 }
 
 /// A watch event for `item`, with the length that comes before it in a stream.
@@ -65,8 +65,13 @@ pub(super) fn blank(version: &str, (key, value): (&str, &str)) -> Bytes {
     Blank { metadata: Some(metadata) }.encode_to_vec().into()
 }
 
-pub(super) fn expired(message: &str) -> Bytes {
-    Status { status: "Failure".into(), message: message.into(), reason: "Expired".into(), code: 410 }
+/// The message of a `Status` that stands alone.
+pub(super) fn message_of(status: &Bytes) -> Option<String> {
+    decode::<Status>(Some(unpack(status).ok()?.raw)).ok().map(|status| status.message)
+}
+
+pub(super) fn failure(code: u16, reason: &str, message: &str) -> Bytes {
+    Status { status: "Failure".into(), message: message.into(), reason: reason.into(), code: code.into() }
         .encode_to_vec()
         .into()
 }

@@ -4,6 +4,7 @@ use bytes::Bytes;
 use http::{HeaderValue, Response, StatusCode, header};
 use serde_json::{Value, json};
 
+use super::protobuf;
 use crate::client::Failure;
 use crate::feed::pager::PageError;
 use crate::feed::short_watch;
@@ -27,6 +28,17 @@ impl Refusal {
 
     pub(super) fn code(&self) -> StatusCode {
         self.answer.status()
+    }
+
+    /// The `Status` in its answer, for an `ERROR` event. A proxy on the way may have answered with plain text.
+    pub(super) fn status(&self) -> Value {
+        let body = self.answer.body();
+        serde_json::from_slice(body).ok().filter(|it: &Value| it["kind"] == "Status").unwrap_or_else(|| {
+            let mut status = status(self.code(), "");
+            status["message"] =
+                protobuf::message_of(body).unwrap_or_else(|| String::from_utf8_lossy(body).into()).into();
+            status
+        })
     }
 
     /// An operator's LIST is large and a standby's probe is small, so a time-out or a 5xx may strike only

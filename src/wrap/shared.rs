@@ -29,6 +29,10 @@ pub struct WrapOptions {
     pub program: OsString,
     /// Its arguments.
     pub arguments: Vec<OsString>,
+    /// Tells one operator, or one version, from another if there is no revision. It is published.
+    pub command_digest: String,
+    /// Nobody has chosen the ring's name, so another operator may have it too.
+    pub has_default_ring: bool,
     /// The time from SIGTERM until this process is killed.
     pub grace_period: Duration,
     /// How long the operator may seem to hang before it is ended.
@@ -73,7 +77,7 @@ pub(super) struct Shared {
     /// The ring wants every chain to have a watch that was opened at this time or later.
     pub(super) recheck_since: watch::Sender<Moment>,
     pub(super) tenures_changed: Notify,
-    /// Cancelled when [`Self::unwanted_shards`] has found some. The replica then leaves the ring.
+    /// Cancelled for [`Self::unwanted_shards`] or [`Self::is_in_another_s_ring`]. The replica then leaves the ring.
     pub(super) refused_ring: CancellationToken,
     may_shard: bool,
 }
@@ -169,6 +173,19 @@ impl Shared {
     /// the count.
     pub(super) fn unwanted_shards(&self) -> Option<u16> {
         self.ring().shard_count().filter(|&shards| shards > 1 && !self.may_shard)
+    }
+
+    /// Two operators that are wrapped without `--ring` would be each other's standbys, and one would never run. So
+    /// the one that finds the other at work leaves. If both have got shards, the digests decide.
+    pub(super) fn is_in_another_s_ring(&self) -> bool {
+        let WrapOptions { has_default_ring, revision, command_digest: own, .. } = &self.options;
+        let comes_first = |peer: &Arc<Operator>| {
+            let (theirs, experience) = (&peer.activity.version, &peer.experience);
+            let is_another = experience.revision.is_empty() && !theirs.is_empty() && theirs != own;
+            is_another && experience.holds_any && (self.replica.gate.held().is_empty() || theirs < own)
+        };
+        let peers = self.state.lock().peers.clone();
+        *has_default_ring && revision.is_empty() && peers.iter().any(comes_first)
     }
 
     /// Whether the operator is to run here without a shard. In a sharded ring it would have nothing to see.

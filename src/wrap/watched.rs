@@ -1,6 +1,8 @@
 //! The collection that a watch or a LIST is of. Clients spell the same URL in different ways, and replicas
 //! compare what they watch, so it is kept in one spelling. Pure.
 
+use std::cmp::Ordering;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -14,17 +16,38 @@ use crate::protocol::Check;
 const SELECTORS: [&str; 3] = ["labelSelector", "fieldSelector", "shardSelector"];
 
 /// The `selector` of its check holds the whole URL, so that a replica which reads that from a Lease can
-/// open the same watch.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Watched(pub(super) Arc<Check>);
+/// open the same watch. Thousands of these are looked up in every step of the ring, so they are ordered by a hash
+/// of that URL, which is the second field.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Watched(pub(super) Arc<Check>, pub(super) u64);
+
+impl Ord for Watched {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.1
+            .cmp(&other.1)
+            .then_with(|| if self.0 == other.0 { Ordering::Equal } else { self.0.cmp(&other.0) })
+    }
+}
+
+impl PartialOrd for Watched {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
 
 impl Watched {
+    pub(super) fn of(check: Arc<Check>) -> Self {
+        let mut hasher = DefaultHasher::new();
+        check.selector.hash(&mut hasher);
+        Self(check, hasher.finish())
+    }
+
     /// `None` unless `target` is a collection.
     pub(super) fn new(target: &Target, query: &str) -> Option<Self> {
         let selectors = SELECTORS.map(|name| parameter(query, name));
         let pairs = SELECTORS.into_iter().zip(selectors.iter().map(String::as_str));
         (!target.plural.is_empty() && target.name.is_empty()).then(|| {
-            Self(Arc::new(Check {
+            Self::of(Arc::new(Check {
                 verb: Check::WATCH.into(),
                 resource: target.resource(),
                 namespace: Some(target.namespace.clone()).filter(|namespace| !namespace.is_empty()),
@@ -44,11 +67,25 @@ impl Watched {
         &self.0.selector
     }
 
+    pub(super) fn has_selector(&self) -> bool {
+        !self.url().ends_with('?')
+    }
+
+    /// The same collection, for requests that all have `query`. Empty values are left out.
+    pub(super) fn with(&self, query: &[(&str, &str)]) -> Self {
+        Self::of(Arc::new(Check { selector: self.url_with(query), ..Check::clone(&self.0) }))
+    }
+
+    fn url_with(&self, query: &[(&str, &str)]) -> String {
+        let more = with_query("", query.iter().copied());
+        let more = more.trim_start_matches('?');
+        let joint = if self.has_selector() && !more.is_empty() { "&" } else { "" };
+        format!("{}{joint}{more}", self.url())
+    }
+
     /// A GET of the collection. Empty values in `query` are left out.
     pub(super) fn request(&self, query: &[(&str, &str)], headers: &HeaderMap) -> Request<Bytes> {
-        let more = with_query("", query.iter().copied());
-        let joint = if self.url().ends_with('?') { "" } else { "&" };
-        let mut request = get(&format!("{}{joint}{}", self.url(), more.trim_start_matches('?')));
+        let mut request = get(&self.url_with(query));
         *request.headers_mut() = headers.clone();
         request
     }

@@ -2,6 +2,7 @@
 //! which it has failed to open again. Pure.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,7 +18,13 @@ pub(super) const TIMEOUTS_TO_RETURN: u32 = 4;
 const LINGER: Duration = secs(2);
 
 /// The bound on watchers, and on the collections that are remembered as the operator's.
-const MOST_WATCHERS: usize = 4096;
+const MOST_WATCHERS: usize = 16_384;
+
+/// The ring is asked about a refused watch again after at most this many lease periods.
+const LONGEST_REFUSAL: u32 = 40;
+
+/// An informer tries again within a minute. One that has not in this time has been stopped.
+const REFUSAL_KEPT_FOR: Duration = secs(90);
 
 /// The kind of client. kopf and informers always open a watch again when it ends, so ending one tests them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,17 +66,40 @@ struct Watcher {
 }
 
 impl Watcher {
+    /// A watch that the client has closed and not opened again has nothing to prove, whether its watcher
+    /// has died or was stopped.
+    fn is_given_up(&self, now: Moment) -> bool {
+        self.state == State::Closed && now.since(self.since) >= LINGER
+    }
+
     fn is_open(&self) -> bool {
         matches!(self.state, State::Watching | State::Listing | State::Behind)
     }
 }
 
-pub(super) type WatcherId = u64;
+/// A watch that the operator relies on and that fails on every replica, so that the operator gets the error.
+struct Refused {
+    cause: String,
+    /// When the operator last got it.
+    last: Moment,
+    /// Until then it gets it at once. After that the ring is asked again whether any replica does better.
+    until: Moment,
+    /// How long that was the last time. It doubles.
+    span: Duration,
+}
+
+/// The hash of its collection, so that the watchers of one collection lie side by side, and a serial number.
+pub(super) type WatcherId = (u64, u64);
+
+fn ids_of(watched: &Watched) -> RangeInclusive<WatcherId> {
+    (watched.1, 0)..=(watched.1, u64::MAX)
+}
 
 #[derive(Default)]
 pub(super) struct Watchers {
     all: BTreeMap<WatcherId, Watcher>,
-    issued: WatcherId,
+    issued: u64,
+    refused: BTreeMap<Watched, Refused>,
     /// The collections that the operator is known to rely on. It may also try a watch only to learn whether
     /// it has the right, so only a failure of these is a fault.
     known: BTreeSet<Watched>,
@@ -86,9 +116,72 @@ impl Watchers {
 
     pub(super) fn learn(&mut self, watched: &Watched) {
         if self.known.len() >= MOST_WATCHERS {
-            self.known.retain(|known| self.all.values().any(|it| it.watched == *known));
+            let watched: BTreeSet<_> = self.all.values().map(|it| &it.watched).collect();
+            self.known.retain(|known| watched.contains(known));
         }
         self.known.insert(watched.clone());
+    }
+
+    fn of(&self, watched: &Watched) -> impl Iterator<Item = (WatcherId, &Watcher)> {
+        self.all
+            .range(ids_of(watched))
+            .filter(move |(_, it)| it.watched == *watched)
+            .map(|(&id, it)| (id, it))
+    }
+
+    /// Takes in that the API server has accepted a watch.
+    pub(super) fn accepted(&mut self, watched: &Watched) {
+        self.refused.remove(watched);
+        self.learn(watched);
+    }
+
+    /// Takes in that the operator gets the error of a watch that it relies on, so that it lists instead. The watch is
+    /// none of the ring's checks meanwhile: replicas that all lack one right are ready all the same.
+    pub(super) fn give_up(&mut self, watched: &Watched, cause: &str, period: Duration, now: Moment) {
+        self.known.remove(watched);
+        let (until, span) = match self.refused.get(watched) {
+            Some(it) if now < it.until => (it.until, it.span),
+            Some(it) => (now + it.span * 2, (it.span * 2).min(period * LONGEST_REFUSAL / 2)),
+            None => (now + period, period),
+        };
+        self.refused.insert(watched.clone(), Refused { cause: cause.to_owned(), last: now, until, span });
+    }
+
+    /// `None` unless the watch was given up. Otherwise, whether its error is still to be passed on at once.
+    pub(super) fn is_given_up(&self, watched: &Watched, now: Moment) -> Option<bool> {
+        self.refused.get(watched).map(|it| now < it.until)
+    }
+
+    /// A sentence on a watch that the operator needs, that is refused, and that is no fault in the ring.
+    pub(super) fn refusal(&self, period: Duration, now: Moment) -> Option<String> {
+        let given_up = self.refused.iter().map(|(watched, it)| ("watch", watched, it.cause.clone()));
+        // kopf lists only in order to watch, and its watcher may die of one refusal.
+        let is_stopped = |it: &&Watcher| {
+            (it.client, it.state) == (Client::Kopf, State::Unlisted)
+                && !self.knows(&it.watched)
+                && !is_optional_for_kopf(&it.watched.0.resource)
+        };
+        let unlisted = self.all.values().filter(is_stopped).filter_map(|it| {
+            let report = it.chain.lock().report(&it.watched.0, true, now);
+            let cause = report.failure.filter(|_| now.since(report.proven_until) >= period / 3)?;
+            Some(("list", &it.watched, cause.text.to_string()))
+        });
+        let mut all = given_up.chain(unlisted);
+        let (verb, Watched(check, _), cause) = all.next()?;
+        let place = check.namespace.as_ref().map(|it| format!(" in {it}")).unwrap_or_default();
+        let others =
+            Some(all.count()).filter(|&it| it > 0).map(|it| format!(", and {it} more")).unwrap_or_default();
+        Some(format!("it cannot {verb} {}{place}: {cause}{others}", check.resource))
+    }
+
+    /// What the operator watches or keeps trying to, with its own rights.
+    pub(super) fn relied_on(&self, now: Moment) -> Vec<(Watched, Client)> {
+        let watching = self.proven(now).map(|it| (it.watched.clone(), it.client));
+        watching.chain(self.refused.keys().map(|it| (it.clone(), Client::Informer))).collect()
+    }
+
+    fn proven(&self, now: Moment) -> impl Iterator<Item = &Watcher> {
+        self.all.values().filter(move |it| self.knows(&it.watched) && !it.is_given_up(now))
     }
 
     /// The watcher that this client has left for this collection, so that its proof goes on, or else a new
@@ -106,9 +199,8 @@ impl Watchers {
             let oldest = closed.min_by_key(|(_, it)| it.since).map(|(&id, _)| id);
             oldest.into_iter().for_each(|id| self.forget(id));
         }
-        let closed =
-            self.all.iter().find(|(_, it)| !it.is_open() && (&it.watched, it.client) == (watched, client));
-        let id = closed.map_or(self.issued, |(&id, _)| id);
+        let closed = self.of(watched).find(|(_, it)| !it.is_open() && it.client == client);
+        let id = closed.map_or((watched.1, self.issued), |(id, _)| id);
         self.issued += 1;
         let new = || {
             let (watched, chain) = (watched.clone(), SharedChain::new(&watched.0, timing, now));
@@ -153,8 +245,9 @@ impl Watchers {
         let is_its = |it: &Watcher| (&it.watched, it.client) == (watched, client);
         // A closed watch that met a 404 is settled too. The kind is back, or the operator now knows that it is gone.
         let was_missing = |it: &Watcher| !it.is_open() && it.chain.lock().missing_for(now).is_some();
-        self.all.retain(|_, it| !is_its(it) || (it.state != State::Unlisted && !was_missing(it)));
-        self.all.values_mut().filter(|it| is_its(it)).for_each(|it| it.since = now);
+        let is_settled = |it: &Watcher| is_its(it) && (it.state == State::Unlisted || was_missing(it));
+        self.all.extract_if(ids_of(watched), |_, it| is_settled(it)).for_each(drop);
+        self.all.range_mut(ids_of(watched)).filter(|(_, it)| is_its(it)).for_each(|(_, it)| it.since = now);
     }
 
     /// A LIST has failed, perhaps by a `fault` of this replica. Returns whether the ring will hear of that.
@@ -167,7 +260,7 @@ impl Watchers {
         now: Moment,
     ) -> bool {
         let is_known = self.knows(watched) && fault.is_some();
-        let is_watched = self.all.values().any(|it| it.watched == *watched && it.is_open());
+        let is_watched = self.of(watched).any(|(_, it)| it.is_open());
         if is_watched || self.all.len() >= MOST_WATCHERS || !(is_known || client == Client::Kopf) {
             return false;
         }
@@ -183,6 +276,7 @@ impl Watchers {
 
     /// Forgets the watchers that need not come back, and those that have done so on another connection.
     pub(super) fn tidy(&mut self, timeout: Duration, now: Moment) {
+        self.refused.retain(|_, it| now.since(it.last) < REFUSAL_KEPT_FOR);
         let is_late = |it: &&Watcher| it.state == State::Ended && now.since(it.since) >= LINGER / 2;
         self.all.values().filter(is_late).for_each(|it| it.chain.drop_follower());
         let open: BTreeSet<_> =
@@ -230,19 +324,22 @@ impl Watchers {
     /// The chain of each collection that the operator relies on. Of several for one collection, the one
     /// that does worst.
     pub(super) fn proofs(&self, now: Moment) -> BTreeMap<Watched, Arc<SharedChain>> {
-        // A watch that the client has closed and not opened again has nothing to prove, whether its watcher
-        // has died or was stopped.
-        let is_given_up = |it: &Watcher| it.state == State::Closed && now.since(it.since) >= LINGER;
-        let mut known: Vec<_> =
-            self.all.values().filter(|it| self.knows(&it.watched) && !is_given_up(it)).collect();
-        known.sort_by_cached_key(|it| {
+        let badness = |it: &Watcher| {
             let report = it.chain.lock().report(&it.watched.0, true, now);
             (report.failure.is_some(), now.since(report.proven_until))
+        };
+        let known: Vec<_> = self.proven(now).collect();
+        let worst = known.chunk_by(|a, b| a.watched == b.watched).filter_map(|alike| match alike {
+            [only] => Some(only),
+            several => several.iter().max_by_key(|it| badness(it)),
         });
-        let mut proofs = BTreeMap::new();
-        proofs.extend(known.into_iter().map(|it| (it.watched.clone(), Arc::clone(&it.chain))));
-        proofs
+        worst.map(|it| (it.watched.clone(), Arc::clone(&it.chain))).collect()
     }
+}
+
+/// kopf tries these at its start, and does without them if it may not.
+pub(super) fn is_optional_for_kopf(resource: &str) -> bool {
+    matches!(resource, "namespaces" | "customresourcedefinitions.apiextensions.k8s.io")
 }
 
 #[cfg(test)]
@@ -335,6 +432,21 @@ mod tests {
         watchers.proofs(at(0))[&pods()].lock().list_failed(at(0), Ending::NotFound, at(0), Timing::new(L));
         watchers.listed(&pods(), Client::Other, at(1));
         assert!(watchers.proofs(at(1)).is_empty());
+    }
+
+    #[test]
+    fn the_ring_is_asked_about_a_refused_watch_ever_less_often() {
+        let mut watchers = left(Client::Informer, State::Closed);
+        let mut asked = Vec::new();
+        for second in 0..2200 {
+            asked.extend((watchers.is_given_up(&pods(), at(second)) != Some(true)).then_some(second));
+            watchers.give_up(&pods(), "403 Forbidden", L, at(second));
+        }
+        assert_eq!(asked, [0, 15, 45, 105, 225, 465, 945, 1545, 2145]);
+        assert!(watchers.proofs(at(0)).is_empty());
+        assert_eq!(watchers.refusal(L, at(2200)).unwrap(), "it cannot watch pods: 403 Forbidden");
+        watchers.accepted(&pods());
+        assert_eq!(watchers.refusal(L, at(2200)), None);
     }
 
     #[test]

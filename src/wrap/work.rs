@@ -78,7 +78,7 @@ impl Work for Wrapped {
     }
 
     fn report(&mut self, orders: &Orders, health: &mut Health, now: Moment) {
-        if self.shared.unwanted_shards().is_some() {
+        if self.shared.unwanted_shards().is_some() || self.shared.is_in_another_s_ring() {
             health.barred = true;
             self.shared.refused_ring.cancel();
         }

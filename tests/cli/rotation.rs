@@ -44,6 +44,16 @@ async fn plane_with_certificates_in(dir: &Path) -> (ControlPlane, u16) {
     (plane, port)
 }
 
+fn kubeconfig(cluster: Value, user: Value) -> String {
+    let kubeconfig = json!({
+        "clusters": [{"name": "c", "cluster": cluster}],
+        "users": [{"name": "u", "user": user}],
+        "contexts": [{"name": "x", "context": {"cluster": "c", "user": "u"}}],
+        "current-context": "x",
+    });
+    kubeconfig.to_string()
+}
+
 #[tokio::test]
 async fn files_are_read_again_and_what_only_a_restart_would_cure_fails_livez() {
     let scratch = tempfile::tempdir().unwrap();
@@ -52,13 +62,7 @@ async fn files_are_read_again_and_what_only_a_restart_would_cure_fails_livez() {
 
     let start = async |ring: &str, mut cluster: Value, user: Value| {
         cluster["server"] = json!(format!("https://localhost:{port}"));
-        let kubeconfig = json!({
-            "clusters": [{"name": "c", "cluster": cluster}],
-            "users": [{"name": "u", "user": user}],
-            "contexts": [{"name": "x", "context": {"cluster": "c", "user": "u"}}],
-            "current-context": "x",
-        });
-        std::fs::write(dir.join(ring), kubeconfig.to_string()).unwrap();
+        std::fs::write(dir.join(ring), kubeconfig(cluster, user)).unwrap();
         let replica = Replica::builder(&plane, ring).env("KUBECONFIG", dir.join(ring));
         replica
             .args(["--ring", ring, "--namespace", ring, "--kinds=notebook", "--lease-duration=12s"])
@@ -126,4 +130,24 @@ async fn wrap_reads_the_authority_of_its_pod_again() {
     })
     .await;
     in_a_pod.wait_ready().await;
+}
+
+/// The API server would take the certificate first, and give `wrap`'s rights to anyone who can reach its port.
+#[tokio::test]
+#[ignore = "needs kubectl"]
+async fn wrap_with_a_client_certificate_passes_on_no_other_token() {
+    let scratch = tempfile::tempdir().unwrap();
+    let (dir, (plane, port)) = (scratch.path(), plane_with_certificates_in(scratch.path()).await);
+    let cluster = json!({"server": format!("https://localhost:{port}"), "certificate-authority": "ca.crt"});
+    let user = json!({"client-certificate": "client.crt", "client-key": "client.key", "token": "unused"});
+    std::fs::write(dir.join("kubeconfig"), kubeconfig(cluster, user)).unwrap();
+    let script = "for flag in --v=0 --token=made-up; do kubectl $flag get --raw /api/v1/secrets; done; echo over; sleep 600";
+    let replica =
+        Replica::builder(&plane, "wrapped").command("wrap").env("KUBECONFIG", dir.join("kubeconfig"));
+    let replica = replica.env("TMPDIR", dir).args(["--", "sh", "-c", script]).spawn().await;
+    let log = eventually("both are answered", async || {
+        Some(replica.process.log()).filter(|it| it.contains("over\n"))
+    })
+    .await;
+    assert!(log.matches("SecretList").count() == 1 && log.contains("no client certificate"), "{log}");
 }

@@ -10,6 +10,7 @@ use crate::{
     common::{ALERTS, Prometheus, Replica, equal, eventually, install_crds, throughout},
     rig::{Chore, Fleet, SHARDS, Scope, Work, secs, serving_rights},
     rights,
+    wrap::problems::{self, Impaired},
 };
 
 /// The chart's rules with every span of time a twentieth as long. promtool tests the real spans.
@@ -23,6 +24,19 @@ fn hastened_rules() -> String {
         }
     }
     rules
+}
+
+async fn alerts(prometheus: &Prometheus, query: &str) -> BTreeSet<String> {
+    let series = prometheus.series(query).await.unwrap();
+    series.iter().map(|it| it["metric"]["alertname"].as_str().unwrap().to_owned()).collect()
+}
+
+async fn expect_firing(prometheus: &Prometheus, alert: &str) {
+    eventually(&format!("{alert} fires"), async || {
+        let firing = alerts(prometheus, r#"ALERTS{alertstate="firing"}"#).await;
+        if firing.contains(alert) { Ok(()) } else { Err(firing) }
+    })
+    .await;
 }
 
 struct Monitored {
@@ -44,8 +58,7 @@ impl Monitored {
     }
 
     async fn alerts(&self, query: &str) -> BTreeSet<String> {
-        let series = self.prometheus.series(query).await.unwrap();
-        series.iter().map(|it| it["metric"]["alertname"].as_str().unwrap().to_owned()).collect()
+        alerts(&self.prometheus, query).await
     }
 
     async fn make_work(&self) -> Work {
@@ -53,11 +66,7 @@ impl Monitored {
     }
 
     async fn expect_alarm(&self, alert: &str) {
-        eventually(&format!("{alert} fires"), async || {
-            let firing = self.alerts(r#"ALERTS{alertstate="firing"}"#).await;
-            if firing.contains(alert) { Ok(()) } else { Err(firing) }
-        })
-        .await;
+        expect_firing(&self.prometheus, alert).await;
         self.fleet.expect_problem("").await;
         // Longer than a dead replica's member Lease is kept, with the time that the alert took.
         throughout(secs(12), "status exits with 1", async || self.expect_status_code(1).await).await;
@@ -170,6 +179,28 @@ async fn revoke(replica: &Replica, grants: std::ops::Range<usize>) {
     for grant in &replica.grants[grants] {
         grant.revoke().await.unwrap();
     }
+}
+
+const IMPAIRED: &str = "DogwatchOperatorImpaired";
+
+rows! { wrapped:
+    full_wrapped_every_write_fails(problems::every_write_fails, IMPAIRED, "3 writes have all failed: create configmaps in team: 422");
+    full_wrapped_one_read_keeps_failing(problems::one_read_keeps_failing, IMPAIRED, "getting errors: get configmaps in team: 500");
+    full_wrapped_a_loop_may_not_watch(problems::a_loop_may_not_watch, IMPAIRED, "getting errors: watch configmaps in team: 403");
+    full_wrapped_kopf_may_not_list(problems::kopf_may_not_list, IMPAIRED, "it cannot list widgets.example.com: 403");
+    full_wrapped_one_watch_dies(problems::one_watch_dies, IMPAIRED, "it does not watch secrets");
+    full_wrapped_a_successor_watches_nothing(problems::a_successor_watches_nothing, IMPAIRED, "it watches nothing");
+    full_wrapped_it_is_unresponsive(problems::it_never_calls, "DogwatchOperatorUnresponsive", "seems to hang");
+}
+
+async fn wrapped(scenario: impl AsyncFnOnce() -> Impaired, alert: &str, cause: &str) {
+    let impaired = scenario().await;
+    let crew = &impaired.crew;
+    problems::expect_problem(crew, cause).await;
+    let targets = join_all(crew.replicas.iter().map(Replica::admin_addr)).await;
+    let prometheus = Prometheus::start(crew.plane.dir(), &targets, &hastened_rules());
+    prometheus.answer("count(up == 1)").await;
+    expect_firing(&prometheus, alert).await;
 }
 
 #[tokio::test]

@@ -203,6 +203,25 @@ groups:
           summary: A wrapped operator keeps failing.
           description: 'It has failed {{ $value | printf "%.0f" }} times in 30 minutes. `dogwatch status` names the last cause.'
 
+      - alert: DogwatchOperatorUnresponsive
+        # Well before the default --hang-timeout, at which the operator is ended and the state changes.
+        expr: dogwatch_operator_state{job=~".*dogwatch.*", state="unresponsive"} == 1
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: A wrapped operator seems to hang.
+          description: "`dogwatch status` says what it has not done on {{ $labels.instance }}."
+
+      - alert: DogwatchOperatorImpaired
+        expr: max by (namespace, job, reason) (dogwatch_operator_problem{job=~".*dogwatch.*"}) > 0
+        for: 3m
+        labels:
+          severity: warning
+        annotations:
+          summary: A wrapped operator runs, but cannot be doing all its work.
+          description: "{{ $labels.job }} reports {{ $labels.reason }}. `dogwatch status` names the cause."
+
       - alert: DogwatchOperatorWritesFailing
         # A healthy operator meets 404, 409 and 429 in its daily work, so those do not count.
         expr: |

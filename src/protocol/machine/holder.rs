@@ -173,8 +173,8 @@ impl Claim {
     fn review_quarantine(&mut self, input: &HolderInput<'_>, failing: &[&Report], notes: &mut Vec<Note>) {
         let RingView { now, timing, me, polling, .. } = *input.view;
         // A holder that is out of touch could not see a better offer, so it must earn its renewals again.
-        self.quarantined
-            .retain(|check| polling.is_current(now) && failing.iter().any(|it| it.check == *check));
+        let still_failing: BTreeSet<_> = failing.iter().map(|it| &it.check).collect();
+        self.quarantined.retain(|check| polling.is_current(now) && still_failing.contains(check));
         let unexcused = failing.iter().filter(|report| !self.quarantined.contains(&report.check));
         let Some(oldest_proof) = unexcused.map(|report| report.proven_until).min() else { return };
         if !polling.is_current(now) {

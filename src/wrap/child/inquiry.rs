@@ -18,7 +18,7 @@ use crate::wrap::watched::Watched;
 const USUAL_LIFETIME: i64 = 60;
 const RESUMING: i64 = 10;
 
-pub(super) enum Finding {
+pub(in crate::wrap) enum Finding {
     Watchable,
     /// The kind or the namespace is gone.
     Removed,
@@ -26,7 +26,11 @@ pub(super) enum Finding {
     Unknown,
 }
 
-pub(super) async fn inquire(shared: Arc<Shared>, watched: Watched, peerings: Vec<String>) -> Finding {
+pub(in crate::wrap) async fn inquire(
+    shared: Arc<Shared>,
+    watched: Watched,
+    peerings: Vec<String>,
+) -> Finding {
     // A Role is deleted with its namespace, so a LIST there gets 403 and not 404. That is why the namespace
     // is looked up first.
     if let Some(namespace) = &watched.0.namespace {

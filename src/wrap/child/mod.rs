@@ -13,4 +13,5 @@ mod vetting;
 pub use self::access::ACCOUNT_DIR;
 pub(super) use self::access::Access;
 pub use self::guard::{GUARD_COMMAND, guard};
+pub(super) use self::inquiry::{Finding, inquire};
 pub(super) use self::supervisor::Supervisor;

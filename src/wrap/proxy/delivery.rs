@@ -7,11 +7,13 @@ use http::HeaderMap;
 use tokio::sync::oneshot;
 
 use super::outbox::Outbox;
+use super::request::Asked;
 use crate::feed::chain::Reader;
 use crate::feed::wire::{Event, EventType, Garbled, Page};
 use crate::protocol::Ending;
 use crate::wrap::encoding::{Encoding, Events};
 use crate::wrap::instance::Instance;
+use crate::wrap::page::namespace_of_row;
 use crate::wrap::refusal::Refusal;
 
 /// When the client has left this many bytes of events unread, the short watch is given up. The next one
@@ -30,19 +32,30 @@ pub(super) struct Delivery {
     /// event, such as a 410, is understood in either.
     is_readable: bool,
     wants_bookmarks: bool,
+    wants_tables: bool,
     /// The version of the last event that the client was sent.
     pub(super) got_to: String,
 }
 
 impl Delivery {
-    pub(super) fn new(
-        instance: Arc<Instance>,
-        wants_bookmarks: bool,
-        got_to: String,
-    ) -> (Self, oneshot::Receiver<Head>) {
+    pub(super) fn new(instance: Arc<Instance>, asked: &Asked) -> (Self, oneshot::Receiver<Head>) {
         let ((head, answered), outbox) = (oneshot::channel(), Outbox::default());
         let (head, encoding) = (Some(head), Encoding::Json);
-        (Self { instance, outbox, head, encoding, is_readable: true, wants_bookmarks, got_to }, answered)
+        let (wants_bookmarks, wants_tables) = (asked.flag("allowWatchBookmarks"), asked.wants_table());
+        let got_to = asked.parameter("resourceVersion");
+        (
+            Self {
+                instance,
+                outbox,
+                head,
+                encoding,
+                is_readable: true,
+                wants_bookmarks,
+                wants_tables,
+                got_to,
+            },
+            answered,
+        )
     }
 
     /// `None` until the head is sent.
@@ -59,9 +72,19 @@ impl Delivery {
         self.encoding == encoding
     }
 
-    /// Answers with an HTTP error. Returns false if the head has been sent already.
-    pub(super) fn refuse(&mut self, refusal: Refusal) -> bool {
-        self.head.take().map(|head| _ = head.send(Err(refusal))).is_some()
+    /// Answers with an HTTP error or, if the head has been sent already, sends it as an `ERROR` event.
+    pub(super) fn refuse(&mut self, refusal: Refusal) {
+        match self.head.take() {
+            Some(head) => _ = head.send(Err(refusal)),
+            None => self.outbox.push(&[&self.encoding.error(&refusal.status())]),
+        }
+    }
+
+    fn shows(&self, event: &Event<'_>) -> bool {
+        let view = &self.instance.view;
+        let of_row =
+            (self.wants_tables && view.is_sharded()).then(|| namespace_of_row(event.bytes)).flatten();
+        view.shows(of_row.as_deref().unwrap_or(&event.meta.namespace))
     }
 
     pub(super) fn send_too_old(&mut self) {
@@ -74,8 +97,8 @@ impl Delivery {
         self.got_to = page.skim(item).unwrap_or_default().resource_version.into_owned();
     }
 
-    pub(super) fn send_end_of_list(&mut self, page: &Page) {
-        self.outbox.push(&[&page.end_of_list()]);
+    pub(super) fn send_end_of_list(&mut self, page: &Page, kind: &str) {
+        self.outbox.push(&[&page.end_of_list(kind)]);
         self.got_to.clone_from(&page.version);
     }
 }
@@ -93,8 +116,7 @@ impl Reader for Delivery {
             return Err(Garbled.into());
         }
         let is_bookmark = event.r#type == EventType::Bookmark;
-        let is_wanted =
-            if is_bookmark { self.wants_bookmarks } else { self.instance.view.shows(&event.meta.namespace) };
+        let is_wanted = if is_bookmark { self.wants_bookmarks } else { self.shows(&event) };
         if is_wanted {
             if self.outbox.unread() >= MOST_UNREAD {
                 return Err(Ending::Interrupted);

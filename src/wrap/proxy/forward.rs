@@ -7,9 +7,11 @@ use futures::stream;
 use http::{Response, StatusCode, header};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
+use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tracing::Instrument;
 
+use super::freshness;
 use super::request::Asked;
 use crate::client::{Failure, within};
 use crate::feed::short_watch::read_refusal;
@@ -32,12 +34,7 @@ pub(super) async fn read(
     instance: &Instance,
     mut asked: Asked,
 ) -> Result<Response<Body>, Refusal> {
-    // `resourceVersion=0` is answered from the server's cache, which may lack the last holder's final writes.
-    // The operator would then repeat them, so while it starts, such reads are made consistent.
-    let is_starting = Moment::now().since(instance.started) < shared.ring().timing().period * 2;
-    if is_starting && asked.parameter("resourceVersion") == "0" && asked.target.subresource.is_empty() {
-        ask_for_the_latest(&mut asked);
-    }
+    freshness::ensure(shared, instance, &mut asked);
     let is_stream = asked.effect == Effect::Stream;
     let answer = shared.pool.open(asked.request, read_deadline(shared)).await?;
     if answer.status().is_client_error() || answer.status().is_server_error() {
@@ -46,20 +43,6 @@ pub(super) async fn read(
         return Err(answer.into());
     }
     Ok(answer.map(if is_stream { Body::new } else { unless_stalled }))
-}
-
-/// With `resourceVersion=0` the server ignores `limit`, so a client that sends both may be unable to follow
-/// pages, and its limit is dropped too. Informers can follow them, and are known by their limit of 500.
-fn ask_for_the_latest(asked: &mut Asked) {
-    let uri = asked.request.uri();
-    let is_dropped = |pair: &str| {
-        matches!(pair.split('=').next(), Some("resourceVersion" | "resourceVersionMatch" | "limit"))
-    };
-    let is_kept = |pair: &&str| *pair == "limit=500" || !is_dropped(pair);
-    let kept: Vec<_> = uri.query().unwrap_or_default().split('&').filter(is_kept).collect();
-    if let Ok(uri) = format!("{}?{}", uri.path(), kept.join("&")).parse() {
-        *asked.request.uri_mut() = uri;
-    }
 }
 
 fn unless_stalled(body: Incoming) -> Body {
@@ -126,7 +109,15 @@ pub(super) async fn connect(
 ) -> Result<Response<Body>, Refusal> {
     let tenure = tenure_for(shared, instance, &asked)?;
     let near = hyper::upgrade::on(&mut asked.request);
-    let mut answer = shared.replica.client.connect(tenure, asked.request, read_deadline(shared)).await?;
+    Ok(splice(
+        instance,
+        near,
+        shared.replica.client.connect(tenure, asked.request, read_deadline(shared)).await?,
+    ))
+}
+
+/// If the API server has agreed to an upgrade, joins its connection to the operator's until either ends.
+pub(super) fn splice(instance: &Instance, near: OnUpgrade, mut answer: Response<Incoming>) -> Response<Body> {
     if answer.status() == StatusCode::SWITCHING_PROTOCOLS {
         let far = hyper::upgrade::on(&mut answer);
         tokio::spawn(instance.ending.clone().run_until_cancelled_owned(async move {
@@ -135,5 +126,5 @@ pub(super) async fn connect(
             }
         }));
     }
-    Ok(answer.map(Body::new))
+    answer.map(Body::new)
 }

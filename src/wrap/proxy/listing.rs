@@ -64,15 +64,19 @@ async fn filtered(
     asked: &Asked,
 ) -> Result<Response<Body>, Refusal> {
     let version = asked.parameter("resourceVersion");
-    let mut pages = Pages::of(shared, watched.clone(), asked.headers(Encoding::Json, true));
+    let mut pages =
+        Pages::of(shared, asked.source(watched, &instance.view), asked.headers(Encoding::Json, true));
     pages.continuation = asked.parameter("continue");
     pages.limit = asked.parameter("limit").parse().ok().filter(|&limit| limit > 0 && version != "0");
     if asked.parameter("resourceVersionMatch") == "Exact" {
         pages.source.exact_version = version;
     }
     let first = pages.next_in(&instance.view).await?;
+    let items = first.columns.as_ref().map_or(r#""items""#.into(), |columns| {
+        format!(r#""columnDefinitions":{},"rows""#, String::from_utf8_lossy(columns))
+    });
     let head =
-        format!(r#"{{"apiVersion":{},"kind":{},"items":["#, json!(first.api_version), json!(first.kind));
+        format!(r#"{{"apiVersion":{},"kind":{},{items}:["#, json!(first.api_version), json!(first.kind));
 
     let list = FilteredList { view: instance.view.clone(), pages, first: Some(first), has_items: false };
     let rest = stream::try_unfold(list, async |mut list| {

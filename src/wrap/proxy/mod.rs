@@ -4,6 +4,7 @@ mod claims;
 mod delivery;
 mod election;
 mod forward;
+mod freshness;
 mod listing;
 mod outbox;
 mod own_address;
@@ -11,5 +12,7 @@ mod pages;
 mod relay;
 mod request;
 mod server;
+mod tally;
+mod websocket;
 
 pub(super) use self::server::serve;

@@ -2,7 +2,6 @@
 //! must look at [`Outbox::unread`] first.
 
 use std::collections::VecDeque;
-use std::convert::Infallible;
 
 use futures::{Stream, stream};
 use tokio::sync::watch;
@@ -44,14 +43,15 @@ impl Outbox {
         let _ = self.0.subscribe().wait_for(|contents| contents.unread == 0).await;
     }
 
-    pub(super) fn stream(&self) -> impl Stream<Item = Result<Vec<u8>, Infallible>> + use<> {
+    /// Each chunk holds only whole events.
+    pub(super) fn stream(&self) -> impl Stream<Item = Vec<u8>> + use<> {
         stream::unfold(self.0.clone(), async |outbox| {
             let _ = outbox.subscribe().wait_for(|contents| contents.unread > 0 || contents.is_ended).await;
             let mut taken = None;
             outbox.send_modify(|contents| {
                 taken = contents.chunks.pop_front().inspect(|chunk| contents.unread -= chunk.len());
             });
-            Some((Ok(taken?), outbox))
+            Some((taken?, outbox))
         })
     }
 }

@@ -29,6 +29,8 @@ impl Source for Collection {
     async fn get(&self, limit: &str, continuation: &str) -> Result<Response<Bytes>, PageError> {
         let version = if continuation.is_empty() { &*self.exact_version } else { "" };
         let query = [
+            // The server indents its answers to curl and to browsers, and an event must fit on one line.
+            ("pretty", "false"),
             ("limit", limit),
             ("continue", continuation),
             ("resourceVersion", version),

@@ -1,6 +1,6 @@
 //! One of the operator's watches, served from a chain of short ones. The operator sees none of their errors
-//! but a 410. A client that always opens its watch again has it ended after each proven window, and if it
-//! does not come back it has gone deaf.
+//! but a 410, unless it would do better by listing. A client that always opens its watch again has it ended after
+//! each proven window, and if it does not come back it has gone deaf.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -9,14 +9,22 @@ use std::time::Duration;
 use axum::body::Body;
 use futures::StreamExt;
 use http::{HeaderMap, HeaderValue, Response, StatusCode, header};
+use serde_json::Value;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::delivery::{Delivery, MOST_UNREAD};
+use super::forward::read_deadline;
 use super::pages::Pages;
 use super::request::Asked;
+use super::websocket::{Handshake, pass_through};
+use crate::client::get;
 use crate::feed::chain::ChainDriver;
+use crate::feed::short_watch::{SILENT, read_refusal};
+use crate::feed::wire::Page;
+use crate::gate::Target;
 use crate::protocol::{Moment, Verdict, secs};
 use crate::wrap::encoding::Encoding;
+use crate::wrap::errors::Action;
 use crate::wrap::instance::Instance;
 use crate::wrap::probe::current_version;
 use crate::wrap::refusal::Refusal;
@@ -39,23 +47,35 @@ pub(super) async fn answer(
     asked: &Asked,
 ) -> Result<Response<Body>, Refusal> {
     let (version, is_streaming_list) = (asked.parameter("resourceVersion"), asked.flag("sendInitialEvents"));
+    let handshake = Handshake::of(asked)?;
     let is_own = !asked.is_impersonating();
     let client = if is_own { asked.client() } else { Client::Other };
     let (id, chain, cursor) =
         instance.watchers.lock().open(&watched, client, &version, shared.ring().timing(), Moment::now());
-    let (delivery, head) =
-        Delivery::new(Arc::clone(instance), asked.flag("allowWatchBookmarks"), version.clone());
+    let (delivery, head) = Delivery::new(Arc::clone(instance), asked);
     let needs_list = is_streaming_list || ["", "0"].contains(&&*version);
     let wants_objects = is_streaming_list || asked.parameter("sendInitialEvents").is_empty();
-    let mut pages = Pages::of(shared, watched.clone(), asked.headers(asked.encoding(), true));
+    let source = asked.source(&watched, &instance.view);
+    let mut pages = Pages::of(shared, source.clone(), asked.headers(asked.encoding(), true));
     pages.limit = (!wants_objects).then_some(1);
     let [headers, json_headers] = [asked.encoding(), Encoding::Json].map(|it| asked.headers(it, false));
     chain.lock().resume_from((!needs_list).then_some(cursor));
     let driver = ChainDriver { is_urgent: true, ..shared.driver(&watched, chain) };
     let events = delivery.outbox.stream();
-    let (shared, ends_as) = (Arc::clone(shared), State::Closed);
-    let relay =
-        Relay { shared, id, client, is_own, watched, driver, headers, json_headers, ends_as, delivery };
+    let relay = Relay {
+        shared: Arc::clone(shared),
+        id,
+        client,
+        is_own,
+        watched,
+        source,
+        driver,
+        headers,
+        json_headers,
+        listable_since: None,
+        ends_as: State::Closed,
+        delivery,
+    };
     let start = needs_list.then(|| Start {
         pages,
         json_headers: asked.headers(Encoding::Json, true),
@@ -63,9 +83,22 @@ pub(super) async fn answer(
         is_streaming_list,
     });
     let task = AbortOnDropHandle::new(tokio::spawn(relay.run(start, asked.timeout())));
-    let encoding = head.await.unwrap_or(Ok(Encoding::Json))?;
-    // The body owns the task, so the relay ends when the client hangs up.
-    let mut answer = Response::new(Body::from_stream(events.inspect(move |_| _ = &task)));
+    let encoding = match head.await.unwrap_or(Ok(Encoding::Json)) {
+        // An operator may have the right to watch and not the right to list. Its watch cannot be made from a LIST, so
+        // it gets the server's own. That would show a sharded operator everything.
+        Err(refusal)
+            if needs_list && refusal.code() == StatusCode::FORBIDDEN && !instance.view.is_sharded() =>
+        {
+            return pass_through(shared, instance, asked.request.clone()).await;
+        }
+        head => head?,
+    };
+    // The stream owns the task, so the relay ends when the client hangs up.
+    let events = events.inspect(move |_| _ = &task);
+    if let Some(handshake) = handshake {
+        return Ok(handshake.accept(encoding, events));
+    }
+    let mut answer = Response::new(Body::from_stream(events.map(Ok::<_, Infallible>)));
     answer.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(encoding.content_type()));
     Ok(answer)
 }
@@ -77,11 +110,15 @@ struct Relay {
     /// The watch is made with the operator's own rights, and not by impersonation.
     is_own: bool,
     watched: Watched,
+    /// The same, with the parameters that say what form its objects are to have.
+    source: Watched,
     driver: ChainDriver,
     /// For the short watches. They ask for the encoding that the client would rather have.
     headers: HeaderMap,
     /// The same, once the client has been promised JSON.
     json_headers: HeaderMap,
+    /// Since when the collection could be listed after each failure of the watch.
+    listable_since: Option<Moment>,
     ends_as: State,
     delivery: Delivery,
 }
@@ -122,6 +159,25 @@ impl Relay {
         }
     }
 
+    fn is_known(&self) -> bool {
+        self.is_own && self.delivery.instance.watchers.lock().knows(&self.watched)
+    }
+
+    /// `None` unless this watch has been given up before. Otherwise, whether that still stands.
+    fn is_given_up(&self) -> Option<bool> {
+        self.delivery
+            .instance
+            .watchers
+            .lock()
+            .is_given_up(&self.watched, Moment::now())
+            .filter(|_| self.is_own)
+    }
+
+    /// Whether the client is sure to rely on the watch, and the ring is to hear of its first failure.
+    fn is_proven_from_the_start(&self) -> bool {
+        self.is_given_up().map_or(self.client != Client::Other, |still_stands| !still_stands)
+    }
+
     /// Waits until a client that is behind has read everything. Nothing is fetched meanwhile, so a stalled
     /// client costs no more memory, and blocks no connection that other watches share.
     async fn await_room(&self, most_unread: usize, then: State) {
@@ -138,27 +194,97 @@ impl Relay {
         loop {
             self.await_room(MOST_UNREAD, State::Watching).await;
             self.driver.pause().await;
-            if self.client != Client::Other {
+            if self.is_proven_from_the_start() {
                 self.make_known();
             }
-            let Self { shared, watched, driver, delivery, .. } = self;
+            let Self { shared, watched, source, driver, delivery, .. } = self;
             let is_json = delivery.encoding() == Some(Encoding::Json);
             let headers = if is_json { &self.json_headers } else { &self.headers };
+            let got_to = delivery.got_to.clone();
             let (conclusion, refused) = tokio::select! {
-                ended = driver.watch(|query| watched.request(query, headers), delivery) => ended,
+                ended = driver.watch(|query| source.request(query, headers), delivery) => ended,
                 never = sample(shared, watched, driver) => match never {},
             };
+            // A watch that brings events does its job, however it ends.
+            self.listable_since
+                .take_if(|_| conclusion.verdict == Verdict::Proven || self.delivery.got_to != got_to);
             let may_end = self.client != Client::Other && Moment::now().since(began) >= SHORTEST;
             match (refused.filter(|it| it.status() != StatusCode::GONE), conclusion.verdict) {
-                (Some(answer), _) => self.absorb(answer.into())?,
                 (None, Verdict::Gone | Verdict::Absent) => return Err(self.demand_list()),
-                (None, Verdict::Proven) if may_end => return Ok(()),
-                (None, Verdict::Proven | Verdict::Unproven) => {
-                    self.delivery.send_head(Encoding::Json);
-                    self.make_known();
+                (None, Verdict::Proven) => {
+                    if self.is_own {
+                        self.delivery.instance.watchers.lock().accepted(&self.watched);
+                    }
+                    if may_end {
+                        return Ok(());
+                    }
                 }
+                (refused, _) => self.go_on_after(refused.map(Refusal::from)).await?,
             }
         }
+    }
+
+    /// Takes in a watch that has not ended well, perhaps with a `refusal`.
+    async fn go_on_after(&mut self, refusal: Option<Refusal>) -> Result<(), Over> {
+        let failure = self.driver.chain.lock().proof().failure().cloned();
+        // A bare operator would not notice silence either, and a 404 or a 429 has its own remedy.
+        let has_remedy = |it: &Refusal| !it.is_fault();
+        let failure = failure.filter(|it| &*it.text != SILENT && !refusal.as_ref().is_some_and(has_remedy));
+        if let Some(cause) = failure
+            && self.would_do_better_by_listing(cause.refused).await
+        {
+            self.give_up(&cause.text);
+            let made_up = || Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, &cause.text);
+            self.delivery.refuse(refusal.unwrap_or_else(made_up));
+            return Err(Over);
+        }
+        refusal.map_or(Ok(()), |refusal| self.absorb(refusal))?;
+        self.delivery.send_head(Encoding::Json);
+        if self.is_given_up() != Some(true) {
+            self.make_known();
+        }
+        Ok(())
+    }
+
+    fn give_up(&self, cause: &str) {
+        if self.is_own {
+            let period = self.shared.ring().timing().period;
+            self.delivery.instance.watchers.lock().give_up(&self.watched, cause, period, Moment::now());
+            self.shared.wake_ring();
+        }
+    }
+
+    /// A bare informer whose watch keeps failing lists again each time, and so stays at work. To hide the error from
+    /// it would freeze it. So it gets the error once the ring has found no replica that does better, if a LIST works,
+    /// and if both have been so for longer than a hiccup. kopf would go deaf or exit, so it never does.
+    async fn would_do_better_by_listing(&mut self, is_for_lack_of_rights: bool) -> bool {
+        if self.client == Client::Kopf {
+            return false;
+        }
+        if self.is_given_up() == Some(true) {
+            return true;
+        }
+        let (timing, now) = (self.shared.ring().timing(), Moment::now());
+        // The ring gives no verdict on a standby's watch or on another user's. Nor does it on one that is past its
+        // limit, so none is waited for longer than a takeover could need.
+        let awaits_verdict = self.is_own
+            && self.delivery.instance.tenures.get().is_some()
+            && !self.shared.replica.status.is_quarantined(&self.watched.0)
+            && self.listable_since.is_none_or(|since| now.since(since) < timing.period * 2);
+        if self.listable_since.is_none() || !awaits_verdict {
+            let listed = tokio::time::timeout(timing.read_timeout(), self.can_list()).await;
+            self.listable_since = (listed == Ok(true)).then(|| self.listable_since.unwrap_or(now));
+        }
+        // An error costs an informer only a LIST, but may end another client. So that is spared it for longer.
+        let is_harmless = is_for_lack_of_rights && self.client == Client::Informer;
+        let hiccup = if is_harmless { secs(1) / 2 } else { timing.period / 3 };
+        !awaits_verdict && self.listable_since.is_some_and(|since| now.since(since) >= hiccup)
+    }
+
+    async fn can_list(&self) -> bool {
+        let request = self.watched.request(&[("limit", "1")], &self.json_headers);
+        let answer = self.driver.upstream.pool.call(request, read_deadline(&self.shared)).await;
+        answer.is_ok_and(|it| it.status().is_success())
     }
 
     /// Some operators go deaf after one refused watch, so a refusal that may pass is hidden from them, and
@@ -169,16 +295,21 @@ impl Relay {
         // A server that is starting answers 404 for kinds that exist.
         let may_be_back = missing_for.is_some_and(|span| span < self.shared.ring().timing().period);
         let may_pass = refusal.is_fault() || code == StatusCode::TOO_MANY_REQUESTS || may_be_back;
-        let is_known = self.is_own && self.delivery.instance.watchers.lock().knows(&self.watched);
-        if !may_pass || (self.delivery.encoding().is_none() && !is_known) {
-            return Err(self.pass_on(refusal));
+        let has_begun = self.delivery.encoding().is_some();
+        if may_pass && (has_begun || self.is_known()) {
+            self.delivery.send_head(Encoding::Json);
+            return Ok(());
         }
-        self.delivery.send_head(Encoding::Json);
-        Ok(())
+        // The server ends the watches of a kind that is uninstalled, and clients learn of that from their next LIST.
+        if has_begun && code == StatusCode::NOT_FOUND {
+            return Err(self.demand_list());
+        }
+        Err(self.pass_on(refusal))
     }
 
     fn pass_on(&mut self, refusal: Refusal) -> Over {
-        if self.delivery.refuse(refusal) { Over } else { self.demand_list() }
+        self.delivery.refuse(refusal);
+        Over
     }
 
     fn demand_list(&mut self) -> Over {
@@ -194,7 +325,7 @@ impl Relay {
         Start { mut pages, json_headers, wants_objects, is_streaming_list }: Start,
     ) -> Result<(), Over> {
         self.set(State::Listing);
-        let polled = self.driver.upstream.polled();
+        let (polled, mut kind) = (self.driver.upstream.polled(), None);
         loop {
             self.driver.pause().await;
             if self.delivery.encoding() == Some(Encoding::Json) {
@@ -203,13 +334,20 @@ impl Relay {
             let sent = Moment::now();
             let page = match pages.next_in(&self.delivery.instance.view).await {
                 Ok(page) => page,
-                Err(refusal) if refusal.code().is_server_error() => return Err(self.pass_on(refusal)),
+                Err(refusal) if refusal.code().is_server_error() => {
+                    self.note_later_page(&pages, refusal.code());
+                    return Err(self.pass_on(refusal));
+                }
                 Err(refusal) => {
                     self.driver.list_failed(sent, refusal.ending.clone());
                     self.absorb(refusal)?;
                     continue;
                 }
             };
+            if self.delivery.encoding().is_none() && !self.is_known() && !self.is_proven_from_the_start() {
+                self.check_right_to_watch(&page.version).await?;
+            }
+            kind = kind.or_else(|| page.kind_of_items());
             if !self.delivery.send_head(page.encoding()) {
                 return Err(self.demand_list());
             }
@@ -221,11 +359,55 @@ impl Relay {
                 continue;
             }
             if is_streaming_list {
-                self.delivery.send_end_of_list(&page);
+                let kind = match kind {
+                    Some(kind) => kind,
+                    None => self.discover_kind(&page).await,
+                };
+                self.delivery.send_end_of_list(&page, &kind);
             }
+            self.note_later_page(&pages, StatusCode::OK);
             self.driver.chain.lock().listed(page.version, polled, Moment::now());
             return Ok(());
         }
+    }
+
+    /// An error after the first page comes in an answer that began with 200, so it is counted here.
+    fn note_later_page(&self, pages: &Pages, code: StatusCode) {
+        let check = &self.watched.0;
+        if self.is_own && (code.is_success() || !pages.continuation.is_empty()) {
+            let (resource, namespace) = (check.resource.clone(), check.namespace.clone().unwrap_or_default());
+            let action = Action { verb: "list", resource, namespace, detail: Action::LATER_PAGE.into() };
+            self.delivery.instance.errors.lock().note(&action, code, b"", Moment::now());
+        }
+    }
+
+    /// A LIST that works says nothing of the right to watch. A client that only wants to learn whether it has that
+    /// right reads no further than the head of the answer, so a real watch is tried before that is sent.
+    async fn check_right_to_watch(&mut self, version: &str) -> Result<(), Over> {
+        let query = [("watch", "true"), ("timeoutSeconds", "1"), ("resourceVersion", version)];
+        let timing = self.shared.ring().timing();
+        let deadline = Moment::now() + timing.read_timeout();
+        let Ok(connection) = self.driver.upstream.pool.lend(deadline).await else { return Ok(()) };
+        match connection.open(self.watched.request(&query, &self.json_headers), deadline).await {
+            Ok(answer) if answer.status() == StatusCode::FORBIDDEN => {
+                if self.is_given_up().is_some() {
+                    self.give_up(&answer.status().to_string());
+                }
+                Err(self.pass_on(read_refusal(answer, timing).await.into()))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// A client ignores a bookmark of the wrong kind, and would wait for the end of its streaming list for ever.
+    async fn discover_kind(&self, page: &Page) -> String {
+        let target = Target::parse(self.watched.url().split('?').next().unwrap_or_default());
+        let request = get(&format!("/apis/{}/{}", target.group, target.version));
+        let answer = self.shared.pool.call(request, read_deadline(&self.shared)).await.ok();
+        let listing: Value = answer.and_then(|it| serde_json::from_slice(it.body()).ok()).unwrap_or_default();
+        let resource =
+            listing["resources"].as_array().into_iter().flatten().find(|it| it["name"] == *target.plural);
+        resource.and_then(|it| it["kind"].as_str()).unwrap_or(page.usual_kind_of_items()).to_owned()
     }
 }
 

@@ -10,8 +10,19 @@ use crate::gate::Target;
 use crate::gate::call::{Call, Effect, flag, parameter};
 use crate::protocol::secs;
 use crate::wrap::encoding::{Encoding, PROTOBUF, accepting};
+use crate::wrap::instance::View;
 use crate::wrap::watched::Watched;
 use crate::wrap::watchers::Client;
+
+/// These ask for a WebSocket. The watches that serve one are plain, and must not have them.
+const HANDSHAKE_HEADERS: [HeaderName; 6] = [
+    header::CONNECTION,
+    header::UPGRADE,
+    header::SEC_WEBSOCKET_KEY,
+    header::SEC_WEBSOCKET_VERSION,
+    header::SEC_WEBSOCKET_PROTOCOL,
+    header::SEC_WEBSOCKET_EXTENSIONS,
+];
 
 pub(super) struct Asked {
     /// Without the headers that concern only the hop from the operator to us, such as its own token.
@@ -31,6 +42,8 @@ pub(super) enum Purpose {
     Write,
     /// An exec, an attach, a port-forward, or a write to a pod or a Service through the API server.
     Connect,
+    /// A pod's log over WebSocket.
+    UpgradedLog,
     Read,
 }
 
@@ -72,10 +85,8 @@ impl Asked {
         let is_own = !request.headers().contains_key(header::AUTHORIZATION);
         let is_election = is_own && self.is_for_election(election_lease);
         match (&*target.group, &*target.plural) {
-            // A watch or a log over WebSocket cannot be relayed as a body, so it is passed through as an exec is.
-            _ if self.effect == Effect::Connect || request.headers().contains_key(header::UPGRADE) => {
-                Purpose::Connect
-            }
+            _ if self.effect == Effect::Connect => Purpose::Connect,
+            _ if self.effect == Effect::Stream && self.wants_websocket() => Purpose::UpgradedLog,
             ("coordination.k8s.io", "leases") if is_election && !target.name.is_empty() => Purpose::Election,
             ("kopf.dev" | "zalando.org", "clusterkopfpeerings" | "kopfpeerings")
                 if is_own && request.method() == Method::PATCH && self.client() == Client::Kopf =>
@@ -104,9 +115,12 @@ impl Asked {
         let agent = self.header(header::USER_AGENT);
         // Informers reopen a watch that we end early, and are known by a time-out from this range. A plain
         // loop in Python may use such a time-out too, but exits when its watch ends, so it never counts.
+        // Nor does fabric8, which waits a second before it comes back.
         let is_informer = self.flag("allowWatchBookmarks")
             && self.timeout().is_some_and(|it| (secs(300)..=secs(600)).contains(&it))
-            && !agent.to_ascii_lowercase().contains("python");
+            && !agent.to_ascii_lowercase().contains("python")
+            && !agent.starts_with("fabric8")
+            && !self.wants_websocket();
         match agent.starts_with("kopf/") {
             true => Client::Kopf,
             false if is_informer => Client::Informer,
@@ -125,19 +139,33 @@ impl Asked {
 
     /// The encoding that the operator prefers.
     pub(super) fn encoding(&self) -> Encoding {
-        let accept = self.header(header::ACCEPT);
-        if accept.starts_with(PROTOBUF) && !accept.contains("as=Table") {
-            Encoding::Protobuf
-        } else {
-            Encoding::Json
-        }
+        let is_protobuf = self.header(header::ACCEPT).starts_with(PROTOBUF) && !self.wants_table();
+        if is_protobuf { Encoding::Protobuf } else { Encoding::Json }
+    }
+
+    pub(super) fn wants_websocket(&self) -> bool {
+        self.header(header::UPGRADE).eq_ignore_ascii_case("websocket")
+    }
+
+    pub(super) fn wants_table(&self) -> bool {
+        self.header(header::ACCEPT).contains("as=Table")
+    }
+
+    /// The collection, with the parameter that says how much of an object a table's row holds. A row without its
+    /// object does not say whose it is, so a sharded operator gets the metadata all the same.
+    pub(super) fn source(&self, watched: &Watched, view: &View) -> Watched {
+        let included = Some(self.parameter("includeObject")).filter(|it| it != "None" || !view.is_sharded());
+        watched.with(&[("includeObject", &included.unwrap_or_default())])
     }
 
     /// Its headers, asking for a watch's events, or else a list.
     pub(super) fn headers(&self, encoding: Encoding, of_list: bool) -> HeaderMap {
         let as_type = if of_list { "PartialObjectMetadataList" } else { "PartialObjectMetadata" };
         let is_metadata = self.header(header::ACCEPT).contains("as=PartialObjectMetadata");
-        accepting(self.request.headers().clone(), encoding, is_metadata.then_some(as_type))
+        let as_type = if self.wants_table() { Some("Table") } else { is_metadata.then_some(as_type) };
+        let mut headers = self.request.headers().clone();
+        HANDSHAKE_HEADERS.into_iter().for_each(|name| _ = headers.remove(name));
+        accepting(headers, encoding, as_type)
     }
 }
 
@@ -204,6 +232,7 @@ mod tests {
             ("allowWatchBookmarks=true&timeoutSeconds=423", "manager/v0", Client::Informer),
             ("allowWatchBookmarks=True&timeoutSeconds=300", "OpenAPI-Generator/36/python", Client::Other),
             ("allowWatchBookmarks=true&timeoutSeconds=290", "", Client::Other),
+            ("allowWatchBookmarks=true&timeoutSeconds=423", "fabric8-kubernetes-client/7.6", Client::Other),
             ("timeoutSeconds=423", "manager/v0", Client::Other),
         ] {
             assert_eq!(

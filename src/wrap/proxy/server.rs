@@ -19,11 +19,12 @@ use tokio_rustls::TlsAcceptor;
 use super::claims::{self, Claimant};
 use super::election::{self, Unwrapped};
 use super::request::{Asked, Purpose};
-use super::{forward, listing, own_address, relay};
+use super::{forward, listing, own_address, relay, tally, websocket};
 use crate::Settings;
 use crate::client::head::{LARGEST_HEAD, MOST_HEADERS};
 use crate::protocol::{millis, secs};
 use crate::wrap::encoding::Encoding;
+use crate::wrap::instance::Instance;
 use crate::wrap::login::{Listeners, Login};
 use crate::wrap::refusal::{Refusal, with_json_head};
 use crate::wrap::shared::Shared;
@@ -141,6 +142,16 @@ async fn answer(run: &Run, mut request: Request<Incoming>) -> Result<Response<Bo
         Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, "the body is over 16 MiB, or did not arrive")
     })?;
     let asked = Asked::new(Request::from_parts(head, body.to_bytes()));
+    let action = tally::action(&instance, &asked);
+    tally::note(&instance, action, route(run, shared, Arc::clone(&instance), asked).await).await
+}
+
+async fn route(
+    run: &Run,
+    shared: Arc<Shared>,
+    instance: Arc<Instance>,
+    asked: Asked,
+) -> Result<Response<Body>, Refusal> {
     let purpose = asked.purpose(shared.options.election_lease.as_deref());
     match purpose {
         Purpose::Election => {
@@ -165,6 +176,7 @@ async fn answer(run: &Run, mut request: Request<Incoming>) -> Result<Response<Bo
             claims::write(&shared, &instance, &run.claimant, asked).await
         }
         Purpose::Connect => forward::connect(&shared, &instance, asked).await,
+        Purpose::UpgradedLog => websocket::pass_through(&shared, &instance, asked.request).await,
         Purpose::Read => claims::read(&shared, &instance, &run.claimant, asked).await,
     }
 }

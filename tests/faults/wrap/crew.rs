@@ -84,6 +84,7 @@ impl Crew {
     /// The next replica.
     pub fn builder(&self, flags: &[&str]) -> ReplicaBuilder<'_> {
         let builder = Replica::builder(&self.plane, &format!("r{}", self.replicas.len())).command("wrap");
+        let builder = builder.env("DOGWATCH_RING", RING);
         builder.env("TMPDIR", self.plane.dir()).args(flags).args(["--"]).args(self.operator.command())
     }
 

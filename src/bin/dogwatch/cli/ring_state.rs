@@ -33,6 +33,8 @@ pub fn problems(ring: &RingStatus) -> Vec<String> {
         let faults = summarise(on_shards.into_iter().flatten().chain(&member.faults));
         problems.extend(faults.iter().map(|fault| format!("{}{place}: {fault}", member.identity)));
         problems.extend(own_problems(ring, member).map(|problem| format!("{}: {problem}", member.identity)));
+        let of_operator = member.operator.iter().flat_map(|it| it.problems.values());
+        problems.extend(of_operator.map(|problem| format!("the operator on {}: {problem}", member.identity)));
     }
     problems.extend(lost_spare(ring).or_else(|| failed_standbys(ring)));
     problems.extend(difference(ring, "run different controllers", |member| {

@@ -8,6 +8,7 @@ use std::{
 
 use anyhow::{Context, ensure};
 use dogwatch::wrap::{ACCOUNT_DIR, PodAccount, Probes, SERVICE_NAMES, WrapOptions, Wrapper};
+use sha2::{Digest, Sha256};
 use tracing::{error, info, warn};
 
 use crate::{
@@ -65,10 +66,13 @@ pub async fn run(Args { command, flags }: Args) -> anyhow::Result<Outcome> {
     );
 
     let config = upstream(&flags).await?;
+    let command_digest = digest(&command);
     let mut words = raise_own_limit()?.into_iter().chain(command);
     let options = WrapOptions {
         program: words.next().unwrap_or_default(),
         arguments: words.collect(),
+        command_digest,
+        has_default_ring: flags.has_default_ring.0,
         grace_period: flags.grace_period,
         hang_timeout: flags.hang_timeout,
         runs_on_standbys: flags.webhooks,
@@ -96,6 +100,15 @@ pub async fn run(Args { command, flags }: Args) -> anyhow::Result<Outcome> {
     // From here on a failure is a log line, in the log's format.
     let outcome = wrapper.run().await.inspect_err(|error| error!(%error, "replica failed"));
     Ok(outcome.map_or(Outcome::SomethingWrong, Outcome::Code))
+}
+
+/// Replicas of one operator may differ in flags, ports and addresses, so those are left out. The rest may hold a
+/// password, so too little of its digest is kept to test guesses against.
+fn digest(command: &[OsString]) -> String {
+    let words = command.iter().map(|word| word.as_encoded_bytes());
+    let names = words.filter(|word| !word.starts_with(b"-") && word.iter().any(u8::is_ascii_alphabetic));
+    let digest = Sha256::digest(names.collect::<Vec<_>>().join(&0));
+    digest.iter().take(2).map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// The cluster of the ring, to which all that the operator sends to `wrap` goes.

@@ -2,6 +2,7 @@
 
 use std::{ffi::OsStr, net::IpAddr, path::PathBuf, time::Duration};
 
+use clap::{ArgMatches, Command, parser::ValueSource};
 use dogwatch::{settings::typed, wrap::ContainerProbe};
 
 use super::{cluster::ClusterFlags, member::MemberFlags, names};
@@ -91,6 +92,10 @@ pub struct WrapFlags {
     #[arg(action = clap::ArgAction::Set, value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]
     pub second_cluster: bool,
 
+    // This must come before `member`, which takes the flag out of the matches.
+    #[command(flatten)]
+    pub has_default_ring: HasDefaultRing,
+
     #[command(flatten)]
     pub member: MemberFlags,
 
@@ -99,6 +104,30 @@ pub struct WrapFlags {
 
     #[command(flatten)]
     pub cluster: ClusterFlags,
+}
+
+/// `--ring` was not given. clap's derive cannot tell that from `--ring wrap`.
+#[derive(Debug)]
+pub struct HasDefaultRing(pub bool);
+
+impl clap::FromArgMatches for HasDefaultRing {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        Ok(Self(matches.value_source("ring") == Some(ValueSource::DefaultValue)))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|new| *self = new)
+    }
+}
+
+impl clap::Args for HasDefaultRing {
+    fn augment_args(command: Command) -> Command {
+        command
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        command
+    }
 }
 
 impl WrapFlags {

@@ -12,7 +12,10 @@ use super::{
     rights::{self, Subject},
     ring,
 };
-use crate::cli::{flags::NamespaceScope, ring_state};
+use crate::cli::{flags::NamespaceScope, output::list, ring_state};
+
+/// Each costs two requests and a line of output. A failure of any other shows as a fault of the ring.
+const MOST_WATCHES_CHECKED: usize = 128;
 
 pub async fn check(
     client: &Client,
@@ -29,6 +32,11 @@ pub async fn check(
                 "operator",
                 format!("{message}: {fault}"),
                 "read its output in that replica's log",
+            ),
+            None if !operator.problems.is_empty() => findings.problem(
+                "operator",
+                format!("{message}, with a problem: {}", list(operator.problems.keys())),
+                "see DogwatchOperatorImpaired in the runbook",
             ),
             None => findings.ok("operator", message),
         }
@@ -48,7 +56,12 @@ pub async fn check(
         findings,
     )
     .await;
-    for watch in ring_state::operator_watches(ring).collect::<BTreeSet<_>>() {
+    let mut watches = Vec::from_iter(ring_state::operator_watches(ring).collect::<BTreeSet<_>>());
+    watches.sort_by_key(|watch| &watch.namespace);
+    if let Some(more) = watches.len().checked_sub(MOST_WATCHES_CHECKED).filter(|&it| it > 0) {
+        findings.ok("watches", format!("{more} more than these, which the ring proves"));
+    }
+    for watch in watches.into_iter().take(MOST_WATCHES_CHECKED) {
         if let Err(error) = check_watch(client, &subject, watch, findings).await {
             return findings.unchecked("watches", error);
         }
