@@ -84,6 +84,14 @@ pub struct Member {
     pub zone: Option<String>,
     /// The node that it runs on, if it knows.
     pub node: Option<String>,
+    /// The state of its pod. No Lease has it, so [`status`] leaves it to a caller who may read pods.
+    pub pod: Option<PodState>,
+    /// Its own part of [`RingStatus::namespaces`].
+    #[serde(skip)]
+    pub namespaces: Vec<String>,
+    /// Its own [`RingStatus::namespace_selector`].
+    #[serde(skip)]
+    pub namespace_selector: Option<String>,
     /// What keeps it from being eligible.
     pub faults: Vec<Fault>,
     /// How often it has crashed in a row, while that keeps it on probation.
@@ -113,6 +121,26 @@ pub struct Member {
     /// The program that it runs, if it is a `dogwatch wrap`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub operator: Option<Operator>,
+}
+
+impl Member {
+    /// Whether its pod is known to be on its way out.
+    pub fn is_ending(&self) -> bool {
+        self.pod.is_some_and(|pod| pod != PodState::Running)
+    }
+}
+
+/// How far a replica's pod is from its end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub enum PodState {
+    /// Nobody has deleted it.
+    Running,
+    /// It has been deleted.
+    Terminating,
+    /// It was deleted so long ago that a working kubelet would have sent it SIGTERM.
+    Overdue,
 }
 
 /// A program under `dogwatch wrap`.
@@ -362,6 +390,9 @@ pub(crate) fn describe(namespace: &str, ring: &str, leases: &[Lease], now: Times
             standbys_wanted: record.profile.standbys,
             zone: record.profile.location.zone.clone(),
             node: record.profile.location.node.clone(),
+            pod: None,
+            namespaces: record.profile.namespaces.clone(),
+            namespace_selector: record.profile.selector.clone(),
             faults: record.standing.faults.iter().map(Fault::of).collect(),
             crash_loop: (record.standing.crashes.map(u8::from))
                 .filter(|&crashes| crashes >= protocol::CRASH_LOOP && !record.standing.eligible),

@@ -236,13 +236,15 @@ containerSecurityContext:
   capabilities:
     drop: [ALL]
 
-# A constraint without a labelSelector applies to this release's pods.
+# A constraint without a labelSelector applies to this release's pods. Add one by zone only if every
+# node has a zone: the scheduler applies no soft constraint on a node that lacks the key of one.
 topologySpreadConstraints:
   - {maxSkew: 1, topologyKey: kubernetes.io/hostname, whenUnsatisfiable: ScheduleAnyway}
-  - {maxSkew: 1, topologyKey: topology.kubernetes.io/zone, whenUnsatisfiable: ScheduleAnyway}
 nodeSelector:
   kubernetes.io/os: linux
+# Unless this has a podAntiAffinity, the chart adds one that prefers other nodes and other zones.
 affinity: {}
+# Unless these tolerate a node that is not ready or unreachable, the chart does so for 30 s.
 tolerations: []
 priorityClassName: ""
 

@@ -17,10 +17,31 @@ def test_the_defaults_are_three_replicas_that_roll_without_a_gap():
     assert spec["strategy"]["rollingUpdate"]["maxUnavailable"] == 0
     assert manifest.one("PodDisruptionBudget")["spec"]["selector"] == spec["selector"]
     spreads = manifest.pod()["spec"]["topologySpreadConstraints"]
-    assert [each["labelSelector"] for each in spreads] == [spec["selector"]] * 2
+    assert [each["labelSelector"] for each in spreads] == [spec["selector"]]
     assert manifest.one("FlowSchema")["spec"]["matchingPrecedence"] < 9000
     assert not manifest.all("CustomResourceDefinition")
     assert "secrets" not in json.dumps(manifest.one("ClusterRole"))
+
+
+def test_a_lost_node_is_tolerated_for_30_s_unless_the_values_say_otherwise():
+    def waits(*tolerations):
+        found = render(tolerations=tolerations).pod()["spec"]["tolerations"]
+        return [
+            (each.get("key", "/").split("/")[1], each.get("tolerationSeconds")) for each in found
+        ]
+
+    unreachable = {"key": "node.kubernetes.io/unreachable", "operator": "Exists"}
+    both = [("not-ready", 30), ("unreachable", 30)]
+    assert waits() == both
+    assert waits({"operator": "Exists", "effect": "NoSchedule"}) == [("", None), *both]
+    assert waits(unreachable | {"tolerationSeconds": 5}) == [("unreachable", 5), ("not-ready", 30)]
+    assert waits({"operator": "Exists"}) == [("", None)]
+
+
+def test_only_an_anti_affinity_in_the_values_replaces_the_charts():
+    assert set(render(*EVERYTHING).pod()["spec"]["affinity"]) == {"nodeAffinity", "podAntiAffinity"}
+    own = {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": []}}
+    assert render(affinity=own).pod()["spec"]["affinity"] == own
 
 
 def test_listed_scope_makes_nothing_cluster_wide():

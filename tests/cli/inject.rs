@@ -237,6 +237,23 @@ async fn the_pod_gets_memory_spreading_and_annotations_once_and_each_change_is_t
 }
 
 #[tokio::test]
+async fn a_lost_node_is_left_after_30_s_and_the_flag_that_a_drain_needs_is_told() {
+    let waits = |ran: &Ran| {
+        let pod = &of_kind(ran, "Deployment")[0]["spec"]["template"]["spec"];
+        Vec::from_iter(
+            pod["tolerations"].as_array().unwrap().iter().map(|it| it["tolerationSeconds"].as_u64()),
+        )
+    };
+    let ran = stable(DEPLOYMENT, &[]).await.says(&["warning:", "kubectl drain", "--delete-emptydir-data"]);
+    assert_eq!(waits(&ran), [Some(30); 2]);
+
+    let own = "        - {name: cache, emptyDir: {}}
+      tolerations: [{key: node.kubernetes.io/unreachable, operator: Exists}]\n";
+    let ran = stable(&format!("{DEPLOYMENT}{own}"), &[]).await;
+    assert_eq!((waits(&ran), ran.stderr.contains("kubectl drain")), (vec![None, Some(30)], false));
+}
+
+#[tokio::test]
 async fn wrap_is_told_the_grace_period_that_a_pre_stop_hook_leaves() {
     let sleeps = "lifecycle: {preStop: {sleep: {seconds: 5}}}";
     for (period, hook, expected) in
@@ -490,7 +507,8 @@ async fn the_api_server_takes_it_from_helm_with_every_value_as_it_was() {
             "/containers/0/resources/limits/cpu",
             "/containers/0/imagePullPolicy",
             "/volumes/0",
-            "/securityContext",
+            "/securityContext/runAsNonRoot",
+            "/securityContext/seccompProfile",
         ] {
             assert_eq!(after.pointer(pointer).unwrap(), before.pointer(pointer).unwrap());
         }

@@ -17,6 +17,7 @@ mod limits;
 mod manual;
 mod metrics;
 mod mistakes;
+mod nodes;
 mod plan;
 mod rotation;
 mod sessions;

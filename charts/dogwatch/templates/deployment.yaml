@@ -77,13 +77,17 @@ spec:
         {{- toYaml . | nindent 8 }}
         {{- end }}
       {{- with .Values.topologySpreadConstraints }}
-      {{- $ours := dict "labelSelector" (dict "matchLabels" (include "dogwatch.selectorLabels" $ | fromYaml)) "matchLabelKeys" (list "pod-template-hash") }}
+      {{- $ours := include "dogwatch.peers" $ | fromYaml }}
       topologySpreadConstraints:
         {{- range . }}
         - {{ hasKey . "labelSelector" | ternary . (merge (dict) . $ours) | toYaml | nindent 10 | trim }}
         {{- end }}
       {{- end }}
-      {{- range $field, $value := set (pick .Values "affinity" "imagePullSecrets" "initContainers" "nodeSelector" "priorityClassName" "securityContext" "tolerations") "volumes" $volumes }}
+      affinity:
+        {{- include "dogwatch.affinity" . | nindent 8 }}
+      tolerations:
+        {{- include "dogwatch.tolerations" . | nindent 8 }}
+      {{- range $field, $value := set (pick .Values "imagePullSecrets" "initContainers" "nodeSelector" "priorityClassName" "securityContext") "volumes" $volumes }}
       {{- with $value }}
       {{ $field }}:
         {{- toYaml . | nindent 8 }}

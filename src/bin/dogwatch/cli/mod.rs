@@ -2,6 +2,7 @@
 
 mod commands;
 mod discovery;
+mod ending_pods;
 mod flags;
 mod open_files;
 mod outcome;

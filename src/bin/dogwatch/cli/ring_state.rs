@@ -8,7 +8,10 @@ use std::{
 use dogwatch::inspect::{Fault, Member, Move, OperatorWatch, RingStatus, Shard, Standby};
 use jiff::Timestamp;
 
-use super::output::{BAD, GOOD, Text, WARN, ago, count, list, short, styled};
+use super::{
+    ending_pods,
+    output::{BAD, GOOD, Text, WARN, ago, count, list, short, styled},
+};
 
 /// Work that has waited for this long is a problem, however slow the API server is.
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
@@ -78,7 +81,10 @@ fn own_problems(ring: &RingStatus, member: &Member) -> impl Iterator<Item = Stri
     let operator = operator.map(|cause| format!("its operator {verdict}: {cause}"));
     let crashes =
         member.crash_loop.map(|it| format!("it has crashed {it} times in a row, and is on probation"));
-    [crashes, failing, waiting, twin, slow, operator, member.dropped_relation.clone()].into_iter().flatten()
+    let stuck = ending_pods::problem(ring, member);
+    [stuck, crashes, failing, waiting, twin, slow, operator, member.dropped_relation.clone()]
+        .into_iter()
+        .flatten()
 }
 
 /// After every move a shard's standby needs time to fill its caches, and that is no problem. A shard is
@@ -144,7 +150,7 @@ fn is_replacement(member: &Member, moved: &Move) -> bool {
 /// Names the replicas on each side, if they do not all say the same.
 fn difference(ring: &RingStatus, what: &str, setting: impl Fn(&Member) -> Option<String>) -> Option<String> {
     let mut sides: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for member in ring.members.iter().filter(|member| member.live) {
+    for member in ring.members.iter().filter(|member| member.live && !member.is_ending()) {
         if let Some(value) = setting(member) {
             sides.entry(value).or_default().push(&member.identity);
         }
@@ -213,6 +219,7 @@ pub fn member_state(member: &Member) -> Text {
     match member {
         Member { live: false, .. } => styled(BAD, "gone"),
         Member { faults, .. } if !faults.is_empty() => styled(BAD, "faulty"),
+        _ if member.is_ending() => styled(WARN, "terminating"),
         Member { draining: true, shards, .. } if shards.is_empty() => styled(WARN, "drained"),
         Member { draining: true, .. } => styled(WARN, "draining"),
         Member { eligible: false, .. } => styled(WARN, "on probation"),

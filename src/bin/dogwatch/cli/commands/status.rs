@@ -163,7 +163,7 @@ fn replicas(ring: &RingStatus, now: Timestamp) -> Table {
     // dogwatch does not see a wrapped operator's reconciles, so the operator's state takes their columns.
     let work = if ring_state::is_wrapped(ring) { ["OPERATOR", "FAULTS"] } else { ["FAILING", "OLDEST WAIT"] };
     let mut table =
-        Table::with_header(&["REPLICA", "STATE", "VERSION", "RENEWED", work[0], work[1], "SHARDS"]);
+        Table::with_header(&["REPLICA", "STATE", "NODE", "VERSION", "RENEWED", work[0], work[1], "SHARDS"]);
     for member in &ring.members {
         let wait = Some(member.oldest_wait_seconds).filter(|&it| it > 0).map(Duration::from_secs);
         let (first, second) = match &member.operator {
@@ -173,6 +173,7 @@ fn replicas(ring: &RingStatus, now: Timestamp) -> Table {
         table.row([
             plain(&member.identity),
             ring_state::member_state(member),
+            or_dash(member.node.as_deref()),
             plain(&member.version),
             or_dash(member.renewed.map(|time| ago(time, now))),
             first,

@@ -5,7 +5,10 @@ use dogwatch::inspect::{self, RingName, RingStatus};
 use kube::Client;
 
 use super::{cluster::ClusterFlags, names};
-use crate::cli::output::{Output, list};
+use crate::cli::{
+    ending_pods,
+    output::{Output, list},
+};
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]
@@ -76,8 +79,9 @@ impl RingFlags {
 
 pub async fn status_of(client: &Client, namespace: &str, ring: &str) -> anyhow::Result<RingStatus> {
     let status = inspect::status(client, namespace, ring).await;
-    let status = status.with_context(|| format!("cannot read the ring {namespace}/{ring}"))?;
+    let mut status = status.with_context(|| format!("cannot read the ring {namespace}/{ring}"))?;
     ensure!(status.shard_count > 0, "the Lease {namespace}/{ring}-config is missing or holds no shard count");
+    ending_pods::mark(client, &mut status).await;
     Ok(status)
 }
 

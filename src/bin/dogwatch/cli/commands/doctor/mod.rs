@@ -3,6 +3,7 @@
 mod apis;
 mod finding;
 mod isolation;
+mod placement;
 mod replica_pod;
 mod rights;
 mod ring;
@@ -62,6 +63,9 @@ pub async fn examine(
 
     let is_rehearsal = service_account.is_some() || !flags.is_empty();
     let ring = find_ring(&client, &wanted, is_rehearsal, &mut findings).await;
+    if let Some(ring) = &ring {
+        placement::check(&client, ring, &mut findings).await;
+    }
     if let Some(ring) = ring.as_ref().filter(|ring| ring_state::is_wrapped(ring)) {
         wrapped::check(&client, ring, service_account, &mut findings).await;
         return Ok(findings);

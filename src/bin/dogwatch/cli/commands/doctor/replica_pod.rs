@@ -48,13 +48,15 @@ impl ReplicaPod {
     }
 }
 
-/// A Pod beside the Leases that is named like a replica, if there is one.
+/// A Pod beside the Leases that is named like a replica, if there is one. A Pod that is being deleted may
+/// have the settings of the release before, and is passed over.
 pub async fn of_a_member(client: &Client, ring: &RingStatus) -> kube::Result<Option<(String, PodSpec)>> {
     let pods = Api::<Pod>::namespaced(client.clone(), &ring.namespace);
     let mut members: Vec<_> = ring.members.iter().collect();
     members.sort_by_key(|member| !member.live);
     for name in members.iter().filter_map(|member| names::subdomain(&member.identity).ok()) {
-        if let Some(spec) = pods.get_opt(&name).await?.and_then(|pod| pod.spec) {
+        let pod = pods.get_opt(&name).await?.filter(|pod| pod.metadata.deletion_timestamp.is_none());
+        if let Some(spec) = pod.and_then(|pod| pod.spec) {
             return Ok(Some((name, spec)));
         }
     }

@@ -11,7 +11,7 @@ use crate::cli::{
 };
 
 pub fn check(ring: &RingStatus, wanted_shards: Option<u16>, findings: &mut Findings) {
-    let live: Vec<_> = ring.members.iter().filter(|member| member.live).collect();
+    let live: Vec<_> = ring.members.iter().filter(|member| member.live && !member.is_ending()).collect();
     let problems = ring_state::problems(ring);
     if problems.is_empty() {
         let (shards, replicas) =

@@ -117,6 +117,7 @@ pub fn wrap(
     scheduling::allow_eviction(template, &[BIN_VOLUME, OPERATOR_ACCOUNT, STATE_VOLUME], report)?;
     let pod = &mut template["spec"];
     scheduling::spread(pod, &ring, report)?;
+    scheduling::leave_lost_nodes(pod, report)?;
     if has_spare {
         scheduling::warn_of_obstacles(pod, report);
     }

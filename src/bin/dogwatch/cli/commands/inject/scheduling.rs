@@ -12,6 +12,9 @@ use super::{
 /// On the pods. The Deployment's own selector would not do, since it may match other Deployments' pods too.
 pub const RING_LABEL: &str = "dogwatch.dev/ring";
 const HOST: &str = "kubernetes.io/hostname";
+const ZONE: &str = "topology.kubernetes.io/zone";
+const LOST_NODE_TAINTS: [&str; 2] = ["node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"];
+const LOST_NODE_SECONDS: u64 = 30;
 const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes";
 
 /// On the pods, so that a second pass does not add the memory again.
@@ -63,39 +66,53 @@ pub fn add_memory(template: &mut Value, index: usize, report: &mut Report) -> an
 /// Spreading is only preferred, so that all replicas still fit on one node. During a rollout only the pods of
 /// one version count, or the new pods could all go to the node that has no old one.
 pub fn spread(pod: &mut Value, ring: &str, report: &mut Report) -> anyhow::Result<()> {
-    let constraints = entries(pod, "topologySpreadConstraints")?;
-    // The scheduler ignores all soft constraints on a node that lacks the key of one. So none by zone is added,
-    // and beside one of the pod's own, an anti-affinity does the spreading.
-    let may_be_ignored =
-        constraints.iter().any(|it| it["topologyKey"] != HOST && it["whenUnsatisfiable"] == "ScheduleAnyway");
-    let term = json!({"topologyKey": HOST, "labelSelector": selector(ring), "matchLabelKeys": ["pod-template-hash"]});
-    let mut constraint = term.clone();
-    (constraint["maxSkew"], constraint["whenUnsatisfiable"]) = (1.into(), "ScheduleAnyway".into());
+    let term = |key| json!({"topologyKey": key, "labelSelector": selector(ring), "matchLabelKeys": ["pod-template-hash"]});
     let is_ours = |term: &Value| term["labelSelector"]["matchLabels"][RING_LABEL].is_string();
+    let constraints = entries(pod, "topologySpreadConstraints")?;
     match constraints.iter_mut().find(|it| it["topologyKey"] == HOST) {
         Some(earlier) if is_ours(earlier) => {
             earlier["labelSelector"]["matchLabels"][RING_LABEL] = ring.into()
         }
         Some(_) => {}
         None => {
+            let mut constraint = term(HOST);
+            (constraint["maxSkew"], constraint["whenUnsatisfiable"]) = (1.into(), "ScheduleAnyway".into());
             constraints.push(constraint);
-            report.changed("its pods prefer different nodes");
+            report.changed("its pods are spread evenly over the nodes, if they fit");
         }
     }
-    if may_be_ignored {
-        let anti_affinity = map_at(pod, &["affinity", "podAntiAffinity"])?;
-        let preferred = entries(anti_affinity, "preferredDuringSchedulingIgnoredDuringExecution")?;
-        match preferred.iter_mut().find(|it| is_ours(&it["podAffinityTerm"])) {
-            Some(earlier) => {
-                earlier["podAffinityTerm"]["labelSelector"]["matchLabels"][RING_LABEL] = ring.into()
-            }
+    // The scheduler ignores all soft constraints on a node that lacks the key of one. So zones are left to an
+    // anti-affinity. Another by node keeps that from favouring a node that has no zone, but has a replica.
+    let anti_affinity = map_at(pod, &["affinity", "podAntiAffinity"])?;
+    let preferred = entries(anti_affinity, "preferredDuringSchedulingIgnoredDuringExecution")?;
+    for (key, place) in [(HOST, "node"), (ZONE, "zone")] {
+        let mut terms = preferred.iter_mut().filter_map(|it| it.get_mut("podAffinityTerm"));
+        match terms.find(|it| is_ours(it) && it["topologyKey"] == key) {
+            Some(earlier) => earlier["labelSelector"]["matchLabels"][RING_LABEL] = ring.into(),
             None => {
-                preferred.push(json!({"weight": 100, "podAffinityTerm": term}));
-                report.changed(
-                    "a preferred anti-affinity spreads its pods where its own constraints do not apply",
-                );
+                preferred.push(json!({"weight": 100, "podAffinityTerm": term(key)}));
+                report.changed(format!("each of its pods prefers a {place} that has no other"));
             }
         }
+    }
+    Ok(())
+}
+
+/// Kubernetes waits 300 s before it replaces a pod on a lost node. All that time the ring lacks a replica, and
+/// the disruption budget blocks drains. So the wait is shortened, unless the pod tolerates that taint itself.
+pub fn leave_lost_nodes(pod: &mut Value, report: &mut Report) -> anyhow::Result<()> {
+    let tolerations = entries(pod, "tolerations")?;
+    let before = tolerations.len();
+    let fits = |field: &Value, wanted: &str| field.is_null() || field == "" || field == wanted;
+    for taint in LOST_NODE_TAINTS {
+        if !tolerations.iter().any(|it| fits(&it["key"], taint) && fits(&it["effect"], "NoExecute")) {
+            tolerations.push(json!({
+                "key": taint, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": LOST_NODE_SECONDS,
+            }));
+        }
+    }
+    if tolerations.len() > before {
+        report.changed(format!("a pod is replaced {LOST_NODE_SECONDS} s after its node is marked as lost"));
     }
     Ok(())
 }
@@ -117,7 +134,13 @@ pub fn warn_of_obstacles(pod: &Value, report: &mut Report) {
 }
 
 /// The cluster autoscaler keeps a node that has a pod with an `emptyDir`, unless an annotation names the volume.
+/// `kubectl drain` refuses such a pod too, and heeds no annotation.
 pub fn allow_eviction(template: &mut Value, volumes: &[&str], report: &mut Report) -> anyhow::Result<()> {
+    if !items(&template["spec"]["volumes"]).iter().any(|it| it.get("emptyDir").is_some()) {
+        report.warn(
+            "`kubectl drain` now needs --delete-emptydir-data; dogwatch's volumes hold nothing to keep",
+        );
+    }
     let annotation = &mut map_at(template, &["metadata", "annotations"])?[SAFE_TO_EVICT];
     let named: Vec<_> =
         annotation.as_str().unwrap_or_default().split(',').filter(|it| !it.is_empty()).collect();
