@@ -6,6 +6,7 @@ registry and no container engine. It needs image/ on PYTHONPATH.
 
 import argparse
 import io
+import os
 import re
 import shutil
 import subprocess
@@ -20,16 +21,20 @@ import oci
 
 NOBODY = "65532:65532"
 JOVYAN = 1000
+# The loader's index of libraries, and the loader itself, which some programs need although `ldd`
+# calls them static.
+LOADER = [Path("/etc/ld.so.cache"), *Path("/").glob("lib*/ld-linux-*.so.*")]
 SLEEP = ["/bin/sh", "-c", "trap exit TERM; sleep 2147483647 & wait"]
 
 
 class Layer:
     def __init__(self, tar: tarfile.TarFile) -> None:
         self._tar = tar
-        self._libraries: set[str] = set()
+        self._copied: set[Path] = set()
 
     def copy(self, source: Path, target: str | Path) -> None:
         self._tar.add(source.resolve(), str(target), filter=owned_by_root)
+        self._copied.add(Path(target))
 
     def write(self, target: str, content: str) -> None:
         oci.add_file(self._tar, target.lstrip("/"), io.BytesIO(content.encode()))
@@ -49,11 +54,12 @@ class Layer:
         self.libraries_of([source])
 
     def libraries_of(self, files: list[Path]) -> None:
+        """Each library keeps the path that it has here, wherever this system puts them."""
         listing = subprocess.run(["ldd", *files], capture_output=True, text=True).stdout
-        needed = set(re.findall(r"\s(/(?:usr/)?lib\S+) \(0x", listing))
-        for library in sorted(needed - self._libraries):
-            self.copy(Path(library), library)
-        self._libraries |= needed
+        needed = {Path(os.path.normpath(each)) for each in re.findall(r"\s(/\S+) \(0x", listing)}
+        for library in sorted(needed | {each for each in LOADER if each.exists()}):
+            if self._copied.isdisjoint([library, *library.parents]):
+                self.copy(library, library)
 
     def environment_of(self, program: str, target: str) -> None:
         """The virtual environment that `program` comes from, and the Python under it."""
@@ -68,11 +74,13 @@ class Layer:
             if (environment / part).exists():
                 self.copy(environment / part, f"{target}/{part}")
         self.link(f"{target}/bin/python", python)
+        # A wheel's own libraries have been copied with it.
+        self._copied.add(environment)
         self.libraries_of([*stdlib.rglob("*.so"), *environment.glob("lib/**/*.so")])
 
     def shell(self) -> None:
         self.program(on_path("busybox"), "/bin/busybox")
-        for applet in ("du", "nc", "sh", "sleep", "wget"):
+        for applet in ("du", "httpd", "nc", "sh", "sleep", "timeout", "wget"):
             self.link(f"/bin/{applet}", "busybox")
 
 
@@ -84,7 +92,11 @@ def owned_by_root(entry: tarfile.TarInfo) -> tarfile.TarInfo:
 
 
 def on_path(name: str) -> Path:
-    return Path(shutil.which(name) or sys.exit(f"{name} is not on PATH; see e2e/README.md"))
+    # Debian puts nft in a folder that only root has on PATH.
+    folders = os.pathsep.join([*os.get_exec_path(), "/usr/sbin", "/sbin"])
+    return Path(
+        shutil.which(name, path=folders) or sys.exit(f"{name} is not on PATH; see e2e/README.md")
+    )
 
 
 @contextmanager
@@ -115,12 +127,9 @@ def kopf(folder: Path) -> None:
         layer.write("/etc/passwd", f"operator:x:{NOBODY}::/:/bin/sh\n")
 
 
-def session_proxy(folder: Path) -> None:
-    """Stands in for Traefik, whose arguments it ignores."""
-    serve = "trap exit TERM; nc -ll -p 4180 -e sh /session-proxy.sh & wait"
-    with image(folder, "session-proxy", ["/bin/sh", "-c", serve, "sh"]) as layer:
-        layer.shell()
-        layer.copy(Path(__file__).with_name("session-proxy.sh"), "/session-proxy.sh")
+def proxy(folder: Path, name: str) -> None:
+    with image(folder, name, [f"/bin/{name}"]) as layer:
+        layer.program(on_path(name), f"/bin/{name}")
 
 
 def main() -> None:
@@ -132,7 +141,8 @@ def main() -> None:
 
     jupyter(args.folder)
     kopf(args.folder)
-    session_proxy(args.folder)
+    proxy(args.folder, "oauth2-proxy")
+    proxy(args.folder, "traefik")
     with image(args.folder, "pause", SLEEP) as layer:
         layer.shell()
     with image(args.folder, "tools", SLEEP) as layer:

@@ -1,4 +1,4 @@
-# A tag such as v0.2.0 publishes the image and the chart to this repository's packages.
+# A tag such as v0.2.0 publishes the image and the chart to this repository's packages, once the tests have passed.
 name: release
 
 on:
@@ -7,10 +7,17 @@ on:
 
 permissions:
   contents: read
-  packages: write
 
 jobs:
+  test:
+    uses: ./.github/workflows/test.yaml
+
+  e2e:
+    uses: ./.github/workflows/e2e.yaml
+
   image:
+    needs: [test, e2e]
+    permissions: { contents: read, packages: write }
     strategy:
       matrix:
         include:
@@ -44,6 +51,7 @@ jobs:
 
   chart:
     needs: image
+    permissions: { contents: read, packages: write }
     runs-on: ubuntu-24.04
     timeout-minutes: 10
     steps:

@@ -4,6 +4,7 @@ on:
   pull_request:
   push:
     branches: [main]
+  workflow_call:
 
 permissions:
   contents: read
@@ -29,7 +30,7 @@ jobs:
           rustup toolchain install 1.95 --profile minimal --component clippy,rustfmt
           rustup default 1.95
           sudo apt-get update -qq
-          sudo apt-get install -qq --no-install-recommends prometheus python3-venv
+          sudo apt-get install -qq --no-install-recommends prometheus
       - name: Run the linters
         run: |
           eval "$(.ci/install --no-packages)"

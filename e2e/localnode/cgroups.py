@@ -1,4 +1,4 @@
-"""The node's cgroups. They nest below the caller's, so the caller's limits still apply."""
+"""The cluster's cgroups. They nest below the caller's, so the caller's limits still apply."""
 
 import os
 import time
@@ -10,7 +10,7 @@ from pathlib import Path
 from . import NodeError
 
 ROOT = Path("/sys/fs/cgroup")
-# By default a cgroup competes as one thread, and the whole node would starve beside a build.
+# By default a cgroup competes as one thread, and the whole cluster would starve beside a build.
 CPU_SHARES = 32 * 1024
 
 
@@ -43,25 +43,31 @@ def nested() -> Iterator[Callable[[], None]]:
     name = f"dogwatch-e2e-{os.urandom(4).hex()}"
     folders = [hierarchy.own_cgroup / name for hierarchy in hierarchies()]
 
-    def join() -> None:
-        for folder in folders:
-            (folder / "cgroup.procs").write_text(str(os.getpid()))
-
     try:
+        make(folders)
         for folder in folders:
-            folder.mkdir()
-            for inherited in ("cpuset.cpus", "cpuset.mems"):  # these start empty
-                if (folder / inherited).exists():
-                    (folder / inherited).write_text((folder.parent / inherited).read_text())
             if (folder / "cpu.shares").exists():
                 (folder / "cpu.shares").write_text(str(CPU_SHARES))
-        yield join
+        yield lambda: join(folders)
     finally:
         remove(folders)
 
 
+def make(folders: list[Path]) -> None:
+    for folder in folders:
+        folder.mkdir()
+        for inherited in ("cpuset.cpus", "cpuset.mems"):  # these start empty
+            if (folder / inherited).exists():
+                (folder / inherited).write_text((folder.parent / inherited).read_text())
+
+
+def join(folders: list[Path]) -> None:
+    for folder in folders:
+        (folder / "cgroup.procs").write_text(str(os.getpid()))
+
+
 def remove(folders: list[Path]) -> None:
-    """Only an empty cgroup can go, so this also waits for the node's last process."""
+    """Only an empty cgroup can go, so this also waits for the last process in them."""
     deadline = time.monotonic() + 120
     while left := [folder for folder in folders if folder.exists()]:
         if time.monotonic() > deadline:

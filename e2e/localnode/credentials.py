@@ -1,11 +1,12 @@
 """One run's keys and kubeconfigs. Every client has a certificate from the same authority."""
 
+import base64
 import json
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import NODE_IP
+from . import CONTROL_PLANE_IP
 
 
 @dataclass(frozen=True)
@@ -27,12 +28,16 @@ class Authority:
         return self._generate(name, subject, *options)
 
     def kubeconfig(self, name: str, subject: str) -> Path:
+        """It names no other file, so it can be copied to a worker."""
         pair = self.issue(f"{name}-client", subject)
         cluster = {
-            "server": f"https://{NODE_IP}:6443",
-            "certificate-authority": self.root.certificate,
+            "server": f"https://{CONTROL_PLANE_IP}:6443",
+            "certificate-authority-data": encoded(self.root.certificate),
         }
-        user = {"client-certificate": pair.certificate, "client-key": pair.key}
+        user = {
+            "client-certificate-data": encoded(pair.certificate),
+            "client-key-data": encoded(pair.key),
+        }
         return write_json(
             self._folder / f"{name}.kubeconfig",
             {
@@ -55,6 +60,10 @@ class Authority:
             capture_output=True,
         )
         return pair
+
+
+def encoded(file: Path) -> str:
+    return base64.b64encode(file.read_bytes()).decode()
 
 
 def write_json(path: Path, content: object) -> Path:

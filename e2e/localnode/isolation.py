@@ -5,8 +5,14 @@ import socket
 import subprocess
 from pathlib import Path
 
-from . import NODE_IP, NODE_NAME, SERVICE_CIDR, cgroups
+from . import CONTROL_PLANE_IP, SERVICE_CIDR, cgroups
 
+# Runs a command as process 1 of new namespaces. The kernel ends a pid namespace with its first
+# process, and --kill-child ends that process with `unshare`.
+UNSHARE = (
+    *("unshare", "--cgroup", "--ipc", "--mount", "--net", "--pid", "--uts"),
+    *("--kill-child", "--mount-proc"),
+)
 # The kubelet, containerd and the CNI plugins insist on paths under these.
 PRIVATE_FOLDERS = ("/run", "/var/lib", "/var/log")
 # No namespace covers these, and the kubelet sets them.
@@ -20,20 +26,21 @@ MACHINE_WIDE_SYSCTLS = (
 )
 
 
-def isolate(logs: Path) -> None:
-    socket.sethostname(NODE_NAME)
+def isolate(name: str, disk: Path | None = None) -> None:
+    """For the control plane and again for each worker, whose new /proc has none of the shadows."""
+    socket.sethostname(name)
     private_sys()
     for folder in PRIVATE_FOLDERS:
-        run("mount", "--no-mtab", "-t", "tmpfs", "-o", "mode=755", "tmpfs", folder)
-    (logs / "pods").mkdir(parents=True, exist_ok=True)
-    run("mount", "--mkdir", "--bind", logs / "pods", "/var/log/pods")
-    for name in MACHINE_WIDE_SYSCTLS:
-        sysctl = Path("/proc/sys", name)
+        if disk and folder == "/var/lib":
+            run("mount", "--no-mtab", "--bind", disk, folder)
+        else:
+            run("mount", "--no-mtab", "-t", "tmpfs", "-o", "mode=755", "tmpfs", folder)
+    for setting in MACHINE_WIDE_SYSCTLS:
+        sysctl = Path("/proc/sys", setting)
         shadow(sysctl, sysctl.read_text())
-    shadow(Path("/etc/resolv.conf"), f"nameserver {NODE_IP}\n")
-    # For pods' volumes. `unshare` has already cut propagation to the machine.
-    run("mount", "--make-rshared", "/")
-    closed_network()
+    shadow(Path("/etc/resolv.conf"), f"nameserver {CONTROL_PLANE_IP}\n")
+    for variable in [each for each in os.environ if each.lower().endswith("_proxy")]:
+        del os.environ[variable]  # no proxy can be reached from here
 
 
 def private_sys() -> None:
@@ -54,16 +61,13 @@ def shadow(path: Path, content: str) -> None:
     run("mount", "--bind", copy, path)
 
 
-def closed_network() -> None:
+def take_address(device: str, address: str, filter_bridges: bool) -> None:
+    """A worker's bridge passes its pods' packets to kube-proxy's rules. The switch must not."""
     run("ip", "link", "set", "lo", "up")
-    # A bridge with no ports holds the address, as not every kernel has dummy devices.
-    run("ip", "link", "add", "node", "up", "type", "bridge")
-    run("ip", "address", "add", NODE_IP, "dev", "node")
-    run("ip", "route", "add", SERVICE_CIDR, "dev", "node", "src", NODE_IP)
-    for name in ("ipv4/ip_forward", "bridge/bridge-nf-call-iptables"):
-        Path("/proc/sys/net", name).write_text("1")
-    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
-        del os.environ[name]  # no proxy can be reached from here
+    run("ip", "address", "add", f"{address}/24", "dev", device)
+    run("ip", "route", "add", SERVICE_CIDR, "dev", device, "src", address)
+    Path("/proc/sys/net/ipv4/ip_forward").write_text("1")
+    Path("/proc/sys/net/bridge/bridge-nf-call-iptables").write_text(str(int(filter_bridges)))
 
 
 def run(*command: str | Path) -> None:

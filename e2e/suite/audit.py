@@ -1,27 +1,89 @@
 """The API server's record of dogwatch's requests."""
 
 import json
+import os
+from collections import defaultdict
 from pathlib import Path
 
 from cluster import Object
-from release import NAME, NAMESPACE
+from release import NAME, NAMESPACE, TEAMS, shard_of
 
 USER = f"system:serviceaccount:{NAMESPACE}:{NAME}"
+WRITES = ("create", "update", "patch", "delete", "deletecollection")
+RECEIVED = "requestReceivedTimestamp"
 
 
 class AuditLog:
+    """When the log is full, the API server renames it to NAME-TIME.log and starts another."""
+
     def __init__(self, file: Path) -> None:
         self._file = file
-        self._offset = file.stat().st_size
+        self._offsets: dict[int, int] = {}
+        self._holders: dict[int, list[tuple[str, str]]] = defaultdict(list)
+        self._unchecked: list[Object] = []
+        self.take()
 
     def take(self) -> list[Object]:
-        """The requests logged since the last call."""
-        with self._file.open("rb") as log:
-            log.seek(self._offset)
+        """Returns what `unchecked` does, and starts afresh."""
+        events, self._unchecked = self.unchecked(), []
+        return events
+
+    def unchecked(self) -> list[Object]:
+        """The requests logged since the last `take`, in the order in which they arrived."""
+        lines = [line for file in self._files() for line in self._new_lines(file)]
+        events = [each for each in map(json.loads, lines) if each["user"].get("username") == USER]
+        for event in events:
+            # The audit policy keeps the bodies of Leases alone.
+            if "requestObject" in event and event["responseStatus"]["code"] < 300:
+                for shard, pod in holders_named(event["requestObject"]).items():
+                    self._holders[shard].append((event[RECEIVED], pod))
+        self._unchecked = sorted(self._unchecked + events, key=lambda event: event[RECEIVED])
+        return self._unchecked
+
+    def strays(self, events: list[Object]) -> list[str]:
+        """The writes that came from a pod which did not hold their shard at that moment."""
+        found = []
+        for event in writes(events):
+            history = self._holders[shard_of(event["objectRef"]["namespace"])]
+            _, holder = max(
+                (each for each in history if each[0] < event[RECEIVED]), default=("", "")
+            )
+            if holder != sender(event):
+                request = f"{event['verb']} {event['requestURI']} at {event[RECEIVED]}"
+                found.append(f"{sender(event)} sent {request}; the holder was {holder or 'nobody'}")
+        return found
+
+    def _files(self) -> list[Path]:
+        return [*self._file.parent.glob(f"{self._file.stem}-*{self._file.suffix}"), self._file]
+
+    def _new_lines(self, file: Path) -> list[bytes]:
+        with file.open("rb") as log:
+            inode = os.fstat(log.fileno()).st_ino
+            offset = log.seek(self._offsets.get(inode, 0))
             whole_lines, newline, _ = log.read().rpartition(b"\n")
-        self._offset += len(whole_lines + newline)
-        events = map(json.loads, whole_lines.splitlines())
-        return [event for event in events if event["user"].get("username") == USER]
+        self._offsets[inode] = offset + len(whole_lines + newline)
+        return whole_lines.splitlines()
+
+
+def holders_named(lease: Object) -> dict[int, str]:
+    """The pod to which a write of this Lease gives each shard, or "" for none. Other shards keep
+    their holders. Nothing else in the suite knows how the ring stores this."""
+    ring, _, shard = lease["metadata"]["name"].rpartition("-shard-")
+    pod = lease["spec"].get("holderIdentity", "").partition("_")[0]
+    return {int(shard): pod} if ring == NAME else {}
+
+
+def sender(event: Object) -> str:
+    """The pod to which the request's token is bound."""
+    return str(event["user"]["extra"]["authentication.kubernetes.io/pod-name"][0])
+
+
+def writes(events: list[Object], namespaces: list[str] = TEAMS) -> list[Object]:
+    return [
+        event
+        for event in events
+        if event["verb"] in WRITES and event.get("objectRef", {}).get("namespace") in namespaces
+    ]
 
 
 def forbidden(events: list[Object]) -> set[str]:

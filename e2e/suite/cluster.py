@@ -20,7 +20,7 @@ GROUPS = {
     "deployments": "apis/apps/v1",
     "endpointslices": "apis/discovery.k8s.io/v1",
     "jupyterservers": "apis/amalthea.dev/v1alpha1",
-    "leases": "apis/coordination.k8s.io/v1",
+    "networkpolicies": "apis/networking.k8s.io/v1",
     "notebooks": "apis/kubeflow.org/v1",
     "roles": "apis/rbac.authorization.k8s.io/v1",
     "statefulsets": "apis/apps/v1",

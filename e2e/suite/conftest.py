@@ -1,7 +1,9 @@
 """One release serves the whole suite. Files run in order, and the last uninstalls it."""
 
 import subprocess
+import time
 from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import pytest
@@ -9,7 +11,8 @@ import pytest
 import toolbox
 from audit import AuditLog, forbidden
 from cluster import Cluster, connect, restarts, run, until
-from release import NAME, NAMESPACE, TEAMS, Release
+from nodes import Nodes, workers
+from release import LEASE_PERIOD, NAME, NAMESPACE, TEAMS, Release
 from workload import Stopwatch
 
 Measured = Callable[[str, float], float]
@@ -20,6 +23,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--scope", choices=["cluster", "listed"], default="cluster")
     parser.addoption("--image", default="localhost/dogwatch:e2e", help="the image under test")
     parser.addoption("--audit-log", type=Path, help="a log made with e2e/audit-policy.yaml")
+    parser.addoption("--node-command", help="a program that acts as e2e/kind/node does")
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
@@ -34,7 +38,8 @@ def pytest_runtest_makereport() -> Generator[None, pytest.TestReport, pytest.Tes
     if report.failed:
         replicas = f"--namespace={NAMESPACE} --selector=app.kubernetes.io/instance={NAME}"
         for arguments in (
-            "get pods --all-namespaces",
+            "get nodes",
+            "get pods --all-namespaces --output=wide",
             "get events --all-namespaces --field-selector=type=Warning",
             f"logs {replicas} --prefix --tail=60",
             f"logs --namespace={NAMESPACE}-wrap --selector=app --prefix --tail=60",
@@ -93,12 +98,43 @@ def client(cluster: Cluster) -> toolbox.Toolbox:
     return toolbox.Toolbox(cluster, "client", {})
 
 
+@pytest.fixture(scope="session")
+def nodes(cluster: Cluster, pytestconfig: pytest.Config) -> Nodes:
+    command = pytestconfig.getoption("--node-command")
+    if not command or len(workers(cluster)) < 3:
+        pytest.skip("faults of nodes need --node-command and three workers")
+    return Nodes(cluster, command)
+
+
+@pytest.fixture
+def takeover(
+    release: Release, stopwatch: Stopwatch, measured: Measured
+) -> Callable[[str, str], AbstractContextManager[None]]:
+    """Times from the start of the block that causes the fault."""
+
+    @contextmanager
+    def expect(victim: str, fault: str) -> Iterator[None]:
+        assert victim in map(release.holder, TEAMS)
+        start = time.monotonic()
+        yield
+        served = stopwatch.last_served(stopwatch.submit_everywhere())
+        assert measured(fault, served - start) <= LEASE_PERIOD
+        until("the victim to hold no shard", lambda: victim not in release.holders().values())
+
+    return expect
+
+
 @pytest.fixture(autouse=True)
 def invariants(
     release: Release, audit: AuditLog | None, request: pytest.FixtureRequest
 ) -> Iterator[None]:
-    """Whatever a test does, no replica restarts and the chart's rights are enough."""
+    """Whatever a test does, no replica restarts, only holders write, and the rights are enough."""
     yield
-    refused = forbidden(audit.take()) if audit else set()
-    assert not [name for name, pod in release.pods().items() if restarts(pod)]
-    assert not refused or request.node.get_closest_marker("revokes_rights"), refused
+    pods = release.pods()
+    assert not [name for name, pod in pods.items() if restarts(pod)]
+    if audit:
+        # Replicas renew their Leases all the time, so a log with nothing new is the wrong log.
+        until("the audit log to grow", lambda: not pods or audit.unchecked())
+        requests = audit.take()
+        assert not audit.strays(requests)
+        assert request.node.get_closest_marker("revokes_rights") or not forbidden(requests)

@@ -1,19 +1,31 @@
-"""The Helm release under test, and its ring as the Leases show it."""
+"""The Helm release under test, and its ring as `dogwatch status` shows it."""
 
 import hashlib
 import json
+import subprocess
 from collections import Counter
 from itertools import count
 from pathlib import Path
 
-from chart import CHART
-from cluster import Cluster, Object, Refused, is_ready, path, run, until
+from chart import BINARY, CHART
+from cluster import PATIENCE, Cluster, Object, Refused, is_ready, path, run, until
+from nodes import node_of
 
 SUITE = Path(__file__).resolve().parent
 NAME = "dogwatch"
 NAMESPACE = "dogwatch-e2e"
 SHARDS = 12
 LEASE_PERIOD = 15
+
+
+def tool(*arguments: str, namespace: str = NAMESPACE) -> Object:
+    """What one of dogwatch's tools reports, also if that is a problem."""
+    command = [str(BINARY), *arguments, "--namespace", namespace, "--output=json"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    if not done.stdout:
+        raise Refused(done.returncode, done.stderr)
+    report: Object = json.loads(done.stdout)
+    return report
 
 
 def shard_of(namespace: str) -> int:
@@ -61,12 +73,8 @@ class Release:
 
     def holders(self) -> dict[int, str]:
         """The pod that holds each shard in scope, or "" for none."""
-        leases = self.cluster.items("leases", NAMESPACE)
-        held = {each["metadata"]["name"]: each["spec"].get("holderIdentity", "") for each in leases}
-        shards = map(shard_of, TEAMS) if self.listed else range(SHARDS)
-        return {
-            shard: held.get(f"{NAME}-shard-{shard:02}", "").partition("_")[0] for shard in shards
-        }
+        shards = tool("status")["shards"]
+        return {each["index"]: each["holder"] or "" for each in shards if each["inScope"]}
 
     def holder(self, namespace: str) -> str:
         return self.holders()[shard_of(namespace)]
@@ -90,6 +98,16 @@ class Release:
 
         until("the rollout", rolled_out)
         until("an even spread of shards", balanced)
+
+    def spread_out(self) -> None:
+        """A replica that replaced one from a lost node stays where it is when that node returns."""
+        self.settle()
+        one_on_each = {node_of(pod): name for name, pod in self.pods().items()}
+        for name in self.pods().keys() - one_on_each.values():
+            self.cluster.delete("pods", NAMESPACE, name)
+            self.cluster.await_no_pod(NAMESPACE, name)
+            self.settle()
+        assert len(set(map(node_of, self.pods().values()))) == len(self.pods())
 
     def admin_status(self, pod: str, endpoint: str) -> int:
         target = path("pods", NAMESPACE, f"{pod}:8080/proxy/{endpoint}")

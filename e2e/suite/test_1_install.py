@@ -21,7 +21,7 @@ def test_three_replicas_serve_every_namespace_with_the_charts_rights(release, st
 
     if not audit:
         pytest.skip("403s cannot be ruled out without --audit-log")
-    requests = audit.take()
+    requests = audit.unchecked()
     assert {"list", "watch", "create", "update"} <= {each["verb"] for each in requests}
     assert not forbidden(requests)
 

@@ -10,19 +10,14 @@ import pytest
 from chart import BINARY
 from cluster import Refused, restarts, throughout, until
 from release import NAMESPACE, TEAMS
-from workload import STOPPED, notebook
+from workload import IDLE_TIME, JUPYTER, OPEN_JUPYTER, STOPPED, jupyter_server, notebook, token_of
 
-JUPYTER = "localhost/jupyter:e2e"
 LAST_ACTIVITY = "notebooks.kubeflow.org/last-activity"
-IDLE_TIME = 15  # as in values.yaml
 
 
 def test_a_notebook_answers_is_culled_and_stays_up_when_started_again(cluster, client):
     team = TEAMS[0]
     api = f"http://lab.{team}.svc.cluster.local/notebook/{team}/lab/api"
-    options = ["--ip=0.0.0.0", "--ServerApp.base_url=$(NB_PREFIX)"]
-    # As in Kubeflow's own images, the gateway authenticates and Jupyter does not.
-    options += ["--IdentityProvider.token=", "--ServerApp.allow_remote_access=True"]
 
     def lab():
         return cluster.get("notebooks", team, "lab")
@@ -30,7 +25,7 @@ def test_a_notebook_answers_is_culled_and_stays_up_when_started_again(cluster, c
     def stopped_at():
         return lab()["metadata"].get("annotations", {}).get(STOPPED)
 
-    cluster.create("notebooks", notebook(team, "lab", {}, image=JUPYTER, args=options))
+    cluster.create("notebooks", notebook(team, "lab", {}, image=JUPYTER, args=OPEN_JUPYTER))
     until("the status to say ready", lambda: lab().get("status", {}).get("readyReplicas") == 1)
     until("Jupyter to answer", lambda: client.fetch(f"{api}/contents"))
     last_used = client.fetch(f"{api}/status")["last_activity"]
@@ -58,25 +53,13 @@ def test_a_notebook_answers_is_culled_and_stays_up_when_started_again(cluster, c
 def test_a_jupyterserver_starts_from_the_generated_config_and_wants_its_token(cluster, client):
     team = TEAMS[1]
     api = f"http://session.{team}.svc.cluster.local:4180/session/api"
-    cluster.create(
-        "jupyterservers",
-        {
-            "apiVersion": "amalthea.dev/v1alpha1",
-            "kind": "JupyterServer",
-            "metadata": {"namespace": team, "name": "session"},
-            "spec": {
-                "jupyterServer": {"image": JUPYTER},
-                "routing": {"host": "sessions.example.org", "path": "/session"},
-            },
-        },
-    )
+    cluster.create("jupyterservers", jupyter_server(team, "session"))
 
     def in_state(state):
         return cluster.get("jupyterservers", team, "session")["status"].get("state") == state
 
     until("the session to run", lambda: in_state("running"))
-    secret = cluster.get("secrets", team, "session")["data"]["jupyterServerAppToken"]
-    token = f"--header=Authorization: token {base64.b64decode(secret).decode()}"
+    token = f"--header=Authorization: token {token_of(cluster, team, 'session')}"
     listing = until("an answer", lambda: client.fetch(f"{api}/contents", token))
     assert ".jupyter_config" in [entry["name"] for entry in listing["content"]]
     for wrong in ([], ["--header=Authorization: token guess"]):
@@ -112,20 +95,12 @@ def test_a_bundle_has_every_replicas_account_and_no_secret(cluster, release, tmp
     patch = [
         {"op": "add", "path": "/statefulset/spec/template/spec/containers/0/env/-", "value": env[0]}
     ]
-    cluster.create(
-        "jupyterservers",
-        {
-            "apiVersion": "amalthea.dev/v1alpha1",
-            "kind": "JupyterServer",
-            "metadata": {"namespace": team, "name": "guarded"},
-            "spec": {
-                "auth": {"token": planted},
-                "jupyterServer": {"image": JUPYTER, "hibernated": True},
-                "routing": {"host": "sessions.example.org", "path": "/guarded"},
-                "patches": [{"type": "application/json-patch+json", "patch": patch}],
-            },
-        },
-    )
+    spec = {
+        "auth": {"token": planted},
+        "jupyterServer": {"image": JUPYTER, "hibernated": True},
+        "patches": [{"type": "application/json-patch+json", "patch": patch}],
+    }
+    cluster.create("jupyterservers", jupyter_server(team, "guarded", **spec))
     secret = {"metadata": {"namespace": NAMESPACE, "name": "beside"}, "stringData": {"a": planted}}
     cluster.create("secrets", secret)
     for name in ("private", "guarded"):

@@ -1,29 +1,10 @@
 """One replica fails. Within the lease period, new Notebooks are served everywhere."""
 
-import time
-from contextlib import contextmanager
-
 import pytest
 
 from cluster import run, until
-from release import LEASE_PERIOD, NAMESPACE, SUITE, TEAMS
+from release import NAMESPACE, SUITE, TEAMS
 from toolbox import firewall
-
-
-@pytest.fixture
-def takeover(release, stopwatch, measured):
-    """Times from the start of the block that causes the fault."""
-
-    @contextmanager
-    def expect(victim, fault):
-        assert victim in map(release.holder, TEAMS)
-        start = time.monotonic()
-        yield
-        served = stopwatch.last_served(stopwatch.submit_everywhere())
-        assert measured(fault, served - start) <= LEASE_PERIOD
-        until("the victim to hold no shard", lambda: victim not in release.holders().values())
-
-    return expect
 
 
 @pytest.fixture(scope="module")

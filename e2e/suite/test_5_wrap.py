@@ -9,7 +9,7 @@ import yaml
 
 from chart import BINARY, ROOT
 from cluster import Refused, is_ready, restarts, run, throughout, until
-from release import LEASE_PERIOD, SUITE
+from release import LEASE_PERIOD, SUITE, tool
 
 DOGWATCH = str(BINARY)
 NAMESPACE = "dogwatch-e2e-wrap"
@@ -54,9 +54,8 @@ def deploy(cluster, pytestconfig):
     cluster.delete("namespaces", "", NAMESPACE)
 
 
-def holder(cluster):
-    lease = cluster.get("leases", NAMESPACE, "widgets-shard-00")
-    return lease["spec"].get("holderIdentity", "").rpartition("_")[0]
+def holder():
+    return tool("status", "--ring=widgets", namespace=NAMESPACE)["shards"][0]["holder"] or ""
 
 
 def widget(name, **spec):
@@ -97,15 +96,15 @@ def test_kopf_is_taken_over_when_its_watch_goes_silent(cluster, deploy, measured
     until("a standby", is_settled)
     assert f"the ServiceAccount {NAMESPACE}/operator has every" in run(DOGWATCH, "doctor", *ring)
 
-    victim, start = holder(cluster), time.monotonic()
+    victim, start = holder(), time.monotonic()
     silence = "http://127.0.0.1:6444/inject/silence?verb=watch&resource=widgets"
     kubectl(
         "exec", victim, "--container=fault-proxy", "--", "wget", "-qO-", "--post-data=", silence
     )
-    until("a successor", lambda: holder(cluster) not in ("", victim))
+    until("a successor", lambda: holder() not in ("", victim))
     assert measured("wrapped kopf: watch stuck", time.monotonic() - start) <= LEASE_PERIOD
     serve(cluster, "after")
-    assert f"[{NAMESPACE}/after] Handler 'serve' succeeded" in kubectl("logs", holder(cluster))
+    assert f"[{NAMESPACE}/after] Handler 'serve' succeeded" in kubectl("logs", holder())
 
     pods = cluster.items("pods", NAMESPACE, "app=widgets")
     assert len(pods) == 3 and not any(map(restarts, pods))
@@ -139,7 +138,7 @@ def test_a_broken_version_stalls_its_rollout_and_a_good_one_goes_through(cluster
         serve(cluster, f"stalled-{number}")
         pods = live_pods(cluster)
         assert set(pods) == {*old, broken} and not is_ready(pods[broken])
-    assert holder(cluster) in old
+    assert holder() in old
     with pytest.raises(Refused, match="timed out"):
         kubectl("rollout", "status", "deployment", "widgets", "--timeout=1s")
     until("kubectl to show why", lambda: "exit" in kubectl("events", f"--for=pod/{broken}"))
@@ -154,14 +153,14 @@ def test_a_broken_version_stalls_its_rollout_and_a_good_one_goes_through(cluster
 def test_a_pod_that_is_deleted_in_a_step_finishes_it(cluster, deploy):
     deploy(as_it_is)
     serve(cluster, "before-the-step")
-    victim = holder(cluster)
+    victim = holder()
     cluster.request("POST", WIDGETS, widget("step", blockSeconds=6))
     until("the step to begin", lambda: "effect: begun" in kubectl("logs", victim))
     cluster.delete("pods", NAMESPACE, victim)
     await_served(cluster, "step")
-    until("a successor", lambda: holder(cluster) not in ("", victim))
+    until("a successor", lambda: holder() not in ("", victim))
     serve(cluster, "after-the-step")
-    assert "effect: begun" not in kubectl("logs", holder(cluster))
+    assert "effect: begun" not in kubectl("logs", holder())
 
 
 @pytest.mark.full
@@ -189,7 +188,7 @@ def test_standbys_answer_a_service_and_the_admission_webhook(cluster, deploy, cl
     try:
         serve(cluster, "before-the-calls")
         pods = live_pods(cluster)
-        standbys = set(pods) - {holder(cluster)}
+        standbys = set(pods) - {holder()}
         assert len(standbys) == 2
         for address in [pod["status"]["podIP"] for pod in pods.values()] + [host] * 20:
             assert client.fetch(f"http://{address}:8080/healthz") == {}
@@ -221,7 +220,8 @@ def test_an_in_cluster_client_reaches_pods_through_the_proxy(cluster, deploy):
 
     *_, deployment = yaml.safe_load_all((SUITE / "wrap.yaml").read_text())
     pod = deployment["spec"]["template"]["spec"]
-    server = {"name": "server", "image": "localhost/session-proxy:e2e"}
+    server = {"name": "server", "image": "localhost/traefik:e2e"}
+    server["args"] = ["--entryPoints.web.address=:4180", "--ping.entryPoint=web"]
     server["securityContext"] = pod["containers"][0]["securityContext"]
     target = {"securityContext": pod["securityContext"], "containers": [server]}
     metadata = {"namespace": NAMESPACE, "name": "target"}

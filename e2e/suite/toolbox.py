@@ -5,16 +5,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from cluster import Cluster, Object, run
+from cluster import Cluster, Object, Refused, run
 
 NAMESPACE = "dogwatch-e2e-tools"
+# On each of these pods, with its name. No controller would replace one, so a drain must spare them.
+LABEL = "toolbox"
+# Fails if the URL after it does not answer in time. BusyBox's wget crashes on its own option -T.
+TRY_URL = ("timeout", "3", "wget", "-qO/dev/null")
 
 
 class Toolbox:
     def __init__(self, cluster: Cluster, name: str, spec: Object, **container: object) -> None:
         self._name = name
         containers = [{"name": "tools", "image": "localhost/tools:e2e", **container}]
-        metadata = {"namespace": NAMESPACE, "name": name}
+        metadata = {"namespace": NAMESPACE, "name": name, "labels": {LABEL: name}}
         cluster.create("pods", {"metadata": metadata, "spec": {"containers": containers, **spec}})
         cluster.ready_pod(NAMESPACE, name)
 
@@ -23,6 +27,13 @@ class Toolbox:
 
     def fetch(self, url: str, *options: str) -> Any:
         return json.loads(self.run("wget", "-qO-", *options, url))
+
+    def reaches(self, url: str) -> bool:
+        try:
+            self.run(*TRY_URL, url)
+        except Refused:
+            return False
+        return True
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Notebooks, and a stopwatch for how long dogwatch takes to serve new ones."""
 
+import base64
 import json
 import threading
 import time
@@ -12,7 +13,14 @@ from itertools import cycle
 from cluster import Cluster, Object, path, until
 from release import TEAMS
 
+JUPYTER = "localhost/jupyter:e2e"
+# As in Kubeflow's own images, the gateway authenticates and Jupyter does not.
+OPEN_JUPYTER = [
+    *("--ip=0.0.0.0", "--ServerApp.base_url=$(NB_PREFIX)"),
+    *("--IdentityProvider.token=", "--ServerApp.allow_remote_access=True"),
+]
 STOPPED = "kubeflow-resource-stopped"
+IDLE_TIME = 15  # as in values.yaml
 
 
 def notebook(namespace: str, name: str, annotations: Object, **container: object) -> Object:
@@ -24,6 +32,21 @@ def notebook(namespace: str, name: str, annotations: Object, **container: object
         "metadata": {"namespace": namespace, "name": name, "annotations": annotations},
         "spec": {"template": {"spec": {"containers": containers}}},
     }
+
+
+def jupyter_server(namespace: str, name: str, **spec: object) -> Object:
+    routing = {"host": "sessions.example.org", "path": f"/{name}"}
+    return {
+        "apiVersion": "amalthea.dev/v1alpha1",
+        "kind": "JupyterServer",
+        "metadata": {"namespace": namespace, "name": name},
+        "spec": {"jupyterServer": {"image": JUPYTER}, "routing": routing, **spec},
+    }
+
+
+def token_of(cluster: Cluster, namespace: str, session: str) -> str:
+    secret = cluster.get("secrets", namespace, session)
+    return base64.b64decode(secret["data"]["jupyterServerAppToken"]).decode()
 
 
 class Stopwatch:
