@@ -32,6 +32,8 @@ pub(super) struct Instance {
     pub(super) tenures: OnceLock<Mutex<Tenures>>,
     /// Cancelled when a standby's operator is given its tenures.
     pub(super) promoted: CancellationToken,
+    /// It was started ahead of its revision's trial, and none of its requests is answered until it is promoted.
+    pub(super) began_as_rehearsal: bool,
     pub(super) condition: Mutex<Condition>,
     /// Cancelled when the operator is about to be ended. It may write no more.
     pub(super) ending: CancellationToken,
@@ -134,6 +136,7 @@ impl Instance {
                 ..Condition::default()
             }),
             promoted: CancellationToken::new(),
+            began_as_rehearsal: false,
             elects_first: OnceLock::new(),
             has_written: AtomicBool::new(false),
             ending,
@@ -161,6 +164,20 @@ impl Instance {
         let is_ready =
             objection.is_none() && finish_by.is_none() && !is_suspended && !self.ending.is_cancelled();
         if is_ready { open.clone() } else { Vec::new() }
+    }
+
+    pub(super) fn promote(&self, tenures: &Tenures) {
+        let _ = self.tenures.set(tenures.clone().into());
+        self.promoted.cancel();
+    }
+
+    pub(super) fn is_rehearsing(&self) -> bool {
+        self.began_as_rehearsal && !self.promoted.is_cancelled()
+    }
+
+    /// With no election to stop it, an operator would act on any object that it saw. Returns whether it may now.
+    pub(super) async fn await_turn(&self) -> bool {
+        !self.is_rehearsing() || self.ending.run_until_cancelled(self.promoted.cancelled()).await.is_some()
     }
 
     /// An elector sleeps for seconds after each lost election, and would learn of its promotion that much later. So

@@ -149,7 +149,9 @@ impl State {
 impl Shared {
     pub(super) fn new(replica: Arc<Replica>, options: WrapOptions, may_shard: bool) -> Self {
         let (recheck_since, tenures_changed, refused_ring) = Default::default();
-        let state = Mutex::new(State { rollout: Rollout::new(options.revision.clone()), ..State::default() });
+        let may_rehearse = !options.has_cold_standbys && !may_shard;
+        let rollout = Rollout::new(options.revision.clone()).with_rehearsals(may_rehearse);
+        let state = Mutex::new(State { rollout, ..State::default() });
         let pool = replica.transport.wary_pool();
         Self { replica, options, pool, state, recheck_since, tenures_changed, refused_ring, may_shard }
     }

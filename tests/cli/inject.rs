@@ -97,6 +97,16 @@ fn of_kind(ran: &Ran, kind: &str) -> Vec<Value> {
 }
 
 #[tokio::test]
+async fn an_operator_that_never_ran_beside_another_is_not_started_ahead() {
+    for (spec, is_cold) in [("replicas: 1", true), ("replicas: 2", false)] {
+        let spec = format!("  {spec}\n  strategy: {{rollingUpdate: {{maxSurge: 0}}}}\n  selector:");
+        let ran = stable(&DEPLOYMENT.replace("  selector:", &spec), &[]).await;
+        assert_eq!(ran.stdout.contains("DOGWATCH_COLD_STANDBYS"), is_cold, "{spec}");
+    }
+    assert!(!inject(DEPLOYMENT, &[]).await.exits(0).stdout.contains("DOGWATCH_COLD_STANDBYS"));
+}
+
+#[tokio::test]
 async fn other_documents_stay_as_they_are_and_a_second_pass_changes_nothing() {
     let input = format!("{OTHER}{DEPLOYMENT}--- # the end\n{OTHER}");
     let once =

@@ -163,10 +163,11 @@ impl Supervisor {
         let count = shared.ring().shard_count().or(shared.options.runs_on_standbys.then_some(1));
         let Some(count) = count else { return };
         let is_wanted = !tenures.is_empty() || shared.is_warm(&shared.state.lock());
+        let is_rehearsal = !is_wanted && shared.state.lock().rollout.needs_rehearsal(now);
         let is_settled = count == 1 || now.since(self.held.1) >= SETTLING;
         let is_barred =
             shared.state.lock().failures.pausing(now).is_some() || shared.unwanted_shards().is_some();
-        if !is_wanted || !is_settled || is_barred || !self.are_quiet(&tenures) {
+        if !(is_wanted || is_rehearsal) || !is_settled || is_barred || !self.are_quiet(&tenures) {
             return;
         }
         let view = if count == 1 {
@@ -175,7 +176,7 @@ impl Supervisor {
             View::Sharded { shards: tenures.keys().copied().collect(), count }
         };
         self.ports.free().await;
-        if let Err(error) = self.start(view, tenures) {
+        if let Err(error) = self.start(view, tenures, is_rehearsal) {
             self.fail(Kind::Exited, format!("it cannot be started: {error}"));
         }
         if self.running.is_none() {
@@ -184,11 +185,13 @@ impl Supervisor {
         self.shared.wake_ring();
     }
 
-    fn start(&mut self, view: View, tenures: Tenures) -> io::Result<()> {
+    fn start(&mut self, view: View, tenures: Tenures, is_rehearsal: bool) -> io::Result<()> {
         let mut command = Command::new(&self.shared.options.program);
         let token = self.access.issue(command.args(&self.shared.options.arguments))?;
         let watchers = Watchers::new(self.shared.state.lock().ring_watches.clone());
-        let instance = Arc::new(Instance::new(&token, view, watchers));
+        let mut instance = Instance::new(&token, view, watchers);
+        instance.began_as_rehearsal = is_rehearsal;
+        let instance = Arc::new(instance);
         if !tenures.is_empty() {
             let _ = instance.tenures.set(tenures.clone().into());
         }
@@ -214,6 +217,9 @@ impl Supervisor {
     }
 
     fn must_end(&mut self, instance: &Instance, tenures: &Tenures, is_leaving: bool) -> bool {
+        if instance.is_rehearsing() {
+            return is_leaving || instance.ending.is_cancelled() || !self.rehearse(instance, tenures);
+        }
         if instance.tenures.get().is_none() && !is_leaving && !self.promote_if_due(instance, tenures) {
             return true;
         }
@@ -240,6 +246,32 @@ impl Supervisor {
         finish_by.is_some_and(|by| self.parent.has_finished() || Moment::now() >= by)
     }
 
+    /// Lets an operator that was started ahead of its trial go on once the shard is held. Returns `false` if it must
+    /// be ended.
+    fn rehearse(&mut self, instance: &Instance, tenures: &Tenures) -> bool {
+        let probed = self.running.as_mut().and_then(|it| it.vetting.review(&self.shared, instance));
+        if let Some((kind, cause)) = self.exit().or(probed.map(|cause| (Kind::Probe, cause))) {
+            // It may only have tired of waiting for its answer. Then it is tried again with the shard.
+            match instance.last_call(Moment::now()) {
+                Some(_) => _ = self.shared.state.lock().rollout.pass_rehearsal(),
+                None => self.fail(kind, cause),
+            }
+            return false;
+        }
+        if !tenures.is_empty() && self.are_quiet(tenures) {
+            tracing::info!("the operator may begin its work");
+            instance.promote(tenures);
+        }
+        let state = self.shared.state.lock();
+        let is_due = state.rollout.is_in_rehearsal(Moment::now()) && !self.shared.is_warm(&state);
+        drop(state);
+        is_due || !self.shared.replica.gate.held().is_empty()
+    }
+
+    fn exit(&mut self) -> Option<(Kind, String)> {
+        self.parent.exit_status().map(|it| (Kind::Exited, format!("it ended with {it}")))
+    }
+
     /// Lets a standby's operator win its election once the shard is held. Returns `false` if it must be ended.
     fn promote_if_due(&self, instance: &Instance, tenures: &Tenures) -> bool {
         if tenures.is_empty() {
@@ -258,16 +290,14 @@ impl Supervisor {
         }
         if self.may_lead(instance, tenures) {
             tracing::info!("the operator may win its leader election");
-            let _ = instance.tenures.set(tenures.clone().into());
-            instance.promoted.cancel();
+            instance.promote(tenures);
         }
         true
     }
 
     /// Whether the operator has exited by itself, or has hung for too long.
     fn has_ended(&mut self, instance: &Instance) -> bool {
-        let exited = self.parent.exit_status().map(|it| (Kind::Exited, format!("it ended with {it}")));
-        let Some((kind, cause)) = exited.or_else(|| self.hang(instance)) else { return false };
+        let Some((kind, cause)) = self.exit().or_else(|| self.hang(instance)) else { return false };
         let is_standby = instance.tenures.get().is_none() && !self.shared.options.runs_on_standbys;
         let mut state = self.shared.state.lock();
         let was_refused = instance.has_written.load(Ordering::Relaxed);

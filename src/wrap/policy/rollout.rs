@@ -2,6 +2,9 @@
 //! the operator would let a version that cannot start replace every working pod. So a replica is ready only once
 //! its revision has run somewhere. If standbys do not run the operator, the first replica of a revision asks for a
 //! shard, and the others step aside. If its operator fails, it steps aside in turn.
+//!
+//! Bare, the old version works on while the new one starts, and is not disturbed by one that cannot. So a trial has
+//! a rehearsal: the operator is started first, and the shard is asked for once it waits for its first answer.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,6 +25,8 @@ pub(in crate::wrap) struct Rollout {
     /// Why the last trial failed, and how many have.
     failure: Option<(String, u32)>,
     ask_from: Moment,
+    may_rehearse: bool,
+    has_rehearsed: bool,
     others: Others,
 }
 
@@ -38,6 +43,24 @@ struct Others {
 impl Rollout {
     pub(in crate::wrap) fn new(revision: String) -> Self {
         Self { has_run: revision.is_empty(), revision, ..Self::default() }
+    }
+
+    pub(in crate::wrap) fn with_rehearsals(self, may_rehearse: bool) -> Self {
+        Self { may_rehearse, ..self }
+    }
+
+    /// Whether the operator of a cold standby may be running, with its requests kept waiting.
+    pub(in crate::wrap) fn is_in_rehearsal(&self, now: Moment) -> bool {
+        self.may_rehearse && self.is_on_trial() && now >= self.ask_from
+    }
+
+    pub(in crate::wrap) fn needs_rehearsal(&self, now: Moment) -> bool {
+        self.is_in_rehearsal(now) && !self.has_rehearsed
+    }
+
+    /// The operator has got as far as it can without the shard. Returns whether that is news.
+    pub(in crate::wrap) fn pass_rehearsal(&mut self) -> bool {
+        !std::mem::replace(&mut self.has_rehearsed, true)
     }
 
     pub(in crate::wrap) fn revision(&self) -> &str {
@@ -84,7 +107,7 @@ impl Rollout {
         if self.is_on_trial() {
             let steps = self.failures();
             self.failure = Some((cause.to_owned(), steps + 1));
-            self.ask_from = now + NEXT_TRIAL * 4u32.pow(steps);
+            (self.ask_from, self.has_rehearsed) = (now + NEXT_TRIAL * 4u32.pow(steps), false);
         }
     }
 
@@ -102,6 +125,7 @@ impl Rollout {
         match self.has_run {
             true => Trial::Passed,
             false if now < self.ask_from && self.failure.is_some() => Trial::Failed,
+            false if self.needs_rehearsal(now) => Trial::Pending,
             false if now >= self.ask_from && is_cold && self.others.exist => Trial::Asking,
             false => Trial::Pending,
         }
@@ -159,6 +183,19 @@ mod tests {
         }
         new.pass(secs(1));
         assert_eq!((new.objection(), new.failure()), (None, None));
+    }
+
+    #[test]
+    fn each_trial_asks_for_the_shard_only_after_its_rehearsal() {
+        let mut new = Rollout::new("new".into()).with_rehearsals(true);
+        new.hear(&[peer("old", Trial::Passed, true)], false, at(0));
+        for now in [at(0), at(300)] {
+            assert_eq!((new.needs_rehearsal(now), new.trial(true, now)), (true, Trial::Pending));
+            new.pass_rehearsal();
+            assert_eq!((new.is_in_rehearsal(now), new.trial(true, now)), (true, Trial::Asking));
+            new.fail("it ended", now);
+            assert!(!new.is_in_rehearsal(now));
+        }
     }
 
     #[test]

@@ -141,6 +141,9 @@ async fn answer(run: &Run, mut request: Request<Incoming>) -> Result<Response<Bo
     let body = body.ok_or_else(|| {
         Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, "the body is over 16 MiB, or did not arrive")
     })?;
+    if !instance.await_turn().await {
+        return Err(Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "the operator is being ended"));
+    }
     let asked = Asked::new(Request::from_parts(head, body.to_bytes()));
     let action = tally::action(&instance, &asked);
     tally::note(&instance, action, route(run, shared, Arc::clone(&instance), asked).await).await

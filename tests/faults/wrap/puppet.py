@@ -81,3 +81,6 @@ while not ending.wait(0.1):
                 f"/api/v1/namespaces/{namespace}/configmaps/{name}",
                 {"data": {"done": "yes"}},
             )
+if "lingers" in told:
+    time.sleep(float(told["lingers"]))
+    call("GET", "/api/v1/configmaps")

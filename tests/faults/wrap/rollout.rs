@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use dogwatch::testbed::{Fault, Requests};
+use dogwatch::testbed::{ControlPlane, Fault, Requests};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Event;
 use kube::Api;
@@ -31,7 +31,7 @@ async fn a_broken_revision_is_tried_once_and_is_never_ready_and_a_good_one_is() 
     let replica = &crew.replicas[broken];
     assert!(!is_ready(replica).await);
     assert_eq!(failure(replica).await, "it ended with exit status: 9");
-    assert_ne!(crew.server().await, replica.identity());
+    assert_eq!((crew.server().await, times(&crew.replicas[0], ENDED)), ("r0".into(), vec![]));
     throughout(secs(6), "it stays aside", async || {
         equal((is_ready(replica).await, times(replica, STARTED).len()), (false, 1))
     })
@@ -45,11 +45,27 @@ async fn a_broken_revision_is_tried_once_and_is_never_ready_and_a_good_one_is() 
     assert_eq!(told.involved_object.name.as_deref(), Some(replica.identity()));
     assert!(told.message.unwrap().ends_with("exit status: 9"));
 
-    let good = crew.add_puppet("", &["--revision=good"]).await;
+    let good = crew.add_puppet("starts_in=2", &["--revision=good"]).await;
     crew.replicas[good].wait_ready().await;
     assert_eq!(crew.server().await, crew.replicas[good].identity());
+    let (started, old_ended) = (times(&crew.replicas[good], STARTED), times(&crew.replicas[0], ENDED)[0]);
+    assert!(matches!(started[..], [at] if at + secs(2) < old_ended), "{started:?} and {old_ended}");
     assert_eq!(times(&crew.replicas[broken], STARTED).len(), 1);
     crew.assert_one_writer(1);
+}
+
+#[tokio::test]
+async fn a_new_revision_sees_no_object_until_the_old_one_has_finished() {
+    let mut crew = Crew::on(ControlPlane::builder().audit_reads(), PUPPET).await;
+    let old = crew.add_puppet("lingers=3", &["--revision=old"]).await;
+    crew.replicas[old].wait_ready().await;
+    let new = crew.add_puppet("", &["--revision=new"]).await;
+    crew.replicas[new].wait_ready().await;
+    let reads = crew.plane.audit(Requests::all().resource("configmaps")).unwrap();
+    let by =
+        |name| reads.iter().enumerate().filter(move |(_, it)| it.sender() == Some(name)).map(|(at, _)| at);
+    assert!(by("r0").max().unwrap() < by("r1").min().unwrap());
+    assert_eq!(times(&crew.replicas[new], STARTED).len(), 1);
 }
 
 #[tokio::test]
@@ -57,7 +73,7 @@ async fn a_broken_revision_is_tried_once_and_is_never_ready_and_a_good_one_is() 
 async fn full_a_revision_that_never_becomes_ready_gives_the_shard_back() {
     let mut crew = two_ready("", &[]).await;
     let probe = format!("--readiness-probe={}", json!({"exec": {"command": ["false"]}}));
-    let stuck = crew.add_puppet("starts_in=600", &["--revision=stuck", &probe]).await;
+    let stuck = crew.add_puppet("", &["--revision=stuck", &probe]).await;
     let replica = &crew.replicas[stuck];
     assert!(failure(replica).await.starts_with("not ready after 30 s: its readiness probe fails"));
     assert_ne!(crew.server().await, replica.identity());

@@ -106,6 +106,9 @@ pub fn wrap(
     }
     let replicas = &deployment["spec"]["replicas"];
     ensure!(replicas.is_null() || replicas.is_u64(), "its `replicas` is not a whole number");
+    // One replica that is rolled out with no surge never runs beside another, and may hold a lock outside Kubernetes.
+    let surge = &deployment["spec"]["strategy"]["rollingUpdate"]["maxSurge"];
+    let runs_alone = (surge == 0 || surge == "0%") && replicas.as_u64().is_none_or(|count| count == 1);
     set_replicas(&mut deployment["spec"], choices.replicas, was_wrapped, has_partial_webhooks, report);
 
     let has_spare = deployment["spec"]["replicas"].as_u64().is_some_and(|count| count > 1);
@@ -143,6 +146,10 @@ pub fn wrap(
         ("DOGWATCH_REVISION", "metadata.labels['pod-template-hash']"),
     ] {
         put(container, "env", json!({"name": variable, "valueFrom": {"fieldRef": {"fieldPath": field}}}))?;
+    }
+    if runs_alone && !was_wrapped && !launch.flags.webhooks {
+        put(container, "env", json!({"name": "DOGWATCH_COLD_STANDBYS", "value": "true"}))?;
+        report.changed("its standbys are always cold, since its rollouts have no surge");
     }
     put(container, "ports", json!({"name": PORT_NAME, "containerPort": port}))?;
     traffic::relay(container, &service_ports, report)?;
