@@ -3,6 +3,7 @@
 //! out.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
@@ -19,7 +20,7 @@ use super::forward;
 use super::request::Asked;
 use crate::client::{get, request};
 use crate::lease::format;
-use crate::protocol::{LONGEST_REQUEST, Moment, Version};
+use crate::protocol::{LONGEST_REQUEST, Moment, Version, secs};
 use crate::wrap::instance::Instance;
 use crate::wrap::refusal::{Refusal, json_answer};
 use crate::wrap::shared::Shared;
@@ -29,9 +30,15 @@ const MOST_ELECTIONS: usize = 64;
 /// kopf can have one in each namespace.
 const MOST_PEERINGS: usize = 4096;
 
+/// In the first rollout an old standby outlives the old leader, and would win a real Lease that nobody renews. So
+/// the ring renews it for as long as a Deployment's default deadline for progress.
+const FIRST_ROLLOUT: Duration = secs(600);
+const RENEW_EVERY: Duration = secs(3);
+const REAL_LEASE_SECONDS: i32 = 15;
+
 pub(super) async fn lease(
-    shared: &Shared,
-    instance: &Instance,
+    shared: &Arc<Shared>,
+    instance: &Arc<Instance>,
     unwrapped: &Unwrapped,
     claimant: &Claimant,
     asked: Asked,
@@ -63,6 +70,11 @@ pub(super) async fn lease(
         && let Some(held) = unwrapped.leader(shared, instance, claimant, &asked).await?
     {
         return answer_with(held);
+    }
+    if stored.is_none() && method != Method::GET {
+        let renewing =
+            keep_renewed(Arc::clone(shared), Arc::clone(instance), unwrapped.ring.clone(), path.into());
+        tokio::spawn(instance.ending.clone().run_until_cancelled_owned(renewing));
     }
     let written = match (method, stored) {
         (&Method::GET, stored) => {
@@ -122,22 +134,22 @@ impl Unwrapped {
         if answer.status().is_server_error() || answer.status() == StatusCode::TOO_MANY_REQUESTS {
             return Err(answer.into());
         }
-        let Some((lease, duration)) = held_by_another(&answer, claimant) else { return Ok(None) };
+        let Some(mut lease) = not_the_ring_s(&answer, claimant) else { return Ok(None) };
+        let duration = format::holder(&lease).and(format::duration(&lease)).unwrap_or_default();
         if self.unchanged_for(path, format::version(&lease)) < duration {
             return Ok(Some(answer));
         }
-        // A wrapped operator never writes the real Lease, so this one would stay, and each later run would have to
-        // wait it out again. The ring takes it once, as the operator would have. That fails if its holder is back.
+        // The ring takes it, as the operator would have, so that no old standby wins it and no later run has to wait
+        // it out again. That fails if another has been quicker.
         if instance.view.shard_for_write(&asked.target.namespace).is_none() {
             return Ok(None);
         }
-        let mut taken = lease;
-        let spec = taken.spec.get_or_insert_default();
-        (spec.holder_identity, spec.renew_time) =
+        let spec = lease.spec.get_or_insert_default();
+        (spec.holder_identity, spec.acquire_time) =
             (Some(self.ring.clone()), Some(MicroTime(Timestamp::now())));
-        let put = Asked::new(request(Method::PUT, path, json!(taken).to_string()));
-        let is_back = forward::write(shared, instance, put).await?.status() == StatusCode::CONFLICT;
-        Ok(is_back.then_some(answer))
+        spec.lease_duration_seconds = Some(REAL_LEASE_SECONDS);
+        let is_lost = renew(shared, instance, path, lease).await? == StatusCode::CONFLICT;
+        Ok(is_lost.then_some(answer))
     }
 
     fn unchanged_for(&self, path: &str, version: Version) -> Duration {
@@ -150,13 +162,43 @@ impl Unwrapped {
     }
 }
 
-/// The Lease in `answer` and its duration, unless it is free, the ring's, or left by an earlier run.
-fn held_by_another(answer: &Response<Bytes>, claimant: &Claimant) -> Option<(Lease, Duration)> {
+/// The Lease in `answer`, unless it is the ring's or left by an earlier run.
+fn not_the_ring_s(answer: &Response<Bytes>, claimant: &Claimant) -> Option<Lease> {
     let object: Value =
         serde_json::from_slice(answer.body()).ok().filter(|it| !claimant.is_left_over_lease(it))?;
-    let lease: Lease = serde_json::from_value(object).ok()?;
-    format::holder(&lease).filter(|holder| !holder.starts_with("dogwatch/"))?;
-    format::duration(&lease).map(|duration| (lease, duration))
+    let lease: Lease = serde_json::from_value(object).ok().filter(|_| answer.status().is_success())?;
+    format::holder(&lease).is_none_or(|holder| !holder.starts_with("dogwatch/")).then_some(lease)
+}
+
+async fn renew(
+    shared: &Shared,
+    instance: &Instance,
+    path: &str,
+    mut lease: Lease,
+) -> Result<StatusCode, Refusal> {
+    lease.spec.get_or_insert_default().renew_time = Some(MicroTime(Timestamp::now()));
+    let put = Asked::new(request(Method::PUT, path, json!(lease).to_string()));
+    Ok(forward::write(shared, instance, put).await?.status())
+}
+
+/// Renews the real Lease while the ring has taken it lately. A wrong clock only makes that time shorter or longer.
+async fn keep_renewed(shared: Arc<Shared>, instance: Arc<Instance>, ring: String, path: String) {
+    let is_taken_lately = |lease: &Lease| {
+        let taken = lease.spec.as_ref().and_then(|it| it.acquire_time.as_ref());
+        format::holder(lease) == Some(&ring)
+            && taken.is_some_and(|at| Timestamp::now().duration_since(at.0).unsigned_abs() < FIRST_ROLLOUT)
+    };
+    let until = Moment::now() + FIRST_ROLLOUT;
+    while Moment::now() < until {
+        let answer = shared.pool.call(get(&path), Moment::now() + LONGEST_REQUEST).await;
+        if let Some(answer) = answer.ok().filter(|it| !it.status().is_server_error()) {
+            let Some(lease) = serde_json::from_slice(answer.body()).ok().filter(is_taken_lately) else {
+                return;
+            };
+            let _ = renew(&shared, &instance, &path, lease).await;
+        }
+        tokio::time::sleep(RENEW_EVERY).await;
+    }
 }
 
 fn patched(mut object: Value, patch: &[u8]) -> Option<Value> {
