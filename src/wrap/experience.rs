@@ -34,6 +34,6 @@ pub(super) fn compare_notes(shared: &Shared, is_stale: bool, now: Moment) -> (Ex
         crashed_with: culprits.crashed_with(now),
     };
     let steps_aside = rollout.steps_aside(trial, holds_any, has_spare_shards);
-    state.is_stale = is_stale;
+    state.stale_since = is_stale.then(|| state.stale_since.unwrap_or(now));
     (experience, steps_aside)
 }

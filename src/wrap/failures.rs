@@ -60,7 +60,11 @@ impl Failures {
         pause
     }
 
-    /// Ends the pause, since the failure was not this replica's.
+    pub(super) fn is_first(&self) -> bool {
+        self.in_a_row == 1
+    }
+
+    /// Ends the pause, since another replica would do no better.
     pub(super) fn excuse(&mut self, now: Moment) {
         self.retry_at = Some(now);
     }

@@ -158,11 +158,10 @@ impl Instance {
         self.condition.lock().clone()
     }
 
-    /// Where it is ready for calls.
+    /// Where it is ready for calls. That includes the time in which it finishes a step, since no successor can start.
     pub(super) fn listens_on(&self) -> Vec<SocketAddr> {
-        let Condition { objection, finish_by, is_suspended, open, .. } = &*self.condition.lock();
-        let is_ready =
-            objection.is_none() && finish_by.is_none() && !is_suspended && !self.ending.is_cancelled();
+        let Condition { objection, is_suspended, open, .. } = &*self.condition.lock();
+        let is_ready = objection.is_none() && !is_suspended && !self.ending.is_cancelled();
         if is_ready { open.clone() } else { Vec::new() }
     }
 

@@ -1,21 +1,30 @@
 //! Whether the pod is ready, as far as its operator goes. Pure.
 
-use super::shared::{State, WrapOptions};
-use crate::protocol::Moment;
+use std::time::Duration;
 
-/// `is_wanted` is whether the operator should be running here, as it does on a warm standby.
+use super::shared::{State, WrapOptions};
+use crate::protocol::{Moment, secs};
+
+/// In an outage every watch fails at once, and the peers' last word was that theirs work. After this long a replica
+/// has either heard them again, or knows that it cannot.
+const STALE_AFTER: Duration = secs(5);
+
+/// `is_wanted` is whether the operator should be running here, as it does on a warm standby. `is_in_touch` is
+/// whether what is known of the peers is fresh.
 pub(super) fn objection(
     state: &State,
     options: &WrapOptions,
     is_wanted: bool,
+    is_in_touch: bool,
     now: Moment,
 ) -> Option<String> {
     let running = state.instance.as_ref().filter(|it| !it.ending.is_cancelled()).map(|it| it.condition());
     let calls = &state.calls;
+    let is_stale = state.stale_since.is_some_and(|since| now.since(since) >= STALE_AFTER);
     state.rollout.objection().or_else(|| match running.filter(|it| it.finish_by.is_none()) {
         Some(condition) if condition.is_suspended => Some("it is suspended".into()),
         // Its webhooks would judge by a stale cache. If every replica's is stale, that is better than no answer.
-        Some(_) if state.is_stale && state.peers.iter().any(|it| it.experience.is_current) => {
+        Some(_) if is_stale && is_in_touch && state.peers.iter().any(|it| it.experience.is_current) => {
             Some("its watches fail, and another replica's do not".into())
         }
         Some(condition) => condition.objection,

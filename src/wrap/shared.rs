@@ -95,8 +95,8 @@ pub(super) struct State {
     pub(super) standbys: Standbys,
     pub(super) culprits: Culprits,
     pub(super) calls: Calls,
-    /// One of the operator's own watches is not proven.
-    pub(super) is_stale: bool,
+    /// Since when one of the operator's own watches has not been proven.
+    pub(super) stale_since: Option<Moment>,
     /// The shards that have been given up since they were last acquired, and whether by plan.
     pub(super) given_up: BTreeMap<Shard, bool>,
     /// When the writes of the holder before this one ended.
@@ -118,9 +118,17 @@ pub(super) struct Calls {
 
 impl State {
     /// Takes in that the operator has failed, and returns the pause before its next start.
-    pub(super) fn fail(&mut self, kind: Kind, cause: &str, now: Moment) -> Duration {
+    pub(super) fn fail(&mut self, kind: Kind, cause: &str, is_warm: bool, now: Moment) -> Duration {
         let pause = self.failures.note(kind, cause.to_owned(), !self.peers.is_empty(), now);
         self.rollout.fail(cause, now);
+        // A kubelet answers a first crash with a restart at once. A cold standby would need the same start, and a
+        // hand-over before it.
+        let has_run =
+            self.instance.as_ref().is_some_and(|it| !it.view.is_sharded() && it.condition().has_run);
+        if kind == Kind::Exited && has_run && !is_warm && self.failures.is_first() {
+            self.failures.excuse(now);
+            return Duration::ZERO;
+        }
         // An operator that has asked for nothing has seen no object, and one on trial may fail with any.
         let instance =
             self.instance.as_ref().filter(|it| it.last_call(now).is_some() && !self.rollout.is_on_trial());

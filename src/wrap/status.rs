@@ -59,12 +59,14 @@ impl WorkStatus for WrappedStatus {
 
     fn amend_readiness(&self, checks: &mut Probes) {
         let (options, state) = (&self.shared.options, self.shared.state.lock());
+        let is_in_touch = !checks.iter().any(|(name, problem)| *name == "leases" && problem.is_some());
         // The Leases may be out of reach for want of this very webhook. So only the operator says whether it can
         // take calls.
         if options.runs_on_standbys || !options.service_ports.is_empty() {
             checks.retain(|(name, _)| ["tasks", "running"].contains(name));
         }
-        checks.push(("operator", objection(&state, options, self.shared.is_warm(&state), Moment::now())));
+        let is_wanted = self.shared.is_warm(&state);
+        checks.push(("operator", objection(&state, options, is_wanted, is_in_touch, Moment::now())));
     }
 
     fn update_gauges(&self, metrics: &Metrics, now: Moment) {

@@ -46,6 +46,7 @@ impl Ports {
         wanted.retain(|&addr| {
             let Ok((_, listener)) = admin_port::listen(addr) else { return true };
             self.shared.state.lock().calls.relayed.insert(addr);
+            self.shared.instance().inspect(|it| it.condition.lock().open.retain(|&open| open != addr));
             let accepting = accept(listener, addr, Arc::clone(&self.shared), self.connections.clone());
             self.listeners.insert(addr, AbortOnDropHandle::new(tokio::spawn(accepting)));
             false

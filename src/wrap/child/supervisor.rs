@@ -389,7 +389,10 @@ impl Supervisor {
 
     fn fail(&self, kind: Kind, cause: String) {
         let (replica, now) = (&self.shared.replica, Moment::now());
-        let pause = self.shared.state.lock().fail(kind, &cause, now);
+        let mut state = self.shared.state.lock();
+        let is_warm = self.shared.is_warm(&state);
+        let pause = state.fail(kind, &cause, is_warm, now);
+        drop(state);
         tracing::error!(cause, pause_seconds = pause.as_secs(), "the operator has failed");
         // The container is not restarted, so nothing else would tell `kubectl describe` why its pod is not ready.
         if let Some(uid) = &self.shared.options.pod_uid {

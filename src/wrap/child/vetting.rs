@@ -57,19 +57,24 @@ impl Vetting {
         let State { rollout, standbys, culprits, calls, .. } = &mut *state;
         let limit = rollout.start_limit(period);
         let is_overdue = now.since(self.began) >= limit;
+        let closed = calls.ports.iter().find(|&&port| condition.open.iter().all(|it| it.port() != port));
+        let unready = condition.unready.clone().or_else(|| Some(format!("its port {} is not open", closed?)));
+
         if instance.is_rehearsing() {
             let has_called = instance.last_call(now).is_some();
             if has_called {
                 self.began = now;
             }
             // An operator may wait for a call before it makes a request.
-            if (has_called || (is_overdue && condition.unready.is_none())) && rollout.pass_rehearsal() {
-                shared.wake_ring();
+            if has_called || (is_overdue && condition.unready.is_none()) {
+                // Calls can go to it as soon as the old version has closed its ports, as they would bare.
+                instance.condition.lock().objection.clone_from(&unready);
+                if rollout.pass_rehearsal() || unready != condition.objection {
+                    shared.wake_ring();
+                }
             }
             return None;
         }
-        let closed = calls.ports.iter().find(|&&port| condition.open.iter().all(|it| it.port() != port));
-        let unready = condition.unready.clone().or_else(|| Some(format!("its port {} is not open", closed?)));
 
         let has_lost_election = instance.has_lost_election.load(Ordering::Relaxed);
         let is_standby = instance.tenures.get().is_none() && !shared.options.runs_on_standbys;

@@ -24,7 +24,14 @@ fn record(holder: &str, seconds: u32) -> Value {
 /// Kills the holder's operator, and returns the replica on which it runs next.
 async fn successor_of(crew: &Crew, holder: usize) -> usize {
     crew.replicas[1 - holder].wait_ready().await;
-    signal(operator_pid(&crew.replicas[holder]).await, Signal::KILL);
+    // After a first crash it may be restarted in place.
+    let starts = || [holder, 1 - holder].map(|index| crew.replicas[index].logged(STARTED).len());
+    let (replica, before) = (&crew.replicas[holder], starts());
+    signal(operator_pid(replica).await, Signal::KILL);
+    eventually("it runs again", async || starts() != before).await;
+    if starts()[1] == before[1] {
+        signal(operator_pid(replica).await, Signal::KILL);
+    }
     printed(&crew.replicas[1 - holder], "kubeconfig:").await;
     1 - holder
 }
@@ -124,6 +131,26 @@ async fn a_leader_that_is_not_wrapped_is_judged_by_its_renewals_on_a_node_whose_
     let free = spec(&client_of(replica).await).await;
     assert_eq!((&free["holderIdentity"], &free["leaseDurationSeconds"]), (&json!(""), &json!(1)));
     assert!(free["acquireTime"].is_string() && free["renewTime"].is_string());
+}
+
+/// An old standby would otherwise win what the old leader has released, and lead beside the wrapped operator.
+#[tokio::test]
+async fn a_lease_that_an_old_leader_has_released_is_taken_and_renewed() {
+    let crew = Crew::start(IDLE, 1, &["--election-lease=leader"]).await;
+    let team = Namespace::existing(&crew.plane, TEAM);
+    team.create("Lease", json!({"metadata": {"name": "leader"}, "spec": record("", 1)})).await;
+    let (path, claim) = (format!("{LEASES}/leader"), json!({"spec": record("wrapped", 15)}));
+    assert_eq!(send(&client_of(&crew.replicas[0]).await, "PUT", &path, claim.clone()).await, Ok(claim));
+    let real = async || send(&crew.plane.client(), "GET", &path, Value::Null).await.unwrap()["spec"].take();
+    let mut last = real().await;
+    assert!(
+        last["holderIdentity"].as_str().unwrap().starts_with("dogwatch/")
+            && last["leaseDurationSeconds"] == 15
+    );
+    for _ in 0..2 {
+        eventually("it is renewed", async || real().await != last).await;
+        last = real().await;
+    }
 }
 
 #[tokio::test]

@@ -6,9 +6,11 @@ use dogwatch::testbed::{ControlPlane, Fault, Requests};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Event;
 use kube::Api;
+use rustix::process::Signal;
 use serde_json::json;
+use tokio::time::timeout;
 
-use super::crew::{Crew, ENDED, Operator, STARTED, failure, operator_pid, times};
+use super::crew::{Crew, ENDED, Operator, STARTED, failure, operator_pid, signal, times};
 use super::puppet::{PUPPET, answers, free_port, is_ready};
 use crate::{
     common::{LEASE_NAMESPACE, TIMEOUT, equal, eventually, throughout},
@@ -143,6 +145,27 @@ async fn cold_standbys_pass_calls_on_and_hold_them_through_a_rollout() {
     assert!(passed > 10 && failed <= 1, "{passed} passed and {failed} failed");
     assert!(answers(0, port).await && answers(1, port).await);
     assert_eq!(crew.server().await, "r2");
+}
+
+#[tokio::test]
+async fn calls_go_to_an_operator_while_it_finishes() {
+    let port = free_port();
+    let crew = two_ready(&format!("port={port} lingers=20"), &[&format!("--service-ports={port}")]).await;
+    crew.replicas[0].process.terminate();
+    let call = async || timeout(secs(2), answers(1, port)).await.unwrap_or(false);
+    throughout(secs(6), "the standby's calls are answered", call).await;
+    assert_eq!(times(&crew.replicas[1], STARTED), vec![]);
+}
+
+#[tokio::test]
+async fn a_first_crash_is_restarted_in_place_and_a_second_moves_the_shard() {
+    let crew = two_ready("", &[]).await;
+    let first = &crew.replicas[0];
+    signal(operator_pid(first).await, Signal::KILL);
+    eventually("it is started again", async || times(first, STARTED).len() == 2).await;
+    assert_eq!((crew.server().await, times(&crew.replicas[1], STARTED)), ("r0".into(), vec![]));
+    signal(operator_pid(first).await, Signal::KILL);
+    assert_eq!(crew.server().await, "r1");
 }
 
 #[tokio::test]
