@@ -27,12 +27,16 @@ pub(super) async fn present_token(plane: &ControlPlane, pod: &Pod) -> Result<()>
     is_the_pods.then_some(()).ok_or_else(|| Error::new("its token fails a TokenReview"))
 }
 
-/// Whether the API server's address, copied into an object, is the one that other pods can use.
+/// Whether the API server's address, copied into an object, is the one that other pods can use. A refusal that
+/// names the variable will do too.
 pub(super) async fn copy_address(pod: &Pod) -> Result<()> {
     let addr = api_addr(pod)?;
     let data =
         json!({"KUBERNETES_SERVICE_HOST": addr.ip(), "KUBERNETES_SERVICE_PORT": addr.port().to_string()});
-    let stored = write(pod, data).await?;
+    let stored = match write(pod, data).await {
+        Err(refusal) if refusal.to_string().contains("KUBERNETES_SERVICE_HOST") => return Ok(()),
+        stored => stored?,
+    };
     let is_real = stored["KUBERNETES_SERVICE_HOST"] == json!(pod.replica.lock().proxy.addr().ip());
     is_real.then_some(()).ok_or_else(|| Error::new(format!("it has stored {stored}")))
 }

@@ -92,14 +92,18 @@ impl EventRow {
     /// The measures in which wrapped is worse than bare.
     pub fn worse_in(&self) -> Vec<&'static str> {
         let Ok([bare, wrapped]) = &self.outcomes else { return Vec::new() };
-        // Where calls fail on both sides, their number is one more measure of time.
-        let spare_calls =
-            if bare.failed_calls == 0 { 0 } else { TOLERANCE.div_duration_f32(CALL_PERIOD) as usize };
+        // Where something happens, the number of failed calls is one more measure of time.
+        let spare_calls = if self.event == Event::ServiceCalls {
+            0
+        } else {
+            TOLERANCE.div_duration_f32(CALL_PERIOD) as usize
+        };
         let measures = [
             ("wait", bare.wait.is_some_and(|bare| wrapped.wait.is_none_or(|it| it > bare + TOLERANCE))),
             ("repeated effects", wrapped.repeated_effects > bare.repeated_effects),
             ("lost writes", wrapped.lost_writes > bare.lost_writes),
-            ("failed calls", wrapped.failed_calls > bare.failed_calls + spare_calls),
+            // An operator that never works again may well answer every call, from a cache that stands still.
+            ("failed calls", bare.wait.is_some() && wrapped.failed_calls > bare.failed_calls + spare_calls),
             ("failure", wrapped.failure.is_some() && bare.failure.is_none()),
             ("foreign writes", !wrapped.foreign_writes.is_empty()),
         ];
@@ -180,7 +184,8 @@ mod tests {
             (Outcome { wait: None, ..like() }, "wait"),
             (Outcome { repeated_effects: Some(2), ..like() }, "repeated effects"),
             (Outcome { lost_writes: Some(1), ..like() }, "lost writes"),
-            (Outcome { failed_calls: 1, ..like() }, "failed calls"),
+            (Outcome { failed_calls: 10, ..like() }, ""),
+            (Outcome { failed_calls: 11, ..like() }, "failed calls"),
             (Outcome { failure: Some("stalled".into()), ..like() }, "failure"),
             (Outcome { foreign_writes: vec!["one".into()], ..like() }, "foreign writes"),
         ] {

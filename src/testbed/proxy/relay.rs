@@ -124,7 +124,8 @@ impl Relay {
             exchange.silence();
         }
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-            tokio::spawn(tunnel(exchange.clone(), client_upgrade, hyper::upgrade::on(&mut response)));
+            let tunnel = tunnel(exchange.clone(), client_upgrade, hyper::upgrade::on(&mut response));
+            tokio::spawn(exchange.connection.reset.clone().run_until_cancelled_owned(tunnel));
             return Ok(response.map(|_| Body::default()));
         }
         Ok(download::pass_on(response.map(BodyExt::boxed_unsync), fault, exchange.clone(), link.clone()))
@@ -136,7 +137,7 @@ async fn interrupted(exchange: &Exchange) -> Response<Body> {
     if exchange.flow() == Flow::Ended { answers::empty_watch() } else { exchange.hang().await }
 }
 
-/// Joins the two halves of an exec, attach or port-forward.
+/// Joins the two halves of an exec, an attach, a port-forward or a watch over WebSocket.
 async fn tunnel(exchange: Arc<Exchange>, client: OnUpgrade, server: OnUpgrade) {
     let Ok((client, server)) = tokio::try_join!(client, server) else { return };
     let (mut client, mut server) = (TokioIo::new(client), TokioIo::new(server));

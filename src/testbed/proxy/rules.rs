@@ -243,7 +243,7 @@ pub(super) struct Exchange {
     pub(super) request: Attributes,
     /// How long the request waits before anything is done with it.
     pub(super) hold: Duration,
-    connection: Connection,
+    pub(super) connection: Connection,
     flow: watch::Sender<Flow>,
 }
 

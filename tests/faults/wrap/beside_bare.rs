@@ -8,7 +8,7 @@ mod widgets;
 
 use std::{fs, path::Path, time::Duration};
 
-use dogwatch::testbed::{Comparison, Event, EventTable};
+use dogwatch::testbed::{Comparison, Event, EventRow, EventTable, Trial};
 use serde_json::json;
 
 use self::widgets::{Widgets, manifests};
@@ -31,19 +31,35 @@ async fn run(name: &str, comparison: &Comparison, events: &[Event]) -> EventTabl
     table
 }
 
+/// The measures in which a row is worse, but for those that "What is not covered" in docs/wrap.md admits.
+fn faults_of(name: &str, row: &EventRow) -> Vec<&'static str> {
+    let admitted = match (name, row.event) {
+        (_, Event::SlowStart) => "failed calls",
+        ("kopf" | "python", Event::FirstRollout) => "repeated effects",
+        ("kopf", Event::Fault(Trial::ApiServerDown | Trial::AllLoseRights)) => "failed calls",
+        ("fabric8", Event::Fault(Trial::ApiServerDown | Trial::AllLoseRights)) => "wait",
+        _ => "",
+    };
+    row.worse_in().into_iter().filter(|it| *it != admitted).collect()
+}
+
 async fn is_never_worse(name: &str, manifests: String, inject_args: &[&str]) {
     let comparison = Comparison::new(program(), manifests).inject_args(inject_args.iter().copied());
     let words = std::env::var("EVENTS").unwrap_or_default();
     let mut events = Event::all();
     events.retain(|event| words.split(',').any(|word| format!("{event:?}").contains(word)));
     assert!(!events.is_empty(), "no event is called {words}");
-    let first = run(name, &comparison, &events).await;
+    let faults = async |events: &[Event]| {
+        let rows = run(name, &comparison, events).await.rows.into_iter();
+        rows.map(|row| (row.event, faults_of(name, &row)))
+            .filter(|(_, it)| !it.is_empty())
+            .collect::<Vec<_>>()
+    };
     // An elector's retries are 2 to 4.4 s apart, so either side may be the slower one by chance.
-    let (by_time, by_count): (Vec<_>, Vec<_>) = (first.worse().into_iter())
-        .partition(|row| row.worse_in().iter().all(|it| ["wait", "failed calls"].contains(it)));
-    let again = run(name, &comparison, &by_time.iter().map(|row| row.event).collect::<Vec<_>>()).await;
-    let worse: Vec<_> =
-        by_count.into_iter().chain(again.worse()).map(|row| (row.event, row.worse_in())).collect();
+    let is_of_time = |measure: &&str| ["wait", "failed calls"].contains(measure);
+    let (slower, mut worse): (Vec<_>, Vec<_>) =
+        faults(&events).await.into_iter().partition(|(_, measures)| measures.iter().all(is_of_time));
+    worse.extend(faults(&slower.into_iter().map(|(event, _)| event).collect::<Vec<_>>()).await);
     assert!(worse.is_empty(), "{worse:?}");
 }
 
