@@ -26,6 +26,7 @@ async fn kubeflows_controller_finds_nothing_to_restart_and_no_old_activity() {
         ("no-ports", server(json!([]))),
         ("locked", json!({})),
         ("stops-late", json!({})),
+        ("rstudio", json!({})),
     ];
     for (name, spec) in &all {
         if *name != "locked" {
@@ -52,13 +53,14 @@ async fn kubeflows_controller_finds_nothing_to_restart_and_no_old_activity() {
     assert_eq!((tool_as(&admin, &["hand-back", "--apply"]).await.0, writes()), (1, 0));
     replica.stop().await;
     team.annotate("stops-late", STOPPED, "now").await;
+    team.annotate("rstudio", RECORD, json!({"cpuWatchedSince": ago(HOUR)}).to_string()).await;
     let (_, other_setting) = tool_as(&admin, &["hand-back", "--add-fsgroup=false"]).await;
     assert_eq!(afterwards(&other_setting, "no-ports"), ["restart"]);
 
     let (code, done) = team.with_rollouts("deferred", tool_as(&admin, &["hand-back", "--apply"])).await;
     assert_eq!((code, &done["applied"]), (1, &json!(true)), "{done}");
     let foreseen = all.each_ref().map(|(name, _)| afterwards(&done, name).join(" "));
-    assert_eq!(foreseen, ["", "restart", "", "risk", "stop"]);
+    assert_eq!(foreseen, ["", "restart", "", "risk", "stop", "risk"]);
     for object in team.list("Notebook").await.into_iter().chain(team.list("StatefulSet").await) {
         let left = object["metadata"]["annotations"].to_string();
         assert!(!left.contains("dogwatch") && !left.contains(LAST_ACTIVITY), "{left}");
@@ -87,7 +89,7 @@ async fn leases_that_an_uninstall_left_behind_are_waited_out() {
     let plane = plane_with_crds().await;
     let admin = plane.user("admin").await.unwrap();
     admin.grant(Rights::all()).await.unwrap();
-    replica(&plane, "only").args(["--lease-period=6s"]).start().await.process.kill();
+    replica(&plane, "only").args(["--lease-duration=12s"]).start().await.process.kill();
     let (code, done) = tool_as(&admin, &["hand-back", "--apply"]).await;
     assert_eq!((code, &done["applied"]), (0, &json!(true)), "{done}");
 }

@@ -21,7 +21,8 @@ use crate::{
     },
 };
 
-const LONGEST_WAIT_SECONDS: u64 = 120;
+/// A little more than the longest lease period that a replica accepts.
+const LONGEST_WAIT_SECONDS: u64 = 330;
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]

@@ -71,7 +71,9 @@ fn session(notebook: &Notebook, snapshot: &Snapshot, add_fs_group: bool) -> Hand
         back.forget::<StatefulSet>(&set.metadata, mark::ANNOTATION);
     }
 
-    if let Some(why) = Record::of(notebook).unknown.filter(|_| !notebook.is_stopped()) {
+    let Record { unknown, cpu_watched_since, .. } = Record::of(notebook);
+    let by_cpu = cpu_watched_since.map(|_| "only its CPU shows its activity".into());
+    if let Some(why) = unknown.or(by_cpu).filter(|_| !notebook.is_stopped()) {
         back.foresee(Effect::Risk, format!("Kubeflow's culler stops it even in use, since {why}"));
     }
     if notebook.annotations().contains_key(IDLE_TIME) {
