@@ -98,3 +98,26 @@ async fn a_drain_is_no_failure() {
     team.api("Pod").delete("lab-0", &kube::api::DeleteParams::default().grace_period(0)).await.unwrap();
     is_starting().await;
 }
+
+#[tokio::test]
+async fn a_replica_that_may_be_cut_off_from_a_node_stops_nothing_there_as_unreachable() {
+    let plane = plane_with_crds().await;
+    let (team, servers) = (Team::new(&plane, "team").await, Servers::start().await);
+    let flags = ["--cull-unreachable-time=1s", "--probe-timeout=1s"];
+    let _replica = culler(&plane, "only", &servers.url).args(flags).start().await;
+    let in_use = || Answer::kernel("busy", &ago(Duration::ZERO));
+    for (name, node, answer) in
+        [("near", "own", in_use()), ("far", "other", Answer::Hang), ("beside", "other", Answer::Hang)]
+    {
+        servers.kernels(name, answer);
+        team.pod(name, merged(pod_template(name), json!({"spec": {"nodeName": node}})), HOUR).await;
+        team.notebook(name, with_claim()).await;
+        team.adopt_pod(name).await;
+    }
+    team.assert_keeps_running(&servers, "far").await;
+    team.event("far", "NotCulled", "cut off").await;
+
+    servers.kernels("beside", in_use());
+    team.until_stopped("far").await;
+    team.event("far", "Culled", "unreachable since").await;
+}

@@ -3,6 +3,7 @@
 mod decision;
 mod history;
 pub mod jupyter;
+mod neighbours;
 mod observation;
 mod outages;
 mod prober;
@@ -12,6 +13,6 @@ pub mod usage;
 
 pub use decision::{Cause, Decision, Due, Facts, Limits, Phase, Recorded, decide};
 pub use history::{Comparison, History};
-pub use observation::{Activity, Observation, Unknown};
+pub use observation::{Activity, Observation, Unknown, Witness};
 pub use outages::Outages;
 pub use prober::{Lane, Prober, Target};

@@ -16,18 +16,47 @@ pub struct Observation {
     pub unread: Vec<String>,
     /// The server is not Jupyter, and CPU use is all there is to go by. CPU use tells nothing of the past.
     pub by_cpu_alone: bool,
+    /// Who bears it out, if nothing answered.
+    pub witness: Witness,
 }
 
 impl Observation {
     /// No sign of activity, past or present.
     pub fn quiet(at: Timestamp) -> Self {
-        let (server_started, reported, unread, by_cpu_alone) = Default::default();
-        Self { at, activity: Activity::Quiet { last: None }, server_started, reported, unread, by_cpu_alone }
+        let (server_started, reported, unread, by_cpu_alone, witness) = Default::default();
+        Self {
+            at,
+            activity: Activity::Quiet { last: None },
+            server_started,
+            reported,
+            unread,
+            by_cpu_alone,
+            witness,
+        }
     }
 
     /// What is known of a server that was not probed.
     pub fn unknown(why: Unknown) -> Self {
         Self { activity: Activity::Unknown(why), ..Self::quiet(clock::now()) }
+    }
+}
+
+/// What shows that a silence is the session's own, and no fault on the way from this replica.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Witness {
+    #[default]
+    Nobody,
+    /// When a session on the same node last answered this replica.
+    Neighbour(Timestamp),
+    /// The kubelet or a gateway cannot reach the session either.
+    ThirdParty,
+}
+
+impl Witness {
+    /// Whether the way to the session has worked since it fell silent. An answer from before shows nothing:
+    /// the two may have been cut off together.
+    pub fn confirms(self, silent_since: Timestamp) -> bool {
+        self == Self::ThirdParty || matches!(self, Self::Neighbour(at) if at > silent_since)
     }
 }
 

@@ -18,7 +18,7 @@ use tokio::{
 };
 use tracing::Instrument;
 
-use super::Unknown;
+use super::{Activity, Observation, Unknown, Witness, neighbours::Neighbours};
 
 /// How many requests each lane has in flight. Both lanes together stay well inside the usual limit of 1,024
 /// open files.
@@ -54,6 +54,7 @@ pub struct Prober {
     timeout: Duration,
     quick: Semaphore,
     slow: Semaphore,
+    neighbours: Neighbours,
 }
 
 impl Prober {
@@ -67,7 +68,24 @@ impl Prober {
             client = client.tls_certs_only([]);
         }
         let lane = || Semaphore::new(LANE_WIDTH);
-        Ok(Self { client: client.build()?, via, timeout, quick: lane(), slow: lane() })
+        Ok(Self {
+            client: client.build()?,
+            via,
+            timeout,
+            quick: lane(),
+            slow: lane(),
+            neighbours: Neighbours::default(),
+        })
+    }
+
+    /// Takes in what the probe of a session on `node` found. Only Jupyter's own answer shows that the way there
+    /// works: an error may come from this replica's own sidecar.
+    pub fn witness(&self, node: &str, seen: &Observation, period: Duration) -> Witness {
+        match seen.activity {
+            Activity::Unknown(Unknown::Status(_)) if self.via.is_some() => Witness::ThirdParty,
+            Activity::Unknown(_) => self.neighbours.witness(node, false, period, seen.at),
+            _ => self.neighbours.witness(node, true, period, seen.at),
+        }
     }
 
     /// Reads `<prefix>/api/<endpoint>`, in a way that Jupyter does not count as activity.

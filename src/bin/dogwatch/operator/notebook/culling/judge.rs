@@ -7,7 +7,7 @@ use k8s_openapi::jiff::Timestamp;
 
 use crate::operator::{
     control::culler::{Judgement, Run},
-    idle::{Activity, Cause, Facts, Limits, Observation, Phase, Recorded, decide},
+    idle::{Activity, Cause, Facts, Limits, Observation, Phase, Recorded, Witness, decide},
     notebook::{
         pod_status,
         record::{LAST_ACTIVITY, Record},
@@ -58,8 +58,16 @@ pub fn judge(
         None if !is_starting => (Phase::Running, running_since.unwrap_or(run_started)),
         _ => (Phase::Starting, run_started),
     };
+    let witness = if pods::is_ready(pod) { observation.witness } else { Witness::ThirdParty };
+    let mut notices = Vec::new();
     if is_down && phase == Phase::Running {
-        record.unreachable_since = since(before.unreachable_since);
+        if witness != Witness::Nobody {
+            record.unreachable_since = since(before.unreachable_since);
+        } else if limits.unreachable.is_some() {
+            let message = "It does not answer, but is not stopped for that: its pod is ready, and no other \
+                           notebook on its node answers, so dogwatch's replica may itself be cut off";
+            notices.push(Notice::warning("NotCulled", message).caused_by(run_started));
+        }
     }
     if observation.by_cpu_alone && silence.is_none() {
         record.cpu_watched_since = since(before.cpu_watched_since);
@@ -72,7 +80,7 @@ pub fn judge(
         phase,
         since: began,
         last_activity: if was_resumed { Recorded::Invalid } else { recorded },
-        unreachable_since: record.unreachable_since,
+        unreachable_since: record.unreachable_since.filter(|since| witness.confirms(*since)),
         ready_since: pods::ready_since(pod),
         outages: before.outages.unwrap_or_default(),
         observation: Some(observation),
@@ -96,7 +104,8 @@ pub fn judge(
                 format!("The annotation {LAST_ACTIVITY} was unreadable or in the future. Counting from now");
             Notice::warning("InvalidAnnotation", message).caused_by(text)
         });
-    Judgement { decision, record, notices: unreadable.into_iter().collect() }
+    notices.extend(unreadable);
+    Judgement { decision, record, notices }
 }
 
 /// Why a Notebook is stopped, to follow the word "because".

@@ -1,5 +1,7 @@
 //! Where a Notebook's activity is read: from Jupyter, through the Notebook's Service, and from the metrics API.
 
+use std::time::Duration;
+
 use crate::operator::{
     control::culler::{Probe, Run},
     idle::{
@@ -23,6 +25,7 @@ pub struct Signals {
     /// someone else's server, which must get no probe, and whose idleness must not stop this Notebook.
     target: Option<Target>,
     cpu: Option<Threshold>,
+    period: Duration,
 }
 
 impl Signals {
@@ -36,6 +39,7 @@ impl Signals {
         let (authority, prefix) = (notebook.service_host(cluster_domain), notebook.prefix());
         Self {
             target: own.map(|_| Target { authority, prefix, token: None }),
+            period: settings.period,
             cpu: settings
                 .cpu_millicores
                 .map(|millicores| Threshold { millicores, flag: "--cull-cpu-threshold" }),
@@ -54,6 +58,10 @@ impl Signals {
             (None, _) if is_jupyter == Some(false) => Observation::unknown(Unknown::NotJupyter),
             (None, _) => Observation::quiet(clock::now()),
         };
+        if let Some(prober) = prober {
+            let node = run.pod.spec.as_ref().and_then(|spec| spec.node_name.as_deref());
+            seen.witness = prober.witness(node.unwrap_or_default(), &seen, self.period);
+        }
         if let Some(threshold) = self.cpu.filter(|_| seen.activity != Activity::Busy) {
             // A Jupyter that merely refuses the probe may have a kernel that is busy without using CPU. So
             // CPU alone decides only for a server that is known to have no kernels.
