@@ -21,6 +21,7 @@ def control(pod, command):
     run("kubectl", "exec", "--namespace", NAMESPACE, pod, "--container=fault-proxy", "--", *wget)
 
 
+@pytest.mark.full
 def test_a_pod_is_force_deleted(cluster, release, takeover):
     victim = release.holder(TEAMS[0])
     with takeover(victim, "pod force-deleted"):

@@ -15,8 +15,8 @@ from cluster import Refused, is_ready, run, throughout, until
 from nodes import node_of, workers
 from release import LEASE_PERIOD, NAME, NAMESPACE, TEAMS, tool
 
+pytestmark = pytest.mark.full
 WRAPPED = "dogwatch-e2e-nodes"
-full = pytest.mark.full
 
 
 @pytest.fixture
@@ -61,14 +61,13 @@ def advice():
     return [f"{each['message']}: {each['fix']}" for each in concerns]
 
 
-@pytest.mark.parametrize("fault", ["frozen", pytest.param("cut_off", marks=full)])
+@pytest.mark.parametrize("fault", ["frozen", "cut_off"])
 def test_a_node_is_away_for_a_while(nodes, victim, takeover, served_again, fault):
     name, node = victim
     with ExitStack() as outage, takeover(name, f"node {fault.replace('_', ' ')}"):
         outage.enter_context(getattr(nodes, fault)(node))
 
 
-@full
 def test_the_replicas_of_a_crashed_node_are_replaced(
     release, nodes, wrapped, victim, takeover, served_again, measured
 ):
@@ -93,7 +92,6 @@ def test_the_replicas_of_a_crashed_node_are_replaced(
         release.helm("upgrade", NAME, str(CHART), "--reuse-values", "--wait", "--set=podLabels.a=b")
 
 
-@full
 def test_a_node_is_drained(release, nodes, wrapped, victim, stopwatch, served_again, measured):
     _, node = victim
     drain = ["kubectl", "drain", node, "--ignore-daemonsets", f"--pod-selector=!{toolbox.LABEL}"]
@@ -112,7 +110,6 @@ def test_a_node_is_drained(release, nodes, wrapped, victim, stopwatch, served_ag
         run("kubectl", "uncordon", node)
 
 
-@full
 def test_a_broken_pod_network_leaves_the_replica_its_api_server(cluster, release, nodes, victim):
     name, node = victim
     neighbour = toolbox.Toolbox(cluster, "neighbour", {"nodeName": node})
@@ -131,7 +128,6 @@ def test_a_broken_pod_network_leaves_the_replica_its_api_server(cluster, release
     cluster.delete("pods", toolbox.NAMESPACE, "neighbour")
 
 
-@full
 def test_status_names_a_replica_that_a_hanging_kubelet_does_not_end(
     cluster, release, nodes, victim, served_again
 ):
@@ -146,7 +142,6 @@ def test_status_names_a_replica_that_a_hanging_kubelet_does_not_end(
         assert (tool("status")["problems"], advice()) == ([], [])
 
 
-@full
 def test_doctor_warns_of_one_node_and_not_of_an_upgrade(cluster, release, nodes):
     first, *others = (each["metadata"]["name"] for each in workers(cluster))
     run("kubectl", "cordon", *others)

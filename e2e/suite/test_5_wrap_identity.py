@@ -108,6 +108,7 @@ def test_kopf_with_no_client_library_has_its_token(serve: Serve) -> None:
     assert status["user"].endswith(":operator")
 
 
+@pytest.mark.full
 def test_kopf_works_where_the_name_cannot_be_had(serve: Serve) -> None:
     def listen(pod: Object, operator: Object) -> None:
         lowest = {"name": "net.ipv4.ip_unprivileged_port_start", "value": "0"}
