@@ -130,6 +130,7 @@ def test_each_node_gets_its_share_of_the_replicas(cluster, templates, lay_out, z
         assert fullest == dict.fromkeys(templates, most)
 
 
+@pytest.mark.full
 def test_each_zone_gets_a_replica_though_one_has_all_the_idle_nodes(cluster, templates, lay_out):
     zones = lay_out(["a", "a", "a", "b", "c"], idle=3)
     for nodes in placements(cluster, templates):

@@ -22,7 +22,7 @@ unset KUBECONFIG
 kubectl port-forward target 9000:4180 &
 kubectl exec target -- sh -c 'echo hello >/proc/1/fd/1; echo exec works'
 echo "logs say: $(kubectl logs target)"
-until wget -qO- http://127.0.0.1:9000/ping; do sleep 1; done
+until wget -qO/dev/null http://127.0.0.1:9000/sh; do sleep 1; done
 echo port-forward works
 wait
 """
@@ -51,6 +51,8 @@ def deploy(cluster, pytestconfig):
         kubectl("rollout", "status", "deployment", deployment["metadata"]["name"])
 
     yield deploy
+    # These operators watch every namespace, and would serve the Widgets of later tests.
+    kubectl("delete", "deployments", "--all", "--cascade=foreground")
     cluster.delete("namespaces", "", NAMESPACE)
 
 
@@ -220,8 +222,8 @@ def test_an_in_cluster_client_reaches_pods_through_the_proxy(cluster, deploy):
 
     *_, deployment = yaml.safe_load_all((SUITE / "wrap.yaml").read_text())
     pod = deployment["spec"]["template"]["spec"]
-    server = {"name": "server", "image": "localhost/traefik:e2e"}
-    server["args"] = ["--entryPoints.web.address=:4180", "--ping.entryPoint=web"]
+    server = {"name": "server", "image": "localhost/tools:e2e"}
+    server["command"] = ["sh", "-c", "trap exit TERM; httpd -f -p 4180 -h /bin & wait"]
     server["securityContext"] = pod["containers"][0]["securityContext"]
     target = {"securityContext": pod["securityContext"], "containers": [server]}
     metadata = {"namespace": NAMESPACE, "name": "target"}
