@@ -22,6 +22,10 @@ use crate::protocol::{Moment, Operator, Shard};
 use crate::ring::Replica;
 use crate::runtime::ring_link::RingLink;
 
+/// For a fresh proof, every watch is opened again at once. With more than this many, the burst would make some miss
+/// their deadlines, and a sound standby would seem to fail. Their next windows give that proof instead.
+const MOST_RECHECKED: usize = 256;
+
 /// What to run, and how it elects its leader.
 #[derive(Clone, Debug, Default)]
 pub struct WrapOptions {
@@ -204,7 +208,11 @@ impl Shared {
         self.options.runs_on_standbys || (may_be && state.standbys.are_warm())
     }
 
+    /// The state must not be locked.
     pub(super) fn ask_for_recheck(&self, since: Moment) {
+        if self.state.lock().ring_watches.len() > MOST_RECHECKED {
+            return;
+        }
         self.recheck_since.send_if_modified(|asked| std::mem::replace(asked, since.max(*asked)) < since);
     }
 

@@ -13,7 +13,7 @@ use super::{
     watching::{MAPS, version_of},
 };
 use crate::{
-    common::{LEASE_NAMESPACE, Replica, equal, eventually, throughout},
+    common::{LEASE_NAMESPACE, Replica, equal, eventually, throughout, within},
     rig::secs,
 };
 
@@ -103,7 +103,7 @@ async fn full_any_one_of_two_thousand_watches_moves_the_shard() {
     // The last in the order of the Lease.
     holder.proxy.inject(Requests::watches().namespace("team-999"), Fault::Forbidden);
     let since = Timestamp::now();
-    eventually("the standby takes over", async || equal(crew.holder().await, 1)).await;
+    within(secs(120), "the standby takes over", async || equal(crew.holder().await, 1)).await;
     println!("measured: {WATCHES} watches, one gets 403: moved in {:.1} s", seconds(since, Timestamp::now()));
     assert_eq!(crew.status().await.shards[0].last_move.as_ref().unwrap().reason, "fault");
 }
