@@ -27,15 +27,25 @@ pub async fn mark(client: &Client, ring: &mut RingStatus) {
     }
 }
 
-/// Asks for the right first. A replica's own account may lack it, and its 403s would alarm whoever reads the
-/// audit log. The verb is `list`, because the chart grants `get` only for JupyterServers.
-async fn read(client: &Client, ring: &RingStatus) -> anyhow::Result<Vec<Pod>> {
-    let attributes = json!({"verb": "list", "resource": "pods", "namespace": ring.namespace});
+/// A tool asks before it reads what it can do without. A replica's own account may lack the right, and its 403s
+/// would alarm whoever reads the audit log. An empty namespace means all.
+pub async fn ensure_may_list(
+    client: &Client,
+    group: &str,
+    resource: &str,
+    namespace: &str,
+) -> anyhow::Result<()> {
+    let attributes = json!({"verb": "list", "group": group, "resource": resource, "namespace": namespace});
     let review = serde_json::from_value(json!({"metadata": {}, "spec": {"resourceAttributes": attributes}}))?;
     let review =
         Api::<SelfSubjectAccessReview>::all(client.clone()).create(&Default::default(), &review).await?;
-    anyhow::ensure!(review.status.is_some_and(|it| it.allowed), "may not list pods");
+    anyhow::ensure!(review.status.is_some_and(|it| it.allowed), "may not list {resource}");
+    Ok(())
+}
 
+/// It lists, because the chart grants `get` only for JupyterServers.
+async fn read(client: &Client, ring: &RingStatus) -> anyhow::Result<Vec<Pod>> {
+    ensure_may_list(client, "", "pods", &ring.namespace).await?;
     let pods = Api::<Pod>::namespaced(client.clone(), &ring.namespace);
     // A selector's own syntax is in no pod's name.
     let named =

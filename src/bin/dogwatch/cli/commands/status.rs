@@ -12,6 +12,7 @@ use jiff::Timestamp;
 use kube::Client;
 
 use crate::cli::{
+    ending_pods::ensure_may_list,
     flags::{NamespaceScope, ToolFlags, status_of},
     outcome::{Outcome, complain, describe},
     output::{
@@ -74,11 +75,12 @@ pub async fn run(args: Args) -> anyhow::Result<Outcome> {
 /// Deployments, and `status` must work in an outage, so a read that fails or is slow reports nothing.
 async fn predecessors(client: &Client, ring: &RingStatus) -> Vec<String> {
     let kinds = SessionKind::ALL.iter().copied().filter(|kind| kind.is_served_by(ring));
-    let found = tokio::time::timeout(
-        Duration::from_secs(5),
-        SessionKind::predecessors(kinds, client, &ring.namespaces),
-    );
-    let found = found.await.ok().and_then(Result::ok).unwrap_or_default();
+    let found = tokio::time::timeout(Duration::from_secs(5), async {
+        let namespace = ring.namespaces.first().map_or("", String::as_str);
+        ensure_may_list(client, "apps", "deployments", namespace).await.ok()?;
+        SessionKind::predecessors(kinds, client, &ring.namespaces).await.ok()
+    });
+    let found = found.await.ok().flatten().unwrap_or_default();
     found.iter().map(|it| format!("{}, and the two fight: {}", it.evidence, it.fix)).collect()
 }
 
