@@ -9,7 +9,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {name: my-operator, namespace: operators}
 rules:
-  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, create, update, delete]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [list, watch, create, update, delete]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

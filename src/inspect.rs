@@ -24,7 +24,10 @@ use crate::gate::Target;
 use crate::lease::listing::{Listed, Listing};
 use crate::lease::{api, format, watch_list};
 pub use crate::observe::Slowness;
-use crate::protocol::{self, Holder, Latency, LeaseId, ShardRecord, StandbyState, Timing, identity_of, secs};
+use crate::protocol::{
+    self, Assignment, Holder, Latency, LeaseId, MemberRecord, Record, Stage, StandbyState, Timing,
+    identity_of, secs,
+};
 
 /// Where a ring lives.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -76,8 +79,12 @@ pub struct Member {
     pub eligible: bool,
     /// It has been drained, or is shutting down.
     pub draining: bool,
-    /// The shards whose Leases name it.
+    /// The shards that it holds.
     pub shards: Vec<u16>,
+    /// It cannot watch the ring's Leases, and lists them instead.
+    pub polls: bool,
+    /// A proxy keeps the API server from enforcing the deadlines of its writes.
+    pub deadlines_void: bool,
     /// How many standbys it wants each shard to have.
     pub standbys_wanted: u8,
     /// The zone that it runs in, if it knows.
@@ -194,11 +201,11 @@ pub struct Shard {
     pub index: u16,
     /// False if no listed namespace belongs to it, so that it needs no holder.
     pub in_scope: bool,
-    /// The identity that its Lease names.
+    /// The identity that holds it.
     pub holder: Option<String>,
     /// The other live replicas that keep it cached, or are about to.
     pub standbys: Vec<Standby>,
-    /// It has a holder, whose Lease has run out.
+    /// It has a holder, which is not live.
     pub expired: bool,
     /// It has faults, and no replica does better.
     pub quarantined: bool,
@@ -326,23 +333,32 @@ pub(crate) struct LeaseClaims {
     pub(crate) ring: RingName,
     pub(crate) revision: u64,
     pub(crate) shard_count: Option<u16>,
-    /// Each shard that it decides, with the process that holds it (empty for none) and for how long.
-    pub(crate) shards: Vec<(u16, String, std::time::Duration)>,
+    /// The process that it names, the shards that it claims for that, and for how long.
+    pub(crate) holder: String,
+    pub(crate) shards: BTreeSet<u16>,
+    pub(crate) permit: std::time::Duration,
 }
 
 #[cfg(feature = "testbed")]
 impl LeaseClaims {
-    /// `None` for anything but a Lease of a ring.
+    /// `None` for anything but a Lease of a ring that can be read.
     pub(crate) fn of(object: &serde_json::Value) -> Option<Self> {
         let Listed { lease, .. } = Listed::deserialize(object).ok()?;
         let ring = RingName { namespace: lease.namespace()?, name: format::ring_of(&lease)?.to_owned() };
-        let revision = lease.resource_version()?.parse().ok()?;
-        let snapshot = format::decode(&ring.name, &[lease], secs(15));
-        let shards = snapshot.shards.iter().map(|(&shard, stored)| {
-            (shard, stored.record.holder.as_deref().unwrap_or_default().to_owned(), stored.record.duration)
-        });
-        let shard_count = snapshot.config.as_ref().and_then(|config| config.record.shards);
-        Some(Self { ring, revision, shard_count, shards: shards.collect() })
+        let (id, stored) = format::decode(&ring.name, &lease)?;
+        let (shard_count, shards, permit) = match (stored.record, id) {
+            (Record::Config(config), _) => (config.shards, BTreeSet::new(), secs(0)),
+            (Record::FormerShard(it), LeaseId::FormerShard(shard)) => {
+                (None, it.holder.iter().map(|_| shard).collect(), it.duration)
+            }
+            (Record::Member(member), _) if member.is_former => (None, BTreeSet::new(), secs(0)),
+            (Record::Member(it), _) => {
+                (Some(it.profile.count), it.claims().collect(), it.beat.as_ref()?.permit())
+            }
+            _ => return None,
+        };
+        let holder = format::holder(&lease).unwrap_or_default().to_owned();
+        Some(Self { ring, revision: stored.version.revision, shard_count, holder, shards, permit })
     }
 }
 
@@ -367,26 +383,50 @@ async fn in_time<T>(request: impl Future<Output = kube::Result<T>>) -> kube::Res
 }
 
 pub(crate) fn describe(namespace: &str, ring: &str, leases: &[Lease], now: Timestamp) -> RingStatus {
-    let snapshot = format::decode(ring, leases, secs(15));
-    let lease = |id: LeaseId| leases.iter().find(|lease| format::identify(ring, lease).as_ref() == Some(&id));
-    let renewed = |id: LeaseId| Some(lease(id)?.spec.as_ref()?.renew_time.as_ref()?.0);
-    let created = |id: LeaseId| Some(lease(id)?.metadata.creation_timestamp.as_ref()?.0);
-    let is_live = |renewed: Option<Timestamp>, duration| {
-        renewed.and_then(|at| at.checked_add(duration).ok()).is_some_and(|end| now < end)
+    let decoded = leases.iter().filter_map(|lease| Some((format::decode(ring, lease)?, lease)));
+    let records: BTreeMap<_, _> = decoded.map(|((id, stored), lease)| (id, (stored.record, lease))).collect();
+    let renewed = |lease: &Lease| Some(lease.spec.as_ref()?.renew_time.as_ref()?.0);
+    let is_live = |lease: &Lease, duration| {
+        renewed(lease).and_then(|at| at.checked_add(duration).ok()).is_some_and(|end| now < end)
     };
-    let profiles = || snapshot.members.values().map(|member| &member.record.profile);
+    let stored = records.iter().filter_map(|entry| match entry {
+        (LeaseId::Member(identity), (Record::Member(record), lease)) => Some((identity, (&**record, *lease))),
+        _ => None,
+    });
+    let stored: BTreeMap<_, _> = stored.collect();
+    let config = match records.get(&LeaseId::Config) {
+        Some((Record::Config(config), _)) => config.clone(),
+        _ => protocol::Config::default(),
+    };
+    let (shard_count, map) = (config.shards.unwrap_or(0), config.map.unwrap_or_default());
+    let profiles = || stored.values().map(|(record, _)| &record.profile);
 
-    let members = snapshot.members.iter().map(|(identity, stored)| {
-        let (record, renewed) = (&stored.record, renewed(LeaseId::Member(identity.clone())));
+    // A shard changes hands when the last holder's claim goes, which is after the map has named the next.
+    let holder_of = |index| {
+        if let Some((Record::FormerShard(shard), lease)) = records.get(&LeaseId::FormerShard(index)) {
+            return Some((shard.holder.as_ref()?, is_live(lease, shard.duration)));
+        }
+        let claims =
+            |it: &MemberRecord| it.profile.count == shard_count && it.claims().any(|claim| claim == index);
+        let claimants = stored.values().filter(|(record, _)| claims(record));
+        let (record, lease) =
+            claimants.min_by_key(|(record, _)| map.holder(index) == Some(&record.holder))?;
+        Some((&record.holder, is_live(lease, record.duration)))
+    };
+    let holders: Vec<_> = (0..shard_count).map(holder_of).collect();
+
+    let members = stored.iter().map(|(&identity, &(record, lease))| {
         let held =
-            snapshot.shards.iter().filter(|(_, shard)| shard.record.holder.as_ref() == Some(&record.holder));
+            (0..).zip(&holders).filter(|(_, it)| it.is_some_and(|(holder, _)| *holder == record.holder));
         Member {
             identity: identity.clone(),
             version: record.profile.version.clone(),
-            live: is_live(renewed, record.duration),
+            live: is_live(lease, record.duration) && record.beat.as_ref().is_none_or(|beat| !beat.is_fenced),
             eligible: record.standing.eligible,
             draining: record.is_draining(),
-            shards: held.map(|(&index, _)| index).collect(),
+            shards: held.map(|(index, _)| index).collect(),
+            polls: record.standing.polls,
+            deadlines_void: record.standing.deadlines_void,
             standbys_wanted: record.profile.standbys,
             zone: record.profile.location.zone.clone(),
             node: record.profile.location.node.clone(),
@@ -396,10 +436,10 @@ pub(crate) fn describe(namespace: &str, ring: &str, leases: &[Lease], now: Times
             faults: record.standing.faults.iter().map(Fault::of).collect(),
             crash_loop: (record.standing.crashes.map(u8::from))
                 .filter(|&crashes| crashes >= protocol::CRASH_LOOP && !record.standing.eligible),
-            renewed,
-            joined: created(LeaseId::Member(identity.clone())),
+            renewed: renewed(lease),
+            joined: lease.metadata.creation_timestamp.as_ref().map(|time| time.0),
             shared_identity: Some(identity_of(&record.holder).to_owned())
-                .filter(|given| given != identity && snapshot.members.contains_key(given)),
+                .filter(|given| given != identity && stored.contains_key(given)),
             controllers: record.profile.controllers.iter().cloned().collect(),
             unsharded: record.profile.unsharded.iter().cloned().collect(),
             dropped_relation: record.failing.dropped_relation.clone(),
@@ -412,48 +452,45 @@ pub(crate) fn describe(namespace: &str, ring: &str, leases: &[Lease], now: Times
         }
     });
     let members: Vec<_> = members.collect();
-    let live = || snapshot.members.values().zip(&members).filter(|(_, it)| it.live).map(|(it, _)| &it.record);
+    let live = || stored.values().zip(&members).filter(|(_, it)| it.live).map(|(it, _)| it.0);
     let latency = live().map(|record| record.latency).reduce(Latency::shared_with).filter(|it| it.is_slow());
     let period = live().map(|record| record.period()).min();
     let slowness =
         latency.zip(period).map(|(latency, period)| Slowness::of(Timing { latency, ..Timing::new(period) }));
     // A process that shares its identity goes by the name of its member Lease.
-    let identity = |holder: &Option<Holder>| {
-        let member = snapshot.members.iter().find(|(_, it)| Some(&it.record.holder) == holder.as_ref());
-        member.map(|(name, _)| name.clone()).or_else(|| Some(identity_of(holder.as_deref()?).to_owned()))
+    let identity = |holder: &Holder| {
+        let member = stored.iter().find(|(_, (record, _))| record.holder == *holder);
+        member.map_or_else(|| identity_of(holder).to_owned(), |(&name, _)| name.clone())
     };
-    let shard_count = snapshot.config.as_ref().and_then(|config| config.record.shards).unwrap_or(0);
-    let shards = (0..shard_count).map(|index| {
-        let missing = ShardRecord::default();
-        let record = snapshot.shards.get(&index).map_or(&missing, |stored| &stored.record);
-        let others =
-            snapshot.members.values().zip(&members).filter(|(stored, member)| {
-                member.live && Some(&stored.record.holder) != record.holder.as_ref()
-            });
-        let standbys = others.filter_map(|(stored, member)| {
-            let state = stored.record.standby_for(index)?;
-            let (identity, ready) = (member.identity.clone(), state == StandbyState::Ready);
+    let shards = (0..).zip(&holders).map(|(index, held)| {
+        let (holder, missing) = (held.map(|(holder, _)| holder), Assignment::default());
+        let assignment = map.shards.get(usize::from(index)).unwrap_or(&missing);
+        let trouble =
+            stored.values().find(|(it, _)| Some(&it.holder) == holder).and_then(|(it, _)| it.trouble(index));
+        let standbys = live().filter(|record| Some(&record.holder) != holder).filter_map(|record| {
+            let state = record.standby_for(index)?;
+            let (identity, ready) = (identity(&record.holder), state == StandbyState::Ready);
             Some(Standby { identity, ready, state: state.as_str().into() })
         });
         Shard {
             index,
             standbys: standbys.collect(),
-            in_scope: snapshot.members.is_empty()
-                || profiles().any(|profile| profile.shards.contains(&index)),
-            holder: identity(&record.holder),
-            expired: record.holder.is_some() && !is_live(renewed(LeaseId::Shard(index)), record.duration),
-            quarantined: record.trouble.as_ref().is_some_and(|trouble| trouble.quarantined),
-            faults: record.trouble.iter().flat_map(|trouble| &trouble.faults).map(Fault::of).collect(),
-            transitions: record.transitions,
-            last_move: record.last_move.as_ref().map(|last| Move {
+            in_scope: stored.is_empty() || profiles().any(|profile| profile.shards.contains(&index)),
+            holder: holder.map(identity),
+            expired: held.is_some_and(|(_, is_live)| !is_live),
+            quarantined: trouble.is_some_and(|trouble| trouble.stage == Stage::Quarantined),
+            faults: trouble.iter().flat_map(|trouble| &trouble.faults).map(Fault::of).collect(),
+            transitions: assignment.transitions,
+            last_move: assignment.last_move.as_ref().map(|last| Move {
                 from: last.from.clone(),
-                to: identity(&record.holder).or(identity(&record.successor)),
+                to: assignment.holder.as_ref().map(identity),
                 reason: last.reason.as_str().to_owned(),
                 detail: last.detail.clone(),
                 at: last.at,
             }),
         }
     });
+    let shards = shards.collect();
     let namespaces: BTreeSet<_> = profiles().flat_map(|profile| profile.namespaces.iter().cloned()).collect();
     RingStatus {
         ring: ring.to_owned(),
@@ -461,7 +498,7 @@ pub(crate) fn describe(namespace: &str, ring: &str, leases: &[Lease], now: Times
         shard_count,
         namespaces: namespaces.into_iter().collect(),
         namespace_selector: profiles().find_map(|profile| profile.selector.clone()),
-        shards: shards.collect(),
+        shards,
         members,
         slowness,
         damaged_leases: Vec::new(),

@@ -1,4 +1,4 @@
-//! Sharded Kubernetes controllers whose Leases are renewed only by proof that their watches work.
+//! Sharded Kubernetes controllers that move work away from any replica whose watches stop working.
 //!
 //! Replicas of an operator form a [`Ring`] and share out the namespaces. When one replica's watch is
 //! forbidden or goes silent, or the replica dies, another serves its namespaces within the lease

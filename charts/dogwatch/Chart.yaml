@@ -1,6 +1,6 @@
 apiVersion: v2
 name: dogwatch
-description: A sharded notebook operator whose Leases are renewed only by proof that its watches work
+description: A sharded notebook operator that moves work away from any replica whose watches stop working
 type: application
 version: 0.2.0
 appVersion: 0.2.0

@@ -34,9 +34,9 @@ ring:
   name: ""
   # Fixed when the ring is first made. Replicas beyond this count hold none.
   shards: 12
-  # The longest that a faulty replica keeps a shard from a healthy one: 12s to 5m.
+  # The longest that a faulty replica keeps a shard from a healthy one: 5s to 5m.
   leaseDuration: 15s
-  # How many other replicas keep each shard cached: 0, 1 or 2. Unset, it is 1, or 0 with scope.namespaces.
+  # How many other replicas keep each shard cached: 0, 1 or 2. Unset, it is 1.
   standbys: null
   # An emptyDir by which a restarted container knows that its former process has ended.
   stateVolume: true

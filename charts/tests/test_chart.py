@@ -184,7 +184,7 @@ def test_a_digest_wins_over_the_tag():
         ({"enabled": False}, "parent chart"),
         ({"notebook": {"culling": {"idleTime": ""}}}, "idleTime is empty"),
         ({"notebook": {"culling": {"idleTimeMax": "6h"}}}, "idleTimeMax: 6h is below"),
-        ({"ring": {"leaseDuration": "1s"}}, "leaseDuration.*below 12s"),
+        ({"ring": {"leaseDuration": "1s"}}, "leaseDuration.*below 5s"),
         ({"podLabels": {"app.kubernetes.io/name": "x"}}, "podLabels"),
         ({"extraEnv": [{"name": "DOGWATCH_KINDS", "value": "x"}]}, "DOGWATCH_KINDS"),
     ],

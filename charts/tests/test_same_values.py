@@ -56,7 +56,7 @@ IMAGE = quoted(one_of("traefik:v3", "a b", "example.org/a@sha256:0"))
 SETTINGS = {
     "ring.name": ("RING", LABEL, ["x" * 63]),
     "ring.shards": ("SHARDS", COUNT, []),
-    "ring.leaseDuration": ("LEASE_DURATION", DURATION, ["1s", "12s", "0.5m", "5m", "5m1ns"]),
+    "ring.leaseDuration": ("LEASE_DURATION", DURATION, ["1s", "4s", "5s", "0.5m", "5m", "5m1ns"]),
     "ring.auditPeriod": ("AUDIT_PERIOD", DURATION, ["999ms", "1s"]),
     "ring.predecessorLease": ("PREDECESSOR_LEASE", repeated(LABEL, ["/"]), ["a/b.c", "a/b..c"]),
     "scope.namespaceSelector": ("NAMESPACE_SELECTOR", repeated(joined(KEYS, TESTS), [","]), []),

@@ -20,6 +20,7 @@ class AuditLog:
         self._file = file
         self._offsets: dict[int, int] = {}
         self._holders: dict[int, list[tuple[str, str]]] = defaultdict(list)
+        self._claims: dict[int, list[tuple[str, str]]] = defaultdict(list)
         self._unchecked: list[Object] = []
         self.take()
 
@@ -35,10 +36,23 @@ class AuditLog:
         for event in events:
             # The audit policy keeps the bodies of Leases alone.
             if "requestObject" in event and event["responseStatus"]["code"] < 300:
-                for shard, pod in holders_named(event["requestObject"]).items():
-                    self._holders[shard].append((event[RECEIVED], pod))
+                self._take_in(event["requestObject"], event[RECEIVED])
         self._unchecked = sorted(self._unchecked + events, key=lambda event: event[RECEIVED])
         return self._unchecked
+
+    def _take_in(self, lease: Object, time: str) -> None:
+        """Of the claims on a shard, the oldest holds it."""
+        if not lease["metadata"]["name"].startswith(f"{NAME}-member-"):
+            return
+        name, pod = lease["metadata"]["name"], lease["spec"]["holderIdentity"].partition("_")[0]
+        claimed = json.loads(lease["metadata"]["annotations"]["dogwatch.dev/beat"])["claims"]
+        for shard in {*claimed, *self._claims}:
+            claims = self._claims[shard]
+            if shard not in claimed:
+                claims[:] = [each for each in claims if each[0] != name]
+            elif (name, pod) not in claims:
+                claims.append((name, pod))
+            self._holders[shard].append((time, claims[0][1] if claims else ""))
 
     def strays(self, events: list[Object]) -> list[str]:
         """The writes that came from a pod which did not hold their shard at that moment."""
@@ -65,14 +79,6 @@ class AuditLog:
         return whole_lines.splitlines()
 
 
-def holders_named(lease: Object) -> dict[int, str]:
-    """The pod to which a write of this Lease gives each shard, or "" for none. Other shards keep
-    their holders. Nothing else in the suite knows how the ring stores this."""
-    ring, _, shard = lease["metadata"]["name"].rpartition("-shard-")
-    pod = lease["spec"].get("holderIdentity", "").partition("_")[0]
-    return {int(shard): pod} if ring == NAME else {}
-
-
 def sender(event: Object) -> str:
     """The pod to which the request's token is bound."""
     return str(event["user"]["extra"]["authentication.kubernetes.io/pod-name"][0])
@@ -82,7 +88,9 @@ def writes(events: list[Object], namespaces: list[str] = TEAMS) -> list[Object]:
     return [
         event
         for event in events
-        if event["verb"] in WRITES and event.get("objectRef", {}).get("namespace") in namespaces
+        if event["verb"] in WRITES
+        and event.get("objectRef", {}).get("namespace") in namespaces
+        and "fieldManager=dogwatch-probe" not in event["requestURI"]
     ]
 
 

@@ -21,9 +21,10 @@ def request(second, pod, code=200, namespace=TEAMS[0], **more):
     }
 
 
-def claim(second, pod, code=200):
-    name = f"{NAME}-shard-{shard_of(TEAMS[0]):02}"
-    lease = {"metadata": {"name": name}, "spec": {"holderIdentity": f"{pod}_1234"}}
+def claim(second, pod, code=200, teams=TEAMS[:1]):
+    beat = json.dumps({"claims": [shard_of(team) for team in teams]})
+    metadata = {"name": f"{NAME}-member-{pod}", "annotations": {"dogwatch.dev/beat": beat}}
+    lease = {"metadata": metadata, "spec": {"holderIdentity": f"{pod}_1234"}}
     return request(second, pod, code, NAMESPACE, requestObject=lease)
 
 
@@ -51,7 +52,8 @@ def test_a_403_is_found_on_both_sides_of_a_rotation(file):
 
 def test_only_a_write_outside_its_senders_tenure_is_a_stray(file):
     audit = AuditLog(file)
-    append(file, claim(1, "a"), claim(2, "b", 409), request(3, "a"), claim(5, "b"), request(6, "b"))
+    append(file, claim(1, "a"), claim(2, "b"), claim(2, "a", 409, []), request(3, "a"))
+    append(file, claim(5, "a", teams=[]), request(6, "b"))
     assert audit.strays(audit.take()) == []
 
     # The first arrived in time, and was only answered late.

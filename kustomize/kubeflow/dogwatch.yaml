@@ -79,7 +79,7 @@ metadata:
   name: dogwatch-ring
   namespace: kubeflow
 rules:
-  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, create, update, delete]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, create, update, delete]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
 ---
 # Source: dogwatch/templates/rbac.yaml

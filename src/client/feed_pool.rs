@@ -79,6 +79,11 @@ impl FeedPool {
         self.transport.silence_at()
     }
 
+    /// Lends none of the connections again that were made before `moment`. They may be dead without a sign.
+    pub(crate) fn retire_older_than(&self, moment: Moment) {
+        self.open.lock().retain(|open| open.made_at >= moment);
+    }
+
     pub(crate) fn shares_connections(&self) -> bool {
         !self.speaks_http1.load(Ordering::Relaxed)
     }

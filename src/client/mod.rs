@@ -34,6 +34,7 @@ pub(crate) use self::body::{LIST_LIMIT, PAGE_LIMIT};
 use self::connector::{Connector, connector};
 use self::credentials::Credentials;
 pub(crate) use self::feed_pool::{Connection, FeedPool};
+pub(crate) use self::outgoing::Handshake;
 use self::outgoing::Outgoing;
 pub(crate) use self::refusal::{explain, retry_after};
 use crate::Error;

@@ -8,13 +8,46 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use http::{Request, header};
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use http::{HeaderValue, Request, StatusCode, header};
 use http_body::{Body, Frame, SizeHint};
+use tokio_util::sync::CancellationToken;
 
 use super::Failure;
 use crate::protocol::Moment;
 
+/// `Expect: 100-continue`: the head of a request goes alone, and its body only once that is released.
+#[derive(Clone, Default)]
+pub(crate) struct Handshake {
+    invited: CancellationToken,
+    released: CancellationToken,
+}
+
+impl Handshake {
+    pub(crate) fn attach(&self, request: &mut Request<Bytes>) {
+        let invited = self.invited.clone();
+        request.headers_mut().insert(header::EXPECT, HeaderValue::from_static("100-continue"));
+        request.extensions_mut().insert(self.clone());
+        hyper::ext::on_informational(request, move |answer| {
+            if answer.status() == StatusCode::CONTINUE {
+                invited.cancel();
+            }
+        });
+    }
+
+    /// Waits for the "100".
+    pub(crate) async fn invited(&self) {
+        self.invited.cancelled().await;
+    }
+
+    pub(crate) fn release(&self) {
+        self.released.cancel();
+    }
+}
+
 pub(super) struct Outgoing {
+    released: Option<BoxFuture<'static, ()>>,
     /// `None` once it has been written, and for a request that needs no check.
     data: Option<Bytes>,
     deadline: Moment,
@@ -26,7 +59,9 @@ impl Outgoing {
     pub(super) fn by(deadline: Moment, mut request: Request<Bytes>) -> Request<Self> {
         let is_checked = !request.method().is_safe() || !request.body().is_empty();
         request.headers_mut().remove(header::CONTENT_LENGTH);
-        request.map(|data| Self { data: is_checked.then_some(data), deadline })
+        let released =
+            request.extensions_mut().remove::<Handshake>().map(|it| it.released.cancelled_owned().boxed());
+        request.map(|data| Self { released, data: is_checked.then_some(data), deadline })
     }
 }
 
@@ -36,8 +71,12 @@ impl Body for Outgoing {
 
     fn poll_frame(
         mut self: Pin<&mut Self>,
-        _: &mut Context<'_>,
+        context: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Failure>>> {
+        if let Some(released) = &mut self.released {
+            std::task::ready!(released.poll_unpin(context));
+            self.released = None;
+        }
         let is_late = Moment::now() >= self.deadline;
         Poll::Ready(
             self.data.take().map(|data| if is_late { Err(Failure::Deadline) } else { Ok(Frame::data(data)) }),

@@ -212,7 +212,7 @@ impl Contents {
             {
                 // With one shard any relation works. But an existing ring keeps its count, which may be higher
                 // than the one asked for, so the controller is made unsharded to be sure.
-                if settings.shards > 1 {
+                if settings.shards != Some(1) {
                     return refusal(problem);
                 }
                 spec.unshard();

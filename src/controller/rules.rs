@@ -23,7 +23,7 @@ impl Rules {
     pub(super) fn of(settings: &Settings, lease_namespace: &str, kinds: &[Arc<WatchedKind>]) -> Self {
         const LEASES: [&str; 2] = ["coordination.k8s.io", "leases"];
         let mut rules = Self::default();
-        rules.add(lease_namespace, rule(LEASES, &["list", "create", "update", "delete"]));
+        rules.add(lease_namespace, rule(LEASES, &["list", "watch", "create", "update", "delete"]));
         if let Some((namespace, name)) = &settings.predecessor {
             let named =
                 PolicyRule { resource_names: Some(vec![name.clone()]), ..rule(LEASES, &["get", "update"]) };

@@ -12,7 +12,7 @@ use super::tenures::Tenures;
 use crate::feed::{Feed, Presence, Running, WatchedKind};
 use crate::observe::WorkStatus;
 use crate::protocol::{
-    CatchUp, Extent, FailingWork, Health, Moment, Orders, Profile, Reach, Shard, UNSHARDED, millis, shard_of,
+    CatchUp, Extent, FailingWork, Health, Moment, Orders, Profile, Reach, Shard, millis, shard_of,
 };
 use crate::ring::{Replica, Work};
 
@@ -76,13 +76,14 @@ impl Work for Controllers {
         profile.controllers = specs.clone().map(|spec| spec.name.to_string()).collect();
         profile.unsharded =
             specs.filter(|spec| spec.is_unsharded()).map(|spec| spec.name.to_string()).collect();
-        profile.shards.extend((self.has_singleton || !profile.unsharded.is_empty()).then_some(UNSHARDED));
+        profile.has_singleton = self.has_singleton;
     }
 
     fn warm(&mut self, orders: &Orders) {
         let Self { replica, controllers, listed, audit_period, .. } = self;
         let Some(shard_count) = replica.ring.shard_count() else { return };
         for Feeds { kind, was_absent, places, running } in &mut self.kinds {
+            places.retain(|(_, reach)| reach.shard_count == shard_count);
             if places.is_empty() {
                 places.extend(kind.identity.places(listed).into_iter().map(|namespace| {
                     let only = (!namespace.is_empty()).then(|| shard_of(namespace, shard_count));

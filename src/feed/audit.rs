@@ -49,7 +49,7 @@ impl FeedDriver {
         }
     }
 
-    /// etcd may be restored during an outage, and pass its old revision before any poll gets through. A
+    /// etcd may be restored during an outage, and pass its old revision before any request gets through. A
     /// watch then resumes without an error, and misses what differs. So this returns about half a lease
     /// period after an outage, unless the feed has listed again by then.
     async fn outage_survived(&self) {
@@ -72,25 +72,26 @@ impl FeedDriver {
         let listing = self.list(&list.ids, list.cursor, true, |_, revision, _| revision).await.ok()?;
         let listed_at = Some(revision(&listing.resource_version)).filter(|&revision| revision != 0)?;
 
-        // The watch may merely be behind the LIST, or on a server that lags. So it is judged only after
-        // a whole window that was opened since the LIST, and that ended later than any lag.
-        let received = Moment::now();
-        let is_caught_up = || {
-            let chain = self.feed.chain.lock();
-            let proof = chain.proof();
-            proof.attempted() >= Some(received)
-                && proof.proven_until() >= received + LONGEST_LAG
-                && proof.failure().is_none()
+        let missed = || {
+            let missed = listing.shards.iter().filter_map(|(&shard, (id, listed))| {
+                Some(self.feed.state.lock().partition_with_id(shard, *id)?.missed(listed, listed_at))
+            });
+            Some(missed.sum()).filter(|_| list.is_unbroken())
         };
-        while !is_caught_up() {
+        if missed()? == 0 {
+            return Some(0);
+        }
+
+        // The watch may merely be behind the LIST, or on a server that lags. So it is judged only after a window
+        // that ended later than any lag.
+        let received = Moment::now();
+        self.feed.chain.prove_until(received + LONGEST_LAG);
+        while self.feed.chain.lock().proof().proven_until() < received + LONGEST_LAG {
             if Moment::now().since(received) > self.kind.ring().timing().period_in_force() {
                 return None;
             }
             tokio::time::sleep(millis(250)).await;
         }
-        let missed = listing.shards.iter().filter_map(|(&shard, (id, listed))| {
-            Some(self.feed.state.lock().partition_with_id(shard, *id)?.missed(listed, listed_at))
-        });
-        Some(missed.sum()).filter(|_| list.is_unbroken())
+        missed()
     }
 }

@@ -11,6 +11,9 @@ impl Feed {
         if state.partitions.contains_key(&shard) && !self.chain.lock().is_absent() {
             state.behind.insert(shard, Arc::clone(catch_up));
             self.forget_met(&mut state);
+            if state.behind.contains_key(&shard) {
+                self.chain.prove_until(catch_up.overdue_at(&self.check));
+            }
         }
     }
 
@@ -23,7 +26,8 @@ impl Feed {
     /// how many there are.
     pub(super) fn reload_overdue(&self, state: &mut State) -> usize {
         let proven_until = self.chain.lock().proof().proven_until();
-        let overdue: Vec<_> = state.behind.extract_if(.., |_, it| it.is_overdue(proven_until)).collect();
+        let overdue: Vec<_> =
+            state.behind.extract_if(.., |_, it| proven_until >= it.overdue_at(&self.check)).collect();
         for (shard, (id, partition)) in &mut state.partitions {
             if overdue.iter().any(|(behind, _)| behind == shard || state.extent.is_whole_for(*behind)) {
                 // A LIST that is under way may be older than those writes. With a new id, the partition

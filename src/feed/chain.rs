@@ -5,18 +5,24 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::{HeaderMap, Request, Response};
 use parking_lot::{Mutex, MutexGuard};
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::short_watch::{ShortWatch, read_refusal, refusal};
 use super::upstream::Upstream;
 use super::wire::{Event, EventType, Split};
-use crate::protocol::{Attempt, Chain, Check, Conclusion, Ending, Moment, Next, Tick, Timing, Verdict};
+use crate::protocol::{
+    Attempt, Chain, Check, Conclusion, Ending, FeedId, Moment, Next, Shard, Sighting, Tick, Timing, Verdict,
+    millis, revision,
+};
 
 /// A chain and its open requests. It can outlive a driver, since a wrapped operator takes up the same
 /// chain again with each new watch.
 pub(crate) struct SharedChain {
     chain: Mutex<Chain>,
+    feed: FeedId,
+    /// Signalled when the chain has been asked for a proof.
+    asked: Notify,
     /// The watch that was opened early, and the headers that it was sent with.
     follower: Mutex<Option<(HeaderMap, Opening)>>,
     /// Held by the one watch that has been given up and whose answer is still awaited.
@@ -28,11 +34,18 @@ type Opening = AbortOnDropHandle<Result<ShortWatch, Ending>>;
 impl SharedChain {
     pub(crate) fn new(check: &Check, timing: Timing, now: Moment) -> Arc<Self> {
         let chain = Mutex::new(Chain::new(&check.resource, timing, now));
-        Arc::new(Self { chain, follower: Mutex::default(), late_answer: Arc::default() })
+        let (asked, follower, late_answer) = Default::default();
+        Arc::new(Self { chain, feed: check.feed_id(), asked, follower, late_answer })
     }
 
     pub(crate) fn lock(&self) -> MutexGuard<'_, Chain> {
         self.chain.lock()
+    }
+
+    /// Asks for a proof that reaches `until`, as soon as one can be had.
+    pub(crate) fn prove_until(&self, until: Moment) {
+        self.lock().prove_until(until);
+        self.asked.notify_one();
     }
 
     /// A watch that nobody reads fills the flow-control window of a connection that others share.
@@ -62,6 +75,8 @@ pub(crate) struct ChainDriver {
     pub(crate) rechecks: watch::Receiver<Moment>,
     /// Someone waits for its events, so on a slow server it is worth overlapping two watches.
     pub(crate) is_urgent: bool,
+    /// Its watches may be long while it has a witness.
+    pub(crate) may_rest: bool,
     /// What the log calls it.
     pub(crate) noun: &'static str,
 }
@@ -69,10 +84,17 @@ pub(crate) struct ChainDriver {
 impl ChainDriver {
     /// The chain, once it has been told what the ring has found or asked for lately.
     fn informed(&self) -> MutexGuard<'_, Chain> {
+        let (testimony, now) = (Arc::clone(&self.upstream.ring.witness.testimony.borrow()), Moment::now());
+        let rest_until = testimony.rest_until(self.only(), now).filter(|_| self.may_rest);
         let (since, mut chain) = (*self.rechecks.borrow(), self.chain.lock());
         chain.polled(self.upstream.polled());
-        chain.recheck(since, Moment::now(), self.upstream.ring.timing());
+        chain.recheck(since, now, self.upstream.ring.timing());
+        chain.hear(testimony.seen.get(&self.chain.feed).copied().unwrap_or(0), rest_until, now);
         chain
+    }
+
+    fn only(&self) -> Option<Shard> {
+        self.upstream.ring.shard_of(self.check.namespace.as_deref()?)
     }
 
     /// Waits out the backoff that the last failure calls for.
@@ -110,7 +132,7 @@ impl ChainDriver {
         };
         let ending = tokio::select! {
             read = reading => read.err().unwrap_or(Ending::Closed),
-            () = self.tick_until_interrupted(&request) => Ending::Interrupted,
+            ending = self.tick_until_interrupted(&request) => ending,
         };
         let conclusion = self.chain.lock().close(ending, Moment::now(), self.upstream.ring.timing());
         if conclusion.verdict != Verdict::Proven {
@@ -161,32 +183,56 @@ impl ChainDriver {
                 refused.insert(read_refusal(watch.answer, self.upstream.ring.timing()).await),
             ));
         }
-        let events = reader.begin(watch.answer.headers());
+        let (events, ring) = (reader.begin(watch.answer.headers()), &self.upstream.ring);
+        if self.chain.lock().accepted(Moment::now()) {
+            ring.wake();
+        }
+        let (feed, only) = (self.chain.feed, self.only());
+        let is_urgent = !matches!(
+            &*self.check.resource,
+            "leases.coordination.k8s.io" | "events" | "events.events.k8s.io"
+        );
         let on_event = |event: Event<'_>| {
             let (version, is_bookmark) =
                 (event.meta.resource_version.clone(), event.r#type == EventType::Bookmark);
             if self.chain.lock().has_seen(&version) {
                 return Ok(());
             }
+            let sighting =
+                Sighting { feed, only, revision: revision(&version), at: Moment::now(), is_urgent };
+            if !is_bookmark && ring.witness.saw(sighting) {
+                ring.wake();
+            }
             reader.take(event, || self.chain.lock().advance(&version, is_bookmark))
         };
         watch.read(events, on_event).await
     }
 
-    async fn tick_until_interrupted(&self, request: impl Fn(&[(&str, &str)]) -> Request<Bytes>) {
-        let mut rechecks = self.rechecks.clone();
+    async fn tick_until_interrupted(&self, request: impl Fn(&[(&str, &str)]) -> Request<Bytes>) -> Ending {
+        let (mut rechecks, mut testimony) =
+            (self.rechecks.clone(), self.upstream.ring.witness.testimony.subscribe());
         loop {
             rechecks.mark_unchanged();
+            testimony.mark_unchanged();
             // Over HTTP/1.1 a second watch would cost a second connection.
             let may_overlap = self.is_urgent && self.upstream.pool.shares_connections();
             let tick = self.informed().tick(may_overlap, Moment::now(), self.upstream.ring.timing());
             match tick {
-                Tick::Wait(until) => timer_or_recheck(until, &mut rechecks).await,
+                Tick::Wait(until) => tokio::select! {
+                    () = timer_or_recheck(until, &mut rechecks) => {}
+                    Ok(()) = testimony.changed() => {}
+                    () = self.chain.asked.notified() => {}
+                },
                 Tick::OpenFollower(attempt) => {
                     let follower = (request(&[]).headers().clone(), self.open(attempt, &request));
                     *self.chain.follower.lock() = Some(follower);
                 }
-                Tick::Interrupt => return,
+                Tick::Interrupt => return Ending::Interrupted,
+                Tick::GiveUp(ending) => {
+                    // The other feeds give up at about the same time, and may have made a new connection already.
+                    self.upstream.pool.retire_older_than(Moment::now() - millis(400));
+                    return ending;
+                }
             }
         }
     }

@@ -48,7 +48,7 @@ impl FeedDriver {
     async fn try_conversion(&self) -> Result<(), (String, bool)> {
         let (pool, timing) = (&self.kind.upstream.pool, self.kind.ring().timing());
         let request = self.request(&[("limit", "1")], Some("PartialObjectMetadataList"));
-        match pool.call(request, Moment::now() + timing.period / 2 + timing.poll_gap()).await {
+        match pool.call(request, Moment::now() + timing.period / 2 + timing.read_delay()).await {
             Ok(answer) if answer.status().is_server_error() => {
                 Err((explain(answer.status(), answer.body()), false))
             }

@@ -18,6 +18,7 @@ impl FeedDriver {
             check: Arc::clone(&self.feed.check),
             rechecks: self.feed.recheck_since.subscribe(),
             is_urgent: self.feed.essential,
+            may_rest: true,
             noun: "feed",
         };
         let metadata_as = self.kind.identity.metadata_only.then_some("PartialObjectMetadata");

@@ -56,7 +56,7 @@ impl Source for Collection {
         let (sent, doublings) = (Moment::now(), feed.page_timeouts.load(Ordering::Relaxed).min(4));
         let deadline = || {
             let timing = kind.ring().timing();
-            sent + ((timing.period.min(secs(15)) / 3 + timing.poll_gap()) * (1 << doublings))
+            sent + ((timing.period.min(secs(15)) / 3 + timing.read_delay()) * (1 << doublings))
                 .min(LONGEST_PAGE)
         };
         let page = async {

@@ -36,7 +36,7 @@ use self::partition::Partition;
 pub(crate) use self::partition::{Change, Entry, Key, Object, Origin};
 pub(crate) use self::upstream::Upstream;
 pub(crate) use self::wire::skim;
-use crate::protocol::{CatchUp, Cause, Check, Extent, FeedOrder, Moment, Report, Revision, Shard};
+use crate::protocol::{CatchUp, Cause, Check, Extent, FeedOrder, Moment, Report, Revision, Shard, shard_of};
 pub(crate) use crate::protocol::{Presence, revision};
 use crate::runtime::supervisor::{Supervisor, Task};
 
@@ -57,6 +57,8 @@ pub(crate) struct Feed {
 #[derive(Default)]
 struct State {
     extent: Extent,
+    /// The partitions are for a ring of this many shards.
+    shard_count: u16,
     /// When the LIST was sent from which the present chain of watches began.
     listed_at: Moment,
     /// etcd has been restored since then. Its revisions are used again, so a cached object may differ from
@@ -148,8 +150,11 @@ impl Feed {
 
     /// Keeps the objects of exactly the shards in `order`, and passes on its wish for a fresh watch.
     pub(crate) fn direct(&self, order: &FeedOrder) {
-        let FeedOrder { ref shards, ref needed, recheck_since } = *order;
+        let FeedOrder { ref shards, ref needed, recheck_since, shard_count } = *order;
         let state = &mut *self.state.lock();
+        if state.shard_count != shard_count {
+            self.divide_anew(state, shard_count);
+        }
         if state.needed != *needed {
             state.needed.clone_from(needed);
             self.has_unloaded.notify_one();
@@ -157,7 +162,7 @@ impl Feed {
         let dropped: Vec<_> = state.partitions.extract_if(.., |shard, _| !shards.contains(shard)).collect();
         if !dropped.is_empty() {
             state.behind.retain(|shard, _| shards.contains(shard));
-            // Freeing a large shard takes long, and the caller is the task that renews the Leases. So
+            // Freeing a large shard takes long, and the caller is the task that beats. So
             // another thread does it.
             tokio::task::spawn_blocking(move || drop(dropped));
         }
@@ -170,6 +175,24 @@ impl Feed {
         }
         self.recheck_since
             .send_if_modified(|since| std::mem::replace(since, recheck_since.max(*since)) < recheck_since);
+    }
+
+    /// Sorts the objects into the shards of another count. If a part of the feed's objects was not cached, any of the
+    /// new shards may lack some, so they all wait for a LIST.
+    fn divide_anew(&self, state: &mut State, count: u16) {
+        let parts = match self.check.namespace.as_deref() {
+            Some(namespace) => vec![shard_of(namespace, state.shard_count)],
+            None => (0..state.shard_count).collect(),
+        };
+        let listed_at = parts.iter().map(|&shard| state.partition(shard)?.listed_at()).min().flatten();
+        let listed_at = listed_at.filter(|_| self.chain.lock().cursor().is_some());
+        let former = std::mem::take(&mut state.partitions).into_values().map(|(_, partition)| partition);
+        let divided =
+            Partition::divide(former, count, listed_at).into_iter().filter(|_| state.shard_count > 0);
+        state.partitions = (0..).zip((state.last_id + 1..).zip(divided)).collect();
+        (state.shard_count, state.last_id) = (count, state.last_id + u64::from(count));
+        state.behind.clear();
+        self.has_unloaded.notify_one();
     }
 
     /// Breaks the chain of watches, and cuts the present one short.
@@ -226,6 +249,10 @@ impl Feed {
 }
 
 impl State {
+    fn shard_of(&self, hash: u64) -> Shard {
+        (hash % u64::from(self.shard_count.max(1))) as Shard
+    }
+
     fn partition(&self, shard: Shard) -> Option<&Partition> {
         self.partitions.get(&shard).map(|(_, partition)| partition)
     }

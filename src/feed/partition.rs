@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::sync::Arc;
 
-use crate::protocol::Revision;
+use crate::protocol::{Revision, shard_of};
 
 pub(crate) type Object = Arc<dyn Any + Send + Sync>;
 
@@ -89,6 +89,29 @@ pub(super) struct Partition {
 }
 
 impl Partition {
+    /// The objects of `former`, in `count` shards.
+    pub(super) fn divide(
+        former: impl Iterator<Item = Self>,
+        count: u16,
+        listed_at: Option<Revision>,
+    ) -> Vec<Self> {
+        let mut divided: Vec<_> = (0..count).map(|_| Self { listed_at, ..Self::default() }).collect();
+        for partition in former {
+            divided.iter_mut().for_each(|it| it.is_invalid |= partition.is_invalid);
+            for (namespace, objects) in partition.objects {
+                if !namespace.is_empty() {
+                    divided[usize::from(shard_of(&namespace, count))].objects.insert(namespace, objects);
+                    continue;
+                }
+                for (name, entry) in objects {
+                    let objects = &mut divided[usize::from(shard_of(&name, count))].objects;
+                    objects.entry(Arc::clone(&namespace)).or_default().insert(name, entry);
+                }
+            }
+        }
+        divided
+    }
+
     pub(super) fn is_loaded(&self) -> bool {
         self.listed_at.is_some()
     }

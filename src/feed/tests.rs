@@ -19,7 +19,12 @@ use crate::testbed::{ControlPlane, Fault, Proxy, Requests};
 const JOINING: &str = "north";
 
 fn order(shards: &[Shard]) -> FeedOrder {
-    FeedOrder { shards: shards.into(), needed: shards.into(), recheck_since: Moment::default() }
+    FeedOrder {
+        shards: shards.into(),
+        needed: shards.into(),
+        recheck_since: Moment::default(),
+        shard_count: 2,
+    }
 }
 
 fn config_maps(proxy: &Proxy) -> Arc<WatchedKind> {

@@ -24,7 +24,7 @@ impl Upstream {
         Self { pool: FeedPool::new(transport), ring, etcd_read_path, polled, has_found_restore }
     }
 
-    /// Where etcd stood by the last poll of the Leases, and when that poll was sent.
+    /// Where etcd stood by the last Lease request, and when that was sent.
     pub(crate) fn polled(&self) -> (Revision, Moment) {
         *self.polled.read()
     }

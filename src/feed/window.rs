@@ -5,10 +5,10 @@ use http::{HeaderMap, HeaderValue, Request, header};
 
 use super::FeedDriver;
 use super::chain::Reader;
-use super::partition::{Decoded, Key, home};
+use super::partition::{Decoded, Key};
 use super::wire::{self, Event, EventType, Lines};
 use crate::client::{get, with_query};
-use crate::protocol::{Ending, revision};
+use crate::protocol::{Ending, hash_of, revision};
 
 impl Reader for &FeedDriver {
     type Events = Lines;
@@ -22,13 +22,13 @@ impl Reader for &FeedDriver {
         let (key, revision) = (Key::new(&meta.namespace, &meta.name), revision(&meta.resource_version));
         let is_delete = event.r#type == EventType::Deleted;
         // An object is decoded only if its shard is cached here, and no reply to a write has brought it already.
-        let is_wanted = |&shard: &_| {
+        let is_wanted = |&hash: &_| {
             let mut state = feed.state.lock();
+            let shard = state.shard_of(hash);
             state.partition_mut(shard).is_some_and(|it| is_delete || !it.absorb_echo(&key, revision))
         };
-        let shard = kind.ring().shard_of(home(&meta.namespace, &meta.name));
-        let shard = shard.filter(|_| event.r#type != EventType::Bookmark).filter(is_wanted);
-        let decoded = match shard {
+        let hash = (event.r#type != EventType::Bookmark).then(|| hash_of(key.home())).filter(is_wanted);
+        let decoded = match hash {
             Some(_) if !is_delete => Some(self.decode(&key, wire::event_object(event.bytes)?.get())),
             _ => None,
         };
@@ -39,6 +39,7 @@ impl Reader for &FeedDriver {
         if event.r#type != EventType::Bookmark {
             state.last_event = revision;
         }
+        let shard = hash.map(|hash| state.shard_of(hash));
         let change =
             shard.and_then(|shard| Some((shard, state.partition_mut(shard)?.apply(key, revision, decoded)?)));
         let has_caught_up = feed.forget_met(&mut state);

@@ -139,7 +139,7 @@ fn skim_event(line: &[u8]) -> Result<(EventType, Meta<'_>), Garbled> {
     Ok((event.r#type, event.object.metadata))
 }
 
-pub(super) fn event_object(line: &[u8]) -> Result<&RawValue, Garbled> {
+pub(crate) fn event_object(line: &[u8]) -> Result<&RawValue, Garbled> {
     serde_json::from_slice(line).map(|event: Line<_>| event.object).map_err(|_| Garbled)
 }
 

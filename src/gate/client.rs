@@ -3,10 +3,11 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::task::Poll;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures::future::OptionFuture;
+use futures::future::{BoxFuture, OptionFuture};
 use http::{Method, Request, Response, StatusCode, header};
 use http_body_util::{Either, Full};
 use hyper::body::Incoming;
@@ -15,16 +16,17 @@ use tower::BoxError;
 use tracing::{Instrument, Span};
 
 use super::call::{Call, Effect};
+use super::deadlines::Deadlines;
 use super::queueing::{LONGEST_QUEUEING, Queueing, is_dropped};
 use super::slow_writes::{SlowWrites, Timed};
 use super::{
-    Gate, MOST_REMEMBERED, NotOwner, Pass, Permit, Refused, Rights, Target, Tenure, Written, call_span,
+    Admission, Gate, MOST_REMEMBERED, NotOwner, Pass, Refused, Rights, Target, Tenure, Written, call_span,
     slow_after,
 };
-use crate::client::{Failure, LIST_LIMIT, Pool, Transport, explain, retry_after};
+use crate::client::{Failure, Handshake, LIST_LIMIT, Pool, Transport, explain, retry_after, within};
 use crate::feed::{revision, skim};
 use crate::observe::Metrics;
-use crate::protocol::{Check, Moment, UNSHARDED, millis, secs};
+use crate::protocol::{Check, LONGEST_REQUEST, Moment, Shard, UNSHARDED, millis, secs};
 use crate::runtime::ring_link::RingLink;
 
 const GET_DEADLINE: Duration = secs(10);
@@ -40,9 +42,8 @@ const LONGEST_PAUSE: Duration = secs(2);
 /// caller learns more from the refusal that it already has.
 const LAST_TRY: Duration = secs(1);
 
-/// With less of a tenure left than this, a write would probably be cut off half-way. It waits to see
-/// whether the Lease is renewed.
-const IN_DOUBT: Duration = secs(1);
+/// A write leaves this much of the permit unused, so that the server's "100" can come without a new one.
+const INVITATION: Duration = millis(50);
 
 type Answer = Response<Either<Full<Bytes>, Incoming>>;
 
@@ -53,6 +54,7 @@ pub(crate) struct GatedClient {
     ring: Arc<RingLink>,
     gate: Arc<Gate>,
     rights: Arc<Rights>,
+    pub(crate) deadlines: Arc<Deadlines>,
     pool: Arc<Pool>,
     slow_writes: Arc<Mutex<SlowWrites>>,
     queueing: Arc<Mutex<Queueing>>,
@@ -73,6 +75,7 @@ impl GatedClient {
             ring,
             gate,
             rights,
+            deadlines: Arc::default(),
             slow_writes: Arc::default(),
             queueing: Arc::default(),
         }
@@ -103,7 +106,7 @@ impl GatedClient {
     async fn dispatch(&self, request: Request<Bytes>, call: Call) -> Result<Answer, BoxError> {
         let whole = |body| Either::Left(Full::new(body));
         let span = if call.target.name.is_empty() { LIST_DEADLINE } else { GET_DEADLINE }
-            + self.ring.timing().poll_gap();
+            + self.ring.timing().read_delay();
         Ok(match call.effect {
             Effect::Read | Effect::List => {
                 let ask = |deadline| self.pool.call_up_to(LIST_LIMIT, request.clone(), deadline);
@@ -138,14 +141,25 @@ impl GatedClient {
     }
 
     /// An exec or a port-forward can last for any time, so no deadline can keep it within the tenure. Its
-    /// connection is cut when the tenure ends.
+    /// connection is cut when the tenure or its permit ends.
     pub(crate) async fn connect(
         &self,
         tenure: Tenure,
         request: Request<Bytes>,
         deadline: Moment,
     ) -> Result<Response<Incoming>, Failure> {
-        self.transport.tunnel(request, deadline, |bytes| _ = tokio::spawn(tenure.run(bytes))).await
+        let wanted = self.gate.want(self.usual_span());
+        let _ = within(deadline, self.covers(&tenure, || Moment::now() + INVITATION)).await?;
+        let run = |mut bytes: BoxFuture<'static, ()>| {
+            let permitted = tenure.clone();
+            let guarded =
+                std::future::poll_fn(move |context| match Moment::now() < permitted.permit_until() {
+                    true => bytes.as_mut().poll(context),
+                    false => Poll::Ready(()),
+                });
+            tokio::spawn(async move { drop((tenure.run(guarded).await, wanted)) });
+        };
+        self.transport.tunnel(request, deadline, run).await
     }
 
     /// Also records the write on the caller's pass, for the detection of write loops and echoes.
@@ -195,47 +209,61 @@ impl GatedClient {
         }
     }
 
-    /// How far ahead every tenure should reach, so that writes have time to queue at a busy API server.
-    pub(crate) fn queueing_span(&self) -> Option<Duration> {
-        self.queueing.lock().span(self.ring.timing(), Moment::now())
+    /// How much of a permit any write needs: time for the server's "100", and then to queue and be carried out.
+    pub(crate) fn usual_span(&self) -> Duration {
+        let (timing, now) = (self.ring.timing(), Moment::now());
+        let queueing = self.queueing.lock().span(timing, now).unwrap_or_default();
+        let usual = self.slow_writes.lock().usual(now).min(timing.write_deadline());
+        self.lead() + usual.max(queueing).max(timing.likely_write() + timing.latency.read())
     }
 
-    /// A write may never outlive its tenure, so one that is expected to take long first waits for a renewal
-    /// that covers it. `None` if the tenure has ended.
-    async fn permit(&self, tenure: &Tenure, target: &Target) -> Option<Permit> {
-        let (timing, queueing) = (self.ring.timing(), self.queueing_span().unwrap_or_default());
-        let learnt = self.slow_writes.lock().span(target, Moment::now()).unwrap_or_default();
-        // The span for queueing has room to spare, and a write does not wait for that part.
-        let needed = learnt.max(timing.latency.write()).max(queueing * 3 / 4);
-        let covered = self.gate.covered(tenure, needed, || self.ring.wake());
-        let _ = tokio::time::timeout(timing.renewal_cycle() * 3, covered).await;
-        while tenure.is_valid() && tenure.valid_until() < Moment::now() + IN_DOUBT {
-            tokio::time::sleep(millis(20)).await;
-        }
-        self.gate.admit(tenure, timing.write_deadline().max(needed).max(queueing))
+    fn lead(&self) -> Duration {
+        INVITATION + self.ring.timing().latency.read()
     }
 
-    /// Sends a write under `tenure`. A busy API server may drop it from its queue, unread, only because its
-    /// deadline is short. It is then sent again, for as long as a plain client's would have stayed in the queue.
+    async fn covers(&self, tenure: &Tenure, until: impl Fn() -> Moment) -> bool {
+        self.gate.covers(tenure, until, || self.ring.wake()).await
+    }
+
+    /// Sends a write under `tenure`. It is sent again if the server has not read it: if the permit did not reach far
+    /// enough when the server asked for it, or if a busy server has dropped it only because its deadline is short.
+    /// That goes on for as long as a plain client's write would have stayed in the queue.
     pub(crate) async fn write(
         &self,
         tenure: &Tenure,
         request: Request<Bytes>,
     ) -> Result<Response<Bytes>, BoxError> {
         let (Call { target, verb, .. }, last_try) = (Call::of(&request), Moment::now() + LONGEST_QUEUEING);
+        let check = |selector: &str| Check {
+            verb: verb.into(),
+            resource: target.resource(),
+            namespace: Some(target.namespace.clone()).filter(|it| !it.is_empty()),
+            name: if selector.is_empty() { target.name.clone() } else { String::new() },
+            selector: selector.into(),
+        };
+        let is_ours = !target.is_event() && !crate::client::is_for_another_user(&request);
         let answer = loop {
-            let permit = self.permit(tenure, &target).await.ok_or_else(|| self.refuse(&request, &target))?;
+            let learnt = self.slow_writes.lock().span(&target, Moment::now()).unwrap_or_default();
+            let span = self.usual_span().max(self.lead() + learnt);
+            let wanted = self.gate.want(span);
+            if !self.covers(tenure, || Moment::now() + span).await {
+                return Err(self.refuse(&request, &target).into());
+            }
+            let left = tenure.permit_until().since(Moment::now());
+            let allowed = left.min(span.max(self.ring.timing().write_deadline())).saturating_sub(self.lead());
             // A reconcile can be cancelled in the middle of a write. If that dropped the request, its outcome
             // would be unknown, and the hand-over would wait out its deadline. So the write has its own task.
-            let sending = self.clone().send_once(
-                self.stamp(request.clone(), &permit)?,
-                target.clone(),
-                permit,
-                Pass::current(),
-            );
-            match tokio::spawn(sending).await? {
-                (_, true) if Moment::now() < last_try => {}
-                (answer, _) => break answer,
+            let stamped = self.stamp(request.clone(), tenure.shard(), allowed.min(LONGEST_REQUEST))?;
+            let sending =
+                self.clone().send_once(stamped, target.clone(), tenure.clone(), allowed, Pass::current());
+            let (answer, is_unread) = tokio::spawn(sending).await?;
+            drop(wanted);
+            let has_failed = answer.as_ref().map_or(tenure.is_valid(), |it| it.status().is_server_error());
+            if has_failed && is_ours {
+                self.rights.suspect(check(&target.version), tenure.shard());
+            }
+            if !is_unread || (Moment::now() >= last_try && tenure.is_valid()) {
+                break answer;
             }
         };
         if target.is_event() {
@@ -252,79 +280,123 @@ impl GatedClient {
                 (answer.as_ref().ok().and_then(asked_back_at), matches!(answer, Err(Failure::Preempted)));
             *pass.refusal.lock() = Some(Refused { text, retry_at, was_preempted });
         }
-        if answer.as_ref().is_ok_and(is_refused_by_rbac) && !crate::client::is_for_another_user(&request) {
+        if is_ours && answer.as_ref().is_ok_and(is_refused_by_rbac) {
             self.metrics.refused_writes.with_label_values(&["rbac"]).inc();
-            let (resource, namespace) =
-                (target.resource(), Some(target.namespace).filter(|it| !it.is_empty()));
-            let check =
-                Check { verb: verb.into(), resource, namespace, name: target.name, ..Check::default() };
-            self.rights.suspect(check, tenure.shard());
+            self.rights.suspect(check(""), tenure.shard());
         }
         Ok(answer?)
     }
 
     /// Tells the server the deadline, so that it stops working on the write when we stop waiting for it,
     /// and tells its audit log the shard.
-    fn stamp(&self, mut request: Request<Bytes>, permit: &Permit) -> Result<Request<Bytes>, BoxError> {
-        let timeout = permit.deadline.since(Moment::now()).as_millis().max(1);
+    fn stamp(
+        &self,
+        mut request: Request<Bytes>,
+        shard: Shard,
+        allowed: Duration,
+    ) -> Result<Request<Bytes>, BoxError> {
+        let timeout = allowed.as_millis().max(1);
         let others = request.uri().query().unwrap_or_default().split('&');
         let others: String = others
             .filter(|it| !it.is_empty() && !it.starts_with("timeout="))
             .flat_map(|it| [it, "&"])
             .collect();
         *request.uri_mut() = format!("{}?{others}timeout={timeout}ms", request.uri().path()).parse()?;
-        let agent = self.transport.user_agent_for(permit.shard, request.headers().get(header::USER_AGENT));
+        request.headers_mut().remove(header::EXPECT);
+        let agent = self.transport.user_agent_for(shard, request.headers().get(header::USER_AGENT));
         if let Some(agent) = agent {
             request.headers_mut().insert(header::USER_AGENT, agent);
         }
         Ok(request)
     }
 
-    /// Returns the answer, and whether the write's short deadline had it dropped from the server's queue.
+    /// Lets the body of a write go that the server has `allowed` for. Its clock has started by the time that it asks
+    /// for the body, so the permit must reach that far from then. `None` if it does not in time.
+    async fn release(
+        &self,
+        handshake: &Handshake,
+        target: &Target,
+        tenure: &Tenure,
+        allowed: Duration,
+    ) -> Option<Admission> {
+        tokio::select! {
+            () = handshake.invited() => {}
+            () = tenure.ended() => return None,
+        }
+        let deadline = Moment::now() + allowed;
+        let _wanted = (tenure.permit_until() < deadline).then(|| self.gate.want(allowed));
+        tokio::time::timeout(allowed / 2, self.covers(tenure, || deadline)).await.ok()?;
+        self.gate.admit(tenure, target.watched_resource(), deadline).inspect(|_| handshake.release())
+    }
+
+    /// Returns the answer, and whether the write is unread for a reason that calls for another try.
     async fn send_once(
         self,
-        request: Request<Bytes>,
+        mut request: Request<Bytes>,
         target: Target,
-        permit: Permit,
+        tenure: Tenure,
+        allowed: Duration,
         pass: Option<Arc<Pass>>,
     ) -> (Result<Response<Bytes>, Failure>, bool) {
         let (sent, body, is_delete) =
             (Moment::now(), request.body().clone(), request.method() == Method::DELETE);
+        let (handshake, mut admission, mut deadline) = (Handshake::default(), None, sent + allowed);
+        if self.deadlines.are_void() {
+            admission = self.gate.admit(&tenure, target.watched_resource(), deadline);
+        } else {
+            handshake.attach(&mut request);
+            deadline = deadline + self.lead() * 2;
+        }
+        let is_expecting = request.headers().contains_key(header::EXPECT);
+        let withheld = async {
+            if is_expecting {
+                admission = self.release(&handshake, &target, &tenure, allowed).await;
+            }
+            if admission.is_some() {
+                std::future::pending::<()>().await;
+            }
+        };
         let preempted = async {
             tokio::time::sleep(slow_after(self.ring.timing())).await;
             OptionFuture::from(pass.as_ref().map(|pass| pass.preempt.notified())).await
         };
         let answer = tokio::select! {
             biased;
-            answer = self.pool.call(request, permit.deadline) => answer,
+            () = withheld => Err(Failure::Deadline),
+            answer = self.pool.call(request, deadline) => answer,
             Some(()) = preempted => Err(Failure::Preempted),
         };
+
         let (now, timing) = (Moment::now(), self.ring.timing());
-        let (allowed, took) = (permit.deadline.since(sent), now.since(sent));
-        let was_cut_off = match &answer {
-            Err(Failure::Connect(_)) => false,
-            Ok(answer) if is_dropped(answer) => self.queueing.lock().note_dropped(allowed, took, now),
-            _ => {
-                // After a time-out or a 5xx the write may still be stored, and its permit stays unsettled.
-                let settled = answer.as_ref().ok().filter(|answer| !answer.status().is_server_error());
-                let (quick, is_settled) = (timing.likely_write() + secs(2), settled.is_some());
-                let timed = Timed { quick, allowed, is_cut_short: permit.is_cut_short, took, is_settled };
-                self.slow_writes.lock().note(&target, &timed, || name_of(&body, &target), now);
-                if let Some(settled) = settled {
-                    self.queueing.lock().note_answered(took, timing, now);
-                    match settled.status().is_success() {
-                        true => permit.settle_written(
-                            target.watched_resource(),
-                            revision_made(is_delete, settled.body()),
-                        ),
-                        false => permit.settle(),
-                    }
-                }
-                return (answer, false);
+        let (took, is_read) =
+            (now.since(sent), admission.is_some() && !matches!(answer, Err(Failure::Connect(_))));
+        let was_dropped = answer.as_ref().is_ok_and(is_dropped);
+        if was_dropped || !is_read {
+            admission.into_iter().for_each(|admission| admission.settle(None));
+            let is_uninvited = match &answer {
+                Ok(answer) => answer.status() == StatusCode::EXPECTATION_FAILED,
+                Err(failure) => matches!(failure, Failure::Deadline),
+            };
+            if is_uninvited {
+                self.deadlines.doubt.notify_one();
+                self.slow_writes.lock().note_usual(took, now);
+                tokio::time::sleep(INVITATION).await;
             }
-        };
-        permit.settle();
-        (answer, was_cut_off)
+            return (
+                answer,
+                is_uninvited || (was_dropped && self.queueing.lock().note_dropped(allowed, took, now)),
+            );
+        }
+        // After a time-out or a 5xx the write may still be stored, and it stays unsettled.
+        let settled = answer.as_ref().ok().filter(|answer| !answer.status().is_server_error());
+        let timed =
+            Timed { quick: timing.likely_write() + secs(1), allowed, took, is_settled: settled.is_some() };
+        self.slow_writes.lock().note(&target, &timed, || name_of(&body, &target), now);
+        if let Some((settled, admission)) = settled.zip(admission) {
+            self.queueing.lock().note_answered(took, timing, now);
+            admission.settle(settled.status().is_success().then(|| revision_made(is_delete, settled.body())));
+        }
+        (answer, false)
     }
 }
 

@@ -1,9 +1,9 @@
 //! How long writes must be allowed to wait in the queue of a busy API server. Pure.
 //!
 //! Priority and Fairness lets a request queue for a quarter of its deadline, and then drops it with a 429.
-//! A plain client sets no deadline, and may queue for 15 s. Ours must end within the tenure, so they are
-//! short: with 5 s, a write is dropped from a queue that takes 1.3 s. Once that has happened, all writes get
-//! deadlines that are long enough for the queue, and the Leases are kept long enough for those deadlines.
+//! A plain client sets no deadline, and may queue for 15 s. Ours must end within the permit, so they are
+//! short: with 2 s, a write is dropped from a queue that takes 0.5 s. Once that has happened, all writes get
+//! deadlines that are long enough for the queue, and the permits are long enough for those deadlines.
 
 use std::time::Duration;
 

@@ -1,18 +1,23 @@
-//! Rights to write, as checks. A holder whose writes RBAC refuses is as useless as one whose watch
-//! is stuck, and a successor must show that it would do better without writing anything. Both ask
-//! the API server with a `SelfSubjectAccessReview`.
+//! Writes, as checks. A holder that alone cannot write is as useless as one whose watch is stuck, and a successor
+//! must show that it would do better without writing anything.
+//!
+//! For a write that RBAC has refused, both ask with a `SelfSubjectAccessReview`. For one that has hung or got a 5xx,
+//! both send the same verb to the same resource in a form that the API server refuses before admission. So a
+//! webhook, or a fault of one object, fails no check.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
-use http::Method;
+use http::{HeaderValue, Method, header};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::Notify;
 
+use super::Target;
 use crate::client::{Pool, Transport, request};
+use crate::objects::names::is_subdomain;
 use crate::protocol::{Cause, Check, Moment, Report, Shard, millis, secs};
 use crate::runtime::ring_link::RingLink;
 
@@ -22,6 +27,11 @@ const MOST_FOR_A_SHARD: usize = 2;
 
 /// A right that no write has needed for this long no longer counts against this replica.
 const FORGET_AFTER: Duration = secs(1800);
+
+pub(super) const REVIEWS: &str = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
+
+/// The name of the object that a probe is aimed at, and its field manager.
+pub(crate) const PROBE: &str = "dogwatch-probe";
 
 pub(crate) struct Rights {
     transport: Arc<Transport>,
@@ -46,8 +56,9 @@ impl Rights {
         Self { transport, ring, checks: Mutex::default(), has_news: Notify::new() }
     }
 
-    /// Notes that RBAC refused a write made for the shard `writer`. It becomes a fault once a review agrees.
-    pub(super) fn suspect(&self, check: Check, writer: Shard) {
+    /// Notes that a write made for the shard `writer` has failed. It becomes a fault once a review agrees. The
+    /// check's selector is empty after a refusal by RBAC, and otherwise it is the version of the API.
+    pub(crate) fn suspect(&self, check: Check, writer: Shard) {
         // If the write was aimed outside the writer's own namespaces, any shard may be the next to make it. The
         // refusal then counts against all of them.
         let shard =
@@ -130,45 +141,99 @@ impl Rights {
 
     async fn review(&self, pool: &Pool, check: Arc<Check>) {
         let sent = Moment::now();
-        let verdict = is_allowed(
-            pool,
-            &check,
-            sent + self.ring.timing().write_timeout() + self.ring.timing().poll_gap(),
-        )
-        .await;
+        let deadline = sent + self.ring.timing().write_timeout() + self.ring.timing().read_delay();
+        let verdict = match check.selector.is_empty() {
+            true => is_allowed(pool, &check, deadline).await,
+            false => gets_through(pool, &check, deadline).await,
+        };
         let mut checks = self.checks.lock();
         let Some(right) = checks.get_mut(&check) else { return };
         let Check { verb, resource, namespace, .. } = &*check;
         let was_denied = right.report.failure.as_ref().is_some_and(|cause| cause.refused);
         right.report.attempted = Some(sent);
         match verdict {
-            Some(true) => {
+            Some(Ok(())) => {
                 if right.refused_at.take().is_some() && was_denied {
-                    tracing::info!(verb, resource, namespace, "writes are allowed again");
+                    tracing::info!(verb, resource, namespace, "writes work again");
                     self.ring.announce_recovery();
                 }
                 (right.report.failure, right.report.proven_until) = (None, sent);
             }
-            Some(false) => {
+            Some(Err(cause)) => {
                 if right.refused_at.is_some() && !was_denied {
-                    tracing::warn!(verb, resource, namespace, "RBAC refuses this replica's writes");
+                    match check.selector.is_empty() {
+                        true => {
+                            tracing::warn!(verb, resource, namespace, "RBAC refuses this replica's writes")
+                        }
+                        false => tracing::warn!(
+                            verb,
+                            resource,
+                            namespace,
+                            cause,
+                            "this replica's writes do not get through"
+                        ),
+                    }
                 }
-                right.report.failure = Some(Cause::refusal("403 Forbidden"));
+                right.report.failure = Some(Cause::refusal(cause));
             }
-            None => _ = right.report.failure.get_or_insert_with(|| Cause::new("the access review failed")),
+            None => _ = right.report.failure.get_or_insert_with(|| Cause::new("it could not be checked")),
         }
     }
 }
 
-async fn is_allowed(pool: &Pool, check: &Check, deadline: Moment) -> Option<bool> {
+/// Why a check fails, if it does. `None` if that could not be told.
+type Verdict = Option<Result<(), String>>;
+
+fn target_of(check: &Check) -> Target {
     let (resource, subresource) = check.resource.split_once('/').unwrap_or((&check.resource, ""));
-    let (resource, group) = resource.split_once('.').unwrap_or((resource, ""));
+    let (plural, group) = resource.split_once('.').unwrap_or((resource, ""));
+    let [group, plural, subresource, version] =
+        [group, plural, subresource, &check.selector].map(str::to_owned);
+    let (namespace, name) = (check.namespace.clone().unwrap_or_default(), check.name.clone());
+    Target { group, version, namespace, plural, name, subresource }
+}
+
+async fn is_allowed(pool: &Pool, check: &Check, deadline: Moment) -> Verdict {
+    let Target { group, plural, subresource, .. } = target_of(check);
     let attributes = json!({
-        "verb": check.verb, "group": group, "resource": resource, "subresource": subresource,
+        "verb": check.verb, "group": group, "resource": plural, "subresource": subresource,
         "namespace": check.namespace, "name": check.name,
     });
     let review = json!({"spec": {"resourceAttributes": attributes}}).to_string();
-    let request = request(Method::POST, "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review);
-    let answer = pool.call(request, deadline).await.ok()?;
-    serde_json::from_slice::<Value>(answer.body()).ok()?.pointer("/status/allowed")?.as_bool()
+    let answer = pool.call(request(Method::POST, REVIEWS, review), deadline).await.ok()?;
+    let is_allowed =
+        serde_json::from_slice::<Value>(answer.body()).ok()?.pointer("/status/allowed")?.as_bool()?;
+    Some(is_allowed.then_some(()).ok_or_else(|| "403 Forbidden".into()))
+}
+
+/// The check may come from another's Lease. Whatever it says, the request is a dry run with an unknown content type,
+/// for an object that does not exist.
+async fn gets_through(pool: &Pool, check: &Check, deadline: Moment) -> Verdict {
+    let target = target_of(check);
+    let Target { group, version, namespace, plural, subresource, .. } = &target;
+    [group, version, namespace, plural, subresource]
+        .iter()
+        .all(|it| it.is_empty() || is_subdomain(it, 253))
+        .then_some(())?;
+    let (method, object) = match (&*check.verb, &**subresource) {
+        ("create", "") => (Method::POST, String::new()),
+        ("create", _) => (Method::POST, format!("/{PROBE}/{subresource}")),
+        ("update", _) => (Method::PUT, format!("/{PROBE}/{subresource}")),
+        ("patch", _) => (Method::PATCH, format!("/{PROBE}/{subresource}")),
+        _ => (Method::DELETE, format!("/{PROBE}")),
+    };
+    let path = format!(
+        "{}{}?dryRun=All&fieldManager={PROBE}",
+        target.collection_path(),
+        object.trim_end_matches('/')
+    );
+    let mut probe = request(method, &path, "?");
+    probe
+        .headers_mut()
+        .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/x-dogwatch-probe"));
+    Some(match pool.call(probe, deadline).await {
+        Ok(answer) if answer.status().is_server_error() => Err(answer.status().to_string()),
+        Ok(_) => Ok(()),
+        Err(failure) => Err(failure.to_string()),
+    })
 }

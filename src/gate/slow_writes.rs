@@ -1,10 +1,10 @@
-//! Which writes need more than the usual time, as they do behind a webhook that hangs. Pure.
+//! How much time writes need: all of them, and those that need more, as they do behind a webhook that hangs. Pure.
 
 use std::collections::HashMap;
 use std::time::Duration;
 
 use super::Target;
-use crate::protocol::{LONGEST_REQUEST, Moment, secs};
+use crate::protocol::{LONGEST_REQUEST, Moment, millis, secs};
 
 const MOST_REMEMBERED: usize = 4096;
 
@@ -15,8 +15,21 @@ const FORGET_AFTER: Duration = secs(1800);
 /// A webhook may select objects, so one quick write to another object does not show that it is gone.
 const QUICK_WRITES_TO_FORGET: u8 = 8;
 
+/// The least time that a write gets. It fits into the shortest permit.
+const LEAST: Duration = millis(950);
+
+/// A write that has timed out gets at least this much the next time. That is enough for a webhook's default time-out.
+const AFTER_TIME_OUT: Duration = secs(12);
+
+/// The slowest write sets the time for all for this long.
+const PEAK_COUNTS_FOR: Duration = secs(10);
+
 #[derive(Default)]
-pub(super) struct SlowWrites(HashMap<(String, String), Need>);
+pub(super) struct SlowWrites {
+    needs: HashMap<(String, String), Need>,
+    /// The longest that a write has lately taken, and when that was.
+    peak: (Duration, Moment),
+}
 
 struct Need {
     span: Duration,
@@ -28,11 +41,9 @@ struct Need {
 
 /// How one write went.
 pub(super) struct Timed {
-    /// A write that takes less than this fits into any tenure, and needs nothing remembered.
+    /// A write that takes less than this needs nothing remembered.
     pub(super) quick: Duration,
     pub(super) allowed: Duration,
-    /// The end of the tenure left it less than it was meant to have.
-    pub(super) is_cut_short: bool,
     pub(super) took: Duration,
     /// The server gave its verdict, good or bad.
     pub(super) is_settled: bool,
@@ -43,39 +54,46 @@ fn key(target: &Target) -> (String, String) {
 }
 
 impl SlowWrites {
+    /// The time for any write: a server that is getting busy should time none out.
+    pub(super) fn usual(&self, now: Moment) -> Duration {
+        let (peak, at) = self.peak;
+        LEAST.max(if now.since(at) < PEAK_COUNTS_FOR { peak * 6 } else { Duration::ZERO })
+    }
+
+    pub(super) fn note_usual(&mut self, took: Duration, now: Moment) {
+        if took >= self.peak.0 || now.since(self.peak.1) >= PEAK_COUNTS_FOR {
+            self.peak = (took, now);
+        }
+    }
+
     pub(super) fn span(&self, target: &Target, now: Moment) -> Option<Duration> {
-        let need = (!self.0.is_empty()).then(|| self.0.get(&key(target)))??;
+        let need = (!self.needs.is_empty()).then(|| self.needs.get(&key(target)))??;
         (now.since(need.at) < FORGET_AFTER).then_some(need.span)
     }
 
     pub(super) fn note(&mut self, target: &Target, timed: &Timed, name: impl Fn() -> String, now: Moment) {
-        let Timed { quick, allowed, is_cut_short, took, is_settled } = *timed;
+        let Timed { quick, allowed, took, is_settled } = *timed;
+        self.note_usual(took, now);
         let has_timed_out = !is_settled && took >= allowed * 4 / 5;
         if took < quick && !has_timed_out {
             let Some(need) =
-                (is_settled && !self.0.is_empty()).then(|| self.0.get_mut(&key(target))).flatten()
+                (is_settled && !self.needs.is_empty()).then(|| self.needs.get_mut(&key(target))).flatten()
             else {
                 return;
             };
             need.quick_writes += 1;
             if need.quick_writes >= QUICK_WRITES_TO_FORGET || need.name == name() {
-                self.0.remove(&key(target));
+                self.needs.remove(&key(target));
             }
             return;
         }
-        let span = match has_timed_out {
-            // A write that the tenure's end cut short may be no slower than others. A long span would make the next
-            // one wait for a longer Lease, so it gets only a little more.
-            true if is_cut_short => quick.max(allowed * 3 / 2),
-            true => allowed * 3,
-            false => took * 3 / 2 + secs(1),
-        };
+        let span = if has_timed_out { AFTER_TIME_OUT.max(allowed * 3) } else { took * 3 / 2 + secs(1) };
         let span = span.min(LONGEST_REQUEST);
-        if self.0.len() >= MOST_REMEMBERED {
+        if self.needs.len() >= MOST_REMEMBERED {
             // The map must not grow without limit. Writes that are still slow time out once more, and are entered again.
-            self.0.clear();
+            self.needs.clear();
         }
-        self.0.insert(key(target), Need { span, name: name(), at: now, quick_writes: 0 });
+        self.needs.insert(key(target), Need { span, name: name(), at: now, quick_writes: 0 });
     }
 }
 
@@ -91,7 +109,7 @@ mod tests {
         let (usual, hang) = (secs(5), secs(hang));
         let allowed = slow.span(&target, NOW).unwrap_or(usual);
         let (took, is_settled) = (hang.min(allowed), hang < allowed);
-        let timed = Timed { quick: secs(2), allowed, is_cut_short: false, took, is_settled };
+        let timed = Timed { quick: secs(2), allowed, took, is_settled };
         slow.note(&target, &timed, || name.into(), NOW);
         allowed.as_secs()
     }
@@ -104,14 +122,10 @@ mod tests {
     }
 
     #[test]
-    fn a_write_that_the_end_of_its_tenure_cut_short_gets_a_little_more_next_time() {
-        let (mut slow, target) = (SlowWrites::default(), Target::parse("/api/v1/namespaces/a/services"));
-        for (quick, next) in [(secs(8), secs(8)), (secs(2), secs(6))] {
-            let timed =
-                Timed { quick, allowed: secs(4), is_cut_short: true, took: secs(4), is_settled: false };
-            slow.note(&target, &timed, String::new, NOW);
-            assert_eq!(slow.span(&target, NOW), Some(next));
-        }
+    fn the_slowest_recent_write_sets_the_time_for_all() {
+        let mut slow = SlowWrites::default();
+        [500, 20].into_iter().for_each(|took| slow.note_usual(millis(took), NOW));
+        assert_eq!([9, 10].map(|later| slow.usual(NOW + secs(later))), [secs(3), LEAST]);
     }
 
     #[test]

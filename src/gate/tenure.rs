@@ -28,6 +28,8 @@ pub struct Tenure(Arc<Inner>);
 struct Inner {
     shard: Shard,
     valid_until: Mutex<Moment>,
+    /// Writes must have ended by then.
+    permit_until: Mutex<Moment>,
     ended: CancellationToken,
     /// The trace of the takeover, which the first reconcile joins if it starts before the given time.
     takeover: Mutex<Option<(String, Moment)>>,
@@ -36,7 +38,8 @@ struct Inner {
 impl Tenure {
     pub(super) fn begin(shard: Shard, valid_until: Moment, takeover: Option<(String, Moment)>) -> Self {
         let (valid_until, takeover) = (Mutex::new(valid_until), Mutex::new(takeover));
-        Self(Arc::new(Inner { shard, valid_until, ended: CancellationToken::new(), takeover }))
+        let (permit_until, ended) = Default::default();
+        Self(Arc::new(Inner { shard, valid_until, permit_until, ended, takeover }))
     }
 
     /// The shard that it is for.
@@ -45,7 +48,8 @@ impl Tenure {
         self.0.shard
     }
 
-    /// Whether no other replica can hold the shard at this instant.
+    /// Whether no other replica can hold the shard at this instant. With
+    /// [permits on demand](crate::Settings::permit_on_demand) it says only that none is known to.
     #[must_use]
     pub fn is_valid(&self) -> bool {
         Moment::now() < self.valid_until()
@@ -73,6 +77,14 @@ impl Tenure {
 
     pub(crate) fn valid_until(&self) -> Moment {
         *self.0.valid_until.lock()
+    }
+
+    pub(super) fn permit_until(&self) -> Moment {
+        self.valid_until().min(*self.0.permit_until.lock())
+    }
+
+    pub(super) fn set_permit(&self, until: Moment) {
+        *self.0.permit_until.lock() = until;
     }
 
     /// Moves the end, unless that has passed. Returns whether the tenure goes on.

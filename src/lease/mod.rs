@@ -6,4 +6,5 @@ mod fixtures;
 pub(crate) mod format;
 pub(crate) mod listing;
 pub(crate) mod predecessor;
+pub(crate) mod ring;
 pub(crate) mod watch_list;

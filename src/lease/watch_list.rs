@@ -1,5 +1,5 @@
 //! How a wrapped operator's watches are stored on its member's Lease. The annotations of one object may have
-//! 256 KiB, and every replica reads this Lease every second. So only the first watches are spelled out, and the rest
+//! 256 KiB, and every replica reads each beat. So only the first watches are spelled out, and the rest
 //! are compressed. URLs of one operator differ in a few letters, so that makes them about ten times smaller.
 
 use std::io::Read;

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use tracing::{Span, info_span};
 
 use super::trace_context::{adopt, traceparent};
-use crate::protocol::{Change, LeaseId, Note, Shard, Write};
+use crate::protocol::{Config, Note, Record, Shard};
 
 #[derive(Default)]
 pub(crate) struct Traces {
@@ -23,7 +23,6 @@ struct Handover {
     step: Option<Span>,
     /// The context of the `acquire` span, until the first reconcile has it.
     acquisition: Option<String>,
-    moved_at: Option<Timestamp>,
 }
 
 impl Handover {
@@ -72,20 +71,15 @@ impl Traces {
             }
             Note::Yielding { shard, reason, ref traceparent } => {
                 let span = || info_span!(parent: None, "release", shard = i64::from(shard), reason = reason.as_str());
-                let handover = self.of(shard);
-                handover.begin(
-                    shard,
-                    reason.as_str(),
-                    traceparent.as_ref().filter(|_| handover.root.is_none()),
-                    span,
-                );
-                handover.moved_at = Some(Timestamp::now());
+                self.of(shard).begin(shard, reason.as_str(), traceparent.as_ref(), span);
             }
-            Note::Acquiring { shard, ref traceparent } => {
-                let handover = self.of(shard);
-                let span = || info_span!(parent: None, "acquire", shard = i64::from(shard));
-                handover.begin(shard, "vacant", traceparent.as_ref(), span);
-                handover.moved_at = Some(Timestamp::now());
+            Note::Acquiring { shard } => {
+                self.of(shard).begin(
+                    shard,
+                    "vacant",
+                    None,
+                    || info_span!(parent: None, "acquire", shard = i64::from(shard)),
+                );
             }
             Note::Acquired { shard, .. } => {
                 let handover = self.of(shard);
@@ -108,17 +102,23 @@ impl Traces {
         self.of(shard).acquisition.take()
     }
 
-    pub(crate) fn stamp(&mut self, write: &mut Write) {
-        match (&write.id, &mut write.change) {
-            (&LeaseId::Shard(shard), Change::Shard(record)) => {
-                let (handover, record) = (self.of(shard), Arc::make_mut(record));
-                let is_under_way = record.holder.is_none() || record.trouble.is_some();
-                record.traceparent = handover.root.clone().filter(|_| is_under_way);
-                record.last_move.iter_mut().for_each(|last_move| last_move.at = handover.moved_at);
+    pub(crate) fn stamp(&mut self, record: &mut Record) {
+        match record {
+            Record::Config(Config { map: Some(map), .. }) => {
+                let moves = (0..)
+                    .zip(&mut Arc::make_mut(map).shards)
+                    .filter_map(|(shard, it)| Some((shard, it.last_move.as_mut()?)));
+                for (shard, new) in moves.filter(|(_, it)| it.at.is_none()) {
+                    (new.at, new.traceparent) = (Some(Timestamp::now()), self.of(shard).root.clone());
+                }
             }
-            (_, Change::Member(record)) if !record.offers.is_empty() => {
-                for (&shard, offer) in &mut Arc::make_mut(record).offers {
-                    offer.traceparent = self.of(shard).root.clone();
+            Record::Member(member) if member.beat.as_ref().is_some_and(|beat| !beat.is_fenced) => {
+                for trouble in &mut Arc::make_mut(member).troubles {
+                    let traces = trouble
+                        .shards
+                        .iter()
+                        .filter_map(|it| Some((*it, self.shards.get(it)?.root.clone()?)));
+                    trouble.traceparents = traces.collect();
                 }
             }
             _ => {}

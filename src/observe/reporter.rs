@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::metrics::{Metrics, UNLABELLED};
 use super::slowness::Slowness;
 use crate::objects::event::Notice;
-use crate::protocol::{Fault, Moment, Move, Note, Reason, Shard, Timing, identity_of};
+use crate::protocol::{Fault, Moment, Move, Note, Reason, Timing, identity_of};
 
 pub(crate) struct Reporter {
     metrics: Arc<Metrics>,
@@ -18,6 +18,7 @@ pub(crate) struct Reporter {
     said: BTreeMap<&'static str, LastSaid>,
     /// Since when the API server has been slow, and whether that has been said.
     slow: Option<(Moment, bool)>,
+    has_joined: bool,
 }
 
 #[derive(Default)]
@@ -50,7 +51,15 @@ impl Reporter {
             .iter()
             .for_each(|reason| _ = metrics.refused_writes.with_label_values(&[reason]));
         metrics.takeover_time.with_label_values(UNLABELLED);
-        Self { metrics, ring, identity, lease_namespace, said: BTreeMap::new(), slow: None }
+        Self {
+            metrics,
+            ring,
+            identity,
+            lease_namespace,
+            said: BTreeMap::new(),
+            slow: None,
+            has_joined: false,
+        }
     }
 
     /// `action` is "read" or "write".
@@ -81,8 +90,8 @@ impl Reporter {
         }
     }
 
-    /// `post` gets what is worth an Event about a shard's Lease.
-    pub(crate) fn report(&self, note: &Note, post: impl Fn(Shard, Notice)) {
+    /// `post` gets what is worth an Event about the ring.
+    pub(crate) fn report(&mut self, note: &Note, post: impl Fn(Notice)) {
         let (metrics, me) = (&self.metrics, &self.identity);
         match note {
             &Note::Troubled { shard, ref faults } => {
@@ -96,7 +105,7 @@ impl Reporter {
                     "no replica does better: keeping the shard and serving what works"
                 );
                 let message = format!("{me} keeps shard {shard}, since no replica does better: {faults}");
-                post(shard, Notice::warning("Quarantined", message));
+                post(Notice::warning("Quarantined", message));
             }
             &Note::Recovered { shard } => tracing::info!(shard, "shard proven again"),
             &Note::Released { shard, ref to, cause: Move { reason, ref detail, .. } } => {
@@ -121,20 +130,12 @@ impl Reporter {
                     let message =
                         format!("{me} took shard {shard} from {from} ({}{detail})", reason.as_str());
                     let is_warning = matches!(reason, Reason::Fault | Reason::Expired);
-                    post(shard, Notice { is_warning, ..Notice::normal("HandedOver", message) });
+                    post(Notice { is_warning, ..Notice::normal("HandedOver", message) });
                 }
             }
             &Note::Lost { shard, ref to } => {
                 tracing::warn!(shard, to = to.as_deref().map(identity_of), "lost shard")
             }
-            &Note::StandbyFailing { shard, ref faults } => {
-                tracing::warn!(
-                    shard,
-                    faults = summary(faults),
-                    "cannot stand by for shard: another replica may"
-                )
-            }
-            &Note::Reclaiming { shard } => tracing::info!(shard, "releasing the Lease of the former process"),
             Note::OnProbation { faults, proof_needed } => {
                 let faults = (!faults.is_empty()).then(|| summary(faults));
                 tracing::warn!(
@@ -143,28 +144,41 @@ impl Reporter {
                 );
             }
             Note::Eligible => tracing::info!("this replica takes a share again"),
-            &Note::Joined { shards, asked_for } => {
-                tracing::info!(ring = self.ring, identity = me, shards, "joined the ring");
-                if shards != asked_for {
-                    tracing::warn!(
+            &Note::Counted { shards, asked_for } => {
+                match std::mem::replace(&mut self.has_joined, true) {
+                    false => tracing::info!(ring = self.ring, identity = me, shards, "joined the ring"),
+                    true => tracing::info!(shards, "the shard count has changed"),
+                }
+                if asked_for.is_some_and(|asked| asked != shards) {
+                    tracing::info!(
                         shards,
                         asked_for,
-                        "the ring keeps its shard count; to change it, stop the ring and delete its Leases"
+                        "the ring keeps its shard count until every replica asks for the same"
                     );
                 }
             }
-            Note::ConfigUnreadable => tracing::warn!(
-                "the ring's config Lease is missing or unreadable: waiting one lease period for it"
+            Note::MapUnreadable => {
+                tracing::warn!(
+                    "the ring's config Lease is missing or unreadable: waiting one lease period for it"
+                )
+            }
+            Note::OtherFormat(1) => tracing::info!(
+                "replicas of an earlier release are in the ring: they serve until they are gone"
             ),
+            Note::OtherFormat(format) => {
+                tracing::warn!(
+                    format,
+                    "the ring's Leases have a newer format than this release knows: waiting"
+                )
+            }
             Note::DuplicateIdentity { member } => {
                 tracing::warn!(identity = me, member, "another running replica has this identity")
             }
             Note::Restored => {
                 tracing::warn!("etcd seems to have been restored: listing everything again")
             }
-            // The supervisor logs that, as it ends the replica.
-            Note::ShardCountChanged { .. } => {}
             Note::OutageEnded
+            | Note::Silence
             | Note::Warming { .. }
             | Note::Warm { .. }
             | Note::Abandoned { .. }

@@ -123,6 +123,9 @@ impl Status {
     pub(crate) fn metrics(&self) -> String {
         let (metrics, LastStep { health, summary }) = (&self.metrics, &*self.last_step());
         let ReplicaState { timing, held, .. } = (self.state)();
+        // The shard count can shrink.
+        metrics.shard_held.reset();
+        metrics.shard_standby.reset();
         for shard in &summary.profile.shards {
             metrics.shard_held.with_label_values(&[shard.to_string()]).set(f64::from(held.contains(shard)));
             let is_standby = summary.standby.get(shard) == Some(&StandbyState::Ready);

@@ -1,4 +1,4 @@
-//! The chain of short watches that stands in for one endless watch of a collection.
+//! The chain of watches that stands in for one endless watch of a collection.
 //!
 //! This machine decides when the next watch opens, from which version, when one is cut short, and what
 //! each ending means. A driver only moves bytes and sets timers. Feeds, `wrap` and the simulation all
@@ -12,13 +12,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::proof::{Attempt, Ending, Proof};
+use super::proof::{Attempt, Ending, Proof, SHORT_WINDOW};
 use super::quiet::{Polled, QuietCursor};
 use super::revision::{Revision, revision};
 use crate::protocol::{Cause, Check, LONGEST_LAG, Moment, Report, Timing, millis, secs};
 
 /// The least wait before a server is asked again about a kind that it has just denied knowing.
 const ASK_AGAIN_AFTER: Duration = millis(100);
+
+/// How long the cursor may stand still behind a witness's before the watch is opened again, and how long the new
+/// watch then has to bring the event.
+const REOPEN_AFTER: Duration = millis(500);
+const GIVE_UP_AFTER: Duration = millis(750);
 
 #[derive(Debug)]
 pub(crate) struct Chain {
@@ -34,6 +39,15 @@ pub(crate) struct Chain {
     follower: Option<Watch>,
     /// The ring wants a watch that was opened at this time or later.
     recheck_since: Moment,
+    /// Watches stay short until the proof has come this far.
+    proof_wanted: Moment,
+    /// When a long watch would end. `None` while the feed has no witness.
+    rest_until: Option<Moment>,
+    /// The latest event that a witness has seen, and since when the cursor has stood still before it.
+    witnessed: Revision,
+    stuck_since: Option<Moment>,
+    /// After a restore of etcd a witness may name an event that never comes. A LIST settles the matter up to here.
+    listed_past: Revision,
     paused_until: Moment,
     /// A recheck that is later than this ends the pause. `None` if the server has asked for the pause.
     hurried_after: Option<Moment>,
@@ -91,6 +105,8 @@ pub(crate) enum Tick {
     OpenFollower(Attempt),
     /// Hang up, and close it as [`Ending::Interrupted`].
     Interrupt,
+    /// Hang up, use the connection no more, and close the watch with this.
+    GiveUp(Ending),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -126,6 +142,11 @@ impl Chain {
             current: None,
             follower: None,
             recheck_since: Moment::default(),
+            proof_wanted: Moment::default(),
+            rest_until: None,
+            witnessed: 0,
+            stuck_since: None,
+            listed_past: 0,
             paused_until: now,
             hurried_after: None,
             presence: Presence::Unknown,
@@ -168,12 +189,13 @@ impl Chain {
 
     /// A chain that is idle, or whose kind no replica can watch, counts as working unless it has failed.
     pub(crate) fn report(&self, check: &Arc<Check>, essential: bool, now: Moment) -> Report {
-        let report = self.proof.report(check, essential);
+        let mut report = self.proof.report(check, essential, now);
+        report.accepted.take_if(|_| self.stuck_since.is_some());
         let is_excused = self.is_idle && report.failure.is_none();
         if is_excused { Report { proven_until: now, attempted: Some(now), ..report } } else { report }
     }
 
-    /// Takes in where etcd stood by the ring's latest poll of the Leases.
+    /// Takes in where etcd stood by the ring's latest Lease request.
     pub(crate) fn polled(&mut self, polled: Polled) {
         self.polled = polled;
     }
@@ -187,6 +209,27 @@ impl Chain {
         if let Some(watch) = self.current.as_mut().filter(|watch| watch.interrupt_at.is_none()) {
             watch.interrupt_at = self.proof.interrupt_at(watch.attempt, since, now, timing);
         }
+    }
+
+    /// Asks for a proof that reaches `until`, as soon as one can be had.
+    pub(crate) fn prove_until(&mut self, until: Moment) {
+        self.proof_wanted = self.proof_wanted.max(until);
+    }
+
+    /// Takes in the latest event that another replica has seen on the same feed, and when a long watch would end.
+    pub(crate) fn hear(&mut self, witnessed: Revision, rest_until: Option<Moment>, now: Moment) {
+        let cursor = self.cursor.as_deref().map_or(0, revision);
+        let is_stuck = cursor > 0 && witnessed > cursor.max(self.listed_past) && !self.is_idle;
+        self.stuck_since = is_stuck.then(|| self.stuck_since.unwrap_or(now));
+        (self.witnessed, self.rest_until) = (witnessed, rest_until);
+    }
+
+    /// The length of the next watch, if the feed is trusted.
+    fn window(&self, now: Moment, timing: Timing) -> Duration {
+        if self.proof.proven_until() < self.proof_wanted || self.stuck_since.is_some() {
+            return SHORT_WINDOW;
+        }
+        timing.window().max(secs(self.rest_until.unwrap_or(now).since(now).as_secs()))
     }
 
     /// The end of the backoff after a failure, if it has not come yet.
@@ -213,8 +256,9 @@ impl Chain {
     }
 
     /// Takes in that no watch is opened until further notice.
-    pub(crate) fn idle(&mut self) {
-        (self.is_idle, self.current) = (true, None);
+    pub(crate) fn idle(&mut self, now: Moment) {
+        (self.is_idle, self.current, self.stuck_since) = (true, None, None);
+        self.proof.set_accepted(None, now);
     }
 
     /// Takes in that the driver has hung up on the follower.
@@ -255,7 +299,7 @@ impl Chain {
         now: Moment,
         timing: Timing,
     ) -> Conclusion {
-        let attempt = self.proof.open(self.recheck_since, sent, timing);
+        let attempt = self.proof.open(SHORT_WINDOW, self.recheck_since, sent, timing);
         self.conclude(attempt, ending, true, now, timing)
     }
 
@@ -268,7 +312,7 @@ impl Chain {
             self.proof = Proof::new(timing, now);
         }
         // If a short watch is wanted, for a recheck say, the follower's whole window would take too long.
-        let attempt = self.proof.open(self.recheck_since, now, timing);
+        let attempt = self.proof.open(self.window(now, timing), self.recheck_since, now, timing);
         let Some(follower) = self.follower.take().filter(|it| it.attempt.window == attempt.window) else {
             self.current = Some(self.watch(attempt, cursor));
             return Some(Next::New(attempt));
@@ -289,8 +333,24 @@ impl Chain {
     /// `may_overlap` them. The two bring some events twice, which can be told only by numeric versions.
     pub(crate) fn tick(&mut self, may_overlap: bool, now: Moment, timing: Timing) -> Tick {
         let Some(watch) = self.current.as_mut() else { return Tick::Wait(None) };
-        if watch.generation != self.generation || watch.interrupt_at.is_some_and(|at| at <= now) {
+        let Attempt { opened, window, .. } = watch.attempt;
+        let is_too_long = (window > timing.window() && self.rest_until.is_none())
+            || (window > SHORT_WINDOW && self.proof.proven_until() < self.proof_wanted);
+        if watch.generation != self.generation
+            || watch.interrupt_at.is_some_and(|at| at <= now)
+            || is_too_long
+        {
             return Tick::Interrupt;
+        }
+        // A watch that is behind a witness is opened again once. If that does not help, the feed has failed.
+        let stuck = self.stuck_since.filter(|_| self.proof.failure().is_none()).map(|since| {
+            match opened < since + REOPEN_AFTER {
+                true => (since + REOPEN_AFTER + timing.lag * 2, Ending::Interrupted),
+                false => (opened + GIVE_UP_AFTER + timing.allowance(now), Ending::Failed(missed_event())),
+            }
+        });
+        if let Some((_, ending)) = stuck.clone().filter(|(at, _)| *at <= now) {
+            return Tick::GiveUp(ending);
         }
         if watch.follow_at.take_if(|at| *at <= now).is_some()
             && let Some(attempt) = watch.attempt.follower(now, timing).filter(|_| may_overlap)
@@ -299,7 +359,14 @@ impl Chain {
             self.follower = Some(self.watch(attempt, cursor));
             return Tick::OpenFollower(attempt);
         }
-        Tick::Wait(watch.interrupt_at.into_iter().chain(watch.follow_at).min())
+        Tick::Wait(watch.interrupt_at.into_iter().chain(watch.follow_at).chain(stuck.map(|it| it.0)).min())
+    }
+
+    /// Takes in that the server has accepted the watch. Returns whether the ring may be waiting for that.
+    pub(crate) fn accepted(&mut self, now: Moment) -> bool {
+        let attempt = self.current.as_ref().map(|watch| watch.attempt);
+        self.proof.set_accepted(attempt, now);
+        attempt.is_some_and(|it| it.window == SHORT_WINDOW)
     }
 
     /// Takes in that the head of a watch sent at `sent` has come, even if it was given up by now.
@@ -317,8 +384,9 @@ impl Chain {
         if is_bookmark {
             self.quiet.saw_bookmark();
         }
-        if let Some(cursor) = self.cursor.as_mut().filter(|_| !version.is_empty()) {
+        if let Some(cursor) = self.cursor.as_mut().filter(|it| !version.is_empty() && *it != version) {
             version.clone_into(cursor);
+            self.stuck_since = None;
         }
     }
 
@@ -355,6 +423,15 @@ impl Chain {
         if self.behind_since.take_if(|since| now.since(*since) >= LONGEST_LAG).is_some() {
             ending = Ending::Gone;
         }
+        // A watch can end on time and still leave an event out. An API server that lags soon brings it, and
+        // otherwise a LIST does.
+        if let Some(since) = self.stuck_since.filter(|&since| since < attempt.opened)
+            && matches!(ending, Ending::Closed)
+        {
+            let is_lost = now.since(since) >= LONGEST_LAG;
+            ending = if is_lost { Ending::Gone } else { Ending::Failed(missed_event()) };
+            self.listed_past = if is_lost { self.witnessed } else { self.listed_past };
+        }
         let verdict = match ending {
             Ending::Closed if attempt.has_run_its_course(now) => Verdict::Proven,
             Ending::NotFound => self.judge_absence(is_list, was_missing, now),
@@ -382,7 +459,7 @@ impl Chain {
             verdict,
             new_failure: failure.filter(is_new).cloned(),
             has_recovered: was_failing && verdict == Verdict::Proven,
-            is_routine: verdict == Verdict::Proven && attempt.window == timing.window(),
+            is_routine: verdict == Verdict::Proven && attempt.window > SHORT_WINDOW,
         }
     }
 
@@ -408,6 +485,10 @@ impl Chain {
         (self.paused_until, self.hurried_after) = (now + secs(if is_recent { 1 } else { 5 }), None);
         (self.proof, self.presence, self.is_idle) = (Proof::new(timing, now), Presence::Absent, true);
     }
+}
+
+fn missed_event() -> Cause {
+    Cause { witnessed: true, ..Cause::new("silent, while another replica has seen an event") }
 }
 
 #[cfg(test)]
@@ -490,6 +571,36 @@ mod tests {
             chain.close(Ending::Closed, at(5000), quick());
             assert_eq!(chain.cursor(), Some(cursor));
         }
+    }
+
+    #[test]
+    fn a_witness_makes_watches_long_and_they_end_with_it() {
+        let mut chain = proven("pods");
+        chain.hear(100, Some(at(51_500)), at(1000));
+        assert!(matches!(chain.open(at(1000), quick()), Some(Next::New(it)) if it.window == secs(50)));
+        assert!(is_unproven(&chain, 40_000), "the server has not accepted it");
+        chain.accepted(at(1010));
+        assert!(!is_unproven(&chain, 40_000) && is_unproven(&chain, 60_000));
+        chain.hear(100, None, at(40_000));
+        assert!(matches!(chain.tick(true, at(40_000), quick()), Tick::Interrupt));
+        chain.close(Ending::Interrupted, at(40_000), quick());
+        assert!(!is_unproven(&chain, 41_000) && chain.proof().proven_until() == at(1000));
+    }
+
+    #[test]
+    fn a_watch_that_is_behind_a_witness_is_opened_again_then_fails_and_then_lists() {
+        let mut chain = proven("pods");
+        chain.open(at(1000), quick());
+        chain.hear(105, None, at(2000));
+        assert!(matches!(chain.tick(true, at(2000), quick()), Tick::Wait(Some(due)) if due == at(2500)));
+        for (now, is_fault) in [(2500, false), (3250, true)] {
+            assert!(matches!(chain.tick(true, at(now - 1), quick()), Tick::Wait(_)));
+            let Tick::GiveUp(ending) = chain.tick(true, at(now), quick()) else { panic!("at {now}") };
+            assert_eq!(chain.close(ending, at(now), quick()).new_failure.is_some(), is_fault);
+            chain.open(at(now), quick());
+        }
+        assert_eq!(chain.close(Ending::Closed, at(4250), quick()).verdict, Verdict::Unproven);
+        assert_eq!(watch(&mut chain, 4250, Ending::Closed, 5250).verdict, Verdict::Gone);
     }
 
     #[test]

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::protocol::{Moment, Timing};
+use crate::protocol::{Moment, Timing, hash_of};
 
 /// Something that must work for a shard to be served: a feed, a right to write, a reconcile loop.
 /// It is named the same way on every replica, so one can try what another fails at.
@@ -27,9 +27,17 @@ pub(crate) struct Check {
     pub(crate) name: String,
 }
 
+/// A short name for a feed, the same on every replica.
+pub(crate) type FeedId = u64;
+
 impl Check {
     pub(crate) const WATCH: &str = "watch";
     pub(crate) const RECONCILE: &str = "reconcile";
+
+    pub(crate) fn feed_id(&self) -> FeedId {
+        let parts = [&*self.resource, self.namespace.as_deref().unwrap_or_default(), &self.selector];
+        hash_of(&parts.join("\n"))
+    }
 
     pub(crate) fn is_write(&self) -> bool {
         self.verb != Self::WATCH && self.verb != Self::RECONCILE
@@ -42,13 +50,15 @@ pub(crate) struct Cause {
     pub(crate) text: Arc<str>,
     /// A 401 or 403: certain at once, and likely to hit other feeds when they next open a watch.
     pub(crate) refused: bool,
+    /// Another replica has seen an event that this one has not.
+    pub(crate) witnessed: bool,
     /// It was a feed's LIST that failed, not its watch.
     pub(crate) listing: bool,
 }
 
 impl Cause {
     pub(crate) fn new(text: impl Into<Arc<str>>) -> Self {
-        Self { text: text.into(), refused: false, listing: false }
+        Self { text: text.into(), refused: false, witnessed: false, listing: false }
     }
 
     pub(crate) fn refusal(text: impl Into<Arc<str>>) -> Self {
@@ -61,16 +71,19 @@ impl Cause {
 }
 
 /// What is known about one check on this replica.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Report {
     pub(crate) check: Arc<Check>,
     pub(crate) essential: bool,
     /// The shard's objects are in the cache.
     pub(crate) loaded: bool,
-    /// The check worked up to here. Before its first proof, this is when it was started.
+    /// The check worked up to here. Before its first proof, this is when it was started. While a feed has a
+    /// witness, an open watch counts as working.
     pub(crate) proven_until: Moment,
     /// When the latest attempt that ended in a proof or a failure was opened.
     pub(crate) attempted: Option<Moment>,
+    /// When the watch was opened that the server has accepted, unless a witness has seen more than it has brought.
+    pub(crate) accepted: Option<Moment>,
     pub(crate) failure: Option<Cause>,
     /// Since when the server has kept it waiting: with a 429, in a queue, or for a new LIST.
     pub(crate) waiting_since: Option<Moment>,
@@ -82,17 +95,7 @@ pub(crate) struct Report {
 impl Report {
     /// An essential check that has not been tried yet.
     pub(crate) fn new(check: Arc<Check>, proven_until: Moment) -> Self {
-        let (attempted, failure, waiting_since, latency) = Default::default();
-        Self {
-            check,
-            essential: true,
-            loaded: true,
-            proven_until,
-            attempted,
-            failure,
-            waiting_since,
-            latency,
-        }
+        Self { check, essential: true, loaded: true, proven_until, ..Self::default() }
     }
 
     pub(crate) fn is_unproven(&self, now: Moment, timing: Timing) -> bool {
@@ -112,6 +115,11 @@ impl Report {
         Fault {
             check: Arc::clone(&self.check),
             essential: self.essential,
+            symptom: match &self.failure {
+                Some(cause) if cause.refused || cause.witnessed => Symptom::Certain,
+                None if self.waiting_since.is_some() => Symptom::Waiting,
+                _ => Symptom::Other,
+            },
             listing: self.failure.as_ref().is_some_and(|cause| cause.listing),
             cause: self.failure.as_ref().map_or("no recent proof", |cause| &cause.text).to_owned(),
         }
@@ -126,7 +134,22 @@ pub(crate) struct Fault {
     pub(crate) essential: bool,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub(crate) listing: bool,
+    pub(crate) symptom: Symptom,
     pub(crate) cause: String,
+}
+
+/// What it takes for another replica to show that it does not have a fault.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Symptom {
+    /// A refusal, or an event that a witness has seen. A watch that is accepted and has that event is enough.
+    Certain,
+    /// The server keeps the feed waiting. One that it keeps waiting too has only been luckier so far.
+    Waiting,
+    /// A watch must end on time.
+    #[default]
+    #[serde(other)]
+    Other,
 }
 
 impl Fault {
@@ -137,10 +160,11 @@ impl Fault {
         if self.listing { "list" } else { &self.check.verb }
     }
 
-    /// The faults worth publishing, essential ones first.
+    /// The faults worth publishing, essential ones first. A successor can try only those, and it has no
+    /// other way to learn of a write, so writes come before feeds.
     pub(crate) fn summarise<'a>(failing: impl IntoIterator<Item = &'a Report>) -> Vec<Self> {
         let mut failing: Vec<_> = failing.into_iter().collect();
-        failing.sort_by_key(|report| (!report.essential, &report.check));
+        failing.sort_by_key(|report| (!report.essential, !report.check.is_write(), &report.check));
         failing.dedup_by_key(|report| &report.check);
         failing.into_iter().take(Self::MOST_PUBLISHED).map(Report::fault).collect()
     }

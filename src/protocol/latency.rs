@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::protocol::{Moment, millis, secs};
 
-/// The spans of a healthy ring have room for this much, so less counts as none.
+/// The spans of a healthy ring have room for this much, so less is published as none.
 const NOTICEABLE: Duration = millis(500);
 
 /// Latency is rounded up to this, so that jitter does not rewrite the member Lease.
@@ -16,27 +16,26 @@ const STEP_MS: u16 = 250;
 /// The API server works on no write for longer than 34 s, and this leaves a second to hear of it.
 pub(crate) const LONGEST_REQUEST: Duration = secs(35);
 
-/// What is left of a peak after a quick answer. One very late answer, after an outage,
-/// must not stretch every deadline for long.
-const OUTLIER: Duration = secs(2);
-
 /// As published on a member Lease. All zero on a healthy control plane.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct Latency {
     read_ms: u16,
     write_ms: u16,
+    /// What two requests in a row have both taken.
+    sustained_ms: u16,
     /// The server has lately kept requests waiting: with a 429, in a queue, or for a long LIST.
     pub(crate) held_up: bool,
 }
 
+fn rounded(latency: Duration) -> u16 {
+    let ms = latency.min(LONGEST_REQUEST).as_millis() as u16;
+    if latency < NOTICEABLE { 0 } else { ms.next_multiple_of(STEP_MS) }
+}
+
 impl Latency {
     pub(crate) fn new(read: Duration, write: Duration, held_up: bool) -> Self {
-        let rounded = |latency: Duration| {
-            let ms = latency.min(LONGEST_REQUEST).as_millis() as u16;
-            if latency < NOTICEABLE { 0 } else { ms.next_multiple_of(STEP_MS) }
-        };
-        Self { read_ms: rounded(read), write_ms: rounded(write), held_up }
+        Self { read_ms: rounded(read), write_ms: rounded(write), sustained_ms: 0, held_up }
     }
 
     pub(crate) fn read(self) -> Duration {
@@ -45,6 +44,10 @@ impl Latency {
 
     pub(crate) fn write(self) -> Duration {
         millis(self.write_ms.into())
+    }
+
+    pub(crate) fn sustained(self) -> Duration {
+        millis(self.sustained_ms.into())
     }
 
     pub(crate) fn worst(self) -> Duration {
@@ -56,69 +59,61 @@ impl Latency {
     }
 
     pub(crate) fn with_read_of_at_least(self, read: Duration) -> Self {
-        if read > self.read() { Self::new(read, self.write(), self.held_up) } else { self }
+        Self { read_ms: self.read_ms.max(rounded(read)), ..self }
     }
 
     /// What both suffer.
     pub(crate) fn shared_with(self, other: Self) -> Self {
-        Self {
-            read_ms: self.read_ms.min(other.read_ms),
-            write_ms: self.write_ms.min(other.write_ms),
-            held_up: self.held_up && other.held_up,
-        }
-    }
-
-    /// The most that another replica may measure and still count as no slower than this one. A write
-    /// takes as long as a read, even if none has shown that yet.
-    pub(crate) fn with_tolerance(self) -> Self {
-        let tolerated =
-            |latency: Duration| if latency.is_zero() { latency } else { latency * 2 + NOTICEABLE };
-        Self::new(tolerated(self.read()), tolerated(self.worst()), self.held_up)
+        Self::new(
+            self.read().min(other.read()),
+            self.write().min(other.write()),
+            self.held_up && other.held_up,
+        )
     }
 }
 
-/// The recent answers to one kind of request.
 #[derive(Debug, Default)]
-pub(crate) struct Gauge {
-    /// Slow answers and when each came, with every one slower than those after it.
-    peaks: VecDeque<(Duration, Moment)>,
-    latest: Duration,
-    answered_at: Moment,
-    /// The latest answer that came before the latest one was even asked for.
+pub(super) struct Meter {
+    /// What the recent writes took and when each was answered, with every one slower than those after it.
+    writes: VecDeque<(Duration, Moment)>,
+    /// What the write before the last took.
     previous: Duration,
+    read: (Duration, Moment),
 }
 
-impl Gauge {
-    /// A peak counts for `memory`, and for about as long again as it took: other replicas' requests
-    /// may be under way that long. It ends only with the answer to a request sent after that.
-    pub(crate) fn record(&mut self, sent: Moment, now: Moment, memory: Duration) {
-        if sent >= self.answered_at {
-            self.previous = self.latest;
+impl Meter {
+    pub(super) fn read(&mut self, sent: Moment, now: Moment) {
+        self.read = (now.since(sent), now);
+    }
+
+    /// A slow write counts for `memory`, and for twice as long as it took: the others' requests may be under way
+    /// that long.
+    pub(super) fn wrote(&mut self, sent: Moment, now: Moment, memory: Duration) {
+        if let Some(&(took, _)) = self.writes.back().filter(|&&(_, answered)| sent >= answered) {
+            self.previous = took;
         }
-        (self.latest, self.answered_at) = (now.since(sent), now);
-        self.peaks.retain(|&(peak, at)| peak > self.latest && sent < at + memory + peak.min(memory * 2));
-        if self.latest >= NOTICEABLE {
-            self.peaks.push_back((self.latest, now));
-        }
+        self.writes.retain(|&(took, at)| took > now.since(sent) && now < at + memory.max(took * 2));
+        self.writes.push_back((now.since(sent), now));
     }
 
-    /// The slowest recent answer.
-    pub(crate) fn slowest(&self) -> Duration {
-        self.peaks.front().map_or(Duration::ZERO, |&(peak, _)| peak)
+    /// What to be prepared for, unrounded. One very late answer, after an outage, must not stretch every wait for
+    /// long, so it soon counts as a second at most.
+    pub(super) fn lag(&self, now: Moment) -> Duration {
+        let (latest, _) = self.writes.back().copied().unwrap_or(self.read);
+        let counted = |&(took, at): &(Duration, Moment)| {
+            if now < at + took * 2 { took } else { took.min(secs(1).max(latest * 4)) }
+        };
+        self.writes.iter().map(counted).fold(latest, Duration::max)
     }
 
-    /// What to be prepared for.
-    pub(crate) fn peak(&self) -> Duration {
-        self.slowest().min(OUTLIER.max(self.latest * 4))
-    }
-
-    pub(crate) fn latest(&self) -> Duration {
-        self.latest
-    }
-
-    /// What two requests, one after the other, both took.
-    pub(crate) fn sustained(&self) -> Duration {
-        self.latest.min(self.previous)
+    /// A ring at rest makes no reads. A write takes as long as a read, so quick writes outdate a slow read.
+    pub(super) fn latency(&self, held_up: bool, now: Moment) -> Latency {
+        let ((read, read_at), (latest, wrote_at)) =
+            (self.read, self.writes.back().copied().unwrap_or_default());
+        let write = if self.writes.is_empty() { Duration::ZERO } else { self.lag(now) };
+        let read = if read_at > wrote_at { read } else { read.min(write) };
+        let sustained = latest.min(self.previous.max(read));
+        Latency { sustained_ms: rounded(sustained), ..Latency::new(read, write, held_up) }
     }
 }
 
@@ -126,32 +121,28 @@ impl Gauge {
 mod tests {
     use super::*;
 
-    fn gauge(answers: &[(u64, u64)]) -> Gauge {
-        let mut gauge = Gauge::default();
+    /// In milliseconds, when the last of these writes has been answered.
+    fn lag_and_sustained(answers: &[(u64, u64)]) -> [u128; 2] {
+        let (mut meter, mut now) = (Meter::default(), Moment::default());
         for &(sent, answered) in answers {
-            gauge.record(Moment(millis(sent)), Moment(millis(answered)), secs(7));
+            now = Moment(millis(answered));
+            meter.wrote(Moment(millis(sent)), now, secs(7));
         }
-        gauge
+        [meter.lag(now), meter.latency(false, now).sustained()].map(|it| it.as_millis())
     }
 
     #[test]
-    fn a_peak_counts_at_once_and_is_forgotten_after_quick_answers() {
-        assert_eq!(gauge(&[(0, 499)]).peak(), Duration::ZERO);
-        assert_eq!(gauge(&[(0, 1500)]).peak(), millis(1500));
-        assert_eq!(gauge(&[(0, 1500), (9999, 10_000)]).peak(), millis(1500));
-        assert_eq!(gauge(&[(0, 1500), (10_000, 10_001)]).peak(), Duration::ZERO);
-    }
-
-    #[test]
-    fn one_very_late_answer_is_discounted_by_the_next() {
-        assert_eq!(gauge(&[(0, 20_000)]).peak(), secs(20));
-        assert_eq!(gauge(&[(0, 20_000), (20_000, 20_010)]).peak(), secs(2));
+    fn a_slow_write_counts_at_once_and_is_discounted_and_then_forgotten_after_quick_ones() {
+        assert_eq!(lag_and_sustained(&[(0, 1500)]), [1500, 0]);
+        assert_eq!(lag_and_sustained(&[(0, 1500), (4000, 4010)]), [1500, 0]);
+        assert_eq!(lag_and_sustained(&[(0, 1500), (5000, 5010)]), [1000, 0]);
+        assert_eq!(lag_and_sustained(&[(0, 1500), (9000, 9010)]), [10, 0]);
     }
 
     #[test]
     fn requests_that_are_late_together_are_one_hiccup() {
-        assert_eq!(gauge(&[(0, 3000), (1, 3001)]).sustained(), Duration::ZERO);
-        assert_eq!(gauge(&[(0, 3000), (3000, 5000)]).sustained(), secs(2));
+        assert_eq!(lag_and_sustained(&[(0, 3000), (1, 3001)])[1], 0);
+        assert_eq!(lag_and_sustained(&[(0, 3000), (3000, 5000)])[1], 2000);
     }
 
     #[test]

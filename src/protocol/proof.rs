@@ -1,8 +1,8 @@
 //! Whether a feed works, judged from how its watches end.
 //!
-//! A feed is a chain of short watches. One that the server ends cleanly at its deadline shows that
-//! the path was open, and the caller authorised, up to its opening time plus its length. Nothing
-//! else is proof: a healthy watch of a quiet kind is as silent as a dead one.
+//! A feed is a chain of watches. One that the server ends cleanly at its deadline shows that the path was open, and
+//! the caller authorised, up to its opening time plus its length. A healthy watch of a quiet kind is as silent as a
+//! dead one, so watches are short, unless another replica would see an event that this one misses.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use std::time::Duration;
 use crate::protocol::{Cause, Check, LONGEST_REQUEST, Moment, Report, SILENCE, Timing, millis, secs};
 
 /// The window of a new or suspect feed.
-const SHORT_WINDOW: Duration = secs(1);
+pub(super) const SHORT_WINDOW: Duration = secs(1);
 
 /// How soon a watch that may be merely late is looked at again.
 pub(crate) const SECOND_LOOK: Duration = millis(100);
@@ -39,13 +39,14 @@ impl Attempt {
     /// The watch to open as this one ends at the server. There is one only after a whole window, and while
     /// the server is slow.
     pub(crate) fn follower(self, now: Moment, timing: Timing) -> Option<Self> {
-        let is_worth_it = self.window > SHORT_WINDOW && !timing.likely_read(now).is_zero();
+        let is_worth_it = self.window == timing.window() && !timing.likely_read(now).is_zero();
         is_worth_it.then_some(Self { opened: now, ..self })
     }
 
     /// When a watch sent at `sent` counts as silent if the head of its answer has not come.
     pub(crate) fn unanswered_at(self, sent: Moment, timing: Timing) -> Moment {
-        sent + self.window + timing.silence() + timing.latency.read() + (self.queued * 2).min(LONGEST_REQUEST)
+        let window = self.window.min(timing.window());
+        sent + window + timing.silence() + timing.latency.read() + (self.queued * 2).min(LONGEST_REQUEST)
     }
 
     /// When an open watch counts as silent. The server times the window from about when it sends the head
@@ -57,9 +58,9 @@ impl Attempt {
     }
 
     /// When the server turns slow, watches look silent before any latency has been measured. So a watch
-    /// is not given up while a poll of the Leases, sent before `silent_at`, is unanswered too.
+    /// is not given up while a Lease request, sent before `silent_at`, is unanswered too.
     pub(crate) fn may_be_merely_late(self, silent_at: Moment, now: Moment, timing: Timing) -> bool {
-        self.window > SHORT_WINDOW && timing.telling_poll(now).is_some_and(|sent| sent <= silent_at)
+        self.window > SHORT_WINDOW && timing.telling_request(now).is_some_and(|sent| sent <= silent_at)
     }
 }
 
@@ -105,6 +106,10 @@ impl Ending {
 pub(crate) struct Proof {
     window: Duration,
     proven_until: Moment,
+    /// The open watch, once the server has accepted it.
+    accepted: Option<Attempt>,
+    /// Until when the last long watch was open. Its witness vouches for that time.
+    witnessed_until: Moment,
     attempted: Option<Moment>,
     failure: Option<Cause>,
     /// Attempts since the last proof.
@@ -124,6 +129,8 @@ impl Proof {
         Self {
             window: timing.window(),
             proven_until: now,
+            accepted: None,
+            witnessed_until: now,
             attempted: None,
             failure: None,
             retries: 0,
@@ -143,35 +150,43 @@ impl Proof {
         self.proven_until
     }
 
-    pub(crate) fn attempted(&self) -> Option<Moment> {
-        self.attempted
+    fn worked_until(&self, now: Moment) -> Moment {
+        let long = self.accepted.filter(|attempt| attempt.window > self.window);
+        let open_until = long.map(|attempt| now.min(attempt.opened + attempt.window)).unwrap_or_default();
+        self.proven_until.max(self.witnessed_until).max(open_until)
     }
 
-    pub(crate) fn report(&self, check: &Arc<Check>, essential: bool) -> Report {
-        let Self { proven_until, attempted, waiting_since, .. } = *self;
+    pub(crate) fn report(&self, check: &Arc<Check>, essential: bool, now: Moment) -> Report {
         Report {
-            check: Arc::clone(check),
             essential,
-            loaded: true,
-            proven_until,
-            attempted,
+            attempted: self.attempted,
+            accepted: self.accepted.map(|attempt| attempt.opened),
             failure: self.failure.clone(),
-            waiting_since,
+            waiting_since: self.waiting_since,
             latency: self.latencies[0].max(self.latencies[1]),
+            ..Report::new(Arc::clone(check), self.worked_until(now))
         }
     }
 
-    pub(crate) fn open(&mut self, recheck_since: Moment, now: Moment, timing: Timing) -> Attempt {
+    /// Takes in the watch that the server has accepted, or that none is open any more.
+    pub(crate) fn set_accepted(&mut self, attempt: Option<Attempt>, now: Moment) {
+        (self.witnessed_until, self.accepted) = (self.worked_until(now), attempt);
+    }
+
+    /// `window` is the length of the watch if the feed is trusted.
+    pub(crate) fn open(
+        &mut self,
+        window: Duration,
+        recheck_since: Moment,
+        now: Moment,
+        timing: Timing,
+    ) -> Attempt {
         self.latencies = [self.latencies[1], timing.likely_read(now)];
         // A feed whose proof is old gets a short watch, to have a new proof soon. On a slow server every proof
         // arrives old, and short watches would only add to the load, so its latency is allowed for.
         let is_recent = now.since(self.proven_until) < SILENCE + self.latencies[1] * 2 + self.queued;
         let is_trusted = self.retries == 0 && self.attempted >= Some(recheck_since) && is_recent;
-        Attempt {
-            opened: now,
-            window: if is_trusted { self.window } else { SHORT_WINDOW },
-            queued: self.queued,
-        }
+        Attempt { opened: now, window: if is_trusted { window } else { SHORT_WINDOW }, queued: self.queued }
     }
 
     /// Takes in that the head of a watch sent at `sent` has come, even if it was given up by now.
@@ -204,7 +219,7 @@ impl Proof {
         let is_spare = if self.failure.is_some() {
             self.latencies[1] < SILENCE || timing.latency.read() < self.latencies[1]
         } else {
-            now.since(self.proven_until) <= self.window
+            now.since(self.worked_until(now)) <= self.window
         };
         let may_recover = self.failure.is_some() && now.since(attempt.opened) >= attempt.window * 3 / 4;
         let at = if may_recover { now.max(attempt.opened + attempt.window + SECOND_LOOK) } else { now };
@@ -213,6 +228,7 @@ impl Proof {
 
     /// Takes in how an attempt ended, and returns how long to wait before the next.
     pub(crate) fn conclude(&mut self, attempt: Attempt, ending: Ending, now: Moment) -> Duration {
+        self.set_accepted(None, now);
         let backoff = (FIRST_PAUSE * (1 << self.retries.min(8))).min(LONGEST_PAUSE);
         let pause = match ending {
             Ending::Closed if attempt.has_run_its_course(now) => {
@@ -273,10 +289,10 @@ mod tests {
     /// A feed proven up to 1 s, and its first full window.
     fn proven() -> (Proof, Attempt) {
         let mut proof = Proof::new(Timing::new(secs(15)), at(0));
-        let first = proof.open(NO_RECHECK, at(0), timing());
+        let first = proof.open(secs(4), NO_RECHECK, at(0), timing());
         assert_eq!(first.window, secs(1));
         proof.conclude(first, Ending::Closed, at(1010));
-        let second = proof.open(NO_RECHECK, at(1010), timing());
+        let second = proof.open(secs(4), NO_RECHECK, at(1010), timing());
         assert_eq!((proof.proven_until, second.window), (at(1000), secs(4)));
         (proof, second)
     }
@@ -286,7 +302,7 @@ mod tests {
         let (mut proof, attempt) = proven();
         proof.conclude(attempt, Ending::Closed, at(60_000));
         assert_eq!(proof.proven_until, at(5010));
-        assert_eq!(proof.open(NO_RECHECK, at(60_000), timing()).window, secs(1));
+        assert_eq!(proof.open(secs(4), NO_RECHECK, at(60_000), timing()).window, secs(1));
     }
 
     #[test]
@@ -296,7 +312,7 @@ mod tests {
         assert_eq!((proof.proven_until, proof.failure()), (at(1000), None));
         let pauses: Vec<_> = (0..5)
             .map(|_| {
-                let attempt = proof.open(NO_RECHECK, at(4000), timing());
+                let attempt = proof.open(secs(4), NO_RECHECK, at(4000), timing());
                 proof.conclude(attempt, Ending::Closed, at(4000))
             })
             .collect();
@@ -309,7 +325,7 @@ mod tests {
         let (mut proof, attempt) = proven();
         proof.conclude(attempt, Ending::Failed(Cause::refusal("403")), at(1020));
         assert!(proof.failure().is_some());
-        let attempt = proof.open(NO_RECHECK, at(2000), timing());
+        let attempt = proof.open(secs(4), NO_RECHECK, at(2000), timing());
         proof.conclude(attempt, Ending::Closed, at(3000));
         assert_eq!((proof.proven_until, proof.failure()), (at(3000), None));
     }
@@ -328,7 +344,7 @@ mod tests {
         let is_unproven = |endings: &[Ending], timing| {
             let (mut proof, attempt) = proven();
             endings.iter().for_each(|ending| _ = proof.conclude(attempt, ending.clone(), at(1020)));
-            proof.report(&Arc::default(), true).is_unproven(at(60_000), timing)
+            proof.report(&Arc::default(), true, at(60_000)).is_unproven(at(60_000), timing)
         };
         for ending in [Ending::Gone, Ending::Throttled(secs(4))] {
             assert!(is_unproven(std::slice::from_ref(&ending), timing()) && !is_unproven(&[ending], held_up));
@@ -355,7 +371,7 @@ mod tests {
     fn a_recheck_waits_for_a_recovery_that_is_nearly_proven() {
         let (mut proof, attempt) = proven();
         proof.conclude(attempt, Ending::Failed(Cause::new("silent")), at(6000));
-        let attempt = proof.open(NO_RECHECK, at(6000), timing());
+        let attempt = proof.open(secs(4), NO_RECHECK, at(6000), timing());
         let interrupted = |now| proof.interrupt_at(attempt, at(now), at(now), timing()).unwrap();
         assert_eq!([6749, 6750, 7099, 7500].map(interrupted), [6749, 7100, 7100, 7500].map(at));
     }

@@ -7,7 +7,7 @@
 use super::revision::Revision;
 use crate::protocol::Moment;
 
-/// Where etcd stood by a poll of the Leases, and when that poll was sent.
+/// Where etcd stood by a Lease request, and when that was sent.
 pub(super) type Polled = (Revision, Moment);
 
 #[derive(Debug)]

@@ -1,6 +1,5 @@
 //! What a ring's Leases say, apart from how it is spelled on the API server.
 
-use core::net::SocketAddr;
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU8;
 use std::sync::Arc;
@@ -9,86 +8,118 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::activity::Activity;
-use crate::protocol::{FailingWork, Fault, LEASE_PERIODS, LastWrites, Latency, Score, Shard};
+use crate::protocol::{
+    FailingWork, Fault, FeedId, LEASE_PERIODS, LastWrites, Latency, Operator, Revision, Score, Shard,
+    UNSHARDED, millis, secs, shard_of,
+};
 
-/// One process: `<identity>_<random>`. A restarted replica is a stranger to its old Leases.
+/// One process: `<identity>_<random>`. A restarted replica is a stranger to its old Lease.
 pub(crate) type Holder = Arc<str>;
+
+pub(crate) const MOST_STANDBYS: u8 = 2;
+
+/// No beat states a longer permit, and nobody else may park a shard for good.
+pub(crate) const LONGEST_PERMIT: Duration = secs(300);
 
 pub(crate) fn identity_of(holder: &str) -> &str {
     holder.rsplit_once('_').map_or(holder, |(identity, _)| identity)
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum LeaseId {
     Config,
-    Shard(Shard),
-    /// By identity.
     Member(String),
+    /// Of format 1.
+    FormerShard(Shard),
 }
 
 /// What a write compares against. The uid matters because an update of a missing Lease creates it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Version {
     pub(crate) uid: Arc<str>,
-    pub(crate) resource_version: Arc<str>,
-}
-
-impl Version {
-    /// Zero if the version is not a number.
-    pub(crate) fn revision(&self) -> u64 {
-        self.resource_version.parse().unwrap_or(0)
-    }
+    pub(crate) revision: Revision,
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Stored<R> {
+pub(crate) struct Stored {
     pub(crate) version: Version,
-    pub(crate) record: Arc<R>,
+    pub(crate) record: Record,
 }
 
 /// All of a ring's Leases, from one LIST.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Snapshot {
-    /// Where etcd stood; zero if that is not known.
-    pub(crate) revision: u64,
-    pub(crate) config: Option<Stored<ConfigRecord>>,
-    pub(crate) shards: BTreeMap<Shard, Stored<ShardRecord>>,
-    pub(crate) members: BTreeMap<String, Stored<MemberRecord>>,
+    pub(crate) revision: Revision,
+    pub(crate) leases: BTreeMap<LeaseId, Stored>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct ConfigRecord {
-    /// `None` if the annotation is unreadable.
+pub(crate) enum Record {
+    Config(Config),
+    Member(Arc<MemberRecord>),
+    FormerShard(FormerShard),
+    /// Any Lease of a later format.
+    Newer(u32),
+}
+
+/// Each part is `None` if it cannot be read. Format 1 has no map.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Config {
     pub(crate) shards: Option<u16>,
+    pub(crate) map: Option<Arc<Map>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct ShardRecord {
+pub(crate) struct FormerShard {
     pub(crate) holder: Option<Holder>,
-    /// How long after first seeing this record others must keep off. A released Lease has a
-    /// duration only if a write of its last holder may still be under way.
     pub(crate) duration: Duration,
-    pub(crate) transitions: i32,
-    pub(crate) trouble: Option<Trouble>,
-    /// Whom a released Lease is meant for.
-    pub(crate) successor: Option<Holder>,
-    /// The move that made the present holder or, on a released Lease, the one under way.
-    pub(crate) last_move: Option<Move>,
-    /// The W3C context of a hand-over under way.
-    pub(crate) traceparent: Option<String>,
-    /// On a released Lease, if its holder knows what became of all its writes.
-    pub(crate) last_writes: Option<LastWrites>,
 }
 
-/// What the holder of a shard cannot prove.
+/// Who should hold what. It gives nobody leave to work: only a claim does.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub(crate) struct Trouble {
-    pub(crate) score: Score,
-    /// Nobody did better, so the holder keeps the shard and serves what it can.
-    pub(crate) quarantined: bool,
-    pub(crate) faults: Vec<Fault>,
+pub(crate) struct Map {
+    pub(crate) shards: Vec<Assignment>,
+    pub(crate) seats: BTreeMap<Holder, Seat>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Assignment {
+    pub(crate) holder: Option<Holder>,
+    /// How often it has been given to a holder.
+    pub(crate) transitions: i32,
+    /// The move that made its holder, or left it without one.
+    pub(crate) last_move: Option<Move>,
+}
+
+/// A process that may have a claim.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Seat {
+    /// What its Lease goes by.
+    pub(crate) lease: String,
+    /// None of its permits is longer.
+    pub(crate) longest_seconds: u64,
+}
+
+impl Seat {
+    pub(crate) fn longest(&self) -> Duration {
+        secs(self.longest_seconds).min(LONGEST_PERMIT)
+    }
+}
+
+impl Map {
+    pub(crate) fn count(&self) -> u16 {
+        self.shards.len() as u16
+    }
+
+    pub(crate) fn holder(&self, shard: Shard) -> Option<&Holder> {
+        self.shards.get(usize::from(shard))?.holder.as_ref()
+    }
+
+    pub(crate) fn gives_any(&self, holder: &Holder) -> bool {
+        self.shards.iter().any(|it| it.holder.as_ref() == Some(holder))
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -99,9 +130,18 @@ pub(crate) struct Move {
     pub(crate) reason: Reason,
     #[serde(skip_serializing_if = "String::is_empty")]
     pub(crate) detail: String,
-    /// For people only. Set when the record is first written.
+    /// For people only. This and the trace are set when the move is first written.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) at: Option<Timestamp>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) traceparent: Option<String>,
+}
+
+impl Move {
+    pub(crate) fn new(from: Option<&Holder>, reason: Reason, detail: &str) -> Self {
+        let (from, detail) = (from.map(|it| identity_of(it).to_owned()), detail.chars().take(300).collect());
+        Self { from, reason, detail, at: None, traceparent: None }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -122,26 +162,26 @@ impl Reason {
         [Self::Fault, Self::Drain, Self::Rebalance, Self::Expired, Self::Vacant];
 
     pub(crate) fn as_str(self) -> &'static str {
-        match self {
-            Self::Fault => "fault",
-            Self::Drain => "drain",
-            Self::Rebalance => "rebalance",
-            Self::Expired => "expired",
-            Self::Vacant => "vacant",
-        }
+        ["fault", "drain", "rebalance", "expired", "vacant"][self as usize]
     }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct MemberRecord {
     pub(crate) holder: Holder,
-    /// The lease period, or more: no shard's Lease is stretched past the end of this one.
+    /// Tools take the member for live this long.
     pub(crate) duration: Duration,
     /// Set by an administrator, never by the member.
     pub(crate) drain_requested: bool,
+    /// It is of format 1.
+    pub(crate) is_former: bool,
+    /// `None` if that or the profile cannot be read.
+    pub(crate) beat: Option<Beat>,
     pub(crate) profile: Arc<Profile>,
     pub(crate) standing: Standing,
-    pub(crate) offers: BTreeMap<Shard, Offer>,
+    pub(crate) troubles: Vec<Trouble>,
+    /// The latest event of each feed that has had one lately.
+    pub(crate) seen: BTreeMap<FeedId, Revision>,
     /// The shards that it keeps, or is about to keep, without holding them.
     pub(crate) standby: BTreeMap<Shard, StandbyState>,
     pub(crate) latency: Latency,
@@ -149,97 +189,34 @@ pub(crate) struct MemberRecord {
     pub(crate) operator: Option<Arc<Operator>>,
 }
 
-/// The program that a member wraps.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub(crate) struct Operator {
-    pub(crate) state: String,
-    /// How often it has failed under this member.
-    pub(crate) faults: u32,
-    /// Why it failed last, if that was lately.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub(crate) fault: Option<String>,
-    #[serde(skip_serializing_if = "Activity::is_empty")]
-    pub(crate) activity: Activity,
-    /// What it watches while it is at work, as paths with selectors. `activity` may have more.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub(crate) watches: Vec<String>,
-    /// What this member has learnt by running it.
-    #[serde(skip_serializing_if = "Experience::is_empty")]
-    pub(crate) experience: Experience,
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Beat {
+    pub(crate) number: u64,
+    pub(crate) permit_ms: u64,
+    pub(crate) claims: BTreeSet<Shard>,
+    /// On a beat that releases a shard.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) written: Option<LastWrites>,
+    /// Another member has struck out the claims.
+    #[serde(default, rename = "fenced", skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) is_fenced: bool,
 }
 
-/// What one member tells the others about the program that they wrap.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(crate) struct Experience {
-    /// Empty if the member was not told. It then takes no part in trials.
-    pub(crate) revision: String,
-    pub(crate) trial: Trial,
-    pub(crate) holds_any: bool,
-    /// How long the operator has needed to become ready.
-    pub(crate) start_seconds: u64,
-    pub(crate) warmth: Warmth,
-    /// Where the operator takes calls now.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub(crate) listens_on: Vec<SocketAddr>,
-    /// It is at work, and all its watches are proven.
-    pub(crate) is_current: bool,
-    /// The shards of which one may hold an object that crashes it.
-    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
-    pub(crate) crashed_with: BTreeSet<Shard>,
-}
-
-impl Experience {
-    fn is_empty(&self) -> bool {
-        *self == Self::default()
-    }
-}
-
-/// Whether a revision of the operator is known to start.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum Trial {
-    /// This member wants a shard, since it cannot run the operator without one.
-    Asking,
-    Passed,
-    Failed,
-    #[default]
-    #[serde(other)]
-    Pending,
-}
-
-/// Whether standbys run the operator. A later variant rests on more evidence.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(from = "String", rename_all = "lowercase")]
-pub(crate) enum Warmth {
-    /// It has not been seen to hold an election, so it must run only once.
-    #[default]
-    Unknown,
-    /// It asks for the Lease of its election before it writes anything.
-    Elects,
-    /// It has become ready on a standby.
-    Warm,
-    /// It cannot wait on a standby: it writes there, or is ready only as the leader.
-    Cold,
-}
-
-/// serde's own stand-in for the names of later releases would have to be the last variant.
-impl From<String> for Warmth {
-    fn from(name: String) -> Self {
-        match &*name {
-            "elects" => Self::Elects,
-            "warm" => Self::Warm,
-            "cold" => Self::Cold,
-            _ => Self::Unknown,
-        }
+impl Beat {
+    pub(crate) fn permit(&self) -> Duration {
+        millis(self.permit_ms).min(LONGEST_PERMIT)
     }
 }
 
 impl MemberRecord {
-    /// Its lease period. A member that does not state it never stretches its Lease.
+    pub(crate) fn claims(&self) -> impl Iterator<Item = Shard> {
+        self.beat.iter().flat_map(|beat| &beat.claims).copied()
+    }
+
+    /// Its lease period.
     pub(crate) fn period(&self) -> Duration {
-        let period = self.profile.period_seconds.map_or(self.duration, Duration::from_secs);
+        let period = self.profile.period_seconds.map_or(self.duration, secs);
         period.clamp(*LEASE_PERIODS.start(), *LEASE_PERIODS.end())
     }
 
@@ -260,39 +237,70 @@ impl MemberRecord {
     pub(crate) fn is_hot(&self, shard: Shard) -> bool {
         self.takes_share() && self.standby_for(shard) == Some(StandbyState::Ready)
     }
+
+    pub(crate) fn trouble(&self, shard: Shard) -> Option<&Trouble> {
+        self.troubles.iter().find(|trouble| trouble.shards.contains(&shard))
+    }
+
+    pub(crate) fn score(&self, shard: Shard) -> Score {
+        self.trouble(shard).map_or(Score::PERFECT, |trouble| trouble.score)
+    }
 }
 
-/// What does not change while a member runs.
+/// What changes only with the shard count while a member runs.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub(crate) struct Profile {
     pub(crate) version: String,
-    /// The shards in its scope.
+    /// The shard count that its claims and its scope go by, and the one that it has been told to ask for.
+    pub(crate) count: u16,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) asked_count: Option<u16>,
+    /// The shards in its scope. Format 1 calls this `shards`, so its replicas never wait for one of ours.
+    #[serde(rename = "scope", alias = "shards")]
     pub(crate) shards: BTreeSet<Shard>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) namespaces: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) selector: Option<String>,
-    /// Empty if it does not say.
-    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub(crate) controllers: BTreeSet<String>,
     /// Those of them that run whole on one replica.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub(crate) unsharded: BTreeSet<String>,
-    /// A member that states its period also renews often enough for any shorter one in the ring.
-    #[serde(rename = "periodSeconds", skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) has_singleton: bool,
     pub(crate) period_seconds: Option<u64>,
     /// How many standbys it wants each shard to have. With none, it is no standby itself.
-    #[serde(skip_serializing_if = "is_zero")]
     pub(crate) standbys: u8,
     #[serde(flatten)]
     pub(crate) location: Location,
 }
 
-pub(crate) const MOST_STANDBYS: u8 = 2;
+impl Profile {
+    pub(crate) fn with_count(&self, count: u16) -> Self {
+        let mut shards: BTreeSet<_> = match self.namespaces.as_slice() {
+            [] => (0..count).collect(),
+            listed => listed.iter().map(|namespace| shard_of(namespace, count)).collect(),
+        };
+        shards.extend((self.has_singleton || !self.unsharded.is_empty()).then_some(UNSHARDED));
+        Self { count, shards, ..self.clone() }
+    }
 
-fn is_zero(count: &u8) -> bool {
-    *count == 0
+    /// Whether one of the two runs a controller unsharded that the other runs sharded. Holding different shards
+    /// would then not keep them from serving the same object.
+    pub(crate) fn is_rival_of(&self, other: &Self) -> bool {
+        let is_run_by_both = |name| self.controllers.contains(name) && other.controllers.contains(name);
+        self.count > 1 && self.unsharded.symmetric_difference(&other.unsharded).any(is_run_by_both)
+    }
+
+    /// Whether an object can be both in our `shard` and in `theirs`. One hash gives both numbers, so they agree
+    /// modulo any divisor that the two counts share.
+    pub(crate) fn overlaps(&self, shard: Shard, other: &Self, theirs: Shard) -> bool {
+        let shares =
+            |divisor: &u16| self.count.is_multiple_of(*divisor) && other.count.is_multiple_of(*divisor);
+        let divisor = (1..=self.count).rev().find(shares).unwrap_or(1);
+        shard % divisor == theirs % divisor || self.is_rival_of(other)
+    }
 }
 
 /// What a member is likely to fail together with.
@@ -322,94 +330,50 @@ pub(crate) enum StandbyState {
 
 impl StandbyState {
     pub(crate) fn as_str(self) -> &'static str {
-        match self {
-            Self::Waiting => "waiting",
-            Self::Filling => "filling",
-            Self::Ready => "ready",
-            Self::Failing => "failing",
-            Self::Unproven => "unproven",
-        }
+        ["waiting", "filling", "ready", "failing", "unproven"][self as usize]
     }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub(crate) struct Standing {
     pub(crate) eligible: bool,
     /// It is shutting down and will take nothing.
     pub(crate) leaving: bool,
+    /// It serves nothing, whatever the map says.
+    pub(crate) absent: bool,
+    /// Its watch of the Leases does not work, so it hears of changes late.
+    pub(crate) polls: bool,
+    /// A proxy keeps the API server from enforcing the deadlines of its writes.
+    pub(crate) deadlines_void: bool,
+    /// The members that it suspects, each with its last beat.
+    pub(crate) challenges: BTreeMap<Holder, u64>,
     /// What keeps it from being eligible.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) faults: Vec<Fault>,
     /// How many of this identity's processes have crashed in a row before this one, if that was lately.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) crashes: Option<NonZeroU8>,
 }
 
-/// How well a member would serve a shard.
+/// What a member cannot prove in some shards, whether or not it holds them.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub(crate) struct Offer {
-    /// Until the offer is ready this can only get worse.
+pub(crate) struct Trouble {
+    pub(crate) shards: BTreeSet<Shard>,
     pub(crate) score: Score,
-    /// Its caches are warm and every check has been tried.
-    pub(crate) ready: bool,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub(crate) traceparent: Option<String>,
+    pub(crate) stage: Stage,
+    pub(crate) faults: Vec<Fault>,
+    /// The traces of the hand-overs that may follow.
+    pub(crate) traceparents: BTreeMap<Shard, String>,
 }
 
-/// One compare-and-swap.
-#[derive(Clone, Debug)]
-pub(crate) struct Write {
-    pub(crate) id: LeaseId,
-    /// `None` creates the Lease.
-    pub(crate) expected: Option<Version>,
-    pub(crate) change: Change,
-}
-
-/// How long to wait for the answer to a Lease request.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Wait {
-    /// By then it is probably lost, and the machine wants to hear [`RequestError::Overdue`].
-    pub(crate) timeout: Duration,
-    /// If this is longer, an answer is still wanted until then, beside that to a second try.
-    pub(crate) deadline: Duration,
-    /// An earlier one is still unanswered, so this must not go the same way.
-    pub(crate) is_second_try: bool,
-}
-
-impl Wait {
-    /// Only the first of a run of unanswered requests is waited for to the end, which bounds the
-    /// connections that a dead server costs.
-    pub(crate) fn new(timeout: Duration, deadline: Duration, is_first: bool) -> Self {
-        let deadline = if is_first { deadline.max(timeout) } else { timeout };
-        Self { timeout, deadline, is_second_try: !is_first }
-    }
-}
-
-/// Why a Lease request has brought nothing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum RequestError {
-    /// No answer yet. One will follow, or a failure.
-    Overdue,
-    /// A 429, with its `Retry-After`.
-    Throttled(Duration),
-    /// Refused or unanswered. A write may still be applied.
-    Failed,
-}
-
-#[derive(Clone, Debug)]
-pub(crate) enum Change {
-    Config(Arc<ConfigRecord>),
-    Shard(Arc<ShardRecord>),
-    Member(Arc<MemberRecord>),
-    Delete,
-}
-
-#[derive(Clone, Debug)]
-pub(crate) enum Outcome {
-    Written(Version),
-    Deleted,
-    /// The Lease was not as expected.
-    Conflict,
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Stage {
+    /// It may have been one dead connection.
+    #[default]
+    Suspected,
+    /// A second attempt has failed too.
+    Confirmed,
+    /// Nobody does better, so the holder keeps the shard and serves what it can.
+    Quarantined,
 }

@@ -14,9 +14,11 @@ pub(crate) const MOST_SHARDS: u16 = 256;
 /// ```
 #[must_use]
 pub fn shard_of(namespace: &str, shards: u16) -> u16 {
-    let digest = Sha256::digest(namespace.as_bytes());
-    let hash = digest.iter().take(8).fold(0, |hash: u64, &byte| hash << 8 | u64::from(byte));
-    (hash % u64::from(shards.max(1))) as u16
+    (hash_of(namespace) % u64::from(shards.max(1))) as u16
+}
+
+pub(crate) fn hash_of(name: &str) -> u64 {
+    Sha256::digest(name.as_bytes()).iter().take(8).fold(0, |hash: u64, &byte| hash << 8 | u64::from(byte))
 }
 
 #[cfg(test)]

@@ -1,10 +1,11 @@
 //! Time as the Lease logic sees it. No wall clock takes part in any decision.
 
+use std::cell::Cell;
 use std::ops::{Add, Sub};
 use std::time::Duration;
 
 /// A reading of this process's clock. It means nothing to another process.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Moment(pub(crate) Duration);
 
 impl Moment {
@@ -27,6 +28,34 @@ impl Sub<Duration> for Moment {
 
     fn sub(self, span: Duration) -> Self {
         Self(self.0.saturating_sub(span))
+    }
+}
+
+/// The time of one step. Asking it about a later moment sets the alarm for the next step.
+pub(crate) struct Clock {
+    pub(crate) now: Moment,
+    alarm: Cell<Moment>,
+}
+
+impl Clock {
+    /// The work's health ages without any word, so there is a step every second.
+    pub(crate) fn at(now: Moment) -> Self {
+        Self { now, alarm: Cell::new(now + secs(1)) }
+    }
+
+    pub(crate) fn has_come(&self, moment: Moment) -> bool {
+        if self.now < moment {
+            self.wake_at(moment);
+        }
+        self.now >= moment
+    }
+
+    pub(crate) fn wake_at(&self, moment: Moment) {
+        self.alarm.set(self.alarm.get().min(moment));
+    }
+
+    pub(crate) fn alarm(&self) -> Moment {
+        self.alarm.get()
     }
 }
 

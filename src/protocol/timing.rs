@@ -3,9 +3,12 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use crate::protocol::{LONGEST_REQUEST, Latency, Moment, secs};
+use crate::protocol::{LONGEST_REQUEST, Latency, Moment, millis, secs};
 
-pub(crate) const LEASE_PERIODS: RangeInclusive<Duration> = secs(12)..=secs(300);
+pub(crate) const LEASE_PERIODS: RangeInclusive<Duration> = secs(5)..=secs(300);
+
+/// The permit of a replica that acts only on Kubernetes, and the shortest that any may choose.
+pub(crate) const SHORT_PERMIT: Duration = secs(2);
 
 /// How long a watch of a quick server may stay silent past its deadline.
 pub(crate) const SILENCE: Duration = secs(1);
@@ -14,56 +17,57 @@ pub(crate) const SILENCE: Duration = secs(1);
 /// once a second. An earlier revision is a sign of a restore of etcd only if it lasts longer than this.
 pub(crate) const LONGEST_LAG: Duration = secs(3);
 
-/// The part of L that is left to the others: one poll to see the last renewal, and a second to
-/// acquire the Lease and start work.
-const TAKEOVER_RESERVE: Duration = secs(2);
-
 /// A quick server has answered a small request by then.
 const ANSWER_EXPECTED: Duration = secs(2);
 
-/// A poll that has waited longer than this is lost, and no sign that everything has become slow.
-const LATE_POLL: Duration = secs(4);
+/// A Lease request that has waited longer than this is lost, and no sign that everything has become slow.
+const LATE_ANSWER: Duration = secs(4);
+
+/// How much sooner than it says a permit ends. The API server can store a write 0.1 s after its deadline, and two
+/// clocks may differ in speed by 3%.
+pub(crate) fn margin(permit: Duration) -> Duration {
+    millis(200) + permit * 3 / 100
+}
+
+/// How often a member at rest beats. Three of them then write less than three replicas of client-go.
+pub(crate) fn rest(period: Duration) -> Duration {
+    period * 13 / 30
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Timing {
     /// L.
     pub(crate) period: Duration,
-    /// How much sooner than its Lease a holder's validity ends. It absorbs clock drift.
-    pub(crate) margin: Duration,
     /// This replica's own, except that it is held up only if the whole ring is.
     pub(crate) latency: Latency,
-    /// The shortest period in the ring. All renew often enough for it, so that none looks overdue.
-    pub(crate) shortest_period: Duration,
-    /// The longest period by which some member paces its renewals.
-    pub(crate) slowest_pace: Duration,
-    /// When the poll was sent that has not been answered yet.
-    pub(crate) awaited_poll: Option<Moment>,
+    /// Its slowest recent write, however quick. A starved processor shows here as well.
+    pub(crate) lag: Duration,
+    /// When the Lease request was sent that has not been answered yet.
+    pub(crate) awaited: Option<Moment>,
 }
 
 impl Timing {
     pub(crate) fn new(period: Duration) -> Self {
-        let latency = Latency::default();
-        Self {
-            period,
-            margin: secs(1),
-            latency,
-            shortest_period: period,
-            slowest_pace: period,
-            awaited_poll: None,
-        }
+        Self { period, latency: Latency::default(), lag: Duration::ZERO, awaited: None }
     }
 
-    /// When the poll was sent that may be about to show that everything has become slow.
-    pub(crate) fn telling_poll(self, now: Moment) -> Option<Moment> {
-        self.awaited_poll.filter(|&sent| now < sent + LATE_POLL)
+    /// What to add to any wait for another party: two round trips, and two more for jitter, up to a second.
+    pub(crate) fn allowance(self, now: Moment) -> Duration {
+        let lag = self.lag.max(now.since(self.awaited.unwrap_or(now)).min(LONGEST_REQUEST));
+        lag * 2 + (lag * 2).min(secs(1))
     }
 
-    /// The latency of reads, or what that poll has taken so far.
+    /// When the request was sent that may be about to show that everything has become slow.
+    pub(crate) fn telling_request(self, now: Moment) -> Option<Moment> {
+        self.awaited.filter(|&sent| now < sent + LATE_ANSWER)
+    }
+
+    /// The latency of reads, or what that request has taken so far.
     pub(crate) fn likely_read(self, now: Moment) -> Duration {
-        self.latency.with_read_of_at_least(now.since(self.telling_poll(now).unwrap_or(now))).read()
+        self.latency.with_read_of_at_least(now.since(self.telling_request(now).unwrap_or(now))).read()
     }
 
-    /// The length of a healthy feed's watches, in the whole seconds that the API takes. Windows
+    /// The length of a feed's watches while it has no witness, in the whole seconds that the API takes. Windows
     /// under three seconds get no bookmarks.
     pub(crate) fn window(self) -> Duration {
         secs(((self.period.as_secs() + 2) / 4).max(3))
@@ -86,22 +90,12 @@ impl Timing {
         self.stale_after().max(if self.latency.held_up { self.period * 8 } else { Duration::ZERO })
     }
 
-    /// The longest that a 429 may put off a Lease request.
-    pub(crate) fn longest_back_off(self) -> Duration {
-        self.period / 3
-    }
-
     fn hold_up(self) -> Duration {
-        if self.latency.held_up { self.longest_back_off() } else { Duration::ZERO }
+        if self.latency.held_up { self.period / 3 } else { Duration::ZERO }
     }
 
-    /// How much longer than in health it takes to write something and for another to read it.
-    pub(crate) fn exchange(self) -> Duration {
-        self.latency.write() + self.latency.read() * 2 + self.hold_up()
-    }
-
-    /// How much longer than in health the gap between two polls' findings is.
-    pub(crate) fn poll_gap(self) -> Duration {
+    /// How much longer than in health a read may take.
+    pub(crate) fn read_delay(self) -> Duration {
         self.latency.read() * 2 + self.hold_up()
     }
 
@@ -110,77 +104,31 @@ impl Timing {
         ANSWER_EXPECTED + self.latency.read() * 2
     }
 
-    /// When a connection that has not brought an answer from etcd is given up. It is longer than a
-    /// poll's timeout, so that a poll can show first that everything has become slow.
+    /// When a connection that has not brought an answer from etcd is given up. It is longer than a read's timeout,
+    /// so that a Lease request can show first that everything has become slow.
     pub(crate) fn etcd_timeout(self) -> Duration {
         self.read_timeout() + secs(1)
     }
 
-    /// When a Lease write is probably lost.
+    /// When a small write is probably lost.
     pub(crate) fn write_timeout(self) -> Duration {
         ANSWER_EXPECTED + self.latency.worst() * 2
     }
 
-    pub(crate) fn renew_every(self) -> Duration {
-        self.shortest_period / 5
-    }
-
-    /// From sending one renewal to the answer to the next.
-    pub(crate) fn renewal_cycle(self) -> Duration {
-        self.renew_every().max(self.latency.write()) + self.latency.write()
-    }
-
-    /// A Lease unchanged for this long has missed a renewal, if the server is quick.
-    pub(crate) fn due_after(self) -> Duration {
-        self.slowest_pace / 5 + secs(2)
-    }
-
-    /// A Lease unchanged for this long has missed a renewal.
-    pub(crate) fn overdue_after(self) -> Duration {
-        self.due_after() + self.exchange()
-    }
-
-    /// The time that a reconciler's write gets, unless its like has needed more.
+    /// The most time that a reconciler's write gets, unless its like has needed more.
     pub(crate) fn write_deadline(self) -> Duration {
-        ((self.period / 3).min(secs(30)) + self.latency.write() * 2).min(LONGEST_REQUEST)
+        ((self.period / 3).min(secs(30)) + self.likely_write()).min(LONGEST_REQUEST)
     }
 
-    /// What a stretched Lease always leaves for a write. Some are two in one: the API server stores a
-    /// Service's address first.
+    /// What a write needs on a slow server. Some are two in one: the API server stores a Service's address first.
     pub(crate) fn likely_write(self) -> Duration {
         self.latency.write() * 2
     }
 
-    /// The `leaseDurationSeconds` that a proof earns: the Lease runs out within L of the proof,
-    /// however late it is renewed.
-    pub(crate) fn earned(self, proof: Moment, now: Moment) -> Duration {
-        secs(self.period.saturating_sub(TAKEOVER_RESERVE + now.since(proof)).as_secs())
-    }
-
-    /// The shortest Lease that never lapses at this latency and always has room for one write.
-    /// Zero if the server is not slow.
-    pub(crate) fn stretch(self) -> Duration {
-        let needed = self.margin + self.renewal_cycle() + self.likely_write() + secs(1);
-        if self.latency.is_slow() { whole_seconds(needed.max(self.period * 3 / 5)) } else { Duration::ZERO }
-    }
-
-    /// The Lease that leaves room for a write of `span` once its renewal is answered.
-    pub(crate) fn covering(self, span: Duration) -> Duration {
-        whole_seconds(self.margin + self.latency.write() + span + secs(2))
-    }
-
-    /// How long past its end a replica that waits `latency` for answers leaves another's Lease
-    /// alone. The holder may be as slow, and needs a few round trips to learn that and stretch it.
-    pub(crate) fn grace(self, latency: Duration, is_throttled: bool) -> Duration {
-        latency.saturating_sub(ANSWER_EXPECTED) * 5 + self.longest_back_off() * 2 * u32::from(is_throttled)
-    }
-
-    /// L as slowness has stretched it.
+    /// L as slowness has stretched it. A takeover is nine round trips, counting those of the wait for an answer.
     pub(crate) fn period_in_force(self) -> Duration {
-        whole_seconds(
-            self.period.max(self.stretch() + TAKEOVER_RESERVE)
-                + self.grace(self.latency.worst(), self.latency.held_up),
-        )
+        let takeover = rest(self.period) + secs(3) + self.latency.worst() * 9 + self.hold_up() * 2;
+        whole_seconds(if self.latency.is_slow() { self.period.max(takeover) } else { self.period })
     }
 }
 
@@ -192,27 +140,20 @@ pub(crate) fn whole_seconds(span: Duration) -> Duration {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::protocol::millis;
 
     #[test]
     fn windows_are_a_quarter_of_the_period_and_at_least_three_seconds() {
         let window = |period| Timing::new(secs(period)).window().as_secs();
-        assert_eq!([window(12), window(13), window(15), window(300)], [3, 3, 4, 75]);
+        assert_eq!([window(5), window(13), window(15), window(300)], [3, 3, 4, 75]);
     }
 
     #[test]
-    fn the_lease_is_stretched_by_what_renewing_and_writing_take() {
+    fn the_period_in_force_grows_with_latency() {
         let at =
             |ms| Timing { latency: Latency::new(millis(ms), millis(ms), false), ..Timing::new(secs(15)) };
-        let latencies = [499, 1000, 2500, 3000, 8000];
-        assert_eq!(latencies.map(|ms| at(ms).stretch().as_secs()), [0, 9, 13, 14, 34]);
-        assert_eq!(latencies.map(|ms| at(ms).period_in_force().as_secs()), [15, 15, 18, 21, 66]);
-    }
-
-    #[test]
-    fn an_older_proof_earns_a_shorter_lease() {
-        let proof = Moment(secs(100));
-        let earned = |age| Timing::new(secs(15)).earned(proof, proof + millis(age)).as_secs();
-        assert_eq!([0, 1, 4000, 12_000, 12_001, 60_000].map(earned), [13, 12, 9, 1, 0, 0]);
+        assert_eq!(
+            [499, 500, 1000, 2500, 8000].map(|ms| at(ms).period_in_force().as_secs()),
+            [15, 15, 19, 32, 82]
+        );
     }
 }

@@ -1,22 +1,23 @@
 //! Runs the machine against the real clock and the real API server.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use futures::stream::{self, BoxStream, SelectAll};
+use futures::future::BoxFuture;
+use futures::stream::{self, BoxStream, FuturesUnordered};
 use futures::{FutureExt, StreamExt};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::replica::Replica;
 use super::work::Work;
-use crate::client::within;
-use crate::lease::api::{Refusal, RingLeases};
+use crate::lease::api::Refusal;
+use crate::lease::ring::{RingLeases, Watched};
 use crate::observe::{LastStep, Reporter, Traces};
 use crate::protocol::{
-    Change, Health, Holder, LEAVE_TIMEOUT, LeaseId, Machine, Moment, Note, Orders, Outcome, Reach, Reason,
-    RequestError, Shard, ShardHealth, Snapshot, Wait, Write, millis,
+    Health, LeaseId, Machine, Moment, Note, Orders, Reach, Reason, RequestError, Revision, ShardHealth,
+    Snapshot, millis,
 };
+use crate::runtime::witness::GATHER_EVENTS;
 
 pub(super) struct Driver {
     pub(super) machine: Machine,
@@ -28,148 +29,125 @@ pub(super) struct Driver {
     pub(super) orders: Orders,
     /// From when a predecessor may be at work, if the ring has one.
     pub(super) barred_from: Option<Arc<Mutex<Moment>>>,
-    /// Set once it leaves: the standbys to which shards are released without an offer.
-    pub(super) successors: Option<BTreeMap<Shard, Holder>>,
 }
 
 enum Answer {
-    Poll { sent: Moment, snapshot: Result<Snapshot, Refusal> },
-    Write { sent: Moment, id: LeaseId, outcome: Result<Outcome, Refusal> },
+    List { sent: Moment, snapshot: Result<Snapshot, Refusal> },
+    Write { sent: Moment, id: LeaseId, outcome: Result<Revision, Refusal> },
+    Watch(Watched),
 }
 
-/// The machine has at most one request per Lease under way and one overdue, and a few polls.
-type Requests = SelectAll<BoxStream<'static, Answer>>;
+/// The machine has a few requests under way for each Lease, and one watch.
+struct Requests {
+    calls: FuturesUnordered<BoxFuture<'static, Answer>>,
+    watch: BoxStream<'static, Watched>,
+}
 
-/// The answer to `request`, after word that it is overdue if the machine wants to wait on.
-fn awaited<T: Send + 'static>(
-    request: impl Future<Output = Result<T, Refusal>> + Send + 'static,
-    sent: Moment,
-    wait: Wait,
-) -> BoxStream<'static, Result<T, Refusal>> {
-    let first = async move {
-        let mut request = request.boxed();
-        if wait.deadline <= wait.timeout {
-            return stream::once(request).boxed();
+impl Requests {
+    /// A watch can show a write before its answer comes, so events go first.
+    async fn next(&mut self) -> Answer {
+        tokio::select! {
+            biased;
+            Some(event) = self.watch.next() => Answer::Watch(event),
+            Some(answer) = self.calls.next() => answer,
+            else => std::future::pending().await,
         }
-        match within(sent + wait.timeout, &mut request).await {
-            Ok(answer) => stream::iter([answer]).boxed(),
-            Err(_) => stream::iter([Err(Refusal::Overdue)]).chain(stream::once(request)).boxed(),
-        }
-    };
-    first.flatten_stream().boxed()
+    }
 }
 
 impl Driver {
     /// Takes part in the ring until `leave` is cancelled and the shards are handed over.
     pub(super) async fn run(mut self, leave: CancellationToken) {
-        let (mut requests, mut traces) = (Requests::new(), Traces::default());
-        let mut news = self.replica.ring.wakes();
+        let mut requests = Requests { calls: FuturesUnordered::new(), watch: stream::empty().boxed() };
+        let (mut traces, mut news) = (Traces::default(), self.replica.ring.wakes());
         loop {
             let is_leaving = leave.is_cancelled();
-            if is_leaving && self.successors.is_none() {
-                self.leave(Moment::now());
+            if is_leaving {
+                self.machine.leave(Moment::now());
             }
             news.mark_unchanged();
             let stepped_at = Moment::now();
             let wake_at = self.step(&mut requests, &mut traces);
-            if self.machine.has_left() {
+            if self.machine.has_left {
                 return;
             }
             // Hundreds of feeds may have news within moments of each other.
             let gathered_news = async {
                 let _ = news.changed().await;
-                (stepped_at + millis(10)).reached().await;
+                if Moment::now() < stepped_at + millis(5) {
+                    (stepped_at + millis(5)).reached().await;
+                }
             };
             tokio::select! {
-                Some(answer) = requests.next() => self.take(answer),
+                answer = requests.next() => self.take(answer),
                 () = gathered_news => {}
                 () = wake_at.reached() => {}
                 () = leave.cancelled(), if !is_leaving => {}
             }
-            while let Some(Some(answer)) = requests.next().now_or_never() {
+            while let Some(answer) = requests.next().now_or_never() {
                 self.take(answer);
             }
         }
     }
 
-    /// A leaving replica serves on while a successor proves its watches afresh and makes an offer. If the work
-    /// has stopped already, nobody would serve in that time. So if each shard has a ready standby, the wait counts
-    /// as over, and the shard is released to that standby.
-    fn leave(&mut self, now: Moment) {
-        let standbys = self.machine.summary(now).standbys_of_held.into_iter();
-        let successors: Option<BTreeMap<_, _>> =
-            standbys.map(|(shard, mut it)| Some((shard, it.pop()?))).collect();
-        let may_hurry = self.work.has_stopped() && !self.machine.timing().latency.is_slow();
-        let successors = self.successors.insert(successors.filter(|_| may_hurry).unwrap_or_default());
-        self.machine.leave(if successors.is_empty() { now } else { now - LEAVE_TIMEOUT });
-    }
-
-    fn name_successor(&self, write: &mut Write) {
-        if let (LeaseId::Shard(shard), Change::Shard(record)) = (&write.id, &mut write.change)
-            && let Some(successor) = self.successors.as_ref().and_then(|it| it.get(shard))
-            && record.holder.is_none()
-        {
-            Arc::make_mut(record).successor.get_or_insert_with(|| Arc::clone(successor));
-        }
-    }
-
     fn step(&mut self, requests: &mut Requests, traces: &mut Traces) -> Moment {
         let now = Moment::now();
-        self.work.hear(&self.machine.others(now));
+        self.work.hear(&self.machine.others());
         let health = self.health(now);
         let mut step = self.machine.step(&health, now);
         step.notes.extend(self.replica.upstream.take_restore().then_some(Note::Restored));
         self.replica.ring.set_timing(self.machine.timing());
+        self.replica.ring.witness.publish(step.testimony);
         for note in &step.notes {
             let _in_step = traces.follow(note).entered();
-            self.act_on(note);
+            self.act_on(note, now);
         }
 
-        let summary = self.machine.summary(now);
-        // A tenure that lapses must cancel its reconciles then, not at the next step.
-        let lapses =
-            step.orders.shards.values().filter_map(|order| order.valid_until).filter(|&until| until > now);
-        let wake_at = lapses.fold(step.wake_at, Moment::min);
+        let summary = self.machine.summary(&health, now);
+        // The events that follow this one closely wake nobody.
+        let is_busy = health.sightings.iter().any(|it| it.is_urgent && now < it.at + GATHER_EVENTS);
+        let wake_at = if is_busy { step.wake_at.min(now + GATHER_EVENTS) } else { step.wake_at };
         self.obey(step.orders, traces);
         self.reporter.slowness(summary.slowness, now);
         self.replica.status.publish(LastStep { health, summary });
 
-        if let Some(wait) = step.poll {
+        if let Some(from) = step.watch {
+            requests.watch = Arc::clone(&self.leases).watch(from).fuse().boxed();
+        }
+        if let Some(wait) = step.list {
             let leases = Arc::clone(&self.leases);
-            let answers = awaited(async move { leases.poll(now, wait).await }, now, wait);
-            requests.push(answers.map(move |snapshot| Answer::Poll { sent: now, snapshot }).boxed());
+            requests.calls.push(
+                async move { Answer::List { sent: now, snapshot: leases.list(now, wait).await } }.boxed(),
+            );
         }
         for (mut write, wait) in step.writes {
-            self.name_successor(&mut write);
-            traces.stamp(&mut write);
-            if wait.is_second_try {
-                self.leases.suspect_connections(now - wait.timeout);
-            }
-            let (leases, id) = (Arc::clone(&self.leases), write.id.clone());
-            let answers = awaited(async move { leases.write(&write, now + wait.deadline).await }, now, wait);
-            requests.push(
-                answers.map(move |outcome| Answer::Write { sent: now, id: id.clone(), outcome }).boxed(),
-            );
+            write.record.iter_mut().for_each(|record| traces.stamp(record));
+            let leases = Arc::clone(&self.leases);
+            let call = async move {
+                Answer::Write { sent: now, outcome: leases.write(&write, now, wait).await, id: write.id }
+            };
+            requests.calls.push(call.boxed());
         }
         wake_at
     }
 
     fn health(&mut self, now: Moment) -> Health {
-        let Replica { gate, rights, client, .. } = &*self.replica;
-        let queueing = client.queueing_span();
-        let shard_health = |shard| ShardHealth {
-            reports: Vec::new(),
-            quiet_from: gate.quiet_from(shard),
-            wanted_cover: gate.wanted_cover(shard).max(queueing),
-            last_writes: gate.last_writes(shard, now),
-            needs_to_finish: false,
-        };
+        let Replica { gate, rights, client, ring, .. } = &*self.replica;
+        let shard_health =
+            |shard| ShardHealth { quiet_from: gate.quiet_from(shard), ..ShardHealth::default() };
         let writes =
             self.orders.probes.keys().filter_map(|check| Some((Arc::clone(check), rights.report(check)?)));
+        let wanted = gate.wanted_span();
         let mut health = Health {
             shards: self.orders.shards.keys().map(|&shard| (shard, shard_health(shard))).collect(),
             probes: writes.collect(),
             barred: self.barred_from.as_ref().is_some_and(|from| now >= *from.lock()),
+            has_stopped: self.work.has_stopped(),
+            write_span: client.usual_span().max(wanted.unwrap_or_default()),
+            is_writing: wanted.is_some(),
+            deadlines_void: client.deadlines.are_void(),
+            written: gate.written.lock().told(now),
+            sightings: ring.witness.sightings(now - ring.timing().period),
             ..Health::default()
         };
         self.work.report(&self.orders, &mut health, now);
@@ -179,31 +157,37 @@ impl Driver {
         health
     }
 
-    fn act_on(&mut self, note: &Note) {
-        let Replica { ring, supervisor, events, lease_namespace, .. } = &*self.replica;
+    fn act_on(&mut self, note: &Note, now: Moment) {
+        let Replica { ring, gate, upstream, events, lease_namespace, .. } = &*self.replica;
         match *note {
-            Note::Joined { shards, .. } => ring.set_shard_count(shards),
+            Note::Counted { shards, .. } => ring.set_shard_count(shards),
             Note::Acquired { shard, ref catch_up, .. } => self.work.catch_up(shard, catch_up),
-            Note::Yielding { shard, reason, .. } => self.work.give_up(shard, reason != Reason::Fault),
+            Note::Yielding { shard, reason, .. } => {
+                self.work.give_up(shard, !matches!(reason, Reason::Fault | Reason::Expired));
+            }
             Note::Released { shard, .. } | Note::Lost { shard, .. } => self.work.give_up(shard, false),
+            Note::Silence => {
+                self.leases.suspect_connections(now);
+                upstream.pool.retire_older_than(now);
+            }
             Note::OutageEnded => self.work.audit_caches(),
-            Note::Restored => self.work.distrust_caches(),
-            Note::ShardCountChanged { shards } => {
-                supervisor.fail(format!("the ring was founded again, with {shards} shards"))
+            Note::Restored => {
+                // Revisions are used again, so those from before would be waited for in vain.
+                (*gate.written.lock(), _) = (Default::default(), ring.witness.sightings(now));
+                self.work.distrust_caches();
             }
             _ => {}
         }
-        self.reporter.report(note, |shard, notice| {
-            events.post_about_ring(&self.leases.reference(&LeaseId::Shard(shard), lease_namespace), &notice);
-        });
+        self.reporter
+            .report(note, |notice| events.post_about_ring(&self.leases.reference(lease_namespace), &notice));
     }
 
     fn obey(&mut self, orders: Orders, traces: &mut Traces) {
         let Replica { gate, rights, .. } = &*self.replica;
         let dropped = self.orders.shards.keys().filter(|shard| !orders.shards.contains_key(shard));
         for &shard in orders.shards.keys().chain(dropped) {
-            let valid_until = orders.shards.get(&shard).and_then(|order| order.valid_until);
-            if gate.set(shard, valid_until, || traces.take_acquisition(shard)) {
+            let order = orders.shards.get(&shard).copied().unwrap_or_default();
+            if gate.set(shard, order.valid_until, order.permit_until, || traces.take_acquisition(shard)) {
                 if gate.tenure(shard).is_some() { self.work.serve(shard) } else { self.work.stop(shard) }
             }
         }
@@ -214,22 +198,31 @@ impl Driver {
     }
 
     fn take(&mut self, answer: Answer) {
-        let (action, sent, refusal) = match &answer {
-            Answer::Poll { sent, snapshot } => ("read", *sent, snapshot.as_ref().err()),
-            Answer::Write { sent, outcome, .. } => ("write", *sent, outcome.as_ref().err()),
-        };
-        if !matches!(refusal, Some(Refusal::Overdue | Refusal::Throttled(_))) {
-            self.reporter.lease_request(action, sent, refusal);
-        }
+        let (now, upstream) = (Moment::now(), &self.replica.upstream);
+        let is_failure = |refusal: &&Refusal| matches!(refusal, Refusal::Failed(_));
         match answer {
-            Answer::Poll { sent, snapshot } => {
-                if let Ok(snapshot) = &snapshot {
-                    self.replica.upstream.set_polled(snapshot.revision, sent);
-                }
-                self.machine.polled(sent, snapshot.map_err(RequestError::from), Moment::now());
+            Answer::List { sent, snapshot } => {
+                self.reporter.lease_request("read", sent, snapshot.as_ref().err().filter(is_failure));
+                snapshot.iter().for_each(|snapshot| upstream.set_polled(snapshot.revision, sent));
+                self.machine.listed(sent, snapshot.map_err(RequestError::from), now);
             }
             Answer::Write { sent, id, outcome } => {
-                self.machine.written(&id, sent, outcome.map_err(RequestError::from), Moment::now());
+                self.reporter.lease_request("write", sent, outcome.as_ref().err().filter(is_failure));
+                outcome
+                    .iter()
+                    .filter(|&&it| it > 0)
+                    .for_each(|&revision| upstream.set_polled(revision, sent));
+                self.machine.written(&id, sent, outcome.map_err(RequestError::from), now);
+            }
+            Answer::Watch(Watched::Changed(id, stored, revision)) => {
+                self.machine.changed(id, stored, revision, now)
+            }
+            Answer::Watch(Watched::Ended(ending)) => {
+                ending
+                    .as_ref()
+                    .err()
+                    .inspect(|error| tracing::debug!(%error, "cannot watch Leases; polling"));
+                self.machine.watch_ended(ending.is_ok(), now);
             }
         }
     }

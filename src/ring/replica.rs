@@ -23,7 +23,7 @@ pub(crate) struct Replica {
     pub(crate) client: GatedClient,
     pub(crate) events: EventPoster,
     pub(crate) status: Arc<Status>,
-    pub(super) rights: Arc<Rights>,
+    pub(crate) rights: Arc<Rights>,
     pub(crate) lease_namespace: String,
 }
 
@@ -40,7 +40,7 @@ impl Replica {
         let supervisor = Arc::<Supervisor>::default();
         let etcd_read_path = etcd_read_path(&lease_namespace, &settings.ring);
         let upstream = Arc::new(Upstream::new(transport.clone(), ring.clone(), etcd_read_path));
-        let gate = Arc::new(Gate::new(ring.timing()));
+        let gate = Arc::new(Gate::new(settings.lease_duration));
         let rights = Arc::new(Rights::new(transport.clone(), ring.clone()));
         let client =
             GatedClient::new(transport.clone(), metrics.clone(), ring.clone(), gate.clone(), rights.clone());

@@ -12,8 +12,7 @@ use super::driver::Driver;
 use super::replica::Replica;
 use super::work::Work;
 use crate::gate::{Gate, LockFile};
-use crate::lease::api::{Leases, RingLeases};
-use crate::lease::predecessor;
+use crate::lease::{api::Leases, predecessor, ring::RingLeases};
 use crate::observe::Reporter;
 use crate::protocol::{LEAVE_WITHIN, Machine, Moment, Profile, millis};
 use crate::{Error, Settings};
@@ -29,17 +28,20 @@ pub(crate) async fn run(
     shutdown: impl Future<Output = ()>,
 ) -> Result<(), Error> {
     let Replica { transport, metrics, supervisor, ring: link, lease_namespace, .. } = &*replica;
-    let standbys = settings.standby_count();
+    let permits = settings.permits();
     let Settings { ring, identity, .. } = settings;
     replica.status.show(work.status());
 
     tasks.push(("access reviews".into(), Box::pin(Arc::clone(&replica.rights).review_for_ever())));
+    let (checked, pool) = (Arc::clone(&replica), transport.pool());
+    let check = async move { checked.client.deadlines.check_for_ever(pool, &checked.ring).await };
+    tasks.push(("deadlines of writes".into(), Box::pin(check)));
     let barred_from = settings.predecessor.is_some().then(Arc::<Mutex<Moment>>::default);
     if let Some(((namespace, name), barred_from)) = settings.predecessor.zip(barred_from.clone()) {
         let leases = Leases::new(transport.pool(), &namespace);
         let allow = move |until| *barred_from.lock() = until;
         let (link, holder) = (Arc::clone(link), format!("dogwatch/{lease_namespace}/{ring}"));
-        let deadline = move || Moment::now() + link.timing().write_timeout() + link.timing().poll_gap();
+        let deadline = move || Moment::now() + link.timing().write_timeout() + link.timing().read_delay();
         let keep = predecessor::keep(leases, name, holder, deadline, allow);
         tasks.push(("predecessor Lease".into(), Box::pin(keep)));
     }
@@ -49,13 +51,15 @@ pub(crate) async fn run(
         version: env!("CARGO_PKG_VERSION").into(),
         namespaces: settings.namespaces,
         selector: settings.namespace_selector,
-        standbys,
+        count: settings.shards.unwrap_or(settings.default_shards),
+        asked_count: settings.shards,
+        standbys: settings.standbys,
         location: settings.location,
         ..Profile::default()
     };
     work.describe(&mut profile);
     let (holder, timing) = (format!("{identity}_{random:016x}"), link.timing());
-    let mut machine = Machine::new(holder.as_str().into(), profile, settings.shards, timing, Moment::now());
+    let mut machine = Machine::new(holder.as_str().into(), profile, permits, timing.period, Moment::now());
     let state = settings.state_dir.map(|directory| {
         use_state_dir(&directory, &ring, &holder, &replica.gate, &mut machine).map_err(|error| {
             Error::Setting {
@@ -68,13 +72,12 @@ pub(crate) async fn run(
     let leases = Leases::new(transport.pool(), lease_namespace);
     let driver = Driver {
         machine,
-        leases: Arc::new(RingLeases::new(leases, ring.clone(), timing.period)),
+        leases: Arc::new(RingLeases::new(leases, ring.clone())),
         reporter: Reporter::new(Arc::clone(metrics), ring, identity, lease_namespace.clone()),
         replica: Arc::clone(&replica),
         orders: Default::default(),
         work,
         barred_from,
-        successors: None,
     };
 
     let (leave, left) = (CancellationToken::new(), CancellationToken::new());
@@ -124,8 +127,7 @@ fn use_state_dir(
         return Ok(None);
     };
     gate.note_writes_in(lock_file);
-    former.into_iter().for_each(|(former, quiet_from)| machine.follow(former, quiet_from));
     let (crash_file, crashes) = CrashFile::open(directory.join(format!("{ring}.crashes")))?;
-    machine.follow_crashes(crashes);
+    machine.follow(former, crashes);
     Ok(Some(crash_file))
 }

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use crate::observe::WorkStatus;
 use crate::protocol::{CatchUp, Health, MemberRecord, Moment, Orders, Profile, Shard};
 
-/// What a replica does for its shards. Every call is made on the task that renews the Leases, so
+/// What a replica does for its shards. Every call is made on the task that beats, so
 /// none may wait, or do anything that grows with a shard. Dropping it ends its watches.
 pub(crate) trait Work: Send {
-    /// Fills in what it is made of, and any shard that it needs besides those of its namespaces.
-    /// Where members differ, a shard goes to one that has it all.
+    /// Fills in what it is made of. Where members differ, a shard goes to one that has it all.
     fn describe(&self, profile: &mut Profile);
 
-    /// Keeps exactly the shards of `orders` ready to be served, and tries its probes.
+    /// Keeps exactly the shards of `orders` ready to be served, and tries its probes. The ring's shard count may have
+    /// changed since the last call, but only while no shard was held.
     fn warm(&mut self, orders: &Orders);
 
     /// The shard has been acquired, and its gate is about to open. Nothing is to be done there on a

@@ -5,3 +5,4 @@ pub(crate) mod ring_link;
 pub(crate) mod signals;
 pub(crate) mod supervisor;
 pub(crate) mod threads;
+pub(crate) mod witness;

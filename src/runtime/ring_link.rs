@@ -1,25 +1,27 @@
 //! The link between the task that drives the ring and the layers below it, which cannot import the ring.
 //! The driver publishes what they must go by. They wake it when their health changes.
 
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU16, AtomicU64, Ordering};
 
 use parking_lot::RwLock;
 use tokio::sync::watch;
 
+use super::witness::Witness;
 use crate::protocol::{Shard, Timing, shard_of};
 
 pub(crate) struct RingLink {
     timing: RwLock<Timing>,
-    shard_count: OnceLock<u16>,
+    pub(crate) witness: Witness,
+    /// Zero until the ring is joined.
+    shard_count: AtomicU16,
     wakes: watch::Sender<()>,
     recoveries: AtomicU64,
 }
 
 impl RingLink {
     pub(crate) fn new(timing: Timing) -> Self {
-        let (shard_count, wakes, recoveries) = Default::default();
-        Self { timing: timing.into(), shard_count, wakes, recoveries }
+        let (witness, shard_count, wakes, recoveries) = Default::default();
+        Self { timing: timing.into(), witness, shard_count, wakes, recoveries }
     }
 
     /// As of the ring's last step.
@@ -33,12 +35,12 @@ impl RingLink {
 
     /// `None` until the ring is joined.
     pub(crate) fn shard_count(&self) -> Option<u16> {
-        self.shard_count.get().copied()
+        Some(self.shard_count.load(Ordering::Relaxed)).filter(|&count| count > 0)
     }
 
-    /// The first count stands.
+    /// It changes only while no shard is held.
     pub(crate) fn set_shard_count(&self, count: u16) {
-        let _ = self.shard_count.set(count);
+        self.shard_count.store(count, Ordering::Relaxed);
     }
 
     /// `home` is a namespace, or the name of a cluster-scoped object.

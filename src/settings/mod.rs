@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use crate::Error;
 use crate::objects::names::{is_label, is_subdomain};
-use crate::protocol::{LEASE_PERIODS, Location, MOST_SHARDS, MOST_STANDBYS, secs};
+use crate::protocol::{LEASE_PERIODS, Location, MOST_SHARDS, MOST_STANDBYS, Permits, SHORT_PERMIT, secs};
 
 /// How to join a ring. [`Ring::new`](crate::Ring::new) checks the values.
 ///
@@ -27,13 +27,17 @@ pub struct Settings {
     pub(crate) ring: String,
     pub(crate) identity: String,
     pub(crate) lease_namespace: Option<String>,
-    pub(crate) shards: u16,
+    /// Set if it was asked for, and not merely the default.
+    pub(crate) shards: Option<u16>,
+    pub(crate) default_shards: u16,
+    permit: Option<Duration>,
+    is_permit_on_demand: bool,
     pub(crate) lease_duration: Duration,
     pub(crate) namespaces: Vec<String>,
     pub(crate) namespace_selector: Option<String>,
     pub(crate) predecessor: Option<(String, String)>,
     pub(crate) audit_period: Duration,
-    standbys: Option<u8>,
+    pub(crate) standbys: u8,
     pub(crate) location: Location,
     pub(crate) state_dir: Option<PathBuf>,
     pub(crate) admin_addr: SocketAddr,
@@ -47,13 +51,16 @@ impl Settings {
             ring: ring.into(),
             identity: host_name(),
             lease_namespace: None,
-            shards: 12,
+            shards: None,
+            default_shards: 12,
+            permit: None,
+            is_permit_on_demand: false,
             lease_duration: secs(15),
             namespaces: Vec::new(),
             namespace_selector: None,
             predecessor: None,
             audit_period: secs(300),
-            standbys: None,
+            standbys: 1,
             location: Location::default(),
             state_dir: None,
             admin_addr: ([0, 0, 0, 0], 8080).into(),
@@ -71,16 +78,31 @@ impl Settings {
         Self { lease_namespace: Some(namespace.into()), ..self }
     }
 
-    /// How many shards a new ring gets, from 1 to 256. A ring that exists keeps its count.
-    /// Default: 12.
+    /// How many shards the ring is to have, from 1 to 256. A ring that exists changes to this count while it serves,
+    /// once all its live replicas ask for it. Default: 12 for a new ring, and an existing one keeps its count.
     pub fn shards(self, shards: u16) -> Self {
-        Self { shards, ..self }
+        Self { shards: Some(shards), ..self }
     }
 
-    /// The lease period: the time within which a failed replica's work is taken over, from 12
+    /// The lease period: the time within which a failed replica's work is taken over, from 5
     /// seconds to 5 minutes. Default: 15 seconds.
     pub fn lease_duration(self, lease_duration: Duration) -> Self {
         Self { lease_duration, ..self }
+    }
+
+    /// For how long a replica may work after each write of its Lease, which is also how long a successor waits after
+    /// a crash. From 2 seconds to four fifths of the lease period. A shorter one takes more writes, and a shorter
+    /// hiccup of the API server ends the tenures. Default: the longest.
+    pub fn permit(self, permit: Duration) -> Self {
+        Self { permit: Some(permit), ..self }
+    }
+
+    /// For an operator that acts only through [`Ring::client`](crate::Ring::client). It then takes a
+    /// [permit](Self::permit), of 2 seconds by default, only when it is about to write. So a crash is taken over in
+    /// about that time, at no cost at rest. But a [`Tenure`](crate::Tenure) outlives its permit, and guards nothing
+    /// that is done outside Kubernetes.
+    pub fn permit_on_demand(self) -> Self {
+        Self { is_permit_on_demand: true, ..self }
     }
 
     /// Serves only these namespaces, with a watch for each, so that Roles are enough. Default, and
@@ -111,10 +133,9 @@ impl Settings {
     }
 
     /// How many other replicas keep each shard cached, so that taking it over needs no LIST: 0, 1 or
-    /// 2. Default: 1 in cluster scope, where that costs only memory, and 0 with listed
-    /// [`namespaces`](Self::namespaces), where it costs watches.
+    /// 2. Default: 1. A standby costs memory, and saves requests, since it is the witness of the holder's watches.
     pub fn standbys(self, standbys: u8) -> Self {
-        Self { standbys: Some(standbys), ..self }
+        Self { standbys, ..self }
     }
 
     /// The zone that this replica runs in. A shard's standby is in another, if there is one.
@@ -147,8 +168,12 @@ impl Settings {
         Self { admin_addr, ..self }
     }
 
-    pub(crate) fn standby_count(&self) -> u8 {
-        self.standbys.unwrap_or(self.namespaces.is_empty().into())
+    pub(crate) fn permits(&self) -> Permits {
+        let (on_demand, lasting) = (self.is_permit_on_demand, Permits::lasting(self.lease_duration));
+        Permits {
+            length: self.permit.unwrap_or(if on_demand { SHORT_PERMIT } else { lasting.length }),
+            on_demand,
+        }
     }
 
     /// Checks the values as [`Ring::new`](crate::Ring::new) will, with no need for a cluster.
@@ -164,17 +189,21 @@ impl Settings {
             check_label("namespace of the predecessor Lease", namespace)?;
             check_name("name of the predecessor Lease", name, 253)?;
         }
-        let (shards, period) = (self.shards, self.lease_duration);
+        let (shards, period) = (self.shards.unwrap_or(self.default_shards), self.lease_duration);
         require((1..=MOST_SHARDS).contains(&shards), "shard count", || {
             format!("{shards} is not from 1 to {MOST_SHARDS}")
         })?;
         require(LEASE_PERIODS.contains(&period), "lease duration", || {
-            format!("{period:?} is not from 12s to 5m")
+            format!("{period:?} is not from 5s to 5m")
         })?;
         require(self.audit_period >= secs(1), "audit period", || {
             format!("{:?} is under 1s", self.audit_period)
         })?;
-        let standbys = self.standby_count();
+        let (permit, longest) = (self.permits().length, Permits::lasting(period).length);
+        require((SHORT_PERMIT..=longest).contains(&permit), "permit", || {
+            format!("{permit:?} is not from {SHORT_PERMIT:?} to {longest:?}")
+        })?;
+        let standbys = self.standbys;
         require(standbys <= MOST_STANDBYS, "standby count", || format!("{standbys} is not 0, 1 or 2"))?;
         for (setting, name) in [("zone", &self.location.zone), ("node", &self.location.node)] {
             let length = name.as_ref().map_or(0, String::len);
@@ -237,7 +266,9 @@ mod tests {
             (base().namespaces(["ok", ""]), "invalid namespace: \"\""),
             (base().shards(0), "invalid shard count: 0"),
             (base().shards(257), "invalid shard count: 257"),
-            (base().lease_duration(secs(11)), "invalid lease duration: 11s"),
+            (base().lease_duration(secs(4)), "invalid lease duration: 4s"),
+            (base().permit(secs(1)), "invalid permit: 1s is not from 2s to 12s"),
+            (base().permit(secs(13)), "invalid permit: 13s"),
             (base().lease_duration(secs(301)), "invalid lease duration: 301s"),
             (base().standbys(3), "invalid standby count: 3"),
             (base().zone("z".repeat(254)), "invalid zone: its name has 254 bytes"),

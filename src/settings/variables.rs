@@ -5,12 +5,13 @@ use crate::Error;
 
 type Apply = fn(Settings, &str) -> Result<Settings, String>;
 
-const VARIABLES: [(&str, Apply); 14] = [
+const VARIABLES: [(&str, Apply); 15] = [
     ("DOGWATCH_RING", |it, text| Ok(Settings { ring: text.into(), ..it })),
     ("DOGWATCH_IDENTITY", |it, text| Ok(it.identity(text))),
     ("DOGWATCH_LEASE_NAMESPACE", |it, text| Ok(it.lease_namespace(text))),
     ("DOGWATCH_SHARDS", |it, text| Ok(it.shards(count(text)?))),
     ("DOGWATCH_LEASE_DURATION", |it, text| Ok(it.lease_duration(typed::duration(text)?))),
+    ("DOGWATCH_PERMIT", |it, text| Ok(it.permit(typed::duration(text)?))),
     ("DOGWATCH_STANDBYS", |it, text| Ok(it.standbys(count(text)?))),
     ("DOGWATCH_ZONE", |it, text| Ok(it.zone(text))),
     ("DOGWATCH_NODE", |it, text| Ok(it.node(text))),
@@ -84,6 +85,7 @@ mod tests {
             ("LEASE_NAMESPACE", "operators"),
             ("SHARDS", "\"24\""),
             ("LEASE_DURATION", "1M"),
+            ("PERMIT", "3s"),
             ("STANDBYS", "2"),
             ("ZONE", "z"),
             ("NODE", "n"),
@@ -98,6 +100,7 @@ mod tests {
         ]);
         let expected = (Settings::new("other").identity("b").lease_namespace("operators").shards(24))
             .lease_duration(secs(60))
+            .permit(secs(3))
             .standbys(2)
             .zone("z")
             .node("n")

@@ -85,6 +85,8 @@ pub struct AuditEntry {
     pub response_object: Option<Arc<Value>>,
     /// What the stored object says, if it is one of a ring's Leases.
     pub(super) claims: Option<Arc<LeaseClaims>>,
+    /// Why it failed, if it did.
+    pub(super) message: String,
 }
 
 impl AuditEntry {
@@ -121,6 +123,7 @@ fn parse(line: &[u8], api_server: usize) -> Result<(Attributes, AuditEntry)> {
         api_server,
         received: text("/requestReceivedTimestamp").parse().cannot(action)?,
         answered: text("/stageTimestamp").parse().cannot(action)?,
+        message: text("/responseStatus/message"),
         claims: response_object.as_deref().and_then(LeaseClaims::of).map(Arc::new),
         request_object,
         response_object,

@@ -18,7 +18,7 @@ use super::policy::{Culprits, Rollout, Standbys};
 use super::watched::Watched;
 use crate::client::Pool;
 use crate::feed::chain::{ChainDriver, SharedChain};
-use crate::protocol::{Moment, Operator, Shard};
+use crate::protocol::{CatchUp, Moment, Operator, Shard};
 use crate::ring::Replica;
 use crate::runtime::ring_link::RingLink;
 
@@ -103,8 +103,9 @@ pub(super) struct State {
     pub(super) stale_since: Option<Moment>,
     /// The shards that have been given up since they were last acquired, and whether by plan.
     pub(super) given_up: BTreeMap<Shard, bool>,
-    /// When the writes of the holder before this one ended.
-    pub(super) earlier_writes_end: Moment,
+    /// What the holders before this one have written.
+    pub(super) earlier_writes: Arc<CatchUp>,
+    pub(super) acquired_at: Moment,
 }
 
 /// Where calls to the operator's ports can go.
@@ -175,7 +176,7 @@ impl Shared {
     pub(super) fn driver(&self, watched: &Watched, chain: Arc<SharedChain>) -> ChainDriver {
         let (upstream, check) = (Arc::clone(&self.replica.upstream), Arc::clone(&watched.0));
         let rechecks = self.recheck_since.subscribe();
-        ChainDriver { upstream, chain, check, rechecks, is_urgent: false, noun: "watch" }
+        ChainDriver { upstream, chain, check, rechecks, is_urgent: false, may_rest: true, noun: "watch" }
     }
 
     pub(super) fn instance(&self) -> Option<Arc<Instance>> {

@@ -229,7 +229,7 @@ impl Watchers {
         if let Some(watcher) = self.all.get_mut(&id) {
             (watcher.state, watcher.since, watcher.skip) = (state, now, skip);
             if state != State::Watching {
-                watcher.chain.lock().idle();
+                watcher.chain.lock().idle(now);
             }
             // A client whose watch we have ended comes back at once, and takes up the follower.
             if !matches!(state, State::Watching | State::Ended) {
@@ -270,7 +270,7 @@ impl Watchers {
         if let Some(ending) = fault {
             chain.list_failed(now, ending, now, timing);
         }
-        chain.idle();
+        chain.idle(now);
         is_known
     }
 

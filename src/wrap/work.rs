@@ -45,7 +45,7 @@ impl Work for Wrapped {
 
     fn catch_up(&mut self, shard: Shard, catch_up: &Arc<CatchUp>) {
         let mut state = self.shared.state.lock();
-        state.earlier_writes_end = catch_up.writes_end;
+        (state.earlier_writes, state.acquired_at) = (Arc::clone(catch_up), Moment::now());
         state.given_up.remove(&shard);
         // A shard can be lost and acquired again between two looks of the supervisor. A process from before
         // must not go on, since another replica may have worked in between.

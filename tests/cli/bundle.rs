@@ -40,7 +40,7 @@ async fn a_bundle_has_what_could_be_read_names_the_rest_and_replaces_no_file() {
     let files = unpack(&path);
     let read = |name: &str| serde_json::from_str::<Value>(&files[name]).unwrap();
     assert_eq!(read("status.json")["members"][0]["identity"], "a");
-    assert_eq!(read("leases.json")["items"].as_array().unwrap().len(), 14);
+    assert_eq!(read("leases.json")["items"].as_array().unwrap().len(), 2);
     assert_eq!(read("versions.json")["replicas"]["a"], env!("CARGO_PKG_VERSION"));
     assert_eq!(read("doctor.json")["findings"][0]["topic"], "cluster");
     assert_eq!(read("replicas/a/pod.json")["image"], "dogwatch:1");

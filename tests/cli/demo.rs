@@ -64,7 +64,7 @@ impl Demo {
 }
 
 #[tokio::test]
-async fn the_demo_shows_three_acts_and_stays_up_until_ctrl_c() {
+async fn the_demo_shows_four_acts_and_stays_up_until_ctrl_c() {
     let demo = Demo::start(&["--keep"]);
     demo.wait_for("Ctrl-C").await;
     let output = demo.process.log();
@@ -78,7 +78,12 @@ async fn the_demo_shows_three_acts_and_stays_up_until_ctrl_c() {
         assert!(has_line(act, &[" s ", "have their StatefulSets"]), "{output}");
     }
     assert!(has_line(frozen, &["charlie", "24"]) && frozen.contains("Takeovers took"), "{output}");
-    let (_, hanging) = frozen.split_once("3. A policy webhook hangs").unwrap();
+    let (_, killed) = frozen.split_once("3. alpha is killed").unwrap();
+    let (killed, hanging) = killed.split_once("4. A policy webhook hangs").unwrap();
+    assert!(
+        has_line(killed, &[" s ", "takes shard"]) && has_line(killed, &["have their StatefulSets"]),
+        "{output}"
+    );
     for line in
         ["the API server is slow", "all 24 new Notebooks have their StatefulSets", "no shard has moved"]
     {

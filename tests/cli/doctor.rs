@@ -63,7 +63,7 @@ async fn a_ring_runs_on_exactly_the_rights_that_doctor_prescribes() {
     });
     plane.apply_object(&pod).await.unwrap();
     let told_nothing = tool(&plane, "doctor").await.exits(0).says(&["ok", "pod-0", "team-a"]);
-    told_nothing.says(&["warning", "one replica"]).says(&["warning", "--shards 5 is ignored"]);
+    told_nothing.says(&["warning", "one replica"]).says(&["warning", "--shards is 5"]);
     grants[0].revoke().await.unwrap();
     tool(&plane, "doctor").await.exits(1).says(&["problem", "testbed/operator may not", "leases"]);
     grants[0].restore().await.unwrap();

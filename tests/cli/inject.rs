@@ -198,7 +198,7 @@ async fn what_cannot_be_wrapped_is_named_and_nothing_is_printed() {
         ),
         (DEPLOYMENT.repeat(2).into(), &[], "several Deployments"),
         (DEPLOYMENT.into(), &["--deployment=web"], "no Deployment web, only widgets.example"),
-        (DEPLOYMENT.into(), &["--", "--lease-duration=5s"], "invalid lease duration"),
+        (DEPLOYMENT.into(), &["--", "--lease-duration=4s"], "invalid lease duration"),
         (DEPLOYMENT.into(), &["--", "--webhook"], "would refuse its flags"),
         (DEPLOYMENT.into(), &["no-such.yaml"], "cannot read no-such.yaml"),
         (
@@ -421,7 +421,7 @@ async fn the_monitor_selects_the_pods_and_the_rules_select_its_job() {
     );
     assert_eq!(rules["metadata"]["labels"]["release"], "main");
     let rules = rules["spec"]["groups"][0]["rules"].as_array().unwrap();
-    assert_eq!(rules.len(), 10);
+    assert_eq!(rules.len(), 12);
     for expr in rules.iter().map(|rule| rule["expr"].as_str().unwrap()) {
         assert_eq!(
             expr.matches('{').count(),

@@ -31,7 +31,7 @@ async fn the_dashboard_and_the_alerts_find_their_data_in_a_real_prometheus() {
     // Rates need a sample from before the work.
     prometheus.answer("count(up == 1) == 2").await;
     serve(&plane, &namespace, "private-name").await;
-    a.proxy.inject(Requests::watches(), Fault::Forbidden);
+    a.proxy.inject_now(Requests::watches(), Fault::Forbidden);
     shares(&plane, &[("b", 12)]).await;
 
     let dashboard: Value = serde_json::from_str(DASHBOARD).unwrap();
@@ -81,14 +81,14 @@ async fn hand_overs_and_quarantines_are_counted_and_posted_as_events() {
         .await;
     };
 
-    a.proxy.inject(Requests::watches().resource("pods"), Fault::Forbidden);
+    a.proxy.inject_now(Requests::watches().resource("pods"), Fault::Forbidden);
     posted("Warning", "HandedOver", &["from a", "pods"]).await;
     let faults = async || b.metric("dogwatch_handovers_total", &[("reason", "fault")]).await;
     eventually("six hand-overs are counted", async || equal(faults().await, 6.0)).await;
     assert!(b.metric("dogwatch_takeover_seconds_count", &[]).await >= 6.0);
     assert_eq!(b.metric("dogwatch_quarantined_feeds", &[]).await, 0.0);
 
-    let shared = b.proxy.inject(Requests::watches().resource("pods"), Fault::Forbidden);
+    let shared = b.proxy.inject_now(Requests::watches().resource("pods"), Fault::Forbidden);
     posted("Warning", "Quarantined", &["pods"]).await;
     eventually("the quarantine is counted", async || b.metric("dogwatch_quarantined_feeds", &[]).await > 0.0)
         .await;

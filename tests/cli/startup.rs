@@ -60,7 +60,7 @@ async fn a_bad_flag_or_variable_is_refused_by_name() {
     }
     nowhere.run("", &[("DOGWATCH_SHARDS", "many")]).await.exits(2).says(&["comes from DOGWATCH_SHARDS"]);
 
-    assert_one_message(nowhere.run("--lease-duration 5s", &[]).await, &["lease", "12"]);
+    assert_one_message(nowhere.run("--lease-duration 4s", &[]).await, &["lease", "5s"]);
     assert_one_message(nowhere.run("--shards 0", &[]).await, &["shard"]);
     assert_one_message(nowhere.run("--identity a/b", &[]).await, &["identity", "a/b"]);
     assert_one_message(nowhere.run("", &[("CULL_IDLE_TIME", "6h")]).await, &["CULL_IDLE_TIME"]);

@@ -99,7 +99,7 @@ async fn explain_says_who_serves_a_session_and_what_holds_it_up() {
     let own = finish(command(owner.kubeconfig(), &format!("explain {team}/resting"))).await;
     own.says(&["State", "stopped"]).says(&["forbidden"]);
 
-    let fault = a.proxy.inject(Requests::watches().resource("pods"), Fault::Forbidden);
+    let fault = a.proxy.inject_now(Requests::watches().resource("pods"), Fault::Forbidden);
     let held_up = eventually_exits(&plane, &format!("explain {team}/new"), 1, "quarantined").await;
     held_up.says(&["a: ", "pods", "403"]);
     tool(&plane, "status").await.exits(1).says(&["a (shards 0, 1", "pods"]);

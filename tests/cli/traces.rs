@@ -65,21 +65,19 @@ async fn a_takeover_is_one_trace_across_both_replicas() {
         assert_eq!(span.get("outcome"), "success", "{span:?}");
     }
 
-    // Wait for a quiet spell in which both replicas renew every shard and end many windows.
+    // Wait for a quiet spell in which both replicas beat twice.
     eventually("renewals and healthy windows make no spans", async || {
         let calls = || [&a, &b].map(|it| it.proxy.count(Requests::writes().resource("leases")));
         let (before, calls_before) = (collector.spans().await.len(), calls());
-        eventually("renewals", async || {
-            calls().iter().zip(calls_before).all(|(now, then)| *now >= then + 14)
-        })
-        .await;
+        eventually("renewals", async || calls().iter().zip(calls_before).all(|(now, then)| *now >= then + 2))
+            .await;
         let new = collector.spans().await.split_off(before);
         if new.is_empty() { Ok(()) } else { Err(outline(&new)) }
     })
     .await;
 
     let shard = dogwatch::shard_of(&namespace_of(&plane, "a").await, 12).to_string();
-    a.proxy.inject(Requests::watches(), Fault::Forbidden);
+    a.proxy.inject_now(Requests::watches(), Fault::Forbidden);
     shares(&plane, &[("b", 12)]).await;
     let first = eventually("the successor's first reconcile is a child of its acquisition", async || {
         let spans = collector.spans().await;

@@ -106,7 +106,7 @@ rows! { one_of_two:
 }
 
 async fn one_of_two(requests: Requests, fault: Fault) {
-    lose_the_spare(async |fleet| drop(fleet.replicas[0].proxy.inject(requests, fault))).await;
+    lose_the_spare(async |fleet| drop(fleet.replicas[0].proxy.inject_now(requests, fault))).await;
 }
 
 rows! { lose_the_spare:
@@ -127,7 +127,7 @@ async fn lose_the_spare(strike: impl AsyncFnOnce(&Fleet)) {
 
 fn spoil_lists(replica: &Replica, fault: Fault) {
     replica.proxy.inject(Requests::lists().resource("pods"), fault);
-    replica.proxy.inject(Requests::watches().resource("pods").times(1), Fault::Gone);
+    replica.proxy.inject_now(Requests::watches().resource("pods").times(1), Fault::Gone);
 }
 
 async fn refuse_writes(fleet: &Fleet, replica: &Replica) {
@@ -207,7 +207,7 @@ async fn wrapped(scenario: impl AsyncFnOnce() -> Impaired, alert: &str, cause: &
 #[ignore = "needs prometheus"]
 async fn full_one_of_three_stays_faulty() {
     let ring = Monitored::ring(Scope::Cluster, 3).await;
-    ring.fleet.replicas[0].proxy.inject(Requests::watches(), Fault::Forbidden);
+    ring.fleet.replicas[0].proxy.inject_now(Requests::watches(), Fault::Forbidden);
     ring.expect_alarm("DogwatchReplicaFaulty").await;
 }
 

@@ -27,6 +27,7 @@ async fn one_replica_holds_all_and_recovers_from_each_fault(scope: Scope) {
         let rule = incident.victim.proxy.inject(requests, fault);
         let struck = first_hit(&rule).await;
         if matches!(fault, Fault::Forbidden | Fault::Unauthorized) {
+            incident.victim.proxy.reset_watches();
             watches_closed(incident.victim).await;
         }
         let work = Work::round(&fleet).await;

@@ -16,9 +16,7 @@ async fn nothing_is_written_at_rest_on_hand_over_or_on_restart(scope: Scope) {
 
     let rested = Timestamp::now();
     tokio::time::sleep(L).await;
-    let ledger = fleet.ledger();
-    ledger.assert_no_hand_over_since(rested);
-    ledger.assert_no_lapse_since(rested);
+    fleet.ledger().assert_no_hand_over_since(rested);
     for replica in &fleet.replicas {
         // In listed scope, this shows that Roles are enough.
         assert_eq!(replica.metric("rest_client_requests_total", &[("code", "403")]).await, 0.0);
@@ -44,8 +42,6 @@ async fn nothing_is_written_at_rest_on_hand_over_or_on_restart(scope: Scope) {
     fleet.launch(1, &["--shards=9"], fleet.rights()).await;
     fleet.settle().await;
     assert_eq!(fleet.status().await.shard_count, SHARDS);
-    let warnings = fleet.replicas[3].logged("the ring keeps its shard count");
-    assert!(matches!(&warnings[..], [line] if line["level"] == "WARN"), "{warnings:?}");
 
     // A holder that has not yet reconciled its Notebooks writes nothing either, so wait until each has.
     for replica in &fleet.replicas {

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::{
     common::{ReplicaBuilder, install_crds},
-    rig::{Chore, Fleet, L, SHARDS, Scope, Work, first_hit, sleep_until},
+    rig::{Chore, Fleet, L, SHARDS, Scope, Work, sleep_until, strike_watches},
 };
 
 scopes!(one_api_server_of_two_loses_etcd: cluster, full listed);
@@ -107,7 +107,7 @@ async fn full_frequent_compaction_costs_no_list_at_rest() {
 async fn full_a_watch_that_drips_is_a_fault() {
     let fleet = Fleet::start(Scope::Cluster).await;
     let incident = fleet.incident("watches drip newlines", 0);
-    let struck = first_hit(&incident.victim.proxy.inject(Requests::watches(), Fault::Drip)).await;
+    let struck = strike_watches(incident.victim, Requests::watches(), Fault::Drip).await.1;
     incident.expect_shards_lost(struck, L).await;
     incident.expect_takeover(Timestamp::now(), L).await;
     // It hangs up and tries again, or it would never recover.

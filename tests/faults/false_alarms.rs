@@ -48,7 +48,7 @@ async fn full_one_404_from_discovery_proves_nothing() {
     proxy.inject(Requests::discovery().times(1), Fault::NotFound);
     proxy.inject(Requests::discovery(), Fault::InternalError);
     let list = proxy.inject(Requests::lists().resource("notebooks").times(1), Fault::NotFound);
-    proxy.inject(Requests::watches().resource("notebooks").times(1), Fault::Gone);
+    proxy.inject_now(Requests::watches().resource("notebooks").times(1), Fault::Gone);
     let struck = first_hit(&list).await;
     fleet.expect_served("one 404 from discovery", &Work::round(&fleet).await, struck, L).await;
     assert_eq!(fleet.replicas[0].logged("not installed"), [] as [serde_json::Value; 0]);
@@ -64,7 +64,7 @@ async fn a_slow_list_after_a_410_for_everyone_moves_nothing(scope: Scope) {
         replica.proxy.inject(Requests::lists().resource("pods"), Fault::SlowRequest(secs(seconds)))
     });
     let lists: Vec<_> = lists.collect();
-    let feeds = if scope == Scope::Listed { 2 } else { 1 };
+    let feeds = if scope == Scope::Listed { 4 } else { 1 };
     fleet.inject_everywhere(&Requests::watches().resource("pods").times(feeds), Fault::Gone);
     for rule in &lists {
         first_hit(rule).await;

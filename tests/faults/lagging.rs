@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 
 use crate::{
     common::{Replica, eventually},
-    rig::{Fleet, SHARDS, Scope, Work, secs},
+    rig::{Fleet, SHARDS, Scope, Work, secs, strike_watches},
     wrap::{
         crew::{Crew, STARTED, operator_pid, times},
         proxy::IDLE,
@@ -40,6 +40,8 @@ async fn an_earlier_revision_is_not_taken_for_a_restore() {
     let (polled, audited) = (&fleet.replicas[0], &fleet.replicas[1]);
     let polls = || Requests::lists().resource("leases").name("");
     let scenario = async {
+        // A replica that cannot watch the Leases lists them.
+        strike_watches(polled, Requests::watches().resource("leases"), Fault::Forbidden).await;
         // One answer from long ago, and then several in a row from just behind.
         answer_from_behind(polled, polls(), 1, 60).await;
         tokio::time::sleep(secs(2)).await;
@@ -62,6 +64,7 @@ async fn an_earlier_revision_does_not_restart_a_wrapped_operator() {
     let replica = &crew.replicas[0];
     operator_pid(replica).await;
     let scenario = async {
+        strike_watches(replica, Requests::watches().resource("leases"), Fault::Forbidden).await;
         tokio::time::sleep(secs(3)).await;
         answer_from_behind(replica, Requests::lists().resource("leases"), 1, 20).await;
         tokio::time::sleep(secs(4)).await;

@@ -14,9 +14,11 @@ use crate::{
 async fn a_stalled_renewal_a_deleted_lease_and_garbage_cost_no_shard() {
     let mut fleet = Fleet::start(Scope::Cluster).await;
     let incident = fleet.incident("a renewal stalls", 0);
-    let shard = format!("dogwatch-shard-{:02}", incident.shards[0]);
 
-    let rule = incident.victim.proxy.inject(Requests::verb("update").name(&shard).times(1), Fault::Stall);
+    let rule = incident
+        .victim
+        .proxy
+        .inject(Requests::verb("update").name("dogwatch-member-a").times(1), Fault::Stall);
     let struck = first_hit(&rule).await;
     incident.expect_no_hand_over(struck, L).await;
     eventually("the Lease is renewed", async || {
@@ -25,7 +27,7 @@ async fn a_stalled_renewal_a_deleted_lease_and_garbage_cost_no_shard() {
     .await;
 
     let deleted = Timestamp::now();
-    for name in [&shard, "dogwatch-member-b", "dogwatch-config"] {
+    for name in ["dogwatch-member-b", "dogwatch-config"] {
         fleet.delete(LEASE_NAMESPACE, "Lease", name).await;
     }
     fleet.expect_served("Leases are deleted", &Work::round(&fleet).await, deleted, L).await;
@@ -33,13 +35,13 @@ async fn a_stalled_renewal_a_deleted_lease_and_garbage_cost_no_shard() {
     let names = eventually("the Leases are back", async || {
         let names: Vec<_> =
             leases.list(&Default::default()).await.unwrap().iter().map(|it| it.name_any()).collect();
-        equal(names.len(), usize::from(SHARDS) + 4).map(|()| names)
+        equal(names.len(), 4).map(|()| names)
     })
     .await;
 
     let spoiled = Timestamp::now();
     let keys =
-        ["format", "shards", "health", "successor", "last-move", "traceparent", "profile", "offers", "drain"];
+        ["format", "shards", "map", "beat", "profile", "standing", "troubles", "seen", "standby", "drain"];
     for (name, garbage) in
         names.iter().zip(["{", "[]", "-1", "\u{0}\u{fffd}", r#"{"score":7}"#].iter().cycle())
     {
@@ -48,9 +50,7 @@ async fn a_stalled_renewal_a_deleted_lease_and_garbage_cost_no_shard() {
     }
     fleet.expect_served("Leases hold garbage", &Work::round(&fleet).await, spoiled, L).await;
     sleep_until(spoiled + L).await;
-    let ledger = fleet.ledger();
-    ledger.assert_no_hand_over_since(incident.began);
-    ledger.assert_no_lapse_since(incident.began);
+    fleet.ledger().assert_no_hand_over_since(incident.began);
 
     // What the Leases say now is fit for a newcomer to read.
     fleet.restart([2]).await;

@@ -57,5 +57,7 @@ mod slow;
 mod standbys;
 mod start_up;
 mod table;
+mod upgrade;
 mod watches;
 mod wrap;
+mod writes;

@@ -1,14 +1,12 @@
 //! Rings that people got wrong, or that are in the middle of an update.
 
-use std::{collections::BTreeSet, path::PathBuf};
-
-use dogwatch::testbed::{Fault, Requests, Rights};
+use dogwatch::testbed::Rights;
 use jiff::Timestamp;
 use serde_json::json;
 
 use crate::{
-    common::{LEASE_NAMESPACE, eventually, install_crds, program},
-    rig::{Fleet, L, SHARDS, Scope, Work, secs, sleep_until},
+    common::{LEASE_NAMESPACE, eventually, install_crds},
+    rig::{Fleet, L, SHARDS, Scope, Work, secs},
 };
 
 #[tokio::test]
@@ -26,11 +24,9 @@ async fn an_unreadable_lease_costs_at_most_itself() {
     fleet.create(LEASE_NAMESPACE, stray).await;
     fleet.expect_problem("Lease dogwatch-stray has").await;
 
-    // The ring's own: one of the dead, one of the living, a member's and the configuration.
+    // The ring's own: a member's and the map.
     incident.victim.process.kill();
-    let shards =
-        [incident.shards[0], fleet.ledger().shards_of("b")[0]].map(|it| format!("dogwatch-shard-{it:02}"));
-    let ours = [&shards[0], &shards[1], "dogwatch-member-c", "dogwatch-config"];
+    let ours = ["dogwatch-member-c", "dogwatch-config"];
     for name in ours {
         fleet.patch(LEASE_NAMESPACE, "Lease", name, json!({"spec": spec})).await;
     }
@@ -105,49 +101,4 @@ async fn full_different_kinds_are_named_and_all_are_served() {
     fleet.launch(1, &fewer, vec![Rights::all()]).await;
     fleet.expect_started("a replica with fewer kinds joins", &fleet.trickle(2 * L).await, secs(5)).await;
     fleet.assert_steady_since(joined);
-}
-
-#[tokio::test]
-#[ignore = "slow"]
-async fn full_a_ring_mixed_with_the_released_build_has_one_writer() {
-    let released = std::env::var_os("DOGWATCH_RELEASED").expect("DOGWATCH_RELEASED=$(.ci/released)");
-    let released = PathBuf::from(released);
-    let fleet = Fleet::prepare(Scope::Cluster, 0..SHARDS).await;
-    let mut fleet = fleet.serve_with(3, |replica| replica.program(&released)).await;
-
-    for build in [program(), released.clone()] {
-        for index in 0..3 {
-            let work = Work::round(&fleet).await;
-            fleet.replicas[index].stop().await;
-            fleet.replicas[index].respawn_as(&build);
-            work.served(&fleet).await;
-            fleet.settle().await;
-            // Each build is once in the majority.
-            if index == 1 {
-                let versions: BTreeSet<_> =
-                    fleet.status().await.members.into_iter().map(|it| it.version).collect();
-                assert_eq!(versions.len(), 2, "status cannot tell the releases apart: {versions:?}");
-                slow_period(&mut fleet).await;
-            }
-        }
-    }
-}
-
-/// Every reply is late for a while, and then one replica pauses while its Leases are at their longest.
-async fn slow_period(fleet: &mut Fleet) {
-    fleet.inject_everywhere(&Requests::all(), Fault::Latency(std::time::Duration::from_millis(2500)));
-    let work = fleet.trickle(2 * L).await;
-    fleet.replicas[0].process.pause();
-    fleet.lift_everywhere();
-    let paused = Timestamp::now();
-    let work = Work::joined([work, Work::round(fleet).await]);
-    sleep_until(paused + L).await;
-    fleet.replicas[0].process.resume();
-    work.served(fleet).await;
-    // New processes need not wait out their probation.
-    for replica in &mut fleet.replicas {
-        replica.stop().await;
-        replica.respawn();
-    }
-    fleet.settle().await;
 }

@@ -17,22 +17,23 @@ async fn a_proxy_that_loses_its_upstream_drops_events_or_ends_watches(scope: Sco
 
     let incident = fleet.incident("single events are dropped", 0);
     let victim = incident.victim;
-    let drop_events = |it| victim.proxy.inject(Requests::watches().resource(it), Fault::DropEvents);
+    // If another replica had the events, it would be their witness.
+    let drop_events = |it| fleet.inject_everywhere(&Requests::watches().resource(it), Fault::DropEvents);
     // The events of the first work may still be on their way, and must not be the ones that are dropped.
-    incident.window_opens().await;
+    tokio::time::sleep(secs(2)).await;
     let rules = ["notebooks", "services", "pods"].map(drop_events);
     let chores =
         [Chore::Create("unseen".into()), Chore::DeleteChild("Service"), Chore::ChangePod("unseen".into())];
     let work = Work::make_in(&fleet, &incident.namespaces[..1], &chores).await;
     // A lost event comes again in each window until a bookmark passes it, so the fault lasts until it is found.
-    let lift_when_found = async |(rule, resource): (&Rule, &str)| {
-        let labels = [("resource", resource), ("reason", "audit")];
-        eventually(&format!("an audit of {resource} lists again"), async || {
+    let lift_when_found = async |(rules, resource): (&Vec<Rule>, &str)| {
+        let labels = [("resource", resource)];
+        eventually(&format!("{resource} are listed again"), async || {
             victim.metric("dogwatch_relists_total", &labels).await > 0.0
         })
         .await;
-        rule.lift();
-        assert!(rule.hits() > 0);
+        rules.iter().for_each(Rule::lift);
+        assert!(rules[0].hits() > 0);
     };
     join_all(rules.iter().zip(["notebooks.kubeflow.org", "services", "pods"]).map(lift_when_found)).await;
     // An audit may have listed just before the event was dropped, so the bound allows for two audit periods.
@@ -57,7 +58,6 @@ async fn a_proxy_that_loses_its_upstream_drops_events_or_ends_watches(scope: Sco
     let incident = fleet.incident("a proxy loses its upstream", 2);
     // Leaves idle connections in the pool that writes go through.
     Work::round(&fleet).await.served(&fleet).await;
-    incident.window_opens().await;
     let struck = first_hit(&incident.victim.proxy.inject(Requests::all(), Fault::LoseUpstream)).await;
     fleet.expect_served("a proxy loses its upstream", &Work::round(&fleet).await, struck, L).await;
 }
@@ -69,7 +69,7 @@ async fn gone_throttling_and_resets_cause_no_duplicate_and_no_hand_over(scope: S
 
     let incident = fleet.incident("watches get 410", 0);
     let proxy = &incident.victim.proxy;
-    let rule = proxy.inject(Requests::watches(), Fault::Gone);
+    let rule = proxy.inject_now(Requests::watches(), Fault::Gone);
     proxy.reset_watches();
     let struck = first_hit(&rule).await;
     watches_closed(incident.victim).await;
@@ -81,11 +81,10 @@ async fn gone_throttling_and_resets_cause_no_duplicate_and_no_hand_over(scope: S
     let incident = fleet.incident("watches and writes get 429", 1);
     let (proxy, retry_after) = (&incident.victim.proxy, secs(2));
     let pods = fleet.feeds_of(&incident.namespaces[0], Requests::watches().resource("pods"));
-    incident.window_opens().await;
-    let throttled = proxy.inject(pods.clone().times(1), Fault::TooManyRequests(retry_after));
+    let before = proxy.count(pods.clone());
+    let throttled = proxy.inject_now(pods.clone().times(1), Fault::TooManyRequests(retry_after));
     let writes =
         proxy.inject(Requests::writes().except_leases().times(4), Fault::TooManyRequests(retry_after));
-    let before = proxy.count(pods.clone());
     let struck = first_hit(&throttled).await;
     let retry = async {
         crate::rig::promptly("the watch is tried again", || proxy.count(pods.clone()) > before + 1).await;

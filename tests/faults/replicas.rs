@@ -3,7 +3,7 @@
 use dogwatch::testbed::{Fault, Requests};
 use jiff::Timestamp;
 
-use crate::rig::{Chore, Fleet, L, Scope, Work, first_hit, secs, watches_closed};
+use crate::rig::{Chore, Fleet, L, Scope, TAKEOVER, Work, first_hit, secs, watches_closed};
 
 scopes!(a_partitioned_or_unauthorised_replica_is_taken_over: cluster, full listed);
 async fn a_partitioned_or_unauthorised_replica_is_taken_over(scope: Scope) {
@@ -12,7 +12,7 @@ async fn a_partitioned_or_unauthorised_replica_is_taken_over(scope: Scope) {
     let incident = fleet.incident("a replica is partitioned", 0);
     incident.lease_renewed().await;
     let rule = incident.victim.proxy.inject(Requests::all(), Fault::Partition);
-    incident.expect_takeover(first_hit(&rule).await, L).await;
+    incident.expect_takeover(first_hit(&rule).await, TAKEOVER).await;
     incident.expect_unready("Leases cannot be read", "cannot read Leases").await;
     incident.expect_others_ready().await;
     incident.assert_no_flood();
@@ -43,12 +43,33 @@ async fn a_killed_paused_or_terminated_replica_is_taken_over(scope: Scope) {
     pause(&fleet, 2).await;
 }
 
+#[tokio::test]
+#[ignore = "needs the machine to itself"]
+async fn exact_a_killed_partitioned_or_deaf_replica_is_taken_over_within_3_s() {
+    let mut fleet = Fleet::start(Scope::Cluster).await;
+    for (index, what) in ["killed", "partitioned", "deaf"].into_iter().enumerate() {
+        fleet.restart(index.checked_sub(1)).await;
+        let (incident, struck) = (fleet.incident(what, index), Timestamp::now());
+        match what {
+            "killed" => incident.victim.process.kill(),
+            "partitioned" => _ = incident.victim.proxy.inject(Requests::all(), Fault::Partition),
+            _ => _ = incident.victim.proxy.inject(Requests::watches().except_leases(), Fault::Silence),
+        }
+        let work = Work::make_in(&fleet, &incident.namespaces, &[Chore::Create(what.into())]).await;
+        let took = work.served(&fleet).await.duration_since(struck).unsigned_abs();
+        println!("measured: a replica is {what}, with no other test running: {took:.2?}");
+        assert!(took <= TAKEOVER, "{what}: {took:?}");
+        incident.assert_moved_once();
+        incident.victim.proxy.lift_all();
+    }
+}
+
 async fn kill(fleet: &Fleet, victim: usize) {
     let incident = fleet.incident("a replica is killed", victim);
     incident.lease_renewed().await;
     let struck = Timestamp::now();
     incident.victim.process.kill();
-    incident.expect_takeover(struck, L).await;
+    incident.expect_takeover(struck, TAKEOVER).await;
     incident.expect_others_ready().await;
 }
 
@@ -91,7 +112,7 @@ async fn pause(fleet: &Fleet, victim: usize) {
     first_hit(&held_up).await;
     let struck = Timestamp::now();
     incident.victim.process.pause();
-    incident.expect_takeover(struck, L).await;
+    incident.expect_takeover(struck, TAKEOVER).await;
     begun.served(fleet).await;
 
     held_up.lift();

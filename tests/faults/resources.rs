@@ -16,7 +16,7 @@ async fn full_a_list_that_never_ends_is_refused_under_a_memory_cap() {
     let incident = fleet.incident("a list never ends", 0);
     let (victim, before) = (incident.victim, incident.victim.footprint());
     let lists = victim.proxy.inject(Requests::lists().resource("pods"), Fault::EndlessBody);
-    victim.proxy.inject(Requests::watches().resource("pods").times(1), Fault::Gone);
+    victim.proxy.inject_now(Requests::watches().resource("pods").times(1), Fault::Gone);
     first_hit(&lists).await;
     eventually("it has given up several lists", async || {
         victim.assert_running();

@@ -21,6 +21,9 @@ async fn a_namespace_forbidden_for_all_stops_only_itself() {
     for replica in &fleet.replicas {
         replica.grants[1].revoke().await.unwrap();
     }
+    for replica in &fleet.replicas {
+        replica.proxy.reset_watches();
+    }
 
     // Its neighbour is served while the ring finds out, and for longer than an unrenewed Lease lasts.
     let mut waits = Vec::new();
@@ -33,9 +36,7 @@ async fn a_namespace_forbidden_for_all_stops_only_itself() {
     }
     let (made, served) = waits.into_iter().max_by_key(|(made, served)| served.duration_since(*made)).unwrap();
     fleet.measure("the longest wait beside a forbidden namespace", made, served, secs(4));
-    let ledger = fleet.ledger();
-    ledger.assert_no_hand_over_since(incident.began);
-    ledger.assert_no_lapse_since(incident.began);
+    fleet.ledger().assert_no_hand_over_since(incident.began);
     incident.assert_no_flood();
     assert_eq!(incident.victim.get("/readyz").await.0, 200);
 
@@ -64,8 +65,8 @@ async fn a_namespace_forbidden_for_one_replica_moves_its_shard() {
     let fleet = Fleet::start(Scope::Listed).await;
     let (forbidden, shard) = (&fleet.namespaces[0], shard_of(&fleet.namespaces[0], SHARDS));
     let incident = fleet.incident("a namespace is forbidden for one replica", fleet.holder_of(forbidden));
-    incident.window_opens().await;
     incident.victim.grants[1].revoke().await.unwrap();
+    incident.victim.proxy.reset_watches();
     let work = Work::round(&fleet).await;
     fleet.expect_served("a namespace is forbidden for one replica", &work, incident.began, L).await;
     assert_ne!(work.finisher(&fleet, forbidden), incident.victim.identity());
@@ -87,7 +88,7 @@ async fn refused_kinds_and_writes_move_shards_but_quota_and_admission_do_not(sco
 
     let incident = fleet.incident("one child kind is forbidden for one replica", 0);
     let (proxy, services) = (&incident.victim.proxy, Requests::all().resource("services"));
-    let refused = first_hit(&proxy.inject(services.clone(), Fault::Forbidden)).await;
+    let refused = first_hit(&proxy.inject_now(services.clone(), Fault::Forbidden)).await;
     promptly("its watches of Services end", || proxy.count_open(services.clone()) == 0).await;
     incident.expect_takeover(refused, secs(4)).await;
     fleet.restart([0]).await;

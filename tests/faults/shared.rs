@@ -40,6 +40,8 @@ pub async fn lose_rights(fleet: &Fleet, what: &str, grants: RangeFrom<usize>) {
 
     // The watches that are still open bring the first work, whose writes fail. The rest is not seen.
     let seen = Work::round(fleet).await;
+    sleep_until(lost + OUTAGE / 4).await;
+    fleet.replicas.iter().for_each(|replica| _ = replica.proxy.reset_watches());
     sleep_until(lost + OUTAGE / 2).await;
     let unseen = [Chore::Create(format!("unseen-{}", lost.as_second()))];
     let unseen = Work::make_in(fleet, &fleet.namespaces, &unseen).await;

@@ -9,7 +9,9 @@ use serde_json::Value;
 
 use crate::{
     common::{equal, eventually},
-    rig::{Chore, Fleet, L, SHARDS, Scope, Work, first_hit, secs, sleep_until, watches_closed},
+    rig::{
+        Chore, Fleet, L, SHARDS, Scope, Work, first_hit, secs, sleep_until, strike_watches, watches_closed,
+    },
 };
 
 const SLOW: &str = "the API server is slow";
@@ -96,8 +98,8 @@ async fn every_reply_is_2500_ms_late(scope: Scope) {
     fleet.assert_steady_since(began);
 
     println!("measured: in health {in_health:?}, 2.5 s late {when_late:?}, {scope:?} scope");
-    // The two counts start at different points of the cycle, so they may differ by a window, a poll or a renewal.
-    assert!(when_late.requests <= in_health.requests * 11 / 10, "{in_health:?}, {when_late:?}");
+    // The two counts start at different points of the cycle, so they may differ by a turn of watches and a beat.
+    assert!(when_late.requests <= in_health.requests + 8, "{in_health:?}, {when_late:?}");
     assert!(when_late.connections <= in_health.connections + 3, "{in_health:?}, {when_late:?}");
 }
 
@@ -216,7 +218,7 @@ async fn full_a_machine_with_a_load_of_six_for_each_core_still_serves() {
             equal(fleet.ledger().holder(0) == Some(""), false).map(|()| fleet.holder_of(&fleet.namespaces[0]))
         });
         let victim = &fleet.replicas[holder.await];
-        let struck = first_hit(&victim.proxy.inject(Requests::watches(), Fault::Forbidden)).await;
+        let struck = strike_watches(victim, Requests::watches(), Fault::Forbidden).await.1;
         watches_closed(victim).await;
         fleet
             .expect_served("a 403 on an overloaded machine", &Work::round(&fleet).await, struck, secs(90))

@@ -7,8 +7,11 @@ use jiff::Timestamp;
 use serde_json::Value;
 
 use crate::{
-    common::{equal, eventually, install_crds, report, throughout, within},
-    rig::{Chore, Fleet, Incident, L, SHARDS, Scope, Work, first_hit, secs, sender, watches_closed},
+    common::{equal, eventually, install_crds, throughout, within},
+    rig::{
+        Chore, Fleet, Incident, L, SHARDS, Scope, Work, first_hit, secs, sender, strike_watches,
+        watches_closed,
+    },
 };
 
 fn lists() -> Requests {
@@ -67,7 +70,7 @@ async fn no_list_lies_between_a_fault_and_service(scope: Scope) {
     let mut fleet = fleet_with_audited_reads(scope).await;
 
     let (incident, ready) = (fleet.incident("watches get 403, with standbys", 0), standbys(&fleet).await);
-    let refused = first_hit(&incident.victim.proxy.inject(Requests::watches(), Fault::Forbidden)).await;
+    let refused = strike_watches(incident.victim, Requests::watches(), Fault::Forbidden).await.1;
     watches_closed(incident.victim).await;
     expect_takeover_without_list(&incident, &ready, refused, 4).await;
     expect_filling_in_turn(&fleet, refused).await;
@@ -139,14 +142,10 @@ async fn a_standby_that_cannot_prove_its_feeds_is_replaced_and_shown() {
     assert_eq!(failing.metric("dogwatch_shard_standby", &[("shard", "0")]).await, 1.0);
 
     let began = Timestamp::now();
-    failing.proxy.inject(Requests::watches(), Fault::Silence);
+    strike_watches(failing, Requests::watches().except_leases(), Fault::Silence).await;
     eventually("another stands by", async || {
-        let states: BTreeSet<_> =
-            shard().await.standbys.into_iter().map(|it| (it.state, it.identity)).collect();
-        equal(
-            states,
-            BTreeSet::from([("failing".into(), first.clone()), ("ready".into(), second.identity().into())]),
-        )
+        let ready = shard().await.standbys.into_iter().filter(|it| it.ready).map(|it| it.identity);
+        equal(ready.collect::<BTreeSet<_>>(), BTreeSet::from([second.identity().to_owned()]))
     })
     .await;
     eventually("the holder knows of it", async || {
@@ -155,10 +154,14 @@ async fn a_standby_that_cannot_prove_its_feeds_is_replaced_and_shown() {
     })
     .await;
     assert_eq!(holder.metric("dogwatch_shards_without_standby", &[]).await, 0.0);
-    assert_eq!(report(&fleet.plane, &["status"]).await["problems"], serde_json::json!([]));
+    let members = async || fleet.status().await.members;
+    eventually("its fault is shown", async || {
+        members().await.iter().any(|it| it.identity == first && !it.faults.is_empty())
+    })
+    .await;
 
-    second.proxy.inject(Requests::watches(), Fault::Forbidden);
-    fleet.expect_problem("no standby for shard 0").await;
+    strike_watches(second, Requests::watches(), Fault::Forbidden).await;
+    fleet.expect_problem("none ready for shard 0").await;
     assert_eq!(holder.metric("dogwatch_shards_without_standby", &[]).await, 1.0);
     fleet.ledger().assert_no_hand_over_since(began);
 }
@@ -216,7 +219,9 @@ async fn a_restarted_replica_waits_only_for_a_write_in_doubt() {
     let directory = fleet.plane.dir().to_owned();
     // With 30 s, a replica that waited for its old Leases to expire would miss every bound here.
     let mut fleet = fleet
-        .serve_with(1, |it| it.args(["--lease-duration=30s"]).env("DOGWATCH_STATE_DIR", &directory))
+        .serve_with(1, |it| {
+            it.args(["--lease-duration=30s", "--permit=24s"]).env("DOGWATCH_STATE_DIR", &directory)
+        })
         .await;
     tokio::time::sleep(secs(2)).await;
     fleet.replicas[0].process.kill();

@@ -3,18 +3,20 @@
 use dogwatch::testbed::{Fault, Requests};
 use jiff::Timestamp;
 
-use crate::rig::{Fleet, L, Scope, Work, first_hit, secs, sleep_until, watches_closed};
+use crate::rig::{
+    Fleet, L, Scope, TAKEOVER, Work, first_hit, secs, sleep_until, strike_watches, watches_closed,
+};
 
 #[tokio::test]
 #[ignore = "needs the machine to itself"]
-async fn exact_a_403_is_taken_over_within_4_s() {
+async fn exact_a_403_is_taken_over_within_2_s() {
     let fleet = Fleet::start(Scope::Cluster).await;
     let incident = fleet.incident("watches get 403", 0);
-    let refused = first_hit(&incident.victim.proxy.inject(Requests::watches(), Fault::Forbidden)).await;
+    let refused = strike_watches(incident.victim, Requests::watches(), Fault::Forbidden).await.1;
     watches_closed(incident.victim).await;
     let took = Work::round(&fleet).await.served(&fleet).await.duration_since(refused).unsigned_abs();
     println!("measured: watches get 403, with no other test running: {took:.2?}");
-    assert!(took <= secs(4), "{took:?}");
+    assert!(took <= secs(2), "{took:?}");
     incident.assert_moved_once();
 }
 
@@ -23,18 +25,15 @@ async fn forbidden_or_silent_watches_are_taken_over(scope: Scope) {
     let mut fleet = Fleet::start(scope).await;
 
     let incident = fleet.incident("open watches go silent", 0);
-    incident.window_opens().await;
-    let rule = incident.victim.proxy.inject(Requests::watches(), Fault::SilenceOpen);
-    incident.expect_no_hand_over(first_hit(&rule).await, secs(8)).await;
-    incident.expect_recovery("feed recovered").await;
+    let rule = incident.victim.proxy.inject(Requests::watches().except_leases(), Fault::SilenceOpen);
+    incident.expect_no_hand_over(first_hit(&rule).await, secs(2)).await;
     fleet.settle().await;
     fleet.ledger().assert_no_hand_over_since(incident.began);
 
     let incident = fleet.incident("watches get 403", 1);
-    let rule = incident.victim.proxy.inject(Requests::watches(), Fault::Forbidden);
-    let refused = first_hit(&rule).await;
+    let (_, refused) = strike_watches(incident.victim, Requests::watches(), Fault::Forbidden).await;
     watches_closed(incident.victim).await;
-    incident.expect_takeover(refused, secs(4)).await;
+    incident.expect_takeover(refused, secs(2)).await;
     incident.expect_unready("403 Forbidden", "403 Forbidden").await;
     incident.expect_others_ready().await;
     incident.expect_no_flood().await;
@@ -45,9 +44,8 @@ async fn forbidden_or_silent_watches_are_taken_over(scope: Scope) {
     let pods = ("the Pod watch goes silent", 0, Requests::watches().resource("pods"));
     for (what, victim, watches) in [all, pods] {
         let incident = fleet.incident(what, victim);
-        incident.window_opens().await;
         let rule = incident.victim.proxy.inject(watches.clone(), Fault::Silence);
-        incident.expect_takeover(first_hit(&rule).await, L).await;
+        incident.expect_takeover(first_hit(&rule).await, TAKEOVER).await;
         incident.expect_logged("WARN", "silent").await;
         // Without Pods it could still relay Events, which counts as ready.
         if watches == Requests::watches() {
@@ -65,16 +63,14 @@ async fn stalled_watches_lists_and_pairs_of_replicas_are_taken_over(scope: Scope
     let mut fleet = Fleet::start(scope).await;
 
     let incident = fleet.incident("watches get no answer", 0);
-    incident.window_opens().await;
     let rule = incident.victim.proxy.inject(Requests::watches(), Fault::Partition);
-    incident.expect_takeover(first_hit(&rule).await, L).await;
+    incident.expect_takeover(first_hit(&rule).await, TAKEOVER).await;
     fleet.restart([0]).await;
 
     let incident = fleet.incident("LISTs stall mid-body", 1);
     let proxy = &incident.victim.proxy;
     let stalled = proxy.inject(Requests::lists().except_leases(), Fault::StallMidBody);
-    incident.window_opens().await;
-    proxy.inject(Requests::watches(), Fault::Gone);
+    proxy.inject_now(Requests::watches(), Fault::Gone);
     proxy.reset_watches();
     let struck = first_hit(&stalled).await;
     watches_closed(incident.victim).await;
@@ -85,7 +81,6 @@ async fn stalled_watches_lists_and_pairs_of_replicas_are_taken_over(scope: Scope
     // Each of the two is next in line for some of the other's shards, and does not know yet that it
     // would do no better.
     let incidents = [0, 2].map(|victim| fleet.incident("two replicas' watches go silent", victim));
-    incidents[0].window_opens().await;
     let rules = incidents.each_ref().map(|it| it.victim.proxy.inject(Requests::watches(), Fault::Silence));
     let (struck, _) = (first_hit(&rules[0]).await, first_hit(&rules[1]).await);
     let work = Work::round(&fleet).await;
@@ -100,8 +95,7 @@ async fn a_replica_that_fails_every_20_s_bounces_nothing(scope: Scope) {
     let incident = fleet.incident("a replica fails every 20 s", 0);
     for _ in 0..3 {
         let began = Timestamp::now();
-        let rule = incident.victim.proxy.inject(Requests::watches(), Fault::Forbidden);
-        let refused = first_hit(&rule).await;
+        let (rule, refused) = strike_watches(incident.victim, Requests::watches(), Fault::Forbidden).await;
         watches_closed(incident.victim).await;
         incident.expect_takeover(refused, L).await;
         rule.lift();
@@ -115,7 +109,7 @@ async fn a_list_that_fails_after_a_failed_watch_is_logged_too() {
     let fleet = Fleet::prepare(Scope::Cluster, [0]).await.serve(1, &[]).await;
     let incident = fleet.incident("a watch fails, and then a LIST", 0);
     let (proxy, watches) = (&incident.victim.proxy, Requests::watches().resource("pods"));
-    let failing = proxy.inject(watches.clone(), Fault::InternalError);
+    let (failing, _) = strike_watches(incident.victim, watches.clone(), Fault::InternalError).await;
     incident.expect_logged("WARN", r#""verb":"watch""#).await;
     proxy.inject(Requests::lists().resource("pods"), Fault::Forbidden);
     proxy.inject(watches, Fault::Gone);

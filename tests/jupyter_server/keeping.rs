@@ -160,7 +160,8 @@ async fn a_session_that_may_have_run_unseen_is_hibernated(world: World) {
     is_hibernated("away").await;
 
     begin("blind").await;
-    let fault = replica.proxy.inject(Requests::verbs(["list", "watch"]).resource("pods"), Fault::Forbidden);
+    let fault =
+        replica.proxy.inject_now(Requests::verbs(["list", "watch"]).resource("pods"), Fault::Forbidden);
     eventually("the feed is quarantined", async || {
         replica.metric("dogwatch_quarantined_feeds", &[]).await > 0.0
     })

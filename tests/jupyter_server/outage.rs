@@ -72,7 +72,7 @@ async fn a_fault_in_one_kinds_feed_does_not_pause_the_other() {
     let replica = Replica::builder(&world.plane, "a").args(["--shards=1"]).start().await;
     for (round, broken) in ["ingresses", "notebooks"].into_iter().enumerate() {
         let fault =
-            replica.proxy.inject(Requests::verbs(["list", "watch"]).resource(broken), Fault::Forbidden);
+            replica.proxy.inject_now(Requests::verbs(["list", "watch"]).resource(broken), Fault::Forbidden);
         eventually("the feed is quarantined", async || {
             replica.metric("dogwatch_quarantined_feeds", &[]).await > 0.0
         })

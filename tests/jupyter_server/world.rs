@@ -38,7 +38,7 @@ pub fn rights() -> Rights {
 
 pub fn ring_rights() -> Rights {
     Rights::none()
-        .allow(&["get", "list", "create", "update", "delete"], &["leases.coordination.k8s.io"])
+        .allow(&["get", "list", "watch", "create", "update", "delete"], &["leases.coordination.k8s.io"])
         .allow(&["create"], &["events"])
         .in_namespace(LEASE_NAMESPACE)
 }

@@ -56,6 +56,6 @@ async fn the_example_manifests_apply_and_their_role_is_what_the_ring_asks_for() 
     let rules = ring.rules();
     assert_eq!(described(&rules.cluster), ["list,watch nodes"]);
     assert_eq!(described(&rules.namespaced["east"]), ["create events", "list,watch widgets"]);
-    let own = ["list,create,update,delete leases", "create events", "list,watch secrets"];
+    let own = ["list,watch,create,update,delete leases", "create events", "list,watch secrets"];
     assert_eq!(described(&rules.namespaced["operators"]), own);
 }

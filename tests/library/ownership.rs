@@ -81,14 +81,14 @@ async fn the_end_of_a_tenure_cancels_its_reconciles_and_refuses_its_writes() {
     assert_eq!(tenure.shard(), dogwatch::shard_of(own, 2));
     assert!(tenure.is_valid() && !tenure.token().is_cancelled() && !was_dropped.load(Ordering::SeqCst));
 
-    // A write of unknown fate holds the Lease until it can no longer land: its deadline and a margin.
-    let stall = a.proxy.inject(Requests::writes().resource("configmaps"), Fault::Stall);
+    // A write of unknown fate holds the shard until it can no longer land, which is at its deadline.
+    let stall = a.proxy.inject(Requests::writes().resource("configmaps"), Fault::Silence);
     let (client, sent) = (a.client.clone(), std::time::Instant::now());
     let stalled = tokio::spawn(async move { create_config(&client, own, "stalled").await });
     eventually("the write is under way", async || stall.hits() == 1).await;
     inspect::set_draining(&plane.client(), "default", "widgets", "a", true).await.unwrap();
     b.holds(2).await;
-    assert!(sent.elapsed() >= Duration::from_secs(6), "the shard moved after {:?}", sent.elapsed());
+    assert!(sent.elapsed() >= Duration::from_secs(4), "the shard moved after {:?}", sent.elapsed());
     assert!(stalled.await.unwrap().is_err());
 
     assert!(!tenure.is_valid() && tenure.token().is_cancelled() && was_dropped.load(Ordering::SeqCst));
@@ -127,7 +127,7 @@ async fn an_essential_feed_pauses_its_own_controller_and_an_auxiliary_one_pauses
     // Three mentions share one feed, whose next watch may open before the last is seen to close.
     assert!(member.proxy.count_open(Requests::watches().resource("secrets")) < 3);
 
-    let forbidden = member.proxy.inject(Requests::watches().resource("secrets"), Fault::Forbidden);
+    let forbidden = member.proxy.inject_now(Requests::watches().resource("secrets"), Fault::Forbidden);
     eventually("the feed is quarantined", async || {
         equal(member.metric("dogwatch_quarantined_feeds").await, 1.0)
     })

@@ -72,11 +72,11 @@ fn busy_blocking_threads_hold_up_neither_reconciles_nor_lease_requests() {
 
         // After a failure the Lease requests need a new connection, and so a look-up of `localhost`.
         let leases = || Requests::all().resource("leases");
+        let (connections, requests) = (proxy.connections(), proxy.count(leases()));
         let refusal = proxy.inject(leases().times(1), Fault::ResetAfterForward);
         eventually("a Lease request has failed", async || refusal.hits() == 1).await;
-        let (connections, requests) = (proxy.connections(), proxy.count(leases()));
         eventually("Lease requests go on", async || {
-            proxy.connections() > connections && proxy.count(leases()) > requests + 5
+            proxy.connections() > connections && proxy.count(leases()) > requests + 2
         })
         .await;
         assert!(handle.tenure("east").is_some());

@@ -304,7 +304,7 @@ impl Member {
     }
 
     pub fn forbid(&self, resource: &str) -> Rule {
-        let rule = self.proxy.inject(Requests::watches().resource(resource), Fault::Forbidden);
+        let rule = self.proxy.inject_now(Requests::watches().resource(resource), Fault::Forbidden);
         self.proxy.reset_watches();
         rule
     }

@@ -33,7 +33,7 @@ async fn no_route_names_a_namespace_or_a_notebook() {
     .await;
     let while_well = naming().await;
 
-    replica.proxy.inject(Requests::watches(), Fault::Forbidden);
+    replica.proxy.inject_now(Requests::watches(), Fault::Forbidden);
     eventually("/readyz says why it fails", async || {
         replica.get("/readyz").await.1.contains("403 Forbidden")
     })

@@ -22,7 +22,7 @@ pub const HOUR: Duration = Duration::from_secs(3600);
 pub fn required_rights() -> Rights {
     let routes = ["virtualservices.networking.istio.io", "httproutes.gateway.networking.k8s.io"];
     Rights::none()
-        .allow(&["get", "list", "create", "update", "delete"], &["leases.coordination.k8s.io"])
+        .allow(&["get", "list", "watch", "create", "update", "delete"], &["leases.coordination.k8s.io"])
         .allow(&["list", "watch", "patch"], &["notebooks.kubeflow.org"])
         .allow(&["patch"], &["notebooks.kubeflow.org/status"])
         .allow(

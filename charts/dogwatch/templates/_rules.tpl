@@ -1,7 +1,7 @@
 {{/* e2e/ checks these against what `dogwatch doctor` asks for, in both directions. */}}
 
 {{- define "dogwatch.rules.ring" -}}
-- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, create, update, delete]}
+- {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, watch, create, update, delete]}
 - {apiGroups: [""], resources: [events], verbs: [create]}
 {{- end -}}
 

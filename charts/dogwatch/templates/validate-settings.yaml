@@ -12,7 +12,7 @@
 {{- $address := printf `%s(\.%s){3}|\[(%s(:%s){7}|%s::%s)\]` $byte $byte $group $group $groups $groups }}
 
 {{- with .Values }}
-{{- $_ := include "dogwatch.check.duration" (list "ring.leaseDuration" (dig "leaseDuration" "15s" .ring | toString) "12s" "5m") }}
+{{- $_ := include "dogwatch.check.duration" (list "ring.leaseDuration" (dig "leaseDuration" "15s" .ring | toString) "5s" "5m") }}
 {{- $_ := include "dogwatch.check.duration" (list "ring.auditPeriod" (dig "auditPeriod" "5m" .ring | toString) "1s" "36500d") }}
 {{- include "dogwatch.check.period" (list "culling.probeTimeout" .culling.probeTimeout) }}
 {{- include "dogwatch.check.form" (list "scope.namespaceSelector" .scope.namespaceSelector (printf "%s(,%s)*" $requirement $requirement) "a label selector such as team=data or tier in (a,b)") }}

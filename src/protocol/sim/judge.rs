@@ -3,9 +3,11 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use super::process::Process;
 use super::script::{CALM_UNTIL, Harm, SLOW_ALONE, Script, Time};
 use super::world::{Event, Moved, World};
-use crate::protocol::{Shard, StandbyState, millis, secs};
+use super::writes::revision as revision_at;
+use crate::protocol::{Shard, StandbyState, millis, revision, secs};
 
 pub(super) const TWO_WRITERS: &str = "two writers";
 pub(super) const UNSERVED: &str = "unserved";
@@ -22,11 +24,11 @@ pub(super) fn run(world: &mut World) -> Result<Duration, String> {
     let script = world.script.clone();
     let (promise, repaired_at) = (script.promise, script.repaired_at());
     let first_fault = script.faults.iter().map(|fault| fault.from).min().unwrap_or(CALM_UNTIL);
-    let mut unserved_since = vec![Some(Time::ZERO); usize::from(script.shards)];
+    let mut unserved_since = vec![Some(Time::ZERO); usize::from(script.slices())];
     let (mut longest, mut moves_before_faults, mut settled, mut next_look) =
         (Duration::ZERO, 0, None, Time::ZERO);
-    // The most that a member has stretched its Lease past L, and the shards whose Lease went missing then.
-    let (mut stretch, mut lost_while_stretched) = (Duration::ZERO, BTreeSet::new());
+    // The longest permit of any seat, if a Lease is deleted.
+    let mut longest_seat = Duration::ZERO;
     let (last_fault, mut struck) = (script.faults.last().filter(|_| promise.lists_nothing), None);
     loop {
         world.advance();
@@ -64,16 +66,20 @@ pub(super) fn run(world: &mut World) -> Result<Duration, String> {
             world.schedule(next_look, Event::Look);
         }
 
-        let leases = &world.store.leases;
-        let announced = leases.members.values().map(|member| member.record.duration).max();
-        stretch = stretch.max(announced.unwrap_or_default().saturating_sub(script.period));
+        if script.faults.iter().any(|fault| matches!(fault.harm, Harm::Delete(_))) {
+            let seats = world.store.map().into_iter().flat_map(|map| map.seats.values());
+            longest_seat = seats.map(|seat| seat.longest()).fold(longest_seat, Duration::max);
+        }
+        let writes_any = |it: &&Process| (0..it.count).any(|shard| it.may_write(shard, now));
+        let has_writer =
+            |is_rival| world.processes.iter().filter(|it| it.is_rival == is_rival).any(|it| writes_any(&it));
+        if script.shards > 1 && has_writer(true) && has_writer(false) {
+            return Err(format!("{TWO_WRITERS}: rivals"));
+        }
 
         for (shard, since) in (0..).zip(&mut unserved_since) {
-            if !stretch.is_zero() && !leases.shards.contains_key(&shard) {
-                lost_while_stretched.insert(shard);
-            }
-            let writers =
-                || (0..world.processes.len()).filter(|&id| world.processes[id].may_write(shard, now));
+            let (all, own) = (0..world.processes.len(), |id: usize| shard % world.processes[id].count);
+            let writers = || all.clone().filter(|&id| world.processes[id].may_write(own(id), now));
             if writers().count() > 1 {
                 return Err(format!(
                     "{TWO_WRITERS} of shard {shard}: processes {:?}",
@@ -84,11 +90,8 @@ pub(super) fn run(world: &mut World) -> Result<Duration, String> {
             let (from, limit) = match promise.longest_gap {
                 Some(limit) => (first_fault, limit),
                 None if promise.spares_the_rest && !is_struck(world, shard) => (first_fault, Duration::ZERO),
-                // One writer demands this wait: the Lease that is gone may have been as long.
-                None if lost_while_stretched.contains(&shard) => {
-                    (repaired_at, promise.after_repair + stretch)
-                }
-                None => (repaired_at, promise.after_repair),
+                // One writer demands this wait: the Lease that is gone may have stated so long a permit.
+                None => (repaired_at, promise.after_repair + longest_seat.saturating_sub(script.period)),
             };
             let gap = now.saturating_sub(began.max(from));
             if gap > limit {
@@ -98,7 +101,7 @@ pub(super) fn run(world: &mut World) -> Result<Duration, String> {
                 ));
             }
             longest = longest.max(gap);
-            since.take_if(|_| writers().any(|id| serves(world, id, shard)));
+            since.take_if(|_| all.clone().any(|id| serves(world, id, own(id))));
         }
 
         // Only a replica that has noticed a fault puts itself on probation, and that takes a while.
@@ -143,11 +146,23 @@ fn is_struck(world: &World, shard: Shard) -> bool {
 fn serves(world: &World, id: usize, shard: Shard) -> bool {
     let process = &world.processes[id];
     let now = process.local(world.now);
+    if process.open_until(shard).is_none() {
+        return false;
+    }
     let feed_works = |index: usize| {
         let Some(feed) = process.feeds.get(&index) else { return false };
+        let is_deaf = feed.watch.as_ref().is_some_and(|watch| world.is_silenced(id, index, watch.opened))
+            || world.has_lost_etcd(process.replica, feed.connected_at);
+        // A watch that has a witness is put to the test by the next change, so its silence counts from then.
+        let has_missed = || {
+            world
+                .changes
+                .last()
+                .is_some_and(|&at| revision(feed.chain.cursor().unwrap_or("")) < revision_at(at))
+        };
+        let is_witnessed = process.testimony.rest_until(world.specs[index].only, now).is_some();
         world.is_relied_on(id, index, shard)
-            && !feed.watch.as_ref().is_some_and(|watch| world.is_silenced(id, index, watch.opened))
-            && !world.has_lost_etcd(process.replica, feed.connected_at)
+            && (!is_deaf || (is_witnessed && !has_missed()))
             && feed.listed_at.is_none_or(|at| at <= world.now)
     };
     // A write must fit into the tenure.
@@ -162,7 +177,7 @@ fn serves(world: &World, id: usize, shard: Shard) -> bool {
         && process.open_until(shard).is_some_and(|until| answered < until)
         && world
             .suffers(process.replica, world.now, |harm| {
-                matches!(harm, Harm::Pause | Harm::Partition | Harm::Outage)
+                matches!(harm, Harm::Pause | Harm::Partition | Harm::Outage | Harm::WritesFail)
             })
             .is_none()
         && world.essential_feeds(shard).all(feed_works)
@@ -170,27 +185,22 @@ fn serves(world: &World, id: usize, shard: Shard) -> bool {
 
 /// Every replica takes a share, the shares differ by at most one, and nothing is left lying about.
 fn is_even(world: &World) -> bool {
-    let leases = &world.store.leases;
-    let share =
-        |holder| leases.shards.values().filter(|shard| shard.record.holder.as_ref() == Some(holder)).count();
-    let shares = || leases.members.values().map(|member| share(&member.record.holder));
-    leases.members.len() == world.script.replicas
-        && leases
-            .members
-            .values()
-            .all(|member| member.record.takes_share() && member.record.offers.is_empty())
-        && shares().sum::<usize>() == usize::from(world.script.shards)
+    let (members, count) = (world.store.members(), world.script.new_count.unwrap_or(world.script.shards));
+    let shares = || members.clone().map(|member| member.claims().count());
+    members.clone().count() == world.script.replicas
+        && members
+            .clone()
+            .all(|member| member.takes_share() && member.troubles.is_empty() && member.profile.count == count)
+        && shares().sum::<usize>() == usize::from(count)
         && shares().max() <= shares().min().map(|least| least + 1)
-        && (0..world.script.shards).all(|shard| has_its_standbys(world, shard))
+        && (0..count).all(|shard| has_its_standbys(world, shard))
         && !(world.script.faults.iter().any(|fault| fault.harm == Harm::Rollout)
             && world.processes.iter().take(world.script.replicas).any(|it| it.is_alive))
 }
 
 /// As many as are wanted and can be had, all of them ready.
 fn has_its_standbys(world: &World, shard: Shard) -> bool {
-    let leases = &world.store.leases;
-    let holder = leases.shards.get(&shard).and_then(|lease| lease.record.holder.as_ref());
-    let others = leases.members.values().map(|it| &it.record).filter(|it| Some(&it.holder) != holder);
+    let others = world.store.members().filter(|it| it.claims().all(|claim| claim != shard));
     let wishes: Vec<_> =
         others.clone().map(|it| usize::from(it.profile.standbys)).filter(|&it| it > 0).collect();
     let states: Vec<_> = others.filter_map(|it| it.standby_for(shard)).collect();

@@ -19,8 +19,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use self::world::{Sabotage, World};
-use super::machine::Note;
-use crate::protocol::{Change, Fault, Outcome, Write};
+use crate::protocol::{Fault, Note, Record, Write};
 
 fn describe(note: &Note) -> String {
     let list = |faults: &[Fault]| faults.iter().map(Fault::to_string).collect::<Vec<_>>().join("; ");
@@ -43,19 +42,28 @@ fn describe(note: &Note) -> String {
     }
 }
 
-fn describe_write(write: &Write, outcome: &Outcome) -> String {
-    let what = match &write.change {
-        Change::Shard(record) => format!("for {:?}", record.duration),
-        Change::Member(it) => {
+fn describe_write(write: &Write, is_stored: bool) -> String {
+    let what = match &write.record {
+        Some(Record::Member(it)) => {
+            let beat = it.beat.as_ref().map(|it| (it.number, it.permit(), &it.claims, it.is_fenced));
+            let troubles: Vec<_> = it.troubles.iter().map(|it| (&it.shards, it.stage)).collect();
+            let (eligible, challenges) = (it.standing.eligible, &it.standing.challenges);
             format!(
-                "for {:?}, eligible: {}, {:?}, {:?}",
-                it.duration, it.standing.eligible, it.latency, it.standby
+                "{beat:?}, eligible: {eligible}, {challenges:?}, {troubles:?}, {:?}, {:?}",
+                it.latency, it.standby
             )
         }
-        Change::Config(_) | Change::Delete => String::new(),
+        Some(Record::Config(it)) => {
+            format!(
+                "{:?}",
+                Vec::from_iter(
+                    it.map.iter().flat_map(|it| &it.shards).map(|it| it.holder.as_deref().unwrap_or("-"))
+                )
+            )
+        }
+        _ => "away".into(),
     };
-    let verb = if matches!(outcome, Outcome::Conflict) { "cannot write" } else { "writes" };
-    format!("{verb} {:?} {what}", write.id)
+    format!("{} {:?} {what}", if is_stored { "writes" } else { "cannot write" }, write.id)
 }
 
 /// Runs a seed again, keeping its timeline.
@@ -64,10 +72,20 @@ fn tell(seed: u64) -> String {
     world.timeline = Some(Vec::new());
     let verdict = judge::run(&mut world).err().unwrap_or("every promise was kept".into());
     let script::Script {
-        replicas, shards, is_listed, period, list_takes, ref standbys, zones, promise, ..
+        replicas,
+        shards,
+        is_listed,
+        period,
+        list_takes,
+        ref standbys,
+        zones,
+        promise,
+        on_demand,
+        changes_every,
+        ..
     } = world.script;
     format!(
-        "seed {seed}: {verdict}\n{}: {replicas} replicas, {shards} shards, {} scope, L = {period:?}, a LIST takes {list_takes:?}, standbys {standbys:?}, {zones} zones\n{}",
+        "seed {seed}: {verdict}\n{}: {replicas} replicas, {shards} shards, {} scope, L = {period:?}, a LIST takes {list_takes:?}, standbys {standbys:?}, {zones} zones, permits on demand: {on_demand}, changes every {changes_every:?}\n{}",
         promise.name,
         if is_listed { "listed" } else { "cluster" },
         world.told(),
@@ -128,7 +146,8 @@ fn every_seed_keeps_the_promises() {
     for (seed, gap, script) in
         runs.into_iter().filter(|(.., script)| script.period.as_secs() == 15 && script.replicas > 1)
     {
-        let (count, longest) = figures.entry(script.promise.name).or_default();
+        let kind = if script.is_quick() { ", at the defaults of `run` and busy" } else { "" };
+        let (count, longest) = figures.entry(format!("{}{kind}", script.promise.name)).or_default();
         (*count, *longest) = (*count + 1, (gap.unwrap_or_default(), seed).max(*longest));
     }
     for (name, (count, (longest, seed))) in figures {
@@ -149,34 +168,13 @@ fn assert_caught(sabotage: Sabotage, scenario: &str, symptom: &str) {
 }
 
 #[test]
-fn without_compare_and_swap_there_are_two_writers() {
-    assert_caught(Sabotage::CompareAndSwap, "storm", judge::TWO_WRITERS);
-}
-
-#[test]
-fn without_the_validity_margin_there_are_two_writers() {
-    assert_caught(Sabotage::ValidityMargin, "partition", judge::TWO_WRITERS);
-}
-
-#[test]
-fn without_the_proof_condition_a_takeover_is_late() {
-    assert_caught(Sabotage::ProofCondition, "stuck watch, then partition", judge::UNSERVED);
-}
-
-#[test]
-fn without_reading_etcd_a_false_proof_is_believed() {
-    assert_caught(Sabotage::EtcdRead, "API server without etcd", judge::UNSERVED);
+fn without_witnesses_a_takeover_is_late() {
+    assert_caught(Sabotage::Witnesses, script::STUCK, judge::UNSERVED);
 }
 
 #[test]
 fn without_published_latency_shared_slowness_moves_shards() {
-    assert_caught(Sabotage::PublishedLatency, "very slow for every replica", "a shard moved");
     assert_caught(Sabotage::PublishedLatency, "410 for every replica", "a shard moved");
-}
-
-#[test]
-fn without_announcing_a_stretch_a_deleted_lease_has_two_writers() {
-    assert_caught(Sabotage::Announcement, "stretched Lease deleted", judge::TWO_WRITERS);
 }
 
 /// Too few of the first hundred seeds are such.

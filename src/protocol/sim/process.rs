@@ -1,20 +1,25 @@
 //! One simulated process: the production machine and chains, on a clock of its own, with stand-ins
 //! for the drivers around them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::network::LeaseWatch;
 use super::script::{Feeds, Time};
 use crate::protocol::{
-    Attempt, CatchUp, Chain, Check, Ending, Health, Holder, Machine, Moment, Orders, Report, Shard,
-    ShardHealth, Timing,
+    Attempt, CatchUp, Cause, Chain, Check, Ending, FeedId, Health, Holder, Machine, Moment, Orders, Reach,
+    Report, Shard, ShardHealth, Sighting, Testimony, Timing, millis,
 };
+
+/// The API server can store a write this long after its deadline.
+pub(super) const OVERRUN: Duration = millis(100);
 
 /// One of the feeds that every replica has.
 #[derive(Clone)]
 pub(super) struct FeedSpec {
     pub(super) check: Arc<Check>,
+    pub(super) id: FeedId,
     pub(super) essential: bool,
     /// The shard of its namespace; `None` in cluster scope.
     pub(super) only: Option<Shard>,
@@ -67,6 +72,7 @@ pub(super) struct Watch {
     pub(super) ending: Option<Ending>,
     /// How long an event takes to come on it.
     pub(super) delay: Duration,
+    pub(super) is_accepted: bool,
 }
 
 pub(super) struct Process {
@@ -88,8 +94,21 @@ pub(super) struct Process {
     /// The span that its writes need, if that is longer than usual.
     pub(super) long_write: Option<Duration>,
     pub(super) catch_ups: BTreeMap<Shard, Arc<CatchUp>>,
-    /// The revision of its last write in each shard.
-    pub(super) last_writes: BTreeMap<Shard, u64>,
+    pub(super) written: CatchUp,
+    /// The shard count that it goes by.
+    pub(super) count: u16,
+    /// It runs unsharded what the others run sharded.
+    pub(super) is_rival: bool,
+    pub(super) lease_watch: Option<LeaseWatch>,
+    /// By index into the world's specs.
+    pub(super) sightings: BTreeMap<usize, Sighting>,
+    pub(super) testimony: Testimony,
+    /// The shards with a change to serve, and whether a write waits for a permit.
+    pub(super) has_work: BTreeSet<Shard>,
+    pub(super) is_writing: bool,
+    /// The shards in which its writes have failed.
+    pub(super) refused: BTreeSet<Shard>,
+    pub(super) is_arriving: bool,
 }
 
 impl Process {
@@ -114,62 +133,73 @@ impl Process {
 
     /// Whether a write of this process to `shard` could be applied now.
     pub(super) fn may_write(&self, shard: Shard, time: Time) -> bool {
-        self.open_until(shard)
-            .max(self.in_doubt_until.get(&shard).copied())
-            .is_some_and(|until| self.local(time) < until)
+        (self
+            .orders
+            .shards
+            .get(&shard)
+            .filter(|it| it.valid_until.is_some())
+            .map(|it| it.permit_until + OVERRUN))
+        .max(self.in_doubt_until.get(&shard).copied())
+        .is_some_and(|until| self.local(time) < until)
     }
 
     /// Shuts the gates that `orders` no longer open. If `leaves_a_write`, each had one in flight.
     pub(super) fn take_orders(&mut self, orders: Orders, now: Moment, leaves_a_write: bool) {
         for (&shard, order) in self.orders.shards.iter().filter(|_| leaves_a_write) {
-            if let (Some(valid_until), None) =
+            if let (Some(_), None) =
                 (order.valid_until, orders.shards.get(&shard).and_then(|it| it.valid_until))
             {
                 let until = self.in_doubt_until.entry(shard).or_default();
-                *until = valid_until.min(now + self.timing.write_deadline()).max(*until);
+                *until = order.permit_until.min(now + self.timing.write_deadline()).max(*until);
             }
         }
         self.orders = orders;
     }
 
-    /// One after another in each shard, as soon as the tenure covers it.
-    pub(super) fn send_long_writes(&mut self, now: Moment) {
-        for (&shard, order) in &self.orders.shards {
-            if let Some(span) =
-                self.wanted_cover(shard, now).filter(|&span| order.valid_until >= Some(now + span))
-            {
-                self.in_doubt_until.insert(shard, now + span);
-            }
-        }
-    }
-
-    fn wanted_cover(&self, shard: Shard, now: Moment) -> Option<Duration> {
+    pub(super) fn write_span(&self) -> Duration {
         self.long_write
-            .filter(|_| self.open_until(shard) > Some(now) && self.in_doubt_until.get(&shard) < Some(&now))
+            .unwrap_or_default()
+            .max(millis(850) + self.timing.likely_write() + self.timing.latency.read() * 2)
     }
 
-    pub(super) fn health(&self, specs: &[FeedSpec], time: Time) -> Health {
+    pub(super) fn health(&self, specs: &[FeedSpec], writes_fail: bool, time: Time) -> Health {
+        let now = self.local(time);
         let shard_health = |shard: Shard| {
             let quiet_from =
-                self.in_doubt_until.get(&shard).map(|&until| until + self.timing.margin).unwrap_or_default();
-            let written = self.last_writes.get(&shard).map(|&revision| {
-                ("pods".to_owned(), crate::protocol::LastWrite { revision, unknown: revision == 0 })
-            });
+                self.in_doubt_until.get(&shard).map(|&until| until + OVERRUN).unwrap_or_default();
             ShardHealth {
-                last_writes: self.open_until(shard).is_none().then(|| written.into_iter().collect()),
-                reports: Vec::new(),
                 quiet_from: self.open_until(shard).is_none().then_some(quiet_from),
-                wanted_cover: self.wanted_cover(shard, self.local(time)),
-                needs_to_finish: false,
+                ..ShardHealth::default()
             }
         };
-        let shards = self.orders.shards.keys().map(|&shard| (shard, shard_health(shard))).collect();
-        let mut health = Health { shards, ..Health::default() };
+        let write = |check: &Arc<Check>| Report {
+            attempted: Some(now),
+            failure: writes_fail.then(|| Cause::new("503")),
+            ..Report::new(Arc::clone(check), now)
+        };
+        let probes = self.orders.probes.iter().filter(|(check, since)| check.is_write() && **since < now);
+        let mut health = Health {
+            shards: self.orders.shards.keys().map(|&shard| (shard, shard_health(shard))).collect(),
+            probes: probes.map(|(check, _)| (Arc::clone(check), write(check))).collect(),
+            write_span: self.write_span(),
+            is_writing: self.is_writing,
+            written: self.written.told(now),
+            sightings: self
+                .sightings
+                .values()
+                .filter(|it| now.since(it.at) < self.timing.period)
+                .copied()
+                .collect(),
+            ..Health::default()
+        };
         for &index in self.feeds.keys() {
             let spec = &specs[index];
-            health.add_feed(&self.orders, crate::protocol::Reach::sharded(spec.only), &spec.check, |shard| {
-                self.report(index, spec, shard, time)
-            });
+            let report = |shard| self.report(index, spec, shard, time);
+            health.add_feed(&self.orders, Reach::sharded(spec.only), &spec.check, report);
+        }
+        for &shard in self.refused.iter().filter(|_| writes_fail) {
+            let check = Arc::new(Check { verb: "patch".into(), resource: "pods".into(), ..Check::default() });
+            health.add_to_shards(Reach::sharded(Some(shard)), |_| write(&check));
         }
         health
     }

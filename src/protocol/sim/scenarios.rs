@@ -11,7 +11,7 @@ use crate::protocol::{millis, secs};
 /// The ring has settled by then.
 const ONSET: Time = secs(30);
 
-/// Times through the first `span` after [`ONSET`], so that a fault meets renewals and polls in every order.
+/// Times through the first `span` after [`ONSET`], so that a fault meets the beats in every order.
 fn onsets(span: Duration) -> impl Iterator<Item = Time> {
     (0..).map(|step| ONSET + millis(300) * step).take_while(move |&at| at < ONSET + span)
 }
@@ -43,27 +43,11 @@ fn a_holder_that_gets_429_does_not_yield_to_one_that_was_only_luckier() {
     for (lucky, sound) in [(1, "to r2"), (2, "to r1")] {
         let mut script = Script::plain(3, 3, secs(15));
         script.add(Harm::WatchesThrottled, Some(0), ONSET, secs(20));
-        script.add(Harm::Throttled, Some(lucky), ONSET + secs(6), secs(1));
+        script.add(Harm::Throttled, Some(lucky), ONSET, millis(300));
+        script.add(Harm::Recheck, None, ONSET, Duration::ZERO);
         let story = Story::of(&script);
         let released = story.times(ONSET, &["r0_0 ", "released"])[0];
         assert_eq!(story.times(ONSET, &["r0_0 ", "released", sound]).first(), Some(&released));
-    }
-}
-
-/// Every request of r1 takes just under 3 s. Its first slow renewal can be answered before its first slow
-/// poll is. A second renewal then would keep the shard from r0 for another 3 s.
-#[test]
-fn a_replica_that_is_slow_alone_renews_only_once() {
-    let request = millis(2950);
-    for onset in onsets(secs(3)) {
-        let mut script = Script::plain(2, 2, secs(15));
-        script.add(Harm::Slow { request, reply: Duration::ZERO }, Some(1), onset, secs(20));
-        let story = Story::of(&script);
-        let taken_over = story.times(onset, &["r0_0 ", "acquired"])[0];
-        let writes = story.times(onset + request, &["r1_1 ", " writes Shard"]);
-        let releases = story.times(onset + request, &["r1_1 ", " writes Shard", "for 0ns"]);
-        let renewals = writes.iter().filter(|&at| *at < taken_over && !releases.contains(at));
-        assert_eq!(renewals.count(), 1, "from {onset:?}");
     }
 }
 
@@ -79,21 +63,23 @@ fn a_recheck_just_before_a_recovery_does_not_delay_it() {
     assert_eq!(recovers(&script), undisturbed);
 }
 
-/// A holder crashes, and the first in line lists its shard and opens a watch. A second before the Lease
-/// ends it wants one more watch, for the holder's last writes. If that cut the first one short, the second
-/// in line could be ready sooner, and the shard would move twice.
+/// The headline: the ring of `run` at its defaults, with a change just after the fault. The judge holds every shard
+/// to the bound, whatever the phase of the beats.
 #[test]
-fn catching_up_does_not_cut_a_successor_s_first_proof_short() {
-    for onset in onsets(secs(12)) {
-        let mut script = Script { is_listed: true, ..Script::plain(3, 3, secs(12)) };
-        script.add(Harm::Crash, Some(2), onset, secs(15));
-        let story = Story::of(&script);
-        let took = story.times(onset, &["Warm {"])[0] - story.times(onset, &["warms"])[0];
-        assert!(took < script.list_takes + millis(1100), "from {onset:?}, the first proof took {took:?}");
+fn a_failed_replica_of_run_is_replaced_within_three_seconds() {
+    for harm in [Harm::Crash, Harm::Pause, Harm::Partition, Harm::Stuck(Feeds::All)] {
+        for (onset, changes_every) in onsets(secs(7)).zip([Some(millis(100)), None].into_iter().cycle()) {
+            let plain = Script::plain(3, 12, secs(15));
+            let mut script = Script { on_demand: true, changes_every, standbys: vec![1; 3], ..plain };
+            script.add(harm.clone(), Some(1), onset, secs(20));
+            let at_rest = if harm == Harm::Stuck(Feeds::All) { None } else { Some(secs(9)) };
+            script.promise.longest_gap = changes_every.map(|_| secs(3)).or(at_rest);
+            Story::of(&script);
+        }
     }
 }
 
-/// One API server of several denies knowing the kinds. That is a fault of the replica that talks to it.
+/// One API server of several/// One API server of several denies knowing the kinds. That is a fault of the replica that talks to it.
 #[test]
 fn a_404_for_one_replica_moves_its_shards_and_one_for_all_moves_nothing() {
     for (victim, moves) in [(Some(0), 1), (None, 0)] {

@@ -12,6 +12,7 @@ pub(super) type Time = Duration;
 /// By then a new ring has settled, and faults may begin.
 pub(super) const CALM_UNTIL: Time = secs(16);
 
+pub(super) const STUCK: &str = "stuck watch";
 pub(super) const SLOW_ALONE: &str = "slow alone";
 
 /// Which feeds a fault strikes.
@@ -32,6 +33,8 @@ pub(super) enum Harm {
     Stuck(Feeds),
     /// The watches open at the start never end; new ones work.
     OpenWatchesStuck,
+    /// The same, for the watch of the Leases too.
+    ConnectionsLost,
     /// Nothing gets through.
     Partition,
     /// Every request fails at once, and open watches break.
@@ -63,6 +66,18 @@ pub(super) enum Harm {
     },
     /// Connections from before lead to a server that ends watches on time and can do nothing else.
     EtcdLost,
+    /// The reconcilers' writes get 503.
+    WritesFail,
+    /// It lacks the right to watch Leases.
+    LeasesUnwatchable,
+    /// A LIST of the Leases is up to a second old.
+    OldLists,
+    /// etcd goes back by this much.
+    Restore(Duration),
+    /// A second process runs under the same identity.
+    Twin,
+    /// A further replica runs unsharded what the others run sharded.
+    Rival,
     Pause,
     /// Killed, and started again at the end.
     Crash,
@@ -114,6 +129,14 @@ pub(super) struct Script {
     /// The server speaks HTTP/2.
     pub(super) shares_connections: bool,
     pub(super) period: Duration,
+    /// By replica, how much shorter its own is.
+    pub(super) shorter_periods: Vec<Duration>,
+    /// Permits are those of `run`, and not those of the library.
+    pub(super) on_demand: bool,
+    /// How often users change objects, if they do.
+    pub(super) changes_every: Option<Duration>,
+    /// The shard count that all but the first processes ask for.
+    pub(super) new_count: Option<u16>,
     pub(super) list_takes: Duration,
     /// By replica, how many standbys it wants a shard to have.
     pub(super) standbys: Vec<u8>,
@@ -140,6 +163,10 @@ impl Script {
             renames: false,
             shares_connections: true,
             period,
+            shorter_periods: Vec::new(),
+            on_demand: false,
+            changes_every: None,
+            new_count: None,
             list_takes: millis(100),
             standbys: Vec::new(),
             zones: 0,
@@ -158,11 +185,18 @@ impl Script {
     }
 
     pub(super) fn new(rng: &mut Rng) -> Self {
-        let period = secs([15, 15, 15, 15, 12, 20][rng.usize(..6)]);
-        let plain = Self::plain(rng.usize(1..=7), rng.u16(2..=8), period);
+        let period = secs([15, 15, 15, 15, 15, 12, 20, 60][rng.usize(..8)]);
+        let plain = Self::plain(
+            [3, rng.usize(1..=7)][rng.usize(..2)],
+            [1, 12, rng.u16(2..=8), rng.u16(2..=8)][rng.usize(..4)],
+            period,
+        );
         let (is_listed, shares_connections, list_takes) = (rng.bool(), rng.bool(), between(rng, 10, 400));
         let mut script = Self { has_jitter: true, is_listed, shares_connections, list_takes, ..plain };
-        match rng.u8(..16) {
+        (script.on_demand, script.changes_every) = (rng.bool(), rng.bool().then(|| between(rng, 200, 1500)));
+        match rng.u8(..18) {
+            16 => script.writes_fail(rng),
+            17 => script.etcd_is_restored(rng),
             0..4 => script.one_replica_fails(rng),
             4 => script.two_replicas_go_deaf(rng),
             5 | 6 => script.every_replica_fails(rng),
@@ -171,10 +205,57 @@ impl Script {
             11 | 12 => script.every_replica_is_slow(rng),
             13 => script.one_replica_is_slow(rng),
             14 => script.server_is_damaged(rng),
-            _ if rng.u8(..4) == 0 => script.stretched_lease_is_deleted(rng),
+            _ if rng.u8(..4) == 0 => script.lease_of_a_long_permit_is_deleted(rng),
             _ => script.slow_storm(rng),
         }
         script
+    }
+
+    /// Whether the ring is that of `run` at its defaults, and has changes to serve.
+    pub(super) fn is_quick(&self) -> bool {
+        let has_standbys = !self.standbys.is_empty() && !self.standbys.contains(&0);
+        self.on_demand && self.changes_every.is_some() && has_standbys && self.replicas > 1
+    }
+
+    /// Such a ring is held to the headline bound, counted from the first change after the fault.
+    pub(super) fn tighten(&mut self) {
+        let is_covered = matches!(&self.faults[..], [Fault { victim: Some(_), harm, .. }]
+            if matches!(harm, Harm::Crash | Harm::Pause | Harm::Partition | Harm::Stuck(Feeds::All | Feeds::Essential)));
+        if let Some(every) = self.changes_every.filter(|_| is_covered && self.is_quick()) {
+            self.promise.longest_gap = Some(every + secs(3));
+        }
+    }
+
+    /// Namespaces that agree modulo this are in one shard under every count of the run.
+    pub(super) fn slices(&self) -> u16 {
+        (1..).map(|it| it * self.shards).find(|it| it.is_multiple_of(self.new_count.unwrap_or(1))).unwrap()
+    }
+
+    fn writes_fail(&mut self, rng: &mut Rng) {
+        (self.replicas, self.changes_every) = (self.replicas.max(2), Some(between(rng, 200, 1500)));
+        let victim = rng.bool().then(|| rng.usize(..self.replicas));
+        self.add(Harm::WritesFail, victim, CALM_UNTIL + between(rng, 0, 12_000), secs(30));
+        self.promise = match victim {
+            Some(_) => Promise {
+                name: "writes fail on one replica",
+                longest_gap: Some(secs(8)),
+                moves_sparingly: true,
+                ..self.promise
+            },
+            None => Promise { name: "writes fail on every replica", stays_put: true, ..self.promise },
+        };
+    }
+
+    fn etcd_is_restored(&mut self, rng: &mut Rng) {
+        let (from, lasts) = (CALM_UNTIL + between(rng, 0, 30_000), between(rng, 2000, 20_000));
+        // A replica that has never seen the later Leases cannot know of their permits.
+        if lasts > self.period {
+            self.add(Harm::Restart, Some(0), from - between(rng, 0, 10_000), secs(6));
+        }
+        self.add(Harm::Outage, None, from, lasts);
+        self.add(Harm::Restore(between(rng, 2000, 30_000)), None, from + secs(1), Duration::ZERO);
+        self.promise =
+            Promise { name: "etcd restored", after_repair: self.period * 2 + secs(6), ..self.promise };
     }
 
     pub(super) fn repaired_at(&self) -> Time {
@@ -203,9 +284,10 @@ impl Script {
         let (victim, from, period) =
             (Some(rng.usize(..self.replicas)), CALM_UNTIL + between(rng, 0, 12_000), self.period);
         let mut lasts = between(rng, 1000, 40_000);
-        let (name, harm, gap) = match rng.u8(..9) {
+        let (name, harm, gap) = match rng.u8(..10) {
+            9 => ("connections lost", Harm::ConnectionsLost, period),
             0 => ("403 on one replica", Harm::Forbidden(self.some_feeds(rng)), secs(4)),
-            1 => ("stuck watch", Harm::Stuck(self.some_feeds(rng)), period),
+            1 => (STUCK, Harm::Stuck(self.some_feeds(rng)), period),
             2 => ("open watches stuck", Harm::OpenWatchesStuck, period / 4 + secs(3)),
             3 => ("partition", Harm::Partition, period),
             4 => ("pause", Harm::Pause, period),
@@ -219,13 +301,12 @@ impl Script {
                 ("SIGTERM", Harm::Restart, secs(1))
             }
             7 => {
-                // Only a Lease that is no longer than its proof earns keeps this one within L.
                 self.add(Harm::Partition, victim, from + between(rng, 1000, 6000), lasts);
                 ("stuck watch, then partition", Harm::Stuck(Feeds::All), period)
             }
             _ => {
                 // The slowest LIST that the promise allows.
-                self.list_takes = period - secs(11) - millis(100);
+                self.list_takes = (period / 3 - secs(1)).min(secs(8));
                 ("stuck watch, slow LIST", Harm::Stuck(Feeds::All), period)
             }
         };
@@ -254,7 +335,8 @@ impl Script {
         }
         self.promise = Promise {
             name: "stuck watches on two replicas",
-            longest_gap: Some(self.period),
+            // With listed namespaces the two may be each other's only witnesses.
+            longest_gap: Some(self.period * if self.is_listed { 13 } else { 3 } / 3),
             moves_sparingly: true,
             ..self.promise
         };
@@ -268,9 +350,10 @@ impl Script {
             2 => ("API outage", Harm::Outage),
             _ => ("API server unreachable", Harm::Partition),
         };
-        // A watch that got stuck just before the repair is found out only when its window is over.
+        // A watch whose witness is stuck too is found out only when its window is over.
         let lasts = between(rng, 1000, 40_000);
-        let unnoticed = (self.period / 4 + secs(2)).saturating_sub(lasts);
+        let unnoticed =
+            (self.period * if matches!(harm, Harm::Stuck(_)) { 7 } else { 1 } / 2).saturating_sub(lasts);
         self.add(harm, None, CALM_UNTIL + between(rng, 0, 12_000), lasts);
         self.promise = Promise {
             name,
@@ -309,25 +392,22 @@ impl Script {
             Promise { name, longest_gap: Some(delay * 6 + secs(6)), stays_put: true, ..self.promise };
     }
 
-    /// P1: a replica that is slow alone counts as not serving.
+    /// P1: a replica that is slow alone counts as not serving. It takes it some round trips to say so, and to let go.
     fn one_replica_is_slow(&mut self, rng: &mut Rng) {
         self.replicas = self.replicas.max(2);
-        let (_, harm) = Self::some_delay(rng, 1100, 12_000);
-        // A renewal that is under way still arrives, unless it is given up first.
-        let (name, late) = match harm {
-            Harm::Slow { request, .. } if (millis(1)..millis(3500)).contains(&request) => {
-                ("slow alone, requests too", request)
-            }
-            _ => (SLOW_ALONE, Duration::ZERO),
-        };
+        let (delay, harm) = Self::some_delay(rng, 1100, 12_000);
         self.add(
             harm,
             Some(rng.usize(..self.replicas)),
             CALM_UNTIL + between(rng, 0, 12_000),
             between(rng, 20_000, 60_000),
         );
-        self.promise =
-            Promise { name, longest_gap: Some(self.period + late), moves_sparingly: true, ..self.promise };
+        self.promise = Promise {
+            name: SLOW_ALONE,
+            longest_gap: Some(self.period + delay * 3),
+            moves_sparingly: true,
+            ..self.promise
+        };
     }
 
     fn server_is_damaged(&mut self, rng: &mut Rng) {
@@ -349,15 +429,17 @@ impl Script {
     }
 
     /// P2, when the holder cannot put the Lease back and has a long write under way.
-    fn stretched_lease_is_deleted(&mut self, rng: &mut Rng) {
+    fn lease_of_a_long_permit_is_deleted(&mut self, rng: &mut Rng) {
         let at = CALM_UNTIL + between(rng, 0, 30_000);
         self.add(Harm::LongWrites(between(rng, 5000, 35_000)), None, CALM_UNTIL, secs(40));
-        self.add(Harm::Delete(LeaseId::Shard(rng.u16(..self.shards))), None, at, Duration::ZERO);
-        self.add(Harm::Partition, Some(rng.usize(..self.replicas)), at, secs(30));
-        self.promise = Promise { name: "stretched Lease deleted", after_repair: secs(60), ..self.promise };
+        let victim = rng.usize(..self.replicas);
+        self.add(Harm::Delete(LeaseId::Member(format!("r{victim}"))), None, at, Duration::ZERO);
+        self.add(Harm::Partition, Some(victim), at, secs(30));
+        self.promise =
+            Promise { name: "Lease of a long permit deleted", after_repair: secs(60), ..self.promise };
     }
 
-    /// P2 again, with stretched Leases and late answers.
+    /// P2 again, with long permits and late answers.
     fn slow_storm(&mut self, rng: &mut Rng) {
         self.storm(rng);
         for _ in 0..rng.usize(1..5) {
@@ -371,7 +453,7 @@ impl Script {
             let victim = rng.bool().then(|| rng.usize(..self.replicas));
             self.add(harm, victim, between(rng, 0, 50_000), between(rng, 1000, 40_000));
         }
-        // Leases stretched to a minute may have to run out twice, as in any storm.
+        // Permits of a minute may have to run out twice, as in any storm.
         self.promise = Promise { name: "slow storm", after_repair: secs(120), ..self.promise };
     }
 
@@ -390,13 +472,22 @@ impl Script {
     /// P2: anything, in any overlap, from the first moment.
     fn storm(&mut self, rng: &mut Rng) {
         let mut deleted = Vec::new();
+        if rng.u8(..4) == 0 {
+            self.shorter_periods =
+                (0..self.replicas).map(|_| secs(rng.u64(..=self.period.as_secs() - 5))).collect();
+        }
         for _ in 0..rng.usize(2..14) {
             let one = Some(rng.usize(..self.replicas));
             let one_or_all = one.filter(|_| rng.u8(..4) > 0);
-            let (harm, victim) = match rng.u8(..13) {
+            let (harm, victim) = match rng.u8(..18) {
+                13 => (Harm::WritesFail, one_or_all),
+                14 => (Harm::LeasesUnwatchable, one_or_all),
+                15 => (Harm::OldLists, one_or_all),
+                16 => (Harm::Twin, one),
+                17 => (Harm::Rival, one),
                 0 => (Harm::Forbidden(self.some_feeds(rng)), one_or_all),
                 1 => (Harm::Stuck(self.some_feeds(rng)), one_or_all),
-                2 => (Harm::OpenWatchesStuck, one_or_all),
+                2 => (Harm::ConnectionsLost, one_or_all),
                 3 | 4 => (Harm::Partition, one_or_all),
                 5 => (Harm::Outage, None),
                 6 | 7 => (Harm::BadNetwork, one_or_all),
@@ -405,11 +496,7 @@ impl Script {
                 10 => (Harm::Restart, one),
                 11 => (Harm::Drain, one),
                 _ => {
-                    let ids = [
-                        LeaseId::Config,
-                        LeaseId::Shard(rng.u16(..self.shards)),
-                        LeaseId::Member("r0".into()),
-                    ];
+                    let ids = [LeaseId::Config, LeaseId::Member("r1".into()), LeaseId::Member("r0".into())];
                     (Harm::Delete(ids[rng.usize(..3)].clone()), None)
                 }
             };
@@ -422,8 +509,7 @@ impl Script {
             }
             self.add(harm, victim, between(rng, 0, 60_000), between(rng, 100, 25_000));
         }
-        // A missing config Lease and a missing shard Lease are waited for in turn; a ring whose
-        // founding was cut short has missing ones too. An outage adds its grace.
+        // A missing map and a missing member's Lease are waited for in turn. An outage adds its grace.
         self.promise = Promise { name: "storm", after_repair: self.period * 2 + secs(6), ..self.promise };
     }
 }

@@ -111,7 +111,14 @@ impl Script {
         let from = CALM_UNTIL + between(rng, 0, 12_000);
         let replaced = self.period * 2 + self.filling_time();
         let feeds = self.some_feeds(rng);
-        self.add(Harm::Stuck(feeds), Some(0), from, replaced + secs(20));
+        // Only a change shows that a watch with a witness is stuck.
+        self.changes_every = Some(secs(1));
+        self.add(
+            Harm::Stuck(if feeds == Feeds::Auxiliary { Feeds::All } else { feeds }),
+            Some(0),
+            from,
+            replaced + secs(20),
+        );
         self.add(Harm::Crash, Some(1), from + replaced, secs(20));
         self.promise = Promise { name: REPLACED, lists_nothing: true, ..self.promise };
     }
@@ -121,9 +128,14 @@ impl Script {
         self.replicas = self.replicas.min(4);
         self.list_takes = between(rng, 100, if self.is_listed { 3000 } else { 10_000 });
         self.renames = true;
+        self.new_count = Some([1, 3, 12, 30][rng.usize(..4)]).filter(|_| !self.is_listed);
         self.add(Harm::Rollout, None, CALM_UNTIL, (self.filling_time() + secs(10)) * self.replicas as u32);
         self.promise = Promise {
-            name: "rolling update, LIST of up to 10 s",
+            name: if self.new_count.is_some() {
+                "resharding, LIST of up to 10 s"
+            } else {
+                "rolling update, LIST of up to 10 s"
+            },
             longest_gap: Some(secs(2)),
             ..self.promise
         };

@@ -2,64 +2,76 @@
 
 use std::sync::Arc;
 
-use crate::protocol::{Change, LeaseId, Outcome, Snapshot, Stored, Version, Write};
+use super::script::Time;
+use crate::protocol::{
+    LeaseId, Map, MemberRecord, Record, RequestError, Revision, Snapshot, Stored, Version, Write, identity_of,
+};
 
 #[derive(Default)]
 pub(super) struct Store {
     pub(super) leases: Snapshot,
-    revision: u64,
-    /// Sabotage: every write wins.
-    pub(super) ignores_versions: bool,
+    /// Every change, and when it was made. The first has revision 1.
+    pub(super) log: Vec<(Time, LeaseId, Option<Stored>)>,
 }
 
 impl Store {
-    pub(super) fn apply(&mut self, write: &Write) -> Outcome {
-        let current = match &write.id {
-            LeaseId::Config => self.leases.config.as_ref().map(|it| &it.version),
-            LeaseId::Shard(shard) => self.leases.shards.get(shard).map(|it| &it.version),
-            LeaseId::Member(identity) => self.leases.members.get(identity).map(|it| &it.version),
-        };
-        if current != write.expected.as_ref() && !self.ignores_versions {
-            return Outcome::Conflict;
+    pub(super) fn apply(&mut self, write: &Write, now: Time) -> Result<Revision, RequestError> {
+        if self.leases.leases.get(&write.id).map(|it| &it.version) != write.expected.as_ref() {
+            return Err(RequestError::Conflict);
         }
-        self.revision += 1;
-        self.leases.revision = self.revision;
-        let resource_version: Arc<str> = self.revision.to_string().into();
-        let uid = Arc::clone(current.map_or(&resource_version, |current| &current.uid));
-        let version = Version { uid, resource_version };
-        let written = Outcome::Written(version.clone());
-        match (&write.id, write.change.clone()) {
-            (_, Change::Config(record)) => self.leases.config = Some(Stored { version, record }),
-            (&LeaseId::Shard(shard), Change::Shard(record)) => {
-                _ = self.leases.shards.insert(shard, Stored { version, record })
-            }
-            (LeaseId::Member(identity), Change::Member(record)) => {
-                self.leases.members.insert(identity.clone(), Stored { version, record });
-            }
-            (id, _) => {
-                self.delete(id);
-                return Outcome::Deleted;
-            }
-        }
-        written
+        self.set(&write.id, write.record.clone(), now);
+        Ok(if write.record.is_some() { self.leases.revision } else { 0 })
     }
 
-    pub(super) fn delete(&mut self, id: &LeaseId) {
-        match id {
-            LeaseId::Config => self.leases.config = None,
-            LeaseId::Shard(shard) => _ = self.leases.shards.remove(shard),
-            LeaseId::Member(identity) => _ = self.leases.members.remove(identity),
+    pub(super) fn set(&mut self, id: &LeaseId, record: Option<Record>, now: Time) {
+        let Some(uid) = (self.leases.leases.remove(id).map(|it| it.version.uid))
+            .or(record.as_ref().map(|_| format!("{now:?}").into()))
+        else {
+            return;
+        };
+        self.leases.revision += 1;
+        let stored =
+            record.map(|record| Stored { version: Version { uid, revision: self.leases.revision }, record });
+        self.leases.leases.extend(stored.clone().map(|it| (id.clone(), it)));
+        self.log.push((now, id.clone(), stored));
+    }
+
+    pub(super) fn as_of(&self, time: Time) -> Snapshot {
+        let mut snapshot = Snapshot::default();
+        for (_, id, stored) in self.log.iter().take_while(|(at, ..)| *at <= time) {
+            snapshot.revision += 1;
+            snapshot.leases.remove(id);
+            snapshot.leases.extend(stored.clone().map(|it| (id.clone(), it)));
         }
+        snapshot
+    }
+
+    pub(super) fn restore(&mut self, time: Time) {
+        self.leases = self.as_of(time);
+        self.log.truncate(self.leases.revision as usize);
+    }
+
+    pub(super) fn members(&self) -> impl Iterator<Item = &Arc<MemberRecord>> + Clone {
+        self.leases
+            .leases
+            .values()
+            .filter_map(|it| if let Record::Member(it) = &it.record { Some(it) } else { None })
+    }
+
+    pub(super) fn map(&self) -> Option<&Map> {
+        let Record::Config(config) = &self.leases.leases.get(&LeaseId::Config)?.record else { return None };
+        config.map.as_deref()
     }
 
     /// What `dogwatch drain` does.
-    pub(super) fn set_draining(&mut self, identity: &str, draining: bool) {
-        let Some(Stored { version, mut record }) = self.leases.members.get(identity).cloned() else { return };
-        Arc::make_mut(&mut record).drain_requested = draining;
-        self.apply(&Write {
-            id: LeaseId::Member(identity.into()),
-            expected: Some(version),
-            change: Change::Member(record),
-        });
+    pub(super) fn set_draining(&mut self, identity: &str, draining: bool, now: Time) {
+        for (id, Stored { record, .. }) in self.leases.leases.clone() {
+            if let Record::Member(mut member) = record
+                && identity_of(&member.holder) == identity
+            {
+                Arc::make_mut(&mut member).drain_requested = draining;
+                self.set(&id, Some(Record::Member(member)), now);
+            }
+        }
     }
 }

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use super::network::RETRY_AFTER;
 use super::process::{Feed, Watch};
 use super::script::{Harm, Time};
-use super::world::{Event, Input, Sabotage, World};
+use super::world::{Event, Input, World};
 use crate::protocol::{
     Attempt, Cause, Chain, Check, Ending, Next, Reach, SECOND_LOOK, Tick, Verdict, is_etcd_read_due, millis,
 };
@@ -52,11 +52,11 @@ impl World {
         }
     }
 
-    fn feed(&mut self, id: usize, index: usize) -> &mut Feed {
+    pub(super) fn feed(&mut self, id: usize, index: usize) -> &mut Feed {
         self.processes[id].feeds.get_mut(&index).unwrap()
     }
 
-    fn await_feed(&mut self, id: usize, index: usize, at: Time) {
+    pub(super) fn await_feed(&mut self, id: usize, index: usize, at: Time) {
         let serial = self.next_serial();
         self.feed(id, index).awaits = serial;
         self.schedule(at, Event::To(id, Input::Feed { index, serial }));
@@ -65,14 +65,8 @@ impl World {
     /// Whether the watch of this feed that was opened at `opened` has gone silent.
     pub(super) fn is_silenced(&self, id: usize, index: usize, opened: Time) -> bool {
         let (replica, spec) = (self.processes[id].replica, &self.specs[index]);
-        let is_lasting = |harm: &Harm| {
-            matches!(*harm, Harm::Partition) || matches!(*harm, Harm::Stuck(feeds) if spec.is_among(feeds))
-        };
-        let mut instants = self.script.faults.iter().filter(|fault| fault.harm == Harm::OpenWatchesStuck);
-        self.suffers(replica, opened, is_lasting).is_some()
-            || instants.any(|it| {
-                it.victim.is_none_or(|victim| victim == replica) && (opened..=self.now).contains(&it.from)
-            })
+        let is_stuck = |harm: &Harm| matches!(*harm, Harm::Stuck(feeds) if spec.is_among(feeds));
+        self.is_cut(replica, opened, true) || self.suffers(replica, opened, is_stuck).is_some()
     }
 
     /// Does for one feed what its driver would do now. Returns whether the machine would hear of it.
@@ -80,7 +74,20 @@ impl World {
         let process = &self.processes[id];
         let Some(feed) = process.feeds.get(&index).filter(|feed| feed.awaits == serial) else { return false };
         let (now, timing) = (process.local(self.now), process.timing);
-        let Some(watch) = feed.watch.clone() else { return self.go_on(id, index) };
+        let watch = feed.watch.clone();
+        self.inform(id, index);
+        let Some(watch) = watch else { return self.go_on(id, index) };
+        let is_cut_off =
+            self.suffers(self.processes[id].replica, watch.opened, |it| *it == Harm::Partition).is_some();
+        let is_awaited = !watch.is_accepted && watch.ending.is_none() && !is_cut_off;
+        if is_awaited && watch.answered <= self.now {
+            let feed = self.feed(id, index);
+            feed.watch.iter_mut().for_each(|it| it.is_accepted = true);
+            let is_news = feed.chain.accepted(now);
+            self.await_feed(id, index, self.now);
+            let missed = self.changes.iter().rfind(|&&made| made + watch.delay <= self.now).copied();
+            return missed.is_some_and(|made| self.bring(id, index, made)) || is_news;
+        }
         let look_again = match self.look_at(id, index, &watch) {
             Ok(look_again) => look_again,
             Err(ending) => return self.close(id, index, ending),
@@ -88,14 +95,29 @@ impl World {
         let may_overlap = self.specs[index].essential && self.script.shares_connections;
         let wake_at = match self.feed(id, index).chain.tick(may_overlap, now, timing) {
             Tick::Interrupt => return self.close(id, index, Ending::Interrupted),
+            Tick::GiveUp(ending) => {
+                (self.feed(id, index).connected_at, self.feed(id, index).read_etcd_at) = (self.now, None);
+                return self.close(id, index, ending);
+            }
             Tick::OpenFollower(attempt) => {
                 self.feed(id, index).follower = Some(self.open(id, index, attempt));
                 self.now
             }
             Tick::Wait(until) => until.map_or(Time::MAX, |until| self.processes[id].true_time(until)),
         };
-        self.await_feed(id, index, wake_at.min(look_again));
+        self.await_feed(
+            id,
+            index,
+            wake_at.min(look_again).min(if is_awaited { watch.answered } else { Time::MAX }),
+        );
         false
+    }
+
+    fn inform(&mut self, id: usize, index: usize) {
+        let (process, spec) = (&self.processes[id], &self.specs[index]);
+        let (now, seen) = (process.local(self.now), process.testimony.seen.get(&spec.id).copied());
+        let rest_until = process.testimony.rest_until(spec.only, now);
+        self.feed(id, index).chain.hear(seen.unwrap_or(0), rest_until, now);
     }
 
     /// Between two watches: pauses, lists, or opens the next.
@@ -103,13 +125,14 @@ impl World {
         let (time, now, timing) = (self.now, self.processes[id].local(self.now), self.processes[id].timing);
         let paused_until = self.feed(id, index).chain.paused_until(now);
         let paused_until = paused_until.map(|until| self.processes[id].true_time(until));
+        let version = super::writes::revision(time.saturating_sub(self.script.list_takes)).max(1).to_string();
         let feed = self.feed(id, index);
         if let Some(busy_until) = paused_until.max(feed.listed_at).filter(|&until| until > time) {
             self.await_feed(id, index, busy_until);
             return false;
         }
         if feed.listed_at.take().is_some() {
-            feed.chain.listed("1".into(), Default::default(), now);
+            feed.chain.listed(version, Default::default(), now);
         }
         let follower = feed.follower.take();
         let next = feed.chain.open(now, timing).expect("it has listed");
@@ -155,8 +178,7 @@ impl World {
         let is_forbidden =
             self.harms(replica).any(|harm| matches!(*harm, Harm::Forbidden(feeds) if spec.is_among(feeds)));
         let is_shared = self.script.shares_connections;
-        let reads_etcd = is_etcd_read_due(read_etcd_at, is_shared, now, timing)
-            && self.sabotage != Some(Sabotage::EtcdRead);
+        let reads_etcd = is_etcd_read_due(read_etcd_at, is_shared, now, timing);
         let (there, back) = self.delays(replica, false);
         let delay = back + self.lag(replica);
         let round_trip = there + delay;
@@ -187,7 +209,7 @@ impl World {
         if reads_etcd && !is_read_lost {
             self.feed(id, index).read_etcd_at = Some(now + round_trip);
         }
-        Watch { attempt, opened: time, sent, answered, ends_at, ending, delay }
+        Watch { attempt, opened: time, sent, answered, ends_at, ending, delay, is_accepted: false }
     }
 
     /// Returns whether the machine would hear of it.
@@ -233,6 +255,9 @@ impl World {
 
     pub(super) fn break_watches(&mut self) {
         for id in 0..self.processes.len() {
+            if let Some(watch) = self.processes[id].lease_watch {
+                self.schedule(self.now, Event::To(id, Input::LeaseEvent(watch.serial, None)));
+            }
             let open: Vec<_> = self.processes[id]
                 .feeds
                 .iter()

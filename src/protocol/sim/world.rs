@@ -1,32 +1,27 @@
 //! The event loop: processes, the Leases, and the network between them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::process::{FeedSpec, Process};
+use super::process::{FeedSpec, OVERRUN, Process};
 use super::script::{Harm, Script, Time};
 use super::store::Store;
+use super::writes::Slice;
 use crate::protocol::{
-    Change, Check, Holder, LeaseId, Location, Machine, Moment, Note, Orders, Outcome, Profile, RequestError,
-    Shard, Snapshot, Timing, Write, millis, secs, shard_of,
+    Check, Holder, LeaseId, Location, Machine, Moment, Note, Orders, Permits, Profile, Record, RequestError,
+    Revision, SHORT_PERMIT, Shard, Snapshot, Stored, Timing, Write, millis, secs, shard_of,
 };
 
 /// A defence to take away, to show that the checks notice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Sabotage {
-    CompareAndSwap,
-    ValidityMargin,
-    /// Faults are still published, but a renewal is as long as if the proof were new.
-    ProofCondition,
-    /// Every window that ends on time is proof.
-    EtcdRead,
+    /// No replica says which events it has seen.
+    Witnesses,
     /// Member Leases always say that the API server is quick.
     PublishedLatency,
-    /// Member Leases never say that a shard's Lease may be stretched.
-    Announcement,
     /// A successor reconciles as soon as it holds the Lease.
     CatchUp,
     /// No replica keeps any.
@@ -41,7 +36,7 @@ pub(super) enum Event {
     },
     FaultBegins(usize),
     FaultEnds(usize),
-    /// A request reaches the server; `None` is a poll. It is answered after `answer_takes`, if ever.
+    /// A request reaches the server; `None` is a LIST. It is answered after `answer_takes`, if ever.
     Arrive {
         process: usize,
         sent: Moment,
@@ -49,14 +44,19 @@ pub(super) enum Event {
         answer_takes: Option<Duration>,
     },
     To(usize, Input),
+    ChangeObjects,
     /// Nothing happens, but the checks run.
     Look,
 }
 
 pub(super) enum Input {
     Wake,
-    Polled(Moment, Result<Snapshot, RequestError>),
-    Written(LeaseId, Moment, Result<Outcome, RequestError>),
+    LeasesListed(Moment, Result<Snapshot, RequestError>),
+    Written(LeaseId, Moment, Result<Revision, RequestError>),
+    /// On the watch with this serial number. `None` is its end.
+    LeaseEvent(u64, Option<(LeaseId, Option<Stored>, Revision)>),
+    /// The change that users made at this time reaches its feeds.
+    Changed(Time),
     Terminate,
     /// The LIST of a shard that has joined a feed is in.
     Listed,
@@ -84,8 +84,10 @@ pub(super) struct World {
     pub(super) moves: Vec<Moved>,
     /// The replicas that have begun to list some shard since the judge last looked.
     pub(super) listers: Vec<usize>,
-    /// By shard, the process that wrote last, and when.
-    pub(super) last_writes: BTreeMap<Shard, (usize, Time)>,
+    /// When users have changed objects.
+    pub(super) changes: Vec<Time>,
+    /// The process that wrote last, and when.
+    pub(super) last_writes: BTreeMap<Slice, (usize, Time)>,
     /// A shard that was reconciled before its last holder's writes were seen.
     pub(super) stale_view: Option<Shard>,
     /// Kept only when a failure is run again to be shown.
@@ -103,6 +105,7 @@ impl World {
         let mut rng = Rng::with_seed(seed);
         let mut script = Script::new(&mut rng);
         script.add_standbys(&mut Rng::with_seed(!seed));
+        script.tighten();
         Self::of(script, rng, sabotage)
     }
 
@@ -113,7 +116,7 @@ impl World {
                 only.and_then(|shard| names.into_iter().find(|name| shard_of(name, script.shards) == shard));
             let check =
                 Check { verb: Check::WATCH.into(), resource: resource.into(), namespace, ..Check::default() };
-            FeedSpec { check: Arc::new(check), essential, only }
+            FeedSpec { id: check.feed_id(), check: Arc::new(check), essential, only }
         };
         let places: Vec<_> =
             if script.is_listed { (0..script.shards).map(Some).collect() } else { vec![None] };
@@ -121,8 +124,7 @@ impl World {
             .into_iter()
             .flat_map(|only| [spec("pods", true, only), spec("events", false, only)])
             .collect();
-        let mut store = Store::default();
-        store.ignores_versions = sabotage == Some(Sabotage::CompareAndSwap);
+        let store = Store::default();
 
         let (processes, last_holders, events) = Default::default();
         let now = Time::ZERO;
@@ -135,6 +137,7 @@ impl World {
             processes,
             moves: Vec::new(),
             listers: Vec::new(),
+            changes: Vec::new(),
             last_writes: BTreeMap::new(),
             stale_view: None,
             timeline: None,
@@ -153,6 +156,7 @@ impl World {
             world.schedule(fault.from, Event::FaultBegins(index));
             world.schedule(fault.until, Event::FaultEnds(index));
         }
+        world.schedule(secs(5), Event::ChangeObjects);
         world
     }
 
@@ -222,10 +226,15 @@ impl World {
 
     fn run_next_event(&mut self) {
         let ((at, _), event) = self.events.pop_first().expect("a live process always has a timer");
+        let revision = self.store.leases.revision;
         self.now = at;
         self.is_changed = !matches!(
             event,
-            Event::Arrive { .. } | Event::To(_, Input::Wake | Input::Polled(..) | Input::Written(..))
+            Event::Arrive { .. }
+                | Event::To(
+                    _,
+                    Input::Wake | Input::LeasesListed(..) | Input::Written(..) | Input::LeaseEvent(..)
+                )
         );
         match event {
             Event::Start { replica } => self.start(replica),
@@ -235,33 +244,57 @@ impl World {
                 self.say(|| format!("ENDS   {:?} of {:?}", fault.harm, fault.victim));
                 match (fault.harm, fault.victim) {
                     (Harm::Crash | Harm::Restart, Some(replica)) => self.start(replica),
-                    (Harm::Drain, Some(replica)) => self.store.set_draining(&format!("r{replica}"), false),
+                    (Harm::Drain, Some(replica)) => {
+                        self.store.set_draining(&format!("r{replica}"), false, at)
+                    }
+                    (Harm::Twin | Harm::Rival, Some(replica)) => {
+                        let mut all = self
+                            .processes
+                            .iter()
+                            .enumerate()
+                            .filter(|(_, it)| it.is_alive && it.replica == replica);
+                        let (first, second) = (all.next().map(|it| it.0), all.next_back().map(|it| it.0));
+                        let rival = first.filter(|&id| self.processes[id].is_rival);
+                        rival.or(second).into_iter().for_each(|id| self.deliver(id, Input::Terminate));
+                    }
                     _ => {}
                 }
             }
             Event::Arrive { process, sent, write, answer_takes } => {
                 let answer = match write {
-                    Some(write) => Input::Written(write.id.clone(), sent, Ok(self.apply(process, write))),
-                    None => Input::Polled(sent, Ok(self.store.leases.clone())),
+                    Some(write) => Input::Written(write.id.clone(), sent, self.apply(process, write)),
+                    None if self.suffers_now(self.processes[process].replica, &Harm::OldLists) => {
+                        Input::LeasesListed(
+                            sent,
+                            Ok(self.store.as_of(at.saturating_sub(millis(self.rng.u64(..1000))))),
+                        )
+                    }
+                    None => Input::LeasesListed(sent, Ok(self.store.leases.clone())),
                 };
                 answer_takes.map(|takes| self.schedule(at + takes, Event::To(process, answer)));
             }
             Event::To(process, input) => self.deliver(process, input),
             Event::Look if self.suffers_now(0, &Harm::Rollout) => self.roll_on(),
             Event::Look => {}
+            Event::ChangeObjects => {
+                if let Some(every) = self.script.changes_every {
+                    self.change_objects();
+                    self.schedule(at + every, Event::ChangeObjects);
+                }
+            }
+        }
+        if self.store.leases.revision != revision {
+            self.tell_watches();
         }
     }
 
     /// Replaces the next of the first processes, if every other is ready.
     fn roll_on(&mut self) {
-        let is_ready = |it: &Process| {
-            let summary = it.machine.summary(it.local(self.now));
-            !summary.arriving && !summary.leaving
-        };
+        let is_ready = |it: &Process| !it.is_arriving;
         let next = self.processes.iter().take(self.script.replicas).position(|it| it.is_alive);
         if let Some(id) = next.filter(|_| self.processes.iter().filter(|it| it.is_alive).all(is_ready)) {
             self.deliver(id, Input::Terminate);
-            self.start_beside(self.processes[id].replica);
+            self.start_beside(self.processes[id].replica, false);
         }
     }
 
@@ -272,11 +305,19 @@ impl World {
         match (fault.harm, victim) {
             (Harm::Crash, Some(process)) => self.end(process),
             (Harm::Restart, Some(process)) => self.deliver(process, Input::Terminate),
-            (Harm::Drain, _) => self.store.set_draining(&format!("r{}", fault.victim.unwrap_or(0)), true),
-            (Harm::Delete(id), _) => self.store.delete(&id),
+            (Harm::Drain, _) => {
+                self.store.set_draining(&format!("r{}", fault.victim.unwrap_or(0)), true, self.now)
+            }
+            (Harm::Delete(id), _) => self.store.set(&id, None, self.now),
+            (Harm::Restore(age), _) => self.store.restore(self.now.saturating_sub(age)),
+            (Harm::Twin, _) => self.start_beside(fault.victim.unwrap_or(0), false),
+            (Harm::Rival, _) => self.start_beside(fault.victim.unwrap_or(0), true),
             (Harm::Outage, _) => self.break_watches(),
             (Harm::Recheck, _) => (0..self.processes.len()).for_each(|id| self.direct_feeds(id)),
-            (Harm::Gone { .. }, _) => self.compact(fault.victim),
+            (Harm::Gone { .. }, _) => {
+                self.compact(fault.victim);
+                fault.victim.is_none().then(|| self.break_watches());
+            }
             _ => {}
         }
     }
@@ -285,14 +326,12 @@ impl World {
         if let Some(earlier) = self.processes.iter().position(|it| it.is_alive && it.replica == replica) {
             self.end(earlier);
         }
-        self.start_beside(replica);
+        self.start_beside(replica, false);
     }
 
-    fn start_beside(&mut self, replica: usize) {
-        let mut timing = Timing::new(self.script.period);
-        if self.sabotage == Some(Sabotage::ValidityMargin) {
-            timing.margin = Duration::ZERO;
-        }
+    fn start_beside(&mut self, replica: usize, is_rival: bool) {
+        let period =
+            self.script.period - self.script.shorter_periods.get(replica).copied().unwrap_or_default();
         let clock = match self.script.has_jitter {
             // Far worse than any real clock.
             true => (0.985 + self.rng.f64() * 0.03, secs(self.rng.u64(100..100_000))),
@@ -302,31 +341,50 @@ impl World {
             self.specs.iter().filter_map(|spec| spec.check.namespace.clone()).collect();
         namespaces.dedup();
         let id = self.processes.len();
-        let holder: Holder =
-            if self.script.renames { format!("r{replica}-{id}_{id}") } else { format!("r{replica}_{id}") }
-                .into();
+        let holder: Holder = if self.script.renames || is_rival {
+            format!("r{replica}-{id}_{id}")
+        } else {
+            format!("r{replica}_{id}")
+        }
+        .into();
         let now = Moment(self.now.mul_f64(clock.0) + clock.1);
         let standbys =
             self.script.standbys.get(replica).filter(|_| self.sabotage != Some(Sabotage::Standbys));
         let zone = replica.checked_rem(self.script.zones).map(|zone| zone.to_string());
         let (standbys, location) = (standbys.copied().unwrap_or(0), Location { zone, node: None });
-        let profile = Profile { namespaces, standbys, location, ..Profile::default() };
-        let mut machine = Machine::new(Arc::clone(&holder), profile, self.script.shards, timing, now);
-        let former = self.processes.iter().rfind(|it| it.replica == replica);
+        let asked_count = self.script.new_count.filter(|_| id >= self.script.replicas);
+        let (count, controllers) = (self.script.shards, BTreeSet::from(["a".to_owned()]));
+        let unsharded = if is_rival { controllers.clone() } else { BTreeSet::new() };
+        let profile = Profile {
+            namespaces,
+            standbys,
+            location,
+            count,
+            asked_count,
+            controllers,
+            unsharded,
+            ..Profile::default()
+        };
+        let short = Permits { length: SHORT_PERMIT, on_demand: true };
+        let permits = if self.script.on_demand { short } else { Permits::lasting(period) };
+        let mut machine = Machine::new(Arc::clone(&holder), profile, permits, period, now);
+        let former = self.processes.iter().rfind(|it| it.replica == replica).filter(|it| !it.is_alive);
         if let Some(former) = former.filter(|_| self.script.has_state_dir && !self.script.renames) {
             let in_doubt =
                 former.in_doubt_until.values().filter(|_| self.sabotage != Some(Sabotage::WriteInDoubt));
-            let left = in_doubt.max().map(|&until| (until + timing.margin).since(former.local(self.now)));
-            machine.follow(Arc::clone(&former.holder), now + left.unwrap_or_default());
+            let left =
+                in_doubt.max().map(|&until| (until + OVERRUN).since(former.local(self.now)).mul_f64(1.04));
+            machine.follow(Some((Arc::clone(&former.holder), now + left.unwrap_or_default())), 0);
         }
-        let (feeds, orders, in_doubt_until, catch_ups, last_writes) = Default::default();
+        let (feeds, orders, in_doubt_until, catch_ups, written, lease_watch) = Default::default();
+        let (sightings, testimony, has_work, is_writing, refused) = Default::default();
         self.processes.push(Process {
             replica,
             holder,
             catch_ups,
-            last_writes,
+            written,
             machine,
-            timing,
+            timing: Timing::new(period),
             clock,
             is_alive: true,
             wake_at: self.now,
@@ -335,6 +393,15 @@ impl World {
             in_doubt_until,
             connected_at: self.now,
             long_write: None,
+            count,
+            is_rival,
+            lease_watch,
+            sightings,
+            testimony,
+            has_work,
+            is_writing,
+            refused,
+            is_arriving: true,
         });
         self.deliver(id, Input::Wake);
     }
@@ -345,29 +412,14 @@ impl World {
         process.take_orders(Orders::default(), process.local(self.now), true);
     }
 
-    fn apply(&mut self, id: usize, mut write: Write) -> Outcome {
-        match (&mut write.change, self.sabotage) {
-            (Change::Member(record), Some(Sabotage::PublishedLatency)) => {
-                Arc::make_mut(record).latency = Default::default()
-            }
-            (Change::Member(record), Some(Sabotage::Announcement)) => {
-                Arc::make_mut(record).duration = self.script.period
-            }
-            _ => {}
-        }
-        let outcome = self.store.apply(&write);
-        let replica = self.processes[id].replica;
-        self.say(|| format!("r{replica}_{id}    {}", super::describe_write(&write, &outcome)));
-        if let (&LeaseId::Shard(shard), Change::Shard(record), Outcome::Written(_)) =
-            (&write.id, &write.change, &outcome)
-            && record.holder.is_some()
-            && let last = self.last_holders.insert(shard, id)
-            && last != Some(id)
+    fn apply(&mut self, id: usize, mut write: Write) -> Result<Revision, RequestError> {
+        if let (Some(Record::Member(record)), Some(Sabotage::PublishedLatency)) =
+            (&mut write.record, self.sabotage)
         {
-            let replica = |id: usize| self.processes[id].replica;
-            self.moves.push(Moved { shard, from: last.map(replica), to: replica(id) });
-            self.is_changed = true;
+            Arc::make_mut(record).latency = Default::default();
         }
+        let (outcome, replica) = (self.store.apply(&write, self.now), self.processes[id].replica);
+        self.say(|| format!("r{replica}_{id}    {}", super::describe_write(&write, outcome.is_ok())));
         outcome
     }
 
@@ -377,18 +429,30 @@ impl World {
             return;
         }
         if let Some(wakes) = self.suffers(replica, self.now, |harm| *harm == Harm::Pause) {
-            let wakes = wakes + self.latency();
             self.schedule(wakes, Event::To(id, input));
             return;
         }
         let process = &mut self.processes[id];
-        if let Input::Polled(_, Err(_)) | Input::Written(.., Err(_)) = input {
+        if let Input::LeasesListed(_, Err(RequestError::Failed))
+        | Input::Written(.., Err(RequestError::Failed)) = input
+        {
             process.connected_at = self.now;
         }
         match input {
             Input::Wake if self.now < process.wake_at => return,
             Input::Wake | Input::Listed => {}
-            Input::Polled(sent, snapshot) => process.machine.polled(sent, snapshot, now),
+            Input::LeasesListed(sent, snapshot) => process.machine.listed(sent, snapshot, now),
+            Input::LeaseEvent(serial, _) if process.lease_watch.is_none_or(|it| it.serial != serial) => {
+                return;
+            }
+            Input::LeaseEvent(_, Some((lease, stored, revision))) => {
+                process.machine.changed(lease, stored, revision, now)
+            }
+            Input::LeaseEvent(_, None) => {
+                process.lease_watch = None;
+                process.machine.watch_ended(false, now);
+            }
+            Input::Changed(made) => (0..self.specs.len()).for_each(|index| _ = self.bring(id, index, made)),
             Input::Written(lease, sent, outcome) => process.machine.written(&lease, sent, outcome, now),
             Input::Terminate => process.machine.leave(now),
             Input::Feed { index, serial } if self.drive_feed(id, index, serial) => {}
@@ -405,23 +469,26 @@ impl World {
             Harm::LongWrites(span) => Some(span),
             _ => None,
         });
+        let writes_fail = self.suffers_now(self.processes[id].replica, &Harm::WritesFail);
         let process = &mut self.processes[id];
         process.long_write = long_write;
+        process.refused.retain(|_| writes_fail);
         let (replica, now) = (process.replica, process.local(self.now));
-        let mut health = process.health(&self.specs, self.now);
-        if self.sabotage == Some(Sabotage::ProofCondition) {
-            health
-                .shards
-                .values_mut()
-                .flat_map(|it| &mut it.reports)
-                .for_each(|report| report.proven_until = now);
-        }
+        let health = process.health(&self.specs, writes_fail, self.now);
         let step = process.machine.step(&health, now);
-        let is_new = step.orders != process.orders;
+        let (is_new, has_testimony) = (step.orders != process.orders, step.testimony != process.testimony);
+        let watched = |orders: &Orders| {
+            Vec::from_iter(orders.shards.iter().map(|(&shard, it)| (shard, it.recheck_since)))
+        };
+        let is_redirected =
+            watched(&step.orders) != watched(&process.orders) || step.orders.probes != process.orders.probes;
         self.is_changed |= is_new;
-        process.timing = process.machine.timing();
+        (process.timing, process.testimony) = (process.machine.timing(), step.testimony);
         process.take_orders(step.orders, now, leaves_a_write);
-        process.send_long_writes(now);
+        if self.script.faults.iter().any(|it| it.harm == Harm::Rollout) {
+            let summary = process.machine.summary(&health, now);
+            process.is_arriving = summary.arriving || summary.leaving;
+        }
         let wake_at = process.true_time(step.wake_at);
         if process.wake_at <= self.now || wake_at < process.wake_at {
             process.wake_at = wake_at;
@@ -430,20 +497,50 @@ impl World {
 
         for note in step.notes {
             self.say(|| format!("r{replica}_{id}  {}", super::describe(&note)));
-            if let Note::Acquired { shard, catch_up, .. } = note {
-                self.processes[id].catch_ups.insert(shard, catch_up);
-            }
+            self.act_on(id, note);
         }
-        if is_new || self.processes[id].feeds.is_empty() {
+        if is_redirected || has_testimony || self.processes[id].feeds.is_empty() {
             self.direct_feeds(id);
         }
         if is_new {
             self.reconcile(id);
         }
-        step.poll.into_iter().for_each(|wait| self.send(id, None, wait));
+        step.watch.into_iter().for_each(|from| self.watch_leases(id, from));
+        step.list.into_iter().for_each(|wait| self.send(id, None, wait));
         step.writes.into_iter().for_each(|(write, wait)| self.send(id, Some(write), wait));
-        if self.processes[id].machine.has_left() {
-            self.processes[id].is_alive = false;
+        if self.processes[id].machine.has_left {
+            self.end(id);
+        }
+    }
+
+    fn act_on(&mut self, id: usize, note: Note) {
+        let process = &mut self.processes[id];
+        match note {
+            Note::Acquired { shard, catch_up, .. } => {
+                process.catch_ups.insert(shard, catch_up);
+                process.has_work.insert(shard);
+                self.catch_up(id, shard);
+                if let Some(last) = Some(self.last_holders.insert(shard, id)).filter(|&last| last != Some(id))
+                {
+                    let replica = |id: usize| self.processes[id].replica;
+                    self.moves.push(Moved { shard, from: last.map(replica), to: replica(id) });
+                }
+            }
+            // A cache that has every shard is divided anew, with no LIST.
+            Note::Counted { shards, .. } => {
+                let before = std::mem::replace(&mut process.count, shards);
+                for feed in process.feeds.values_mut().filter(|_| before != shards) {
+                    let whole =
+                        feed.loaded_at.values().max().filter(|_| feed.loaded_at.len() == usize::from(before));
+                    feed.loaded_at =
+                        whole.iter().flat_map(|&&at| (0..shards).map(move |shard| (shard, at))).collect();
+                }
+            }
+            Note::Silence => {
+                process.connected_at = self.now;
+                process.feeds.values_mut().for_each(|feed| feed.connected_at = self.now);
+            }
+            _ => {}
         }
     }
 }

@@ -189,7 +189,7 @@ impl ControlPlane {
             Trial::WatchesForbidden => victim(&|it| refuse(it, Requests::watches(), Fault::Forbidden)),
             Trial::WatchesSilent => victim(&|it| _ = it.proxy.inject(Requests::watches(), Fault::Silence)),
             Trial::OpenWatchesSilent => {
-                victim(&|it| _ = it.proxy.inject(Requests::watches(), Fault::SilenceOpen))
+                victim(&|it| _ = it.proxy.inject(Requests::watches().except_leases(), Fault::SilenceOpen))
             }
             Trial::Unauthorized => victim(&|it| refuse(it, Requests::all(), Fault::Unauthorized)),
             Trial::Partition => victim(&|it| _ = it.proxy.inject(Requests::all(), Fault::Partition)),
@@ -212,7 +212,7 @@ impl ControlPlane {
 }
 
 pub(super) fn refuse(replica: &Replica, requests: Requests, fault: Fault) {
-    replica.proxy.inject(requests, fault);
+    replica.proxy.inject_now(requests, fault);
     // The API server authorises a watch only when it opens, so one that is open would go on working.
     replica.proxy.reset_watches();
 }

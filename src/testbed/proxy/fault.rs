@@ -61,6 +61,8 @@ pub enum Fault {
     Unavailable,
     /// A JSON list shows the cluster as it was this many revisions ago, as a lagging server on kine does.
     OldRevision(u64),
+    /// The whole request is read before it is passed on, as many gateways do. That voids `Expect: 100-continue`.
+    Buffer,
 }
 
 /// A fault that was injected. It lasts until it is lifted, even if this value is dropped.

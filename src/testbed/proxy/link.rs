@@ -2,9 +2,7 @@
 
 use std::{error::Error, sync::Arc};
 
-use bytes::Bytes;
 use http::{Request, Response, Uri, Version, header};
-use http_body_util::Full;
 use hyper::{
     body::Incoming,
     client::conn::{http1, http2},
@@ -14,6 +12,7 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use tower::{BoxError, ServiceExt};
 
+use super::upload::Upload;
 use crate::client::head;
 
 pub(super) type Connector = hyper_rustls::HttpsConnector<HttpConnector>;
@@ -23,8 +22,8 @@ pub(super) type Connector = hyper_rustls::HttpsConnector<HttpConnector>;
 const CONNECTION_WINDOW: u32 = 1 << 30;
 
 enum Sender {
-    Http1(http1::SendRequest<Full<Bytes>>),
-    Http2(http2::SendRequest<Full<Bytes>>),
+    Http1(http1::SendRequest<Upload>),
+    Http2(http2::SendRequest<Upload>),
 }
 
 /// The API server is dialled only when a request must be forwarded, so the proxy can answer with a fault
@@ -58,7 +57,7 @@ impl Link {
 
     pub(super) async fn send(
         self: Arc<Self>,
-        mut request: Request<Full<Bytes>>,
+        mut request: Request<Upload>,
     ) -> Result<Response<Incoming>, BoxError> {
         let mut kept = self.sender.lock().await;
         let sender = match kept.take() {

@@ -9,6 +9,7 @@ mod relay;
 mod rules;
 mod server;
 mod socket;
+mod upload;
 mod upstream;
 
 use std::{

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http::{Request, Response, StatusCode, Uri, header};
-use http_body_util::{BodyExt, Full, Limited};
+use http_body_util::BodyExt;
 use hyper::{body::Incoming, upgrade::OnUpgrade};
 use hyper_util::rt::TokioIo;
 use tower::BoxError;
@@ -15,12 +15,10 @@ use super::{
     delay, download,
     link::{Link, is_stream_reset},
     rules::{Connection, Exchange, Flow, Rules},
+    upload::{self, Upload},
     upstream::Upstream,
 };
 use crate::testbed::requests::Attributes;
-
-/// Above the API server's own limit, so that an oversized request gets the real server's refusal.
-const MAX_REQUEST_BYTES: usize = 16 << 20;
 
 pub(super) struct Relay {
     pub(super) rules: Rules,
@@ -37,18 +35,21 @@ impl Relay {
         connection: &Connection,
         link: &Arc<Link>,
     ) -> Result<Response<Body>, BoxError> {
-        // Read even a request that goes nowhere: only then does hyper notice the client hanging up.
-        let (head, body) = request.into_parts();
-        let Ok(body) = Limited::new(body, MAX_REQUEST_BYTES).collect().await else {
-            return Ok(answers::refusal(StatusCode::PAYLOAD_TOO_LARGE));
-        };
-        let request = Request::from_parts(head, Full::new(body.to_bytes()));
         if !self.upstream.admits(&request) {
             return Ok(answers::refusal(StatusCode::UNAUTHORIZED));
         }
 
         let (exchange, fault) = self.rules.begin(Attributes::of(request.method(), request.uri()), connection);
         let exchange = Arc::new(exchange);
+        let request = if upload::expects_continue(&request) && fault != Some(Fault::Buffer) {
+            upload::once_invited(request, exchange.clone())
+        } else {
+            // Read even a request that goes nowhere: only then does hyper notice the client hanging up.
+            let Ok(request) = upload::read(request).await else {
+                return Ok(answers::refusal(StatusCode::PAYLOAD_TOO_LARGE));
+            };
+            request
+        };
         if !exchange.hold.is_zero()
             && exchange.unless_struck(tokio::time::sleep(exchange.hold)).await.is_none()
         {
@@ -69,14 +70,15 @@ impl Relay {
             Some(Fault::Drip) => endless(answers::dripping_watch()),
             Some(Fault::EndlessBody) => endless(answers::endless_list(&exchange.request)),
             Some(Fault::OldRevision(back)) => {
-                let mut request = request;
-                if let Some(uri) = self.earlier_list(request.clone(), back, link).await {
-                    *request.uri_mut() = uri;
+                let (mut head, body) = request.into_parts();
+                let list = Request::from_parts(head.clone(), upload::whole(Bytes::new()));
+                if let Some(uri) = self.earlier_list(list, back, link).await {
+                    head.uri = uri;
                 }
-                self.forward(request, None, &exchange, link).await?
+                self.forward(Request::from_parts(head, body), None, &exchange, link).await?
             }
             Some(Fault::Stall | Fault::Partition | Fault::LoseUpstream) => exchange.hang().await,
-            Some(Fault::Silence | Fault::StallMidBody | Fault::ResetAfterForward)
+            Some(Fault::Silence | Fault::StallMidBody | Fault::ResetAfterForward | Fault::Buffer)
             | Some(Fault::SilenceOpen | Fault::DropEvents | Fault::Latency(_) | Fault::SlowRequest(_))
             | None => self.forward(request, fault, &exchange, link).await?,
         };
@@ -84,7 +86,7 @@ impl Relay {
     }
 
     /// The address of the same list, `back` revisions ago. `None` for a later page, whose revision is fixed.
-    async fn earlier_list(&self, mut list: Request<Full<Bytes>>, back: u64, link: &Arc<Link>) -> Option<Uri> {
+    async fn earlier_list(&self, mut list: Request<Upload>, back: u64, link: &Arc<Link>) -> Option<Uri> {
         let (path, query) = (list.uri().path().to_owned(), list.uri().query().unwrap_or_default().to_owned());
         if query.contains("continue=") {
             return None;
@@ -99,7 +101,7 @@ impl Relay {
 
     async fn forward(
         &self,
-        mut request: Request<Full<Bytes>>,
+        mut request: Request<Upload>,
         fault: Option<Fault>,
         exchange: &Arc<Exchange>,
         link: &Arc<Link>,

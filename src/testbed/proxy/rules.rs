@@ -152,6 +152,19 @@ impl Proxy {
         rule
     }
 
+    /// As [`inject`](Self::inject), and ends the open watches among `requests`. So a fault that strikes only new
+    /// requests need not wait for a watch to run its course, which can take a minute.
+    pub fn inject_now(&self, requests: Requests, fault: Fault) -> Rule {
+        let rule = self.inject(requests.clone(), fault);
+        let state = self.rules.0.lock();
+        let watches =
+            state.open.values().filter(|open| open.request.is_watch() && requests.matches(&open.request));
+        watches
+            .filter(|open| *open.flow.borrow() == Flow::Relayed)
+            .for_each(|open| _ = open.flow.send_replace(Flow::Ended));
+        rule
+    }
+
     /// Lifts every rule.
     pub fn lift_all(&self) {
         self.rules.0.lock().injected.drain(..).for_each(|injected| injected.rule.lift());

@@ -2,10 +2,8 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
 use futures::{FutureExt, TryFutureExt, future::BoxFuture};
 use http::{HeaderValue, Request, Response, header};
-use http_body_util::Full;
 use hyper::body::Incoming;
 use hyper_rustls::{DefaultServerNameResolver, FixedServerNameResolver, ResolveServerName};
 use hyper_util::client::legacy::connect::HttpConnector;
@@ -16,6 +14,7 @@ use kube::client::{
 use tower::{BoxError, ServiceBuilder, ServiceExt};
 
 use super::link::{Connector, Link};
+use super::upload::Upload;
 use crate::testbed::{
     error::{Context, Error, Result},
     kubeconfig::{Credential, random_token},
@@ -92,7 +91,7 @@ impl Upstream {
     /// This has no deadline of its own: when the client times out and hangs up, this future is dropped.
     pub(super) fn send(
         &self,
-        mut request: Request<Full<Bytes>>,
+        mut request: Request<Upload>,
         link: &Arc<Link>,
     ) -> BoxFuture<'static, std::result::Result<Response<Incoming>, BoxError>> {
         let headers = request.headers_mut();

@@ -376,11 +376,11 @@ impl Supervisor {
     /// the ring has found no replica that does better.
     fn may_lead(&self, instance: &Instance, tenures: &Tenures) -> bool {
         let (now, timing) = (Moment::now(), self.shared.ring().timing());
-        let writes_end = self.shared.state.lock().earlier_writes_end;
-        self.shared.ask_for_recheck(self.held.1);
+        let earlier_writes = Arc::clone(&self.shared.state.lock().earlier_writes);
         let proofs = instance.watchers.lock().proofs(now);
+        proofs.iter().for_each(|(watched, chain)| chain.prove_until(earlier_writes.writes_end(&watched.0)));
         let is_behind = proofs.iter().any(|(watched, chain)| {
-            let chain = chain.lock();
+            let (chain, writes_end) = (chain.lock(), earlier_writes.writes_end(&watched.0));
             chain.proof().proven_until() < writes_end
                 && !chain.report(&watched.0, true, now).is_unproven(now, timing)
         });

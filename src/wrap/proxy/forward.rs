@@ -26,7 +26,7 @@ use crate::wrap::shared::Shared;
 const LONGEST_READ: Duration = secs(61);
 
 pub(super) fn read_deadline(shared: &Shared) -> Moment {
-    Moment::now() + LONGEST_READ + shared.ring().timing().poll_gap()
+    Moment::now() + LONGEST_READ + shared.ring().timing().read_delay()
 }
 
 pub(super) async fn read(

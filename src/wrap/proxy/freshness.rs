@@ -16,7 +16,7 @@ pub(super) fn ensure(shared: &Shared, instance: &Instance, asked: &mut Asked) {
     if asked.parameter("resourceVersion") != "0" || !asked.target.subresource.is_empty() {
         return;
     }
-    let began = instance.started.max(shared.state.lock().earlier_writes_end);
+    let began = instance.started.max(shared.state.lock().acquired_at);
     let is_informer = asked.parameter("limit") == INFORMERS_LIMIT;
     if !is_informer && Moment::now().since(began) >= shared.ring().timing().period * 2 {
         return;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use dogwatch::testbed::{Fault, Requests, Rule};
+use dogwatch::testbed::{Fault, Proxy, Requests, Rule};
 use jiff::Timestamp;
 
 use super::{Chore, Fleet, Work, secs, sleep_until};
@@ -10,7 +10,9 @@ use crate::common::{LEASE_NAMESPACE, dogwatch, eventually};
 
 impl Fleet {
     pub fn inject_everywhere(&self, requests: &Requests, fault: Fault) -> Vec<Rule> {
-        self.replicas.iter().map(|replica| replica.proxy.inject(requests.clone(), fault)).collect()
+        let is_refusal = matches!(fault, Fault::Forbidden | Fault::Unauthorized | Fault::Gone);
+        let inject = if is_refusal { Proxy::inject_now } else { Proxy::inject };
+        self.replicas.iter().map(|replica| inject(&replica.proxy, requests.clone(), fault)).collect()
     }
 
     pub fn lift_everywhere(&self) {

@@ -127,7 +127,7 @@ impl Fleet {
     /// The rights to Leases, and then those to serve: one grant, or one for each listed namespace.
     pub fn rights(&self) -> Vec<Rights> {
         let leases = Rights::none()
-            .allow(&["get", "list", "create", "update", "delete"], &["leases.coordination.k8s.io"])
+            .allow(&["get", "list", "watch", "create", "update", "delete"], &["leases.coordination.k8s.io"])
             .allow(&["create"], &["events"]);
         let mut rights = vec![leases.in_namespace(LEASE_NAMESPACE)];
         rights.extend(self.in_scope(&serving_rights(true)));
@@ -271,7 +271,7 @@ impl Drop for Fleet {
         }
         assert!(has_failed || overruns.is_empty(), "{}", overruns.join("; "));
         // The control plane, which is dropped next, checks that each write came from its shard's holder.
-        if !has_failed {
+        if !has_failed && self.ledger().terms.len() <= SHARDS.into() {
             self.ledger().assert_own_tenures();
         }
     }

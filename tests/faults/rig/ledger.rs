@@ -110,14 +110,4 @@ impl Ledger {
         let changes: Vec<_> = self.changes().filter(|term| term.from >= time).collect();
         assert!(changes.is_empty(), "Leases changed hands after {time}: {changes:#?}");
     }
-
-    /// Every Lease was renewed before it ran out.
-    pub fn assert_no_lapse_since(&self, time: Timestamp) {
-        for (old, new) in self.successions().filter(|(_, new)| new.from >= time) {
-            assert!(new.from < old.from + old.duration, "a Lease ran out between {old:?} and {new:?}");
-        }
-        for last in self.terms.values().filter_map(|terms| terms.last()).filter(|it| !it.holder.is_empty()) {
-            assert!(Timestamp::now() < last.from + last.duration, "a Lease has run out: {last:?}");
-        }
-    }
 }

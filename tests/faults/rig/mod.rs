@@ -19,6 +19,9 @@ pub use work::{Chore, Work, notebook};
 /// The lease period.
 pub const L: Duration = secs(15);
 
+/// Within this, `run` serves a change that a failed replica has missed. A round of work takes a moment to make.
+pub const TAKEOVER: Duration = secs(3);
+
 pub const fn secs(seconds: u64) -> Duration {
     Duration::from_secs(seconds)
 }

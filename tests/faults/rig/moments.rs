@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use dogwatch::testbed::{Requests, Rule, Term};
+use dogwatch::testbed::{Fault, Requests, Rule};
 use jiff::Timestamp;
 use tokio::time::{sleep, timeout};
 
-use super::{Incident, secs, timestamp};
+use super::{Incident, timestamp};
 use crate::common::{Replica, TIMEOUT};
 
 /// Waits on something that is cheap to look at, and returns without delay.
@@ -35,27 +35,18 @@ pub async fn next_request(replica: &Replica, requests: &Requests) {
     promptly(&format!("{requests:?}"), || replica.proxy.count(requests.clone()) > before).await;
 }
 
-impl Incident<'_> {
-    /// Returns as a watch of Pods has just opened, so that silence takes longest to notice.
-    pub async fn window_opens(&self) {
-        let pods = self.fleet.feeds_of(&self.namespaces[0], Requests::watches().resource("pods"));
-        next_request(self.victim, &pods).await;
-        // The other feeds open their watches at about the same moment, and must be open too.
-        sleep(Duration::from_millis(100)).await;
-    }
+/// Ends the open watches, and returns when the fault has struck a new one.
+pub async fn strike_watches(replica: &Replica, watches: Requests, fault: Fault) -> (Rule, Timestamp) {
+    let rule = replica.proxy.inject_now(watches, fault);
+    let struck = first_hit(&rule).await;
+    (rule, struck)
+}
 
-    /// Returns just after the victim has renewed a shard, which is when a fault leaves the others longest to
-    /// wait. A renewal that rests on a fresh proof lasts longest, so this waits up to three renewals for one.
+impl Incident<'_> {
+    /// Returns just after the victim has written its Lease, which is when a fault leaves the others longest to wait.
     pub async fn lease_renewed(&self) {
-        let (renewals, deadline) = (Requests::verb("update").resource("leases"), Timestamp::now() + secs(9));
-        while Timestamp::now() < deadline {
-            let since = Timestamp::now();
-            next_request(self.victim, &renewals).await;
-            promptly("the renewal is answered", || self.victim.proxy.count_open(renewals.clone()) == 0).await;
-            let is_it = |term: &Term| term.from >= since && term.duration >= secs(11);
-            if self.fleet.ledger().latest(self.shards[0]).is_some_and(is_it) {
-                return;
-            }
-        }
+        let beats = Requests::verb("update").resource("leases");
+        next_request(self.victim, &beats).await;
+        promptly("the beat is answered", || self.victim.proxy.count_open(beats.clone()) == 0).await;
     }
 }

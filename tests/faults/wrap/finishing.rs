@@ -78,7 +78,7 @@ async fn full_after_a_fault_the_operator_has_what_is_left_of_the_lease_period() 
     })
     .await;
     let since = Timestamp::now();
-    victim.proxy.inject(Requests::watches(), Fault::Forbidden);
+    victim.proxy.inject_now(Requests::watches(), Fault::Forbidden);
     victim.proxy.reset_watches();
     printed(victim, "got:").await;
     throughout(secs(3), "its writes pass", async || can_write(&client).await).await;

@@ -101,7 +101,7 @@ async fn full_any_one_of_two_thousand_watches_moves_the_shard() {
     }
 
     // The last in the order of the Lease.
-    holder.proxy.inject(Requests::watches().namespace("team-999"), Fault::Forbidden);
+    holder.proxy.inject_now(Requests::watches().namespace("team-999"), Fault::Forbidden);
     let since = Timestamp::now();
     within(secs(120), "the standby takes over", async || equal(crew.holder().await, 1)).await;
     println!("measured: {WATCHES} watches, one gets 403: moved in {:.1} s", seconds(since, Timestamp::now()));

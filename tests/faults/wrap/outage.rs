@@ -47,7 +47,7 @@ async fn run_takes_its_shards_and_exits_although_nobody_reads_its_log() {
 #[tokio::test]
 async fn a_cut_off_operator_never_runs_once_another_has_begun_although_nobody_reads_the_log() {
     let crew = Crew::new(IDLE).await;
-    let victim = with_unread_log(&crew, &["wrap", "--", "sh", "-c", TICKING]).await;
+    let victim = with_unread_log(&crew, &["wrap", "--ring=wrap", "--", "sh", "-c", TICKING]).await;
     assert_holds(&crew, &victim).await;
     let pid = async |label| printed(&victim, label).await.parse::<i32>().unwrap();
     let pids = [pid("pid:").await, pid("runaway:").await];

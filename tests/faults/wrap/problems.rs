@@ -107,7 +107,7 @@ pub async fn one_read_keeps_failing() -> Impaired {
 
 pub async fn a_loop_may_not_watch() -> Impaired {
     let (crew, client) = alone().await;
-    crew.replicas[0].proxy.inject(Requests::watches(), Fault::Forbidden);
+    crew.replicas[0].proxy.inject_now(Requests::watches(), Fault::Forbidden);
     Impaired::new(crew, async move {
         for _ in 0..100 {
             assert_eq!(error_of(&client, &format!("{MAPS}?watch=1")).await, 403);
@@ -158,7 +158,7 @@ pub async fn it_never_calls() -> Impaired {
 #[ignore = "slow"]
 async fn full_ordinary_errors_and_a_try_of_its_rights_raise_no_alarm() {
     let (crew, client) = alone().await;
-    crew.replicas[0].proxy.inject(Requests::watches(), Fault::Forbidden);
+    crew.replicas[0].proxy.inject_now(Requests::watches(), Fault::Forbidden);
     assert_eq!(error_of(&client, &format!("{SECRETS}?watch=1")).await, 403);
     let ending = Namespace::new(&crew.plane, "ending").await;
     send(&crew.plane.client(), "DELETE", "/api/v1/namespaces/ending", Value::Null).await.unwrap();

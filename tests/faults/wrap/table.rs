@@ -24,7 +24,7 @@ async fn replace(crew: &mut Crew, victim: usize) -> usize {
 }
 
 async fn watches_are_forbidden(crew: &Crew, victim: usize) {
-    let rule = crew.replicas[victim].proxy.inject(Requests::watches(), Fault::Forbidden);
+    let rule = crew.replicas[victim].proxy.inject_now(Requests::watches(), Fault::Forbidden);
     crew.replicas[victim].proxy.reset_watches();
     let since = first_hit(&rule).await;
     crew.assert_takeover("watches get 403", victim, since, secs(4)).await;
@@ -73,7 +73,7 @@ async fn alone(operator: Operator) {
     let crew = Crew::start(operator, 1, &[]).await;
     let replica = &crew.replicas[crew.settled().await];
 
-    let rule = replica.proxy.inject(Requests::verbs(["list", "watch"]).except_leases(), Fault::Forbidden);
+    let rule = replica.proxy.inject_now(Requests::verbs(["list", "watch"]).except_leases(), Fault::Forbidden);
     replica.proxy.reset_watches();
     eventually("the fault is named", async || crew.status().await.shards[0].quarantined).await;
     let job = crew.submit(TEAM).await;
@@ -131,11 +131,11 @@ async fn full_a_fault_that_all_share_moves_nothing_and_a_relist_in_it_is_survive
     let crew = Crew::start(Operator::OldKopf, 3, &[]).await;
     let holder = crew.settled().await;
     let replica = &crew.replicas[holder];
-    let gone = replica.proxy.inject(Requests::watches().resource("widgets").times(1), Fault::Gone);
+    let gone = replica.proxy.inject_now(Requests::watches().resource("widgets").times(1), Fault::Gone);
     let widgets = || Requests::verbs(["list", "watch"]).resource("widgets");
     let refusals = replica.proxy.inject(Requests::lists().resource("widgets"), Fault::Forbidden);
     let others = crew.replicas.iter().filter(|it| it.identity() != replica.identity());
-    others.for_each(|other| _ = other.proxy.inject(widgets(), Fault::Forbidden));
+    others.for_each(|other| _ = other.proxy.inject_now(widgets(), Fault::Forbidden));
     eventually("the shard is quarantined", async || crew.status().await.shards[0].quarantined).await;
     let job = crew.submit(TEAM).await;
     throughout(L, "the shard stays", async || crew.holder().await == holder).await;
@@ -176,7 +176,7 @@ async fn full_client_go_lists_again_only_after_a_410() {
     window_opens(&crew, 0).await;
     promptly("it is open", || replica.proxy.count_open(Requests::watches()) == 3).await;
     tokio::time::sleep(secs(1)).await;
-    let gone = replica.proxy.inject(Requests::watches().resource("deployments").times(1), Fault::Gone);
+    let gone = replica.proxy.inject_now(Requests::watches().resource("deployments").times(1), Fault::Gone);
     replica.proxy.reset_watches();
     eventually("it lists again", async || equal((gone.hits(), lists()), (1, [2, 1, 1]))).await;
     crew.served(&crew.submit(TEAM).await).await;

@@ -113,7 +113,7 @@ async fn full_an_informer_that_may_not_watch_serves_by_listing_until_a_replica_c
 async fn full_old_kopf_is_spared_a_403_on_its_watch_although_it_could_list() {
     let mut crew = Crew::new(Operator::OldKopf).await;
     let forbid = |proxy: &dogwatch::testbed::Proxy| {
-        proxy.inject(Requests::watches().resource("widgets"), Fault::Forbidden);
+        proxy.inject_now(Requests::watches().resource("widgets"), Fault::Forbidden);
     };
     crew.replicas.push(crew.builder(&[]).spawn_with(forbid).await);
     expect_problem(&crew, "watch widgets.example.com: 403 Forbidden").await;
@@ -248,7 +248,7 @@ async fn a_watch_over_websocket_is_proven_and_mended() {
     replica.proxy.inject(Requests::watches(), Fault::SilenceOpen);
     team.create("ConfigMap", named("c")).await;
     assert_eq!(next_event(&mut socket).await["object"]["metadata"]["name"], "c");
-    replica.proxy.inject(Requests::watches(), Fault::Gone);
+    replica.proxy.inject_now(Requests::watches(), Fault::Gone);
     replica.proxy.reset_watches();
     assert_eq!(next_event(&mut socket).await["object"]["code"], 410);
     assert!(next_message(&mut socket).await.is_close());

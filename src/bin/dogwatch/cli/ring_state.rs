@@ -194,7 +194,7 @@ pub fn live_holder(shard: &Shard) -> Option<&str> {
     shard.holder.as_deref().filter(|_| !shard.expired)
 }
 
-/// Between its release and its successor's next poll a shard has no holder, and nothing is wrong.
+/// Between its release and its successor's claim a shard has no holder, and nothing is wrong.
 fn is_moving(shard: &Shard) -> bool {
     let released_at = shard.last_move.as_ref().filter(|it| it.to.is_some()).and_then(|it| it.at);
     shard.holder.is_none() && released_at.is_some_and(|at| Timestamp::now().duration_since(at).as_secs() < 3)

@@ -23,18 +23,22 @@ pub struct MemberFlags {
     #[arg(long, env = "DOGWATCH_LEASE_NAMESPACE", value_name = "NAMESPACE", value_parser = names::label)]
     pub lease_namespace: Option<String>,
 
-    /// How many shards a new ring has; an existing ring keeps its count
-    #[arg(long, env = "DOGWATCH_SHARDS", value_name = "COUNT", default_value_t = 12)]
-    pub shards: u16,
+    /// How many shards the ring is to have, once every replica asks for that [default: 12 for a new ring]
+    #[arg(long, env = "DOGWATCH_SHARDS", value_name = "COUNT")]
+    pub shards: Option<u16>,
 
-    /// The longest that a faulty replica keeps a shard from a healthy one, 12s to 5m
+    /// The longest that a faulty replica keeps a shard from a healthy one, 5s to 5m
     #[arg(long, env = "DOGWATCH_LEASE_DURATION", value_name = "DURATION", default_value = "15s")]
     #[arg(value_parser = operator::text::values::duration)]
     pub lease_duration: Duration,
 
-    /// How many other replicas keep each shard cached, 0 to 2 [default: 1, or 0 with --namespace]
-    #[arg(long, env = "DOGWATCH_STANDBYS", value_name = "COUNT")]
-    standbys: Option<u8>,
+    /// How long a successor waits after a crash, 2s to four fifths of the lease duration [default: 2s]
+    #[arg(long, env = "DOGWATCH_PERMIT", value_name = "DURATION", value_parser = operator::text::values::duration)]
+    permit: Option<Duration>,
+
+    /// How many other replicas keep each shard cached, 0 to 2
+    #[arg(long, env = "DOGWATCH_STANDBYS", value_name = "COUNT", default_value_t = 1)]
+    standbys: u8,
 
     /// This replica's zone, so that a shard's standby is in another
     #[arg(long, env = "DOGWATCH_ZONE", value_name = "NAME")]
@@ -61,13 +65,16 @@ pub struct MemberFlags {
 impl MemberFlags {
     pub fn settings(&self) -> Settings {
         let mut settings = Settings::new(&self.ring)
-            .shards(self.shards)
+            .standbys(self.standbys)
             .lease_duration(self.lease_duration)
             .admin_addr(self.admin_addr)
             .zone(self.zone.clone().unwrap_or_default())
             .node(self.node.clone().unwrap_or_default());
-        if let Some(standbys) = self.standbys {
-            settings = settings.standbys(standbys);
+        if let Some(shards) = self.shards {
+            settings = settings.shards(shards);
+        }
+        if let Some(permit) = self.permit {
+            settings = settings.permit(permit);
         }
         if let Some(directory) = &self.state_dir {
             settings = settings.state_dir(directory);

@@ -34,7 +34,7 @@ pub struct ReplicaFlags {
 
 impl ReplicaFlags {
     pub fn ring_settings(&self) -> Settings {
-        let mut settings = self.member.settings().audit_period(self.audit_period);
+        let mut settings = self.member.settings().permit_on_demand().audit_period(self.audit_period);
         if !self.scope.namespaces.is_empty() {
             settings = settings.namespaces(self.scope.namespaces.clone());
         }

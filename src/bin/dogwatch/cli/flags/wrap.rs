@@ -18,7 +18,10 @@ use crate::telemetry;
     flag.default_value("1").help("With more than 1, each replica's operator sees only some namespaces; not every operator can bear that")
 }))]
 #[command(mut_arg("standbys", |flag| {
-    flag.help("How many other replicas keep proving that they could watch what the operator does, 0 to 2 [default: 1]")
+    flag.help("How many other replicas keep proving that they could watch what the operator does, 0 to 2")
+}))]
+#[command(mut_arg("permit", |flag| {
+    flag.help("How long a successor waits after a crash, from 2s; the operator is suspended if the API server is away for half of it [default: four fifths of the lease duration]")
 }))]
 // Operators tend to have 8080 themselves.
 #[command(mut_arg("admin_addr", |flag| flag.default_value("0.0.0.0:8790")))]
@@ -137,7 +140,7 @@ impl WrapFlags {
             "--webhooks needs an operator that waits for a Lease; kopf would run its handlers on every replica"
         );
         anyhow::ensure!(
-            !self.webhooks || self.member.shards <= 1,
+            !self.webhooks || self.member.shards <= Some(1),
             "--webhooks cannot go with --shards: a webhook would judge by the few namespaces that it sees"
         );
         anyhow::ensure!(

@@ -1,7 +1,7 @@
 //! The switch that pauses all stopping and deleting: a Lease named `<ring>-paused`. This is a stored format.
 //!
 //! Only the Lease's existence counts. It lacks the ring's label, so that deleting the ring's Leases by label,
-//! as for a new shard count, does not end a pause.
+//! does not end a pause.
 
 use std::fmt;
 

@@ -62,7 +62,7 @@ async fn run_faults() -> anyhow::Result<Cluster> {
     for (number, ((fault, what, remark), victim)) in (1..).zip(FAULTS.into_iter().zip(&cluster.replicas)) {
         let title = styled(BOLD, format!("{number}. {}'s watches {what}.", victim.name));
         print(&format!("\n{title} {remark}\n\n"))?;
-        times.push(takeover::measure(&cluster, victim, fault, number).await?);
+        times.push(takeover::measure(&cluster, victim, Some(fault), number).await?);
     }
 
     print(&shard_table(&cluster, &cluster.status().await?))?;
@@ -70,7 +70,12 @@ async fn run_faults() -> anyhow::Result<Cluster> {
     cluster.repair(FAULTS.len()).await?;
     print(&shard_table(&cluster, &cluster.status().await?))?;
 
-    let title = styled(BOLD, "3. A policy webhook hangs.");
+    let title = styled(BOLD, "3. alpha is killed.");
+    print(&format!("\n{title} It has no time to hand anything over.\n\n"))?;
+    times.push(takeover::measure(&cluster, &cluster.replicas[0], None, 3).await?);
+    cluster.repair(1).await?;
+
+    let title = styled(BOLD, "4. A policy webhook hangs.");
     let hang = webhook::HANG.as_secs();
     print(&format!(
         "\n{title} Every write waits {hang} s, for every replica, and so does every Lease renewal.\n\n"
@@ -79,7 +84,7 @@ async fn run_faults() -> anyhow::Result<Cluster> {
 
     let times: Vec<_> = times.into_iter().map(seconds).collect();
     let verdict =
-        format!("Takeovers took {}; the lease period is {} s.", times.join(" and "), LEASE_PERIOD.as_secs());
+        format!("Takeovers took {}; the lease period is {} s.", times.join(", "), LEASE_PERIOD.as_secs());
     print(&format!("\n{}\n", styled(GOOD.bold(), verdict)))?;
     let verdict = format!("Behind the webhook, every Notebook was served within {wait}.");
     print(&format!("{}\n", styled(GOOD.bold(), verdict)))?;

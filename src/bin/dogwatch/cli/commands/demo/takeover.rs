@@ -1,4 +1,4 @@
-//! Breaks one replica's watches and prints what follows, as seen from outside.
+//! Breaks one replica or its watches, and prints what follows, as seen from outside.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -18,11 +18,12 @@ use crate::cli::{
     ring_state,
 };
 
-/// The time from the fault until others hold the victim's shards and have served work made meanwhile.
+/// The time from the fault until others hold the victim's shards and have served work made meanwhile. With no `fault`
+/// for its watches, it is killed.
 pub async fn measure(
     cluster: &Cluster,
     victim: &Replica,
-    fault: Fault,
+    fault: Option<Fault>,
     number: u32,
 ) -> anyhow::Result<Duration> {
     let ring = cluster.status().await?;
@@ -33,10 +34,9 @@ pub async fn measure(
 
     let timeline = Timeline::begin();
     let mut seen = Takeover { victim: &victim.name, unmoved: shards, noticed: false };
-    victim.proxy.inject(Requests::watches(), fault);
-    if fault == Fault::Forbidden {
-        // Rights are checked only when a watch opens: one that is open would go on delivering.
-        victim.proxy.reset_watches();
+    match fault {
+        Some(fault) => _ = victim.proxy.inject_now(Requests::watches().except_leases(), fault),
+        None => victim.process.kill(),
     }
     let takeover = async {
         cluster.create_notebooks(&notebook, &namespaces).await?;
@@ -45,7 +45,9 @@ pub async fn measure(
             &format!("users create {} in its namespaces", count(namespaces.len(), "Notebook")),
         )?;
         loop {
-            cluster.ensure_replicas_run()?;
+            let mut survivors =
+                cluster.replicas.iter().filter(|it| fault.is_some() || it.name != victim.name);
+            survivors.try_for_each(|replica| replica.process.ensure_running())?;
             seen.follow(&timeline, &cluster.status().await?)?;
             if seen.unmoved.is_empty() && cluster.count_served(&notebook).await? == namespaces.len() {
                 return timeline

@@ -82,8 +82,7 @@ pub async fn examine(
     });
     let (mut settings, origin) = choose_settings(flags, given, pod.as_ref(), &mut findings);
     if let Some(ring) = &ring {
-        let is_told = origin.is_some() || std::env::var_os("DOGWATCH_SHARDS").is_some();
-        ring::check(ring, is_told.then_some(settings.member.shards), &mut findings);
+        ring::check(ring, settings.member.shards, &mut findings);
         if settings.scope.is_whole_cluster() && flags.is_empty() {
             settings.scope = NamespaceScope::of(ring);
         }

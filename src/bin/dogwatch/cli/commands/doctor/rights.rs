@@ -44,7 +44,7 @@ pub fn needs(
     let need =
         |right, namespace: Option<&str>| Need { right, namespace: namespace.map(str::to_owned), name: None };
     let home = Some(lease_namespace);
-    let verbs = &["get", "list", "create", "update", "delete"];
+    let verbs = &["get", "list", "watch", "create", "update", "delete"];
     let mut needs = vec![
         need(Right::new(COORDINATION, "leases", verbs, "hold shards"), home),
         need(Right::new("", "events", &["create"], "announce hand-overs"), home),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use dogwatch::inspect::RingStatus;
+use dogwatch::inspect::{Member, RingStatus};
 
 use super::finding::Findings;
 use crate::cli::{
@@ -40,8 +40,27 @@ pub fn check(ring: &RingStatus, wanted_shards: Option<u16>, findings: &mut Findi
     if let Some(wanted) = wanted_shards.filter(|wanted| *wanted != ring.shard_count) {
         findings.warning(
             "settings",
-            format!("--shards {wanted} is ignored: the ring was founded with {}", ring.shard_count),
-            "set it back; or stop every replica, delete the ring's Leases and start again",
+            format!("--shards is {wanted}, and the ring still has {}", ring.shard_count),
+            "finish the rollout: the count changes once every live replica asks for the same",
+        );
+    }
+    let named = |has: fn(&Member) -> bool| {
+        Some(list(live.iter().filter(|it| has(it)).map(|it| &it.identity))).filter(|it| !it.is_empty())
+    };
+    if let Some(replicas) = named(|member| member.polls) {
+        findings.warning(
+            "ring",
+            format!("{replicas} cannot watch the ring's Leases; takeovers are a second slower, and cost more requests"),
+            "grant `watch` on leases in the lease namespace",
+        );
+    }
+    if let Some(replicas) = named(|member| member.deadlines_void) {
+        findings.warning(
+            "ring",
+            format!(
+                "a proxy voids the deadlines of the writes of {replicas}, so a crash is taken over later"
+            ),
+            "let the proxy before the API server pass `Expect: 100-continue` on, or go round it",
         );
     }
 }

@@ -40,7 +40,7 @@ impl Companions<'_> {
         subject["kind"] = "ServiceAccount".into();
         let (group, api_version) = ("rbac.authorization.k8s.io", "rbac.authorization.k8s.io/v1");
         let rules = json!([
-            {"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["get", "list", "create", "update", "delete"]},
+            {"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["get", "list", "watch", "create", "update", "delete"]},
             {"apiGroups": [""], "resources": ["events"], "verbs": ["create"]},
         ]);
         let role = json!({"apiGroup": group, "kind": "Role", "name": self.name()});

@@ -30,7 +30,7 @@ pub fn serve_webhooks(
             report.warn(format!(
                 "{name} calls its container {other}; if that passes calls on to the operator, add `-- --webhooks`"
             ));
-        } else if launch.flags.member.shards > 1 {
+        } else if launch.flags.member.shards > Some(1) {
             report.warn(format!("{name} calls the operator, which with --shards sees only some namespaces"));
             is_partial = true;
         } else if let Ok(elected) = launch.with_webhooks().and_then(|it| check_election(container, it)) {

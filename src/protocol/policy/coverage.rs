@@ -3,16 +3,15 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
 use crate::protocol::{MemberRecord, Profile, Shard, shard_of};
 
 /// The members that take a share, each with the shards that it may be given.
-pub(super) fn scopes(
-    members: &[Arc<MemberRecord>],
+pub(super) fn scopes<'a>(
+    members: &[&'a MemberRecord],
     shards: u16,
-) -> Vec<(&MemberRecord, Cow<'_, BTreeSet<Shard>>)> {
-    let sharing = || members.iter().map(|member| &**member).filter(|member| member.takes_share());
+) -> Vec<(&'a MemberRecord, Cow<'a, BTreeSet<Shard>>)> {
+    let sharing = || members.iter().copied().filter(|member| member.takes_share());
     let mut profiles: Vec<_> = sharing().map(|member| &*member.profile).collect();
     profiles.dedup_by(|one, other| {
         (&one.controllers, &one.namespaces) == (&other.controllers, &other.namespaces)
@@ -25,8 +24,7 @@ pub(super) fn scopes(
 fn best_served<'a>(profile: &'a Profile, all: &[&Profile], shards: u16) -> Cow<'a, BTreeSet<Shard>> {
     let mut scope = Cow::Borrowed(&profile.shards);
     for other in all {
-        let are_known = !profile.controllers.is_empty() && !other.controllers.is_empty();
-        let runs_more = are_known && other.controllers != profile.controllers;
+        let runs_more = other.controllers != profile.controllers;
         if runs_more && !other.controllers.is_superset(&profile.controllers) {
             continue;
         }
@@ -79,7 +77,6 @@ mod tests {
             (profile(&["a"], &[]), profile(&["a", "b"], &[]), &[]),
             (profile(&["a", "b"], &[]), profile(&["a"], &[]), &[0, 1]),
             (profile(&["a"], &[]), profile(&["b"], &[]), &[0, 1]),
-            (profile(&[], &[]), profile(&["a"], &[]), &[0, 1]),
             (listed(&["", "default"]), listed(&["", "default", "kube-system"]), &[0]),
             (listed(&["", "default"]), listed(&["", "kube-system"]), &[0, 1]),
             (listed(&["", "default"]), listed(&[]), &[]),

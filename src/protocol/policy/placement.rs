@@ -227,7 +227,7 @@ mod tests {
         }
     }
 
-    /// Releases that disagreed would wait for each other's offers during a rolling update.
+    /// Releases that disagreed would wait for each other during a rolling update.
     #[test]
     fn the_preference_is_frozen() {
         assert_eq!(affinity(7, "dogwatch-0_1a2b3c4d"), 0x6709_6ea2_b00a_8ed3);

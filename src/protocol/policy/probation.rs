@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::io::{Health, Note};
-use crate::protocol::{Check, Fault, Moment, Report, Timing, secs};
+use crate::protocol::{Check, Fault, Health, Moment, Note, Report, Timing, secs};
 
 /// The proof needed is 2L, and doubles with each relapse up to 16L.
 const MOST_DOUBLINGS: u32 = 3;
@@ -24,7 +23,7 @@ pub(crate) const CRASH_LOOP: u8 = 2;
 pub(crate) const CRASHES_FORGOTTEN_AFTER: Duration = secs(600);
 
 #[derive(Debug, Default)]
-pub(super) struct Probation {
+pub(crate) struct Probation {
     term: Option<Term>,
     relapses: u32,
     returned_at: Option<Moment>,
@@ -38,11 +37,11 @@ struct Term {
 }
 
 impl Probation {
-    pub(super) fn is_eligible(&self) -> bool {
+    pub(crate) fn is_eligible(&self) -> bool {
         self.term.is_none()
     }
 
-    pub(super) fn begin(&mut self, failed: &[&Report], now: Moment, timing: Timing, notes: &mut Vec<Note>) {
+    pub(crate) fn begin(&mut self, failed: &[&Report], now: Moment, timing: Timing, notes: &mut Vec<Note>) {
         if self.term.is_none() {
             let is_relapse =
                 self.returned_at.is_some_and(|at| now.since(at) < timing.period * FORGIVEN_AFTER);
@@ -57,7 +56,7 @@ impl Probation {
 
     /// A replica in a crash loop would take shards at each start, and leave them unserved at each crash. So it
     /// starts on probation, and each further crash counts as a relapse.
-    pub(super) fn begin_after(&mut self, crashes: u8, now: Moment, timing: Timing, notes: &mut Vec<Note>) {
+    pub(crate) fn begin_after(&mut self, crashes: u8, now: Moment, timing: Timing, notes: &mut Vec<Note>) {
         if let Some(relapses) = crashes.checked_sub(CRASH_LOOP) {
             self.relapses = u32::from(relapses).min(MOST_DOUBLINGS);
             self.term = Some(Term { began: now, clean_since: now, checks: BTreeMap::new() });
@@ -66,7 +65,7 @@ impl Probation {
     }
 
     /// Starts the count again: this replica was cut off or not running.
-    pub(super) fn interrupt(&mut self, now: Moment) {
+    pub(crate) fn interrupt(&mut self, now: Moment) {
         if let Some(term) = &mut self.term {
             term.clean_since = now;
         }
@@ -74,7 +73,7 @@ impl Probation {
 
     /// Ends the term if it is served, and returns what still fails. A check that fails for a
     /// shard's holder too (`is_shared`) is not held against this replica.
-    pub(super) fn review(
+    pub(crate) fn review(
         &mut self,
         health: &Health,
         is_shared: impl Fn(&Check) -> bool,
@@ -97,7 +96,7 @@ impl Probation {
         Fault::summarise(failing)
     }
 
-    pub(super) fn probes(&self) -> BTreeMap<Arc<Check>, Moment> {
+    pub(crate) fn probes(&self) -> BTreeMap<Arc<Check>, Moment> {
         self.term.as_ref().map(|term| term.checks.clone()).unwrap_or_default()
     }
 

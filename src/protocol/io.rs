@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::protocol::{
-    CatchUp, Check, Extent, FailingWork, Fault, Holder, LastWrites, Moment, Move, Operator, Profile, Reach,
-    Reason, Report, Shard, StandbyState, Timing, Wait, Write,
+    CatchUp, Check, Extent, FailingWork, Fault, FeedId, Holder, LastWrites, Moment, Move, Operator, Profile,
+    Reach, Reason, Report, Revision, Shard, StandbyState, Timing, Write, secs,
 };
 
 /// What the work knows at this moment.
@@ -20,6 +20,15 @@ pub(crate) struct Health {
     pub(crate) barred: bool,
     /// Any other replica should rather have the shards, though this one can serve them.
     pub(crate) steps_aside: bool,
+    /// Nothing is served any more, so a replica that leaves gains nothing by keeping its shards.
+    pub(crate) has_stopped: bool,
+    /// The span that a permit must cover for a write, and whether one is waiting for that or under way.
+    pub(crate) write_span: Duration,
+    pub(crate) is_writing: bool,
+    /// The API server does not enforce the deadlines of writes.
+    pub(crate) deadlines_void: bool,
+    pub(crate) written: LastWrites,
+    pub(crate) sightings: Vec<Sighting>,
     pub(crate) failing: FailingWork,
     pub(crate) operator: Option<Arc<Operator>>,
 }
@@ -50,12 +59,41 @@ pub(crate) struct ShardHealth {
     pub(crate) reports: Vec<Report>,
     /// From when no write that was sent can be applied any more. `None` while the gate is open.
     pub(crate) quiet_from: Option<Moment>,
-    /// The longest span that a write is waiting to have covered by the tenure.
-    pub(crate) wanted_cover: Option<Duration>,
-    /// `None` while the gate is open, or if the fate of a late write is unknown.
-    pub(crate) last_writes: Option<LastWrites>,
     /// If the shard is handed over, the work wants the gate to stay open until it has finished.
     pub(crate) needs_to_finish: bool,
+}
+
+/// The latest event of one of this replica's feeds.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Sighting {
+    pub(crate) feed: FeedId,
+    /// The shard of the feed's namespace, if it has one.
+    pub(crate) only: Option<Shard>,
+    pub(crate) revision: Revision,
+    pub(crate) at: Moment,
+    /// It is worth a beat. An event of a Lease is not, since a beat makes one.
+    pub(crate) is_urgent: bool,
+}
+
+/// What the other replicas can say about this one's feeds.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Testimony {
+    pub(crate) seen: BTreeMap<FeedId, Revision>,
+    /// The shards whose feeds work on another replica too.
+    pub(crate) witnessed: BTreeSet<Shard>,
+    /// Long watches end at `turn`, or whole cycles later. Each replica has another turn, so a fault that all share
+    /// is found within about a lease period.
+    pub(crate) turn: Moment,
+    pub(crate) cycle: Duration,
+}
+
+impl Testimony {
+    /// When a watch that opens now should end, if its feed has a witness.
+    pub(crate) fn rest_until(&self, only: Option<Shard>, now: Moment) -> Option<Moment> {
+        let is_witnessed = only.map_or(!self.witnessed.is_empty(), |shard| self.witnessed.contains(&shard));
+        let cycles = (now + secs(5)).since(self.turn).as_millis().div_ceil(self.cycle.as_millis().max(1));
+        is_witnessed.then(|| self.turn + self.cycle.saturating_mul(cycles as u32))
+    }
 }
 
 /// What the work should be doing. It must be in force before the step's writes are sent.
@@ -73,7 +111,7 @@ impl Orders {
         let wanted = self.shards.iter().filter(|&(&shard, _)| reach.concerns(shard));
         let probe = (!self.probes.is_empty()).then(|| self.probes.get(&check()).copied()).flatten();
         let recheck_since = wanted.clone().map(|(_, order)| order.recheck_since).max().max(probe);
-        let needed = wanted.clone().filter(|(_, order)| **order != ShardOrder::STAND_BY);
+        let needed = wanted.clone().filter(|(_, order)| order.is_needed);
         let is_everywhere = reach.extent == Extent::Everywhere;
         let always = (0..reach.shard_count).filter(|_| is_everywhere);
         // In cluster scope a replica with no shard watches too, so it knows its health before it is needed.
@@ -81,6 +119,7 @@ impl Orders {
             shards: reach.kept_for(wanted.map(|(&shard, _)| shard).chain(always).collect()),
             needed: reach.kept_for(needed.map(|(&shard, _)| shard).collect()),
             recheck_since: recheck_since.unwrap_or_default(),
+            shard_count: reach.shard_count,
         })
     }
 }
@@ -91,29 +130,52 @@ pub(crate) struct FeedOrder {
     /// Those of them that are served, or about to be.
     pub(crate) needed: Vec<Shard>,
     pub(crate) recheck_since: Moment,
+    pub(crate) shard_count: u16,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct ShardOrder {
     /// The gate is open until then.
     pub(crate) valid_until: Option<Moment>,
+    /// Writes must have ended by then. It is earlier than `valid_until` only if permits are taken on demand.
+    pub(crate) permit_until: Moment,
+    /// The shard is served, or about to be. Otherwise it is cached for a standby.
+    pub(crate) is_needed: bool,
     /// A feed with no attempt opened since then should make one now.
     pub(crate) recheck_since: Moment,
-}
-
-impl ShardOrder {
-    pub(super) const STAND_BY: Self = Self { valid_until: None, recheck_since: Moment(Duration::ZERO) };
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct Step {
     pub(crate) orders: Orders,
+    pub(crate) testimony: Testimony,
     /// List the ring's Leases.
-    pub(crate) poll: Option<Wait>,
+    pub(crate) list: Option<Wait>,
+    /// Watch them from this revision, in place of the last watch.
+    pub(crate) watch: Option<Revision>,
     pub(crate) writes: Vec<(Write, Wait)>,
     pub(crate) notes: Vec<Note>,
     /// When to step again if nothing else happens.
     pub(crate) wake_at: Moment,
+}
+
+/// How to send a Lease request.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Wait {
+    pub(crate) deadline: Duration,
+    /// An earlier one is still unanswered, so this must not go the same way.
+    pub(crate) is_second_try: bool,
+}
+
+/// Why a Lease request has brought nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum RequestError {
+    /// The Lease was not as a write expected.
+    Conflict,
+    /// A 429, with its `Retry-After`.
+    Throttled(Duration),
+    /// Refused or unanswered. A write may still be applied.
+    Failed,
 }
 
 /// The machine's state, as far as the admin routes show it.
@@ -131,6 +193,7 @@ pub(crate) struct Summary {
     pub(crate) standby: BTreeMap<Shard, StandbyState>,
     /// The ready standbys of each shard that it holds, if shards are to have any.
     pub(crate) standbys_of_held: BTreeMap<Shard, Vec<Holder>>,
+    /// What fails in the shards that it keeps, since nobody does better.
     pub(crate) quarantined: BTreeSet<Arc<Check>>,
     /// The spans in force, if the API server is slow for the whole ring.
     pub(crate) slowness: Option<Timing>,
@@ -174,21 +237,12 @@ pub(crate) enum Note {
     },
     Acquiring {
         shard: Shard,
-        traceparent: Option<String>,
     },
     Acquired {
         shard: Shard,
         cause: Move,
         took: Duration,
         catch_up: Arc<CatchUp>,
-    },
-    StandbyFailing {
-        shard: Shard,
-        faults: Vec<Fault>,
-    },
-    /// The Lease of this replica's former process is being released.
-    Reclaiming {
-        shard: Shard,
     },
     Lost {
         shard: Shard,
@@ -199,15 +253,16 @@ pub(crate) enum Note {
         proof_needed: Duration,
     },
     Eligible,
-    Joined {
+    /// This replica goes by this many shards, from the start or from now on.
+    Counted {
         shards: u16,
-        asked_for: u16,
+        asked_for: Option<u16>,
     },
-    ConfigUnreadable,
-    /// The ring was founded anew, with another shard count, while this replica ran.
-    ShardCountChanged {
-        shards: u16,
-    },
+    MapUnreadable,
+    /// Replicas of format 1 are in the ring, or a Lease has a later format than this. Nothing is served here.
+    OtherFormat(u32),
+    /// The watch of the Leases has gone silent, so other connections may be dead too.
+    Silence,
     /// Another running process has this identity, so this one's member Lease has moved.
     DuplicateIdentity {
         member: String,
