@@ -17,6 +17,10 @@ pub enum Contender {
     Floor,
     /// Kubernetes' own Deployment controller. It knows no Notebooks.
     ClientGo,
+    /// The same peers with a lease of three seconds, which is the shortest that outlasts one lost renewal.
+    QuickKubeRs,
+    QuickKopf,
+    QuickClientGo,
 }
 
 pub const OPERATORS: [Contender; 3] = [Contender::Dogwatch, Contender::KubeRs, Contender::Kopf];
@@ -29,30 +33,57 @@ impl Contender {
             Self::Kopf => "kopf",
             Self::Floor => "floor",
             Self::ClientGo => "client-go",
+            Self::QuickKubeRs => "kube-rs, 3 s",
+            Self::QuickKopf => "kopf, 3 s",
+            Self::QuickClientGo => "client-go, 3 s",
         }
     }
 
     pub fn command(self, index: usize, kubeconfig: &Path) -> Command {
         let identity = format!("replica-{index}");
-        let mut command = match self {
-            Self::Dogwatch => Command::new(dogwatch_program()),
-            Self::KubeRs | Self::Floor => peer(self.name()),
-            Self::Kopf => Command::new("kopf"),
-            Self::ClientGo => Command::new("kube-controller-manager"),
+        let with = |mut command: Command, args: &[&str]| {
+            command.args(args);
+            command
         };
-        match self {
-            Self::Dogwatch => {
-                command.args(["run", "--kinds=notebook", "--admin-addr=127.0.0.1:0", "--identity", &identity])
-            }
-            Self::KubeRs | Self::Floor => command.arg(identity),
-            Self::ClientGo => {
-                command.args(["--controllers=deployment", "--secure-port=0", "--kubeconfig"]).arg(kubeconfig)
-            }
+        let quick = |peer: Self| {
+            let mut command = peer.command(index, kubeconfig);
+            command.env("LEASE_SECONDS", "3");
+            command
+        };
+        let mut command = match self {
+            Self::Dogwatch => with(
+                Command::new(dogwatch_program()),
+                &["run", "--kinds=notebook", "--admin-addr=127.0.0.1:0", "--identity", &identity],
+            ),
+            Self::KubeRs | Self::Floor => with(peer(self.name()), &[&identity]),
+            Self::ClientGo => with(
+                Command::new("kube-controller-manager"),
+                &[
+                    "--controllers=deployment",
+                    "--secure-port=0",
+                    "--kubeconfig",
+                    &kubeconfig.to_string_lossy(),
+                ],
+            ),
+            Self::QuickKubeRs => quick(Self::KubeRs),
+            Self::QuickKopf => quick(Self::Kopf),
+            Self::QuickClientGo => with(
+                Self::ClientGo.command(index, kubeconfig),
+                &[
+                    "--leader-elect-lease-duration=3s",
+                    "--leader-elect-renew-deadline=2s",
+                    "--leader-elect-retry-period=500ms",
+                ],
+            ),
             // Of replicas with the same priority, none works.
-            Self::Kopf => command
-                .args(["run", "--quiet", "--all-namespaces", "--peering=default"])
-                .arg(format!("--priority={}", 100 - index))
-                .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/benches/peers/kopf_operator.py")),
+            Self::Kopf => {
+                let operator = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/peers/kopf_operator.py");
+                let priority = format!("--priority={}", 100 - index);
+                with(
+                    Command::new("kopf"),
+                    &["run", "--quiet", "--all-namespaces", "--peering=default", &priority, operator],
+                )
+            }
         };
         command.env("KUBECONFIG", kubeconfig);
         command

@@ -37,8 +37,9 @@ impl Section {
     }
 
     pub fn text(&self) -> String {
-        let targets = table(&["Target", "Aim", "Measured", ""], self.targets.clone());
-        self.blocks.iter().cloned().chain([targets]).collect::<Vec<_>>().join("\n")
+        let targets = (!self.targets.is_empty())
+            .then(|| table(&["Target", "Aim", "Measured", ""], self.targets.clone()));
+        self.blocks.iter().cloned().chain(targets).collect::<Vec<_>>().join("\n")
     }
 
     pub fn publish(&self, name: &str) -> Result<()> {

@@ -12,7 +12,7 @@ import aiohttp
 import kopf
 
 NAME_LABEL = "notebook-name"
-LEASE_SECONDS = 15
+LEASE_SECONDS = int(os.environ.get("LEASE_SECONDS", "15"))
 
 # kopf's own login reads no token file, and the testbed's kubeconfig is JSON.
 KUBECONFIG = json.loads(Path(os.environ["KUBECONFIG"]).read_text())

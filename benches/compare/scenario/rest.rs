@@ -1,5 +1,6 @@
-//! What three replicas cost while nothing changes: the price of short watches.
+//! What three replicas cost while nothing changes.
 
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -8,8 +9,8 @@ use futures::future::try_join_all;
 use jiff::Timestamp;
 
 use super::Effort;
-use crate::contender::Contender::{self, Dogwatch, KubeRs};
-use crate::contender::usage;
+use crate::contender::Contender::{self, ClientGo, Dogwatch, KubeRs, QuickClientGo, QuickKopf, QuickKubeRs};
+use crate::contender::{dogwatch_program, usage};
 use crate::page::{Section, row};
 use crate::samples::Samples;
 use crate::stage::objects::{Name, namespace};
@@ -27,24 +28,26 @@ struct Setup {
     label: &'static str,
     contender: Option<Contender>,
     listed: usize,
-    args: &'static [&'static str],
+    is_wrapped: bool,
 }
 
+const CLIENT_GO: &str = "client-go";
 const CLUSTER: &str = "dogwatch, cluster scope";
-const NO_STANDBYS: &str = "The same with `--standbys 0`";
-const SETUPS: [Setup; 7] = [
-    Setup { label: "No operator", contender: None, listed: 0, args: &[] },
-    Setup { label: "kube-rs", contender: Some(KubeRs), listed: 0, args: &[] },
-    Setup { label: CLUSTER, contender: Some(Dogwatch), listed: 0, args: &[] },
-    Setup { label: NO_STANDBYS, contender: Some(Dogwatch), listed: 0, args: &["--standbys=0"] },
-    Setup { label: "dogwatch, 10 listed namespaces", contender: Some(Dogwatch), listed: 10, args: &[] },
-    Setup { label: "dogwatch, 100 listed namespaces", contender: Some(Dogwatch), listed: 100, args: &[] },
-    Setup {
-        label: "The same with `--standbys 1`",
-        contender: Some(Dogwatch),
-        listed: 100,
-        args: &["--standbys=1"],
-    },
+const LISTED: &str = "dogwatch, 100 listed namespaces";
+const WRAPPED: &str = "client-go, wrapped";
+const WRAPPED_COMMAND: &str =
+    r#"exec kube-controller-manager --controllers=deployment --secure-port=0 --kubeconfig "$KUBECONFIG""#;
+const NOTHING: Setup = Setup { label: "No operator", contender: None, listed: 0, is_wrapped: false };
+const SETUPS: [Setup; 9] = [
+    NOTHING,
+    Setup { label: CLIENT_GO, contender: Some(ClientGo), ..NOTHING },
+    Setup { label: "client-go, 3 s", contender: Some(QuickClientGo), ..NOTHING },
+    Setup { label: "kube-rs", contender: Some(KubeRs), ..NOTHING },
+    Setup { label: "kube-rs, 3 s", contender: Some(QuickKubeRs), ..NOTHING },
+    Setup { label: "kopf, 3 s", contender: Some(QuickKopf), ..NOTHING },
+    Setup { label: CLUSTER, contender: Some(Dogwatch), ..NOTHING },
+    Setup { label: LISTED, contender: Some(Dogwatch), listed: 100, ..NOTHING },
+    Setup { label: WRAPPED, contender: Some(ClientGo), is_wrapped: true, ..NOTHING },
 ];
 
 pub async fn measure(effort: Effort) -> Result<Samples> {
@@ -64,15 +67,26 @@ pub async fn measure(effort: Effort) -> Result<Samples> {
             for (index, contender) in setup.contender.into_iter().flat_map(|it| [it; REPLICAS]).enumerate() {
                 let mut command = contender.command(index, stage.users[index].kubeconfig());
                 command.args((0..setup.listed).map(|team| format!("--namespace={}", namespace(team))));
-                command.args(setup.args);
+                if setup.is_wrapped {
+                    command = Command::new(dogwatch_program());
+                    command.args([
+                        "wrap",
+                        "--ring=dogwatch",
+                        "--admin-addr=127.0.0.1:0",
+                        &format!("--identity=replica-{index}"),
+                    ]);
+                    command
+                        .args(["--", "sh", "-c", WRAPPED_COMMAND])
+                        .env("KUBECONFIG", stage.users[index].kubeconfig());
+                }
                 replicas.push(stage.spawn(command)?);
             }
-            if setup.contender == Some(Dogwatch) {
+            if setup.contender == Some(Dogwatch) || setup.is_wrapped {
                 stage.balanced(REPLICAS).await?;
             }
             rings.push(replicas);
         }
-        tokio::time::sleep(Duration::from_secs(10)).await;
+        tokio::time::sleep(Duration::from_secs(20)).await;
 
         // Each setup's API server, then its replicas.
         let mut watched = Vec::new();
@@ -85,8 +99,8 @@ pub async fn measure(effort: Effort) -> Result<Samples> {
             watched.iter().map(|all| all.iter().map(|process| process.cpu_seconds()).collect()).collect()
         };
         let (began, before) = (Timestamp::now(), cpu()?);
-        // Whole numbers of windows and of renewals.
-        tokio::time::sleep(Duration::from_secs(effort.pick(48, 12))).await;
+        // A whole cycle of long watches.
+        tokio::time::sleep(Duration::from_secs(effort.pick(50, 12))).await;
         let (ended, after) = (Timestamp::now(), cpu()?);
 
         let span = seconds(began, ended);
@@ -138,11 +152,14 @@ pub fn describe(samples: &Samples) -> Result<Section> {
         SETUPS
             .map(|it| row(it.label, columns.map(|(what, decimals)| samples.cell(what, it.label, decimals)))),
     );
-    section.at_most("Lease writes a second, cluster scope", 6.0, samples.median(LEASE_WRITES, CLUSTER)?, "");
-    section.at_most("Requests a second, cluster scope", 16.0, samples.median(REQUESTS, CLUSTER)?, "");
-    let added = samples.median(REQUESTS, CLUSTER)? - samples.median(REQUESTS, NO_STANDBYS)?;
-    let added = (added * 10.0).round().max(0.0) / 10.0;
-    section.at_most("Requests a second that standbys add, cluster scope", 0.0, added, "");
+    for (what, name) in
+        [(REQUESTS, "Requests"), (LEASE_WRITES, "Lease writes"), (SERVER_CPU, "The API server's CPU")]
+    {
+        let ratio = samples.median(what, CLUSTER)? / samples.median(what, CLIENT_GO)?;
+        section.at_most(&format!("{name} in cluster scope, to client-go's"), 1.0, ratio, "×");
+    }
+    section.at_most("Requests a second, 100 listed namespaces", 30.0, samples.median(REQUESTS, LISTED)?, "");
+    section.at_most("Requests a second, wrapped client-go", 4.0, samples.median(REQUESTS, WRAPPED)?, "");
     section.at_most("Millicores a replica, cluster scope", 10.0, samples.median(REPLICA_CPU, CLUSTER)?, "");
     Ok(section)
 }

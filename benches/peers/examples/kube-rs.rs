@@ -17,13 +17,21 @@ use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{sleep, timeout};
 
-const LEASE: Duration = Duration::from_secs(15);
-const RENEW_DEADLINE: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_secs(1);
 
-/// The watcher reconnects after five seconds more of silence: one lease period, where its default
+fn lease() -> Duration {
+    Duration::from_secs(std::env::var("LEASE_SECONDS").ok().and_then(|it| it.parse().ok()).unwrap_or(15))
+}
+
+fn renew_deadline() -> Duration {
+    lease() * 2 / 3
+}
+
+/// The watcher reconnects after five seconds more of silence: about one lease period, where its default
 /// is five minutes.
-const WATCH_SECONDS: u32 = 10;
+fn watch_seconds() -> u32 {
+    renew_deadline().as_secs() as u32
+}
 
 struct Context {
     client: Client,
@@ -34,7 +42,7 @@ struct Context {
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let client = Client::try_default().await?;
     let holder_id = std::env::args().nth(1).ok_or("usage: kube-rs IDENTITY")?;
-    let params = LeaseLockParams { holder_id, lease_name: "kube-rs".into(), lease_ttl: LEASE };
+    let params = LeaseLockParams { holder_id, lease_name: "kube-rs".into(), lease_ttl: lease() };
     let lock = LeaseLock::new(client.clone(), "default", params);
     let mut terminate = signal(SignalKind::terminate())?;
     let lead = async {
@@ -43,7 +51,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         }
         tokio::spawn(control(client));
         let mut renewed = Instant::now();
-        while renewed.elapsed() < RENEW_DEADLINE {
+        while renewed.elapsed() < renew_deadline() {
             sleep(RETRY).await;
             match campaign(&lock).await {
                 Some(true) => renewed = Instant::now(),
@@ -60,12 +68,13 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
 
 /// Whether this replica leads, if the API server says.
 async fn campaign(lock: &LeaseLock) -> Option<bool> {
-    let outcome = timeout(RENEW_DEADLINE / 2, lock.try_acquire_or_renew()).await.ok()?.ok()?;
+    let outcome = timeout(renew_deadline() / 2, lock.try_acquire_or_renew()).await.ok()?.ok()?;
     Some(matches!(outcome, LeaseLockResult::Acquired(_)))
 }
 
 async fn control(client: Client) {
-    let (config, resource) = (watcher::Config::default().timeout(WATCH_SECONDS), peers::notebook_resource());
+    let (config, resource) =
+        (watcher::Config::default().timeout(watch_seconds()), peers::notebook_resource());
     let writer = reflector::store::Writer::new(resource.clone());
     let store = writer.as_reader();
     let notebooks = watcher(Api::<Notebook>::all_with(client.clone(), &resource), config.clone())

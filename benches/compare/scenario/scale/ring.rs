@@ -68,19 +68,9 @@ async fn next(replica: &Replica, requests: Requests) -> Result<Timestamp> {
     .await
 }
 
-/// Returns as a watch of Notebooks has just opened, so that silence takes longest to notice.
-async fn window_opens(replica: &Replica) -> Result<Timestamp> {
-    next(replica, Requests::watches().resource("notebooks")).await
-}
-
-/// Returns as the Leases have just been renewed, within a second of a proof if one of four renewals is.
+/// Returns as the replica's Lease has just been written.
 async fn renewed(replica: &Replica) -> Result<()> {
-    for _ in 0..4 {
-        let proven = window_opens(replica).await?;
-        if seconds(proven, next(replica, Requests::verb("update").resource("leases")).await?) < 1.0 {
-            break;
-        }
-    }
+    next(replica, Requests::verb("update").resource("leases")).await?;
     sleep(PROMPTLY * 10).await;
     Ok(())
 }
@@ -131,14 +121,9 @@ impl<'a> Ring<'a> {
         let victim @ Replica { process, proxy, .. } = &self.replicas[0];
         match trouble {
             Trouble::Forbidden => {
-                proxy.inject(Requests::watches(), Fault::Forbidden);
-                proxy.reset_watches();
+                proxy.inject_now(Requests::watches(), Fault::Forbidden);
             }
-            Trouble::Silent => {
-                window_opens(victim).await?;
-                sleep(PROMPTLY * 10).await;
-                proxy.inject(Requests::watches(), Fault::Silence);
-            }
+            Trouble::Silent => _ = proxy.inject(Requests::watches(), Fault::Silence),
             Trouble::Killed => renewed(victim).await.map(|()| process.kill())?,
             Trouble::Terminated => {
                 let exit = async {

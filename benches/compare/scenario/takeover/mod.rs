@@ -12,13 +12,14 @@ use tokio::time::sleep;
 
 use self::trial::{CUT_OFF, OUTAGE, REPLICAS, Trouble, trial};
 use super::{Effort, LEASE_SECONDS};
-use crate::contender::Contender::{self, Dogwatch, Kopf, KubeRs};
+use crate::contender::Contender::{self, Dogwatch, Kopf, KubeRs, QuickKopf, QuickKubeRs};
 use crate::contender::OPERATORS;
 use crate::page::{Section, row};
 use crate::plot::Bars;
-use crate::samples::{Samples, figure};
+use crate::samples::{Samples, Spread, figure};
 use crate::stage::Stage;
 
+const CONTENDERS: [Contender; 5] = [Dogwatch, KubeRs, Kopf, QuickKubeRs, QuickKopf];
 const LANES: usize = 10;
 /// On SIGTERM, being this much slower still counts as level.
 const LEVEL: f64 = 0.25;
@@ -42,11 +43,9 @@ type Trial = (Contender, (Trouble, &'static str));
 pub async fn measure(effort: Effort) -> Result<Samples> {
     // Mixed, so that every contender meets the same load.
     let mut trials = Vec::new();
-    for round in 0..effort.pick(10, 1) {
+    for round in 0..effort.pick(5, 1) {
         for trouble in TROUBLES {
-            // After a partition the times overlap, and three trials cannot tell who is ahead.
-            let has_peers = [0, 3, 6].contains(&round) || trouble.0 == Trouble::Partition;
-            let contenders = if has_peers { &OPERATORS[..] } else { &[Dogwatch] };
+            let contenders = if round % 2 == 0 { &CONTENDERS[..] } else { &[Dogwatch] };
             trials.extend(contenders.iter().map(|&it| (it, trouble)));
         }
     }
@@ -98,19 +97,34 @@ pub fn describe(samples: &Samples) -> Result<Section> {
         groups.push((label.to_owned(), [of(Dogwatch)?, of(KubeRs)?, of(Kopf)?]));
     }
     let mut section = Section::default();
-    section.table(
-        &["Seconds: median, worst", "dogwatch", "kube-rs", "kopf"],
-        groups.iter().map(|(label, spreads)| {
-            row(
-                label,
-                spreads.map(|it| match it.median {
-                    CUT_OFF.. => time(it.median),
-                    median => format!("{}, {}", time(median), time(it.most)),
-                }),
-            )
-        }),
-    );
+    let cell = |label, contender| {
+        samples.spread(label, contender).map(|it| match it.median {
+            CUT_OFF.. => time(it.median),
+            median => format!("{}, {}", time(median), time(it.most)),
+        })
+    };
+    let cells = |label| CONTENDERS.into_iter().map(|it| cell(label, it)).collect::<Result<Vec<_>>>();
+    let rows =
+        TROUBLES.into_iter().map(|(_, label)| Ok(row(label, cells(label)?))).collect::<Result<Vec<_>>>()?;
+    section.table(&[&["Seconds: median, worst"], &CONTENDERS.map(Contender::name)[..]].concat(), rows);
 
+    let is_headline =
+        |it: &Trouble| matches!(it, Trouble::Killed | Trouble::Paused | Trouble::Partition | Trouble::Silent);
+    let headline = || {
+        TROUBLES.iter().zip(&groups).filter(|((it, _), _)| is_headline(it)).map(|(_, (_, spreads))| spreads)
+    };
+    let slowest = |of: fn(&Spread) -> f64| headline().map(|[ours, ..]| of(ours)).fold(0.0, f64::max);
+    section.at_most(
+        "Kill, pause, partition or silence: the highest median",
+        2.2,
+        slowest(|it| it.median),
+        " s",
+    );
+    section.at_most("The same: the worst trial", 3.0, slowest(|it| it.most), " s");
+    let ratios = headline().map(|[ours, kube_rs, kopf]| ours.median / kube_rs.median.min(kopf.median));
+    section.at_most("The same: to the faster peer's defaults", 0.25, ratios.fold(0.0, f64::max), "×");
+    section.at_most("A 403", 1.0, samples.median(TROUBLES[0].1, Dogwatch)?, " s");
+    section.at_most("An open watch goes silent", 1.5, samples.median(TROUBLES[3].1, Dogwatch)?, " s");
     let worst = groups.iter().map(|(_, [ours, ..])| ours.most).fold(0.0, f64::max);
     section.at_most("Worst of all trials", LEASE_SECONDS, worst, " s");
     // By how much our median is the lower.

@@ -14,7 +14,7 @@ use crate::stage::objects::{Name, namespace};
 use crate::stage::{Stage, restart_if_crashed, seconds, until};
 
 pub const REPLICAS: usize = 3;
-pub const CUT_OFF: f64 = 120.0;
+pub const CUT_OFF: f64 = 40.0;
 pub const OUTAGE: Duration = Duration::from_secs(20);
 const NAMESPACES: usize = 6;
 
@@ -128,8 +128,7 @@ pub async fn trial(
     let write = stage.first_writes("statefulsets", &old[..1], began)?.pop().flatten();
     let writer = write.context("no StatefulSet")?.user;
     let victim = stage.users.iter().position(|user| user.name() == writer).context("an unknown writer")?;
-    // The first second lets the operator report the pods. Then the fault comes at any point between two renewals,
-    // and of a watch's window.
+    // The first second lets the operator report the pods. Then the fault comes at any point between two renewals.
     sleep(Duration::from_millis(fastrand::u64(1000..5000))).await;
 
     replicas.suffer(trouble, victim).await?;
