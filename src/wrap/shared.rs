@@ -173,10 +173,13 @@ impl Shared {
         &self.replica.ring
     }
 
+    /// The state must not be locked.
     pub(super) fn driver(&self, watched: &Watched, chain: Arc<SharedChain>) -> ChainDriver {
         let (upstream, check) = (Arc::clone(&self.replica.upstream), Arc::clone(&watched.0));
         let rechecks = self.recheck_since.subscribe();
-        ChainDriver { upstream, chain, check, rechecks, is_urgent: false, may_rest: true, noun: "watch" }
+        // So many are not opened again for a takeover, which must then not wait long for their next windows.
+        let may_rest = self.state.lock().ring_watches.len() <= MOST_RECHECKED;
+        ChainDriver { upstream, chain, check, rechecks, is_urgent: false, may_rest, noun: "watch" }
     }
 
     pub(super) fn instance(&self) -> Option<Arc<Instance>> {

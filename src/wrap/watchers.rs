@@ -291,6 +291,14 @@ impl Watchers {
         });
     }
 
+    /// A frozen operator shows only by not opening a watch again. So its oldest watch stays short, although it has
+    /// a witness.
+    pub(super) fn is_canary(&self, id: WatcherId) -> bool {
+        let comes_back =
+            |it: &Watcher| it.client != Client::Other && (it.is_open() || it.state == State::Ended);
+        self.all.iter().filter(|(_, it)| comes_back(it)).all(|(other, _)| other.1 >= id.1)
+    }
+
     /// Since when the operator has left a watch unattended that `wrap` has ended or holds back. A live
     /// operator opens it again, or reads on, at once.
     pub(super) fn awaited_since(&self) -> Option<Moment> {

@@ -2,21 +2,12 @@
 
 use std::time::Duration;
 
+use super::process::LeaseWatch;
 use super::script::{Harm, Time};
 use super::world::{Event, Input, World};
 use crate::protocol::{RequestError, Revision, Wait, Write, millis, secs};
 
 pub(super) const RETRY_AFTER: Duration = secs(4);
-
-#[derive(Clone, Copy)]
-pub(super) struct LeaseWatch {
-    pub(super) serial: u64,
-    opened: Time,
-    /// The last revision that has been sent on it, and when that arrives.
-    sent: Revision,
-    busy_until: Time,
-    is_refused: bool,
-}
 
 impl World {
     pub(super) fn latency(&mut self) -> Duration {

@@ -5,11 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::network::LeaseWatch;
 use super::script::{Feeds, Time};
 use crate::protocol::{
     Attempt, CatchUp, Cause, Chain, Check, Ending, FeedId, Health, Holder, Machine, Moment, Orders, Reach,
-    Report, Shard, ShardHealth, Sighting, Testimony, Timing, millis,
+    Report, Revision, Shard, ShardHealth, Sighting, Testimony, Timing, millis,
 };
 
 /// The API server can store a write this long after its deadline.
@@ -73,6 +72,16 @@ pub(super) struct Watch {
     /// How long an event takes to come on it.
     pub(super) delay: Duration,
     pub(super) is_accepted: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct LeaseWatch {
+    pub(super) serial: u64,
+    pub(super) opened: Time,
+    /// The last revision that has been sent on it, and when that arrives.
+    pub(super) sent: Revision,
+    pub(super) busy_until: Time,
+    pub(super) is_refused: bool,
 }
 
 pub(super) struct Process {

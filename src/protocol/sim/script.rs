@@ -9,6 +9,9 @@ use crate::protocol::{LeaseId, Shard, millis, secs};
 /// True time, which no replica can read.
 pub(super) type Time = Duration;
 
+/// Stands for the namespaces that are in one shard under every count that the ring will have.
+pub(super) type Slice = u16;
+
 /// By then a new ring has settled, and faults may begin.
 pub(super) const CALM_UNTIL: Time = secs(16);
 

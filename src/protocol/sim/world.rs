@@ -7,9 +7,8 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::process::{FeedSpec, OVERRUN, Process};
-use super::script::{Harm, Script, Time};
+use super::script::{Harm, Script, Slice, Time};
 use super::store::Store;
-use super::writes::Slice;
 use crate::protocol::{
     Check, Holder, LeaseId, Location, Machine, Moment, Note, Orders, Permits, Profile, Record, RequestError,
     Revision, SHORT_PERMIT, Shard, Snapshot, Stored, Timing, Write, millis, secs, shard_of,

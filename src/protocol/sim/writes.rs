@@ -9,9 +9,6 @@ use super::standby_script::LAGGING;
 use super::world::{Event, Input, Sabotage, World};
 use crate::protocol::{Moment, Shard, Sighting};
 
-/// Stands for the namespaces that are in one shard under every count that the ring will have.
-pub(super) type Slice = u16;
-
 pub(super) fn revision(time: Time) -> u64 {
     time.as_micros() as u64
 }

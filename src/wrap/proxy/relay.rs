@@ -60,7 +60,9 @@ pub(super) async fn answer(
     pages.limit = (!wants_objects).then_some(1);
     let [headers, json_headers] = [asked.encoding(), Encoding::Json].map(|it| asked.headers(it, false));
     chain.lock().resume_from((!needs_list).then_some(cursor));
-    let driver = ChainDriver { is_urgent: true, ..shared.driver(&watched, chain) };
+    // No other replica has a watch that is made by impersonation.
+    let mut driver = ChainDriver { is_urgent: true, ..shared.driver(&watched, chain) };
+    driver.may_rest &= is_own && !instance.watchers.lock().is_canary(id);
     let events = delivery.outbox.stream();
     let relay = Relay {
         shared: Arc::clone(shared),
