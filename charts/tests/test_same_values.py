@@ -131,10 +131,10 @@ def refusal(variables):
         variables = (
             variables | local | {"KUBECONFIG": kubeconfig.name, "DOGWATCH_STATE_DIR": volume}
         )
-        with subprocess.Popen([BINARY, "run"], env=variables, stderr=subprocess.PIPE) as replica:
-            ended = os.pidfd_open(replica.pid)
-            ready, _, _ = select.select([server, ended], [], [], 60)
-            os.close(ended)
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        with subprocess.Popen([BINARY, "run"], env=variables, **pipes) as replica:
+            # It prints nothing, so its standard output becomes readable only when it ends.
+            ready, _, _ = select.select([server, replica.stdout], [], [], 60)
             replica.kill()
             assert ready, "it neither ran nor ended"
             return None if server in ready else replica.stderr.read().decode()
