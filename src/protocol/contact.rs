@@ -184,11 +184,14 @@ impl Contact {
         now: Moment,
     ) -> Wait {
         let (_, tries) = self.writes.entry(id.clone()).or_insert((expected, Tries::default()));
-        let (first, wait) = (tries.first, tries.send(now, timing));
+        let (is_retry, first, wait) = (tries.count > 0, tries.first, tries.send(now, timing));
         if wait.is_second_try {
             // The first may have been stored. The LIST also tells a slow server from a webhook that hangs.
             self.failed_at = Some(now);
             self.want_list(first);
+        } else if is_retry && self.failing_since.is_none() && self.throttled_at < Some(first) {
+            // It has met a conflict, and the watch has not shown with what.
+            self.want_list(now);
         }
         wait
     }

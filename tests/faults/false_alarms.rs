@@ -4,6 +4,7 @@ use dogwatch::testbed::{Fault, Grant, Requests, Rights};
 use futures::future::join_all;
 use jiff::Timestamp;
 use k8s_openapi::api::rbac::v1::PolicyRule;
+use rustix::process::{Pid, Signal, kill_process};
 
 use crate::{
     common::{equal, eventually},
@@ -105,4 +106,23 @@ async fn full_a_right_that_is_granted_by_name_counts() {
     assert!(proxy.count(Requests::all().resource("selfsubjectaccessreviews")) > 0);
     assert_eq!(incident.victim.logged("RBAC refuses"), [] as [serde_json::Value; 0]);
     fleet.assert_steady_since(incident.began);
+}
+
+#[tokio::test]
+#[ignore = "slow"]
+async fn full_a_pause_of_the_api_server_moves_nothing() {
+    let fleet = Fleet::start(Scope::Cluster).await;
+    let server = Pid::from_raw(fleet.plane.api_server_pid().unwrap().try_into().unwrap()).unwrap();
+    let began = Timestamp::now();
+    let pauses = async {
+        for seconds in [1, 2, 3, 5, 7] {
+            tokio::time::sleep(secs(4)).await;
+            kill_process(server, Signal::STOP).unwrap();
+            tokio::time::sleep(secs(seconds)).await;
+            kill_process(server, Signal::CONT).unwrap();
+        }
+    };
+    let ((), work) = tokio::join!(pauses, fleet.trickle(3 * L));
+    fleet.expect_started("the API server pauses for up to 7 s", &work, L).await;
+    fleet.assert_steady_since(began);
 }

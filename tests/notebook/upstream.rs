@@ -6,7 +6,7 @@ use dogwatch::testbed::Process;
 use serde_json::{Value, json};
 
 use crate::{
-    common::{eventually, plane_with_crds, read_shared, shared_data, start_plane},
+    common::{dogwatch, eventually, plane_with_crds, read_shared, shared_data, start_plane},
     predecessor::{VINTAGES, Vintage, leave_behind},
     team::*,
 };
@@ -93,10 +93,13 @@ async fn published_manifests_get_their_children_and_real_pods_survive_adoption()
         .unwrap();
     let (_, way_back) = include_str!("../../docs/migrate-kubeflow.md").split_once("## Going back").unwrap();
     let mut said = String::new();
-    for line in way_back.lines().filter(|line| line.starts_with("kubectl") && !line.contains("scale")) {
-        let mut kubectl = Command::new("kubectl");
-        kubectl.env("KUBECONFIG", plane.kubeconfig()).env("KUBECACHEDIR", plane.dir().join("kubectl"));
-        let output = kubectl.args(line.split(' ').skip(1)).output().unwrap();
+    let commands =
+        way_back.lines().filter(|line| line.starts_with("kubectl") || line.starts_with("dogwatch hand-back"));
+    // The old controller is not there to be started.
+    for line in commands.filter_map(|line| line.split(['#', '&']).next()) {
+        let mut command = if line.starts_with("kubectl") { Command::new("kubectl") } else { dogwatch() };
+        command.env("KUBECONFIG", plane.kubeconfig()).env("KUBECACHEDIR", plane.dir().join("kubectl"));
+        let output = command.args(line.split_whitespace().skip(1)).output().unwrap();
         assert!(output.status.success(), "{line}: {output:?}");
         said += &String::from_utf8_lossy(&output.stdout);
     }

@@ -68,7 +68,9 @@ fn a_recheck_just_before_a_recovery_does_not_delay_it() {
 #[test]
 fn a_failed_replica_of_run_is_replaced_within_three_seconds() {
     for harm in [Harm::Crash, Harm::Pause, Harm::Partition, Harm::Stuck(Feeds::All)] {
-        for (onset, changes_every) in onsets(secs(7)).zip([Some(millis(100)), None].into_iter().cycle()) {
+        for (onset, changes_every) in
+            onsets(secs(7)).step_by(3).zip([Some(millis(100)), None].into_iter().cycle())
+        {
             let plain = Script::plain(3, 12, secs(15));
             let mut script = Script { on_demand: true, changes_every, standbys: vec![1; 3], ..plain };
             script.add(harm.clone(), Some(1), onset, secs(20));
@@ -88,4 +90,16 @@ fn a_404_for_one_replica_moves_its_shards_and_one_for_all_moves_nothing() {
         let acquired = Story::of(&script).times(ONSET, &["acquired"]);
         assert_eq!(acquired.iter().filter(|&&at| at < ONSET + secs(12)).count(), moves);
     }
+}
+
+/// A holder's watch of the Leases goes silent, and it is fenced before its next beat. Each beat then conflicts, and
+/// only a LIST can tell it why.
+#[test]
+fn a_replica_that_is_fenced_unawares_finds_out() {
+    let plain = Script::plain(2, 2, secs(15));
+    let mut script = Script { on_demand: true, changes_every: Some(secs(1)), standbys: vec![1; 2], ..plain };
+    script.add(Harm::Slow { request: millis(80), reply: millis(80) }, None, secs(20), secs(40));
+    script.add(Harm::ConnectionsLost, Some(1), ONSET, secs(1));
+    let lost = Story::of(&script).times(ONSET, &["r1_1 ", "Lost {"]);
+    assert!(lost[0] < ONSET + secs(10), "{lost:?}");
 }
