@@ -100,10 +100,12 @@ async fn published_manifests_get_their_children_and_real_pods_survive_adoption()
         let mut command = if line.starts_with("kubectl") { Command::new("kubectl") } else { dogwatch() };
         command.env("KUBECONFIG", plane.kubeconfig()).env("KUBECACHEDIR", plane.dir().join("kubectl"));
         let output = command.args(line.split_whitespace().skip(1)).output().unwrap();
-        assert!(output.status.success(), "{line}: {output:?}");
+        // `hand-back` exits with 1 because Kubeflow will restart the one pod that was made without an fsGroup.
+        assert_eq!(output.status.code(), Some(line.starts_with("dogwatch").into()), "{line}: {output:?}");
         said += &String::from_utf8_lossy(&output.stdout);
     }
     assert!(said.contains("\"kubeflow-notebook-controller\" deleted"), "{said}");
+    assert!(said.contains("its pod was not made with ADD_FSGROUP=true"), "{said}");
     for key in culling {
         assert_eq!(team.annotation("test", key).await, None);
     }
