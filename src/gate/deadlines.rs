@@ -8,10 +8,10 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use http::{HeaderValue, Method, StatusCode, header};
+use http::{Method, StatusCode};
 use tokio::sync::Notify;
 
-use super::rights::REVIEWS;
+use super::rights::{REVIEWS, unreadable};
 use crate::client::{Failure, Handshake, Pool, request};
 use crate::protocol::{Moment, secs};
 use crate::runtime::ring_link::RingLink;
@@ -50,14 +50,11 @@ impl Deadlines {
     }
 }
 
-/// Whether they are void, or `None` if that cannot be told. The API server refuses an unknown content type with 415,
-/// and does not ask for the body. Everybody may post an access review, and it changes nothing.
+/// Whether they are void, or `None` if that cannot be told.
+/// Everybody may post an access review, and it changes nothing.
 async fn ask(pool: &Pool, ring: &RingLink) -> Option<bool> {
     let deadline = || Moment::now() + ring.timing().write_timeout() + ring.timing().read_delay();
-    let mut plain = request(Method::POST, REVIEWS, "?");
-    plain
-        .headers_mut()
-        .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/x-dogwatch-probe"));
+    let plain = unreadable(Method::POST, REVIEWS);
     let (handshake, mut expecting) = (Handshake::default(), plain.clone());
     handshake.attach(&mut expecting);
     let answer = tokio::select! {
@@ -73,11 +70,13 @@ async fn ask(pool: &Pool, ring: &RingLink) -> Option<bool> {
             let sent = Moment::now();
             let is_answered =
                 pool.call(plain, deadline()).await.is_ok() && Moment::now().since(sent) < secs(1);
+            if !is_answered {
+                return None;
+            }
             let (handshake, mut again) = (Handshake::default(), request(Method::POST, REVIEWS, "?"));
             handshake.attach(&mut again);
             tokio::select! {
                 biased;
-                () = std::future::ready(()), if !is_answered => None,
                 () = handshake.invited() => None,
                 answer = pool.call(again, deadline()) => matches!(answer, Err(Failure::Deadline)).then_some(true),
             }

@@ -206,6 +206,15 @@ async fn is_allowed(pool: &Pool, check: &Check, deadline: Moment) -> Verdict {
     Some(is_allowed.then_some(()).ok_or_else(|| "403 Forbidden".into()))
 }
 
+/// A write that the API server refuses with 415, for its content type, and before it asks for the body.
+pub(super) fn unreadable(method: Method, path: &str) -> http::Request<bytes::Bytes> {
+    let mut probe = request(method, path, "?");
+    probe
+        .headers_mut()
+        .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/x-dogwatch-probe"));
+    probe
+}
+
 /// The check may come from another's Lease. Whatever it says, the request is a dry run with an unknown content type,
 /// for an object that does not exist.
 async fn gets_through(pool: &Pool, check: &Check, deadline: Moment) -> Verdict {
@@ -227,11 +236,7 @@ async fn gets_through(pool: &Pool, check: &Check, deadline: Moment) -> Verdict {
         target.collection_path(),
         object.trim_end_matches('/')
     );
-    let mut probe = request(method, &path, "?");
-    probe
-        .headers_mut()
-        .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/x-dogwatch-probe"));
-    Some(match pool.call(probe, deadline).await {
+    Some(match pool.call(unreadable(method, &path), deadline).await {
         Ok(answer) if answer.status().is_server_error() => Err(answer.status().to_string()),
         Ok(_) => Ok(()),
         Err(failure) => Err(failure.to_string()),

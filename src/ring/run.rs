@@ -28,6 +28,7 @@ pub(crate) async fn run(
     shutdown: impl Future<Output = ()>,
 ) -> Result<(), Error> {
     let Replica { transport, metrics, supervisor, ring: link, lease_namespace, .. } = &*replica;
+    let count = settings.shard_count();
     let permits = settings.permits();
     let Settings { ring, identity, .. } = settings;
     replica.status.show(work.status());
@@ -49,9 +50,9 @@ pub(crate) async fn run(
     let random = getrandom::u64().map_err(|error| Error::Process(format!("no randomness: {error}")))?;
     let mut profile = Profile {
         version: env!("CARGO_PKG_VERSION").into(),
+        count,
         namespaces: settings.namespaces,
         selector: settings.namespace_selector,
-        count: settings.shards.unwrap_or(settings.default_shards),
         asked_count: settings.shards,
         standbys: settings.standbys,
         location: settings.location,

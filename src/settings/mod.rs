@@ -29,7 +29,6 @@ pub struct Settings {
     pub(crate) lease_namespace: Option<String>,
     /// Set if it was asked for, and not merely the default.
     pub(crate) shards: Option<u16>,
-    pub(crate) default_shards: u16,
     permit: Option<Duration>,
     is_permit_on_demand: bool,
     pub(crate) lease_duration: Duration,
@@ -52,7 +51,6 @@ impl Settings {
             identity: host_name(),
             lease_namespace: None,
             shards: None,
-            default_shards: 12,
             permit: None,
             is_permit_on_demand: false,
             lease_duration: secs(15),
@@ -168,6 +166,11 @@ impl Settings {
         Self { admin_addr, ..self }
     }
 
+    /// What a new ring gets.
+    pub(crate) fn shard_count(&self) -> u16 {
+        self.shards.unwrap_or(12)
+    }
+
     pub(crate) fn permits(&self) -> Permits {
         let (on_demand, lasting) = (self.is_permit_on_demand, Permits::lasting(self.lease_duration));
         Permits {
@@ -189,7 +192,7 @@ impl Settings {
             check_label("namespace of the predecessor Lease", namespace)?;
             check_name("name of the predecessor Lease", name, 253)?;
         }
-        let (shards, period) = (self.shards.unwrap_or(self.default_shards), self.lease_duration);
+        let (shards, period) = (self.shard_count(), self.lease_duration);
         require((1..=MOST_SHARDS).contains(&shards), "shard count", || {
             format!("{shards} is not from 1 to {MOST_SHARDS}")
         })?;

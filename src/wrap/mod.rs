@@ -64,8 +64,7 @@ impl Wrapper {
         let (admin_addr, admin_listener) = admin_port::listen(settings.admin_addr)?;
         let (access, listeners) = Access::new(namespace, options.account.clone())?;
         let routes = admin::routes(Arc::clone(&replica.status));
-        let shared =
-            Arc::new(Shared::new(replica, options, settings.shards.unwrap_or(settings.default_shards) > 1));
+        let shared = Arc::new(Shared::new(replica, options, settings.shard_count() > 1));
         let supervisor = Supervisor::new(Arc::clone(&shared), access)?;
         let tasks: Vec<NamedTask> = vec![
             ("admin".into(), Box::pin(admin_port::serve(admin_listener, routes))),
