@@ -86,9 +86,9 @@ impl ControlPlane {
             let [group, version, kind] = [&spec["group"], &version["name"], &spec["names"]["kind"]]
                 .map(|v| v.as_str().unwrap_or_default());
             let kind = GroupVersionKind::gvk(group, version, kind);
-            for client in self.api_servers_in_service() {
+            for client in self.admin().in_service() {
                 until(format!("{crd} {version} to be served"), || async {
-                    let (resource, _) = pinned_kind(&client, &kind).await?;
+                    let (resource, _) = pinned_kind(client, &kind).await?;
                     let api = Api::<DynamicObject>::all_with(client.clone(), &resource);
                     api.list_metadata(&ListParams::default().match_any()).await.map(|_| true)
                 })

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use k8s_openapi::api::rbac::v1::PolicyRule;
 use kube::{
-    Api, Client,
+    Api,
     api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, Patch, PatchParams, PostParams},
     core::Request,
 };
@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 
 use super::{
     error::Result,
+    plane::Admin,
     wait::{call, call_unless, until},
 };
 
@@ -76,14 +77,14 @@ impl From<Vec<PolicyRule>> for Rights {
 
 /// A role bound to a user. Dropping this value changes nothing.
 pub struct Grant {
-    admin: Client,
+    admin: Admin,
     name: String,
     user: String,
     namespace: Option<String>,
 }
 
 impl Grant {
-    pub(super) async fn create(admin: Client, user: &str, rights: Rights) -> Result<Self> {
+    pub(super) async fn create(admin: Admin, user: &str, rights: Rights) -> Result<Self> {
         static SERIAL: AtomicU64 = AtomicU64::new(1);
         let name = format!("testbed-grant-{}", SERIAL.fetch_add(1, Ordering::Relaxed));
         let rules = rights.clone().allow(&["get"], &[&format!("probes.{PROBE_GROUP}")]).rules;
@@ -116,13 +117,16 @@ impl Grant {
         let attributes =
             json!({"namespace": self.namespace, "verb": "get", "group": PROBE_GROUP, "resource": "probes"});
         let review = json!({"spec": {"user": self.name, "resourceAttributes": attributes}}).to_string();
-        until(format!("the rights of {} to change", self.user), || async {
-            let request = Request::new("/apis/authorization.k8s.io/v1/subjectaccessreviews")
-                .create(&PostParams::default(), review.clone().into_bytes())
-                .map_err(kube::Error::BuildRequest)?;
-            Ok(self.admin.request::<Value>(request).await?["status"]["allowed"] == allowed)
-        })
-        .await
+        for client in self.admin.in_service() {
+            until(format!("the rights of {} to change", self.user), || async {
+                let request = Request::new("/apis/authorization.k8s.io/v1/subjectaccessreviews")
+                    .create(&PostParams::default(), review.clone().into_bytes())
+                    .map_err(kube::Error::BuildRequest)?;
+                Ok(client.request::<Value>(request).await?["status"]["allowed"] == allowed)
+            })
+            .await?;
+        }
+        Ok(())
     }
 
     async fn apply(&self, kind: &str, fields: Value) -> Result<()> {
@@ -137,8 +141,8 @@ impl Grant {
         let prefix = if self.namespace.is_some() { "" } else { "Cluster" };
         let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(RBAC, "v1", &format!("{prefix}{kind}")));
         let api = match &self.namespace {
-            Some(namespace) => Api::namespaced_with(self.admin.clone(), namespace, &resource),
-            None => Api::all_with(self.admin.clone(), &resource),
+            Some(namespace) => Api::namespaced_with(self.admin.client.clone(), namespace, &resource),
+            None => Api::all_with(self.admin.client.clone(), &resource),
         };
         (api, resource)
     }

@@ -18,6 +18,7 @@ use super::{
     error::{Context, Error, Result},
     guard::Scratch,
     kubeconfig::{Credential, Endpoint},
+    plane::Admin,
     wait::{call, until},
 };
 
@@ -28,7 +29,7 @@ const TOKEN_SECONDS: i64 = 365 * 24 * 3600;
 pub struct User {
     account: String,
     name: String,
-    admin: Client,
+    admin: Admin,
     token: Mutex<Token>,
     config: kube::Config,
     kubeconfig: PathBuf,
@@ -44,16 +45,16 @@ struct Token {
 impl User {
     pub(super) async fn create(
         account: &str,
-        admin: Client,
+        admin: Admin,
         api: &Endpoint,
         dir: Arc<Scratch>,
     ) -> Result<Self> {
         let metadata = ObjectMeta { name: Some(account.to_owned()), ..ObjectMeta::default() };
         let object = ServiceAccount { metadata, ..ServiceAccount::default() };
-        let accounts = Api::namespaced(admin.clone(), NAMESPACE);
+        let accounts = Api::namespaced(admin.client.clone(), NAMESPACE);
         call(format!("create user {account}"), accounts.create(&PostParams::default(), &object)).await?;
 
-        let token = issue_token(&admin, account).await?;
+        let token = issue_token(&admin.client, account).await?;
         let credential = Credential::TokenFile(dir.write(&token_file(account), &token.value)?);
         Ok(Self {
             account: account.to_owned(),
@@ -101,10 +102,10 @@ impl User {
     ///
     /// The wait can take ten seconds: the API server remembers a good token for that long.
     pub async fn rotate_token(&self) -> Result<()> {
-        let new = issue_token(&self.admin, &self.account).await?;
+        let new = issue_token(&self.admin.client, &self.account).await?;
         self.dir.write(&token_file(&self.account), &new.value)?;
         let old = std::mem::replace(&mut *self.token.lock(), new);
-        let secrets = Api::<Secret>::namespaced(self.admin.clone(), NAMESPACE);
+        let secrets = Api::<Secret>::namespaced(self.admin.client.clone(), NAMESPACE);
         call("revoke the old token", secrets.delete(&old.secret, &DeleteParams::default())).await?;
 
         let mut config = self.config();

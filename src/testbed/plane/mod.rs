@@ -19,7 +19,7 @@ pub use damage::Snapshot;
 use futures::future::try_join_all;
 use kube::Client;
 use parking_lot::Mutex;
-use tokio::{net::TcpStream, time::timeout};
+use tokio::{net::TcpStream, sync::watch, time::timeout};
 
 use self::network::{FirstServer, Network};
 use super::{
@@ -114,7 +114,7 @@ impl ControlPlane {
     /// Creates a user with no rights. `name` must be new, and valid as a ServiceAccount's name.
     pub async fn user(&self, name: &str) -> Result<User> {
         self.create_namespaces([super::user::NAMESPACE]).await?;
-        User::create(name, self.client(), &self.endpoint, self.dir.clone()).await
+        User::create(name, self.admin(), &self.endpoint, self.dir.clone()).await
     }
 
     /// The audited requests among `requests`, by every user but the API server, oldest first. It
@@ -182,10 +182,26 @@ impl ControlPlane {
         Ok(())
     }
 
-    /// The administrator's client for each API server that can learn of a change.
-    pub(super) fn api_servers_in_service(&self) -> Vec<Client> {
-        let is_cut = self.network.as_ref().is_some_and(|it| *it.first.borrow() == FirstServer::CutFromEtcd);
-        self.api_servers.iter().skip(is_cut.into()).map(|server| server.client.clone()).collect()
+    pub(super) fn admin(&self) -> Admin {
+        let clients = self.api_servers.iter().map(|server| server.client.clone()).collect();
+        Admin { client: self.client(), clients, first: self.network.as_ref().map(|it| it.first.subscribe()) }
+    }
+}
+
+/// The administrator's clients. Each API server learns of a change by itself, so whoever waits for one to take
+/// effect must ask them all.
+#[derive(Clone)]
+pub(super) struct Admin {
+    pub(super) client: Client,
+    clients: Vec<Client>,
+    first: Option<watch::Receiver<FirstServer>>,
+}
+
+impl Admin {
+    /// One for each API server that can learn of a change.
+    pub(super) fn in_service(&self) -> &[Client] {
+        let is_cut = self.first.as_ref().is_some_and(|it| *it.borrow() == FirstServer::CutFromEtcd);
+        &self.clients[is_cut.into()..]
     }
 }
 

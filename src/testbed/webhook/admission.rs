@@ -95,7 +95,7 @@ impl ControlPlane {
         }))
         .await?;
 
-        let (admin, api_servers) = (self.client(), self.api_servers_in_service());
+        let (admin, api_servers) = (self.client(), self.admin().in_service().to_vec());
         let webhook =
             HangingWebhook { name, hits, lifted, admin, api_servers, _server: server, _address: address };
         webhook.wait_until(true).await?;

@@ -46,8 +46,8 @@ impl ControlPlane {
         if let Some(served) = spec.versions.iter().find(|version| version.served) {
             let kind = GroupVersionKind::gvk(&spec.group, &served.name, &spec.names.kind);
             let resource = ApiResource::from_gvk_with_plural(&kind, &spec.names.plural);
-            for client in self.api_servers_in_service() {
-                let api = Api::<DynamicObject>::all_with(client, &resource);
+            for client in self.admin().in_service() {
+                let api = Api::<DynamicObject>::all_with(client.clone(), &resource);
                 watches.push(call(&action, api.watch(&WatchParams::default(), "0")).await?.boxed());
             }
         }
