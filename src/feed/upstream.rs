@@ -33,6 +33,12 @@ impl Upstream {
         *self.polled.write() = (revision, sent);
     }
 
+    /// At rest a replica's own requests are far apart, and the others' beats show where etcd stands in between.
+    pub(crate) fn saw_lease_at(&self, revision: Revision) {
+        let (known, _) = &mut *self.polled.write();
+        *known = revision.max(*known);
+    }
+
     /// A feed has confirmed a restore of etcd. If it listed again alone, a reconciler would see objects from
     /// after the restore beside children from before it. So the ring is told, and has all feeds list at once.
     pub(super) fn report_restore(&self) {

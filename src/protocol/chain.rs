@@ -82,6 +82,8 @@ struct Watch {
     seen: Revision,
     /// Where the cursor may move if it brings no event.
     if_quiet: Option<Revision>,
+    /// When that is looked at again. A long watch could otherwise end with a cursor that has been compacted away.
+    look_again_at: Option<Moment>,
     interrupt_at: Option<Moment>,
     /// When to decide on a follower. `None` once that is done.
     follow_at: Option<Moment>,
@@ -325,7 +327,18 @@ impl Chain {
     fn watch(&mut self, attempt: Attempt, read_from: String) -> Watch {
         let (generation, if_quiet) = (self.generation, self.quiet.target(self.polled));
         let follow_at = Some(attempt.opened + attempt.window);
-        Watch { attempt, generation, read_from, seen: 0, if_quiet, interrupt_at: None, follow_at }
+        let look_again_at =
+            (attempt.window > LONGEST_LAG * 2).then(|| attempt.opened + attempt.window - LONGEST_LAG);
+        Watch {
+            attempt,
+            generation,
+            read_from,
+            seen: 0,
+            if_quiet,
+            look_again_at,
+            interrupt_at: None,
+            follow_at,
+        }
     }
 
     /// When the server is slow, the end of a window arrives late, and an event made meanwhile would wait
@@ -352,6 +365,10 @@ impl Chain {
         if let Some((_, ending)) = stuck.clone().filter(|(at, _)| *at <= now) {
             return Tick::GiveUp(ending);
         }
+        // A process that was paused looks too late, and then knows of revisions that the watch may not have reached.
+        if watch.look_again_at.take_if(|at| *at <= now).is_some_and(|at| now < at + secs(1)) {
+            watch.if_quiet = self.quiet.target(self.polled);
+        }
         if watch.follow_at.take_if(|at| *at <= now).is_some()
             && let Some(attempt) = watch.attempt.follower(now, timing).filter(|_| may_overlap)
             && let Some(cursor) = self.cursor.clone().filter(|cursor| revision(cursor) > 0)
@@ -359,7 +376,12 @@ impl Chain {
             self.follower = Some(self.watch(attempt, cursor));
             return Tick::OpenFollower(attempt);
         }
-        Tick::Wait(watch.interrupt_at.into_iter().chain(watch.follow_at).chain(stuck.map(|it| it.0)).min())
+        Tick::Wait(
+            [watch.interrupt_at, watch.look_again_at, watch.follow_at, stuck.map(|it| it.0)]
+                .into_iter()
+                .flatten()
+                .min(),
+        )
     }
 
     /// Takes in that the server has accepted the watch. Returns whether the ring may be waiting for that.
@@ -569,6 +591,23 @@ mod tests {
             chain.open(at(1000), quick());
             chain.advance(event, false);
             chain.close(Ending::Closed, at(5000), quick());
+            assert_eq!(chain.cursor(), Some(cursor));
+        }
+    }
+
+    #[test]
+    fn a_long_window_moves_that_cursor_to_where_etcd_stood_shortly_before_its_end() {
+        for (looked, cursor) in [(48_000, "300"), (50_900, "200")] {
+            let mut chain = proven("events");
+            chain.polled((200, at(900)));
+            chain.hear(100, Some(at(51_000)), at(1000));
+            chain.open(at(1000), quick());
+            assert!(
+                matches!(chain.tick(true, at(1000), quick()), Tick::Wait(Some(due)) if due == at(48_000))
+            );
+            chain.polled((300, at(47_000)));
+            chain.tick(true, at(looked), quick());
+            chain.close(Ending::Closed, at(51_000), quick());
             assert_eq!(chain.cursor(), Some(cursor));
         }
     }

@@ -2,7 +2,7 @@
 //!
 //! Such a kind gets no bookmarks, so while it is quiet its cursor falls behind until etcd compacts
 //! it away. Its watches come straight from etcd, so a whole window without events shows that
-//! nothing changed, and the cursor may move to where etcd stood before that window opened.
+//! nothing changed, and the cursor may move to where etcd stood a few seconds before that window ended.
 
 use super::revision::Revision;
 use crate::protocol::Moment;
@@ -53,7 +53,7 @@ impl QuietCursor {
         self.etcd = if may_be_same { Etcd::PerhapsSame(listed_at, now) } else { Etcd::Other };
     }
 
-    /// Where the cursor may move if the window that opens now has no events.
+    /// Where the cursor may move if a watch brings no event, and lasts for a few more seconds.
     pub(super) fn target(&mut self, (revision, sent): Polled) -> Option<Revision> {
         if let Etcd::PerhapsSame(listed_at, answered) = self.etcd
             && sent >= answered
