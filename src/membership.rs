@@ -201,6 +201,23 @@ impl Handle {
         self.0.tenure(namespace)
     }
 
+    /// Says that a pod in `namespace` which should answer at `address`, a host and a port, has not. `node` is the
+    /// pod's, or empty if the address is not a pod's.
+    ///
+    /// If this replica cannot connect there and another can, this one is cut off, and gives up its shards. If
+    /// it can, or none can, nothing moves.
+    ///
+    /// ```
+    /// # fn after_a_timeout(handle: &dogwatch::Handle) {
+    /// handle.report_unreachable("team-a", "10.0.3.7:5432", "worker-2");
+    /// # }
+    /// ```
+    pub fn report_unreachable(&self, namespace: &str, address: &str, node: &str) {
+        if let Some(tenure) = self.0.tenure(namespace) {
+            self.0.rights.suspect_route(tenure.shard(), namespace, address, node);
+        }
+    }
+
     /// Whether `/readyz` would succeed.
     #[must_use]
     pub fn is_ready(&self) -> bool {

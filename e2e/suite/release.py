@@ -79,7 +79,7 @@ class Release:
     def holder(self, namespace: str) -> str:
         return self.holders()[shard_of(namespace)]
 
-    def settle(self) -> None:
+    def settle(self, without: str = "") -> None:
         """Waits for the rollout to end and for the shards to be spread evenly."""
 
         def rolled_out() -> bool:
@@ -94,7 +94,8 @@ class Release:
 
         def balanced() -> bool:
             loads = Counter(self.holders().values())
-            return set(loads) == set(self.pods()) and max(loads.values()) - min(loads.values()) <= 1
+            sharing = self.pods().keys() - {without}
+            return set(loads) == sharing and max(loads.values()) - min(loads.values()) <= 1
 
         until("the rollout", rolled_out)
         until("an even spread of shards", balanced)

@@ -10,7 +10,7 @@ import pytest
 from chart import BINARY
 from cluster import PATIENCE, Refused, is_ready, path, run, throughout, until
 from nodes import node_of
-from release import TEAMS
+from release import TEAMS, tool
 from workload import IDLE_TIME, JUPYTER, OPEN_JUPYTER, STOPPED, jupyter_server, notebook
 
 pytestmark = pytest.mark.full
@@ -72,16 +72,32 @@ def stops_the_unreachable(release):
     release.upgrade()
 
 
-def test_a_replica_that_is_cut_off_from_a_notebook_does_not_stop_it(
-    cluster, nodes, stops_the_unreachable, places
+def test_a_replica_that_is_cut_off_from_a_notebook_gives_way_and_does_not_stop_it(
+    cluster, release, nodes, stops_the_unreachable, places, measured
 ):
     near, far = Lab(cluster, "near", places[0]), Lab(cluster, "far", places[1])
-    with nodes.cut_off_from_pods(places[0]):
-        for _ in throughout(45):  # four probes that time out
+    victim = release.holder(TEAM)
+
+    def holders():
+        for lab in (near, far):
             with suppress(Refused):
-                near.use()
-            assert not far.is_stopped()
-            far.use()
+                lab.use()
+        assert not far.is_stopped() and not near.is_stopped()
+        return release.holders()
+
+    with nodes.cut_off_from_pods(places[0]):
+        start = time.monotonic()
+        until("the replica to hold no shard", lambda: victim not in holders().values())
+        measured("pod network broken: until the replica holds nothing", time.monotonic() - start)
+        named = f"{victim}: reach pods in {TEAM}: no connection to node {places[1]}"
+        until("status to name it", lambda: holders() and named in str(tool("status")["problems"]))
+
+        # Now only the victim reaches `near`, and that must not bring the shard back to it.
+        release.settle(without=victim)
+        moved = holders()
+        for _ in throughout(30):
+            assert holders() == moved
+    until("the replica to serve again", lambda: victim in holders().values())
 
 
 def test_a_pod_that_is_stuck_on_a_lost_node_is_explained_and_the_remedy_works(

@@ -9,6 +9,7 @@ mod lock_file;
 mod pass;
 mod queueing;
 mod rights;
+mod routes;
 mod slow_writes;
 mod target;
 mod tenure;

@@ -3,22 +3,23 @@
 //!
 //! For a write that RBAC has refused, both ask with a `SelfSubjectAccessReview`. For one that has hung or got a 5xx,
 //! both send the same verb to the same resource in a form that the API server refuses before admission. So a
-//! webhook, or a fault of one object, fails no check.
+//! webhook, or a fault of one object, fails no check. The [way to a pod](super::routes) is checked in the same rounds.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
+use futures::future::OptionFuture;
 use http::{HeaderValue, Method, header};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::Notify;
 
-use super::Target;
+use super::{Target, routes};
 use crate::client::{Pool, Transport, request};
 use crate::objects::names::is_subdomain;
-use crate::protocol::{Cause, Check, Moment, Report, Shard, millis, secs};
+use crate::protocol::{Cause, Check, FORGET_ROUTES_AFTER, Moment, Report, Shard, millis, secs};
 use crate::runtime::ring_link::RingLink;
 
 /// How many refused writes count against one shard. Its Lease has room for only a few faults, and a
@@ -36,7 +37,10 @@ pub(crate) const PROBE: &str = "dogwatch-probe";
 pub(crate) struct Rights {
     transport: Arc<Transport>,
     ring: Arc<RingLink>,
+    node: Option<String>,
     checks: Mutex<BTreeMap<Arc<Check>, Right>>,
+    /// By shard, when a pod was last found that no replica reaches.
+    excused_at: Mutex<BTreeMap<Shard, Moment>>,
     has_news: Notify,
 }
 
@@ -52,8 +56,32 @@ struct Right {
 }
 
 impl Rights {
-    pub(crate) fn new(transport: Arc<Transport>, ring: Arc<RingLink>) -> Self {
-        Self { transport, ring, checks: Mutex::default(), has_news: Notify::new() }
+    pub(crate) fn new(transport: Arc<Transport>, ring: Arc<RingLink>, node: Option<String>) -> Self {
+        let (checks, excused_at, has_news) = Default::default();
+        Self { transport, ring, node, checks, excused_at, has_news }
+    }
+
+    /// Notes that a pod of `shard` has not answered. It becomes a fault if no connection can be made either.
+    pub(crate) fn suspect_route(&self, shard: Shard, namespace: &str, address: &str, node: &str) {
+        let check = routes::check(namespace, address, node);
+        let excused_at = self.excused_at.lock().get(&shard).copied();
+        if routes::is_telling(&check, self.node.as_deref())
+            && excused_at.is_none_or(|at| Moment::now().since(at) > FORGET_ROUTES_AFTER)
+        {
+            self.suspect(check, shard);
+        }
+    }
+
+    /// Takes in that no replica does better in `shard`. A pod that none reaches is on a lost node or behind a network
+    /// policy, and that is no fault of the ring. It will be reported again and again, so the shard is left alone for
+    /// a while.
+    pub(crate) fn excuse_routes(&self, shard: Shard) {
+        let mut checks = self.checks.lock();
+        for (check, right) in checks.iter_mut().filter(|(_, right)| right.shard == Some(shard)) {
+            if check.is_route() && right.refused_at.take().is_some() {
+                self.excused_at.lock().insert(shard, Moment::now());
+            }
+        }
     }
 
     /// Notes that a write made for the shard `writer` has failed. It becomes a fault once a review agrees. The
@@ -81,7 +109,7 @@ impl Rights {
     pub(crate) fn probe(&self, probes: &BTreeMap<Arc<Check>, Moment>) {
         let mut checks = self.checks.lock();
         checks.iter_mut().for_each(|(check, right)| right.probed_since = probes.get(check).copied());
-        for (check, &since) in probes.iter().filter(|(check, _)| check.is_write()) {
+        for (check, &since) in probes.iter().filter(|(check, _)| check.is_outgoing()) {
             self.update(&mut checks, check, |right| right.probed_since = Some(since));
         }
     }
@@ -93,7 +121,8 @@ impl Rights {
         change: impl FnOnce(&mut Right),
     ) {
         if !checks.contains_key(check) {
-            let report = Report::new(Arc::clone(check), Moment::now());
+            let report =
+                Report { essential: !check.is_route(), ..Report::new(Arc::clone(check), Moment::now()) };
             checks.insert(
                 Arc::clone(&report.check),
                 Right { report, refused_at: None, shard: None, probed_since: None },
@@ -123,9 +152,10 @@ impl Rights {
             let checks: Vec<_> = {
                 let mut checks = self.checks.lock();
                 let now = Moment::now();
-                checks
-                    .values_mut()
-                    .for_each(|right| _ = right.refused_at.take_if(|at| now.since(*at) > FORGET_AFTER));
+                for (check, right) in checks.iter_mut() {
+                    let memory = if check.is_route() { FORGET_ROUTES_AFTER } else { FORGET_AFTER };
+                    right.refused_at.take_if(|at| now.since(*at) > memory);
+                }
                 checks.retain(|_, right| right.refused_at.or(right.probed_since).is_some());
                 checks.keys().cloned().collect()
             };
@@ -142,9 +172,14 @@ impl Rights {
     async fn review(&self, pool: &Pool, check: Arc<Check>) {
         let sent = Moment::now();
         let deadline = sent + self.ring.timing().write_timeout() + self.ring.timing().read_delay();
-        let verdict = match check.selector.is_empty() {
-            true => is_allowed(pool, &check, deadline).await,
-            false => gets_through(pool, &check, deadline).await,
+        let (verdict, complaint) = if check.is_route() {
+            let connects =
+                routes::is_telling(&check, self.node.as_deref()).then(|| routes::connects(&check, deadline));
+            (OptionFuture::from(connects).await, "this replica cannot reach a pod")
+        } else if check.selector.is_empty() {
+            (is_allowed(pool, &check, deadline).await, "RBAC refuses this replica's writes")
+        } else {
+            (gets_through(pool, &check, deadline).await, "this replica's writes do not get through")
         };
         let mut checks = self.checks.lock();
         let Some(right) = checks.get_mut(&check) else { return };
@@ -154,25 +189,15 @@ impl Rights {
         match verdict {
             Some(Ok(())) => {
                 if right.refused_at.take().is_some() && was_denied {
-                    tracing::info!(verb, resource, namespace, "writes work again");
+                    let what = if check.is_route() { "connections" } else { "writes" };
+                    tracing::info!(verb, resource, namespace, "{what} work again");
                     self.ring.announce_recovery();
                 }
                 (right.report.failure, right.report.proven_until) = (None, sent);
             }
             Some(Err(cause)) => {
                 if right.refused_at.is_some() && !was_denied {
-                    match check.selector.is_empty() {
-                        true => {
-                            tracing::warn!(verb, resource, namespace, "RBAC refuses this replica's writes")
-                        }
-                        false => tracing::warn!(
-                            verb,
-                            resource,
-                            namespace,
-                            cause,
-                            "this replica's writes do not get through"
-                        ),
-                    }
+                    tracing::warn!(verb, resource, namespace, cause, "{complaint}");
                 }
                 right.report.failure = Some(Cause::refusal(cause));
             }

@@ -8,21 +8,21 @@ use serde::{Deserialize, Serialize};
 
 use crate::protocol::{Moment, Timing, hash_of};
 
-/// Something that must work for a shard to be served: a feed, a right to write, a reconcile loop.
+/// Something that must work for a shard to be served: a feed, a write, the way to a pod, a reconcile loop.
 /// It is named the same way on every replica, so one can try what another fails at.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Check {
-    /// [`Check::WATCH`], [`Check::RECONCILE`] or the verb of a write.
+    /// [`Check::WATCH`], [`Check::RECONCILE`], [`Check::REACH`] or the verb of a write.
     pub(crate) verb: String,
     /// As RBAC's messages spell it: `pods`, `notebooks.kubeflow.org/status`.
     pub(crate) resource: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) namespace: Option<String>,
-    /// Tells two feeds of one resource apart.
+    /// Tells two feeds of one resource apart. For a route, it is the pod's node.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub(crate) selector: String,
-    /// The object of a write, since RBAC rules can name objects.
+    /// The object of a write, since RBAC rules can name objects. For a route, it is the address.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub(crate) name: String,
 }
@@ -33,14 +33,20 @@ pub(crate) type FeedId = u64;
 impl Check {
     pub(crate) const WATCH: &str = "watch";
     pub(crate) const RECONCILE: &str = "reconcile";
+    pub(crate) const REACH: &str = "reach";
 
     pub(crate) fn feed_id(&self) -> FeedId {
         let parts = [&*self.resource, self.namespace.as_deref().unwrap_or_default(), &self.selector];
         hash_of(&parts.join("\n"))
     }
 
-    pub(crate) fn is_write(&self) -> bool {
+    /// Whether it is a write or a route. Only the replica that has needed one knows of it.
+    pub(crate) fn is_outgoing(&self) -> bool {
         self.verb != Self::WATCH && self.verb != Self::RECONCILE
+    }
+
+    pub(crate) fn is_route(&self) -> bool {
+        self.verb == Self::REACH
     }
 }
 
@@ -164,7 +170,7 @@ impl Fault {
     /// other way to learn of a write, so writes come before feeds.
     pub(crate) fn summarise<'a>(failing: impl IntoIterator<Item = &'a Report>) -> Vec<Self> {
         let mut failing: Vec<_> = failing.into_iter().collect();
-        failing.sort_by_key(|report| (!report.essential, !report.check.is_write(), &report.check));
+        failing.sort_by_key(|report| (!report.essential, !report.check.is_outgoing(), &report.check));
         failing.dedup_by_key(|report| &report.check);
         failing.into_iter().take(Self::MOST_PUBLISHED).map(Report::fault).collect()
     }

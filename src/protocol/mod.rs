@@ -36,7 +36,7 @@ pub(crate) use self::io::*;
 pub(crate) use self::latency::{LONGEST_REQUEST, Latency};
 pub(crate) use self::machine::{LEAVE_WITHIN, Machine};
 pub(crate) use self::operator::*;
-pub(crate) use self::policy::probation::{CRASH_LOOP, CRASHES_FORGOTTEN_AFTER};
+pub(crate) use self::policy::probation::{CRASH_LOOP, CRASHES_FORGOTTEN_AFTER, FORGET_ROUTES_AFTER};
 pub(crate) use self::proof::{Attempt, Ending, SECOND_LOOK, is_etcd_read_due};
 pub(crate) use self::reach::{Extent, Reach, UNSHARDED};
 pub(crate) use self::record::*;

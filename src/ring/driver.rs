@@ -158,7 +158,7 @@ impl Driver {
     }
 
     fn act_on(&mut self, note: &Note, now: Moment) {
-        let Replica { ring, gate, upstream, events, lease_namespace, .. } = &*self.replica;
+        let Replica { ring, gate, rights, upstream, events, lease_namespace, .. } = &*self.replica;
         match *note {
             Note::Counted { shards, .. } => ring.set_shard_count(shards),
             Note::Acquired { shard, ref catch_up, .. } => self.work.catch_up(shard, catch_up),
@@ -166,6 +166,7 @@ impl Driver {
                 self.work.give_up(shard, !matches!(reason, Reason::Fault | Reason::Expired));
             }
             Note::Released { shard, .. } | Note::Lost { shard, .. } => self.work.give_up(shard, false),
+            Note::Quarantined { shard, .. } => rights.excuse_routes(shard),
             Note::Silence => {
                 self.leases.suspect_connections(now);
                 upstream.pool.retire_older_than(now);
@@ -215,7 +216,8 @@ impl Driver {
                 self.machine.written(&id, sent, outcome.map_err(RequestError::from), now);
             }
             Answer::Watch(Watched::Changed(id, stored, revision)) => {
-                self.machine.changed(id, stored, revision, now)
+                upstream.saw_lease_at(revision);
+                self.machine.changed(id, stored, revision, now);
             }
             Answer::Watch(Watched::Ended(ending)) => {
                 ending

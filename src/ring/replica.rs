@@ -41,7 +41,7 @@ impl Replica {
         let etcd_read_path = etcd_read_path(&lease_namespace, &settings.ring);
         let upstream = Arc::new(Upstream::new(transport.clone(), ring.clone(), etcd_read_path));
         let gate = Arc::new(Gate::new(settings.lease_duration));
-        let rights = Arc::new(Rights::new(transport.clone(), ring.clone()));
+        let rights = Arc::new(Rights::new(transport.clone(), ring.clone(), settings.location.node.clone()));
         let client =
             GatedClient::new(transport.clone(), metrics.clone(), ring.clone(), gate.clone(), rights.clone());
         let events = EventPoster::new(settings, client.clone(), transport.pool());

@@ -24,6 +24,7 @@ mod ownership;
 mod pages;
 mod predecessor;
 mod relations;
+mod routes;
 mod sharing;
 mod standbys;
 mod support;

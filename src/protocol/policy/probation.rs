@@ -16,6 +16,9 @@ const FORGIVEN_AFTER: u32 = 40;
 /// A right to write is asked about for this long. Its namespace may be gone, and the right with it.
 const WRITES_FORGOTTEN_AFTER: Duration = secs(3600);
 
+/// The way to a pod is tried for this long. The pod may be gone, and then no replica reaches its address.
+pub(crate) const FORGET_ROUTES_AFTER: Duration = secs(600);
+
 /// One crash can happen to any replica. From this many in a row, the next is to be expected.
 pub(crate) const CRASH_LOOP: u8 = 2;
 
@@ -83,7 +86,9 @@ impl Probation {
     ) -> Vec<Fault> {
         let proof_needed = self.proof_needed(timing);
         let Some(term) = &mut self.term else { return Vec::new() };
-        term.checks.retain(|check, _| !check.is_write() || now.since(term.began) < WRITES_FORGOTTEN_AFTER);
+        let memory =
+            |check: &Check| if check.is_route() { FORGET_ROUTES_AFTER } else { WRITES_FORGOTTEN_AFTER };
+        term.checks.retain(|check, _| !check.is_outgoing() || now.since(term.began) < memory(check));
         let probes = term.checks.keys().filter_map(|check| health.probes.get(check));
         let failing: Vec<_> =
             probes.filter(|it| it.is_unproven(now, timing) && !is_shared(&it.check)).collect();

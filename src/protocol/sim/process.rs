@@ -186,7 +186,7 @@ impl Process {
             failure: writes_fail.then(|| Cause::new("503")),
             ..Report::new(Arc::clone(check), now)
         };
-        let probes = self.orders.probes.iter().filter(|(check, since)| check.is_write() && **since < now);
+        let probes = self.orders.probes.iter().filter(|(check, since)| check.is_outgoing() && **since < now);
         let mut health = Health {
             shards: self.orders.shards.keys().map(|&shard| (shard, shard_health(shard))).collect(),
             probes: probes.map(|(check, _)| (Arc::clone(check), write(check))).collect(),

@@ -161,6 +161,15 @@ impl<C: Cullable> Culler<C> {
             return Ok(());
         }
 
+        // Only a ready pod's silence can mean that this replica is cut off from it.
+        if let Some(address) = seen.silent_address.as_ref().filter(|_| pods::is_ready(&run.pod)) {
+            shared.handle.report_unreachable(
+                &session.namespace().unwrap_or_default(),
+                address,
+                pods::node(&run.pod),
+            );
+        }
+
         let now = clock::now();
         let compared = memory.history.compare(run.started, &mut seen, run.reported.clone());
         let is_first_answer = compared.previous.is_none();

@@ -95,6 +95,7 @@ pub async fn observe(prober: &Prober, target: &Target, required: Required, lane:
             }
             Err(why) => {
                 seen.activity = seen.activity.and(Activity::Unknown(why));
+                seen.silent_address = prober.address(target).filter(|_| why.is_unreachable());
                 return seen;
             }
         }

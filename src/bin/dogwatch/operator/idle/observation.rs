@@ -18,12 +18,14 @@ pub struct Observation {
     pub by_cpu_alone: bool,
     /// Who bears it out, if nothing answered.
     pub witness: Witness,
+    /// The host and port at which nothing answered.
+    pub silent_address: Option<String>,
 }
 
 impl Observation {
     /// No sign of activity, past or present.
     pub fn quiet(at: Timestamp) -> Self {
-        let (server_started, reported, unread, by_cpu_alone, witness) = Default::default();
+        let (server_started, reported, unread, by_cpu_alone, witness, silent_address) = Default::default();
         Self {
             at,
             activity: Activity::Quiet { last: None },
@@ -32,6 +34,7 @@ impl Observation {
             unread,
             by_cpu_alone,
             witness,
+            silent_address,
         }
     }
 

@@ -88,6 +88,12 @@ impl Prober {
         }
     }
 
+    /// The host and port that requests for `target` go to.
+    pub fn address(&self, target: &Target) -> Option<String> {
+        let base = self.base(target)?;
+        Some(format!("{}:{}", base.host_str()?, base.port_or_known_default()?))
+    }
+
     /// Reads `<prefix>/api/<endpoint>`, in a way that Jupyter does not count as activity.
     pub async fn get<T: DeserializeOwned>(
         &self,

@@ -13,7 +13,7 @@ use crate::operator::{
         resource::{Notebook, Service},
         settings::Culling,
     },
-    read::clock,
+    read::{clock, pods},
     write::children::is_owned_by,
 };
 
@@ -59,8 +59,7 @@ impl Signals {
             (None, _) => Observation::quiet(clock::now()),
         };
         if let Some(prober) = prober {
-            let node = run.pod.spec.as_ref().and_then(|spec| spec.node_name.as_deref());
-            seen.witness = prober.witness(node.unwrap_or_default(), &seen, self.period);
+            seen.witness = prober.witness(pods::node(&run.pod), &seen, self.period);
         }
         if let Some(threshold) = self.cpu.filter(|_| seen.activity != Activity::Busy) {
             // A Jupyter that merely refuses the probe may have a kernel that is busy without using CPU. So
