@@ -132,7 +132,7 @@ fn lost_spare(ring: &RingStatus) -> Option<String> {
     // A dead replica's member Lease is deleted once it expires. After that, only the shards' last moves name
     // it.
     let forced = moves().filter(|moved| {
-        moved.reason == "fault" || (moved.reason == "expired" && !is_replacement(last, moved))
+        moved.reason == "fault" || (moved.reason == "expired" && !is_replacement(ring, last, moved))
     });
     let others = ring.members.iter().map(|member| &member.identity).chain(forced.flat_map(|it| &it.from));
     let lost: BTreeSet<_> = others.filter(|identity| **identity != last.identity).collect();
@@ -141,10 +141,12 @@ fn lost_spare(ring: &RingStatus) -> Option<String> {
 }
 
 /// In a ring of one, a new pod takes the expired shards of the pod that it replaces, and no spare has been
-/// lost. Such a move comes within a lease period of the new pod's joining.
-fn is_replacement(member: &Member, moved: &Move) -> bool {
+/// lost. Such a move comes within a lease period of the new pod's joining, and it has no other shard from before.
+fn is_replacement(ring: &RingStatus, member: &Member, moved: &Move) -> bool {
     let served_beside = moved.at.zip(member.joined).map(|(at, joined)| at.duration_since(joined));
+    let held = in_scope(ring).filter(|shard| live_holder(shard) == Some(&member.identity));
     served_beside.is_some_and(|span| span.as_secs_f64() <= member.lease_period_seconds as f64)
+        && held.flat_map(|shard| &shard.last_move).all(|it| it.reason == "expired" || it.at >= moved.at)
 }
 
 /// Names the replicas on each side, if they do not all say the same.
@@ -287,11 +289,13 @@ mod tests {
 
     #[test]
     fn a_lone_replica_that_replaced_a_dead_one_has_lost_no_spare() {
-        for (joined, problems_expected) in [("2026-01-01T00:00:45Z", 0), ("2026-01-01T00:00:44Z", 1)] {
+        let (lately, earlier) = ("2026-01-01T00:00:45Z", "2026-01-01T00:00:44Z");
+        for (joined, reason, problems_expected) in [(lately, "expired", 0), (earlier, "expired", 1), (lately, "vacant", 1)] {
             let member = json!({"identity": "a", "live": true, "eligible": true, "joined": joined, "leasePeriodSeconds": 15});
             let moved = json!({"from": "b", "reason": "expired", "at": "2026-01-01T00:01:00Z"});
-            let ring =
-                json!({"members": [member], "shards": [{"inScope": true, "holder": "a", "lastMove": moved}]});
+            let other = json!({"reason": reason, "at": "2026-01-01T00:00:59Z"});
+            let shards = [moved, other].map(|it| json!({"inScope": true, "holder": "a", "lastMove": it}));
+            let ring = json!({"members": [member], "shards": shards});
             assert_eq!(problems(&serde_json::from_value(ring).unwrap()).len(), problems_expected, "{joined}");
         }
     }
