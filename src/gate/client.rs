@@ -244,13 +244,15 @@ impl GatedClient {
         let is_ours = !target.is_event() && !crate::client::is_for_another_user(&request);
         let answer = loop {
             let learnt = self.slow_writes.lock().span(&target, Moment::now()).unwrap_or_default();
-            let span = self.usual_span().max(self.lead() + learnt);
-            let wanted = self.gate.want(span);
-            if !self.covers(tenure, || Moment::now() + span).await {
+            // The beat that brings the permit may be the one that shows the server to be slow, so the span is asked anew.
+            let span = || self.usual_span().max(self.lead() + learnt);
+            let wanted = self.gate.want(span());
+            if !self.covers(tenure, || Moment::now() + span()).await {
                 return Err(self.refuse(&request, &target).into());
             }
             let left = tenure.permit_until().since(Moment::now());
-            let allowed = left.min(span.max(self.ring.timing().write_deadline())).saturating_sub(self.lead());
+            let allowed =
+                left.min(span().max(self.ring.timing().write_deadline())).saturating_sub(self.lead());
             // A reconcile can be cancelled in the middle of a write. If that dropped the request, its outcome
             // would be unknown, and the hand-over would wait out its deadline. So the write has its own task.
             let stamped = self.stamp(request.clone(), tenure.shard(), allowed.min(LONGEST_REQUEST))?;

@@ -31,6 +31,9 @@ pub(super) struct Proving {
     /// The ring's watches have to be gathered again.
     has_news: bool,
     probes: BTreeMap<Watched, Probe>,
+    /// The probes that no shard rests on here. Their failures must not count against one: two replicas would then
+    /// keep each other trying a watch that the operator has given up.
+    only_asked: BTreeSet<Watched>,
     lists: Arc<Semaphore>,
     problems: Problems,
 }
@@ -71,10 +74,10 @@ impl Selection {
 
 impl Proving {
     pub(super) fn new(shared: Arc<Shared>) -> Self {
-        let (own, is_at_work, selection, heard, has_news, probes) = Default::default();
+        let (own, is_at_work, selection, heard, has_news, probes, only_asked) = Default::default();
         let (lists, problems) =
             (Arc::new(Semaphore::new(MOST_LISTS_AT_ONCE)), Problems::new(Arc::clone(&shared)));
-        Self { shared, own, is_at_work, selection, heard, has_news, probes, lists, problems }
+        Self { shared, own, is_at_work, selection, heard, has_news, probes, only_asked, lists, problems }
     }
 
     /// Takes in what the other members have published of their operators.
@@ -125,7 +128,11 @@ impl Proving {
         let probes = self.probes.iter().map(|(watched, probe)| (watched, &probe.chain));
         let reports = self.own.iter().chain(probes).map(|(watched, chain)| {
             let report = chain.lock().report(&watched.0, true, now);
-            health.add_feed(orders, self.reach(watched), &watched.0, |_| report.clone());
+            if self.only_asked.contains(watched) {
+                health.probes.insert(Arc::clone(&watched.0), report.clone());
+            } else {
+                health.add_feed(orders, self.reach(watched), &watched.0, |_| report.clone());
+            }
             report
         });
         reports.collect()
@@ -179,10 +186,10 @@ impl Proving {
                 .filter(|it| self.probes.contains_key(it) || self.own.contains_key(it))
                 .or_else(|| Watched::parse(&check.selector))
         });
-        let wanted: BTreeSet<_> = (of_the_ring.into_iter().filter(is_ordered))
-            .chain(asked)
-            .filter(|watched| !self.own.contains_key(watched))
-            .collect();
+        let is_missing = |watched: &Watched| !self.own.contains_key(watched);
+        let mut wanted: BTreeSet<_> = of_the_ring.into_iter().filter(is_ordered).filter(is_missing).collect();
+        self.only_asked = asked.filter(|it| is_missing(it) && !wanted.contains(it)).collect();
+        wanted.extend(self.only_asked.iter().cloned());
         if self.probes.keys().eq(&wanted) {
             return;
         }

@@ -156,6 +156,9 @@ async fn full_after_a_restore_of_etcd_the_operator_starts_afresh() {
     for _ in 0..10 {
         crew.served(&crew.submit(TEAM).await).await;
     }
+    // A restore shows in the Leases, so one must have been written since the snapshot.
+    next_request(replica, &Requests::verb("update").resource("leases")).await;
+    crew.served(&crew.submit(TEAM).await).await;
     crew.plane.restore_etcd(&snapshot).await.unwrap();
     eventually("it is restarted", async || times(replica, STARTED).len() == 2).await;
     crew.served(&crew.submit(TEAM).await).await;

@@ -290,7 +290,9 @@ mod tests {
     #[test]
     fn a_lone_replica_that_replaced_a_dead_one_has_lost_no_spare() {
         let (lately, earlier) = ("2026-01-01T00:00:45Z", "2026-01-01T00:00:44Z");
-        for (joined, reason, problems_expected) in [(lately, "expired", 0), (earlier, "expired", 1), (lately, "vacant", 1)] {
+        for (joined, reason, problems_expected) in
+            [(lately, "expired", 0), (earlier, "expired", 1), (lately, "vacant", 1)]
+        {
             let member = json!({"identity": "a", "live": true, "eligible": true, "joined": joined, "leasePeriodSeconds": 15});
             let moved = json!({"from": "b", "reason": "expired", "at": "2026-01-01T00:01:00Z"});
             let other = json!({"reason": reason, "at": "2026-01-01T00:00:59Z"});
