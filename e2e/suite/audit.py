@@ -19,7 +19,7 @@ class AuditLog:
     def __init__(self, file: Path) -> None:
         self._file = file
         self._offsets: dict[int, int] = {}
-        self._holders: dict[int, list[tuple[str, str]]] = defaultdict(list)
+        self._holders: dict[int, list[tuple[str, str]]] = defaultdict(lambda: [("", "")])
         self._claims: dict[int, list[tuple[str, str]]] = defaultdict(list)
         self._unchecked: list[Object] = []
         self.take()
@@ -52,16 +52,18 @@ class AuditLog:
                 claims[:] = [each for each in claims if each[0] != name]
             elif (name, pod) not in claims:
                 claims.append((name, pod))
-            self._holders[shard].append((time, claims[0][1] if claims else ""))
+            # The log is in the order of the answers, so a later line may have arrived earlier.
+            holder = claims[0][1] if claims else ""
+            since, last = self._holders[shard][-1]
+            if holder != last:
+                self._holders[shard].append((max(time, since), holder))
 
     def strays(self, events: list[Object]) -> list[str]:
         """The writes that came from a pod which did not hold their shard at that moment."""
         found = []
         for event in writes(events):
             history = self._holders[shard_of(event["objectRef"]["namespace"])]
-            _, holder = max(
-                (each for each in history if each[0] < event[RECEIVED]), default=("", "")
-            )
+            holder = next(pod for since, pod in reversed(history) if since < event[RECEIVED])
             if holder != sender(event):
                 request = f"{event['verb']} {event['requestURI']} at {event[RECEIVED]}"
                 found.append(f"{sender(event)} sent {request}; the holder was {holder or 'nobody'}")

@@ -60,3 +60,10 @@ def test_only_a_write_outside_its_senders_tenure_is_a_stray(file):
     append(file, request(4, "a"), request(7, "a", 409))
     (stray,) = audit.strays(audit.take())
     assert stray.startswith("a sent update /things at 2026-01-01T00:00:07")
+
+
+def test_a_claim_counts_although_requests_that_arrived_later_were_answered_first(file):
+    audit = AuditLog(file)
+    append(file, claim(1, "a"), claim(3, "a", teams=[]), claim(4, "c", teams=[]), claim(2, "b"))
+    append(file, request(5, "b"))
+    assert audit.strays(audit.take()) == []

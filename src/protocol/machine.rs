@@ -18,8 +18,8 @@ use super::policy::troubles::Troubles;
 use crate::protocol::{
     Assignment, CRASHES_FORGOTTEN_AFTER, Check, Clock, Config, Health, Holder, Kernel, LONGEST_PERMIT,
     Latency, LeaseId, Map, MemberRecord, Moment, Move, Note, Orders, Permits, Profile, Reason, Record,
-    Report, RequestError, Revision, Shard, Snapshot, Stage, StandbyState, Step, Stored, Summary, Testimony,
-    Timing, Write, millis, secs,
+    Report, RequestError, Revision, Seat, Shard, Snapshot, Stage, StandbyState, Step, Stored, Summary,
+    Testimony, Timing, Write, millis, secs,
 };
 
 /// A leaving replica serves this long while successors warm, and is done after this long whatever has happened.
@@ -528,6 +528,11 @@ impl Machine {
                     && self.kernel.roles().next().is_none()
             }
         };
+        // A member has moved to another Lease, and its seat keeps the dead twin's from being deleted.
+        let keeps_a_twin = |holder: &Holder, seat: &Seat| {
+            let occupant = self.kernel.view.member(&seat.lease).map(|(it, _)| &it.holder);
+            occupant.is_some_and(|it| it != holder && it != me && has_gone(it))
+        };
         let permit = self.permits(health).next(health, self.timing);
         // On a slow server a longer seat takes long to get, so it is asked for before it is needed.
         let is_slow = self.timing.latency.is_slow() && permit > period * 4 / 5;
@@ -536,7 +541,7 @@ impl Machine {
         let stored = self.kernel.view.leases.get(&LeaseId::Config).map(|known| &known.stored.record);
         let is_due = resharded.is_some()
             || !taken.is_empty()
-            || map.seats.keys().any(has_gone)
+            || map.seats.iter().any(|(holder, seat)| has_gone(holder) || keeps_a_twin(holder, seat))
             || !matches!(stored, Some(Record::Config(Config { map: Some(_), .. })))
             || (map.gives_any(me)
                 && self.kernel.longest_permit().is_none_or(|it| it < needed.min(LONGEST_PERMIT)));

@@ -206,8 +206,8 @@ impl Proof {
     /// When to abandon `attempt` because the ring wants a newer one.
     ///
     /// Rechecks that follow each other could keep every watch from ending, so none is abandoned once the
-    /// proof is a window old. The watch of a failed feed may be about to show a recovery, so in its last
-    /// quarter it is left to end.
+    /// proof is a window old. The watch of a failed feed may be about to show a recovery, so in its second
+    /// half it is left to end.
     pub(crate) fn interrupt_at(
         &self,
         attempt: Attempt,
@@ -221,7 +221,7 @@ impl Proof {
         } else {
             now.since(self.worked_until(now)) <= self.window
         };
-        let may_recover = self.failure.is_some() && now.since(attempt.opened) >= attempt.window * 3 / 4;
+        let may_recover = self.failure.is_some() && now.since(attempt.opened) >= attempt.window / 2;
         let at = if may_recover { now.max(attempt.opened + attempt.window + SECOND_LOOK) } else { now };
         (attempt.opened < recheck_since && is_spare).then_some(at)
     }
@@ -373,6 +373,6 @@ mod tests {
         proof.conclude(attempt, Ending::Failed(Cause::new("silent")), at(6000));
         let attempt = proof.open(secs(4), NO_RECHECK, at(6000), timing());
         let interrupted = |now| proof.interrupt_at(attempt, at(now), at(now), timing()).unwrap();
-        assert_eq!([6749, 6750, 7099, 7500].map(interrupted), [6749, 7100, 7100, 7500].map(at));
+        assert_eq!([6499, 6500, 7099, 7500].map(interrupted), [6499, 7100, 7100, 7500].map(at));
     }
 }

@@ -52,6 +52,8 @@ struct Candidacy {
     /// Only attempts opened from here on count, or a fault that hits every replica would look like the holder's
     /// alone to those whose watches have not been opened again yet.
     fresh_since: Moment,
+    /// When it was first seen to do better than the holder.
+    better_since: Option<Moment>,
 }
 
 /// What every shard is told in one step.
@@ -155,6 +157,7 @@ impl Candidacies {
                 need: Default::default(),
                 need_since: now,
                 fresh_since: now,
+                better_since: None,
             });
             taken.extend(candidacy.advance(input, shard, need, notes).map(|cause| (shard, cause)));
             if candidacy.progress > Progress::Probing {
@@ -236,7 +239,11 @@ impl Candidacy {
                     .latency_changed_at
                     .filter(|_| !is_certain)
                     .map(|at| at.min(self.began + HEAD_START));
-                ours < theirs
+                // The holder may have recovered at the same moment, and its word takes a round trip.
+                self.better_since = (ours < theirs).then(|| self.better_since.unwrap_or(now));
+                let holders_word =
+                    if is_certain { Duration::ZERO } else { millis(250) + timing.allowance(now) };
+                self.better_since.is_some_and(|since| clock.has_come(since + holders_word))
                     && trouble.stage > Stage::Suspected
                     && !(only_waits && ring.me.latency.held_up)
                     && input

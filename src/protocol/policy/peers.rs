@@ -130,6 +130,7 @@ impl Peers {
         clock: &Clock,
     ) {
         let accusers: Vec<_> = self.live().filter(|it| !it.standing.challenges.is_empty()).cloned().collect();
+        let is_any_held_up = self.live().any(|it| it.latency.held_up);
         for (holder, peer) in &mut self.0 {
             let (now, beat) = (clock.now, peer.beat());
             let accuses = |member: &MemberRecord| member.standing.challenges.get(holder) == Some(&beat);
@@ -161,8 +162,8 @@ impl Peers {
                 Pulse::Challenged { since, stored: Some(stored) } => {
                     let (standing, latency) = (&peer.record.standing, peer.record.latency);
                     let its_own = latency.worst().min(TOO_SLOW * 2) + POLL_EVERY * u32::from(standing.polls);
-                    // A server that has throttled it may be throttling its answer.
-                    let hold_up = timing.period / 3 * u32::from(latency.held_up);
+                    // A server that has throttled any member may be throttling its answer.
+                    let hold_up = timing.period / 3 * u32::from(is_any_held_up);
                     let asked = stored.max(contact.back_at);
                     let due = (asked + ANSWER_WITHIN + timing.allowance(now) + its_own + hold_up)
                         .max(contact.grace_until(timing).min(asked + timing.period));

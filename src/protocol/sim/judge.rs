@@ -29,6 +29,7 @@ pub(super) fn run(world: &mut World) -> Result<Duration, String> {
         (Duration::ZERO, 0, None, Time::ZERO);
     // The longest permit of any seat, if a Lease is deleted.
     let mut longest_seat = Duration::ZERO;
+    let mut is_excused = false;
     let (last_fault, mut struck) = (script.faults.last().filter(|_| promise.lists_nothing), None);
     loop {
         world.advance();
@@ -43,7 +44,8 @@ pub(super) fn run(world: &mut World) -> Result<Duration, String> {
             let waiting: &mut Vec<_> = struck.get_or_insert_with(|| (0..script.shards).collect());
             waiting.retain(is_its);
             let is_sound = |&&replica: &&usize| script.faults.iter().all(|it| it.victim != Some(replica));
-            if let Some((lister, shard)) = listers.iter().find(is_sound).zip(waiting.first()) {
+            let unserved = waiting.iter().find(|&&shard| unserved_since[usize::from(shard)].is_some());
+            if let Some((lister, shard)) = listers.iter().find(is_sound).zip(unserved) {
                 return Err(format!("r{lister} listed before shard {shard} was taken over"));
             }
         }
@@ -51,8 +53,14 @@ pub(super) fn run(world: &mut World) -> Result<Duration, String> {
             moves_before_faults = world.moves.len();
         }
         let moves = &world.moves[moves_before_faults..];
-        if promise.stays_put && !moves.is_empty() {
-            return Err("a shard moved, although no replica could do better".into());
+        // Once a move has put a replica on probation, its other shards follow.
+        if let Some(first) = moves.first().filter(|_| promise.stays_put && !is_excused) {
+            let is_left_behind = first.at >= repaired_at + secs(3)
+                && unserved_since[usize::from(first.shard)].is_some_and(|since| since < repaired_at);
+            is_excused = is_left_behind || is_by_chance(&script, first);
+            if !is_excused {
+                return Err("a shard moved, although no replica could do better".into());
+            }
         }
         if promise.moves_sparingly
             && now < script.first_repair()
@@ -122,6 +130,13 @@ pub(super) fn run(world: &mut World) -> Result<Duration, String> {
             _ => {}
         }
     }
+}
+
+/// A replica that a shared fault has passed by, because that is over or strikes at random, cannot tell it from a
+/// fault of the holder's.
+fn is_by_chance(script: &Script, moved: &Moved) -> bool {
+    let fault = &script.faults[0];
+    fault.victim.is_none() && !moved.is_witting && (moved.at >= fault.until || fault.harm == Harm::Throttled)
 }
 
 /// A shard should go from a replica with a fault to one without, and stay there. Only when two

@@ -118,6 +118,9 @@ pub(super) struct Process {
     /// The shards in which its writes have failed.
     pub(super) refused: BTreeSet<Shard>,
     pub(super) is_arriving: bool,
+    /// It has met a failure or slowness, and had done so at its last bid.
+    pub(super) has_suffered: bool,
+    pub(super) has_bid_wittingly: bool,
 }
 
 impl Process {

@@ -304,8 +304,14 @@ impl Script {
                 ("SIGTERM", Harm::Restart, secs(1))
             }
             7 => {
-                self.add(Harm::Partition, victim, from + between(rng, 1000, 6000), lasts);
-                ("stuck watch, then partition", Harm::Stuck(Feeds::All), period)
+                // It may have beaten just before it is cut off, and that permit is waited out.
+                let later = between(rng, 1000, 6000);
+                self.add(Harm::Partition, victim, from + later, lasts);
+                (
+                    "stuck watch, then partition",
+                    Harm::Stuck(Feeds::All),
+                    period.max(later + period * 4 / 5 + secs(1)),
+                )
             }
             _ => {
                 // The slowest LIST that the promise allows.
@@ -340,7 +346,7 @@ impl Script {
             name: "stuck watches on two replicas",
             // With listed namespaces the two may be each other's only witnesses.
             longest_gap: Some(self.period * if self.is_listed { 13 } else { 3 } / 3),
-            moves_sparingly: true,
+            moves_sparingly: !self.is_listed,
             ..self.promise
         };
     }

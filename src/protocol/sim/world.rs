@@ -71,6 +71,9 @@ pub(super) struct Moved {
     /// The last holder's replica, if there was one.
     pub(super) from: Option<usize>,
     pub(super) to: usize,
+    pub(super) at: Time,
+    /// The new holder had itself met a failure or slowness when it bid.
+    pub(super) is_witting: bool,
 }
 
 pub(super) struct World {
@@ -93,6 +96,8 @@ pub(super) struct World {
     pub(super) timeline: Option<Vec<(Time, String)>>,
     /// The process that last held each shard.
     last_holders: BTreeMap<Shard, usize>,
+    /// By fault, the twin or the rival that it has started.
+    intruders: BTreeMap<usize, usize>,
     pub(super) sabotage: Option<Sabotage>,
     is_changed: bool,
     events: BTreeMap<(Time, u64), Event>,
@@ -141,6 +146,7 @@ impl World {
             stale_view: None,
             timeline: None,
             last_holders,
+            intruders: BTreeMap::new(),
             sabotage,
             is_changed: false,
             events,
@@ -244,18 +250,12 @@ impl World {
                 match (fault.harm, fault.victim) {
                     (Harm::Crash | Harm::Restart, Some(replica)) => self.start(replica),
                     (Harm::Drain, Some(replica)) => {
-                        self.store.set_draining(&format!("r{replica}"), false, at)
+                        self.store.set_draining(&format!("r{replica}"), false, at);
+                        // A replica whose Lease was away puts it back as it was, and the administrator tries again.
+                        let again = self.script.repaired_at() + self.script.period;
+                        (at < again).then(|| self.schedule(again, Event::FaultEnds(index)));
                     }
-                    (Harm::Twin | Harm::Rival, Some(replica)) => {
-                        let mut all = self
-                            .processes
-                            .iter()
-                            .enumerate()
-                            .filter(|(_, it)| it.is_alive && it.replica == replica);
-                        let (first, second) = (all.next().map(|it| it.0), all.next_back().map(|it| it.0));
-                        let rival = first.filter(|&id| self.processes[id].is_rival);
-                        rival.or(second).into_iter().for_each(|id| self.deliver(id, Input::Terminate));
-                    }
+                    (Harm::Twin | Harm::Rival, _) => self.deliver(self.intruders[&index], Input::Terminate),
                     _ => {}
                 }
             }
@@ -300,8 +300,7 @@ impl World {
     fn strike(&mut self, index: usize) {
         let fault = self.script.faults[index].clone();
         self.say(|| format!("BEGINS {:?} of {:?}", fault.harm, fault.victim));
-        let victim = self.processes.iter().position(|it| it.is_alive && Some(it.replica) == fault.victim);
-        match (fault.harm, victim) {
+        match (fault.harm, fault.victim.and_then(|replica| self.process_of(replica))) {
             (Harm::Crash, Some(process)) => self.end(process),
             (Harm::Restart, Some(process)) => self.deliver(process, Input::Terminate),
             (Harm::Drain, _) => {
@@ -309,8 +308,10 @@ impl World {
             }
             (Harm::Delete(id), _) => self.store.set(&id, None, self.now),
             (Harm::Restore(age), _) => self.store.restore(self.now.saturating_sub(age)),
-            (Harm::Twin, _) => self.start_beside(fault.victim.unwrap_or(0), false),
-            (Harm::Rival, _) => self.start_beside(fault.victim.unwrap_or(0), true),
+            (harm @ (Harm::Twin | Harm::Rival), _) => {
+                self.intruders.insert(index, self.processes.len());
+                self.start_beside(fault.victim.unwrap_or(0), harm == Harm::Rival);
+            }
             (Harm::Outage, _) => self.break_watches(),
             (Harm::Recheck, _) => (0..self.processes.len()).for_each(|id| self.direct_feeds(id)),
             (Harm::Gone { .. }, _) => {
@@ -321,8 +322,14 @@ impl World {
         }
     }
 
+    /// The replica's own process, if it runs.
+    fn process_of(&self, replica: usize) -> Option<usize> {
+        let is_its = |id: &usize| self.processes[*id].is_alive && self.processes[*id].replica == replica;
+        (0..self.processes.len()).filter(is_its).find(|id| !self.intruders.values().any(|it| it == id))
+    }
+
     fn start(&mut self, replica: usize) {
-        if let Some(earlier) = self.processes.iter().position(|it| it.is_alive && it.replica == replica) {
+        if let Some(earlier) = self.process_of(replica) {
             self.end(earlier);
         }
         self.start_beside(replica, false);
@@ -401,6 +408,8 @@ impl World {
             is_writing,
             refused,
             is_arriving: true,
+            has_suffered: false,
+            has_bid_wittingly: false,
         });
         self.deliver(id, Input::Wake);
     }
@@ -476,6 +485,9 @@ impl World {
         let health = process.health(&self.specs, writes_fail, self.now);
         let step = process.machine.step(&health, now);
         let (is_new, has_testimony) = (step.orders != process.orders, step.testimony != process.testimony);
+        let mut reports = health.shards.values().flat_map(|it| &it.reports);
+        process.has_suffered |= process.machine.timing().latency.is_slow()
+            || reports.any(|it| it.failure.is_some() || it.waiting_since.is_some());
         let watched = |orders: &Orders| {
             Vec::from_iter(orders.shards.iter().map(|(&shard, it)| (shard, it.recheck_since)))
         };
@@ -522,9 +534,17 @@ impl World {
                 if let Some(last) = Some(self.last_holders.insert(shard, id)).filter(|&last| last != Some(id))
                 {
                     let replica = |id: usize| self.processes[id].replica;
-                    self.moves.push(Moved { shard, from: last.map(replica), to: replica(id) });
+                    let (at, is_witting) = (self.now, self.processes[id].has_bid_wittingly);
+                    self.moves.push(Moved {
+                        shard,
+                        from: last.map(replica),
+                        to: replica(id),
+                        at,
+                        is_witting,
+                    });
                 }
             }
+            Note::Acquiring { .. } => process.has_bid_wittingly = process.has_suffered,
             // A cache that has every shard is divided anew, with no LIST.
             Note::Counted { shards, .. } => {
                 let before = std::mem::replace(&mut process.count, shards);
