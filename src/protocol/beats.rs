@@ -40,7 +40,10 @@ impl Permits {
     /// A beat takes a round trip to come into force, and so does the next. So one formula serves for a long write
     /// and for a slow server.
     pub(super) fn next(self, health: &Health, timing: Timing) -> Duration {
-        let needed = self.reserve(health) + timing.lag * 2 + BUSY + LEAD;
+        // Writes have lately needed long, but none is waiting. If one comes, a quick server soon grants another beat.
+        let is_idle = self.on_demand && !health.is_writing && !timing.latency.is_slow();
+        let needed =
+            if is_idle { Duration::ZERO } else { self.reserve(health) + timing.lag * 2 + BUSY + LEAD };
         self.length.max(needed + margin(needed))
     }
 }

@@ -130,7 +130,7 @@ impl Peers {
         clock: &Clock,
     ) {
         let accusers: Vec<_> = self.live().filter(|it| !it.standing.challenges.is_empty()).cloned().collect();
-        let is_any_held_up = self.live().any(|it| it.latency.held_up);
+        let is_any_held_up = self.live().map(|it| &**it).chain(own).any(|it| it.latency.held_up);
         for (holder, peer) in &mut self.0 {
             let (now, beat) = (clock.now, peer.beat());
             let accuses = |member: &MemberRecord| member.standing.challenges.get(holder) == Some(&beat);

@@ -152,7 +152,10 @@ impl Troubles {
         let checks = relevant.flat_map(|(_, trouble)| &trouble.faults).map(|fault| &fault.check);
         let probes: BTreeMap<_, _> =
             checks.map(|it| (Arc::clone(it), self.probes.get(it).copied().unwrap_or(now))).collect();
-        if self.probes.keys().any(|check| !probes.contains_key(check)) {
+        // The others recover one by one. If each made our watches start over, none would last long enough for a proof.
+        if self.probes.keys().any(|check| !probes.contains_key(check))
+            && now.since(self.relieved_at) >= secs(2)
+        {
             self.relieved_at = now;
         }
         self.probes = probes;

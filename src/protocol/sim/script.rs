@@ -288,7 +288,11 @@ impl Script {
             (Some(rng.usize(..self.replicas)), CALM_UNTIL + between(rng, 0, 12_000), self.period);
         let mut lasts = between(rng, 1000, 40_000);
         let (name, harm, gap) = match rng.u8(..10) {
-            9 => ("connections lost", Harm::ConnectionsLost, period),
+            9 => {
+                // It strikes once, so the replica may rightly be back after its probation.
+                lasts = lasts.min(period * 2);
+                ("connections lost", Harm::ConnectionsLost, period)
+            }
             0 => ("403 on one replica", Harm::Forbidden(self.some_feeds(rng)), secs(4)),
             1 => (STUCK, Harm::Stuck(self.some_feeds(rng)), period),
             2 => ("open watches stuck", Harm::OpenWatchesStuck, period / 4 + secs(3)),

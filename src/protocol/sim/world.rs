@@ -486,8 +486,10 @@ impl World {
         let step = process.machine.step(&health, now);
         let (is_new, has_testimony) = (step.orders != process.orders, step.testimony != process.testimony);
         let mut reports = health.shards.values().flat_map(|it| &it.reports);
-        process.has_suffered |= process.machine.timing().latency.is_slow()
-            || reports.any(|it| it.failure.is_some() || it.waiting_since.is_some());
+        let is_slow =
+            |write: &Write| matches!(&write.record, Some(Record::Member(it)) if it.latency.is_slow());
+        process.has_suffered |=
+            reports.any(|it| it.failure.is_some()) || step.writes.iter().any(|it| is_slow(&it.0));
         let watched = |orders: &Orders| {
             Vec::from_iter(orders.shards.iter().map(|(&shard, it)| (shard, it.recheck_since)))
         };

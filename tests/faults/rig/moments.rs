@@ -6,7 +6,7 @@ use dogwatch::testbed::{Fault, Requests, Rule};
 use jiff::Timestamp;
 use tokio::time::{sleep, timeout};
 
-use super::{Incident, timestamp};
+use super::{Incident, TAKEOVER, timestamp};
 use crate::common::{Replica, TIMEOUT};
 
 /// Waits on something that is cheap to look at, and returns without delay.
@@ -44,9 +44,15 @@ pub async fn strike_watches(replica: &Replica, watches: Requests, fault: Fault) 
 
 impl Incident<'_> {
     /// Returns just after the victim has written its Lease, which is when a fault leaves the others longest to wait.
+    /// On a busy machine the work before may have needed a long permit, so that is let run out.
     pub async fn lease_renewed(&self) {
         let beats = Requests::verb("update").resource("leases");
-        next_request(self.victim, &beats).await;
-        promptly("the beat is answered", || self.victim.proxy.count_open(beats.clone()) == 0).await;
+        for _ in 0..3 {
+            next_request(self.victim, &beats).await;
+            promptly("the beat is answered", || self.victim.proxy.count_open(beats.clone()) == 0).await;
+            if self.fleet.ledger().latest(self.shards[0]).is_some_and(|it| it.duration <= TAKEOVER) {
+                break;
+            }
+        }
     }
 }
