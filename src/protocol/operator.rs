@@ -36,6 +36,8 @@ pub(crate) struct Experience {
     pub(crate) revision: String,
     pub(crate) trial: Trial,
     pub(crate) holds_any: bool,
+    /// Its pod is being ended, and its operator finishes its last step.
+    pub(crate) is_ending: bool,
     /// How long the operator has needed to become ready.
     pub(crate) start_seconds: u64,
     pub(crate) warmth: Warmth,

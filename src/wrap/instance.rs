@@ -32,7 +32,7 @@ pub(super) struct Instance {
     pub(super) tenures: OnceLock<Mutex<Tenures>>,
     /// Cancelled when a standby's operator is given its tenures.
     pub(super) promoted: CancellationToken,
-    /// It was started ahead of its revision's trial, and none of its requests is answered until it is promoted.
+    /// It was started ahead of its turn, and none of its requests is answered until it is promoted.
     pub(super) began_as_rehearsal: bool,
     pub(super) condition: Mutex<Condition>,
     /// Cancelled when the operator is about to be ended. It may write no more.
@@ -58,6 +58,8 @@ pub(super) struct Instance {
 pub(super) struct Condition {
     /// It has been sent SIGTERM, and is killed at this time. Until then its writes pass.
     pub(super) finish_by: Option<Moment>,
+    /// That is because the pod is being ended.
+    pub(super) is_last: bool,
     /// It has been sent SIGSTOP, because a tenure has lapsed.
     pub(super) is_suspended: bool,
     /// Why it seems to hang.

@@ -97,7 +97,7 @@ impl Work for Wrapped {
         let mut reports = vec![process];
         reports.extend(self.watches.report(orders, health, &mut operator, now));
         let is_stale = reports[1..].iter().any(|it| it.is_unproven(now, self.shared.ring().timing()));
-        (operator.experience, health.steps_aside) = compare_notes(&self.shared, is_stale, now);
+        (operator.experience, health.steps_aside) = compare_notes(&self.shared, orders, is_stale, now);
         health.operator = Some(Arc::new(operator));
         *self.reports.lock() = reports;
 

@@ -236,6 +236,7 @@ impl Supervisor {
             failed.clone().into_iter().for_each(|cause| self.fail(Kind::Probe, cause));
             let has_gained = instance.view.is_sharded() && !tenures.keys().all(|&it| instance.was_given(it));
             if is_leaving || has_gained || failed.is_some() || !losses.is_empty() {
+                instance.condition.lock().is_last = is_leaving;
                 self.ask_to_finish(instance);
             }
         }
@@ -246,7 +247,7 @@ impl Supervisor {
         finish_by.is_some_and(|by| self.parent.has_finished() || Moment::now() >= by)
     }
 
-    /// Lets an operator that was started ahead of its trial go on once the shard is held. Returns `false` if it must
+    /// Lets an operator that was started ahead of its turn go on once the shard is held. Returns `false` if it must
     /// be ended.
     fn rehearse(&mut self, instance: &Instance, tenures: &Tenures) -> bool {
         let probed = self.running.as_mut().and_then(|it| it.vetting.review(&self.shared, instance));

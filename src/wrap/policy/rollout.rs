@@ -5,6 +5,7 @@
 //!
 //! Bare, the old version works on while the new one starts, and is not disturbed by one that cannot. So a trial has
 //! a rehearsal: the operator is started first, and the shard is asked for once it waits for its first answer.
+//! Likewise, when a bare pod is deleted, the next starts while it finishes. So the standby then rehearses too.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,6 +16,9 @@ use crate::protocol::{Moment, Operator, Trial, secs};
 /// each time. What failed may have been a database that is back by then.
 const NEXT_TRIAL: Duration = secs(300);
 const MOST_STEPS: u32 = 4;
+
+/// How long the shard may take to arrive once the last holder's operator has ended.
+const HAND_OVER: Duration = secs(5);
 
 #[derive(Debug, Default)]
 pub(in crate::wrap) struct Rollout {
@@ -27,6 +31,8 @@ pub(in crate::wrap) struct Rollout {
     ask_from: Moment,
     may_rehearse: bool,
     has_rehearsed: bool,
+    /// Until then the shard is expected from a holder whose pod is being ended.
+    expected_until: Moment,
     others: Others,
 }
 
@@ -51,7 +57,16 @@ impl Rollout {
 
     /// Whether the operator of a cold standby may be running, with its requests kept waiting.
     pub(in crate::wrap) fn is_in_rehearsal(&self, now: Moment) -> bool {
-        self.may_rehearse && self.is_on_trial() && now >= self.ask_from
+        self.may_rehearse && ((self.is_on_trial() && now >= self.ask_from) || now < self.expected_until)
+    }
+
+    /// Takes in that this replica is next in line to a holder that is ending. Without a revision, replicas may
+    /// share a machine and its ports.
+    pub(in crate::wrap) fn expect_shard(&mut self, now: Moment) {
+        if self.has_run && !self.revision.is_empty() {
+            self.has_rehearsed &= now < self.expected_until;
+            self.expected_until = now + HAND_OVER;
+        }
     }
 
     pub(in crate::wrap) fn needs_rehearsal(&self, now: Moment) -> bool {
@@ -195,6 +210,19 @@ mod tests {
             assert_eq!((new.is_in_rehearsal(now), new.trial(true, now)), (true, Trial::Asking));
             new.fail("it ended", now);
             assert!(!new.is_in_rehearsal(now));
+        }
+    }
+
+    #[test]
+    fn a_standby_rehearses_once_for_each_holder_that_ends() {
+        let mut standby = Rollout::new("same".into()).with_rehearsals(true);
+        standby.hear(&[peer("same", Trial::Passed, true)], false, at(0));
+        for now in [10, 100] {
+            assert!(!standby.is_in_rehearsal(at(now)));
+            standby.expect_shard(at(now));
+            assert!(standby.needs_rehearsal(at(now)) && standby.pass_rehearsal());
+            standby.expect_shard(at(now + 1));
+            assert!(standby.is_in_rehearsal(at(now + 5)) && !standby.needs_rehearsal(at(now + 5)));
         }
     }
 

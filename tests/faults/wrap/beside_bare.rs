@@ -36,7 +36,7 @@ fn faults_of(name: &str, row: &EventRow) -> Vec<&'static str> {
     let admitted = match (name, row.event) {
         (_, Event::SlowStart) => "failed calls",
         ("kopf" | "python", Event::FirstRollout) => "repeated effects",
-        ("kopf" | "python", Event::Rollout | Event::DeletedInStep(_)) => "wait",
+        ("kopf", Event::DeletedInStep(_)) => "wait",
         ("kopf", Event::Fault(Trial::ApiServerDown | Trial::AllLoseRights)) => "failed calls",
         ("fabric8", Event::Fault(Trial::ApiServerDown | Trial::AllLoseRights)) => "wait",
         _ => "",

@@ -63,11 +63,29 @@ async fn a_new_revision_sees_no_object_until_the_old_one_has_finished() {
     crew.replicas[old].wait_ready().await;
     let new = crew.add_puppet("", &["--revision=new"]).await;
     crew.replicas[new].wait_ready().await;
+    assert_second_started_once_and_read_last(&crew);
+}
+
+#[tokio::test]
+async fn the_successor_of_a_deleted_pod_starts_while_that_finishes() {
+    let mut crew = Crew::on(ControlPlane::builder().audit_reads(), PUPPET).await;
+    for _ in 0..2 {
+        let index = crew.add_puppet("lingers=3", &["--revision=same"]).await;
+        crew.replicas[index].wait_ready().await;
+    }
+    crew.replicas[0].process.terminate();
+    crew.replicas[0].process.wait(TIMEOUT).await.unwrap();
+    assert_eq!(crew.server().await, "r1");
+    assert!(times(&crew.replicas[1], STARTED)[0] < times(&crew.replicas[0], ENDED)[0]);
+    assert_second_started_once_and_read_last(&crew);
+}
+
+fn assert_second_started_once_and_read_last(crew: &Crew) {
     let reads = crew.plane.audit(Requests::all().resource("configmaps")).unwrap();
     let by =
         |name| reads.iter().enumerate().filter(move |(_, it)| it.sender() == Some(name)).map(|(at, _)| at);
     assert!(by("r0").max().unwrap() < by("r1").min().unwrap());
-    assert_eq!(times(&crew.replicas[new], STARTED).len(), 1);
+    assert_eq!(times(&crew.replicas[1], STARTED).len(), 1);
 }
 
 #[tokio::test]
