@@ -38,6 +38,7 @@ macro_rules! debug_fields {
     };
 }
 
+mod admin;
 mod audit;
 mod comparison;
 mod error;

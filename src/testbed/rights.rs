@@ -11,8 +11,8 @@ use kube::{
 use serde_json::{Value, json};
 
 use super::{
+    admin::Admin,
     error::Result,
-    plane::Admin,
     wait::{call, call_unless, until},
 };
 

@@ -15,10 +15,10 @@ use serde_json::{Value, json};
 
 use super::{
     Grant, Proxy, ProxyBuilder, Rights,
+    admin::Admin,
     error::{Context, Error, Result},
     guard::Scratch,
     kubeconfig::{Credential, Endpoint},
-    plane::Admin,
     wait::{call, until},
 };
 

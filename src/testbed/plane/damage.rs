@@ -2,11 +2,9 @@
 
 use std::{fs, io, path::Path};
 
-use super::{
-    ControlPlane,
-    network::{FirstServer, Network},
-};
+use super::{ControlPlane, network::Network};
 use crate::testbed::{
+    admin::FirstServer,
     error::{Context, Error, Result},
     guard::Scratch,
     servers::ETCD_DATA,

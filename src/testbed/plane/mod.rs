@@ -19,11 +19,13 @@ pub use damage::Snapshot;
 use futures::future::try_join_all;
 use kube::Client;
 use parking_lot::Mutex;
-use tokio::{net::TcpStream, sync::watch, time::timeout};
+use tokio::{net::TcpStream, time::timeout};
 
-use self::network::{FirstServer, Network};
+use self::network::Network;
 use super::{
-    AuditEntry, Port, Process, Requests, User, audit,
+    AuditEntry, Port, Process, Requests, User,
+    admin::{Admin, FirstServer},
+    audit,
     error::{Context, Result},
     guard::Scratch,
     install::Binaries,
@@ -185,23 +187,6 @@ impl ControlPlane {
     pub(super) fn admin(&self) -> Admin {
         let clients = self.api_servers.iter().map(|server| server.client.clone()).collect();
         Admin { client: self.client(), clients, first: self.network.as_ref().map(|it| it.first.subscribe()) }
-    }
-}
-
-/// The administrator's clients. Each API server learns of a change by itself, so whoever waits for one to take
-/// effect must ask them all.
-#[derive(Clone)]
-pub(super) struct Admin {
-    pub(super) client: Client,
-    clients: Vec<Client>,
-    first: Option<watch::Receiver<FirstServer>>,
-}
-
-impl Admin {
-    /// One for each API server that can learn of a change.
-    pub(super) fn in_service(&self) -> &[Client] {
-        let is_cut = self.first.as_ref().is_some_and(|it| *it.borrow() == FirstServer::CutFromEtcd);
-        &self.clients[is_cut.into()..]
     }
 }
 

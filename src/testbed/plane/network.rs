@@ -8,17 +8,10 @@ use std::{
 use tokio::{io::copy_bidirectional, net::TcpStream, sync::watch};
 
 use crate::testbed::{
+    admin::FirstServer,
     error::Result,
     listener::{Listener, bind},
 };
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum FirstServer {
-    InService,
-    CutFromEtcd,
-    /// It reaches etcd again, but gets no new connections yet.
-    Recovering,
-}
 
 pub(super) struct Network {
     pub(super) first: watch::Sender<FirstServer>,
