@@ -7,6 +7,7 @@ use std::process::Command;
 use anyhow::Result;
 use dogwatch::testbed::Process;
 
+use crate::stage::work::Work;
 use crate::usage::Usage;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -23,8 +24,6 @@ pub enum Contender {
     QuickClientGo,
 }
 
-pub const OPERATORS: [Contender; 3] = [Contender::Dogwatch, Contender::KubeRs, Contender::Kopf];
-
 impl Contender {
     pub fn name(self) -> &'static str {
         match self {
@@ -36,6 +35,13 @@ impl Contender {
             Self::QuickKubeRs => "kube-rs, 3 s",
             Self::QuickKopf => "kopf, 3 s",
             Self::QuickClientGo => "client-go, 3 s",
+        }
+    }
+
+    pub fn work(self) -> Work {
+        match self {
+            Self::ClientGo | Self::QuickClientGo => Work::Deployments,
+            _ => Work::Notebooks,
         }
     }
 

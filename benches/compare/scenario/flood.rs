@@ -14,6 +14,7 @@ use crate::page::{Section, row};
 use crate::samples::{Samples, figure, quantile};
 use crate::stage::Stage;
 use crate::stage::objects::Name;
+use crate::stage::work::Work;
 
 const CONTENDERS: [Contender; 2] = [Dogwatch, KubeRs];
 const MEDIAN: &str = "Create to StatefulSet elsewhere, p50, s";
@@ -63,7 +64,7 @@ async fn run(contender: Contender, count: usize) -> Result<Vec<f64>> {
         sleep(Duration::from_secs(1)).await;
     }
     Ok(stage
-        .latencies(&probes, began)?
+        .latencies(Work::Notebooks, &probes, began)?
         .into_iter()
         .map(|wait| wait.unwrap_or(CUT_OFF).min(CUT_OFF))
         .collect())

@@ -12,6 +12,7 @@ use crate::contender::{stop, usage};
 use crate::page::{Section, row};
 use crate::samples::{Samples, quantile};
 use crate::stage::objects::{Name, population};
+use crate::stage::work::Work;
 use crate::stage::{Stage, seconds};
 
 const CONTENDERS: [Contender; 4] = [Dogwatch, KubeRs, Kopf, Floor];
@@ -69,7 +70,7 @@ async fn run(contender: Contender, count: usize, samples: &mut Samples) -> Resul
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
     stage.served(&news, began).await?;
-    let latencies: Vec<_> = stage.latencies(&news, began)?.into_iter().flatten().collect();
+    let latencies: Vec<_> = stage.latencies(Work::Notebooks, &news, began)?.into_iter().flatten().collect();
     for (what, fraction) in [(P50, 0.5), (P99, 0.99)] {
         samples.add(what, contender, 1000.0 * quantile(&latencies, fraction).context("no latency")?);
     }

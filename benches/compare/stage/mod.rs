@@ -1,6 +1,7 @@
 //! A control plane with Notebooks in it, and its audit log as the one clock for every contender.
 
 pub mod objects;
+pub mod work;
 
 use std::collections::HashMap;
 use std::process::Command;
@@ -17,6 +18,7 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use self::objects::Name;
+use self::work::Work;
 use crate::contender::Contender;
 use crate::usage::Usage;
 
@@ -123,20 +125,22 @@ impl Stage {
     }
 
     /// For each of `names`, the first write to `resource` since then, if there has been one. For a
-    /// Notebook, only its status counts.
+    /// Notebook or a Deployment, only its status counts.
     pub fn first_writes(
         &self,
         resource: &str,
         names: &[Name],
         since: Timestamp,
     ) -> Result<Vec<Option<AuditEntry>>> {
-        let audited = if resource == "notebooks" { "notebooks/status" } else { resource };
+        let is_parent = matches!(resource, "notebooks" | "deployments");
+        let audited = if is_parent { format!("{resource}/status") } else { resource.to_owned() };
         let mut first = HashMap::new();
-        for write in self.plane.audit(Requests::writes().resource(audited))? {
+        for write in self.plane.audit(Requests::writes().resource(&audited))? {
             if write.received >= since && write.user != "admin" && write.succeeded() {
-                first
-                    .entry(Name { namespace: write.namespace.clone(), name: write.name.clone() })
-                    .or_insert(write);
+                // A ReplicaSet has its Deployment's name, and a hash.
+                let unhashed = write.name.rsplit_once('-').filter(|_| resource == "replicasets");
+                let name = unhashed.map_or(&*write.name, |(name, _)| name).to_owned();
+                first.entry(Name { namespace: write.namespace.clone(), name }).or_insert(write);
             }
         }
         Ok(names.iter().map(|name| first.remove(name)).collect())
@@ -160,12 +164,12 @@ impl Stage {
         Ok(last)
     }
 
-    /// Seconds from each Notebook's create to its StatefulSet's, as the API server saw them.
-    pub fn latencies(&self, names: &[Name], since: Timestamp) -> Result<Vec<Option<f64>>> {
-        let creates = self.plane.audit(Requests::verb("create").resource("notebooks"))?.into_iter();
+    /// Seconds from each object's create to its child's, as the API server saw them.
+    pub fn latencies(&self, work: Work, names: &[Name], since: Timestamp) -> Result<Vec<Option<f64>>> {
+        let creates = self.plane.audit(Requests::verb("create").resource(work.parents()))?.into_iter();
         let created: HashMap<_, _> =
             creates.map(|it| (Name { namespace: it.namespace, name: it.name }, it.received)).collect();
-        let served = names.iter().zip(self.first_writes("statefulsets", names, since)?);
+        let served = names.iter().zip(self.first_writes(work.children(), names, since)?);
         Ok(served.map(|(name, write)| Some(seconds(*created.get(name)?, write?.answered))).collect())
     }
 
@@ -182,8 +186,12 @@ impl Stage {
 
     /// Removes what replicas that were killed have left, so that the next ones need not wait it out.
     pub async fn forget_leaders(&self) -> Result<()> {
-        let leases = "/apis/coordination.k8s.io/v1/namespaces/default/leases";
-        self.send(Method::DELETE, leases, &json!({})).await?;
+        for leases in
+            ["default/leases", "kube-system/leases?fieldSelector=metadata.name%3Dkube-controller-manager"]
+        {
+            let path = format!("/apis/coordination.k8s.io/v1/namespaces/{leases}");
+            self.send(Method::DELETE, &path, &json!({})).await?;
+        }
         let peering = "/apis/kopf.dev/v1/clusterkopfpeerings/default";
         self.send(Method::PATCH, peering, &json!({"status": null})).await.map(drop)
     }

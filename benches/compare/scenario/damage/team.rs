@@ -1,4 +1,4 @@
-//! One contender's replicas and their work: a Notebook needs a StatefulSet, and a Deployment a ReplicaSet.
+//! One contender's replicas, and how long their work waits.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -7,13 +7,12 @@ use std::time::Duration;
 
 use anyhow::Result;
 use dogwatch::testbed::{Proxy, Replica, Requests, User};
-use http::Method;
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::Api;
 
 use crate::contender::Contender::{self, ClientGo};
-use crate::stage::objects::{self, Name};
+use crate::stage::objects::Name;
 use crate::stage::{Stage, restart_if_crashed, seconds, until};
 
 pub const CHILDREN: [&str; 2] = ["statefulsets", "replicasets"];
@@ -38,11 +37,7 @@ impl<'a> Team<'a> {
     }
 
     pub async fn create(&self, name: &Name) -> Result<()> {
-        if self.contender != ClientGo {
-            return self.stage.add_notebook(name).await;
-        }
-        let path = format!("/apis/apps/v1/namespaces/{}/deployments", name.namespace);
-        self.stage.send(Method::POST, &path, &objects::deployment(name)).await.map(drop)
+        self.contender.work().create(self.stage, name).await
     }
 
     /// Creates an object and waits for its child.
@@ -67,10 +62,8 @@ impl<'a> Team<'a> {
             // Reversed, so that the first create stays.
             Ok(creates.into_iter().rev().map(|it| (it.namespace, it.answered)).collect())
         };
-        let (parents, children) = match self.contender {
-            ClientGo => (stored("deployments")?, stored("replicasets")?),
-            _ => (stored("notebooks")?, stored("statefulsets")?),
-        };
+        let work = self.contender.work();
+        let (parents, children) = (stored(work.parents())?, stored(work.children())?);
         let wait =
             |name: &Name| Some(seconds(*parents.get(&name.namespace)?, *children.get(&name.namespace)?));
         Ok(names.iter().map(wait).collect())

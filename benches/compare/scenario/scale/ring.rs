@@ -16,6 +16,7 @@ use crate::contender::{stop, usage};
 use crate::samples::Spread;
 use crate::scenario::SHARDS;
 use crate::stage::objects::{Name, namespace};
+use crate::stage::work::Work;
 use crate::stage::{Stage, seconds, until};
 use crate::usage::Usage;
 
@@ -196,5 +197,5 @@ async fn longest_wait(
     };
     tokio::try_join!(arrivals, async { upheaval.await.map(|()| is_over.set(true)) })?;
     stage.served(&names, began).await?;
-    Ok(stage.latencies(&names, began)?.into_iter().flatten().fold(0.0, f64::max))
+    Ok(stage.latencies(Work::Notebooks, &names, began)?.into_iter().flatten().fold(0.0, f64::max))
 }

@@ -12,14 +12,16 @@ use tokio::time::sleep;
 
 use self::trial::{CUT_OFF, OUTAGE, REPLICAS, Trouble, trial};
 use super::{Effort, LEASE_SECONDS};
-use crate::contender::Contender::{self, Dogwatch, Kopf, KubeRs, QuickKopf, QuickKubeRs};
-use crate::contender::OPERATORS;
+use crate::contender::Contender::{
+    self, ClientGo, Dogwatch, Kopf, KubeRs, QuickClientGo, QuickKopf, QuickKubeRs,
+};
 use crate::page::{Section, row};
 use crate::plot::Bars;
 use crate::samples::{Samples, Spread, figure};
 use crate::stage::Stage;
 
-const CONTENDERS: [Contender; 5] = [Dogwatch, KubeRs, Kopf, QuickKubeRs, QuickKopf];
+const CONTENDERS: [Contender; 7] = [Dogwatch, KubeRs, Kopf, ClientGo, QuickKubeRs, QuickKopf, QuickClientGo];
+const AT_DEFAULTS: [Contender; 4] = [Dogwatch, KubeRs, Kopf, ClientGo];
 const LANES: usize = 10;
 /// On SIGTERM, being this much slower still counts as level.
 const LEVEL: f64 = 0.25;
@@ -27,7 +29,7 @@ const LEVEL: f64 = 0.25;
 const TROUBLES: [(Trouble, &str); 11] = [
     (Trouble::Forbidden, "Watches get 403"),
     (Trouble::Silent, "All watches go silent"),
-    (Trouble::PodsSilent, "The Pod watch alone goes silent"),
+    (Trouble::OneSilent, "The Pod watch alone goes silent"),
     (Trouble::OpenSilent, "Open watches go silent, new ones work"),
     (Trouble::Unauthorized, "Every request gets 401"),
     (Trouble::Partition, "Partition"),
@@ -94,7 +96,7 @@ pub fn describe(samples: &Samples) -> Result<Section> {
     let mut groups = Vec::new();
     for (_, label) in TROUBLES {
         let of = |contender| samples.spread(label, contender);
-        groups.push((label.to_owned(), [of(Dogwatch)?, of(KubeRs)?, of(Kopf)?]));
+        groups.push((label.to_owned(), [of(Dogwatch)?, of(KubeRs)?, of(Kopf)?, of(ClientGo)?]));
     }
     let mut section = Section::default();
     let cell = |label, contender| {
@@ -121,16 +123,18 @@ pub fn describe(samples: &Samples) -> Result<Section> {
         " s",
     );
     section.at_most("The same: the worst trial", 3.0, slowest(|it| it.most), " s");
-    let ratios = headline().map(|[ours, kube_rs, kopf]| ours.median / kube_rs.median.min(kopf.median));
-    section.at_most("The same: to the faster peer's defaults", 0.25, ratios.fold(0.0, f64::max), "×");
+    let fastest = |peers: &[Spread]| peers.iter().map(|it| it.median).fold(f64::INFINITY, f64::min);
+    let ratios = headline().map(|[ours, peers @ ..]| ours.median / fastest(peers));
+    section.at_most("The same: to the fastest peer's defaults", 0.25, ratios.fold(0.0, f64::max), "×");
     section.at_most("A 403", 1.0, samples.median(TROUBLES[0].1, Dogwatch)?, " s");
     section.at_most("An open watch goes silent", 1.5, samples.median(TROUBLES[3].1, Dogwatch)?, " s");
     let worst = groups.iter().map(|(_, [ours, ..])| ours.most).fold(0.0, f64::max);
     section.at_most("Worst of all trials", LEASE_SECONDS, worst, " s");
     // By how much our median is the lower.
-    let leads = TROUBLES.iter().zip(&groups).map(|(&(trouble, label), (_, [ours, kube_rs, kopf]))| {
-        (trouble, label, kube_rs.median.min(kopf.median) - ours.median)
-    });
+    let leads = TROUBLES
+        .iter()
+        .zip(&groups)
+        .map(|(&(trouble, label), (_, [ours, peers @ ..]))| (trouble, label, fastest(peers) - ours.median));
     let (terminated, others): (Vec<_>, Vec<_>) = leads
         .filter(|(trouble, ..)| !matches!(trouble, Trouble::AllForbidden | Trouble::ServerDown))
         .partition(|(trouble, ..)| *trouble == Trouble::Terminated);
@@ -138,19 +142,19 @@ pub fn describe(samples: &Samples) -> Result<Section> {
     let ahead = format!("{} of {}", others.len() - lost.len(), others.len());
     let measured = if lost.is_empty() { ahead } else { format!("{ahead}; not: {}", lost.join("; ")) };
     section.target(
-        "Faults to one replica with a median ahead of both peers'",
+        "Faults to one replica with a median ahead of every peer's defaults",
         "all",
         measured,
         lost.is_empty(),
     );
     for (.., lead) in terminated {
         let measured = format!("{:.1} s {}", lead.abs(), if lead < 0.0 { "behind" } else { "ahead" });
-        section.target("SIGTERM, beside the faster peer", "level", measured, lead > -LEVEL);
+        section.target("SIGTERM, beside the fastest peer", "level", measured, lead > -LEVEL);
     }
 
     let bars = Bars {
         title: "Seconds until new work is served: median, and best to worst",
-        series: OPERATORS.map(Contender::name),
+        series: AT_DEFAULTS.map(Contender::name),
         groups,
         longest: 2.0 * LEASE_SECONDS,
         label: &time,

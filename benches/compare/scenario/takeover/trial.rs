@@ -11,18 +11,20 @@ use tokio::time::sleep;
 
 use crate::contender::Contender::{self, Dogwatch};
 use crate::stage::objects::{Name, namespace};
-use crate::stage::{Stage, restart_if_crashed, seconds, until};
+use crate::stage::work::Work;
+use crate::stage::{Stage, for_all, restart_if_crashed, seconds, until};
 
 pub const REPLICAS: usize = 3;
 pub const CUT_OFF: f64 = 40.0;
 pub const OUTAGE: Duration = Duration::from_secs(20);
 const NAMESPACES: usize = 6;
+const POLL: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Trouble {
     Forbidden,
     Silent,
-    PodsSilent,
+    OneSilent,
     OpenSilent,
     Partition,
     Killed,
@@ -35,6 +37,7 @@ pub enum Trouble {
 
 struct Replicas<'a> {
     stage: &'a Stage,
+    work: Work,
     all: Vec<Replica>,
     /// The one that was told to end.
     ended: Option<usize>,
@@ -47,6 +50,11 @@ impl Replicas<'_> {
         let writes =
             writes.map(|it| format!("{} {} {} {}: {}\n", it.received, it.user, it.verb, it.uri, it.code));
         writes.chain(self.all.iter().map(|it| it.process.log())).collect()
+    }
+
+    async fn served(&self, names: &[Name], since: Timestamp) -> Result<()> {
+        let done = async || self.stage.done_at(self.work.children(), names, since);
+        until("the children", POLL, done).await.map(drop).with_context(|| self.evidence(since))
     }
 
     fn restart_crashed(&mut self) -> Result<()> {
@@ -67,7 +75,9 @@ impl Replicas<'_> {
         let Replica { proxy, process, .. } = &self.all[victim];
         // Not kopf's watch of its peers, which stands where the others' Lease does.
         let on_watches = |fault| {
-            for resource in ["notebooks", "statefulsets", "services", "pods", "events"] {
+            for resource in
+                ["notebooks", "statefulsets", "services", "pods", "events", "deployments", "replicasets"]
+            {
                 proxy.inject(Requests::watches().resource(resource), fault);
             }
         };
@@ -77,7 +87,9 @@ impl Replicas<'_> {
                 proxy.reset_watches();
             }
             Trouble::Silent => on_watches(Fault::Silence),
-            Trouble::PodsSilent => _ = proxy.inject(Requests::watches().resource("pods"), Fault::Silence),
+            Trouble::OneSilent => {
+                _ = proxy.inject(Requests::watches().resource(self.work.followed()), Fault::Silence)
+            }
             Trouble::OpenSilent => on_watches(Fault::SilenceOpen),
             Trouble::Partition => _ = proxy.inject(Requests::all(), Fault::Partition),
             Trouble::Unauthorized => _ = proxy.inject(Requests::all(), Fault::Unauthorized),
@@ -112,7 +124,8 @@ pub async fn trial(
 ) -> Result<Option<f64>> {
     let old = in_each_namespace("old");
     stage.add_namespaces(&old).await?;
-    let mut replicas = Replicas { stage, all: Vec::new(), ended: None };
+    let work = contender.work();
+    let mut replicas = Replicas { stage, work, all: Vec::new(), ended: None };
     for (index, user) in stage.users.iter().enumerate() {
         replicas.all.push(stage.replica(contender, index, user)?);
         // kube-leader-election can give a new Lease to two at once.
@@ -122,11 +135,11 @@ pub async fn trial(
         stage.balanced(REPLICAS).await?;
     }
     let began = Timestamp::now();
-    stage.add_notebooks(&old).await?;
-    stage.served(&old, began).await.with_context(|| replicas.evidence(began))?;
-    stage.add_pods(&old).await?;
-    let write = stage.first_writes("statefulsets", &old[..1], began)?.pop().flatten();
-    let writer = write.context("no StatefulSet")?.user;
+    for_all(&old, async |name| work.create(stage, name).await).await?;
+    replicas.served(&old, began).await?;
+    work.start(stage, &old).await?;
+    let write = stage.first_writes(work.children(), &old[..1], began)?.pop().flatten();
+    let writer = write.context("no child")?.user;
     let victim = stage.users.iter().position(|user| user.name() == writer).context("an unknown writer")?;
     // The first second lets the operator report the pods. Then the fault comes at any point between two renewals.
     sleep(Duration::from_millis(fastrand::u64(1000..5000))).await;
@@ -142,18 +155,19 @@ pub async fn trial(
     Ok(took)
 }
 
-/// Seconds until each namespace has a new Notebook's StatefulSet, and an old one's changed status.
+/// Seconds until each namespace has a new object's child, and an old one's changed status.
 async fn time_to_serve(replicas: &mut Replicas<'_>, old: &[Name], cut_off: f64) -> Result<Option<f64>> {
-    let (stage, new, struck) = (replicas.stage, in_each_namespace("new"), Timestamp::now());
+    let (stage, work) = (replicas.stage, replicas.work);
+    let (new, struck) = (in_each_namespace("new"), Timestamp::now());
     for (old, new) in old.iter().zip(&new) {
         // A server that has just started may not serve its custom resources yet.
-        until("a create", Duration::from_millis(50), async || Ok(stage.add_notebook(new).await.ok())).await?;
-        stage.report_pod(old, false).await?;
+        until("a create", Duration::from_millis(50), async || Ok(work.create(stage, new).await.ok())).await?;
+        work.report(stage, old, false).await?;
     }
-    until("the cut-off", Duration::from_millis(500), async || {
+    until("the cut-off", POLL, async || {
         replicas.restart_crashed()?;
         let done =
-            stage.done_at("statefulsets", &new, struck)?.zip(stage.done_at("notebooks", old, struck)?);
+            stage.done_at(work.children(), &new, struck)?.zip(stage.done_at(work.parents(), old, struck)?);
         let took = done.map(|(created, reported)| seconds(struck, created.max(reported)));
         Ok((took.is_some() || seconds(struck, Timestamp::now()) > cut_off).then_some(took))
     })
@@ -161,7 +175,7 @@ async fn time_to_serve(replicas: &mut Replicas<'_>, old: &[Name], cut_off: f64) 
 }
 
 /// A replica may go on serving after SIGTERM, so the gap can come at any time until it has exited.
-/// Notebooks keep arriving in its namespace, and the one that waits longest shows the gap.
+/// Objects keep arriving in its namespace, and the one that waits longest shows the gap.
 async fn longest_wait(replicas: &Replicas<'_>, victim: usize) -> Result<f64> {
     let (stage, began) = (replicas.stage, Timestamp::now());
     let (mut names, mut has_exited) = (Vec::new(), false);
@@ -169,12 +183,12 @@ async fn longest_wait(replicas: &Replicas<'_>, victim: usize) -> Result<f64> {
         ensure!(seconds(began, Timestamp::now()) < CUT_OFF, "the replica did not exit");
         has_exited = replicas.all[victim].process.exit_status().is_some();
         let name = Name::new(0, format!("new-{}", names.len()));
-        stage.add_notebook(&name).await?;
+        replicas.work.create(stage, &name).await?;
         names.push(name);
         sleep(Duration::from_millis(50)).await;
     }
-    stage.served(&names, began).await.with_context(|| replicas.evidence(began))?;
-    Ok(stage.latencies(&names, began)?.into_iter().flatten().fold(0.0, f64::max))
+    replicas.served(&names, began).await?;
+    Ok(stage.latencies(replicas.work, &names, began)?.into_iter().flatten().fold(0.0, f64::max))
 }
 
 fn in_each_namespace(name: &str) -> Vec<Name> {
@@ -185,6 +199,8 @@ async fn clear(stage: &Stage) -> Result<()> {
     let collections = [
         ("apis/kubeflow.org", "notebooks"),
         ("apis/apps", "statefulsets"),
+        ("apis/apps", "deployments"),
+        ("apis/apps", "replicasets"),
         ("api", "services"),
         ("api", "pods"),
     ];
