@@ -193,6 +193,7 @@ impl Crew {
 }
 
 pub const STARTED: &str = "started the operator";
+pub const ASKED: &str = "asking the operator to finish";
 pub const ENDED: &str = "the operator has ended";
 pub const SUSPENDED: &str = "suspended the operator";
 pub const FAILED: &str = "the operator has failed";

@@ -3,7 +3,7 @@
 use dogwatch::testbed::{Fault, Requests};
 use jiff::Timestamp;
 
-use super::crew::{Crew, ENDED, Operator, STARTED, SUSPENDED, TEAM, let_work, times};
+use super::crew::{ASKED, Crew, ENDED, Operator, STARTED, SUSPENDED, TEAM, let_work, times};
 use crate::{
     common::{TIMEOUT, equal, eventually, throughout},
     rig::{L, first_hit, next_request, promptly, secs},
@@ -32,16 +32,34 @@ async fn watches_are_forbidden(crew: &Crew, victim: usize) {
     assert!(*times(&crew.replicas[victim], ENDED).last().unwrap() <= let_work(successor));
 }
 
+/// The holder still hears its witness. The bound leaves out the time that the operator takes to exit.
+async fn a_watch_misses_an_event(crew: &Crew, victim: usize) {
+    // A new operator's first watches last a second. If one of those is overdue, the successor must prove its own.
+    tokio::time::sleep(secs(3)).await;
+    let replica = &crew.replicas[victim];
+    replica.proxy.inject(Requests::watches().except_leases(), Fault::Silence);
+    let since = Timestamp::now();
+    let job = crew.submit(TEAM).await;
+    let successor = crew.served(&job).await;
+    assert_ne!(successor.sender(), Some(replica.identity()));
+    let [asked, ended] = [ASKED, ENDED].map(|it| *times(replica, it).last().unwrap());
+    let started = let_work(&crew.replicas[crew.holder().await]);
+    crew.assert_within("a watch misses an event", since + ended.duration_since(asked), started, secs(3));
+}
+
 async fn three_replicas(operator: Operator) {
     let mut crew = Crew::start(operator, 3, &[]).await;
     let victim = crew.settled().await;
     watches_are_forbidden(&crew, victim).await;
 
     let victim = replace(&mut crew, victim).await;
+    a_watch_misses_an_event(&crew, victim).await;
+
+    let victim = replace(&mut crew, victim).await;
     window_opens(&crew, victim).await;
     let (since, rule) =
         (Timestamp::now(), crew.replicas[victim].proxy.inject(Requests::watches(), Fault::Silence));
-    crew.assert_takeover("watches go silent", victim, since, L).await;
+    crew.assert_takeover("all watches go silent", victim, since, L).await;
     assert!(rule.hits() > 0);
 
     let victim = replace(&mut crew, victim).await;
