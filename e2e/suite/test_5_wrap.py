@@ -103,9 +103,11 @@ def test_kopf_is_taken_over_when_its_watch_goes_silent(cluster, deploy, measured
     kubectl(
         "exec", victim, "--container=fault-proxy", "--", "wget", "-qO-", "--post-data=", silence
     )
+    # On a quiet kind, a stuck watch shows only once it has missed an event.
+    cluster.request("POST", WIDGETS, widget("after"))
     until("a successor", lambda: holder() not in ("", victim))
     assert measured("wrapped kopf: watch stuck", time.monotonic() - start) <= LEASE_PERIOD
-    serve(cluster, "after")
+    await_served(cluster, "after")
     assert f"[{NAMESPACE}/after] Handler 'serve' succeeded" in kubectl("logs", holder())
 
     pods = cluster.items("pods", NAMESPACE, "app=widgets")
