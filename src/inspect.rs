@@ -73,7 +73,7 @@ pub struct Member {
     pub identity: String,
     /// The version of this library that it runs.
     pub version: String,
-    /// Its member Lease has not expired.
+    /// Its member Lease has not expired, and no other replica has fenced it.
     pub live: bool,
     /// False while it proves itself after a fault, or waits for an operator that it replaces.
     pub eligible: bool,
@@ -156,7 +156,7 @@ pub enum PodState {
 #[non_exhaustive]
 pub struct Operator {
     /// `stopped`, `starting`, `running`, `waiting` behind its own leader election, `unresponsive`,
-    /// `suspended` while its Lease has lapsed, `stopping`, or `failed` and not yet due to start again.
+    /// `suspended` while its permit has lapsed, `stopping`, or `failed` and not yet due to start again.
     pub state: String,
     /// How often it has failed on this replica.
     pub faults: u32,
@@ -253,7 +253,7 @@ pub struct Move {
 #[serde(default, rename_all = "camelCase")]
 #[non_exhaustive]
 pub struct Fault {
-    /// `list`, `watch`, the verb of a write, or `reconcile` for a controller's loop.
+    /// `list`, `watch`, the verb of a write, `reach` for the way to a pod, or `reconcile` for a controller's loop.
     pub verb: String,
     /// Such as `pods` or `notebooks.kubeflow.org/status`; for a loop, the controller's name.
     pub resource: String,

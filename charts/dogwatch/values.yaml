@@ -32,7 +32,7 @@ scope:
 ring:
   # The prefix of the Leases. Defaults to the name of the release's objects.
   name: ""
-  # Fixed when the ring is first made. Replicas beyond this count hold none.
+  # The ring changes to this count once every replica asks for it. Replicas beyond it hold none.
   shards: 12
   # The longest that a faulty replica keeps a shard from a healthy one: 5s to 5m.
   leaseDuration: 15s

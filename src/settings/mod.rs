@@ -152,7 +152,7 @@ impl Settings {
 
     /// A directory that outlasts a restart of this replica, such as its pod's `emptyDir`. A lock on a
     /// file there shows a restarted replica that its former process has ended, so that it need not
-    /// wait for that one's Leases to expire. It works on Linux only. Default: none.
+    /// wait for that one's permit to run out. It works on Linux only. Default: none.
     pub fn state_dir(self, directory: impl Into<PathBuf>) -> Self {
         Self { state_dir: Some(directory.into()), ..self }
     }

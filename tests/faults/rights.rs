@@ -90,7 +90,7 @@ async fn refused_kinds_and_writes_move_shards_but_quota_and_admission_do_not(sco
     let (proxy, services) = (&incident.victim.proxy, Requests::all().resource("services"));
     let refused = first_hit(&proxy.inject_now(services.clone(), Fault::Forbidden)).await;
     promptly("its watches of Services end", || proxy.count_open(services.clone()) == 0).await;
-    incident.expect_takeover(refused, secs(4)).await;
+    incident.expect_takeover(refused, secs(2)).await;
     fleet.restart([0]).await;
 
     let incident = fleet.incident("RBAC refuses one replica's writes", 1);

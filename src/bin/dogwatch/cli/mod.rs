@@ -66,7 +66,7 @@ enum Command {
         #[arg(value_enum, default_values_t = SessionKind::ALL.to_vec())]
         kinds: Vec<SessionKind>,
     },
-    /// Watch two takeovers and a hanging webhook on a throw-away local control plane
+    /// Watch three takeovers and a hanging webhook on a throw-away local control plane
     Demo(demo::Args),
     /// Print a script that completes commands and flags in a shell
     Completions { shell: clap_complete::Shell },

@@ -48,7 +48,7 @@ pub struct MemberFlags {
     #[arg(long, env = "DOGWATCH_NODE", value_name = "NAME")]
     node: Option<String>,
 
-    /// A directory that outlasts a restart, so that the replica need not wait for its own old Leases
+    /// A directory that outlasts a restart, so that the replica need not wait for its old permit
     #[arg(long, env = "DOGWATCH_STATE_DIR", value_name = "DIRECTORY")]
     state_dir: Option<PathBuf>,
 

@@ -1,4 +1,4 @@
-//! `dogwatch demo`: two takeovers and a hanging webhook, on a real, throw-away control plane.
+//! `dogwatch demo`: three takeovers and a hanging webhook, on a real, throw-away control plane.
 
 mod cluster;
 mod takeover;
