@@ -187,6 +187,18 @@ fn garbage_is_never_taken_for_a_beat_without_claims_and_parks_no_shard() {
 }
 
 #[test]
+fn a_member_lease_counts_only_under_its_holders_name() {
+    let read_as = |name: &str| {
+        let mut lease = leases(FORMAT_2).remove(1);
+        lease.metadata.name = Some(format!("ring-member-{name}"));
+        let record = read(&[lease]).remove(0);
+        (member(&record).beat.is_some(), member(&record).holder.is_empty())
+    };
+    assert_eq!(["a", "a-00000000000000aa"].map(read_as), [(true, false); 2]);
+    assert_eq!(["a-copy", "b"].map(read_as), [(false, true); 2]);
+}
+
+#[test]
 fn status_reads_both_formats() {
     for (fixture, lasts) in [(FORMAT_1, 9), (FORMAT_2, 15)] {
         let status =

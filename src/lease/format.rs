@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 
 use crate::protocol::{
     Config, FormerShard, LEASE_PERIODS, LONGEST_PERMIT, LeaseId, MOST_SHARDS, Map, MemberRecord, Profile,
-    Record, Stored, Version, revision, secs,
+    Record, Stored, Version, identity_of, revision, secs, twin_name,
 };
 
 pub(crate) const PREFIX: &str = "dogwatch.dev/";
@@ -75,8 +75,11 @@ pub(crate) fn decode(ring: &str, lease: &Lease) -> Option<(LeaseId, Stored)> {
             Record::Config(Config { shards, map: map.map(Arc::new) })
         }
         LeaseId::FormerShard(_) => Record::FormerShard(FormerShard { holder, duration }),
-        LeaseId::Member(_) => {
+        LeaseId::Member(ref name) => {
             let (is_former, profile) = (format == Some(1), json::<Profile>(lease, "profile"));
+            // Someone copies a Lease, or names another holder on it as one would to move a leader election. A process
+            // writes only under its own name, so such a Lease is nobody's, and counts as garbled.
+            let holder = holder.filter(|it| is_former || identity_of(it) == name || twin_name(it) == *name);
             let is_whole = holder.is_some() && profile.as_ref().is_some_and(|it| it.count <= MOST_SHARDS);
             Record::Member(Arc::new(MemberRecord {
                 holder: holder.unwrap_or_default(),

@@ -25,6 +25,11 @@ pub(crate) fn identity_of(holder: &str) -> &str {
     holder.rsplit_once('_').map_or(holder, |(identity, _)| identity)
 }
 
+/// What a process's Lease goes by if another running process has its identity.
+pub(crate) fn twin_name(holder: &str) -> String {
+    holder.replace('_', "-")
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum LeaseId {
     Config,

@@ -39,6 +39,24 @@ async fn an_unreadable_lease_costs_at_most_itself() {
     }
 }
 
+#[tokio::test]
+async fn a_lease_that_is_copied_or_given_another_holder_stops_no_takeover() {
+    let fleet = Fleet::start(Scope::Cluster).await;
+    let leases = fleet.api(LEASE_NAMESPACE, "Lease");
+    let mut copy = serde_json::to_value(leases.get("dogwatch-member-a").await.unwrap()).unwrap();
+    let (name, labels, annotations) =
+        ("dogwatch-member-a-copy", copy["metadata"]["labels"].take(), copy["metadata"]["annotations"].take());
+    copy["metadata"] = json!({"name": name, "labels": labels, "annotations": annotations});
+    let holder = json!({"spec": {"holderIdentity": copy["spec"]["holderIdentity"]}});
+    fleet.create(LEASE_NAMESPACE, copy).await;
+    fleet.patch(LEASE_NAMESPACE, "Lease", "dogwatch-member-b", holder).await;
+    Work::round(&fleet).await.served(&fleet).await;
+
+    let incident = fleet.incident("a replica is killed beside a copy of its Lease", 0);
+    incident.victim.process.kill();
+    incident.expect_takeover(Timestamp::now(), L).await;
+}
+
 /// The ring serves while it takes in a newcomer, and from then on with no move and no LIST.
 async fn expect_calm(fleet: &Fleet, what: &str, joined: Timestamp) {
     let meanwhile = fleet.trickle(2 * L).await;

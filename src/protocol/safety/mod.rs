@@ -21,7 +21,8 @@ use std::time::Duration;
 pub(crate) use self::view::View;
 use crate::protocol::{
     Assignment, Beat, CatchUp, Clock, Config, Holder, LastWrites, LeaseId, Map, MemberRecord, Moment,
-    Profile, Record, Revision, Seat, Shard, Snapshot, Stored, Version, identity_of, margin, whole_seconds,
+    Profile, Record, Revision, Seat, Shard, Snapshot, Stored, Version, identity_of, margin, twin_name,
+    whole_seconds,
 };
 
 /// How many unanswered beats are remembered. One that is forgotten and then stored gives no permit.
@@ -321,7 +322,7 @@ impl Kernel {
     ) -> Option<Write> {
         // Once may have been a restore of etcd.
         if self.twin_beats >= 2 && self.own().is_none() && self.name == identity_of(&self.me) {
-            self.name = self.me.replace('_', "-");
+            self.name = twin_name(&self.me);
         }
         let is_taken = match self.view.member(&self.name) {
             Some((member, known)) if member.beat.is_some() => {

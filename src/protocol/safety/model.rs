@@ -12,8 +12,8 @@ use std::sync::Arc;
 use super::view::Known;
 use super::{Kernel, Role, Rule, Write};
 use crate::protocol::{
-    Assignment, Clock, LastWrites, LeaseId, MemberRecord, Moment, Profile, Revision, Snapshot, Stored,
-    Version, secs,
+    Assignment, Clock, LastWrites, LeaseId, MemberRecord, Moment, Profile, Record, Revision, Snapshot,
+    Stored, Version, secs,
 };
 
 const PERMIT: std::time::Duration = secs(2);
@@ -250,7 +250,7 @@ impl State {
 }
 
 /// As far as the kernel reads a record.
-impl Hash for crate::protocol::Record {
+impl Hash for Record {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
         match self {
             Self::Member(it) => {
@@ -336,5 +336,46 @@ fn without_any_one_rule_some_order_makes_two_writers() {
             Search::default().finds_two_writers(&State::new(bounds, Some(rule))),
             "{rule:?} is not needed"
         );
+    }
+}
+
+/// Runs a script that the search is too small for.
+fn play(state: State, script: impl IntoIterator<Item = Action>) -> State {
+    let step = |state: State, action| {
+        let next = state.after(action).unwrap_or(state);
+        assert!(next.writers() <= 1, "two writers after {action:?}");
+        next
+    };
+    script.into_iter().fold(state, step)
+}
+
+const AMPLE: Bounds = Bounds { seconds: 99, beats: 99, lists: 99, maps: 99, mishaps: 99, ..WHOLE };
+
+/// The second replica tries to take the shard, and gets it only after the first one's permit.
+fn assert_takeover_waits(state: State) {
+    use Action::{Beat, Hear, List, TakeTheMap, Tick};
+    assert!(state.now < state.replicas[0].writes_until);
+    let state = play(state, [List(1), TakeTheMap(1), Hear(1), Beat(1, true), Hear(1), List(1)]);
+    let state = play(state, [Tick, Beat(1, true), Hear(1)].repeat(3));
+    assert!(state.now < state.replicas[1].writes_until);
+}
+
+#[test]
+fn a_lease_that_is_deleted_again_while_a_replica_is_paused_is_waited_out_again() {
+    use Action::{Beat, Delete, Hear, List, Tick};
+    let state = play(State::new(AMPLE, None), [Delete(0), Hear(1), Hear(0)]);
+    let state = play(state, [Tick, Beat(0, true), Hear(0), List(0)].repeat(9));
+    assert_takeover_waits(play(state, [Delete(0)]));
+}
+
+#[test]
+fn a_backup_that_is_written_over_a_lease_releases_nothing() {
+    for holder in ["r0_0", "r0_earlier"] {
+        let mut state = State::new(AMPLE, None);
+        let (id, first) = state.log[0].clone();
+        let Some(Stored { record: Record::Member(first), .. }) = first else { panic!("{id:?}") };
+        let record = Record::Member(Arc::new(MemberRecord { holder: holder.into(), ..(*first).clone() }));
+        state.store(state.replicas[0].kernel.write(id, Some(record))).unwrap();
+        assert_takeover_waits(state);
     }
 }

@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::protocol::{
     Assignment, CatchUp, Clock, Holder, LeaseId, Map, MemberRecord, Moment, Record, Revision, Seat, Snapshot,
@@ -31,7 +32,8 @@ pub(crate) struct View {
     missing_since: BTreeMap<String, Moment>,
     /// The writes that the others have made under claims which are gone.
     pub(super) released: CatchUp,
-    /// After a restore of etcd the Leases name earlier holders, and the latest may have a permit until then.
+    /// A Lease has gone back to an earlier state, as in a restore of etcd. A claim that it has lost may have a permit
+    /// until then.
     pub(super) trusted_from: Moment,
     /// A process that is known to have ended, and from when no write of it can land.
     pub(crate) ended: Option<(Holder, Moment)>,
@@ -97,16 +99,25 @@ impl View {
         })
     }
 
+    fn longest_permit(&self) -> Duration {
+        self.map.iter().flat_map(|map| map.seats.values()).map(Seat::longest).max().unwrap_or_default()
+    }
+
     /// Takes in that etcd has been restored. The next LIST is believed whatever its revision.
     pub(crate) fn forget(&mut self, now: Moment) {
-        let longest = self.map.iter().flat_map(|map| map.seats.values()).map(Seat::longest).max();
-        self.trusted_from = now + longest.unwrap_or_default();
+        self.trusted_from = self.trusted_from.max(now + self.longest_permit());
         (self.revision, self.released, self.deleted) = Default::default();
         self.released.note_unknown(now);
     }
 
     pub(super) fn replace(&mut self, mut snapshot: Snapshot, sent: Moment, now: Moment) {
         let (map, listed_at) = (self.map.clone(), snapshot.revision);
+        // While this process was paused, a missing Lease may have come back with a new permit, and gone again.
+        let news = self.leases.values().map(|known| known.since).chain(self.missing_since.values().copied());
+        let heard_at = news.max().max(self.listed.map(|(sent, _)| sent)).unwrap_or(now);
+        if now.since(heard_at) > self.longest_permit() {
+            self.missing_since.clear();
+        }
         let ids: BTreeSet<_> = self.leases.keys().chain(snapshot.leases.keys()).cloned().collect();
         for id in ids {
             // The watch may have overtaken the LIST.
@@ -171,6 +182,13 @@ impl View {
                     None => self.released.note_unknown(now),
                 }
                 since = if is_same_beat { known.since } else { now };
+                // Someone writes a backup of the Lease over it. That is neither a release nor a fence.
+                let permit_end = match beat.zip(old.beat.as_ref()) {
+                    Some((new, old)) if new.number < old.number => now + self.longest_permit(),
+                    None if new.beat.is_some() => self.permit_end(old, known),
+                    _ => Moment::default(),
+                };
+                self.trusted_from = self.trusted_from.max(permit_end);
             }
             // What a former holder wrote, or a member while its Lease was away, is not known.
             (Some((Record::FormerShard(_), _)), _) => self.released.note_unknown(now),
