@@ -10,9 +10,6 @@ const BUSY: f64 = 0.6;
 /// On a machine that something else keeps busy, tests begin this far apart, so only a few overlap.
 const LONGEST_WAIT: Duration = Duration::from_secs(20);
 
-/// For about this long a control plane's start uses the processor. It spends the rest waiting.
-const BUSY_START: Duration = Duration::from_secs(2);
-
 pub async fn start_plane() -> ControlPlane {
     start_when_calm(ControlPlane::builder()).await
 }
@@ -23,14 +20,10 @@ pub async fn start_plane() -> ControlPlane {
 /// When the test ends, the control plane fails it if a replica has written without its shard.
 pub async fn start_when_calm(plane: ControlPlaneBuilder) -> ControlPlane {
     static TURN: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
-    let turn = TURN.lock().await;
+    let _turn = TURN.lock().await;
     let began = Instant::now();
     while busy_share().await > BUSY && began.elapsed() < LONGEST_WAIT {}
-    let pass_on = async {
-        tokio::time::sleep(BUSY_START).await;
-        drop(turn);
-    };
-    tokio::join!(plane.check_one_writer().start(), pass_on).0.unwrap()
+    plane.check_one_writer().start().await.unwrap()
 }
 
 async fn busy_share() -> f64 {

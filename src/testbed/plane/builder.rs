@@ -13,11 +13,10 @@ use crate::testbed::{
     install::{Sources, Versions},
     kubeconfig::{Credential, Endpoint, random_token},
     servers,
-    wait::retry,
 };
 
 /// An API server that starts takes all the processor it can get, and several at once would starve the tests
-/// that are running. Once it answers it mostly waits, for hooks that poll every second, so the next may begin.
+/// that are running.
 static ONE_START_AT_A_TIME: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
 
 /// Options for a [`ControlPlane`].
@@ -108,6 +107,7 @@ impl ControlPlaneBuilder {
     pub async fn start(self) -> Result<ControlPlane> {
         crate::client::crypto::install_crypto();
         let binaries = Sources::from_env().find_versions(&self.versions, &*self.progress).await?;
+        let _turn = ONE_START_AT_A_TIME.lock().await;
         (self.progress)(Progress::Starting);
 
         let dir = Arc::new(Scratch::new()?);
@@ -154,13 +154,7 @@ impl ControlPlaneBuilder {
             dir,
         };
         plane.start_etcd().await?;
-        let turn = ONE_START_AT_A_TIME.lock().await;
-        let answers = async {
-            retry("the API server to answer", &[], || plane.api_servers[0].read("/livez/ping")).await?;
-            drop(turn);
-            Ok(())
-        };
-        tokio::try_join!(plane.restart_api_server(), answers)?;
+        plane.restart_api_server().await?;
         plane.create_namespaces(["default"]).await?;
         Ok(plane)
     }

@@ -28,7 +28,7 @@ impl ControlPlane {
     pub async fn mend_first_api_server(&self) -> Result<()> {
         let first = &self.network()?.first;
         first.send_replace(FirstServer::Recovering);
-        retry("the first API server to reach etcd", &[], || self.api_servers[0].read("/readyz")).await?;
+        retry("the first API server to reach etcd", &[], || self.api_servers[0].ready()).await?;
         first.send_replace(FirstServer::InService);
         Ok(())
     }

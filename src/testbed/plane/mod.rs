@@ -43,9 +43,9 @@ struct ApiServer {
 }
 
 impl ApiServer {
-    async fn read(&self, path: &str) -> Result<()> {
-        let action = &format!("read {path}");
-        let answer = self.client.request_text(http::Request::get(path).body(Vec::new()).cannot(action)?);
+    async fn ready(&self) -> Result<()> {
+        let action = "read /readyz";
+        let answer = self.client.request_text(http::Request::get("/readyz").body(Vec::new()).cannot(action)?);
         timeout(Duration::from_secs(10), answer).await.cannot(action)?.cannot(action).map(drop)
     }
 }
@@ -169,7 +169,7 @@ impl ControlPlane {
         servers::limit_memory(command.args(&self.api_server_args), self.memory_gib);
         let log = if number == 1 { "kube-apiserver.log" } else { "kube-apiserver-2.log" };
         let process = Process::spawn(command, self.dir().join(log))?;
-        retry("it to be ready", &[&process], || server.read("/readyz")).await?;
+        retry("it to be ready", &[&process], || server.ready()).await?;
         *server.process.lock() = Some(process);
         Ok(())
     }
