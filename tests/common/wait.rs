@@ -12,8 +12,12 @@ const POLL: Duration = Duration::from_millis(100);
 /// starve each other's API servers, whose writes then take seconds. So a bound under 10 s gets 5 s more,
 /// which keeps it within the lease period. `.ci/full` runs one test at a time and sets `EXACT_BOUNDS`.
 pub fn with_leeway(bound: Duration) -> Duration {
-    let is_exact = bound >= Duration::from_secs(10) || std::env::var_os("EXACT_BOUNDS").is_some();
+    let is_exact = bound >= Duration::from_secs(10) || !shares_the_processor();
     if is_exact { bound } else { bound + Duration::from_secs(5) }
+}
+
+pub fn shares_the_processor() -> bool {
+    std::env::var_os("EXACT_BOUNDS").is_none()
 }
 
 /// What a check returns: `bool`, `Option<T>`, or best `Result<T, E>`, whose error is shown on failure.

@@ -53,7 +53,13 @@ async fn forbidden_or_silent_watches_are_taken_over(scope: Scope) {
         }
         incident.expect_others_ready().await;
         incident.expect_no_flood().await;
-        incident.expect_recovery("feed recovered").await;
+        if scope == Scope::Listed && watches == Requests::watches() {
+            // It has lost its shards for its silence, and may drop their feeds before those recover.
+            incident.victim.proxy.lift_all();
+            incident.victim.wait_ready().await;
+        } else {
+            incident.expect_recovery("feed recovered").await;
+        }
         fleet.restart([victim]).await;
     }
 }

@@ -6,8 +6,8 @@ use dogwatch::{shard_of, testbed::Requests};
 use jiff::Timestamp;
 use serde_json::Value;
 
-use super::{Fleet, SHARDS, Work, secs};
-use crate::common::{Replica, equal, eventually, field};
+use super::{Fleet, L, SHARDS, Work, secs};
+use crate::common::{Replica, equal, eventually, field, shares_the_processor};
 
 pub struct Incident<'a> {
     pub fleet: &'a Fleet,
@@ -37,7 +37,12 @@ impl Incident<'_> {
     /// shards move once each, and no other does.
     pub async fn expect_takeover(&self, struck: Timestamp, bound: Duration) {
         let work = Work::round(self.fleet).await;
-        self.fleet.expect_served(self.what, &work, struck, bound).await;
+        // Other tests starve the API server, so the permits grow. P1 then promises only the lease period.
+        let slowest = self.fleet.ledger().slowest_write(struck - secs(5), work.served(self.fleet).await);
+        let is_starved = shares_the_processor() && slowest > secs(1) / 2;
+        self.fleet
+            .expect_served(self.what, &work, struck, if is_starved { bound.max(L) } else { bound })
+            .await;
         for namespace in &self.namespaces {
             assert_ne!(work.finisher(self.fleet, namespace), self.victim.identity(), "in {namespace}");
         }

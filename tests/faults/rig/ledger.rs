@@ -1,6 +1,7 @@
 //! Questions that the tests ask of the audit log's record of Leases and writes.
 
 use std::ops::{Deref, DerefMut};
+use std::time::Duration;
 
 use dogwatch::{
     shard_of,
@@ -68,6 +69,12 @@ impl Ledger {
         self.changes()
             .find(|it| it.shard == shard && it.from >= time && !it.holder.is_empty())
             .map(|it| it.from)
+    }
+
+    /// The longest that the API server took for one of the replicas' writes that came between two times.
+    pub fn slowest_write(&self, from: Timestamp, to: Timestamp) -> Duration {
+        let writes = self.writes.iter().filter(|it| (from..=to).contains(&it.received));
+        writes.map(|it| it.answered.duration_since(it.received).unsigned_abs()).max().unwrap_or_default()
     }
 
     pub fn history(&self) -> String {
