@@ -356,7 +356,7 @@ fn assert_takeover_waits(state: State) {
     use Action::{Beat, Hear, List, TakeTheMap, Tick};
     assert!(state.now < state.replicas[0].writes_until);
     let state = play(state, [List(1), TakeTheMap(1), Hear(1), Beat(1, true), Hear(1), List(1)]);
-    let state = play(state, [Tick, Beat(1, true), Hear(1)].repeat(3));
+    let state = play(state, [Tick, Beat(1, true), Hear(1)].repeat(6));
     assert!(state.now < state.replicas[1].writes_until);
 }
 
