@@ -37,6 +37,10 @@ pub async fn stand_in() -> (String, Probes) {
         let behind = jiff::Timestamp::now() - std::time::Duration::from_secs(36_000);
         Ok(Json(match (name.as_str(), endpoint.as_str()) {
             ("booting", _) => return Err(StatusCode::SERVICE_UNAVAILABLE),
+            ("locked-out", _) => return Err(StatusCode::FORBIDDEN),
+            ("patchy", _) if seen.lock().get(&name).is_some_and(|(count, _)| count % 2 == 1) => {
+                return Err(StatusCode::BAD_GATEWAY);
+            }
             (_, "status") => {
                 json!({"started": LONG_AGO, "last_activity": LONG_AGO, "kernels": 1, "connections": u8::from(name == "connected")})
             }

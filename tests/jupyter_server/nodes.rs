@@ -50,7 +50,7 @@ async fn a_user_who_was_locked_out_gets_time_back() {
 async fn a_session_that_answers_is_not_ended_as_one_that_cannot_start() {
     let (world, (via, _)) = (World::start().await, stand_in().await);
     let _replica = world.replica("a").args([&via]).start().await;
-    for name in ["computing", "booting"] {
+    for name in ["computing", "patchy", "locked-out", "booting"] {
         world.create_server(name, limited("starting", 3600)).await;
         world.run_pod(name, pod_status(true, &now())).await;
         world.until_state(name, "running").await;
@@ -58,10 +58,12 @@ async fn a_session_that_answers_is_not_ended_as_one_that_cannot_start() {
         world.patch(SERVERS, name, limited("starting", 1)).await;
     }
     world.until_state("booting", "hibernated").await;
-    throughout(A_WHILE, "the one that answers stays", async || {
-        equal(world.get(SETS, "computing").await["spec"]["replicas"].take(), json!(1))
-    })
-    .await;
+    for name in ["computing", "patchy", "locked-out"] {
+        throughout(A_WHILE, &format!("{name} stays"), async || {
+            equal(world.get(SETS, name).await["spec"]["replicas"].take(), json!(1))
+        })
+        .await;
+    }
     assert_contains(&world.event("computing", "NotCulled").await["message"], "Jupyter answers");
 }
 

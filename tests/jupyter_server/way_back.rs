@@ -45,7 +45,14 @@ async fn replayed(world: &World, name: &str) -> Vec<&'static str> {
 #[tokio::test]
 async fn amalthea_finds_nothing_to_replay_and_no_old_clock() {
     let world = World::start().await;
-    let replica = world.replica("a").args(["--cull-dry-run"]).start().await;
+    let replica = world
+        .replica("a")
+        .env("EXTRA_CHILD_RESOURCES", r#"[{"name": "serviceaccounts", "group": ""}]"#)
+        .args(["--cull-dry-run"])
+        .start()
+        .await;
+    let account = json!({"account": {"apiVersion": "v1", "kind": "ServiceAccount"}});
+    let extra = json!({"spec": {"patches": [{"type": "application/merge-patch+json", "patch": account}]}});
     let deferring = annotated(json!({"dogwatch.dev/apply-edits": "next-start"}));
     let asleep = |date| {
         let dated = annotated(json!({"renku.io/hibernationDate": date}));
@@ -54,7 +61,7 @@ async fn amalthea_finds_nothing_to_replay_and_no_old_clock() {
     for (name, more) in [
         ("resized", limited("starting", 3600)),
         ("deferred", deferring),
-        ("resumed", json!({})),
+        ("resumed", extra),
         ("sleeps-late", json!({})),
         ("wakes-late", json!({})),
         ("restarted", limited("failed", 3600)),
@@ -148,6 +155,11 @@ async fn amalthea_finds_nothing_to_replay_and_no_old_clock() {
     let (_, again) = tool_as(&admin, &["hand-back", "--apply"]).await;
     assert_eq!((&again["applied"], writes()), (&json!(true), before), "{again}");
     check_forecast(&again);
+
+    // The StatefulSet has these amounts already, but kopf would take their spelling for a resize.
+    world.patch(SERVERS, "resized", cpu("2000m")).await;
+    tool_as(&admin, &["hand-back", "--apply"]).await;
+    assert_eq!(replayed(&world, "resized").await, [""; 0]);
 }
 
 #[tokio::test]

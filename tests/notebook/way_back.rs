@@ -48,8 +48,10 @@ async fn kubeflows_controller_finds_nothing_to_restart_and_no_old_activity() {
 
     let admin = plane.user("admin").await.unwrap();
     admin.grant(Rights::all()).await.unwrap();
-    let writes =
-        || plane.audit(Requests::writes()).unwrap().iter().filter(|it| it.user == admin.name()).count();
+    let writes = || {
+        let all = plane.audit(Requests::writes()).unwrap();
+        all.iter().filter(|it| it.user == admin.name() && !it.uri.contains("dryRun")).count()
+    };
     assert_eq!((tool_as(&admin, &["hand-back", "--apply"]).await.0, writes()), (1, 0));
     replica.stop().await;
     team.annotate("stops-late", STOPPED, "now").await;
@@ -82,6 +84,14 @@ async fn kubeflows_controller_finds_nothing_to_restart_and_no_old_activity() {
         (&tool_as(&admin, &["hand-back", "--apply"]).await.1["applied"], writes()),
         (&json!(true), written)
     );
+
+    // A limit is removed before the old controller starts. The template still has all that is asked for.
+    let mut spec = user_spec("deferred");
+    spec["containers"][0]["resources"]["limits"] = json!({"cpu": 2});
+    team.patch("Notebook", "deferred", pod_spec(spec)).await;
+    team.with_rollouts("deferred", tool_as(&admin, &["hand-back", "--apply"])).await;
+    let template = team.get("StatefulSet", "deferred").await["spec"]["template"].take();
+    assert_eq!(template["spec"]["containers"][0]["resources"]["limits"], json!({"cpu": "2"}));
 }
 
 #[tokio::test]

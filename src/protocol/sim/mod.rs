@@ -199,11 +199,6 @@ fn without_standbys_a_slow_list_lies_between_fault_and_service() {
 }
 
 #[test]
-fn without_waiting_for_a_former_process_s_write_there_are_two_writers() {
-    assert_caught(Sabotage::WriteInDoubt, "crash", judge::TWO_WRITERS);
-}
-
-#[test]
 fn a_seed_always_tells_the_same_story() {
     assert_eq!(tell(3), tell(3));
     assert!(tell(3).contains("acquired shard"));

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::judge;
 use super::script::{Feeds, Harm, Script, Time};
-use super::world::World;
+use super::world::{Sabotage, World};
 use crate::protocol::{millis, secs};
 
 /// The ring has settled by then.
@@ -81,7 +81,7 @@ fn a_failed_replica_of_run_is_replaced_within_three_seconds() {
     }
 }
 
-/// One API server of several/// One API server of several denies knowing the kinds. That is a fault of the replica that talks to it.
+/// One API server of several denies knowing the kinds. That is a fault of the replica that talks to it.
 #[test]
 fn a_404_for_one_replica_moves_its_shards_and_one_for_all_moves_nothing() {
     for (victim, moves) in [(Some(0), 1), (None, 0)] {
@@ -102,4 +102,17 @@ fn a_replica_that_is_fenced_unawares_finds_out() {
     script.add(Harm::ConnectionsLost, Some(1), ONSET, secs(1));
     let lost = Story::of(&script).times(ONSET, &["r1_1 ", "Lost {"]);
     assert!(lost[0] < ONSET + secs(10), "{lost:?}");
+}
+
+/// A lone replica crashes with a long write under way, and is back at once. Its state directory spares it the wait
+/// for its old permit, but not that for the write.
+#[test]
+fn without_waiting_for_a_former_process_s_write_there_are_two_writers() {
+    let plain = Script::plain(1, 1, secs(15));
+    let mut script = Script { on_demand: true, changes_every: Some(secs(1)), has_state_dir: true, ..plain };
+    script.add(Harm::LongWrites(secs(10)), None, ONSET, secs(10));
+    script.add(Harm::Crash, Some(0), ONSET + secs(5), millis(300));
+    Story::of(&script);
+    let mut world = World::of(script, fastrand::Rng::with_seed(0), Some(Sabotage::WriteInDoubt));
+    assert!(judge::run(&mut world).unwrap_err().contains(judge::TWO_WRITERS));
 }

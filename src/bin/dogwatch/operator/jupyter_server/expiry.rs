@@ -31,6 +31,8 @@ use crate::operator::{
 
 /// How soon a threshold that has passed is looked at again, if a pause or the last check has held it back.
 const RECHECK: Duration = Duration::from_secs(10);
+/// One lost probe may be a blip. So before a silent session is ended, it is asked again after each of these.
+const SECOND_THOUGHTS: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(4)];
 pub const KEPT: &str = "its pod holds the only copy of its files";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -152,7 +154,8 @@ pub async fn enforce(
     let why = expiry.describe();
     // If only the kubelet hangs, the pod is marked as not ready while its user goes on working in it.
     let (client, prober) = (&context.shared.client, &context.shared.prober);
-    if expiry.state == State::Starting && signals::answers(server, dependents, client, prober).await? {
+    let is_starting = expiry.state == State::Starting;
+    if is_starting && signals::answers(server, dependents, client, prober, &[Duration::ZERO]).await? {
         let message = format!("Not ended, because Jupyter answers although its pod is not ready: {why}");
         context.writer.post(server, &Notice::warning("NotCulled", message)).await;
         return Ok(Some(context.settings.idle_check_period));
@@ -170,6 +173,9 @@ pub async fn enforce(
         return Ok(Some(RECHECK));
     }
     context.writer.admit(server).await?;
+    if is_starting && signals::answers(server, dependents, client, prober, &SECOND_THOUGHTS).await? {
+        return Ok(Some(context.settings.idle_check_period));
+    }
     let live = observe(server, dependents, context).await?;
     let confirmed = with_next_status(server, &live, progress, &context.settings, is_watched(&live), now);
     if !confirmed.is_some_and(|it| (it.state, it.fate) == (expiry.state, expiry.fate) && it.at <= now) {

@@ -71,8 +71,12 @@ async fn session(
     let (mut back, mut left, now) = (HandBack::new(server), server.clone(), clock::now());
     let set = dependents.read::<StatefulSet>(STATEFULSET, client, server).await?;
     let set_metadata = ObjectMeta::deserialize(&set["metadata"]).unwrap_or_default();
+    // An earlier run may have stopped between the StatefulSet and the session, or an amount is only spelled anew.
+    let is_copy_behind = server.annotation(KOPF_LAST_HANDLED).is_some()
+        && server.resources_handled_by_kopf().unwrap_or(json!({})) != server.spec.jupyter_server.resources();
     let is_resized = (dependents.statefulset.as_ref()).is_some_and(|set| {
-        workload::resources(server, set) == Resources::Changed && !workload::has_resources(server, set)
+        (is_copy_behind || workload::resources(server, set) == Resources::Changed)
+            && !workload::has_resources(server, set)
     });
     if is_resized || template::is_unfinished(&set_metadata) {
         let mut wanted = set.clone();
@@ -87,7 +91,7 @@ async fn session(
     }
 
     let lacks_copy = server.created().is_some() && server.annotation(KOPF_LAST_HANDLED).is_none();
-    if is_resized || lacks_copy || !server.status["dogwatch"].is_null() {
+    if is_resized || is_copy_behind || lacks_copy || !server.status["dogwatch"].is_null() {
         let mut patch =
             json!({"status": DROPPED.into_iter().map(|field| (field, Value::Null)).collect::<Value>()});
         json_patch::merge(&mut left.status, &patch["status"]);
@@ -144,12 +148,26 @@ fn later_hibernation_date(
     (date.checked_add(SAME_MOMENT).ok()? < since).then_some(since)
 }
 
+/// Children of extra kinds are not read here, so the status is believed about those.
+fn lacks_a_child(server: &JupyterServer, dependents: &Dependents) -> bool {
+    let is_extra = |key: &str| {
+        let [api_version, kind] =
+            ["apiVersion", "kind"].map(|it| server.status["children"][key][it].as_str());
+        api_version
+            .zip(kind)
+            .is_some_and(|(api_version, kind)| dependents::watched_kind(api_version, kind).is_none())
+    };
+    server.created().is_none_or(|created| {
+        created.keys().any(|key| !dependents.children.contains_key(key) && !is_extra(key))
+    })
+}
+
 fn foresee_work(server: &JupyterServer, dependents: &Dependents, back: &mut HandBack) {
     match &dependents.statefulset {
         _ if server.created().is_none() && dependents.children.is_empty() => {
             back.foresee(Effect::Create, "Amalthea makes its children");
         }
-        _ if !dependents.has_all_children(server) => back.foresee(
+        _ if lacks_a_child(server, dependents) => back.foresee(
             Effect::Blocked,
             "it lacks a child, which Amalthea will not make: let dogwatch serve it first",
         ),

@@ -1,6 +1,9 @@
 //! Where a JupyterServer's activity is read: from Jupyter, through its proxy, and from the metrics API.
 
-use std::net::{IpAddr, SocketAddr};
+use std::{
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
 
 use k8s_openapi::api::core::v1::{Pod, Secret};
 use kube::Client;
@@ -13,7 +16,7 @@ use super::{
 use crate::operator::{
     control::culler::{Probe, Run},
     idle::{
-        Activity, Lane, Observation, Prober, Target,
+        Activity, Lane, Observation, Prober, Target, Unknown,
         jupyter::{self, Required},
         usage::Threshold,
     },
@@ -41,18 +44,27 @@ pub async fn observe(
     Ok(seen)
 }
 
-/// Whether Jupyter answers, whatever its pod's status says.
+/// Whether Jupyter answers, whatever its pod's status says. It is asked after each of the `waits`. A server that
+/// wants a login is up, and may well be in use.
 pub async fn answers(
     server: &JupyterServer,
     dependents: &Dependents,
     client: &Client,
     prober: &Prober,
+    waits: &[Duration],
 ) -> kube::Result<bool> {
     let Some(pod) = dependents.pod.as_ref().map(|pod| &pod.typed).filter(|pod| address(pod).is_some()) else {
         return Ok(false);
     };
     let target = target(server, dependents, pod, client).await?;
-    Ok(prober.get::<serde::de::IgnoredAny>(&target, "status", &mut Lane::Slow).await.is_ok())
+    for &wait in waits {
+        tokio::time::sleep(wait).await;
+        let answer = prober.get::<serde::de::IgnoredAny>(&target, "status", &mut Lane::Slow).await;
+        if matches!(answer, Ok(_) | Err(Unknown::Status(401 | 403) | Unknown::Redirect(_))) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 async fn target(

@@ -3,7 +3,8 @@
 //! That controller keeps no record. On each pass it writes the pod spec that it renders into the StatefulSet
 //! of the Notebook's name, and its culler stops whatever has an old `last-activity`.
 
-use kube::ResourceExt;
+use futures::{StreamExt, TryStreamExt, stream};
+use kube::{Client, ResourceExt};
 use serde_json::{Value, json};
 
 use super::{
@@ -18,26 +19,36 @@ use super::{
     workload::Workload,
 };
 use crate::operator::{
-    kind::{hand_back::HandBack, planner::Planner},
+    kind::{
+        hand_back::HandBack,
+        planner::{Planner, SESSIONS_AT_ONCE},
+    },
     read::clock,
     text::report::Effect,
     write::{
         children::{Ownership, is_owned_by, merge_patch},
-        template::is_unfinished,
+        template::{is_unfinished, would_change},
     },
 };
 
 pub async fn hand_back(planner: &Planner, settings: &Settings) -> anyhow::Result<Vec<HandBack>> {
     let snapshot = Snapshot::read(&planner.client, &planner.scope).await?;
     let live = snapshot.notebooks.iter().filter(|notebook| !notebook.is_deleted());
-    Ok(live.map(|notebook| session(notebook, &snapshot, settings.add_fs_group)).collect())
+    let each: Vec<_> =
+        live.map(|notebook| session(&planner.client, notebook, &snapshot, settings.add_fs_group)).collect();
+    stream::iter(each).buffered(SESSIONS_AT_ONCE).try_collect().await
 }
 
-fn session(notebook: &Notebook, snapshot: &Snapshot, add_fs_group: bool) -> HandBack {
+async fn session(
+    client: &Client,
+    notebook: &Notebook,
+    snapshot: &Snapshot,
+    add_fs_group: bool,
+) -> anyhow::Result<HandBack> {
     let (mut back, spec) = (HandBack::new(notebook), notebook.pod_spec());
     let set = snapshot.workload(notebook).map(|(set, _)| set);
     match set {
-        Some(set) => hand_back_workload(notebook, set, snapshot, add_fs_group, &mut back),
+        Some(set) => hand_back_workload(client, notebook, set, snapshot, add_fs_group, &mut back).await?,
         None if snapshot.statefulset(notebook).is_none() => {
             back.foresee(Effect::Create, "Kubeflow makes its children")
         }
@@ -79,28 +90,34 @@ fn session(notebook: &Notebook, snapshot: &Snapshot, add_fs_group: bool) -> Hand
     if notebook.annotations().contains_key(IDLE_TIME) {
         back.foresee(Effect::Risk, format!("Kubeflow's culler ignores its annotation {IDLE_TIME}"));
     }
-    back
+    Ok(back)
 }
 
-fn hand_back_workload(
+async fn hand_back_workload(
+    client: &Client,
     notebook: &Notebook,
     set: &StatefulSet,
     snapshot: &Snapshot,
     add_fs_group: bool,
     back: &mut HandBack,
-) {
+) -> anyhow::Result<()> {
     let (spec, live) = (notebook.pod_spec(), set.spec.unpack()["template"]["spec"].take());
     let workload = Workload { notebook, spec: &spec, add_fs_group, defers: false, now: clock::now() };
-    let is_behind = workload.may_defer(&Ownership::Ours(set), snapshot.pod(set));
     let has_fs_group = Mark::of(set).map_or_else(|| template::has_fs_group(&live), |mark| mark.fs_group);
     let is_running = !notebook.is_stopped() && set.replicas() > 0;
+    let rendered = template::pod_spec(notebook, spec.clone(), has_fs_group);
+    let patch = json!({"spec": {"template": {"spec": merge_patch(&live, &rendered)}}});
+    // A template that dogwatch has not rendered may still hold what was removed from the Notebook. dogwatch leaves
+    // that alone, and Kubeflow does not.
+    let may_hold_more =
+        Mark::of(set).is_none_or(|mark| mark.adopted) && workload.is_in_use(set, snapshot.pod(set));
+    let is_behind = workload.may_defer(&Ownership::Ours(set), snapshot.pod(set))
+        || (may_hold_more && would_change(client, &set.metadata, &patch).await?);
 
     if is_behind && template::server_port(&spec) != template::server_port(&live) {
         // Kubeflow points the Service at the new port at once, where the pod that runs does not listen.
         back.foresee(Effect::Restart, "Kubeflow applies the edit of its port");
     } else if is_behind || is_unfinished(&set.metadata) {
-        let rendered = template::pod_spec(notebook, spec.clone(), has_fs_group);
-        let patch = json!({"spec": {"template": {"spec": merge_patch(&live, &rendered)}}});
         back.defer(&set.metadata, patch, &pending::fields(notebook, &spec, set).join(", "));
     }
     if is_running && spec["securityContext"].is_null() && has_fs_group != add_fs_group {
@@ -111,4 +128,5 @@ fn hand_back_workload(
         (false, false) => back.foresee(Effect::Start, "Kubeflow starts it, since it has no stop annotation"),
         _ => {}
     }
+    Ok(())
 }

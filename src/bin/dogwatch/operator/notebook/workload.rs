@@ -64,9 +64,6 @@ impl Workload<'_> {
     /// Whether the template is behind the Notebook's spec, and catching up could end someone's work.
     pub fn may_defer(&self, ownership: &Ownership<StatefulSet>, pod: Option<&Pod>) -> bool {
         let Ownership::Ours(live) = ownership else { return false };
-        // A pod that lacks the label `notebook-name` is not watched. The StatefulSet's count of ready pods
-        // then shows whether it is in use.
-        let is_in_use = || pod.map_or_else(|| live.progress().ready_replicas > 0, pods::may_hold_work);
         let is_behind = || {
             let old = || live.spec.unpack()["template"]["spec"].take();
             match Mark::of(live) {
@@ -80,11 +77,17 @@ impl Workload<'_> {
                 }
             }
         };
+        self.is_in_use(live, pod) && is_behind()
+    }
+
+    /// Whether a new template could end someone's work.
+    pub fn is_in_use(&self, live: &StatefulSet, pod: Option<&Pod>) -> bool {
+        // A pod that lacks the label `notebook-name` is not watched. The StatefulSet's count of ready pods
+        // then shows whether it is in use.
         !self.notebook.is_stopped()
             && !self.spec.is_null()
             && live.replicas() > 0
-            && is_in_use()
-            && is_behind()
+            && pod.map_or_else(|| live.progress().ready_replicas > 0, pods::may_hold_work)
     }
 
     /// Whether the present spec has been deferred already.

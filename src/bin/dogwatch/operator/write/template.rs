@@ -19,7 +19,7 @@ use kube::{
 use serde_json::{Value, json};
 
 use super::children::{guarded, is_owned_by, patch_params};
-use crate::operator::read::pods::REVISION_LABEL;
+use crate::operator::{read::pods::REVISION_LABEL, text::redact};
 
 /// Holds the StatefulSet's own update strategy while that is switched off, so that a second attempt can
 /// finish what an interrupted one began.
@@ -30,6 +30,21 @@ const POLLS: usize = 150;
 /// Whether an earlier attempt has left the StatefulSet's updates switched off.
 pub fn is_unfinished(set: &ObjectMeta) -> bool {
     set.annotations.as_ref().is_some_and(|annotations| annotations.contains_key(STRATEGY))
+}
+
+/// Whether the merge patch would change the spec of `set`. Only the API server knows its defaults, so this is a dry run.
+pub async fn would_change(client: &Client, set: &ObjectMeta, patch: &Value) -> anyhow::Result<bool> {
+    let (namespace, name) =
+        (set.namespace.as_deref().unwrap_or_default(), set.name.as_deref().unwrap_or_default());
+    let sets = Api::<StatefulSet>::namespaced(client.clone(), namespace);
+    match sets.patch_metadata(name, &patch_params().dry_run(), &Patch::Merge(patch)).await {
+        Ok(patched) => Ok(patched.metadata.generation != set.generation),
+        // It would be refused, whoever sent it.
+        Err(kube::Error::Api(status)) if matches!(status.code, 400 | 404 | 422) => Ok(false),
+        Err(error) => {
+            bail!("cannot try a write of StatefulSet {namespace}/{name}: {}", redact::for_log(&error))
+        }
+    }
 }
 
 /// Sends the merge patch `patch` to the StatefulSet, if that is still exactly `set`.
