@@ -47,12 +47,13 @@ async fn amalthea_finds_nothing_to_replay_and_no_old_clock() {
     let world = World::start().await;
     let replica = world
         .replica("a")
+        .rights([rights().allow(&["get", "create"], &["serviceaccounts"]), ring_rights()])
         .env("EXTRA_CHILD_RESOURCES", r#"[{"name": "serviceaccounts", "group": ""}]"#)
         .args(["--cull-dry-run"])
         .start()
         .await;
     let account = json!({"account": {"apiVersion": "v1", "kind": "ServiceAccount"}});
-    let extra = json!({"spec": {"patches": [{"type": "application/merge-patch+json", "patch": account}]}});
+    let extra = json!({"spec": {"patches": [merge_patch(account)]}});
     let deferring = annotated(json!({"dogwatch.dev/apply-edits": "next-start"}));
     let asleep = |date| {
         let dated = annotated(json!({"renku.io/hibernationDate": date}));
