@@ -127,7 +127,10 @@ impl Supervisor {
     fn stand_in_if_due(&mut self) -> bool {
         let condition = self.running.as_ref().map(|running| running.instance.condition());
         let is_finishing = condition.as_ref().is_some_and(|it| it.finish_by.is_some());
-        let is_idle = condition.is_none_or(|it| it.is_overdue && !it.is_suspended && self.held.0.is_empty());
+        // One whose readiness probe fails gets no calls, and may be a slow starter that will want its port.
+        let is_idle = condition.is_none_or(|it| {
+            it.is_overdue && it.unready.is_none() && !it.is_suspended && self.held.0.is_empty()
+        });
         let is_taken = (is_finishing || is_idle) && self.ports.stand_in();
         is_taken && is_finishing
     }

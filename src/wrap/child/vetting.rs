@@ -29,6 +29,8 @@ pub(super) struct Vetting {
     /// When its startup probe had passed.
     began: Moment,
     ready_since: Option<Moment>,
+    /// It counted as ready only because a port or a request was no longer waited for.
+    was_waited_out: bool,
 }
 
 impl Vetting {
@@ -40,6 +42,7 @@ impl Vetting {
             _finding_ports: AbortOnDropHandle::new(tokio::spawn(finding)),
             began: instance.started,
             ready_since: None,
+            was_waited_out: false,
         }
     }
 
@@ -90,11 +93,14 @@ impl Vetting {
             standbys.saw_holder(elects_first);
         }
 
-        // A new version may have dropped a port, and an operator may wait for a call before it makes a request.
-        // Both would be ready bare.
+        // A new version may have dropped a port, only the leader may open one, and an operator may wait for a call
+        // before it makes a request. All would be ready bare.
         let has_begun =
             if is_standby { has_lost_election } else { instance.last_call(now).is_some() || is_overdue };
-        let unready = if is_overdue && !is_standby { condition.unready } else { unready };
+        if self.ready_since.is_none() {
+            self.was_waited_out = unready.is_some() || instance.last_call(now).is_none();
+        }
+        let unready = if is_overdue { condition.unready } else { unready };
         self.ready_since = (has_begun && unready.is_none()).then(|| self.ready_since.unwrap_or(now));
         let waits = (is_standby && !has_begun).then(|| "it has not asked for its election yet".to_owned());
         let objection = unready.clone().or(waits);
@@ -113,7 +119,7 @@ impl Vetting {
         };
         if now.since(since) >= STAYS_UP && !std::mem::replace(&mut instance.condition.lock().has_run, true) {
             // What was only waited out says nothing of how long a start takes.
-            rollout.pass(if is_overdue { Duration::ZERO } else { since.since(instance.started) });
+            rollout.pass(if self.was_waited_out { Duration::ZERO } else { since.since(instance.started) });
             shared.wake_ring();
         }
         if let View::Sharded { shards, .. } = &instance.view

@@ -17,6 +17,10 @@ use crate::protocol::{Moment, Operator, Trial, secs};
 const NEXT_TRIAL: Duration = secs(300);
 const MOST_STEPS: u32 = 4;
 
+/// A first start may wait an hour for its database. A trial that may take three times that would hold up all work,
+/// and past ten minutes a Deployment gives its rollout up.
+const LONGEST_START: Duration = secs(200);
+
 /// How long the shard may take to arrive once the last holder's operator has ended.
 const HAND_OVER: Duration = secs(5);
 
@@ -95,7 +99,8 @@ impl Rollout {
             self.start = self.start.max(secs(theirs.start_seconds.min(3600)));
             if theirs.revision == self.revision {
                 self.has_run |= theirs.trial == Trial::Passed;
-                has_its_turn |= theirs.trial == Trial::Failed || theirs.holds_any;
+                // Two pods that have failed at once would put off each other's next trial for ever.
+                has_its_turn |= (theirs.trial == Trial::Failed && self.failure.is_none()) || theirs.holds_any;
             } else {
                 self.others.exist = true;
                 self.others.have_run |= theirs.trial == Trial::Passed;
@@ -110,7 +115,7 @@ impl Rollout {
 
     /// The operator has become ready, `took` after its start, and has stayed up.
     pub(in crate::wrap) fn pass(&mut self, took: Duration) {
-        (self.has_run, self.start) = (true, self.start.max(took));
+        (self.has_run, self.start) = (true, self.start.max(took.min(LONGEST_START)));
     }
 
     /// Whether a failure now is that of a new revision, while an older one could serve.
@@ -238,6 +243,18 @@ mod tests {
             assert_eq!(new.trial(true, at(1)), trial);
             assert_eq!(new.steps_aside(trial, false, false), trial == Trial::Pending);
         }
+    }
+
+    #[test]
+    fn two_replicas_that_have_failed_at_once_still_get_another_trial() {
+        let (mut new, peers) = (
+            Rollout::new("new".into()),
+            [peer("old", Trial::Passed, true), peer("new", Trial::Failed, false)],
+        );
+        new.hear(&peers[..1], false, at(0));
+        new.fail("it ended", at(0));
+        new.hear(&peers, false, at(299));
+        assert_eq!(new.trial(true, at(300)), Trial::Asking);
     }
 
     #[test]

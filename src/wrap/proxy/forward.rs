@@ -11,8 +11,8 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tracing::Instrument;
 
-use super::freshness;
 use super::request::Asked;
+use super::{freshness, futile};
 use crate::client::{Failure, within};
 use crate::feed::short_watch::read_refusal;
 use crate::gate::call::Effect;
@@ -84,6 +84,12 @@ pub(super) async fn write(
     instance: &Instance,
     asked: Asked,
 ) -> Result<Response<Body>, Refusal> {
+    if shared.options.runs_on_standbys
+        && instance.tenures.get().is_none()
+        && let Some(answer) = futile::answer(shared, &asked, read_deadline(shared)).await
+    {
+        return Ok(answer.map(Body::from));
+    }
     let tenure = tenure_for(shared, instance, &asked)?;
     let Asked { mut request, target, .. } = asked;
     request.headers_mut().remove(header::ACCEPT_ENCODING);

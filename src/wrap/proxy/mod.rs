@@ -5,6 +5,7 @@ mod delivery;
 mod election;
 mod forward;
 mod freshness;
+mod futile;
 mod listing;
 mod outbox;
 mod own_address;

@@ -62,6 +62,10 @@ signal.signal(
     lambda *_: (ending.set(), "elects" in told and not leads.is_set() and os._exit(0)),
 )
 time.sleep(float(told.get("starts_in", 0)))
+while "injects" in told and not call(
+    "PATCH", "/api/v1/namespaces/team/configmaps/authority", {"data": {"ca": told["injects"]}}
+):
+    time.sleep(0.2)
 serve("port")
 lease = "/apis/coordination.k8s.io/v1/namespaces/team/leases/puppet"
 while "elects" in told and call("GET", lease, agent="puppet/leader-election").get("spec", {}).get(
@@ -69,6 +73,7 @@ while "elects" in told and call("GET", lease, agent="puppet/leader-election").ge
 ):
     time.sleep(0.2)
 leads.set()
+time.sleep(float(told.get("syncs_for", 0)))
 serve("leader_port")
 while not ending.wait(0.1):
     for item in call("GET", "/api/v1/configmaps").get("items", []):

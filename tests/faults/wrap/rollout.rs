@@ -10,7 +10,7 @@ use rustix::process::Signal;
 use serde_json::json;
 use tokio::time::timeout;
 
-use super::crew::{Crew, ENDED, Operator, STARTED, failure, operator_pid, signal, times};
+use super::crew::{Crew, ENDED, Operator, STARTED, TEAM, failure, operator_pid, signal, times};
 use super::puppet::{PUPPET, answers, free_port, is_ready};
 use crate::{
     common::{LEASE_NAMESPACE, TIMEOUT, equal, eventually, throughout},
@@ -173,6 +173,60 @@ async fn calls_go_to_an_operator_while_it_finishes() {
     let call = async || timeout(secs(2), answers(1, port)).await.unwrap_or(false);
     throughout(secs(6), "the standby's calls are answered", call).await;
     assert_eq!(times(&crew.replicas[1], STARTED), vec![]);
+}
+
+#[tokio::test]
+async fn with_webhooks_a_standby_s_write_passes_only_if_it_changes_nothing() {
+    let (mut crew, port) = (Crew::new(PUPPET).await, free_port());
+    crew.create_map(TEAM, json!({"name": "authority"})).await;
+    for (revision, authority) in [("old", "one"), ("new", "one"), ("odd", "two")] {
+        let flags = ["--webhooks", &format!("--revision={revision}"), &format!("--service-ports={port}")];
+        let index = crew.add_puppet(&format!("elects injects={authority} port={port}"), &flags).await;
+        if authority == "one" {
+            crew.replicas[index].wait_ready().await;
+            assert!(answers(index, port).await);
+        }
+    }
+    let patches = || crew.plane.audit(Requests::verbs(["patch"]).name("authority")).unwrap();
+    eventually("the third keeps trying", async || {
+        patches().iter().filter(|it| it.sender() == Some("r2")).count() >= 3
+    })
+    .await;
+    assert!(patches().iter().all(|it| it.sender() == Some("r0") || it.uri.contains("dryRun=All")));
+    assert!(!is_ready(&crew.replicas[2]).await);
+}
+
+#[tokio::test]
+#[ignore = "slow"]
+async fn full_a_slow_start_is_learnt_so_that_the_next_revision_has_time_for_it() {
+    let (mut crew, port) = (Crew::new(PUPPET).await, free_port());
+    let probe = format!("--readiness-probe={}", json!({"tcpSocket": {"port": port}, "periodSeconds": 1}));
+    for revision in ["--revision=old", "--revision=new"] {
+        let told = format!("port={port} starts_in=35");
+        let index = crew.add_puppet(&told, &[&probe, revision, "--cold-standbys"]).await;
+        crew.replicas[index].wait_ready().await;
+        assert_eq!(times(&crew.replicas[index], STARTED).len(), 1);
+    }
+}
+
+#[tokio::test]
+#[ignore = "slow"]
+async fn full_a_standby_stays_ready_when_the_leader_opens_its_own_port_late() {
+    let (mut crew, port) = (Crew::new(PUPPET).await, free_port());
+    let told = format!("elects leader_port={port} syncs_for=15");
+    for revision in ["--revision=old", "--revision=old", "--revision=new"] {
+        if revision.ends_with("new") {
+            eventually("the leader answers", async || answers(0, port).await).await;
+        }
+        let index = crew.add_puppet(&told, &[&format!("--service-ports={port}"), revision]).await;
+        crew.replicas[index].wait_ready().await;
+    }
+    for standby in [1, 2] {
+        eventually("the standby passes calls on", async || {
+            is_ready(&crew.replicas[standby]).await && answers(standby, port).await
+        })
+        .await;
+    }
 }
 
 #[tokio::test]
