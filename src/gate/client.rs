@@ -149,7 +149,9 @@ impl GatedClient {
         deadline: Moment,
     ) -> Result<Response<Incoming>, Failure> {
         let wanted = self.gate.want(self.usual_span());
-        let _ = within(deadline, self.covers(&tenure, || Moment::now() + INVITATION)).await?;
+        // A permit on demand may be about to run out, and the ring renews it only once it knows that it is wanted.
+        self.ring.wake();
+        let _ = within(deadline, self.covers(&tenure, || Moment::now() + self.usual_span())).await?;
         let run = |mut bytes: BoxFuture<'static, ()>| {
             let permitted = tenure.clone();
             let guarded =

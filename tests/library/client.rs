@@ -64,6 +64,21 @@ async fn exec_attach_and_port_forward_need_a_tenure() {
     }
 }
 
+/// Each exec begins at another point of the permit that the last one has left, and takes 0.4 s to be answered.
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "slow"]
+async fn full_an_exec_is_not_cut_by_a_permit_on_demand_that_runs_out() {
+    let plane = plane_with_widgets().await;
+    let member = Member::start_with(&plane, "a", settings("a").permit_on_demand(), widgets).await;
+    member.holds(2).await;
+    let path = "/api/v1/namespaces/east/pods/gone/exec?stdout=true";
+    member.proxy.inject(Requests::all().resource("pods"), Fault::Latency(Duration::from_millis(400)));
+    for pause in (0..30).map(|step| Duration::from_millis(50 * step)) {
+        tokio::time::sleep(pause).await;
+        assert_eq!(upgrade(&member.client, path).await.unwrap().status(), 404, "after {pause:?}");
+    }
+}
+
 /// The API server reaches no pod on loopback, so here the echo is the server.
 #[tokio::test(flavor = "multi_thread")]
 async fn an_open_exec_is_cut_when_its_tenure_ends() {
