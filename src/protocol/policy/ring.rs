@@ -95,14 +95,17 @@ impl<'a> Ring<'a> {
     pub(crate) fn line(&self, shard: Shard) -> Vec<&'a MemberRecord> {
         let (holder, first) =
             (self.map.holder(shard), self.succession.get(usize::from(shard)).copied().flatten());
+        // In a ring that is starting, a standby whose LIST was quicker would take the shard only to pass it on. But one
+        // whose holder has just left, and taken its name off the map, is still next.
+        let has_been_held =
+            self.map.shards.get(usize::from(shard)).is_some_and(|it| holder.is_some() || it.transitions > 0);
         let mut line = self.members.clone();
         line.retain(|it| {
             let is_able = it.profile.count == self.map.count() && it.profile.shards.contains(&shard);
             is_able && !it.standing.leaving && !it.standing.absent && holder != Some(&it.holder)
         });
         line.sort_by_cached_key(|it| {
-            // In a ring that is starting, a standby whose LIST was quicker would take the shard only to pass it on.
-            let is_hot = it.is_hot(shard) && holder.is_some();
+            let is_hot = it.is_hot(shard) && has_been_held;
             let suitability = (!is_hot, Some(&*it.holder) != first, it.is_draining(), !it.standing.eligible);
             (it.score(shard), suitability, Reverse(affinity(shard, &it.holder)))
         });
@@ -158,5 +161,30 @@ impl<'a> Ring<'a> {
             last_move: holder.map(|_| cause.clone()),
         };
         Some(place(&vec![None; count.into()], &candidates).into_iter().map(assignment).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::Profile;
+
+    #[test]
+    fn the_ready_standby_is_first_in_line_for_a_shard_that_its_holder_has_left() {
+        let map =
+            Map { shards: vec![Assignment { transitions: 1, ..Assignment::default() }], ..Map::default() };
+        for ready in ["a_1", "b_1"] {
+            let [a, b] = ["a_1", "b_1"].map(|holder| {
+                let mut member = MemberRecord {
+                    holder: holder.into(),
+                    profile: Profile::default().with_count(1).into(),
+                    ..MemberRecord::default()
+                };
+                member.standing.eligible = true;
+                member.standby.extend((holder == ready).then_some((0, StandbyState::Ready)));
+                member
+            });
+            assert_eq!(&*Ring::new(&a, [&b].into_iter(), &map, false).line(0)[0].holder, ready);
+        }
     }
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use rustix::process::{Pid, Signal, WaitOptions, getpgrp, getpid, kill_process, kill_process_group, waitpid};
+use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, kill_process_group, waitpid};
 
 use super::guard::Guard;
 use crate::protocol::{Moment, millis, secs};
@@ -173,7 +173,9 @@ impl Parent {
         let pids = files.filter_map(|file| file.file_name().to_str()?.parse::<u32>().ok());
         let mut others: Vec<_> =
             pids.filter_map(|pid| parse(&std::fs::read(format!("/proc/{pid}/stat")).ok()?)).collect();
-        let (own_group, guard) = (getpgrp().as_raw_pid(), self.guard.as_ref().map(Guard::pid));
+        // Our group is 0 if its leader is outside this PID namespace, which rustix's `getpgrp` cannot return.
+        let own_group = others.iter().find(|it| it.pid == getpid()).map_or(0, |it| it.group);
+        let guard = self.guard.as_ref().map(Guard::pid);
         let visitors = self.visitors.0.lock().clone();
         others.retain(|it| it.group != own_group && Some(it.pid) != guard && !visitors.contains(&it.group));
         let (mut found, mut parents) = (Vec::new(), vec![getpid()]);
