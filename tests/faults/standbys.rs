@@ -234,6 +234,8 @@ async fn a_restarted_replica_waits_only_for_a_write_in_doubt() {
         fleet.replicas[0].proxy.inject(Requests::verb("create").resource("statefulsets"), Fault::Stall);
     let work = Work::make_in(&fleet, &fleet.namespaces, &[Chore::Create("in-doubt".into())]).await;
     let sent = first_hit(&stalled).await;
+    // That was only the head. The write is in doubt once its body has been asked for, and has followed.
+    tokio::time::sleep(secs(2)).await;
     fleet.replicas[0].process.kill();
     stalled.lift();
     fleet.replicas[0].respawn();

@@ -47,7 +47,7 @@ impl AuditEntry {
     }
 
     /// The API server has waited for its body in vain, so there was nothing to store.
-    fn had_no_body(&self) -> bool {
+    pub fn had_no_body(&self) -> bool {
         let is_read_error = self.message.starts_with("read tcp") || self.message == "unexpected EOF";
         self.code == 500 && is_read_error
     }

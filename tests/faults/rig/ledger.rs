@@ -109,7 +109,9 @@ impl Ledger {
     }
 
     pub fn assert_no_writes_since(&self, time: Timestamp) {
-        let writes: Vec<_> = self.writes.iter().filter(|write| write.received >= time).collect();
+        // A replica that wakes from a pause may still send a head, and then withholds the body.
+        let writes: Vec<_> =
+            self.writes.iter().filter(|it| it.received >= time && !it.had_no_body()).collect();
         assert!(writes.is_empty(), "nothing changed, yet these were sent: {writes:#?}");
     }
 
