@@ -230,14 +230,15 @@ async fn a_restarted_replica_waits_only_for_a_write_in_doubt() {
     fleet.replicas[0].respawn();
     fleet.expect_served("alone, killed at rest and started again", &work, restarted, secs(4)).await;
 
-    let stalled =
-        fleet.replicas[0].proxy.inject(Requests::verb("create").resource("statefulsets"), Fault::Stall);
+    // A write is in doubt only once the API server has its body, so it is held there and not on the way.
+    let webhook = fleet.plane.hanging_webhook(&["statefulsets"], secs(30)).await.unwrap();
+    let sent = Timestamp::now();
     let work = Work::make_in(&fleet, &fleet.namespaces, &[Chore::Create("in-doubt".into())]).await;
-    let sent = first_hit(&stalled).await;
-    // That was only the head. The write is in doubt once its body has been asked for, and has followed.
+    eventually("the write is held", async || webhook.hits() > 0).await;
+    // By then the wait for the writes that were answered has been taken back.
     tokio::time::sleep(secs(2)).await;
     fleet.replicas[0].process.kill();
-    stalled.lift();
+    webhook.lift().await.unwrap();
     fleet.replicas[0].respawn();
     fleet.expect_served("alone, killed during a write and started again", &work, sent, secs(18)).await;
     let acquired = fleet.ledger().acquired_since(0, sent).unwrap();
