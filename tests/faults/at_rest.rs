@@ -4,7 +4,7 @@ use dogwatch::{inspect, testbed::Requests};
 use jiff::Timestamp;
 
 use crate::{
-    common::{LEASE_NAMESPACE, equal, eventually},
+    common::{LEASE_NAMESPACE, equal, eventually, field, shares_the_processor},
     rig::{Fleet, L, SHARDS, Scope, Work},
 };
 
@@ -21,7 +21,13 @@ async fn nothing_is_written_at_rest_on_hand_over_or_on_restart(scope: Scope) {
         // In listed scope, this shows that Roles are enough.
         assert_eq!(replica.metric("rest_client_requests_total", &[("code", "403")]).await, 0.0);
         assert!(replica.proxy.count(Requests::watches()) > 0);
-        let complaints: Vec<_> = replica.logs().into_iter().filter(|line| line["level"] != "INFO").collect();
+        let mut complaints = replica.logs();
+        complaints.retain(|line| line["level"] != "INFO");
+        // Beside other tests, a write of the work before can run out of time, which is rightly logged.
+        if shares_the_processor() {
+            complaints
+                .retain(|line| field(line, "timestamp").unwrap().parse::<Timestamp>().unwrap() >= rested);
+        }
         assert!(complaints.is_empty(), "{complaints:#?}");
     }
 

@@ -14,7 +14,8 @@ use crate::{
 
 #[tokio::test]
 async fn the_check_catches_a_late_write_an_expired_holder_and_a_second_ring() {
-    let mut fleet = Fleet::prepare(Scope::Cluster, 0..SHARDS).await.serve(2, &[]).await;
+    // The test writes in the holder's name, and a permit on demand would run out meanwhile.
+    let mut fleet = Fleet::prepare(Scope::Cluster, 0..SHARDS).await.serve(2, &["--permit=12s"]).await;
     fleet.ledger().assert_single_writer();
     fleet.plane.allow_foreign_writes();
     let namespace = fleet.namespaces[0].clone();

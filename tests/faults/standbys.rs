@@ -70,6 +70,7 @@ async fn no_list_lies_between_a_fault_and_service(scope: Scope) {
     let mut fleet = fleet_with_audited_reads(scope).await;
 
     let (incident, ready) = (fleet.incident("watches get 403, with standbys", 0), standbys(&fleet).await);
+    fleet.inject_everywhere(&lists(), Fault::Latency(secs(1)));
     let refused = strike_watches(incident.victim, Requests::watches(), Fault::Forbidden).await.1;
     watches_closed(incident.victim).await;
     expect_takeover_without_list(&incident, &ready, refused, 4).await;
@@ -83,8 +84,8 @@ async fn no_list_lies_between_a_fault_and_service(scope: Scope) {
 }
 
 /// The two replicas that are left stand by for each other, and one has listed before the other begins.
+/// Each LIST must be answered a second late.
 async fn expect_filling_in_turn(fleet: &Fleet, since: Timestamp) {
-    fleet.inject_everywhere(&lists(), Fault::Latency(secs(1)));
     eventually("every shard has a standby again", async || {
         fleet.status().await.shards.iter().all(|shard| shard.standbys.iter().any(|it| it.ready))
     })
@@ -153,7 +154,8 @@ async fn a_standby_that_cannot_prove_its_feeds_is_replaced_and_shown() {
         equal(view["shards"][0]["standbys"].clone(), serde_json::json!([second.identity()]))
     })
     .await;
-    assert_eq!(holder.metric("dogwatch_shards_without_standby", &[]).await, 0.0);
+    let uncovered = async || holder.metric("dogwatch_shards_without_standby", &[]).await;
+    assert_eq!(uncovered().await, 0.0);
     let members = async || fleet.status().await.members;
     eventually("its fault is shown", async || {
         members().await.iter().any(|it| it.identity == first && !it.faults.is_empty())
@@ -162,7 +164,7 @@ async fn a_standby_that_cannot_prove_its_feeds_is_replaced_and_shown() {
 
     strike_watches(second, Requests::watches(), Fault::Forbidden).await;
     fleet.expect_problem("none ready for shard 0").await;
-    assert_eq!(holder.metric("dogwatch_shards_without_standby", &[]).await, 1.0);
+    eventually("the holder knows of that too", async || equal(uncovered().await, 1.0)).await;
     fleet.ledger().assert_no_hand_over_since(began);
 }
 

@@ -20,20 +20,24 @@ async fn writes_that_arrive_after_a_takeover_are_not_stored() {
     let held = incident.victim.proxy.inject(writes(), Fault::SlowRequest(hold));
     let chores: Vec<_> = (0..7).map(|number| Chore::Create(format!("held-{number}"))).collect();
     let work = Work::make_in(&fleet, &incident.namespaces, &chores).await;
-    promptly("the writes are on their way", || held.hits() >= 14).await;
+    let open = || -> usize {
+        incident.namespaces.iter().map(|it| incident.victim.proxy.count_open(writes().namespace(it))).sum()
+    };
+    promptly("the writes are on their way", || held.hits() >= 14 && open() > 0).await;
     incident.victim.process.pause();
+    let paused = Timestamp::now();
+    // It may have given some up just before.
+    sleep_until(paused + secs(1)).await;
+    let on_their_way = open();
+    assert!(on_their_way > 0);
     work.served(&fleet).await;
-    sleep_until(work.made + hold + secs(2)).await;
+    sleep_until(paused + hold + secs(2)).await;
     incident.victim.process.resume();
 
     let late = eventually("the API server has answered them", async || {
         let mut late = fleet.plane.audit(writes()).unwrap();
-        late.retain(|it| {
-            sender(it) == Some("a")
-                && it.received > work.made + hold - secs(1)
-                && it.user_agent.contains("shard/")
-        });
-        if late.len() >= 14 { Ok(late) } else { Err(late.len()) }
+        late.retain(|it| sender(it) == Some("a") && it.received > paused && it.user_agent.contains("shard/"));
+        if late.len() >= on_their_way { Ok(late) } else { Err(late.len()) }
     });
     let late = late.await;
     // With its body, each would have been refused as a duplicate.

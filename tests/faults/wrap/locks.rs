@@ -110,14 +110,14 @@ async fn a_successor_gets_the_locks_of_the_last_run_at_once_and_respects_those_o
 async fn a_leader_that_is_not_wrapped_is_judged_by_its_renewals_on_a_node_whose_clock_is_ahead() {
     let mut crew = Crew::new(IDLE).await;
     let team = Namespace::existing(&crew.plane, TEAM);
-    team.create("Lease", json!({"metadata": {"name": "leader"}, "spec": record("bare", 2)})).await;
+    team.create("Lease", json!({"metadata": {"name": "leader"}, "spec": record("bare", 6)})).await;
     crew.replicas.push(crew.builder(&["--election-lease=leader"]).clock("+15s").spawn().await);
     let (replica, path) = (&crew.replicas[0], format!("{LEASES}/leader"));
     let client = client_of(replica).await;
     let spec = async |client: &Client| send(client, "GET", &path, Value::Null).await.unwrap()["spec"].take();
     let claim = json!({"metadata": {"name": "leader"}, "spec": record("wrapped", 15)});
-    throughout(secs(3), "the old leader is the only one", async || {
-        team.patch("Lease", "leader", json!({"spec": record("bare", 2)})).await;
+    throughout(secs(7), "the old leader is the only one", async || {
+        team.patch("Lease", "leader", json!({"spec": record("bare", 6)})).await;
         spec(&client).await["holderIdentity"] == "bare"
             && send(&client, "PUT", &path, claim.clone()).await == Err(409)
     })

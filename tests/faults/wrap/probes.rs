@@ -23,8 +23,8 @@ async fn an_operator_that_fails_its_liveness_probe_is_unready_and_then_restarted
         flag(kind, json!({"httpGet": {"port": port, "path": "/?key=hunter2"}, "failureThreshold": failures}))
     };
     // It starts more slowly than its liveness probe alone would allow.
-    let flags = [probe("startup", 60), probe("liveness", 3), probe("readiness", 1)];
-    crew.add_puppet(&format!("port={port} starts_in=4"), &flags.each_ref().map(String::as_str)).await;
+    let flags = [probe("startup", 60), probe("liveness", 7), probe("readiness", 1)];
+    crew.add_puppet(&format!("port={port} starts_in=8"), &flags.each_ref().map(String::as_str)).await;
     let replica = &crew.replicas[0];
     let pid = operator_pid(replica).await;
     eventually("it is starting", async || {

@@ -122,13 +122,13 @@ async fn requests_are_answered_as_by_the_api_server_and_a_watch_sees_no_fault() 
         [Fault::Forbidden, Fault::InternalError, Fault::NotFound, Fault::Unauthorized, Fault::EndWatch];
     for (index, fault) in faults.into_iter().enumerate() {
         promptly_open(replica).await;
-        let rule = replica.proxy.inject(Requests::watches().times(2), fault);
+        let rule = replica.proxy.inject(Requests::watches().except_leases().times(2), fault);
         replica.proxy.reset_watches();
         eventually("the fault strikes", async || rule.hits() == 2).await;
         team.create("ConfigMap", named(&format!("after-{index}"))).await;
         assert_eq!(watch.next_name().await, format!("after-{index}"), "{fault:?}");
     }
-    replica.proxy.inject(Requests::watches().times(1), Fault::Gone);
+    replica.proxy.inject(Requests::watches().except_leases().times(1), Fault::Gone);
     replica.proxy.reset_watches();
     assert_eq!((&watch.next().await.unwrap()["object"]["code"], watch.next().await), (&json!(410), None));
 
@@ -164,7 +164,8 @@ async fn full_a_write_queues_at_a_busy_server_as_long_as_it_would_bare() {
 }
 
 async fn promptly_open(replica: &Replica) {
-    crate::rig::promptly("a watch is open", || replica.proxy.count_open(Requests::watches()) > 0).await;
+    let is_open = || replica.proxy.count_open(Requests::watches().except_leases()) > 0;
+    crate::rig::promptly("a watch is open", is_open).await;
 }
 
 #[tokio::test]

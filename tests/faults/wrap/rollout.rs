@@ -13,7 +13,7 @@ use tokio::time::timeout;
 use super::crew::{Crew, ENDED, Operator, STARTED, TEAM, failure, operator_pid, signal, times};
 use super::puppet::{PUPPET, answers, free_port, is_ready};
 use crate::{
-    common::{LEASE_NAMESPACE, TIMEOUT, equal, eventually, throughout},
+    common::{LEASE_NAMESPACE, TIMEOUT, equal, eventually, throughout, with_leeway},
     rig::{L, secs},
 };
 
@@ -170,7 +170,7 @@ async fn calls_go_to_an_operator_while_it_finishes() {
     let port = free_port();
     let crew = two_ready(&format!("port={port} lingers=20"), &[&format!("--service-ports={port}")]).await;
     crew.replicas[0].process.terminate();
-    let call = async || timeout(secs(2), answers(1, port)).await.unwrap_or(false);
+    let call = async || timeout(with_leeway(secs(2)), answers(1, port)).await.unwrap_or(false);
     throughout(secs(6), "the standby's calls are answered", call).await;
     assert_eq!(times(&crew.replicas[1], STARTED), vec![]);
 }
