@@ -213,6 +213,13 @@ async fn an_amalthea_that_runs_again_is_reported() {
     };
     assert_eq!([problems(NAMESPACE, 0).await, problems("others", 1).await], [json!([]), json!([])]);
     assert_contains(&problems(NAMESPACE, 1).await[0], "Amalthea is running as Deployment default/amalthea");
+    let tenant = world.plane.user("tenant").await.unwrap();
+    for rights in [ring_rights(), Rights::all().in_namespace(NAMESPACE)] {
+        tenant.grant(rights).await.unwrap();
+    }
+    let (code, seen) = tool_as(&tenant, &["status", "--lease-namespace", LEASE_NAMESPACE]).await;
+    assert_eq!(code, 1, "{seen}");
+    assert_contains(&seen["problems"][0], "Amalthea is running");
 
     for count in 1..=2 {
         world
@@ -246,16 +253,19 @@ async fn the_plan_counts_what_ends_soon_and_what_is_being_deleted() {
     for name in ["expiring", "stuck", "patient", "leaving"] {
         world.until(SERVERS, name, "/status/children/statefulset/name", name).await;
     }
+    run(&world, "unused", limited("idle", 1800)).await;
+    run(&world, "unused-for-days", limited("idle", 86_400)).await;
     replica.stop().await;
     world.delete(SERVERS, "leaving").await;
 
     let output = dogwatch().env("KUBECONFIG", world.plane.kubeconfig()).arg("plan").output().unwrap();
     let printed = json!(String::from_utf8(output.stdout).unwrap());
     assert_contains(&printed, "1 session would be restarted, stopped or deleted");
-    assert_contains(&printed, "A limit would end 2 sessions within the hour");
+    assert_contains(&printed, "A limit would end 3 sessions within the hour");
     let plan = world.report(&["plan"]).await;
     assert_contains(&plan["sessions"][0]["endsSoon"], "deleted at");
     assert_contains(&plan["sessions"][3]["endsSoon"], "hibernated at");
+    assert_contains(&plan["sessions"][4]["endsSoon"], "idle");
 }
 
 #[test]

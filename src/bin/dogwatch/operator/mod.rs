@@ -75,15 +75,16 @@ impl SessionKind {
     }
 
     /// The controllers that dogwatch replaces for `kinds`, and that run for a namespace in `scope`, or for any
-    /// if none is named. Needs to list Deployments cluster-wide.
+    /// if none is named. It looks for them in the namespaces `places`, or in all if none is named.
     pub async fn predecessors(
         kinds: impl IntoIterator<Item = Self>,
         client: &Client,
         scope: &[String],
+        places: &[String],
     ) -> anyhow::Result<Vec<RunningPredecessor>> {
         let mut found = Vec::new();
         for Definition { name, predecessor, .. } in kinds.into_iter().map(Self::definition) {
-            found.extend(predecessor.find(client, name, scope).await?);
+            found.extend(predecessor.find(client, name, scope, places).await?);
         }
         Ok(found)
     }

@@ -8,6 +8,7 @@ use std::{
 
 use anyhow::Context;
 use dogwatch::inspect::RingStatus;
+use futures::future::join_all;
 use jiff::Timestamp;
 use kube::Client;
 
@@ -76,12 +77,23 @@ pub async fn run(args: Args) -> anyhow::Result<Outcome> {
 async fn predecessors(client: &Client, ring: &RingStatus) -> Vec<String> {
     let kinds = SessionKind::ALL.iter().copied().filter(|kind| kind.is_served_by(ring));
     let found = tokio::time::timeout(Duration::from_secs(5), async {
-        let namespace = ring.namespaces.first().map_or("", String::as_str);
-        ensure_may_list(client, "apps", "deployments", namespace).await.ok()?;
-        SessionKind::predecessors(kinds, client, &ring.namespaces).await.ok()
+        let places = where_to_look(client, &ring.namespaces).await?;
+        SessionKind::predecessors(kinds, client, &ring.namespaces, &places).await.ok()
     });
     let found = found.await.ok().flatten().unwrap_or_default();
     found.iter().map(|it| format!("{}, and the two fight: {}", it.evidence, it.fix)).collect()
+}
+
+/// The whole cluster, which is the empty list. A namespace's administrator may not list that, so for such a user it
+/// is those of the `served` namespaces that they may.
+async fn where_to_look(client: &Client, served: &[String]) -> Option<Vec<String>> {
+    let may_list = async |namespace| ensure_may_list(client, "apps", "deployments", namespace).await.is_ok();
+    if may_list("").await {
+        return Some(Vec::new());
+    }
+    let allowed = served.iter().map(async |namespace| may_list(namespace).await.then(|| namespace.clone()));
+    let allowed: Vec<_> = join_all(allowed).await.into_iter().flatten().collect();
+    (!allowed.is_empty()).then_some(allowed)
 }
 
 /// Redraws a terminal, and prints one entry for each change to anything else. People watch a ring during an

@@ -19,16 +19,18 @@ pub struct Predecessor {
 }
 
 impl Predecessor {
-    /// The predecessor's Deployments, except those that are scaled to zero.
+    /// The predecessor's Deployments in `places`, or anywhere, except those that are scaled to zero.
     pub async fn find(
         &self,
         client: &Client,
         kind: &str,
         scope: &[String],
+        places: &[String],
     ) -> anyhow::Result<Vec<RunningPredecessor>> {
         let field_selector = self.deployment.map(|name| format!("metadata.name={name}"));
         let params = ListParams { field_selector, ..ListParams::default() };
-        let deployments = listing::list::<Deployment>(client, &(), &[], &params).await?.unwrap_or_default();
+        let deployments =
+            listing::list::<Deployment>(client, &(), places, &params).await?.unwrap_or_default();
         let running =
             deployments.into_iter().filter(|it| (self.runs_as)(it, scope)).filter_map(|deployment| {
                 let wanted = deployment.spec.as_ref().and_then(|spec| spec.replicas);

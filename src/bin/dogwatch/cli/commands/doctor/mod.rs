@@ -183,7 +183,7 @@ async fn check_cluster(
     rights::check(client, subject, needs, findings).await;
     isolation::check(client, &kinds, scope, findings).await;
 
-    match SessionKind::predecessors(operators.kinds(), client, &scope.namespaces).await {
+    match SessionKind::predecessors(operators.kinds(), client, &scope.namespaces, &[]).await {
         Ok(found) if found.is_empty() => findings.ok("predecessor", "no sign of the old controller"),
         Ok(found) => found.into_iter().for_each(|it| findings.problem("predecessor", it.evidence, it.fix)),
         Err(error) => findings.unchecked("predecessor", error),
