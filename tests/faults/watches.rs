@@ -4,7 +4,7 @@ use dogwatch::testbed::{Fault, Requests};
 use jiff::Timestamp;
 
 use crate::rig::{
-    Fleet, L, Scope, TAKEOVER, Work, first_hit, secs, sleep_until, strike_watches, watches_closed,
+    Chore, Fleet, L, Scope, TAKEOVER, Work, first_hit, secs, sleep_until, strike_watches, watches_closed,
 };
 
 #[tokio::test]
@@ -14,7 +14,8 @@ async fn exact_a_403_is_taken_over_within_2_s() {
     let incident = fleet.incident("watches get 403", 0);
     let refused = strike_watches(incident.victim, Requests::watches(), Fault::Forbidden).await.1;
     watches_closed(incident.victim).await;
-    let took = Work::round(&fleet).await.served(&fleet).await.duration_since(refused).unsigned_abs();
+    let work = Work::make_in(&fleet, &incident.namespaces, &[Chore::Create("refused".into())]).await;
+    let took = work.served(&fleet).await.duration_since(refused).unsigned_abs();
     println!("measured: watches get 403, with no other test running: {took:.2?}");
     assert!(took <= secs(2), "{took:?}");
     incident.assert_moved_once();
