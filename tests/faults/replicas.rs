@@ -3,10 +3,7 @@
 use dogwatch::testbed::{Fault, Requests};
 use jiff::Timestamp;
 
-use crate::{
-    common::{equal, eventually},
-    rig::{Chore, Fleet, L, Scope, TAKEOVER, Work, first_hit, secs, watches_closed},
-};
+use crate::rig::{Chore, Fleet, L, Scope, TAKEOVER, Work, first_hit, secs, watches_closed};
 
 scopes!(a_partitioned_or_unauthorised_replica_is_taken_over: cluster, full listed);
 async fn a_partitioned_or_unauthorised_replica_is_taken_over(scope: Scope) {
@@ -50,12 +47,12 @@ async fn a_killed_paused_or_terminated_replica_is_taken_over(scope: Scope) {
 #[ignore = "needs the machine to itself"]
 async fn exact_a_killed_partitioned_or_deaf_replica_is_taken_over_within_3_s() {
     let mut fleet = Fleet::start(Scope::Cluster).await;
+    // The first work meets a cold API server. The replicas allow for its slow answers for a lease period.
+    tokio::time::sleep(L).await;
     for (index, what) in ["killed", "partitioned", "deaf"].into_iter().enumerate() {
         fleet.restart(index.checked_sub(1)).await;
         let incident = fleet.incident(what, index);
-        // The first work meets a cold API server, and its slow writes lengthen the permit for a moment.
-        let permit = || fleet.ledger().latest(incident.shards[0]).unwrap().duration;
-        eventually("the victim has the usual permit", async || equal(permit(), secs(2))).await;
+        incident.lease_renewed().await;
         let struck = Timestamp::now();
         match what {
             "killed" => incident.victim.process.kill(),
