@@ -201,25 +201,32 @@ async fn an_amalthea_that_runs_again_is_reported() {
     let world = World::start().await;
     let replica = world.replica("a").env("NAMESPACES", NAMESPACE).start().await;
     run(&world, "lab", json!({})).await;
-    let problems = async |serves: &str, replicas: u8| {
+    let problems = async |place: &str, serves: &str, replicas: u8| {
         let env = json!([{"name": "AMALTHEA_SELECTOR_LABELS", "value": "{}"}, {"name": "NAMESPACES", "value": serves}]);
         let pod = json!({"containers": [{"name": "amalthea", "image": "amalthea", "env": env}]});
         let template = json!({"metadata": {"labels": {"a": "b"}}, "spec": pod});
         let spec =
             json!({"replicas": replicas, "selector": {"matchLabels": {"a": "b"}}, "template": template});
-        let deployment = json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "amalthea"}, "spec": spec});
+        let metadata = json!({"name": "amalthea", "namespace": place});
+        let deployment =
+            json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": spec});
         world.plane.apply_object(&deployment).await.unwrap();
         world.report(&["status"]).await["problems"].take()
     };
-    assert_eq!([problems(NAMESPACE, 0).await, problems("others", 1).await], [json!([]), json!([])]);
-    assert_contains(&problems(NAMESPACE, 1).await[0], "Amalthea is running as Deployment default/amalthea");
+    assert_eq!(problems("default", NAMESPACE, 0).await, json!([]));
+    assert_eq!(problems("default", "others", 1).await, json!([]));
+    let found = problems("default", NAMESPACE, 1).await;
+    assert_contains(&found[0], "Amalthea is running as Deployment default/amalthea");
+
+    // A namespace's administrator cannot list the cluster, and still learns of an Amalthea in that namespace.
+    problems(NAMESPACE, NAMESPACE, 1).await;
     let tenant = world.plane.user("tenant").await.unwrap();
     for rights in [ring_rights(), Rights::all().in_namespace(NAMESPACE)] {
         tenant.grant(rights).await.unwrap();
     }
     let (code, seen) = tool_as(&tenant, &["status", "--lease-namespace", LEASE_NAMESPACE]).await;
     assert_eq!(code, 1, "{seen}");
-    assert_contains(&seen["problems"][0], "Amalthea is running");
+    assert_contains(&seen["problems"][0], "Amalthea is running as Deployment team/amalthea");
 
     for count in 1..=2 {
         world
@@ -258,11 +265,12 @@ async fn the_plan_counts_what_ends_soon_and_what_is_being_deleted() {
     replica.stop().await;
     world.delete(SERVERS, "leaving").await;
 
-    let output = dogwatch().env("KUBECONFIG", world.plane.kubeconfig()).arg("plan").output().unwrap();
+    let args = ["plan", "--jupyter-cpu-threshold=off"];
+    let output = dogwatch().env("KUBECONFIG", world.plane.kubeconfig()).args(args).output().unwrap();
     let printed = json!(String::from_utf8(output.stdout).unwrap());
     assert_contains(&printed, "1 session would be restarted, stopped or deleted");
     assert_contains(&printed, "A limit would end 3 sessions within the hour");
-    let plan = world.report(&["plan"]).await;
+    let plan = world.report(&args).await;
     assert_contains(&plan["sessions"][0]["endsSoon"], "deleted at");
     assert_contains(&plan["sessions"][3]["endsSoon"], "hibernated at");
     assert_contains(&plan["sessions"][4]["endsSoon"], "idle");
