@@ -26,7 +26,11 @@ const PEAK_COUNTS_FOR: Duration = secs(10);
 
 #[derive(Default)]
 pub(super) struct SlowWrites {
+    /// By namespace and resource.
     needs: HashMap<(String, String), Need>,
+    /// The last write that was slow, until one of that resource is quick. A webhook that hangs in one namespace
+    /// mostly does so in the next, where a short deadline would be waited out in vain.
+    last: Option<(String, String)>,
     /// The longest that a write has lately taken, and when that was.
     peak: (Duration, Moment),
 }
@@ -67,7 +71,9 @@ impl SlowWrites {
     }
 
     pub(super) fn span(&self, target: &Target, now: Moment) -> Option<Duration> {
-        let need = (!self.needs.is_empty()).then(|| self.needs.get(&key(target)))??;
+        let own = (!self.needs.is_empty()).then(|| key(target))?;
+        let like = self.last.as_ref().filter(|(_, resource)| *resource == own.1);
+        let need = self.needs.get(&own).or_else(|| self.needs.get(like?))?;
         (now.since(need.at) < FORGET_AFTER).then_some(need.span)
     }
 
@@ -76,6 +82,7 @@ impl SlowWrites {
         self.note_usual(took, now);
         let has_timed_out = !is_settled && took >= allowed * 4 / 5;
         if took < quick && !has_timed_out {
+            self.last.take_if(|(_, resource)| is_settled && *resource == target.resource());
             let Some(need) =
                 (is_settled && !self.needs.is_empty()).then(|| self.needs.get_mut(&key(target))).flatten()
             else {
@@ -93,6 +100,7 @@ impl SlowWrites {
             // The map must not grow without limit. Writes that are still slow time out once more, and are entered again.
             self.needs.clear();
         }
+        self.last = Some(key(target));
         self.needs.insert(key(target), Need { span, name: name(), at: now, quick_writes: 0 });
     }
 }
@@ -105,7 +113,11 @@ mod tests {
 
     /// Writes to `name` behind a webhook that hangs for `hang` seconds. Returns the span that it had.
     fn write(slow: &mut SlowWrites, name: &str, hang: u64) -> u64 {
-        let target = Target::parse("/apis/apps/v1/namespaces/a/statefulsets");
+        write_in(slow, "a", name, hang)
+    }
+
+    fn write_in(slow: &mut SlowWrites, namespace: &str, name: &str, hang: u64) -> u64 {
+        let target = Target::parse(&format!("/apis/apps/v1/namespaces/{namespace}/statefulsets"));
         let (usual, hang) = (secs(5), secs(hang));
         let allowed = slow.span(&target, NOW).unwrap_or(usual);
         let (took, is_settled) = (hang.min(allowed), hang < allowed);
@@ -119,6 +131,16 @@ mod tests {
         let mut slow = SlowWrites::default();
         let spans = [30, 30, 30, 10, 10, 0, 0].map(|hang| write(&mut slow, "x", hang));
         assert_eq!(spans, [5, 15, 35, 35, 16, 16, 5]);
+    }
+
+    #[test]
+    fn a_hang_is_expected_in_the_next_namespace_until_a_write_is_quick() {
+        let mut slow = SlowWrites::default();
+        let writes = [("a", 10), ("b", 10), ("c", 0), ("d", 0), ("a", 10)];
+        assert_eq!(
+            writes.map(|(namespace, hang)| write_in(&mut slow, namespace, "x", hang)),
+            [5, 15, 16, 5, 15]
+        );
     }
 
     #[test]
