@@ -1,9 +1,10 @@
-//! Checks that a kind or a namespace exists. A misspelt one lists as empty, and a tool would report that all is
-//! well.
+//! What a tool asks before it lists: whether it may, and whether the kind or the namespace exists. A misspelt one
+//! lists as empty, and a tool would report that all is well.
 
 use anyhow::{Context, ensure};
-use k8s_openapi::api::core::v1::Namespace;
+use k8s_openapi::api::{authorization::v1::SelfSubjectAccessReview, core::v1::Namespace};
 use kube::{Api, Client};
+use serde_json::json;
 
 use super::output::list;
 use crate::operator::SessionKind;
@@ -49,5 +50,21 @@ pub async fn confirm_empty(client: &Client, name: &str) -> anyhow::Result<()> {
     let exists =
         exists.with_context(|| format!("found no session in {name}, and cannot tell whether it exists"))?;
     ensure!(exists, "the namespace {name} does not exist");
+    Ok(())
+}
+
+/// A tool asks before it reads what it can do without. A replica's own account may lack the right, and its 403s
+/// would alarm whoever reads the audit log. An empty namespace means all.
+pub async fn ensure_may_list(
+    client: &Client,
+    group: &str,
+    resource: &str,
+    namespace: &str,
+) -> anyhow::Result<()> {
+    let attributes = json!({"verb": "list", "group": group, "resource": resource, "namespace": namespace});
+    let review = serde_json::from_value(json!({"metadata": {}, "spec": {"resourceAttributes": attributes}}))?;
+    let review =
+        Api::<SelfSubjectAccessReview>::all(client.clone()).create(&Default::default(), &review).await?;
+    anyhow::ensure!(review.status.is_some_and(|it| it.allowed), "may not list {resource}");
     Ok(())
 }

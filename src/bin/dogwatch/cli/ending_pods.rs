@@ -6,9 +6,10 @@ use std::{collections::BTreeSet, time::Duration};
 use dogwatch::inspect::{Member, PodState, RingStatus};
 use futures::future::try_join_all;
 use jiff::{SignedDuration, Timestamp};
-use k8s_openapi::api::{authorization::v1::SelfSubjectAccessReview, core::v1::Pod};
+use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, Client, api::ListParams};
-use serde_json::json;
+
+use super::discovery::ensure_may_list;
 
 /// People read a ring's status during an outage, so the pods may delay it by no more than this.
 const TIMEOUT: Duration = Duration::from_secs(3);
@@ -25,22 +26,6 @@ pub async fn mark(client: &Client, ring: &mut RingStatus) {
     if let Ok(Ok(pods)) = tokio::time::timeout(TIMEOUT, read(client, ring)).await {
         apply(ring, &pods, Timestamp::now());
     }
-}
-
-/// A tool asks before it reads what it can do without. A replica's own account may lack the right, and its 403s
-/// would alarm whoever reads the audit log. An empty namespace means all.
-pub async fn ensure_may_list(
-    client: &Client,
-    group: &str,
-    resource: &str,
-    namespace: &str,
-) -> anyhow::Result<()> {
-    let attributes = json!({"verb": "list", "group": group, "resource": resource, "namespace": namespace});
-    let review = serde_json::from_value(json!({"metadata": {}, "spec": {"resourceAttributes": attributes}}))?;
-    let review =
-        Api::<SelfSubjectAccessReview>::all(client.clone()).create(&Default::default(), &review).await?;
-    anyhow::ensure!(review.status.is_some_and(|it| it.allowed), "may not list {resource}");
-    Ok(())
 }
 
 /// It lists, because the chart grants `get` only for JupyterServers.

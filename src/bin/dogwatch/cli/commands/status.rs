@@ -8,12 +8,12 @@ use std::{
 
 use anyhow::Context;
 use dogwatch::inspect::RingStatus;
-use futures::future::join_all;
+use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use kube::Client;
 
 use crate::cli::{
-    ending_pods::ensure_may_list,
+    discovery::ensure_may_list,
     flags::{NamespaceScope, ToolFlags, status_of},
     outcome::{Outcome, complain, describe},
     output::{
@@ -30,6 +30,7 @@ use crate::operator::{
 const WATCH_PERIOD: Duration = Duration::from_secs(1);
 /// A cluster's Deployments are too many to list every second.
 const PREDECESSOR_PERIOD: Duration = Duration::from_secs(30);
+const REVIEWS_AT_ONCE: usize = 16;
 const CLEAR_SCREEN: &[u8] = b"\x1b[H\x1b[J";
 
 #[derive(Debug, clap::Args)]
@@ -91,8 +92,8 @@ async fn where_to_look(client: &Client, served: &[String]) -> Option<Vec<String>
     if may_list("").await {
         return Some(Vec::new());
     }
-    let allowed = served.iter().map(async |namespace| may_list(namespace).await.then(|| namespace.clone()));
-    let allowed: Vec<_> = join_all(allowed).await.into_iter().flatten().collect();
+    let reviews = stream::iter(served).map(async |it| may_list(it).await.then(|| it.clone()));
+    let allowed: Vec<_> = reviews.buffered(REVIEWS_AT_ONCE).filter_map(std::future::ready).collect().await;
     (!allowed.is_empty()).then_some(allowed)
 }
 
