@@ -524,3 +524,14 @@ async fn the_api_server_takes_it_from_helm_with_every_value_as_it_was() {
         }
     }
 }
+
+#[tokio::test]
+async fn it_says_when_the_first_rollout_must_keep_one_replica() {
+    let warns = async |input: &str, flags| inject(input, flags).await.stderr.contains("`--replicas 1` first");
+    let recreated = DEPLOYMENT.replacen("\nspec:\n", "\nspec:\n  strategy: {type: Recreate}\n", 1);
+    assert!(warns(DEPLOYMENT, &[]).await && !warns(&recreated, &[]).await);
+    assert!(
+        !warns(DEPLOYMENT, &["--replicas=1"]).await
+            && !warns(DEPLOYMENT, &["--", "--election-lease=x"]).await
+    );
+}

@@ -73,6 +73,11 @@ impl Version {
         })
     }
 
+    /// These pods, in the number and with the strategy of `other`.
+    pub(super) fn counted_as(self, other: &Self) -> Self {
+        Self { template: self.template, ..other.clone() }
+    }
+
     pub(super) fn beginning_with(mut self, command: &'static str) -> Self {
         self.template.first = command;
         self
@@ -92,8 +97,17 @@ impl<'a> Deployment<'a> {
         Self { plane, wanted: RefCell::new((1, version)), pods: RefCell::default() }
     }
 
+    pub(super) fn version(&self) -> Version {
+        self.wanted.borrow().1.clone()
+    }
+
     pub(super) fn roll_out(&self, version: Version) {
         self.wanted.replace_with(|(revision, _)| (*revision + 1, version));
+    }
+
+    /// Changes to a version that has the same pods.
+    pub(super) fn scale(&self, version: Version) {
+        self.wanted.borrow_mut().1 = version;
     }
 
     pub(super) fn pods(&self) -> Vec<Rc<Pod>> {

@@ -16,7 +16,7 @@ use super::{
     deployment::{Deployment, Version},
     identity,
     pod::Pod,
-    table::CALL_PERIOD,
+    table::{CALL_PERIOD, JOB_PERIOD},
 };
 use crate::testbed::{
     ControlPlane, Fault, Job, Replica, Requests, Trial,
@@ -26,7 +26,6 @@ use crate::testbed::{
 };
 
 pub(super) const NAMESPACE: &str = "team";
-const JOB_PERIOD: Duration = Duration::from_millis(500);
 /// How long a broken version is given to replace the working one.
 const STALL: Duration = Duration::from_secs(20);
 /// How long the last jobs are waited for. With the default aftermath, that outlasts a default liveness
@@ -119,7 +118,9 @@ impl<'a, W: Workload> Run<'a, W> {
         }
         let (victim, pods) = (self.pod_at_work()?, self.deployment.pods());
         match self.event {
-            Event::Rollout | Event::FirstRollout => self.deployment.roll_out(self.version.clone()),
+            Event::Rollout | Event::FirstRollout => {
+                self.deployment.roll_out(self.version.clone().counted_as(&self.deployment.version()));
+            }
             Event::BrokenRollout => self.deployment.roll_out(self.version.clone().beginning_with("exit 1")),
             Event::LongStep(seconds) | Event::DeletedInStep(seconds) => {
                 let job = self.submit(Duration::from_secs(seconds)).await?;
@@ -157,6 +158,10 @@ impl<'a, W: Workload> Run<'a, W> {
         match (self.event, victim) {
             (Event::Rollout | Event::FirstRollout, _) if !rolled_out(TIMEOUT).await => {
                 Err(Error::new("the rollout did not finish"))
+            }
+            (Event::FirstRollout, _) => {
+                self.deployment.scale(self.version.clone());
+                Ok(())
             }
             (Event::BrokenRollout, _) if rolled_out(STALL).await => {
                 Err(Error::new("the rollout went through"))

@@ -8,6 +8,7 @@ use crate::testbed::Trial;
 const TOLERANCE: Duration = Duration::from_secs(2);
 /// How often each port of a Service is called.
 pub(super) const CALL_PERIOD: Duration = Duration::from_millis(200);
+pub(super) const JOB_PERIOD: Duration = Duration::from_millis(500);
 
 /// Something that happens to an operator. It strikes the pod that is at work, unless it says otherwise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,7 +18,7 @@ pub enum Event {
     ServiceCalls,
     /// A new version is rolled out.
     Rollout,
-    /// The bare operator is replaced by this side's, in a rolling update.
+    /// The bare operator is replaced by this side's, in a rolling update. Further replicas are added after that.
     FirstRollout,
     /// A version that exits at its start is rolled out. The rollout must stall.
     BrokenRollout,
@@ -98,9 +99,18 @@ impl EventRow {
         } else {
             TOLERANCE.div_duration_f32(CALL_PERIOD) as usize
         };
+        // A bare pod works beside its successor until that is ready, and both take each job that comes meanwhile.
+        let spare_effects = if self.event == Event::FirstRollout {
+            TOLERANCE.div_duration_f32(JOB_PERIOD) as usize
+        } else {
+            0
+        };
         let measures = [
             ("wait", bare.wait.is_some_and(|bare| wrapped.wait.is_none_or(|it| it > bare + TOLERANCE))),
-            ("repeated effects", wrapped.repeated_effects > bare.repeated_effects),
+            (
+                "repeated effects",
+                wrapped.repeated_effects > bare.repeated_effects.map(|it| it + spare_effects),
+            ),
             ("lost writes", wrapped.lost_writes > bare.lost_writes),
             // An operator that never works again may well answer every call, from a cache that stands still.
             ("failed calls", bare.wait.is_some() && wrapped.failed_calls > bare.failed_calls + spare_calls),

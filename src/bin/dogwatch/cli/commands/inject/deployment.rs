@@ -108,10 +108,20 @@ pub fn wrap(
     ensure!(replicas.is_null() || replicas.is_u64(), "its `replicas` is not a whole number");
     // One replica that is rolled out with no surge never runs beside another, and may hold a lock outside Kubernetes.
     let surge = &deployment["spec"]["strategy"]["rollingUpdate"]["maxSurge"];
-    let runs_alone = (surge == 0 || surge == "0%") && replicas.as_u64().is_none_or(|count| count == 1);
+    let was_single = replicas.as_u64().is_none_or(|count| count == 1);
+    let runs_alone = (surge == 0 || surge == "0%") && was_single;
+    let may_be_scaled =
+        traffic::shows_election(container, &launch) || deployment["spec"]["strategy"]["type"] == "Recreate";
     set_replicas(&mut deployment["spec"], choices.replicas, was_wrapped, has_partial_webhooks, report);
 
     let has_spare = deployment["spec"]["replicas"].as_u64().is_some_and(|count| count > 1);
+    // A Deployment's controller scales its old ReplicaSet first, and only then begins the rollout.
+    if has_spare && was_single && !was_wrapped && !may_be_scaled {
+        report.warn(
+            "if it runs bare now and holds no leader election, apply it with `--replicas 1` first: Kubernetes \
+             would start the added replicas from the old template, and they would all work at once",
+        );
+    }
     let template = &mut deployment["spec"]["template"];
     let ring = launch.flags.member.ring.clone();
     map_at(template, &["metadata", "labels"])?[scheduling::RING_LABEL] = ring.as_str().into();

@@ -11,10 +11,10 @@ use super::{
     report::Report,
 };
 
-/// If the pod `takes_calls`, it must leave its Service as soon as it is not ready.
+/// If the pod `takes_calls`, it must join and leave its Service as soon as its readiness changes.
 pub fn move_to_wrap(container: &mut Value, takes_calls: bool, report: &mut Report) -> anyhow::Result<()> {
     let ask = |path, period| json!({"httpGet": {"path": path, "port": PORT_NAME}, "periodSeconds": period, "timeoutSeconds": 3});
-    let mut readiness = ask("/readyz", 2);
+    let mut readiness = ask("/readyz", if takes_calls { 1 } else { 2 });
     if takes_calls {
         readiness["failureThreshold"] = 1.into();
     }

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::ensure;
 use serde_json::{Value, json};
 
 use super::{
@@ -33,7 +32,7 @@ pub fn serve_webhooks(
         } else if launch.flags.member.shards > Some(1) {
             report.warn(format!("{name} calls the operator, which with --shards sees only some namespaces"));
             is_partial = true;
-        } else if let Ok(elected) = launch.with_webhooks().and_then(|it| check_election(container, it)) {
+        } else if let Some(elected) = launch.with_webhooks().ok().filter(|it| shows_election(container, it)) {
             *launch = elected;
             report.warn(format!(
                 "{name} calls the operator, so every replica runs it; keep its leader election on"
@@ -96,7 +95,7 @@ pub fn relay(container: &mut Value, ports: &BTreeSet<u16>, report: &mut Report) 
 
 /// On a standby, an operator without an election would repeat what the holder does outside Kubernetes. So
 /// `--webhooks` is added only if the manifest shows an election.
-fn check_election(container: &Value, launch: Launch) -> anyhow::Result<Launch> {
+pub fn shows_election(container: &Value, launch: &Launch) -> bool {
     let words =
         ["command", "args"].into_iter().flat_map(|it| items(&container[it])).filter_map(Value::as_str);
     let variables = items(&container["env"]).iter().flat_map(|it| [&it["name"], &it["value"]]);
@@ -110,6 +109,5 @@ fn check_election(container: &Value, launch: Launch) -> anyhow::Result<Launch> {
     let switches = ["leaderelect", "leaderelection", "enableleaderelection", "leaderelectionenabled"];
     let last_switch = words.windows(2).rfind(|pair| switches.contains(&pair[0]));
     let is_on = last_switch.map(|pair| !["false", "f", "0", "no", "off", "unknown"].contains(&pair[1]));
-    ensure!(is_on.unwrap_or(launch.flags.election_lease.is_some()), "no election is shown");
-    Ok(launch)
+    is_on.unwrap_or(launch.flags.election_lease.is_some())
 }
