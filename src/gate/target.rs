@@ -64,7 +64,7 @@ impl Target {
         format!("{root}/{version}{within}/{plural}")
     }
 
-    pub(super) fn is_event(&self) -> bool {
+    pub(crate) fn is_event(&self) -> bool {
         self.plural == "events" && matches!(self.group.as_str(), "" | "events.k8s.io")
     }
 }

@@ -22,6 +22,9 @@ use crate::protocol::{Moment, Shard, secs, shard_of};
 /// Clients that state no time-out have one of 10 s or more.
 const LONGEST_WAIT: Duration = secs(8);
 
+/// All of a resumed operator's timers are due, so its elector has made up its mind after this long.
+const DECIDING: Duration = secs(1);
+
 pub(super) type Tenures = BTreeMap<Shard, Tenure>;
 
 pub(super) struct Instance {
@@ -47,6 +50,8 @@ pub(super) struct Instance {
     /// Whether it asked for the Lease of an election before it tried any write.
     pub(super) elects_first: OnceLock<bool>,
     pub(super) has_written: AtomicBool,
+    /// With `--webhooks`, its last write on a standby would have changed something, and was refused.
+    pub(super) was_refused: AtomicBool,
     /// The paths of the objects in which kopf looks for its peers. `true` if kopf has patched that object,
     /// which is not passed on, and still waits for the patch's watch event.
     pub(super) peerings: Mutex<BTreeMap<String, bool>>,
@@ -62,6 +67,7 @@ pub(super) struct Condition {
     pub(super) is_last: bool,
     /// It has been sent SIGSTOP, because a tenure has lapsed.
     pub(super) is_suspended: bool,
+    pub(super) resumed_at: Option<Moment>,
     /// Why it seems to hang.
     pub(super) suspicion: Option<String>,
     /// Its startup probe has not passed yet.
@@ -141,6 +147,7 @@ impl Instance {
             began_as_rehearsal: false,
             elects_first: OnceLock::new(),
             has_written: AtomicBool::new(false),
+            was_refused: AtomicBool::new(false),
             ending,
             watchers,
             errors: Mutex::default(),
@@ -181,6 +188,20 @@ impl Instance {
         !self.is_rehearsing() || self.ending.run_until_cancelled(self.promoted.cancelled()).await.is_some()
     }
 
+    pub(super) fn was_resumed_within(&self, span: Duration) -> bool {
+        self.condition.lock().resumed_at.is_some_and(|at| Moment::now().since(at) < span)
+    }
+
+    /// An elector that is resumed may give up at once, and cut a step short that its successor would repeat. So its
+    /// operator gets no event until that is decided.
+    pub(super) async fn await_waking(&self) {
+        let is_suspended = || self.condition.lock().is_suspended;
+        while self.elects_first.get() == Some(&true) && (is_suspended() || self.was_resumed_within(DECIDING))
+        {
+            tokio::time::sleep(DECIDING / 10).await;
+        }
+    }
+
     /// An elector sleeps for seconds after each lost election, and would learn of its promotion that much later. So
     /// a standby's request is kept waiting, for nearly as long as its `timeout` allows.
     pub(super) async fn note_election(&self, timeout: Option<Duration>) {
@@ -194,6 +215,10 @@ impl Instance {
     pub(super) fn note_write(&self) {
         let _ = self.elects_first.set(false);
         self.has_written.store(true, Ordering::Relaxed);
+    }
+
+    pub(super) fn is_refused_standby(&self) -> bool {
+        self.tenures.get().is_none() && self.was_refused.load(Ordering::Relaxed)
     }
 
     /// Whether it has been given `shard`, even if that tenure is over.

@@ -36,6 +36,8 @@ pub struct PodAccount {
 
 pub(super) struct Listeners {
     pub(super) tls: TlsAcceptor,
+    /// The certificate of the authority that the operator trusts, in PEM.
+    pub(super) authority: String,
     /// Port 443 of the address that [`SERVICE_NAMES`] have in this container. It serves the latest run.
     pub(super) by_name: Option<TcpListener>,
     /// Each run's own listener, which is sent before its process starts.

@@ -91,6 +91,8 @@ pub(super) struct State {
     /// From before the operator's process is started until nothing of it is left.
     pub(super) instance: Option<Arc<Instance>>,
     pub(super) failures: Failures,
+    /// Until then this replica holds no shard, so that a warm standby takes it.
+    pub(super) gives_way_until: Moment,
     /// What the ring's operators watch, or did when one was last at work.
     pub(super) ring_watches: Vec<Watched>,
     /// What the other live members say of their operators.
@@ -122,6 +124,11 @@ pub(super) struct Calls {
 }
 
 impl State {
+    /// Whether the operator must not be started yet.
+    pub(super) fn is_pausing(&self, now: Moment) -> bool {
+        self.failures.pausing(now).is_some() || now < self.gives_way_until
+    }
+
     /// Takes in that the operator has failed, and returns the pause before its next start.
     pub(super) fn fail(&mut self, kind: Kind, cause: &str, is_warm: bool, now: Moment) -> Duration {
         let pause = self.failures.note(kind, cause.to_owned(), !self.peers.is_empty(), now);
@@ -209,7 +216,8 @@ impl Shared {
     /// Whether the operator is to run here without a shard. In a sharded ring it would have nothing to see.
     pub(super) fn is_warm(&self, state: &State) -> bool {
         let may_be = !self.options.has_cold_standbys && !self.may_shard;
-        self.options.runs_on_standbys || (may_be && state.standbys.are_warm())
+        let is_meant_to_be = self.options.runs_on_standbys || (may_be && state.standbys.are_warm());
+        is_meant_to_be && !state.rollout.needs_to_write()
     }
 
     /// The state must not be locked.

@@ -11,8 +11,11 @@ use super::shared::{Shared, State};
 use crate::observe::{Metrics, Probes, WorkStatus};
 use crate::protocol::{Check, Fault, Moment, Operator, Report, Timing};
 
+/// The operator runs on a standby, behind its election.
+pub(super) const WAITING: &str = "waiting";
+
 const STATES: [&str; 8] =
-    ["stopped", "starting", "running", "waiting", "unresponsive", "suspended", "stopping", "failed"];
+    ["stopped", "starting", "running", WAITING, "unresponsive", "suspended", "stopping", "failed"];
 
 /// The operator's state and faults. Its watches are left for the caller to fill in.
 pub(super) fn describe(State { instance, failures, rollout, culprits, .. }: &State, now: Moment) -> Operator {
@@ -25,7 +28,7 @@ pub(super) fn describe(State { instance, failures, rollout, culprits, .. }: &Sta
         Some(_) if condition.finish_by.is_some() => "stopping",
         Some(_) if condition.suspicion.is_some() => "unresponsive",
         Some(instance) if instance.last_call(now).is_none() => "starting",
-        Some(instance) if instance.tenures.get().is_none() => "waiting",
+        Some(instance) if instance.tenures.get().is_none() => WAITING,
         Some(_) => "running",
     };
     Operator {

@@ -89,6 +89,7 @@ impl Work for Wrapped {
         health.barred |= is_finishing && !is_at_work;
 
         let state = self.shared.state.lock();
+        health.barred |= now < state.gives_way_until;
         let (mut operator, failure) = (describe(&state, now), state.failures.pausing(now).map(Cause::new));
         drop(state);
 

@@ -84,7 +84,7 @@ impl Access {
             .and_then(|()| access.write("ca.crt", &authority))
             .and_then(|()| access.write("namespace", &access.namespace))
             .map_err(cannot)?;
-        Ok((access, Listeners { tls, by_name, runs }))
+        Ok((access, Listeners { tls, authority, by_name, runs }))
     }
 
     /// Links each of the account's files into the usual folder, so that the operator sees them change when the

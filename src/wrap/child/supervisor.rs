@@ -27,6 +27,7 @@ use crate::runtime::signals::catch;
 use crate::wrap::failures::Kind;
 use crate::wrap::instance::{Instance, Tenures, View};
 use crate::wrap::shared::Shared;
+use crate::wrap::status::WAITING;
 use crate::wrap::watchers::Watchers;
 
 const LOOK_EVERY: Duration = millis(200);
@@ -44,6 +45,13 @@ const HAND_OVER: Duration = secs(2);
 /// After an outage a replica's Leases are renewed together. If one has not followed the others in this time,
 /// the operator is started anew without that shard.
 const RENEWING: Duration = secs(5);
+
+/// An elector that is resumed may find its own deadline passed, and exit at its next renewal. An exit this soon is
+/// put down to that.
+const WAKING: Duration = secs(5);
+
+/// How long a warm standby then has to take the shard. Its own requests may be backing off from the same outage.
+const GIVING_WAY: Duration = secs(3);
 
 /// Shards that move together are acquired one by one, and each would restart the operator. So it starts
 /// only when the set has stood for this long.
@@ -168,8 +176,7 @@ impl Supervisor {
         let is_wanted = !tenures.is_empty() || shared.is_warm(&shared.state.lock());
         let is_rehearsal = !is_wanted && shared.state.lock().rollout.needs_rehearsal(now);
         let is_settled = count == 1 || now.since(self.held.1) >= SETTLING;
-        let is_barred =
-            shared.state.lock().failures.pausing(now).is_some() || shared.unwanted_shards().is_some();
+        let is_barred = shared.state.lock().is_pausing(now) || shared.unwanted_shards().is_some();
         if !(is_wanted || is_rehearsal) || !is_settled || is_barred || !self.are_quiet(&tenures) {
             return;
         }
@@ -303,10 +310,21 @@ impl Supervisor {
     fn has_ended(&mut self, instance: &Instance) -> bool {
         let Some((kind, cause)) = self.exit().or_else(|| self.hang(instance)) else { return false };
         let is_standby = instance.tenures.get().is_none() && !self.shared.options.runs_on_standbys;
-        let mut state = self.shared.state.lock();
-        let was_refused = instance.has_written.load(Ordering::Relaxed);
-        if is_standby && state.standbys.saw_exit(was_refused) {
+        let (mut state, now) = (self.shared.state.lock(), Moment::now());
+        if is_standby && state.standbys.saw_exit(instance.has_written.load(Ordering::Relaxed)) {
             tracing::warn!(cause, "the operator cannot wait on a standby, so only the holder runs it");
+        } else if instance.is_refused_standby() {
+            tracing::warn!(
+                cause,
+                "the operator must write before it is ready, so it runs only with the shard"
+            );
+            state.rollout.note_need_to_write();
+        } else if instance.was_resumed_within(WAKING) {
+            tracing::warn!(cause, "the operator has not outlasted its suspension");
+            // Bare, a standby would win the election now, and would not need to start first.
+            if state.peers.iter().any(|it| it.state == WAITING) {
+                state.gives_way_until = now + GIVING_WAY;
+            }
         } else {
             drop(state);
             self.fail(kind, cause);
@@ -333,6 +351,7 @@ impl Supervisor {
         if may_run == was_suspended {
             self.parent.signal_all(if may_run { Signal::CONT } else { Signal::STOP });
             running.deafness = Deafness::new(Moment::now());
+            instance.condition.lock().resumed_at = may_run.then(Moment::now);
             instance.condition.lock().is_suspended = !may_run;
             match may_run {
                 true => tracing::info!("resumed the operator: no other replica has held its Lease"),

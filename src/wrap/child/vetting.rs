@@ -19,6 +19,9 @@ use crate::wrap::shared::{Shared, State};
 /// this long after it became ready.
 const STAYS_UP: Duration = secs(3);
 
+/// The same where no other revision serves meanwhile, so that calls fail until this one is ready.
+const STAYS_UP_ALONE: Duration = secs(1);
+
 /// How long after that a sharded operator may need to reach the object that crashes it.
 const BEARS_ITS_SHARDS: Duration = secs(10);
 
@@ -92,6 +95,9 @@ impl Vetting {
         } else if let Some(&elects_first) = instance.elects_first.get() {
             standbys.saw_holder(elects_first);
         }
+        if instance.is_refused_standby() && unready.is_some() && (rollout.is_on_trial() || is_overdue) {
+            rollout.note_need_to_write();
+        }
 
         // A new version may have dropped a port, only the leader may open one, and an operator may wait for a call
         // before it makes a request. All would be ready bare.
@@ -117,7 +123,8 @@ impl Vetting {
                 .filter(|_| has_failed)
                 .map(|why| format!("not ready after {} s: {why}", limit.as_secs()));
         };
-        if now.since(since) >= STAYS_UP && !std::mem::replace(&mut instance.condition.lock().has_run, true) {
+        let stays_up = if rollout.is_on_trial() { STAYS_UP } else { STAYS_UP_ALONE };
+        if now.since(since) >= stays_up && !std::mem::replace(&mut instance.condition.lock().has_run, true) {
             // What was only waited out says nothing of how long a start takes.
             rollout.pass(if self.was_waited_out { Duration::ZERO } else { since.since(instance.started) });
             shared.wake_ring();

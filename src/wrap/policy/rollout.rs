@@ -37,6 +37,8 @@ pub(in crate::wrap) struct Rollout {
     has_rehearsed: bool,
     /// Until then the shard is expected from a holder whose pod is being ended.
     expected_until: Moment,
+    /// What `has_run` was when the operator could not get ready here without a write.
+    needed_to_write: Option<bool>,
     others: Others,
 }
 
@@ -80,6 +82,17 @@ impl Rollout {
     /// The operator has got as far as it can without the shard. Returns whether that is news.
     pub(in crate::wrap) fn pass_rehearsal(&mut self) -> bool {
         !std::mem::replace(&mut self.has_rehearsed, true)
+    }
+
+    /// A new version may have to change an object, such as its webhook's configuration, before it is ready. A standby
+    /// may not write, so this replica becomes a cold one, and asks for its trial. Once the revision has run, the object
+    /// is changed and the operator can wait here again. If it still must write then, the replica stays cold.
+    pub(in crate::wrap) fn note_need_to_write(&mut self) {
+        self.needed_to_write = Some(self.has_run);
+    }
+
+    pub(in crate::wrap) fn needs_to_write(&self) -> bool {
+        self.needed_to_write == Some(self.has_run)
     }
 
     pub(in crate::wrap) fn revision(&self) -> &str {
@@ -229,6 +242,17 @@ mod tests {
             standby.expect_shard(at(now + 1));
             assert!(standby.is_in_rehearsal(at(now + 5)) && !standby.needs_rehearsal(at(now + 5)));
         }
+    }
+
+    #[test]
+    fn a_need_to_write_ends_with_the_trial_unless_it_is_seen_again() {
+        let mut new = Rollout::new("new".into());
+        new.note_need_to_write();
+        assert!(new.needs_to_write());
+        new.hear(&[peer("new", Trial::Passed, true)], false, at(0));
+        assert!(!new.needs_to_write());
+        new.note_need_to_write();
+        assert!(new.needs_to_write());
     }
 
     #[test]

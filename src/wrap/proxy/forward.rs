@@ -1,5 +1,6 @@
 //! Requests whose bodies pass as they are: reads, writes through the gate, and upgraded connections.
 
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use axum::body::Body;
@@ -84,11 +85,12 @@ pub(super) async fn write(
     instance: &Instance,
     asked: Asked,
 ) -> Result<Response<Body>, Refusal> {
-    if shared.options.runs_on_standbys
-        && instance.tenures.get().is_none()
-        && let Some(answer) = futile::answer(shared, &asked, read_deadline(shared)).await
-    {
-        return Ok(answer.map(Body::from));
+    if shared.options.runs_on_standbys && instance.tenures.get().is_none() && !asked.target.is_event() {
+        let answer = futile::answer(shared, &asked, read_deadline(shared)).await;
+        instance.was_refused.store(answer.is_none(), Ordering::Relaxed);
+        if let Some(answer) = answer {
+            return Ok(answer.map(Body::from));
+        }
     }
     let tenure = tenure_for(shared, instance, &asked)?;
     let Asked { mut request, target, .. } = asked;

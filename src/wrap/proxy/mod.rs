@@ -1,6 +1,7 @@
 //! The API server as the operator sees it.
 
 mod claims;
+mod copies;
 mod delivery;
 mod election;
 mod forward;
@@ -8,7 +9,6 @@ mod freshness;
 mod futile;
 mod listing;
 mod outbox;
-mod own_address;
 mod pages;
 mod relay;
 mod request;

@@ -96,7 +96,14 @@ pub(super) async fn answer(
         head => head?,
     };
     // The stream owns the task, so the relay ends when the client hangs up.
-    let events = events.inspect(move |_| _ = &task);
+    let (events, instance) = (events.inspect(move |_| _ = &task), Arc::clone(instance));
+    let events = events.then(move |event| {
+        let instance = Arc::clone(&instance);
+        async move {
+            instance.await_waking().await;
+            event
+        }
+    });
     if let Some(handshake) = handshake {
         return Ok(handshake.accept(encoding, events));
     }

@@ -17,9 +17,10 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
 use super::claims::{self, Claimant};
+use super::copies::Copies;
 use super::election::{self, Unwrapped};
 use super::request::{Asked, Purpose};
-use super::{forward, listing, own_address, relay, tally, websocket};
+use super::{forward, listing, relay, tally, websocket};
 use crate::Settings;
 use crate::client::head::{LARGEST_HEAD, MOST_HEADERS};
 use crate::protocol::{millis, secs};
@@ -45,11 +46,13 @@ struct Run {
     shared: Arc<Shared>,
     login: Login,
     claimant: Claimant,
+    copies: Copies,
     unwrapped: Unwrapped,
 }
 
 pub(in crate::wrap) async fn serve(listeners: Listeners, settings: Settings, shared: Arc<Shared>) {
-    let (Listeners { tls, by_name, mut runs }, mut latest) = (listeners, None::<(TcpListener, Arc<Run>)>);
+    let (Listeners { tls, authority, by_name, mut runs }, mut latest) =
+        (listeners, None::<(TcpListener, Arc<Run>)>);
     let ring = format!("dogwatch/{}/{}", shared.replica.lease_namespace, settings.ring);
     let places = Arc::new(Semaphore::new(MOST_CONNECTIONS));
     loop {
@@ -69,8 +72,9 @@ pub(in crate::wrap) async fn serve(listeners: Listeners, settings: Settings, sha
                 // The supervisor is gone while the replica hands over, and a task that ended would count as broken.
                 let Some((listener, login)) = next else { return std::future::pending().await };
                 let claimant = Claimant::new(&ring, &settings.identity, &login.token);
-                let unwrapped = Unwrapped::new(ring.clone());
-                latest = Some((listener, Arc::new(Run { shared: Arc::clone(&shared), login, claimant, unwrapped })));
+                let (copies, unwrapped) = (Copies::new(login.addr, &authority), Unwrapped::new(ring.clone()));
+                let run = Run { shared: Arc::clone(&shared), login, claimant, copies, unwrapped };
+                latest = Some((listener, Arc::new(run)));
             }
             Some((accepted, place, run)) = accepted => match accepted {
                 Ok((stream, _)) => {
@@ -175,7 +179,7 @@ async fn route(
         Purpose::Watch(watched) => relay::answer(&shared, &instance, watched, &asked).await,
         Purpose::List(watched) => listing::answer(&shared, &instance, watched, asked).await,
         Purpose::Write => {
-            own_address::check(run.login.addr, &asked)?;
+            run.copies.check(&asked)?;
             claims::write(&shared, &instance, &run.claimant, asked).await
         }
         Purpose::Connect => forward::connect(&shared, &instance, asked).await,

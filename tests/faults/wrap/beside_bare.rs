@@ -31,17 +31,14 @@ async fn run(name: &str, comparison: &Comparison, events: &[Event]) -> EventTabl
     table
 }
 
-/// The measures in which a row is worse, but for those that "What is not covered" in docs/wrap.md admits.
+/// The measures in which a row is worse. In a long outage a wrapped operator is suspended, for the sake of one writer,
+/// and answers no calls. Only one without an election would still answer them bare.
 fn faults_of(name: &str, row: &EventRow) -> Vec<&'static str> {
-    let admitted = match (name, row.event) {
-        (_, Event::SlowStart) => "failed calls",
-        ("kopf" | "python", Event::FirstRollout) => "repeated effects",
-        ("kopf", Event::DeletedInStep(_)) => "wait",
-        ("kopf", Event::Fault(Trial::ApiServerDown | Trial::AllLoseRights)) => "failed calls",
-        ("fabric8", Event::Fault(Trial::ApiServerDown | Trial::AllLoseRights)) => "wait",
-        _ => "",
-    };
-    row.worse_in().into_iter().filter(|it| *it != admitted).collect()
+    let is_suspended = matches!(row.event, Event::Fault(Trial::ApiServerDown | Trial::AllLoseRights));
+    row.worse_in()
+        .into_iter()
+        .filter(|it| !(is_suspended && name == "kopf" && *it == "failed calls"))
+        .collect()
 }
 
 async fn is_never_worse(name: &str, manifests: String, inject_args: &[&str]) {

@@ -101,6 +101,8 @@ async fn the_operator_has_its_pod_s_token_and_still_only_the_way_through_the_gat
     assert_eq!(create(&first).await, Ok(()));
     let real = crew.plane.config().cluster_url.authority().unwrap().to_string();
     assert_eq!(create(&client_at(&real, &replica, Some(&token)).await).await, Err(UNREACHABLE));
+    let copy = json!({"metadata": {"name": "copy"}, "data": {"ca": account_file(&replica, "ca.crt").await}});
+    assert_eq!(send(&first, "POST", MAPS, copy).await.map(drop), Err(400));
 
     // As the kubelet replaces it.
     let tokens = "/api/v1/namespaces/testbed/serviceaccounts/account/token";

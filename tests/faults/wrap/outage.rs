@@ -4,9 +4,10 @@ use dogwatch::testbed::{Fault, Requests};
 use jiff::Timestamp;
 
 use super::crew::{
-    Crew, Operator, RING, STARTED, TEAM, can_write, exists, operator_pid, printed, state_of, times,
+    Crew, Operator, RING, STARTED, SUSPENDED, TEAM, can_write, exists, operator_pid, printed, state_of, times,
 };
 use super::proxy::{IDLE, client_of};
+use super::puppet::PUPPET;
 use crate::{
     common::{LEASE_NAMESPACE, Replica, TIMEOUT, eventually, install_crds, program, within},
     rig::{L, promptly, secs},
@@ -86,6 +87,30 @@ async fn an_operator_whose_lease_lapsed_goes_on_if_nobody_has_taken_that() {
 #[ignore = "slow"]
 async fn full_a_sharded_operator_goes_on_once_all_its_leases_are_renewed() {
     goes_on_after_a_lapse("--shards=6").await;
+}
+
+/// As fabric8's elector does, which finds its deadline passed.
+#[tokio::test]
+#[ignore = "slow"]
+async fn full_an_operator_that_exits_when_it_is_resumed_has_not_failed_and_a_warm_standby_goes_on() {
+    let mut crew = Crew::new(PUPPET).await;
+    for _ in 0..2 {
+        let index = crew.add_puppet("elects minds_pauses", &["--revision=same", "--lease-duration=8s"]).await;
+        crew.replicas[index].wait_ready().await;
+    }
+    let is_waiting = async || {
+        crew.status().await.members.iter().flat_map(|it| &it.operator).any(|it| it.state == "waiting")
+    };
+    eventually("the standby is warm", is_waiting).await;
+    let (holder, standby) = (&crew.replicas[0], &crew.replicas[1]);
+    let rules = [standby, holder].map(|it| it.proxy.inject(Requests::all(), Fault::Unavailable));
+    eventually("it is suspended", async || !times(holder, SUSPENDED).is_empty()).await;
+    rules[1].lift();
+    promptly("it is resumed", || !holder.logged("resumed the operator").is_empty()).await;
+    rules[0].lift();
+    assert_eq!((crew.server().await, times(standby, STARTED).len()), ("r1".into(), 1));
+    assert!(holder.logged("the operator has failed").is_empty());
+    crew.assert_one_writer(1);
 }
 
 async fn the_api_server_is_away_for_20_s(operator: Operator) {

@@ -61,10 +61,14 @@ signal.signal(
     signal.SIGTERM,
     lambda *_: (ending.set(), "elects" in told and not leads.is_set() and os._exit(0)),
 )
+if "minds_pauses" in told:
+    signal.signal(signal.SIGCONT, lambda *_: os._exit(5))
 time.sleep(float(told.get("starts_in", 0)))
 while "injects" in told and not call(
     "PATCH", "/api/v1/namespaces/team/configmaps/authority", {"data": {"ca": told["injects"]}}
 ):
+    if "frail" in told:
+        sys.exit(4)
     time.sleep(0.2)
 serve("port")
 lease = "/apis/coordination.k8s.io/v1/namespaces/team/leases/puppet"

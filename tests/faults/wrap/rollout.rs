@@ -176,24 +176,26 @@ async fn calls_go_to_an_operator_while_it_finishes() {
 }
 
 #[tokio::test]
-async fn with_webhooks_a_standby_s_write_passes_only_if_it_changes_nothing() {
+async fn with_webhooks_a_revision_needs_the_shard_only_if_it_must_change_an_object_to_get_ready() {
     let (mut crew, port) = (Crew::new(PUPPET).await, free_port());
     crew.create_map(TEAM, json!({"name": "authority"})).await;
-    for (revision, authority) in [("old", "one"), ("new", "one"), ("odd", "two")] {
+    // The last would exit if its write were refused.
+    let revisions = [("old", "one", 0), ("new", "one", 0), ("odd", "two", 2), ("frail", "three frail", 3)];
+    for (revision, authority, holder) in revisions {
         let flags = ["--webhooks", &format!("--revision={revision}"), &format!("--service-ports={port}")];
         let index = crew.add_puppet(&format!("elects injects={authority} port={port}"), &flags).await;
-        if authority == "one" {
-            crew.replicas[index].wait_ready().await;
-            assert!(answers(index, port).await);
-        }
+        crew.replicas[index].wait_ready().await;
+        assert!(answers(index, port).await);
+        assert_eq!(crew.server().await, format!("r{holder}"));
     }
-    let patches = || crew.plane.audit(Requests::verbs(["patch"]).name("authority")).unwrap();
-    eventually("the third keeps trying", async || {
-        patches().iter().filter(|it| it.sender() == Some("r2")).count() >= 3
+    let patches = crew.plane.audit(Requests::verbs(["patch"]).name("authority")).unwrap();
+    let stored = patches.iter().filter(|it| !it.uri.contains("dryRun=All")).filter_map(|it| it.sender());
+    assert_eq!(stored.collect::<Vec<_>>(), ["r0", "r2", "r3"]);
+    // The first would now undo the last one's change, so it does not run, and passes calls on.
+    eventually("an old replica answers", async || {
+        is_ready(&crew.replicas[0]).await && answers(0, port).await
     })
     .await;
-    assert!(patches().iter().all(|it| it.sender() == Some("r0") || it.uri.contains("dryRun=All")));
-    assert!(!is_ready(&crew.replicas[2]).await);
 }
 
 #[tokio::test]
