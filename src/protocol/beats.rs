@@ -37,8 +37,8 @@ impl Permits {
         }
     }
 
-    /// A beat takes a round trip to come into force, and so does the next. So one formula serves for a long write
-    /// and for a slow server.
+    /// A permit runs from when its beat is sent, but can be used only a round trip later, and its renewal takes
+    /// another. So it covers the reserve, two round trips and the gap between beats.
     pub(super) fn next(self, health: &Health, timing: Timing) -> Duration {
         // Writes have lately needed long, but none is waiting. If one comes, a quick server soon grants another beat.
         let is_idle = self.on_demand && !health.is_writing && !timing.latency.is_slow();

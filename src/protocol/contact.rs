@@ -138,7 +138,8 @@ impl Contact {
         self.has_run_since(now, now);
         self.writes.retain(|id, (expected, tries)| {
             let is_shown = view.version(id) != expected.as_ref();
-            // The answer to a slow write follows its event closely, and the next beat should tell how slow it was.
+            // The watch can show a slow write just before its answer arrives. A beat in between would publish the old
+            // latency, so writes wait a moment.
             if is_shown && tries.awaited.is_some_and(|sent| now.since(sent) >= RETRY_AFTER) {
                 self.held_until = now + millis(50);
             }
@@ -181,10 +182,12 @@ impl Contact {
         id: &LeaseId,
         expected: Option<Version>,
         timing: Timing,
-        now: Moment,
+        clock: &Clock,
     ) -> Wait {
-        let (_, tries) = self.writes.entry(id.clone()).or_insert((expected, Tries::default()));
+        let ((_, tries), now) =
+            (self.writes.entry(id.clone()).or_insert((expected, Tries::default())), clock.now);
         let (is_retry, first, wait) = (tries.count > 0, tries.first, tries.send(now, timing));
+        clock.wake_at(tries.next);
         if wait.is_second_try {
             // The first may have been stored. The LIST also tells a slow server from a webhook that hangs.
             self.failed_at = Some(now);
@@ -225,7 +228,8 @@ impl Contact {
     fn note_error(&mut self, error: RequestError, sent: Moment, is_first: bool, now: Moment) {
         match error {
             RequestError::Throttled(_) => self.throttled_at = Some(now),
-            // A later try is given little time, and one that has been overtaken tells of a time that is over.
+            // A second try can fail merely because its deadline is short, and an old request after a newer one has
+            // succeeded. Neither shows an outage.
             RequestError::Failed if is_first && sent >= self.wrote && Some(sent) >= self.listed => {
                 (self.failed_at, self.failing_since) = (Some(now), self.failing_since.or(Some(sent)));
             }

@@ -197,7 +197,8 @@ impl Candidacy {
         }
         let score = ring.me.score(shard);
 
-        // One that has failed goes on, or it would lose its bad score and be first in line again.
+        // A candidate whose feeds fail drops back in line. If it stopped warming, its faults would vanish and it would
+        // be first again. So only one without a fault stops when it loses its turn.
         let is_my_turn = self.is_my_turn(input, shard, need);
         if !is_my_turn && score == Score::PERFECT && self.progress > Progress::Probing {
             self.progress = Progress::Probing;
@@ -211,7 +212,8 @@ impl Candidacy {
             && may_do_better
             && (!is_quarantined || is_tried())
         {
-            // The watches of a challenged holder's shards were opened again then.
+            // When a holder is challenged, those who cache its shards open their watches again. If it proves dead,
+            // those watches are fresh enough, so attempts count from the challenge.
             let peer = ring.map.holder(shard).and_then(|holder| input.peers.0.get(holder));
             let is_cached = input.health.shards.contains_key(&shard);
             self.fresh_since =

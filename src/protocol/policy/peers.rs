@@ -91,7 +91,8 @@ impl Peers {
                 None if beat.number > 1 => Pulse::Awaited(now),
                 _ => Pulse::Alive,
             };
-            // Our Lease is still our former process's, so we could not publish a challenge.
+            // After a restart our Lease is still the last process's, so there is nowhere to publish a challenge. That
+            // process counts as dead at once, as a fenced member does. The kernel still waits out its permit.
             if (beat.is_fenced || name == kernel.name()) && !matches!(pulse, Pulse::Dead { .. }) {
                 pulse =
                     Pulse::Dead { challenged: earlier.as_ref().and_then(Peer::challenged_at).unwrap_or(now) };

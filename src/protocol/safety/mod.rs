@@ -320,7 +320,8 @@ impl Kernel {
         written: impl FnOnce() -> LastWrites,
         clock: &Clock,
     ) -> Option<Write> {
-        // Once may have been a restore of etcd.
+        // A restore of etcd can put another process's beat on our Lease once. Only a second one shows that a twin runs,
+        // and only then does this process move to a Lease of its own.
         if self.twin_beats >= 2 && self.own().is_none() && self.name == identity_of(&self.me) {
             self.name = twin_name(&self.me);
         }
