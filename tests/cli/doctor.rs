@@ -63,6 +63,7 @@ async fn a_ring_runs_on_exactly_the_rights_that_doctor_prescribes() {
     });
     plane.apply_object(&pod).await.unwrap();
     let told_nothing = tool(&plane, "doctor").await.exits(0).says(&["ok", "pod-0", "team-a"]);
+    tool(&plane, "doctor -- --ring=other").await.says(&["warning", "no ring named `other`"]);
     told_nothing.says(&["warning", "one replica"]).says(&["warning", "--shards is 5"]);
     grants[0].revoke().await.unwrap();
     tool(&plane, "doctor").await.exits(1).says(&["problem", "testbed/operator may not", "leases"]);

@@ -41,6 +41,14 @@ async fn inherited(world: &World, name: &str, more: Value) -> Value {
     world.create(SETS, set).await
 }
 
+/// As the StatefulSet's controller leaves things when its pod is outdated and not ready.
+async fn await_update(world: &World, name: &str, generation: u8) {
+    let label = json!({"metadata": {"labels": {"controller-revision-hash": "old"}}});
+    world.patch("pods", &format!("{name}-0"), label).await;
+    let status = json!({"replicas": 1, "observedGeneration": generation, "updateRevision": "new"});
+    world.set_status(SETS, name, status).await;
+}
+
 #[tokio::test]
 async fn the_takeover_does_what_the_plan_said_and_no_more() {
     let world = World::start().await;
@@ -55,6 +63,12 @@ async fn the_takeover_does_what_the_plan_said_and_no_more() {
     inherited(&world, "hibernated", json!({"spec": {"jupyterServer": {"hibernated": true}}})).await;
     let unfinished = json!({"metadata": {"annotations": {"kopf.zalando.org/last-handled-configuration": null}}, "status": {"create_fn": null}});
     let half_made = inherited(&world, "half", unfinished).await;
+    // Its StatefulSet has long been waiting to update the pod, whose sidecar crashes.
+    let unrecorded =
+        json!({"metadata": {"annotations": {"kopf.zalando.org/last-handled-configuration": "{}"}}});
+    inherited(&world, "waiting", unrecorded).await;
+    world.run_pod("waiting", pod_status(false, &now())).await;
+    await_update(&world, "waiting", 1).await;
     inherited(&world, "leaving", json!({"metadata": {"finalizers": [FINALIZER, "example.com/other"]}})).await;
     world.delete(SERVERS, "leaving").await;
 
@@ -64,6 +78,7 @@ async fn the_takeover_does_what_the_plan_said_and_no_more() {
         json_of(dogwatch().env("KUBECONFIG", reader.kubeconfig()).args(["plan", "-ojson"]).output().unwrap());
     assert_eq!([planned(&plan, "healthy"), planned(&plan, "resumed")], [[""; 0]; 2]);
     assert_eq!(planned(&plan, "resized"), ["restart StatefulSet/resized"]);
+    assert_eq!(planned(&plan, "waiting"), ["adopt StatefulSet/waiting"]);
     assert_eq!(planned(&plan, "hibernated"), ["stop StatefulSet/hibernated"]);
     assert_eq!(planned(&plan, "leaving"), ["delete JupyterServer/leaving"]);
     let completion =
@@ -79,16 +94,13 @@ async fn the_takeover_does_what_the_plan_said_and_no_more() {
 
     // This StatefulSet is OrderedReady, so its controller would wait for the broken pod for ever.
     world.until(SETS, "resized", &format!("{POD_SPEC}/containers/0/resources/requests/cpu"), "2").await;
-    world
-        .patch("pods", "resized-0", json!({"metadata": {"labels": {"controller-revision-hash": "old"}}}))
-        .await;
-    world
-        .set_status(SETS, "resized", json!({"replicas": 1, "observedGeneration": 2, "updateRevision": "new"}))
-        .await;
+    await_update(&world, "resized", 2).await;
     world.until("pods", "resized-0", "", Value::Null).await;
+    world.event("resized", "PodReplaced").await;
 
     world.assert_restart_writes_nothing(&mut replica).await;
     assert_eq!(world.get(SETS, "healthy").await, untouched);
+    assert!(world.get("pods", "waiting-0").await.is_object());
     assert_eq!(world.get(SETS, "half").await["spec"], half_made["spec"]);
     assert_eq!(world.children_of("half").await.len(), 5);
     for name in ["healthy", "resumed"] {

@@ -2,12 +2,13 @@
 //! lists as empty, and a tool would report that all is well.
 
 use anyhow::{Context, ensure};
-use k8s_openapi::api::{authorization::v1::SelfSubjectAccessReview, core::v1::Namespace};
+use k8s_openapi::api::core::v1::Namespace;
 use kube::{Api, Client};
 use serde_json::json;
 
 use super::output::list;
 use crate::operator::SessionKind;
+use crate::operator::read::access::is_allowed;
 
 /// Asks discovery, which needs no right.
 pub async fn is_served(client: &Client, group: &str, resource: &str) -> kube::Result<bool> {
@@ -62,9 +63,6 @@ pub async fn ensure_may_list(
     namespace: &str,
 ) -> anyhow::Result<()> {
     let attributes = json!({"verb": "list", "group": group, "resource": resource, "namespace": namespace});
-    let review = serde_json::from_value(json!({"metadata": {}, "spec": {"resourceAttributes": attributes}}))?;
-    let review =
-        Api::<SelfSubjectAccessReview>::all(client.clone()).create(&Default::default(), &review).await?;
-    anyhow::ensure!(review.status.is_some_and(|it| it.allowed), "may not list {resource}");
+    ensure!(is_allowed(client, None, attributes).await?, "may not list {resource}");
     Ok(())
 }

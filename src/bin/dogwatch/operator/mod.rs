@@ -16,8 +16,12 @@ mod write;
 use dogwatch::{Ring, inspect::RingStatus};
 use kube::Client;
 
-use kind::{Definition, KindOperator, planner::Planner, settings, shared::Shared};
-pub use kind::{hand_back::HandBack, planner::SESSIONS_AT_ONCE, settings::Common};
+use kind::{Definition, KindOperator, settings, shared::Shared};
+pub use kind::{
+    hand_back::HandBack,
+    planner::{Planner, SESSIONS_AT_ONCE},
+    settings::Common,
+};
 use policy::pause::PauseSwitch;
 use text::report::{Plan, Right, RunningPredecessor};
 
@@ -128,25 +132,20 @@ impl Operators {
         self
     }
 
-    /// What taking over the namespaces in `scope`, or the cluster if none is named, would do. Only reads.
-    pub async fn plan(&self, client: &Client, common: Common, scope: Vec<String>) -> anyhow::Result<Plan> {
-        let (planner, mut plan) = (Planner::new(client, common, scope)?, Plan::default());
+    /// What taking over the planner's namespaces would do. Only reads.
+    pub async fn plan(&self, planner: &Planner) -> anyhow::Result<Plan> {
+        let mut plan = Plan::default();
         for (_, operator) in &self.0 {
-            plan.sessions.extend(operator.plan(&planner).await?);
+            plan.sessions.extend(operator.plan(planner).await?);
         }
         Ok(plan)
     }
 
     /// What it takes to leave those namespaces to the predecessors. Only reads.
-    pub async fn hand_back(
-        &self,
-        client: &Client,
-        common: Common,
-        scope: Vec<String>,
-    ) -> anyhow::Result<Vec<HandBack>> {
-        let (planner, mut sessions) = (Planner::new(client, common, scope)?, Vec::new());
+    pub async fn hand_back(&self, planner: &Planner) -> anyhow::Result<Vec<HandBack>> {
+        let mut sessions = Vec::new();
         for (_, operator) in &self.0 {
-            sessions.extend(operator.hand_back(&planner).await?);
+            sessions.extend(operator.hand_back(planner).await?);
         }
         Ok(sessions)
     }

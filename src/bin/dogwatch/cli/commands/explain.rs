@@ -195,7 +195,7 @@ fn details(session: &Explanation, now: Timestamp) -> Table {
         table.pair("Active", plain(format!("{} ({time:.0})", ago(time, now))));
     }
     if let Some(time) = session.stops_at {
-        table.pair("Stops", plain(format!("{} ({time:.0}), unless it is used", until(time, now))));
+        table.pair("Stops", plain(format!("{} ({time:.0})", until(time, now))));
     }
     table.pair("Culling", plain(&session.culling));
     if session.loses_files {

@@ -7,7 +7,7 @@ use dogwatch::inspect::{self, Member, RingStatus};
 use futures::{StreamExt, stream};
 use kube::Client;
 
-use super::plan::{self, Survey};
+use super::plan;
 use crate::{
     cli::{
         flags::names,
@@ -49,13 +49,14 @@ struct Report {
 }
 
 pub async fn run(mut args: Args) -> anyhow::Result<Outcome> {
-    let Survey { client, kinds, operators, common, namespaces } = args.sessions.survey().await?;
+    let (operators, planner) = args.sessions.planner().await?;
+    let (client, kinds): (_, Vec<_>) = (planner.client.clone(), operators.kinds().collect());
     // Asked before the sessions are read, so that what is read is final.
-    let mut problems = match serving(&client, args.lease_namespace.as_deref(), &kinds, &namespaces).await {
+    let mut problems = match serving(&client, args.lease_namespace.as_deref(), &kinds, &planner.scope).await {
         Ok(rings) => rings,
         Err(error) => vec![describe(&error.context("cannot tell whether a replica still serves"))],
     };
-    let sessions = operators.hand_back(&client, common, namespaces).await?;
+    let sessions = operators.hand_back(&planner).await?;
     args.sessions.confirm_scope(&client, sessions.iter().map(|session| &session.namespace)).await?;
 
     if args.apply && problems.is_empty() {

@@ -15,7 +15,7 @@ use crate::{
         table::Table,
     },
     operator::{
-        self, Common, Operators, SessionKind,
+        self, Operators, Planner,
         text::report::{Change, Effect, Plan, SessionPlan},
     },
 };
@@ -37,20 +37,11 @@ pub struct Args {
     cluster: ClusterFlags,
 }
 
-/// Which sessions to look at, and with what settings.
-pub struct Survey {
-    pub client: Client,
-    pub kinds: Vec<SessionKind>,
-    pub operators: Operators,
-    pub common: Common,
-    /// None for the whole cluster.
-    pub namespaces: Vec<String>,
-}
-
 pub const COLUMNS: [&str; 5] = ["NAMESPACE", "SESSION", "EFFECT", "OBJECT", "DETAIL"];
 
 impl Args {
-    pub async fn survey(&mut self) -> anyhow::Result<Survey> {
+    /// Which sessions to look at, and with what settings.
+    pub async fn planner(&mut self) -> anyhow::Result<(Operators, Planner)> {
         typos::check_environment()?;
         let (common, operators) = (self.operator.common.parse()?, self.operator.operators()?);
         self.scope.inherit(&self.operator)?;
@@ -58,13 +49,7 @@ impl Args {
         let kinds = discovery::installed_kinds(&client, &self.operator.kinds).await?;
         let namespaces = self.scope.resolve(&client).await?;
         ensure!(namespaces.as_ref().is_none_or(|it| !it.is_empty()), "there are no {}", self.scope);
-        Ok(Survey {
-            client,
-            operators: operators.only(&kinds),
-            kinds,
-            common,
-            namespaces: namespaces.unwrap_or_default(),
-        })
+        Ok((operators.only(&kinds), Planner::new(&client, common, namespaces.unwrap_or_default())?))
     }
 
     /// Fails if a namespace was named that is not among the `occupied` because it does not exist.
@@ -82,9 +67,9 @@ impl Args {
 }
 
 pub async fn run(mut args: Args) -> anyhow::Result<Outcome> {
-    let Survey { client, operators, common, namespaces, .. } = args.survey().await?;
-    let plan = operators.plan(&client, common, namespaces).await?;
-    args.confirm_scope(&client, plan.sessions.iter().map(|session| &session.namespace)).await?;
+    let (operators, planner) = args.planner().await?;
+    let plan = operators.plan(&planner).await?;
+    args.confirm_scope(&planner.client, plan.sessions.iter().map(|session| &session.namespace)).await?;
     args.output.show(&plan, render)?;
     Ok(Outcome::fine_if(!plan.sessions.iter().any(|session| session.disrupts() || is_blocked(session))))
 }

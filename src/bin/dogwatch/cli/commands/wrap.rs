@@ -108,7 +108,7 @@ fn digest(command: &[OsString]) -> String {
     let words = command.iter().map(|word| word.as_encoded_bytes());
     let names = words.filter(|word| !word.starts_with(b"-") && word.iter().any(u8::is_ascii_alphabetic));
     let digest = Sha256::digest(names.collect::<Vec<_>>().join(&0));
-    digest.iter().take(2).map(|byte| format!("{byte:02x}")).collect()
+    dogwatch::objects::names::hex(digest.into_iter().take(2))
 }
 
 /// The cluster of the ring, to which all that the operator sends to `wrap` goes.

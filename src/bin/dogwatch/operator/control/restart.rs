@@ -16,6 +16,7 @@ use kube::{
 use serde_json::json;
 
 use super::writer::Writer;
+use super::writer::pod_replaced;
 use crate::operator::{
     policy::edits::RESTART,
     read::{clock, resource::Session},
@@ -143,10 +144,6 @@ async fn read_pod<K: Session>(
 ) -> kube::Result<Option<ObjectMeta>> {
     let Some(name) = statefulset.and_then(|set| set.name.as_ref()) else { return Ok(None) };
     children::read_metadata::<Pod>(&writer.api(session), &format!("{name}-0")).await
-}
-
-pub fn pod_replaced(name: &str, pod: &ObjectMeta, why: &str) -> Notice {
-    Notice::normal("PodReplaced", format!("Deleted pod {name} because {why}")).caused_by(json!(pod.uid))
 }
 
 /// How to make waiting edits apply, as a sentence.

@@ -4,12 +4,16 @@ use std::{sync::Arc, time::Duration};
 
 use dogwatch::Cache;
 use k8s_openapi::{NamespaceResourceScope, api::core::v1::Pod};
-use kube::{Api, Resource, api::PropagationPolicy};
+use kube::{
+    Api, Resource, ResourceExt,
+    api::{ObjectMeta, PropagationPolicy},
+};
+use serde_json::json;
 
 use crate::operator::{
     kind::shared::Shared,
     policy::edits::Apply,
-    read::{namespaces, resource::Session},
+    read::{namespaces, pods, resource::Session},
     write::{
         children,
         events::{Notice, Recorder},
@@ -42,9 +46,11 @@ impl<K: Session> Writer<K> {
         self.shared.namespaces.admit(session.meta(), session.is_new()).await
     }
 
-    pub async fn delete_pod(&self, session: &K, pod: &Pod) -> kube::Result<()> {
+    pub async fn replace_stuck_pod(&self, session: &K, pod: &Pod) -> kube::Result<()> {
         self.admit(session).await?;
-        children::delete(&self.api(session), pod, PropagationPolicy::Background).await
+        children::delete(&self.api(session), pod, PropagationPolicy::Background).await?;
+        self.post(session, &pod_replaced(&pod.name_any(), &pod.metadata, pods::STUCK)).await;
+        Ok(())
     }
 
     /// Records that the session's namespace is being deleted, and returns how long the session is then left
@@ -79,4 +85,8 @@ impl<K: Session> Writer<K> {
         }
         Ok(apply)
     }
+}
+
+pub fn pod_replaced(name: &str, pod: &ObjectMeta, why: &str) -> Notice {
+    Notice::normal("PodReplaced", format!("Deleted pod {name} because {why}")).caused_by(json!(pod.uid))
 }

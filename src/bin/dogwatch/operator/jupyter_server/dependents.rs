@@ -15,6 +15,7 @@ use kube::{
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
+use super::workload::{FOUND_ANNOTATION, RESOURCES_ANNOTATION};
 use super::{
     render::{self, AUTHORIZED_USERS},
     resource::{
@@ -70,9 +71,9 @@ pub fn trim(object: &mut DynamicObject) {
         kept["spec"] = json!({"nodeName": node});
     }
     object.data = kept;
-    object
-        .annotations_mut()
-        .retain(|key, _| [workload::RESOURCES_ANNOTATION, ADOPTED, CHANGED_UNDER].contains(&key.as_str()));
+    object.annotations_mut().retain(|key, _| {
+        [RESOURCES_ANNOTATION, FOUND_ANNOTATION, ADOPTED, CHANGED_UNDER].contains(&key.as_str())
+    });
     object.managed_fields_mut().iter_mut().for_each(|entry| entry.fields_v1 = None);
 }
 

@@ -25,7 +25,7 @@ use super::{
     settings::Settings,
     snapshot,
     status::{self, IDLENESS_UNKNOWN, OUTAGES, QUOTA_EXCEEDED, REPORTED_ACTIVITY, UNREAD_SIGNALS},
-    workload::{self, RESOURCES_ANNOTATION, Resources},
+    workload::{self, FOUND_ANNOTATION, RESOURCES_ANNOTATION, Resources},
 };
 use crate::operator::{
     kind::{
@@ -114,6 +114,7 @@ async fn session(
         recorded.annotations.get_or_insert_default().insert(RESOURCES_ANNOTATION.into(), String::new());
     }
     back.forget::<StatefulSet>(&recorded, RESOURCES_ANNOTATION);
+    back.forget::<StatefulSet>(&recorded, FOUND_ANNOTATION);
 
     foresee_work(&left, dependents, &mut back);
     foresee_deletion(&left, dependents, settings.restart_limits, now, &mut back);

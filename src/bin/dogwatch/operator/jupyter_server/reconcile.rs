@@ -208,7 +208,7 @@ async fn resize(server: &JupyterServer, dependents: &mut Dependents, context: &C
     let mut whole = Value::Null;
     match workload::resources(server, &set) {
         Resources::Unchanged => return Ok(()),
-        Resources::Unrecorded => {}
+        Resources::Unrecorded => patch = workload::record_as_found(server, &set),
         Resources::Changed => {
             // A merge patch replaces a list whole, and the cache does not hold the containers.
             whole = dependents.read::<StatefulSet>(STATEFULSET, &context.shared.client, server).await?;
@@ -251,7 +251,7 @@ async fn check_pod(server: &JupyterServer, dependents: &Dependents, context: &Co
     }
     match dependents.statefulset.as_ref().zip(dependents.pod.as_ref()) {
         Some((set, pod)) if workload::is_stuck(set, &pod.typed) => {
-            Ok(context.writer.delete_pod(server, &pod.typed).await?)
+            Ok(context.writer.replace_stuck_pod(server, &pod.typed).await?)
         }
         _ => Ok(()),
     }

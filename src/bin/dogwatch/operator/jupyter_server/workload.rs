@@ -16,6 +16,9 @@ use crate::operator::{read::pods, write::children::fingerprint};
 /// status subresource, every status write raises it.
 pub const RESOURCES_ANNOTATION: &str = "dogwatch.dev/resources";
 
+/// The StatefulSet's generation when its resources were recorded as they were found.
+pub const FOUND_ANNOTATION: &str = "dogwatch.dev/found-at-generation";
+
 const RESOURCES: &str = "/spec/template/spec/containers/0";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -92,6 +95,17 @@ pub fn record(server: &JupyterServer) -> Value {
     json!({"metadata": {"annotations": {RESOURCES_ANNOTATION: handled}}})
 }
 
+/// As [`record`], for a template that stays as it is.
+pub fn record_as_found(server: &JupyterServer, set: &DynamicObject) -> Value {
+    let mut patch = record(server);
+    patch["metadata"]["annotations"][FOUND_ANNOTATION] = json!(generation(set));
+    patch
+}
+
+fn generation(set: &DynamicObject) -> Option<String> {
+    set.metadata.generation.map(|it| it.to_string())
+}
+
 /// Whether the StatefulSet controller is about to replace `pod`, or has yet to see a change that may make it.
 pub fn is_outdated(set: &DynamicObject, pod: &Pod) -> bool {
     rolls(set) && (is_unobserved(set) || has_old_revision(set, pod))
@@ -99,9 +113,14 @@ pub fn is_outdated(set: &DynamicObject, pod: &Pod) -> bool {
 
 /// Unless its policy is Parallel, a StatefulSet waits for a broken pod to get ready before it
 /// replaces it, even when the new resources are the cure. Such a pod has to be deleted.
+///
+/// An inherited StatefulSet may have been waiting like that since before the takeover, with someone at work in its
+/// pod. Nobody is asking for a restart then, so that pod stays until the StatefulSet is changed.
 pub fn is_stuck(set: &DynamicObject, pod: &Pod) -> bool {
+    let is_as_found = !set.annotations().contains_key(RESOURCES_ANNOTATION)
+        || set.annotations().get(FOUND_ANNOTATION).is_some_and(|it| Some(it) == generation(set).as_ref());
     set.data["spec"]["podManagementPolicy"] != "Parallel"
-        && set.annotations().contains_key(RESOURCES_ANNOTATION)
+        && !is_as_found
         && rolls(set)
         && !is_unobserved(set)
         && has_old_revision(set, pod)
@@ -110,8 +129,7 @@ pub fn is_stuck(set: &DynamicObject, pod: &Pod) -> bool {
 }
 
 fn rolls(set: &DynamicObject) -> bool {
-    let strategy = &set.data["spec"]["updateStrategy"];
-    strategy["type"] != "OnDelete" && strategy["rollingUpdate"]["partition"].as_u64().unwrap_or(0) == 0
+    pods::are_replaced_under(&set.data["spec"]["updateStrategy"])
 }
 
 pub fn is_unobserved(set: &DynamicObject) -> bool {

@@ -21,6 +21,7 @@ use crate::operator::{
     },
     kind::planner::Planner,
     policy::edits::Apply,
+    read::pods,
     text::report::{Change, Effect, SessionPlan},
 };
 
@@ -98,9 +99,10 @@ impl Planning<'_> {
             Some(_) if Restart::of(&notebook.metadata).is_some() && !notebook.is_stopped() => {
                 (Effect::Restart, restart::WHY)
             }
-            Some(pod) => {
-                (Effect::Restart, pod_status::replacement(notebook, &notebook.pod_spec(), statefulset, pod)?)
+            Some(pod) if pod_status::must_be_replaced(notebook, &notebook.pod_spec(), statefulset, pod) => {
+                (Effect::Restart, pods::STUCK)
             }
+            Some(_) => return None,
         };
         Some(Change::new(effect, "Pod", &statefulset.pod_name(), why))
     }

@@ -48,22 +48,18 @@ pub fn failure(pod: &Pod, server: Option<&ContainerStatus>) -> Option<String> {
     })
 }
 
-/// Why the pod must be deleted although nobody asked, if it must.
-pub fn replacement(
-    notebook: &Notebook,
-    pod_spec: &Value,
-    statefulset: &StatefulSet,
-    pod: &Pod,
-) -> Option<&'static str> {
+/// Whether the pod must be deleted although nobody asked.
+pub fn must_be_replaced(notebook: &Notebook, pod_spec: &Value, statefulset: &StatefulSet, pod: &Pod) -> bool {
     if pod.metadata.deletion_timestamp.is_some() || notebook.is_stopped() {
-        return None;
+        return false;
     }
     // A StatefulSet updates its pod only once the pod is ready. If the update is what would make the pod
     // ready, it waits for ever, so dogwatch deletes the pod.
     let progress = statefulset.progress();
     let is_stuck = !pods::is_ready(pod)
         && progress.observed_generation == statefulset.metadata.generation
-        && pods::has_old_revision(pod, progress.update_revision.as_deref());
+        && pods::has_old_revision(pod, progress.update_revision.as_deref())
+        && statefulset.rolls();
     // An adopted StatefulSet may have been waiting like that since before the takeover. Nobody is asking for
     // a restart now, so a pod whose server runs, or that holds the only copy of its files, stays.
     let may_hold_work = || {
@@ -71,7 +67,7 @@ pub fn replacement(
             && (server(notebook, pod_spec, pod).and_then(pods::running_since).is_some()
                 || storage::holds_only_copy(pod, statefulset.is_ephemeral()))
     };
-    (is_stuck && !may_hold_work()).then_some(pods::STUCK)
+    is_stuck && !may_hold_work()
 }
 
 /// Recent out-of-memory kills. The kubelet posts no Event for them.
@@ -110,8 +106,13 @@ mod tests {
     use crate::operator::read::pods::REVISION_LABEL;
 
     fn is_replaced(adopted: bool, ready: &str, state: Value) -> bool {
+        is_replaced_under(json!({}), adopted, ready, state)
+    }
+
+    fn is_replaced_under(strategy: Value, adopted: bool, ready: &str, state: Value) -> bool {
         let mark = json!({"spec": "x", "adopted": adopted}).to_string();
         let statefulset = statefulset(json!({
+            "spec": {"updateStrategy": strategy},
             "metadata": {"annotations": {mark::ANNOTATION: mark}},
             "status": {"observedGeneration": 1, "updateRevision": "new"},
         }));
@@ -119,7 +120,7 @@ mod tests {
         let mut pod =
             pod(json!({"conditions": [{"type": "Ready", "status": ready}], "containerStatuses": [server]}));
         pod.labels_mut().insert(REVISION_LABEL.into(), "old".into());
-        replacement(&notebook(json!({})), &Value::Null, &statefulset, &pod).is_some()
+        must_be_replaced(&notebook(json!({})), &Value::Null, &statefulset, &pod)
     }
 
     #[test]
@@ -128,6 +129,9 @@ mod tests {
         assert!(is_replaced(false, "False", running.clone()));
         assert!(!is_replaced(false, "True", running.clone()));
         assert!(is_replaced(true, "False", json!({"waiting": {}})));
-        assert!(!is_replaced(true, "False", running));
+        assert!(!is_replaced(true, "False", running.clone()));
+        for strategy in [json!({"type": "OnDelete"}), json!({"rollingUpdate": {"partition": 1}})] {
+            assert!(!is_replaced_under(strategy, false, "False", running.clone()));
+        }
     }
 }

@@ -136,6 +136,10 @@ impl StatefulSet {
         self.spec.is_too_large() || storage::is_ephemeral(&self.spec.unpack()["template"]["spec"])
     }
 
+    pub fn rolls(&self) -> bool {
+        pods::are_replaced_under(&self.spec.unpack()["updateStrategy"])
+    }
+
     pub fn progress(&self) -> StatefulSetStatus {
         self.status.read()
     }

@@ -1,5 +1,6 @@
 //! Reading sessions and the objects around them, and keeping what was read small.
 
+pub mod access;
 pub mod clock;
 pub mod feed;
 pub mod listing;

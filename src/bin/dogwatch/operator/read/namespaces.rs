@@ -10,16 +10,13 @@ use std::{
 };
 
 use futures::{StreamExt, stream};
-use k8s_openapi::{
-    api::authorization::v1::{ResourceAttributes, SelfSubjectAccessReview},
-    api::core::v1::Namespace,
-    apimachinery::pkg::apis::meta::v1::ObjectMeta,
-    jiff::Timestamp,
-};
+use k8s_openapi::{api::core::v1::Namespace, apimachinery::pkg::apis::meta::v1::ObjectMeta, jiff::Timestamp};
 use kube::{Api, Client, core::Status};
 use parking_lot::Mutex;
+use serde_json::json;
 use tokio::time::Instant;
 
+use super::access::is_allowed;
 use super::{clock, make_room};
 
 pub const TERMINATING: &str = "its namespace is being deleted, so nothing is written there";
@@ -163,18 +160,10 @@ impl Namespaces {
         if let Some((allowed, _)) = self.readable.lock().get(namespace).copied().filter(is_current) {
             return allowed;
         }
-        let attributes = ResourceAttributes {
-            verb: Some("get".into()),
-            resource: Some("namespaces".into()),
-            namespace: Some(namespace.into()),
-            name: Some(namespace.into()),
-            ..Default::default()
-        };
-        let mut review = SelfSubjectAccessReview::default();
-        review.spec.resource_attributes = Some(attributes);
-        let reviews = Api::<SelfSubjectAccessReview>::all(self.api.clone().into_client());
-        let Ok(answer) = reviews.create(&Default::default(), &review).await else { return false };
-        let allowed = answer.status.is_some_and(|status| status.allowed);
+        let attributes =
+            json!({"verb": "get", "resource": "namespaces", "namespace": namespace, "name": namespace});
+        let client = self.api.clone().into_client();
+        let Ok(allowed) = is_allowed(&client, None, attributes).await else { return false };
         let mut all = self.readable.lock();
         make_room(&mut all, is_current);
         all.insert(namespace.into(), (allowed, Instant::now()));

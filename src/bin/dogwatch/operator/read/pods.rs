@@ -102,6 +102,11 @@ pub fn has_old_revision(pod: &Pod, wants: Option<&str>) -> bool {
     wants.zip(pod.labels().get(REVISION_LABEL)).is_some_and(|(wants, has)| wants != has)
 }
 
+/// Whether a StatefulSet with this `updateStrategy` means its only pod to follow its template.
+pub fn are_replaced_under(strategy: &Value) -> bool {
+    strategy["type"] != "OnDelete" && strategy["rollingUpdate"]["partition"].as_u64().unwrap_or(0) == 0
+}
+
 /// Whether replacing `pod` could lose someone's work: it is not being deleted, and one of its containers has
 /// started.
 pub fn may_hold_work(pod: &Pod) -> bool {

@@ -56,6 +56,8 @@ pub async fn examine(
     let given = replica_pod::settings_from(flags).context("`dogwatch run` would refuse these flags")?;
     let mut wanted = tool.ring.clone();
     wanted.lease_namespace = wanted.lease_namespace.or(given.member.lease_namespace.clone());
+    let names_ring = flags.iter().any(|flag| flag.split('=').next() == Some("--ring"));
+    wanted.ring = wanted.ring.or(names_ring.then(|| given.member.ring.clone()));
     let client = tool.cluster.client().await?;
     let version = client.apiserver_version().await.context("cannot reach the cluster")?;
     let mut findings = Findings::default();

@@ -2,10 +2,11 @@
 
 use anyhow::Context;
 use futures::{StreamExt, TryStreamExt, stream};
-use kube::{Client, api::PostParams, core::Request};
-use serde_json::{Value, json};
+use kube::Client;
+use serde_json::json;
 
 use super::finding::Findings;
+use crate::operator::read::access::is_allowed;
 use crate::{
     cli::{flags::NamespaceScope, output::list},
     operator::text::report::Right,
@@ -120,30 +121,9 @@ async fn unmet<'a>(
             "verb": verb, "group": group, "resource": resource, "subresource": subresource,
             "namespace": need.namespace, "name": need.name,
         });
-        if !is_allowed(client, subject, attributes).await.context("cannot ask the API server")? {
+        if !is_allowed(client, subject.0.as_ref(), attributes).await.context("cannot ask the API server")? {
             denied.push(verb);
         }
     }
     Ok((need, denied))
-}
-
-pub async fn is_allowed(client: &Client, subject: &Subject, attributes: Value) -> anyhow::Result<bool> {
-    let (review, spec) = match &subject.0 {
-        None => ("selfsubjectaccessreviews", json!({"resourceAttributes": attributes})),
-        Some((namespace, name)) => {
-            let user = format!("system:serviceaccount:{namespace}:{name}");
-            let groups = [
-                "system:authenticated",
-                "system:serviceaccounts",
-                &format!("system:serviceaccounts:{namespace}"),
-            ];
-            (
-                "subjectaccessreviews",
-                json!({"resourceAttributes": attributes, "user": user, "groups": groups}),
-            )
-        }
-    };
-    let request = Request::new(format!("/apis/authorization.k8s.io/v1/{review}"))
-        .create(&PostParams::default(), serde_json::to_vec(&json!({"spec": spec}))?)?;
-    Ok(client.request::<Value>(request).await?["status"]["allowed"] == true)
 }

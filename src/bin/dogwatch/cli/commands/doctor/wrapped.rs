@@ -13,6 +13,7 @@ use super::{
     ring,
 };
 use crate::cli::{flags::NamespaceScope, output::list, ring_state};
+use crate::operator::read::access::is_allowed;
 
 /// Each costs two requests and a line of output. A failure of any other shows as a fault of the ring.
 const MOST_WATCHES_CHECKED: usize = 128;
@@ -79,7 +80,7 @@ async fn check_watch(
     for verb in ["list", "watch"] {
         let attributes =
             json!({"verb": verb, "group": group, "resource": resource, "namespace": watch.namespace});
-        if !rights::is_allowed(client, subject, attributes).await? {
+        if !is_allowed(client, subject.0.as_ref(), attributes).await? {
             let fix = format!(
                 "grant it: {{apiGroups: [{group:?}], resources: [{resource}], verbs: [list, watch]}}"
             );

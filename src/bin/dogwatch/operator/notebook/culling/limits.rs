@@ -88,9 +88,9 @@ fn resolve(
 
 fn holds_gpu(pod_spec: &Value) -> bool {
     let containers = pod_spec["containers"].as_array().into_iter().flatten();
-    let mut limits =
-        containers.filter_map(|container| container["resources"]["limits"].as_object()).flatten();
-    limits.any(|(name, amount)| requests::is_gpu(name) && *amount != "0" && *amount != 0)
+    requests::total(containers.map(|container| &container["resources"]))
+        .keys()
+        .any(|name| requests::is_gpu(name))
 }
 
 #[cfg(test)]

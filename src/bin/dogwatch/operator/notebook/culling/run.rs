@@ -163,7 +163,5 @@ async fn store(
 ) -> kube::Result<()> {
     let Some(patch) = record.patch(notebook, activity) else { return Ok(()) };
     context.writer.admit(notebook).await?;
-    // The reply is not put in the cache. The watch would then take the write for one that is already
-    // known, and the reconciler would not be woken to scale a stopped Notebook down.
     children::patch(&context.writer.api(notebook), notebook, patch).await.map(drop)
 }

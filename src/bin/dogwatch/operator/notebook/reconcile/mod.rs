@@ -20,7 +20,7 @@ use super::{
 };
 use crate::operator::{
     control::{
-        restart::{self, AT_ONCE, Restart},
+        restart::{AT_ONCE, Restart},
         retry,
     },
     policy::{account::NOT_ALLOWED, edits::Apply},
@@ -324,12 +324,12 @@ impl Pass<'_> {
             for note in pod_status::oom_kills(&pod, now).into_iter().chain(stuck) {
                 context.writer.post(notebook, &note).await;
             }
-            if let Some(why) = pod_status::replacement(notebook, &self.spec, &statefulset, &pod) {
-                context.writer.delete_pod(notebook, &pod).await.map_err(Error::trying("delete the pod"))?;
+            if pod_status::must_be_replaced(notebook, &self.spec, &statefulset, &pod) {
                 context
                     .writer
-                    .post(notebook, &restart::pod_replaced(&pod.name_any(), &pod.metadata, why))
-                    .await;
+                    .replace_stuck_pod(notebook, &pod)
+                    .await
+                    .map_err(Error::trying("delete the pod"))?;
             }
         }
         self.drop_forecast(written.as_ref().unwrap_or(notebook)).await.map(|()| recheck)
