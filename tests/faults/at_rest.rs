@@ -5,7 +5,7 @@ use jiff::Timestamp;
 
 use crate::{
     common::{LEASE_NAMESPACE, equal, eventually, field, shares_the_processor},
-    rig::{Fleet, L, SHARDS, Scope, Work},
+    rig::{Fleet, L, SHARDS, Scope, Work, secs},
 };
 
 scopes!(nothing_is_written_at_rest_on_hand_over_or_on_restart: cluster, full listed);
@@ -64,4 +64,21 @@ async fn nothing_is_written_at_rest_on_hand_over_or_on_restart(scope: Scope) {
 
     // The newcomer must split namespaces as the others do.
     Work::round(&fleet).await.served(&fleet).await;
+}
+
+/// That is several turns of everything that recurs: the audits, the LISTs of the Leases, the test of deadlines, and
+/// the compaction of etcd.
+#[tokio::test]
+#[ignore = "slow"]
+async fn full_an_hour_at_rest_moves_nothing() {
+    let rest = async |scope| {
+        let fleet = Fleet::start(scope).await;
+        Work::round(&fleet).await.served(&fleet).await;
+        let rested = Timestamp::now();
+        tokio::time::sleep(secs(3600)).await;
+        fleet.ledger().assert_no_hand_over_since(rested);
+        fleet.ledger().assert_no_writes_since(rested);
+        Work::round(&fleet).await.served(&fleet).await;
+    };
+    tokio::join!(rest(Scope::Cluster), rest(Scope::Listed));
 }

@@ -3,6 +3,7 @@
 use std::{
     cell::Cell,
     collections::VecDeque,
+    convert::Infallible,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -128,35 +129,61 @@ async fn churn(fleet: &Fleet, is_over: &Cell<bool>) -> Vec<Work> {
 #[tokio::test]
 #[ignore = "slow"]
 async fn full_a_saturated_machine_loses_no_shard() {
+    no_shard_moves_while_2000_notebooks_arrive("on a saturated machine", async |_| {
+        // The threads spin for as long as this is held, which a panic ends too.
+        let spinning = Arc::new(());
+        for _ in 0..std::thread::available_parallelism().unwrap().get() {
+            let spinning = Arc::downgrade(&spinning);
+            std::thread::spawn(move || while spinning.strong_count() > 0 {});
+        }
+        std::future::pending().await
+    })
+    .await;
+}
+
+/// Under a limit of 200m, the kernel stops a container once it has used 20 ms of each 100. This does the worst
+/// that can come of that, and needs no root: it stops the replicas even when they have used nothing.
+#[tokio::test]
+#[ignore = "slow"]
+async fn full_a_processor_limit_of_200m_loses_no_shard() {
+    no_shard_moves_while_2000_notebooks_arrive("under a limit of 200m", async |fleet| {
+        loop {
+            fleet.replicas.iter().for_each(|replica| replica.process.pause());
+            sleep(Duration::from_millis(80)).await;
+            fleet.replicas.iter().for_each(|replica| replica.process.resume());
+            sleep(Duration::from_millis(20)).await;
+        }
+    })
+    .await;
+}
+
+/// `strain` goes on until the last has arrived.
+async fn no_shard_moves_while_2000_notebooks_arrive(label: &str, strain: impl AsyncFn(&Fleet) -> Infallible) {
     let mut fleet = Fleet::prepare(Scope::Cluster, 0..crate::rig::SHARDS).await;
     let _alone = fleet.monopolise_processor().await;
     let fleet = fleet.serve(3, &[]).await;
 
-    // The threads spin for as long as this is held, which a panic ends too.
-    let spinning = Arc::new(());
-    for _ in 0..std::thread::available_parallelism().unwrap().get() {
-        let spinning = Arc::downgrade(&spinning);
-        std::thread::spawn(move || while spinning.strong_count() > 0 {});
-    }
     let (began, mut batches) = (Timestamp::now(), Vec::new());
-    for batch in 0..100 {
-        let chore = |(index, namespace): (usize, &String)| {
-            (namespace.clone(), Chore::Create(format!("n-{batch}-{index}")))
-        };
-        batches
-            .push(Work::make(&fleet, fleet.namespaces.iter().cycle().take(20).enumerate().map(chore)).await);
-        sleep_until(began + Duration::from_millis(600) * (batch + 1)).await;
+    let arrivals = async {
+        for batch in 0..100 {
+            let chore = |(index, namespace): (usize, &String)| {
+                (namespace.clone(), Chore::Create(format!("n-{batch}-{index}")))
+            };
+            let chores = fleet.namespaces.iter().cycle().take(20).enumerate().map(chore);
+            batches.push(Work::make(&fleet, chores).await);
+            sleep_until(began + Duration::from_millis(600) * (batch + 1)).await;
+        }
+    };
+    tokio::select! {
+        () = arrivals => {}
+        never = strain(&fleet) => match never {},
     }
-    drop(spinning);
+    fleet.replicas.iter().for_each(|replica| replica.process.resume());
 
     let mut served = began;
     for work in &batches {
         served = served.max(work.served(&fleet).await);
     }
-    println!(
-        "measured: 2,000 Notebooks on a saturated machine: {:.2} s",
-        served.duration_since(began).as_secs_f64()
-    );
-    let ledger = fleet.ledger();
-    ledger.assert_no_hand_over_since(began);
+    println!("measured: 2,000 Notebooks {label}: {:.2} s", served.duration_since(began).as_secs_f64());
+    fleet.ledger().assert_no_hand_over_since(began);
 }
