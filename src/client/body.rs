@@ -1,18 +1,27 @@
-//! Reading a whole answer, up to a limit.
+//! Reading a whole body, up to a limit and by a deadline.
 
 use bytes::Bytes;
 use http_body::Body;
 use http_body_util::BodyExt;
 use tower::BoxError;
 
-use super::Failure;
+use super::{Failure, within};
+use crate::protocol::Moment;
 
 /// For answers whose size we choose or know: a page of a list, or one object, which etcd keeps to 1.5 MiB.
 pub(crate) const PAGE_LIMIT: usize = 64 << 20;
 /// For a list that a reconciler or a tool asks for, which may be of everything at once.
 pub(crate) const LIST_LIMIT: usize = 2 << 30;
 
-pub(super) async fn read(
+pub(crate) async fn read_body(
+    body: impl Body<Data = Bytes, Error: Into<BoxError>> + Unpin,
+    limit: usize,
+    deadline: Moment,
+) -> Result<Bytes, Failure> {
+    within(deadline, read(body, limit)).await?
+}
+
+async fn read(
     mut body: impl Body<Data = Bytes, Error: Into<BoxError>> + Unpin,
     limit: usize,
 ) -> Result<Bytes, Failure> {

@@ -17,7 +17,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tower::{BoxError, ServiceExt, service_fn};
 
 use super::{
-    Failure, IDLE_TIMEOUT, Outgoing, PAGE_LIMIT, Transport, body, for_http1, head, root_cause, within,
+    Failure, IDLE_TIMEOUT, Outgoing, PAGE_LIMIT, Transport, for_http1, head, read_body, root_cause, within,
 };
 use crate::protocol::{Moment, millis};
 
@@ -223,7 +223,7 @@ impl Connection {
         deadline: Moment,
     ) -> Result<Response<Bytes>, Failure> {
         let (head, body) = self.open(request, deadline).await?.into_parts();
-        let body = within(deadline, body::read(body, PAGE_LIMIT)).await.flatten();
+        let body = read_body(body, PAGE_LIMIT, deadline).await;
         body.map(|body| Response::from_parts(head, body)).inspect_err(|failure| self.note_failure(failure))
     }
 

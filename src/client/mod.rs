@@ -30,7 +30,7 @@ use parking_lot::Mutex;
 use tower::util::BoxCloneService;
 use tower::{BoxError, Service, ServiceBuilder, ServiceExt, service_fn};
 
-pub(crate) use self::body::{LIST_LIMIT, PAGE_LIMIT};
+pub(crate) use self::body::{LIST_LIMIT, PAGE_LIMIT, read_body};
 use self::connector::{Connector, connector};
 use self::credentials::Credentials;
 pub(crate) use self::feed_pool::{Connection, FeedPool};
@@ -289,7 +289,7 @@ impl Pool {
     ) -> Result<Response<Bytes>, Failure> {
         let (head, body) = self.open(request, deadline).await?.into_parts();
         let answered = Moment::now();
-        let body = within(deadline, body::read(body, limit)).await.flatten();
+        let body = read_body(body, limit, deadline).await;
         body.map(|body| Response::from_parts(head, body))
             .inspect_err(|failure| self.note_failure(failure, answered))
     }
@@ -326,7 +326,7 @@ impl Failure {
     }
 }
 
-fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
+pub(crate) fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
     std::iter::successors(Some(error), |cause| cause.source()).last().unwrap_or(error).to_string()
 }
 

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::{Request, Response};
 use http_body::Frame;
-use http_body_util::{BodyExt, Limited};
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::etcd::{reach_etcd, unless_abandoned};
 use super::upstream::Upstream;
 use super::wire::{Event, Garbled, Split, meaning};
-use crate::client::{Connection, Failure, retry_after, within};
+use crate::client::{Connection, Failure, read_body, retry_after, within};
 use crate::protocol::{Attempt, Cause, Ending, LONGEST_REQUEST, Moment, SECOND_LOOK, SILENCE, Timing};
 
 pub(crate) const SILENT: &str = "silent past its deadline";
@@ -112,9 +112,8 @@ impl ShortWatch {
 /// An HTTP error with its body, which is left empty if it is long or slow to come.
 pub(crate) async fn read_refusal(answer: Response<Incoming>, timing: Timing) -> Response<Bytes> {
     let (head, body) = answer.into_parts();
-    let text = Limited::new(body, LONGEST_REFUSAL).collect();
-    let text = within(Moment::now() + timing.silence(), text).await.ok().and_then(Result::ok);
-    Response::from_parts(head, text.unwrap_or_default().to_bytes())
+    let text = read_body(body, LONGEST_REFUSAL, Moment::now() + timing.silence()).await;
+    Response::from_parts(head, text.unwrap_or_default())
 }
 
 /// What an HTTP error means for a chain.

@@ -88,6 +88,12 @@ impl Status {
         self.last_step().summary.quarantined.contains(check)
     }
 
+    /// Whether it can read the ring's Leases and renew its own.
+    #[cfg(feature = "cli")]
+    pub(crate) fn is_in_touch(&self) -> bool {
+        self.last_step().summary.in_touch
+    }
+
     /// Fails only for what a restart would mend.
     pub(crate) fn liveness(&self) -> Probes {
         let ReplicaState { broken_task, stale_credentials, .. } = (self.state)();

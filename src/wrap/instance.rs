@@ -11,7 +11,6 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::Response;
 use parking_lot::Mutex;
-use sha2::{Digest, Sha256};
 use tokio_util::sync::CancellationToken;
 
 use super::errors::Errors;
@@ -28,7 +27,8 @@ const DECIDING: Duration = secs(1);
 pub(super) type Tenures = BTreeMap<Shard, Tenure>;
 
 pub(super) struct Instance {
-    token_digest: [u8; 32],
+    /// It names the run.
+    pub(super) token: String,
     pub(super) started: Moment,
     pub(super) view: View,
     /// Unset while the operator runs as a standby, and waits to win its own leader election.
@@ -50,6 +50,8 @@ pub(super) struct Instance {
     /// Whether it asked for the Lease of an election before it tried any write.
     pub(super) elects_first: OnceLock<bool>,
     pub(super) has_written: AtomicBool,
+    /// It has written a Lease, so it probably holds an election, whether or not `wrap` answers that.
+    pub(super) uses_a_lease: AtomicBool,
     /// With `--webhooks`, its last write on a standby would have changed something, and was refused.
     pub(super) was_refused: AtomicBool,
     /// The paths of the objects in which kopf looks for its peers. `true` if kopf has patched that object,
@@ -129,11 +131,10 @@ impl View {
 }
 
 impl Instance {
-    pub(super) fn new(token: &str, view: View, watchers: Watchers) -> Self {
+    pub(super) fn new(token: String, view: View, watchers: Watchers) -> Self {
         let (tenures, ending, elections, has_lost_election, peerings, calls) = Default::default();
-        let (token_digest, watchers) = (Sha256::digest(token).into(), Mutex::new(watchers));
         Self {
-            token_digest,
+            token,
             started: Moment::now(),
             view,
             tenures,
@@ -147,20 +148,16 @@ impl Instance {
             began_as_rehearsal: false,
             elects_first: OnceLock::new(),
             has_written: AtomicBool::new(false),
+            uses_a_lease: AtomicBool::new(false),
             was_refused: AtomicBool::new(false),
             ending,
-            watchers,
+            watchers: Mutex::new(watchers),
             errors: Mutex::default(),
             elections,
             has_lost_election,
             peerings,
             calls,
         }
-    }
-
-    /// Comparing tokens would take longer the more of a guess is right, so their digests are compared.
-    pub(super) fn has_token(&self, token: &str) -> bool {
-        Sha256::digest(token)[..] == self.token_digest
     }
 
     pub(super) fn condition(&self) -> Condition {
@@ -196,7 +193,8 @@ impl Instance {
     /// operator gets no event until that is decided.
     pub(super) async fn await_waking(&self) {
         let is_suspended = || self.condition.lock().is_suspended;
-        while self.elects_first.get() == Some(&true) && (is_suspended() || self.was_resumed_within(DECIDING))
+        while self.uses_a_lease.load(Ordering::Relaxed)
+            && (is_suspended() || self.was_resumed_within(DECIDING))
         {
             tokio::time::sleep(DECIDING / 10).await;
         }

@@ -124,9 +124,7 @@ impl Problems {
         let is_due =
             |it: &Inquiry| it.watched != *watched || (it.finding.is_none() && now.since(it.began) >= period);
         if self.inquiry.as_ref().is_none_or(is_due) {
-            let peerings = instance.peerings.lock().keys().cloned().collect();
-            let finding = tokio::spawn(inquire(Arc::clone(&self.shared), watched.clone(), peerings));
-            let finding = Some(AbortOnDropHandle::new(finding));
+            let finding = Some(inquire(&self.shared, instance, watched));
             self.inquiry = Some(Inquiry { watched: watched.clone(), began: now, finding });
         }
         let resource = &self.confirmed.as_ref()?.0.resource;

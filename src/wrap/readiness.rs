@@ -31,7 +31,7 @@ pub(super) fn objection(
         None if is_wanted && (options.runs_on_standbys || calls.ports.is_empty()) => {
             Some("it is not running".into())
         }
-        None if calls.ports.is_empty() => options.runs_on_standbys.then(|| "it is not running".into()),
+        None if calls.ports.is_empty() => None,
         None if now >= calls.awaited_until => Some("it takes calls on no replica".into()),
         None if calls.has_reached || state.listeners().is_empty() => None,
         None => Some("calls cannot be passed on to the holder; does a NetworkPolicy forbid that?".into()),

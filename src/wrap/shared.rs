@@ -217,7 +217,8 @@ impl Shared {
     pub(super) fn is_warm(&self, state: &State) -> bool {
         let may_be = !self.options.has_cold_standbys && !self.may_shard;
         let is_meant_to_be = self.options.runs_on_standbys || (may_be && state.standbys.are_warm());
-        is_meant_to_be && !state.rollout.needs_to_write()
+        // The Leases may be out of reach for want of this very operator's webhook.
+        is_meant_to_be && !(state.rollout.needs_to_write() && self.replica.status.is_in_touch())
     }
 
     /// The state must not be locked.

@@ -113,18 +113,19 @@ fn bearer_credential(config: &kube::Config) -> Result<Option<Credential>> {
     // Serialising is how kube gives the secret up.
     let auth = serde_json::to_value(&config.auth_info).cannot("read the upstream credentials")?;
     Ok(match (auth["token"].as_str(), &config.auth_info.token_file) {
-        (Some(token), _) => Some(Credential::Token(token.to_owned())),
-        (None, Some(file)) => {
+        (_, Some(file)) => {
             Some(Credential::TokenFile(std::path::absolute(file).cannot("find the token file")?))
         }
-        (None, None) => None,
+        (token, None) => token.map(|token| Credential::Token(token.to_owned())),
     })
 }
 
 fn without_credentials(auth: &kube::config::AuthInfo) -> kube::config::AuthInfo {
     kube::config::AuthInfo {
         impersonate: auth.impersonate.clone(),
+        impersonate_uid: auth.impersonate_uid.clone(),
         impersonate_groups: auth.impersonate_groups.clone(),
+        impersonate_user_extra: auth.impersonate_user_extra.clone(),
         ..Default::default()
     }
 }

@@ -127,9 +127,7 @@ impl Deafness {
         if self.inquiry.is_none()
             && let Some((id, watched)) = watchers.take_suspect(period, now)
         {
-            let peerings = instance.peerings.lock().keys().cloned().collect();
-            let inquiry = inquire(Arc::clone(shared), watched.clone(), peerings);
-            let finding = AbortOnDropHandle::new(tokio::spawn(inquiry));
+            let finding = inquire(shared, instance, &watched);
             self.inquiry = Some(Inquiry { id, watched, began: now, finding });
         }
         let finding = self.inquiry.as_mut().and_then(|it| (&mut it.finding).now_or_never());

@@ -6,9 +6,11 @@ use std::sync::Arc;
 use http::StatusCode;
 use jiff::Timestamp;
 use serde_json::Value;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::client::{get, with_query};
 use crate::protocol::{LONGEST_REQUEST, Moment};
+use crate::wrap::instance::Instance;
 use crate::wrap::probe::current_version;
 use crate::wrap::shared::Shared;
 use crate::wrap::watched::Watched;
@@ -26,11 +28,16 @@ pub(in crate::wrap) enum Finding {
     Unknown,
 }
 
-pub(in crate::wrap) async fn inquire(
-    shared: Arc<Shared>,
-    watched: Watched,
-    peerings: Vec<String>,
-) -> Finding {
+pub(in crate::wrap) fn inquire(
+    shared: &Arc<Shared>,
+    instance: &Instance,
+    watched: &Watched,
+) -> AbortOnDropHandle<Finding> {
+    let peerings = instance.peerings.lock().keys().cloned().collect();
+    AbortOnDropHandle::new(tokio::spawn(find(Arc::clone(shared), watched.clone(), peerings)))
+}
+
+async fn find(shared: Arc<Shared>, watched: Watched, peerings: Vec<String>) -> Finding {
     // A Role is deleted with its namespace, so a LIST there gets 403 and not 404. That is why the namespace
     // is looked up first.
     if let Some(namespace) = &watched.0.namespace {

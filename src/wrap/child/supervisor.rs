@@ -199,7 +199,7 @@ impl Supervisor {
         let mut command = Command::new(&self.shared.options.program);
         let token = self.access.issue(command.args(&self.shared.options.arguments))?;
         let watchers = Watchers::new(self.shared.state.lock().ring_watches.clone());
-        let mut instance = Instance::new(&token, view, watchers);
+        let mut instance = Instance::new(token, view, watchers);
         instance.began_as_rehearsal = is_rehearsal;
         let instance = Arc::new(instance);
         if !tenures.is_empty() {
@@ -313,12 +313,11 @@ impl Supervisor {
         let (mut state, now) = (self.shared.state.lock(), Moment::now());
         if is_standby && state.standbys.saw_exit(instance.has_written.load(Ordering::Relaxed)) {
             tracing::warn!(cause, "the operator cannot wait on a standby, so only the holder runs it");
-        } else if instance.is_refused_standby() {
+        } else if instance.is_refused_standby() && state.rollout.note_need_to_write() {
             tracing::warn!(
                 cause,
-                "the operator must write before it is ready, so it runs only with the shard"
+                "the operator must write before it is ready, so it is tried with the shard"
             );
-            state.rollout.note_need_to_write();
         } else if instance.was_resumed_within(WAKING) {
             tracing::warn!(cause, "the operator has not outlasted its suspension");
             // Bare, a standby would win the election now, and would not need to start first.

@@ -95,7 +95,9 @@ impl Vetting {
         } else if let Some(&elects_first) = instance.elects_first.get() {
             standbys.saw_holder(elects_first);
         }
-        if instance.is_refused_standby() && unready.is_some() && (rollout.is_on_trial() || is_overdue) {
+        // One that does without that write is ready after about its usual start, and disturbs nothing.
+        let is_late = now.since(self.began) >= rollout.start() * 2 + STAYS_UP;
+        if instance.is_refused_standby() && unready.is_some() && is_late {
             rollout.note_need_to_write();
         }
 
@@ -123,7 +125,8 @@ impl Vetting {
                 .filter(|_| has_failed)
                 .map(|why| format!("not ready after {} s: {why}", limit.as_secs()));
         };
-        let stays_up = if rollout.is_on_trial() { STAYS_UP } else { STAYS_UP_ALONE };
+        let is_alone = shared.replica.status.is_in_touch() && !rollout.is_on_trial();
+        let stays_up = if is_alone { STAYS_UP_ALONE } else { STAYS_UP };
         if now.since(since) >= stays_up && !std::mem::replace(&mut instance.condition.lock().has_run, true) {
             // What was only waited out says nothing of how long a start takes.
             rollout.pass(if self.was_waited_out { Duration::ZERO } else { since.since(instance.started) });

@@ -37,8 +37,7 @@ pub(in crate::wrap) struct Rollout {
     has_rehearsed: bool,
     /// Until then the shard is expected from a holder whose pod is being ended.
     expected_until: Moment,
-    /// What `has_run` was when the operator could not get ready here without a write.
-    needed_to_write: Option<bool>,
+    must_write_first: bool,
     others: Others,
 }
 
@@ -85,14 +84,14 @@ impl Rollout {
     }
 
     /// A new version may have to change an object, such as its webhook's configuration, before it is ready. A standby
-    /// may not write, so this replica becomes a cold one, and asks for its trial. Once the revision has run, the object
-    /// is changed and the operator can wait here again. If it still must write then, the replica stays cold.
-    pub(in crate::wrap) fn note_need_to_write(&mut self) {
-        self.needed_to_write = Some(self.has_run);
+    /// may not write, so such a version is tried as with cold standbys. Once it has run, the object is changed.
+    /// Returns whether it is on trial, and this is news.
+    pub(in crate::wrap) fn note_need_to_write(&mut self) -> bool {
+        self.is_on_trial() && !std::mem::replace(&mut self.must_write_first, true)
     }
 
     pub(in crate::wrap) fn needs_to_write(&self) -> bool {
-        self.needed_to_write == Some(self.has_run)
+        self.must_write_first && self.is_on_trial()
     }
 
     pub(in crate::wrap) fn revision(&self) -> &str {
@@ -245,14 +244,13 @@ mod tests {
     }
 
     #[test]
-    fn a_need_to_write_ends_with_the_trial_unless_it_is_seen_again() {
+    fn a_need_to_write_counts_only_on_trial() {
         let mut new = Rollout::new("new".into());
-        new.note_need_to_write();
-        assert!(new.needs_to_write());
-        new.hear(&[peer("new", Trial::Passed, true)], false, at(0));
+        assert!(!new.note_need_to_write());
+        new.hear(&[peer("old", Trial::Passed, true)], false, at(0));
+        assert!(new.note_need_to_write() && new.needs_to_write());
+        new.pass(secs(1));
         assert!(!new.needs_to_write());
-        new.note_need_to_write();
-        assert!(new.needs_to_write());
     }
 
     #[test]

@@ -19,9 +19,8 @@ use serde_json::Value;
 
 use super::forward;
 use super::request::Asked;
-use crate::client::{PAGE_LIMIT, get, with_query};
+use crate::client::{PAGE_LIMIT, get, read_body, with_query};
 use crate::objects::names::digest;
-use crate::protocol::secs;
 use crate::wrap::instance::Instance;
 use crate::wrap::refusal::{Refusal, json_answer, status};
 use crate::wrap::shared::Shared;
@@ -172,10 +171,9 @@ pub(super) async fn read(
     }
     let again = as_json(&asked, asked.request.uri().path());
     let (head, body) = forward::read(shared, instance, asked).await?.into_parts();
-    let body = tokio::time::timeout(secs(61), axum::body::to_bytes(body, PAGE_LIMIT)).await;
-    let body = body.ok().and_then(Result::ok);
+    let body = read_body(body, PAGE_LIMIT, forward::read_deadline(shared)).await;
     let body =
-        body.ok_or_else(|| Refusal::new(StatusCode::BAD_GATEWAY, "the API server's answer broke off"))?;
+        body.map_err(|_| Refusal::new(StatusCode::BAD_GATEWAY, "the API server's answer broke off"))?;
     // The answer may be protobuf. It is searched undecoded, and only a lock of the ring's is read again as JSON.
     let has = |text: &str| memmem::find(&body, text.as_bytes()).is_some();
     if has(&claimant.ring)

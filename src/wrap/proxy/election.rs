@@ -131,7 +131,7 @@ impl Unwrapped {
     ) -> Result<Option<Response<Bytes>>, Refusal> {
         let path = asked.request.uri().path();
         let answer = shared.pool.call(get(path), Moment::now() + LONGEST_REQUEST).await?;
-        if answer.status().is_server_error() || answer.status() == StatusCode::TOO_MANY_REQUESTS {
+        if may_pass(answer.status()) {
             return Err(answer.into());
         }
         let Some(mut lease) = not_the_ring_s(&answer, claimant) else { return Ok(None) };
@@ -148,8 +148,10 @@ impl Unwrapped {
         (spec.holder_identity, spec.acquire_time) =
             (Some(self.ring.clone()), Some(MicroTime(Timestamp::now())));
         spec.lease_duration_seconds = Some(REAL_LEASE_SECONDS);
-        let is_lost = renew(shared, instance, path, lease).await? == StatusCode::CONFLICT;
-        Ok(is_lost.then_some(answer))
+        match renew(shared, instance, path, lease).await? {
+            code if may_pass(code) => Err(Refusal::new(code, "the Lease of the election could not be taken")),
+            code => Ok((code == StatusCode::CONFLICT).then_some(answer)),
+        }
     }
 
     fn unchanged_for(&self, path: &str, version: Version) -> Duration {
@@ -160,6 +162,12 @@ impl Unwrapped {
         }
         now.since(since)
     }
+}
+
+/// An operator that led after such an answer might do so beside one that is not wrapped. So it gets the error, and
+/// tries again.
+fn may_pass(code: StatusCode) -> bool {
+    code.is_server_error() || matches!(code, StatusCode::TOO_MANY_REQUESTS | StatusCode::UNAUTHORIZED)
 }
 
 /// The Lease in `answer`, unless it is the ring's or left by an earlier run.
@@ -190,8 +198,10 @@ async fn keep_renewed(shared: Arc<Shared>, instance: Arc<Instance>, ring: String
     };
     let until = Moment::now() + FIRST_ROLLOUT;
     while Moment::now() < until {
-        let answer = shared.pool.call(get(&path), Moment::now() + LONGEST_REQUEST).await;
-        if let Some(answer) = answer.ok().filter(|it| !it.status().is_server_error()) {
+        let answer =
+            shared.pool.call(get(&path), Moment::now() + shared.ring().timing().read_timeout()).await;
+        let is_telling = |code: StatusCode| code.is_success() || code == StatusCode::NOT_FOUND;
+        if let Some(answer) = answer.ok().filter(|it| is_telling(it.status())) {
             let Some(lease) = serde_json::from_slice(answer.body()).ok().filter(is_taken_lately) else {
                 return;
             };

@@ -2,11 +2,11 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use axum::body::Body;
 use http::{HeaderValue, Request, Response, StatusCode, header};
-use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
@@ -23,7 +23,8 @@ use super::request::{Asked, Purpose};
 use super::{forward, listing, relay, tally, websocket};
 use crate::Settings;
 use crate::client::head::{LARGEST_HEAD, MOST_HEADERS};
-use crate::protocol::{millis, secs};
+use crate::client::read_body;
+use crate::protocol::{Moment, millis, secs};
 use crate::wrap::encoding::Encoding;
 use crate::wrap::instance::Instance;
 use crate::wrap::login::{Listeners, Login};
@@ -129,7 +130,7 @@ fn sort_credentials(run: &Run, request: &mut Request<Incoming>) -> Result<(), Re
 
 async fn answer(run: &Run, mut request: Request<Incoming>) -> Result<Response<Body>, Refusal> {
     let shared = Arc::clone(&run.shared);
-    let instance = shared.instance().filter(|instance| instance.has_token(&run.login.token));
+    let instance = shared.instance().filter(|instance| instance.token == run.login.token);
     let instance = instance.ok_or_else(|| {
         Refusal::new(
             StatusCode::UNAUTHORIZED,
@@ -140,15 +141,13 @@ async fn answer(run: &Run, mut request: Request<Incoming>) -> Result<Response<Bo
     let _call = instance.begin_call();
 
     let (head, body) = request.into_parts();
-    let body =
-        timeout(IDLE_TIMEOUT, Limited::new(body, LARGEST_REQUEST).collect()).await.ok().and_then(Result::ok);
-    let body = body.ok_or_else(|| {
+    let body = read_body(body, LARGEST_REQUEST, Moment::now() + IDLE_TIMEOUT).await.map_err(|_| {
         Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, "the body is over 16 MiB, or did not arrive")
     })?;
     if !instance.await_turn().await {
         return Err(Refusal::new(StatusCode::SERVICE_UNAVAILABLE, "the operator is being ended"));
     }
-    let asked = Asked::new(Request::from_parts(head, body.to_bytes()));
+    let asked = Asked::new(Request::from_parts(head, body));
     let action = tally::action(&instance, &asked);
     tally::note(&instance, action, route(run, shared, Arc::clone(&instance), asked).await).await
 }
@@ -160,6 +159,9 @@ async fn route(
     asked: Asked,
 ) -> Result<Response<Body>, Refusal> {
     let purpose = asked.purpose(shared.options.election_lease.as_deref());
+    if asked.target.plural == "leases" && !asked.request.method().is_safe() {
+        instance.uses_a_lease.store(true, Ordering::Relaxed);
+    }
     match purpose {
         Purpose::Election => {
             instance.note_election(humantime::parse_duration(&asked.parameter("timeout")).ok()).await

@@ -1,10 +1,10 @@
 //! Counts the answers that the operator gets, so that requests which keep failing are reported.
 
-use axum::body::{Body, to_bytes};
+use axum::body::Body;
 use http::{Response, StatusCode};
 
 use super::request::Asked;
-use crate::client::PAGE_LIMIT;
+use crate::client::{PAGE_LIMIT, read_body};
 use crate::gate::call::{Call, Effect};
 use crate::protocol::{LONGEST_REQUEST, Moment};
 use crate::wrap::errors::Action;
@@ -39,8 +39,8 @@ pub(super) async fn note(
     let answer = match answer {
         Ok(answer) if answer.status() == StatusCode::FORBIDDEN => {
             let (head, body) = answer.into_parts();
-            let body = tokio::time::timeout(LONGEST_REQUEST, to_bytes(body, PAGE_LIMIT)).await;
-            Err(Response::from_parts(head, body.ok().and_then(Result::ok).unwrap_or_default()).into())
+            let body = read_body(body, PAGE_LIMIT, Moment::now() + LONGEST_REQUEST).await;
+            Err(Response::from_parts(head, body.unwrap_or_default()).into())
         }
         other => other,
     };

@@ -1,5 +1,6 @@
 //! Locks and Leases that outlast a run of the operator. The test takes the part of the elector.
 
+use dogwatch::testbed::{Fault, Requests};
 use jiff::Timestamp;
 use kube::Client;
 use rustix::process::Signal;
@@ -140,7 +141,12 @@ async fn a_lease_that_an_old_leader_has_released_is_taken_and_renewed() {
     let team = Namespace::existing(&crew.plane, TEAM);
     team.create("Lease", json!({"metadata": {"name": "leader"}, "spec": record("", 1)})).await;
     let (path, claim) = (format!("{LEASES}/leader"), json!({"spec": record("wrapped", 15)}));
-    assert_eq!(send(&client_of(&crew.replicas[0]).await, "PUT", &path, claim.clone()).await, Ok(claim));
+    let (replica, client) = (&crew.replicas[0], client_of(&crew.replicas[0]).await);
+    let refuse = |verb, fault| replica.proxy.inject(Requests::verb(verb).name("leader").times(1), fault);
+    refuse("update", Fault::InternalError);
+    assert_eq!(send(&client, "PUT", &path, claim.clone()).await, Err(500));
+    assert_eq!(send(&client, "PUT", &path, claim.clone()).await, Ok(claim));
+    let refusal = refuse("get", Fault::Forbidden);
     let real = async || send(&crew.plane.client(), "GET", &path, Value::Null).await.unwrap()["spec"].take();
     let mut last = real().await;
     assert!(
@@ -151,6 +157,7 @@ async fn a_lease_that_an_old_leader_has_released_is_taken_and_renewed() {
         eventually("it is renewed", async || real().await != last).await;
         last = real().await;
     }
+    assert_eq!(refusal.hits(), 1);
 }
 
 #[tokio::test]

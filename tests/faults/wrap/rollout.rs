@@ -191,11 +191,6 @@ async fn with_webhooks_a_revision_needs_the_shard_only_if_it_must_change_an_obje
     let patches = crew.plane.audit(Requests::verbs(["patch"]).name("authority")).unwrap();
     let stored = patches.iter().filter(|it| !it.uri.contains("dryRun=All")).filter_map(|it| it.sender());
     assert_eq!(stored.collect::<Vec<_>>(), ["r0", "r2", "r3"]);
-    // The first would now undo the last one's change, so it does not run, and passes calls on.
-    eventually("an old replica answers", async || {
-        is_ready(&crew.replicas[0]).await && answers(0, port).await
-    })
-    .await;
 }
 
 #[tokio::test]

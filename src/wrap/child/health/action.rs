@@ -49,10 +49,7 @@ impl Action {
         let result = tokio::time::timeout(timeout, tried).await;
         let result = result.map_err(|_| format!("no answer in {} s", timeout.as_secs()))?;
         // reqwest's own words have the URL, whose query may hold a secret. Its innermost cause has not.
-        result.map_err(|error| {
-            let causes = std::iter::successors(Some(&*error as &dyn std::error::Error), |it| it.source());
-            causes.last().map(ToString::to_string).unwrap_or_default()
-        })
+        result.map_err(|error| crate::client::root_cause(&*error))
     }
 }
 
