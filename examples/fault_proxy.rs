@@ -10,16 +10,19 @@
 //!
 //! Whoever reaches the control address can inject faults: keep it on loopback.
 
-use std::{
-    error::Error, fs, io::Write, net::SocketAddr, path::Path, process::ExitCode, sync::Arc, time::Duration,
-};
+use std::error::Error;
+use std::fs;
+use std::io::Write;
+use std::net::SocketAddr;
+use std::path::Path;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
 
-use axum::{
-    Json, Router,
-    extract::{self, Query, State},
-    http::StatusCode,
-    routing::{get, post},
-};
+use axum::extract::{self, Query, State};
+use axum::http::StatusCode;
+use axum::routing::{get, post};
+use axum::{Json, Router};
 use dogwatch::testbed::{Fault, Proxy, Requests, Rule};
 use parking_lot::Mutex;
 use serde::Deserialize;

@@ -1,15 +1,16 @@
 //! Serves the admin routes, within limits that keep their clients from starving the replica.
 
-use std::{collections::VecDeque, net::SocketAddr, time::Duration};
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::time::Duration;
 
 use axum::Router;
-use hyper::{server::conn::http1, service::service_fn};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::{
-    net::{TcpListener, TcpStream},
-    task::JoinHandle,
-    time::{sleep, timeout},
-};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinHandle;
+use tokio::time::{sleep, timeout};
 use tower::ServiceExt;
 
 use crate::Error;

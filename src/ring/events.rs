@@ -13,7 +13,8 @@ use tokio::sync::Semaphore;
 use crate::Settings;
 use crate::client::{Pool, request};
 use crate::gate::{GatedClient, Tenure};
-use crate::objects::{event::Notice, names::digest};
+use crate::objects::event::Notice;
+use crate::objects::names::digest;
 use crate::protocol::{LONGEST_REQUEST, Moment};
 
 const MOST_AT_ONCE: usize = 64;

@@ -1,20 +1,16 @@
 //! The API server's own record of who asked for what.
 
-use std::{
-    fs::File,
-    io::{self, Read, Seek, SeekFrom},
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{
-    error::{Context, Result},
-    requests::{Attributes, Requests, WRITE_VERBS},
-};
+use super::error::{Context, Result};
+use super::requests::{Attributes, Requests, WRITE_VERBS};
 use crate::inspect::LeaseClaims;
 
 pub(super) const ADMIN: &str = "admin";

@@ -1,8 +1,11 @@
 //! How a client finds and trusts one of the testbed's servers.
 
-use std::{net::SocketAddr, path::PathBuf, sync::Arc};
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
 
-use base64::{Engine, prelude::BASE64_STANDARD};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use rcgen::{CertificateParams, CertifiedKey, KeyPair};
 use serde_json::json;
 use tokio_rustls::TlsAcceptor;

@@ -1,15 +1,11 @@
 //! Servers inside the test's process.
 
-use std::{
-    net::SocketAddr,
-    thread::{self, JoinHandle},
-    time::Duration,
-};
+use std::net::SocketAddr;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
-use tokio::{
-    net::{TcpListener, TcpStream},
-    task::{LocalSet, spawn_local},
-};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::{LocalSet, spawn_local};
 use tokio_util::sync::CancellationToken;
 
 use super::error::{Context, Error, Result};

@@ -1,19 +1,15 @@
 //! Putting objects into a control plane.
 
 use k8s_openapi::api::core::v1::Namespace;
-use kube::{
-    Api,
-    api::{DynamicObject, GroupVersionKind, ListParams, ObjectMeta, Patch, PatchParams, PostParams},
-    discovery::{Scope, pinned_kind},
-};
+use kube::Api;
+use kube::api::{DynamicObject, GroupVersionKind, ListParams, ObjectMeta, Patch, PatchParams, PostParams};
+use kube::discovery::{Scope, pinned_kind};
 use serde::Serialize;
 use serde_json::Value;
 
-use super::{
-    ControlPlane,
-    error::{Context, Error, Result},
-    wait::{call, call_unless, until},
-};
+use super::ControlPlane;
+use super::error::{Context, Error, Result};
+use super::wait::{call, call_unless, until};
 
 impl ControlPlane {
     /// Creates those of the namespaces that do not exist yet.

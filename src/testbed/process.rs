@@ -1,21 +1,17 @@
 //! Child processes that a test starts, signals and leaves nothing of.
 
-use std::{
-    fs,
-    os::unix::process::CommandExt,
-    path::{Path, PathBuf},
-    process::{Child, Command, ExitStatus, Stdio},
-    time::Duration,
-};
+use std::fs;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::time::{Instant, sleep};
 
-use super::{
-    error::{Context, Error, Result},
-    guard::Guardian,
-};
+use super::error::{Context, Error, Result};
+use super::guard::Guardian;
 
 /// A child process that cannot be left behind.
 ///

@@ -3,18 +3,14 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use k8s_openapi::api::rbac::v1::PolicyRule;
-use kube::{
-    Api,
-    api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, Patch, PatchParams, PostParams},
-    core::Request,
-};
+use kube::Api;
+use kube::api::{ApiResource, DeleteParams, DynamicObject, GroupVersionKind, Patch, PatchParams, PostParams};
+use kube::core::Request;
 use serde_json::{Value, json};
 
-use super::{
-    admin::Admin,
-    error::Result,
-    wait::{call, call_unless, until},
-};
+use super::admin::Admin;
+use super::error::Result;
+use super::wait::{call, call_unless, until};
 
 const RBAC: &str = "rbac.authorization.k8s.io";
 /// An API group that nothing serves. See [`Grant::wait_until`].

@@ -1,16 +1,16 @@
 //! The command lines of etcd and the API server, and the files they name.
 
-use std::{net::SocketAddr, path::Path, process::Command};
+use std::net::SocketAddr;
+use std::path::Path;
+use std::process::Command;
 
 use rcgen::KeyPair;
 
-use super::{
-    audit::{self, ADMIN},
-    error::{Context, Result},
-    guard::Scratch,
-    install::Binaries,
-    kubeconfig::Endpoint,
-};
+use super::audit::{self, ADMIN};
+use super::error::{Context, Result};
+use super::guard::Scratch;
+use super::install::Binaries;
+use super::kubeconfig::Endpoint;
 
 pub(super) const ETCD_DATA: &str = "etcd";
 /// On one HTTP/2 connection, at a proxy and at the API server behind it.

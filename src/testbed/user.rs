@@ -1,26 +1,20 @@
 //! The users that replicas run as.
 
-use std::{
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::{Secret, ServiceAccount};
-use kube::{
-    Api, Client, ResourceExt,
-    api::{DeleteParams, ObjectMeta, PostParams},
-};
+use kube::api::{DeleteParams, ObjectMeta, PostParams};
+use kube::{Api, Client, ResourceExt};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use super::{
-    Grant, Proxy, ProxyBuilder, Rights,
-    admin::Admin,
-    error::{Context, Error, Result},
-    guard::Scratch,
-    kubeconfig::{Credential, Endpoint},
-    wait::{call, until},
-};
+use super::admin::Admin;
+use super::error::{Context, Error, Result};
+use super::guard::Scratch;
+use super::kubeconfig::{Credential, Endpoint};
+use super::wait::{call, until};
+use super::{Grant, Proxy, ProxyBuilder, Rights};
 
 pub(super) const NAMESPACE: &str = "testbed";
 const TOKEN_SECONDS: i64 = 365 * 24 * 3600;

@@ -1,14 +1,13 @@
 //! Deadlines for the testbed's own requests.
 
-use std::{fmt::Display, time::Duration};
+use std::fmt::Display;
+use std::time::Duration;
 
 use futures::FutureExt;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::{
-    Process,
-    error::{Context, Error, Result},
-};
+use super::Process;
+use super::error::{Context, Error, Result};
 
 /// Long enough for a machine that is busy with many other tests.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(120);

@@ -1,13 +1,13 @@
 //! `bundle` without a node. The end-to-end suite has one, and so checks logs and metrics too.
 
-use std::{collections::BTreeMap, io::Read, path::Path};
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::path::Path;
 
 use serde_json::{Value, json};
 
-use crate::{
-    common::{LEASE_NAMESPACE, Replica},
-    support::{plane_with_notebooks, shares, tool},
-};
+use crate::common::{LEASE_NAMESPACE, Replica};
+use crate::support::{plane_with_notebooks, shares, tool};
 
 fn unpack(archive: &Path) -> BTreeMap<String, String> {
     let mut archive = tar::Archive::new(flate2::read::GzDecoder::new(std::fs::File::open(archive).unwrap()));

@@ -1,8 +1,10 @@
 //! An OTLP receiver that we did not write: Datadog's test agent.
 
-use std::{collections::BTreeMap, process::Command};
+use std::collections::BTreeMap;
+use std::process::Command;
 
-use base64::{Engine, prelude::BASE64_STANDARD};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use dogwatch::testbed::{Port, Process};
 use serde_json::Value;
 

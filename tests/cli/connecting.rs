@@ -1,16 +1,17 @@
 //! The way to the API server: proxies and credentials.
 
-use std::{net::SocketAddr, path::PathBuf, time::Instant};
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Instant;
 
-use base64::{Engine, prelude::BASE64_STANDARD};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use dogwatch::testbed::{ControlPlane, Fault, Requests, Rights};
 use serde_json::{Value, json};
 
-use crate::{
-    common::{Replica, eventually},
-    support::{Ran, command, finish, plane_with_notebooks, serve},
-    tunnels::{ENCODED_PASSWORD, Tunnel},
-};
+use crate::common::{Replica, eventually};
+use crate::support::{Ran, command, finish, plane_with_notebooks, serve};
+use crate::tunnels::{ENCODED_PASSWORD, Tunnel};
 
 /// A kubeconfig to edit.
 #[derive(Clone)]

@@ -2,15 +2,15 @@
 
 #![cfg(target_os = "linux")]
 
-use std::{fs, path::Path, time::Duration};
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
 
 use dogwatch::testbed::Process;
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::{
-    common::{TIMEOUT, dogwatch, equal, eventually, within},
-    support::{command, finish, has_line},
-};
+use crate::common::{TIMEOUT, dogwatch, equal, eventually, within};
+use crate::support::{command, finish, has_line};
 
 /// A first run also installs the control plane.
 const FIRST_RUN: Duration = Duration::from_secs(600);

@@ -4,10 +4,8 @@ use dogwatch::testbed::{ControlPlane, Requests, Rights};
 use k8s_openapi::api::rbac::v1::PolicyRule;
 use serde_json::json;
 
-use crate::{
-    common::{Replica, start_when_calm},
-    support::{command, finish, install_notebook_crd, serve, tool},
-};
+use crate::common::{Replica, start_when_calm};
+use crate::support::{command, finish, install_notebook_crd, serve, tool};
 
 /// The testbed's users are ServiceAccounts in this namespace.
 const HOME: &str = "testbed";

@@ -1,11 +1,10 @@
 //! The tools do as kubectl does.
 
-use std::{ffi::OsStr, process::Command};
+use std::ffi::OsStr;
+use std::process::Command;
 
-use crate::{
-    common::{Replica, program},
-    support::{command, finish, notebook, plane_with_notebooks, serve, shares, tool},
-};
+use crate::common::{Replica, program};
+use crate::support::{command, finish, notebook, plane_with_notebooks, serve, shares, tool};
 
 #[tokio::test]
 async fn namespaces_kubeconfigs_and_terminals_are_taken_as_kubectl_takes_them() {

@@ -1,13 +1,12 @@
 //! `dogwatch inject`, on manifests as people write them.
 
-use std::{io::Write, process::Command};
+use std::io::Write;
+use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::{
-    common::{dogwatch, start_plane},
-    support::{Ran, finish},
-};
+use crate::common::{dogwatch, start_plane};
+use crate::support::{Ran, finish};
 
 const OTHER: &str = "# Hands off.\nkind: ConfigMap\napiVersion: v1\nmetadata: {name: notes}   # this too\nbinaryData: {a: !!binary /w==}\ndata:\n  text: |\n    kind: Deployment\n    ---\n";
 

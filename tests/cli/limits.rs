@@ -4,16 +4,12 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::TcpStream,
-    time::timeout,
-};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
 
-use crate::{
-    common::{MEMORY_CAP, Replica, eventually},
-    support::{plane_with_notebooks, serve},
-};
+use crate::common::{MEMORY_CAP, Replica, eventually};
+use crate::support::{plane_with_notebooks, serve};
 
 const WARNING: &str = "limit on open files";
 

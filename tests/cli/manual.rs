@@ -2,10 +2,8 @@
 
 use std::path::Path;
 
-use crate::{
-    common::dogwatch,
-    support::{Ran, finish},
-};
+use crate::common::dogwatch;
+use crate::support::{Ran, finish};
 
 async fn run(arguments: &[&str]) -> Ran {
     let mut command = dogwatch();

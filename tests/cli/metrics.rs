@@ -1,16 +1,15 @@
 //! Metrics as Prometheus reads them, and the Events of hand-overs and quarantines.
 
-use std::{collections::BTreeSet, process::Command};
+use std::collections::BTreeSet;
+use std::process::Command;
 
 use dogwatch::testbed::{Fault, Port, Requests};
 use k8s_openapi::api::core::v1::Event;
 use kube::Api;
 use serde_json::Value;
 
-use crate::{
-    common::{ALERTS, LEASE_NAMESPACE, Prometheus, Replica, equal, eventually},
-    support::{finish, has_line, namespace_of, plane_with_notebooks, run_pod, serve, shares},
-};
+use crate::common::{ALERTS, LEASE_NAMESPACE, Prometheus, Replica, equal, eventually};
+use crate::support::{finish, has_line, namespace_of, plane_with_notebooks, run_pod, serve, shares};
 
 const DASHBOARD: &str = include_str!("../../charts/dogwatch/files/dashboard.json");
 

@@ -2,10 +2,8 @@
 
 use dogwatch::testbed::{Fault, Requests, Rights};
 
-use crate::{
-    common::{Replica, start_plane},
-    support::{command, finish, install_notebook_crd, notebook, plane_with_notebooks, tool},
-};
+use crate::common::{Replica, start_plane};
+use crate::support::{command, finish, install_notebook_crd, notebook, plane_with_notebooks, tool};
 
 #[tokio::test]
 async fn a_misspelt_variable_is_refused_and_an_unknown_one_is_named() {

@@ -2,13 +2,12 @@
 
 use dogwatch::testbed::{ControlPlane, Requests, Rights};
 use k8s_openapi::api::core::v1::{Node, Pod};
-use kube::{Api, api::Patch};
+use kube::Api;
+use kube::api::Patch;
 use serde_json::{Value, json};
 
-use crate::{
-    common::{LEASE_NAMESPACE, Replica, eventually},
-    support::{command, finish, has_line, plane_with_notebooks, tool},
-};
+use crate::common::{LEASE_NAMESPACE, Replica, eventually};
+use crate::support::{command, finish, has_line, plane_with_notebooks, tool};
 
 /// Starts a replica, and makes the pod that it would run in.
 async fn start_in_pod(

@@ -2,10 +2,8 @@
 
 use serde_json::json;
 
-use crate::{
-    common::Replica,
-    support::{notebook, plane_with_notebooks, serve, tool},
-};
+use crate::common::Replica;
+use crate::support::{notebook, plane_with_notebooks, serve, tool};
 
 #[tokio::test]
 async fn plan_fails_only_when_a_pod_would_be_disturbed() {

@@ -2,10 +2,8 @@
 
 use serde_json::{Value, json};
 
-use crate::{
-    common::{Namespace, Replica, eventually, merged, plane_with_crds},
-    support::{notebook, run_pod, serve, tool},
-};
+use crate::common::{Namespace, Replica, eventually, merged, plane_with_crds};
+use crate::support::{notebook, run_pod, serve, tool};
 
 #[tokio::test]
 async fn sessions_of_both_kinds_are_listed_with_their_requests_and_next_stop() {

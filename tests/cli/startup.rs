@@ -1,13 +1,12 @@
 //! How `dogwatch run` starts, or says why it will not.
 
-use std::{net::TcpListener, path::PathBuf};
+use std::net::TcpListener;
+use std::path::PathBuf;
 
 use dogwatch::testbed::{Port, Process};
 
-use crate::{
-    common::{LEASE_NAMESPACE, TIMEOUT, eventually, http_get},
-    support::{Ran, command, finish, has_line, plane_with_notebooks, serve},
-};
+use crate::common::{LEASE_NAMESPACE, TIMEOUT, eventually, http_get};
+use crate::support::{Ran, command, finish, has_line, plane_with_notebooks, serve};
 
 /// A well-formed kubeconfig for a port of ours on which nothing listens.
 struct Nowhere {

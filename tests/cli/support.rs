@@ -1,10 +1,13 @@
 //! Running the tools, and putting work in front of a ring.
 
-use std::{path::Path, process::Command};
+use std::path::Path;
+use std::process::Command;
 
 use dogwatch::testbed::ControlPlane;
-use k8s_openapi::api::{apps::v1::StatefulSet, core::v1::Pod};
-use kube::{Api, api::Patch};
+use k8s_openapi::api::apps::v1::StatefulSet;
+use k8s_openapi::api::core::v1::Pod;
+use kube::Api;
+use kube::api::Patch;
 use serde_json::{Value, json};
 
 use crate::common::{LEASE_NAMESPACE, dogwatch, eventually, start_plane};

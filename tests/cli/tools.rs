@@ -3,9 +3,9 @@
 use dogwatch::testbed::{ControlPlane, Fault, Process, Requests, Rights};
 use serde_json::{Value, json};
 
-use crate::{
-    common::{LEASE_NAMESPACE, Replica, eventually},
-    support::{Ran, command, finish, namespace_of, notebook, plane_with_notebooks, serve, shares, tool},
+use crate::common::{LEASE_NAMESPACE, Replica, eventually};
+use crate::support::{
+    Ran, command, finish, namespace_of, notebook, plane_with_notebooks, serve, shares, tool,
 };
 
 async fn eventually_exits(plane: &ControlPlane, arguments: &str, code: i32, text: &str) -> Ran {

@@ -1,14 +1,13 @@
 //! What reaches a collector, and what happens when there is none.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::collections::BTreeSet;
+use std::time::Duration;
 
 use dogwatch::testbed::{ControlPlane, Fault, Port, Requests};
 
-use crate::{
-    collector::{Collector, Span},
-    common::{Replica, ReplicaBuilder, equal, eventually, field, start_when_calm},
-    support::{install_notebook_crd, namespace_of, plane_with_notebooks, serve, shares},
-};
+use crate::collector::{Collector, Span};
+use crate::common::{Replica, ReplicaBuilder, equal, eventually, field, start_when_calm};
+use crate::support::{install_notebook_crd, namespace_of, plane_with_notebooks, serve, shares};
 
 fn exporting<'a>(
     plane: &'a ControlPlane,

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use base64::{Engine, prelude::BASE64_STANDARD};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use dogwatch::testbed::ControlPlane;
 use serde_json::{Value, json};
 

@@ -2,7 +2,8 @@
 
 use std::panic::AssertUnwindSafe;
 
-use futures::{FutureExt, future::LocalBoxFuture};
+use futures::FutureExt;
+use futures::future::LocalBoxFuture;
 
 /// Runs the cases side by side, each to its end, and fails with the names of those that panicked.
 pub async fn side_by_side<const N: usize>(cases: [(&str, LocalBoxFuture<'_, ()>); N]) {

@@ -1,10 +1,8 @@
 //! The objects of one namespace, read and written as JSON by the administrator.
 
 use dogwatch::testbed::ControlPlane;
-use kube::{
-    Api, Client,
-    api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, Patch},
-};
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, Patch};
+use kube::{Api, Client};
 use serde_json::{Value, json};
 
 use super::wait::eventually;

@@ -1,6 +1,8 @@
 //! A real Prometheus that scrapes replicas every second.
 
-use std::{net::SocketAddr, path::Path, process::Command};
+use std::net::SocketAddr;
+use std::path::Path;
+use std::process::Command;
 
 use dogwatch::testbed::{Port, Process};
 use serde_json::{Value, json};

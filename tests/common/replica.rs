@@ -1,20 +1,16 @@
 //! Real `dogwatch` processes.
 
-use std::{
-    ffi::{OsStr, OsString},
-    net::SocketAddr,
-    ops::Deref,
-    path::{Path, PathBuf},
-    process::{Command, Output},
-};
+use std::ffi::{OsStr, OsString};
+use std::net::SocketAddr;
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
 
 use dogwatch::testbed::{self, ControlPlane, Grant, Proxy, Rights, User};
 use serde_json::Value;
 
-use super::{
-    plane::start_plane,
-    wait::{TIMEOUT, eventually},
-};
+use super::plane::start_plane;
+use super::wait::{TIMEOUT, eventually};
 
 /// Where replicas keep their Leases, unless `--lease-namespace` says otherwise.
 pub const LEASE_NAMESPACE: &str = "dogwatch-system";

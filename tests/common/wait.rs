@@ -1,6 +1,7 @@
 //! Waiting on conditions instead of sleeping.
 
-use std::{fmt::Debug, time::Duration};
+use std::fmt::Debug;
+use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout_at};
 

@@ -1,17 +1,17 @@
 //! Nothing dies quietly. After each fault that leaves work unserved, or the ring without a spare, a real
 //! Prometheus fires an alert and `status` exits with 1. At rest and in a rolling update neither happens.
 
-use std::{collections::BTreeSet, net::SocketAddr, time::Duration};
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::time::Duration;
 
 use dogwatch::testbed::{Fault, Port, Requests};
 use futures::future::join_all;
 
-use crate::{
-    common::{ALERTS, Prometheus, Replica, equal, eventually, install_crds, throughout},
-    rig::{Chore, Fleet, SHARDS, Scope, Work, secs, serving_rights},
-    rights,
-    wrap::problems::{self, Impaired},
-};
+use crate::common::{ALERTS, Prometheus, Replica, equal, eventually, install_crds, throughout};
+use crate::rig::{Chore, Fleet, SHARDS, Scope, Work, secs, serving_rights};
+use crate::rights;
+use crate::wrap::problems::{self, Impaired};
 
 /// The chart's rules with every span of time a twentieth as long. promtool tests the real spans.
 fn hastened_rules() -> String {

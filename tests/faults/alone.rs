@@ -3,10 +3,8 @@
 use dogwatch::testbed::{Fault, Requests};
 use jiff::Timestamp;
 
-use crate::{
-    rig::{Fleet, L, Scope, Work, first_hit, secs, sleep_until, watches_closed},
-    shared,
-};
+use crate::rig::{Fleet, L, Scope, Work, first_hit, secs, sleep_until, watches_closed};
+use crate::shared;
 
 async fn one_replica(scope: Scope) -> Fleet {
     Fleet::prepare(scope, [0, 2, 5]).await.serve(1, &[]).await

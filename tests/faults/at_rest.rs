@@ -1,12 +1,11 @@
 //! Nothing changed, nothing written.
 
-use dogwatch::{inspect, testbed::Requests};
+use dogwatch::inspect;
+use dogwatch::testbed::Requests;
 use jiff::Timestamp;
 
-use crate::{
-    common::{LEASE_NAMESPACE, equal, eventually, field, shares_the_processor},
-    rig::{Fleet, L, SHARDS, Scope, Work, secs},
-};
+use crate::common::{LEASE_NAMESPACE, equal, eventually, field, shares_the_processor};
+use crate::rig::{Fleet, L, SHARDS, Scope, Work, secs};
 
 scopes!(nothing_is_written_at_rest_on_hand_over_or_on_restart: cluster, full listed);
 async fn nothing_is_written_at_rest_on_hand_over_or_on_restart(scope: Scope) {

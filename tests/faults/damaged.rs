@@ -5,10 +5,8 @@ use jiff::Timestamp;
 use kube::api::ListParams;
 use serde_json::json;
 
-use crate::{
-    common::{ReplicaBuilder, install_crds},
-    rig::{Chore, Fleet, L, SHARDS, Scope, Work, sleep_until, strike_watches},
-};
+use crate::common::{ReplicaBuilder, install_crds};
+use crate::rig::{Chore, Fleet, L, SHARDS, Scope, Work, sleep_until, strike_watches};
 
 scopes!(one_api_server_of_two_loses_etcd: cluster, full listed);
 async fn one_api_server_of_two_loses_etcd(scope: Scope) {

@@ -5,10 +5,8 @@ use futures::future::join_all;
 use jiff::Timestamp;
 use serde_json::json;
 
-use crate::{
-    common::eventually,
-    rig::{Fleet, Scope, Work, first_hit, notebook, secs},
-};
+use crate::common::eventually;
+use crate::rig::{Fleet, Scope, Work, first_hit, notebook, secs};
 
 scopes!(reconciles_go_on_when_events_fail: cluster, full listed);
 async fn reconciles_go_on_when_events_fail(scope: Scope) {

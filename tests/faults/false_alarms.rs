@@ -6,10 +6,8 @@ use jiff::Timestamp;
 use k8s_openapi::api::rbac::v1::PolicyRule;
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::{
-    common::{equal, eventually},
-    rig::{Chore, Fleet, L, Scope, Work, first_hit, secs, serving_rights, sleep_until},
-};
+use crate::common::{equal, eventually};
+use crate::rig::{Chore, Fleet, L, Scope, Work, first_hit, secs, serving_rights, sleep_until};
 
 #[tokio::test]
 #[ignore = "slow"]

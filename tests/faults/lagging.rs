@@ -3,14 +3,10 @@
 use dogwatch::testbed::{ControlPlane, Fault, Requests};
 use serde_json::{Value, json};
 
-use crate::{
-    common::{Replica, eventually},
-    rig::{Fleet, SHARDS, Scope, Work, secs, strike_watches},
-    wrap::{
-        crew::{Crew, STARTED, operator_pid, times},
-        proxy::IDLE,
-    },
-};
+use crate::common::{Replica, eventually};
+use crate::rig::{Fleet, SHARDS, Scope, Work, secs, strike_watches};
+use crate::wrap::crew::{Crew, STARTED, operator_pid, times};
+use crate::wrap::proxy::IDLE;
 
 /// Runs `scenario` while others write, so that a few revisions are a fraction of a second.
 async fn on_a_busy_cluster(plane: &ControlPlane, scenario: impl Future<Output = ()>) {

@@ -5,10 +5,8 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
-use crate::{
-    common::{LEASE_NAMESPACE, equal, eventually},
-    rig::{Fleet, L, SHARDS, Scope, Work, first_hit, sleep_until},
-};
+use crate::common::{LEASE_NAMESPACE, equal, eventually};
+use crate::rig::{Fleet, L, SHARDS, Scope, Work, first_hit, sleep_until};
 
 #[tokio::test]
 async fn a_stalled_renewal_a_deleted_lease_and_garbage_cost_no_shard() {

@@ -1,22 +1,18 @@
 //! Random faults under steady churn, and a machine with no processor to spare.
 
-use std::{
-    cell::Cell,
-    collections::VecDeque,
-    convert::Infallible,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::cell::Cell;
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use dogwatch::testbed::{Fault, Requests};
 use fastrand::Rng;
 use jiff::Timestamp;
 use tokio::time::sleep;
 
-use crate::{
-    common::{Replica, eventually},
-    rig::{Chore, Fleet, L, Scope, Work, secs, sleep_until},
-};
+use crate::common::{Replica, eventually};
+use crate::rig::{Chore, Fleet, L, Scope, Work, secs, sleep_until};
 
 #[tokio::test]
 async fn soak_for_a_minute() {

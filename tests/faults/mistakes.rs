@@ -4,10 +4,8 @@ use dogwatch::testbed::Rights;
 use jiff::Timestamp;
 use serde_json::json;
 
-use crate::{
-    common::{LEASE_NAMESPACE, eventually, install_crds},
-    rig::{Fleet, L, SHARDS, Scope, Work, secs},
-};
+use crate::common::{LEASE_NAMESPACE, eventually, install_crds};
+use crate::rig::{Fleet, L, SHARDS, Scope, Work, secs};
 
 #[tokio::test]
 async fn an_unreadable_lease_costs_at_most_itself() {

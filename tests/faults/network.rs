@@ -6,10 +6,8 @@ use dogwatch::testbed::{Fault, Requests, Rule};
 use futures::future::join_all;
 use jiff::Timestamp;
 
-use crate::{
-    common::eventually,
-    rig::{Chore, Fleet, L, SHARDS, Scope, Work, first_hit, secs, watches_closed},
-};
+use crate::common::eventually;
+use crate::rig::{Chore, Fleet, L, SHARDS, Scope, Work, first_hit, secs, watches_closed};
 
 scopes!(a_proxy_that_loses_its_upstream_drops_events_or_ends_watches: cluster, full listed);
 async fn a_proxy_that_loses_its_upstream_drops_events_or_ends_watches(scope: Scope) {

@@ -3,10 +3,8 @@
 use dogwatch::testbed::{Fault, Requests};
 use jiff::Timestamp;
 
-use crate::{
-    common::{MEMORY_CAP, eventually},
-    rig::{Fleet, L, SHARDS, Scope, Work, first_hit, secs},
-};
+use crate::common::{MEMORY_CAP, eventually};
+use crate::rig::{Fleet, L, SHARDS, Scope, Work, first_hit, secs};
 
 #[tokio::test]
 #[ignore = "slow"]

@@ -1,16 +1,14 @@
 //! Refusals that touch part of the work: one namespace, one kind, or only the writes.
 
-use dogwatch::{
-    shard_of,
-    testbed::{ControlPlane, Fault, Requests},
-};
+use dogwatch::shard_of;
+use dogwatch::testbed::{ControlPlane, Fault, Requests};
 use jiff::Timestamp;
 use kube::api::PostParams;
 use serde_json::json;
 
-use crate::{
-    common::{equal, eventually},
-    rig::{Chore, Fleet, L, SHARDS, Scope, Work, first_hit, promptly, secs, serving_rights, sleep_until},
+use crate::common::{equal, eventually};
+use crate::rig::{
+    Chore, Fleet, L, SHARDS, Scope, Work, first_hit, promptly, secs, serving_rights, sleep_until,
 };
 
 #[tokio::test]

@@ -4,13 +4,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ConfigMap;
-use kube::{Api, api::ObjectMeta};
+use kube::Api;
+use kube::api::ObjectMeta;
 use serde_json::json;
 
-use crate::{
-    common::eventually,
-    rig::{Chore, Fleet, SHARDS, Scope, Work, promptly, secs, sleep_until},
-};
+use crate::common::eventually;
+use crate::rig::{Chore, Fleet, SHARDS, Scope, Work, promptly, secs, sleep_until};
 
 #[tokio::test]
 async fn the_check_catches_a_late_write_an_expired_holder_and_a_second_ring() {

@@ -1,17 +1,16 @@
 //! A control plane that is slow. For everyone, work is late and no shard moves; for one replica, its
 //! shards move.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
+use std::time::Duration;
 
 use dogwatch::testbed::{AuditEntry, Fault, Requests, Rule};
 use jiff::Timestamp;
 use serde_json::Value;
 
-use crate::{
-    common::{equal, eventually},
-    rig::{
-        Chore, Fleet, L, SHARDS, Scope, Work, first_hit, secs, sleep_until, strike_watches, watches_closed,
-    },
+use crate::common::{equal, eventually};
+use crate::rig::{
+    Chore, Fleet, L, SHARDS, Scope, Work, first_hit, secs, sleep_until, strike_watches, watches_closed,
 };
 
 const SLOW: &str = "the API server is slow";

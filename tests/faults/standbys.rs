@@ -6,12 +6,9 @@ use dogwatch::testbed::{AuditEntry, ControlPlane, Fault, Requests, Rights};
 use jiff::Timestamp;
 use serde_json::Value;
 
-use crate::{
-    common::{equal, eventually, install_crds, throughout, within},
-    rig::{
-        Chore, Fleet, Incident, L, SHARDS, Scope, Work, first_hit, secs, sender, strike_watches,
-        watches_closed,
-    },
+use crate::common::{equal, eventually, install_crds, throughout, within};
+use crate::rig::{
+    Chore, Fleet, Incident, L, SHARDS, Scope, Work, first_hit, secs, sender, strike_watches, watches_closed,
 };
 
 fn lists() -> Requests {

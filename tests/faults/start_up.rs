@@ -6,10 +6,8 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 use serde_json::json;
 
-use crate::{
-    common::{eventually, install_crds},
-    rig::{Chore, Fleet, L, SHARDS, Scope, Work, secs},
-};
+use crate::common::{eventually, install_crds};
+use crate::rig::{Chore, Fleet, L, SHARDS, Scope, Work, secs};
 
 scopes!(rights_granted_late_and_a_rotated_token_need_no_restart: listed, full cluster);
 async fn rights_granted_late_and_a_rotated_token_need_no_restart(scope: Scope) {

@@ -6,10 +6,8 @@ use dogwatch::testbed::Requests;
 use jiff::Timestamp;
 use serde_json::json;
 
-use crate::{
-    common::{LEASE_NAMESPACE, equal, eventually, program},
-    rig::{Fleet, L, SHARDS, Scope, Work, secs},
-};
+use crate::common::{LEASE_NAMESPACE, equal, eventually, program};
+use crate::rig::{Fleet, L, SHARDS, Scope, Work, secs};
 
 /// Replaces one replica after another while Notebooks arrive. The last of the old ones is killed, if `kills`.
 async fn roll(fleet: &mut Fleet, build: &Path, kills: bool) {

@@ -3,10 +3,8 @@
 use dogwatch::testbed::{Fault, Requests};
 use jiff::Timestamp;
 
-use crate::{
-    common::{eventually, report},
-    rig::{Chore, Fleet, L, SHARDS, Scope, Work, promptly, secs, sender, sleep_until},
-};
+use crate::common::{eventually, report};
+use crate::rig::{Chore, Fleet, L, SHARDS, Scope, Work, promptly, secs, sender, sleep_until};
 
 fn writes() -> Requests {
     Requests::writes().except_leases()

@@ -3,11 +3,9 @@
 use futures::FutureExt;
 use serde_json::{Value, json};
 
-use crate::{
-    common::*,
-    edits::{RESTART, annotated, run, sleep_and_wake},
-    world::*,
-};
+use crate::common::*;
+use crate::edits::{RESTART, annotated, run, sleep_and_wake};
+use crate::world::*;
 
 const USERS: &str = "/data/authorized-users.txt";
 const PENDING: &str = "/status/pendingEdits";

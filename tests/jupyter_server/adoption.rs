@@ -3,7 +3,8 @@
 use dogwatch::testbed::Rights;
 use serde_json::{Value, json};
 
-use crate::{common::*, world::*};
+use crate::common::*;
+use crate::world::*;
 
 const FINALIZER: &str = "kopf.zalando.org/KopfFinalizerMarker";
 

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use crate::{common::*, world::*};
+use crate::common::*;
+use crate::world::*;
 
 const CRD: &str = "crds/jupyterservers.amalthea.dev.yaml";
 const BUILT: [&str; 4] =

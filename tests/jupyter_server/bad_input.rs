@@ -2,7 +2,8 @@
 
 use serde_json::{Value, json};
 
-use crate::{common::*, world::*};
+use crate::common::*;
+use crate::world::*;
 
 /// Every secret in this test contains it.
 const HUSH: &str = "hush-hush";

@@ -4,11 +4,9 @@ use dogwatch::testbed::{ControlPlane, Requests};
 use futures::FutureExt;
 use serde_json::{Value, json};
 
-use crate::{
-    common::*,
-    edits::{RESTART, annotated, run, sleep_and_wake},
-    world::*,
-};
+use crate::common::*;
+use crate::edits::{RESTART, annotated, run, sleep_and_wake};
+use crate::world::*;
 
 const COMPONENT: &str = "app.kubernetes.io/component";
 /// The testbed's replicas are ServiceAccounts in this namespace.

@@ -1,18 +1,18 @@
 //! Hibernation for idleness and age, against a stand-in for Jupyter that plays one part per session.
 
-use std::{collections::HashMap, sync::Arc};
+use std::collections::HashMap;
+use std::sync::Arc;
 
-use axum::{
-    Json, Router,
-    extract::{Path, RawQuery},
-    http::{HeaderMap, StatusCode},
-    routing::get,
-};
+use axum::extract::{Path, RawQuery};
+use axum::http::{HeaderMap, StatusCode};
+use axum::routing::get;
+use axum::{Json, Router};
 use futures::FutureExt;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use crate::{common::*, world::*};
+use crate::common::*;
+use crate::world::*;
 
 /// By session: how often its status was asked for, and the last `Authorization` and query.
 type Probes = Arc<Mutex<HashMap<String, (usize, String)>>>;

@@ -4,7 +4,8 @@ use dogwatch::testbed::{Fault, Requests};
 use futures::FutureExt;
 use serde_json::{Value, json};
 
-use crate::{common::*, world::*};
+use crate::common::*;
+use crate::world::*;
 
 const APPLY: &str = "dogwatch.dev/apply-edits";
 pub const RESTART: &str = "dogwatch.dev/restart";

@@ -3,7 +3,8 @@
 use dogwatch::testbed::{Fault, Requests};
 use serde_json::{Value, json};
 
-use crate::{common::*, world::*};
+use crate::common::*;
+use crate::world::*;
 
 /// With no garbage collector here, a foreground deletion stays visible.
 pub async fn is_deleted(world: &World, name: &str) -> bool {

@@ -4,7 +4,9 @@ use dogwatch::testbed::{Fault, Requests};
 use futures::FutureExt;
 use serde_json::{Value, json};
 
-use crate::{common::*, expiry::is_deleted, world::*};
+use crate::common::*;
+use crate::expiry::is_deleted;
+use crate::world::*;
 
 fn with_claim(culling: Value) -> Value {
     json!({"spec": {"culling": culling, "storage": {"pvc": {"enabled": true}}}})

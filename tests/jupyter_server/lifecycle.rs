@@ -3,7 +3,8 @@
 use dogwatch::testbed::{Fault, Requests};
 use serde_json::{Value, json};
 
-use crate::{common::*, world::*};
+use crate::common::*;
+use crate::world::*;
 
 const RBAC: &str = "rbac.authorization.k8s.io";
 

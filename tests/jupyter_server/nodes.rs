@@ -5,12 +5,10 @@ use std::time::Duration;
 use dogwatch::testbed::Requests;
 use serde_json::{Value, json};
 
-use crate::{
-    common::*,
-    culling::{run, stand_in},
-    expiry::limited,
-    world::*,
-};
+use crate::common::*;
+use crate::culling::{run, stand_in};
+use crate::expiry::limited;
+use crate::world::*;
 
 /// The node controller changes nothing but this condition.
 fn marked_unready() -> Value {

@@ -5,7 +5,8 @@ use std::time::Duration;
 use dogwatch::testbed::{ControlPlane, Fault, Requests};
 use serde_json::{Value, json};
 
-use crate::{common::*, world::*};
+use crate::common::*;
+use crate::world::*;
 
 /// The resources whose feeds `dogwatch status` reports as forbidden on the one shard.
 async fn forbidden(world: &World) -> Vec<String> {

@@ -2,12 +2,10 @@
 
 use serde_json::json;
 
-use crate::{
-    common::*,
-    culling::{run, stand_in},
-    expiry::{is_deleted, limited},
-    world::*,
-};
+use crate::common::*;
+use crate::culling::{run, stand_in};
+use crate::expiry::{is_deleted, limited};
+use crate::world::*;
 
 #[tokio::test]
 async fn no_session_is_hibernated_or_deleted_during_a_pause() {

@@ -1,11 +1,13 @@
 //! A real `jupyter-server`, started from the files and the token that dogwatch generated.
 
-use std::{fs, process::Command};
+use std::fs;
+use std::process::Command;
 
 use dogwatch::testbed::{Port, Process};
 use serde_json::{Value, json};
 
-use crate::{common::*, world::*};
+use crate::common::*;
+use crate::world::*;
 
 const AWKWARD: &str = "it's \"a\" \\n {b} $(c) %s\n# é😀";
 const TOKEN: &str = r#"to"k\en '$(x)&y=%20"#;

@@ -2,11 +2,9 @@
 
 use serde_json::{Value, json};
 
-use crate::{
-    access::admitting,
-    edits::{run, sleep_and_wake},
-    world::*,
-};
+use crate::access::admitting;
+use crate::edits::{run, sleep_and_wake};
+use crate::world::*;
 
 /// What changes when a pod is restarted: each StatefulSet's spec, each pod, and the credentials.
 async fn workloads(world: &World) -> Vec<Value> {

@@ -5,7 +5,9 @@ use std::time::Duration;
 use dogwatch::testbed::{Requests, Rights};
 use serde_json::{Value, json};
 
-use crate::{common::*, expiry::limited, world::*};
+use crate::common::*;
+use crate::expiry::limited;
+use crate::world::*;
 
 const HANDLED: &str = "kopf.zalando.org/last-handled-configuration";
 const APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";

@@ -1,8 +1,10 @@
 //! One namespace of a control plane, and the moves that users and a kubelet make in it.
 
-use std::{ops::Deref, time::Duration};
+use std::ops::Deref;
+use std::time::Duration;
 
-use base64::{Engine, prelude::BASE64_STANDARD};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use dogwatch::testbed::{ControlPlane, Requests, Rights};
 use jiff::Timestamp;
 use serde_json::{Value, json};

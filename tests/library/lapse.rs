@@ -1,7 +1,8 @@
 //! A process that was paused for longer than its tenure does nothing under that tenure when it wakes.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use dogwatch::testbed::Requests;

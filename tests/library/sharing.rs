@@ -1,7 +1,8 @@
 //! What controllers share, and must not take from each other or from the ring: feeds, and threads.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use dogwatch::testbed::{Fault, Requests};

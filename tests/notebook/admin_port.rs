@@ -2,12 +2,10 @@
 
 use dogwatch::testbed::{Fault, Requests};
 
-use crate::{
-    common::{equal, eventually, plane_with_crds},
-    culling::{culler, stale},
-    servers::{Answer, Servers},
-    team::*,
-};
+use crate::common::{equal, eventually, plane_with_crds};
+use crate::culling::{culler, stale};
+use crate::servers::{Answer, Servers};
+use crate::team::*;
 
 #[tokio::test]
 async fn no_route_names_a_namespace_or_a_notebook() {

@@ -4,12 +4,10 @@ use dogwatch::testbed::{Requests, Rights, User};
 use kube::api::{Patch, PatchParams};
 use serde_json::{Value, json};
 
-use crate::{
-    common::{dogwatch, equal, eventually, plane_with_crds},
-    predecessor::*,
-    servers::{Answer, Servers},
-    team::*,
-};
+use crate::common::{dogwatch, equal, eventually, plane_with_crds};
+use crate::predecessor::*;
+use crate::servers::{Answer, Servers};
+use crate::team::*;
 
 async fn plan(user: &User, args: &[&str]) -> (Option<i32>, String) {
     let mut command = dogwatch();

@@ -1,13 +1,13 @@
 //! The library's `apply`, against what a real server makes of an object.
 
-use k8s_openapi::api::{apps::v1::Deployment, core::v1::Secret};
-use kube::{Api, api::ListParams};
+use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::core::v1::Secret;
+use kube::Api;
+use kube::api::ListParams;
 use serde_json::{Value, json};
 
-use crate::{
-    common::start_plane,
-    team::{Team, merged, pod_spec},
-};
+use crate::common::start_plane;
+use crate::team::{Team, merged, pod_spec};
 
 #[tokio::test]
 async fn apply_writes_only_what_differs_and_removes_what_was_dropped() {

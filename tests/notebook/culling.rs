@@ -7,11 +7,9 @@ use futures::FutureExt;
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 
-use crate::{
-    common::{ReplicaBuilder, equal, eventually, plane_with_crds, side_by_side},
-    servers::{Answer, Servers},
-    team::*,
-};
+use crate::common::{ReplicaBuilder, equal, eventually, plane_with_crds, side_by_side};
+use crate::servers::{Answer, Servers};
+use crate::team::*;
 
 /// A replica that checks twice a second, where an hour is too long to be idle.
 pub fn culler<'a>(plane: &'a ControlPlane, identity: &str, probe_via: &str) -> ReplicaBuilder<'a> {

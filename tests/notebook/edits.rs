@@ -7,10 +7,8 @@ use futures::FutureExt;
 use k8s_openapi::api::core::v1::Namespace;
 use serde_json::{Value, json};
 
-use crate::{
-    common::{Replica, equal, eventually, plane_with_crds, side_by_side, throughout},
-    team::*,
-};
+use crate::common::{Replica, equal, eventually, plane_with_crds, side_by_side, throughout};
+use crate::team::*;
 
 const APPLY: &str = "dogwatch.dev/apply-edits";
 const RESTART: &str = "notebooks.opendatahub.io/notebook-restart";

@@ -4,10 +4,8 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::{
-    common::{equal, eventually, plane_with_crds},
-    team::*,
-};
+use crate::common::{equal, eventually, plane_with_crds};
+use crate::team::*;
 
 #[tokio::test]
 async fn each_failure_is_told_once_and_retried() {

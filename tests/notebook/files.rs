@@ -2,12 +2,10 @@
 
 use serde_json::json;
 
-use crate::{
-    common::{eventually, plane_with_crds},
-    culling::{culler, stale},
-    servers::{Answer, Servers},
-    team::*,
-};
+use crate::common::{eventually, plane_with_crds};
+use crate::culling::{culler, stale};
+use crate::servers::{Answer, Servers};
+use crate::team::*;
 
 #[tokio::test]
 async fn the_warning_and_the_tools_say_when_a_stop_erases_the_files() {

@@ -1,24 +1,23 @@
 //! Culling of real Jupyter servers, with real kernels and terminals.
 
-use std::{path::Path, process::Command, time::Duration};
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
 
-use axum::{
-    Router,
-    extract::Path as UrlPath,
-    http::{StatusCode, Uri},
-    routing::get,
-};
+use axum::Router;
+use axum::extract::Path as UrlPath;
+use axum::http::{StatusCode, Uri};
+use axum::routing::get;
 use dogwatch::testbed::Process;
 use futures::{SinkExt, StreamExt};
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
-use tokio_tungstenite::{connect_async, tungstenite::Message};
+use tokio_tungstenite::connect_async;
+use tokio_tungstenite::tungstenite::Message;
 
-use crate::{
-    common::{TIMEOUT, eventually, http_get, plane_with_crds, throughout},
-    culling::{culler, stale},
-    team::*,
-};
+use crate::common::{TIMEOUT, eventually, http_get, plane_with_crds, throughout};
+use crate::culling::{culler, stale};
+use crate::team::*;
 
 const LIMIT: Duration = Duration::from_secs(8);
 

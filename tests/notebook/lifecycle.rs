@@ -2,10 +2,8 @@
 
 use serde_json::{Value, json};
 
-use crate::{
-    common::{equal, eventually, plane_with_crds},
-    team::*,
-};
+use crate::common::{equal, eventually, plane_with_crds};
+use crate::team::*;
 
 #[tokio::test]
 async fn a_notebook_costs_three_writes_and_its_status_follows_its_pod() {

@@ -5,12 +5,10 @@ use std::time::Duration;
 use k8s_openapi::jiff::Timestamp;
 use serde_json::json;
 
-use crate::{
-    common::{eventually, metrics_api, plane_with_crds},
-    culling::{culler, stale},
-    servers::{Answer, Servers},
-    team::*,
-};
+use crate::common::{eventually, metrics_api, plane_with_crds};
+use crate::culling::{culler, stale};
+use crate::servers::{Answer, Servers};
+use crate::team::*;
 
 #[tokio::test]
 async fn limits_come_from_annotations_gpus_and_opt_in_flags() {

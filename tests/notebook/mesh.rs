@@ -2,12 +2,10 @@
 
 use serde_json::{Value, json};
 
-use crate::{
-    common::{eventually, open_crd, plane_with_crds, start_plane},
-    culling::{culler, stale},
-    servers::{Answer, Servers},
-    team::*,
-};
+use crate::common::{eventually, open_crd, plane_with_crds, start_plane};
+use crate::culling::{culler, stale};
+use crate::servers::{Answer, Servers};
+use crate::team::*;
 
 #[tokio::test]
 async fn a_connected_client_is_activity_while_the_other_signals_are_refused() {

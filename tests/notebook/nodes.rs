@@ -6,12 +6,10 @@ use std::time::Duration;
 use dogwatch::testbed::Requests;
 use serde_json::{Value, json};
 
-use crate::{
-    common::{assert_names_the_lost_node, eventually, plane_with_crds, terminate_pod},
-    culling::culler,
-    servers::{Answer, Servers},
-    team::*,
-};
+use crate::common::{assert_names_the_lost_node, eventually, plane_with_crds, terminate_pod};
+use crate::culling::culler;
+use crate::servers::{Answer, Servers};
+use crate::team::*;
 
 async fn record(team: &Team<'_>, name: &str) -> Value {
     serde_json::from_str(&team.annotation(name, RECORD).await.unwrap_or_default()).unwrap_or_default()

@@ -3,12 +3,10 @@
 use futures::FutureExt;
 use serde_json::{Value, json};
 
-use crate::{
-    common::{eventually, plane_with_crds, side_by_side},
-    culling::{culler, stale},
-    servers::{Answer, Servers},
-    team::*,
-};
+use crate::common::{eventually, plane_with_crds, side_by_side};
+use crate::culling::{culler, stale};
+use crate::servers::{Answer, Servers};
+use crate::team::*;
 
 const RESTART: &str = "dogwatch.dev/restart";
 

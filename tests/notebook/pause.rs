@@ -3,12 +3,10 @@
 use dogwatch::testbed::{Fault, Requests};
 use serde_json::json;
 
-use crate::{
-    common::{equal, eventually, plane_with_crds, report},
-    culling::{culler, stale},
-    servers::{Answer, Servers},
-    team::*,
-};
+use crate::common::{equal, eventually, plane_with_crds, report};
+use crate::culling::{culler, stale};
+use crate::servers::{Answer, Servers};
+use crate::team::*;
 
 #[tokio::test]
 async fn no_notebook_is_stopped_during_a_pause_or_while_that_cannot_be_told() {

@@ -3,10 +3,8 @@
 use dogwatch::testbed::{Fault, Requests};
 use serde_json::{Value, json};
 
-use crate::{
-    common::{eventually, plane_with_crds},
-    team::*,
-};
+use crate::common::{eventually, plane_with_crds};
+use crate::team::*;
 
 const CHILDREN: [&str; 2] = ["StatefulSet", "Service"];
 const OWNER: &str = "/metadata/ownerReferences/0/uid";

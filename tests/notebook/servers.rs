@@ -1,20 +1,21 @@
 //! Scripted stand-ins for notebook servers, behind one address as behind a gateway.
 
-use std::{collections::HashMap, sync::Arc};
+use std::collections::HashMap;
+use std::sync::Arc;
 
-use axum::{
-    Router,
-    extract::{Path, State},
-    http::{StatusCode, header::LOCATION},
-    response::{IntoResponse, Response},
-    routing::get,
-};
+use axum::Router;
+use axum::extract::{Path, State};
+use axum::http::StatusCode;
+use axum::http::header::LOCATION;
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{Api, DynamicObject, Patch, PatchParams};
 use parking_lot::Mutex;
 use serde_json::json;
 
-use crate::{common::eventually, team::HOUR};
+use crate::common::eventually;
+use crate::team::HOUR;
 
 #[derive(Clone)]
 pub enum Answer {

@@ -1,6 +1,7 @@
 //! One namespace, as its user, its kubelet and its StatefulSet controller act on it.
 
-use std::{ops::Deref, time::Duration};
+use std::ops::Deref;
+use std::time::Duration;
 
 use dogwatch::testbed::{AuditEntry, ControlPlane, Requests, Rights};
 use k8s_openapi::jiff::Timestamp;

@@ -5,11 +5,9 @@ use std::process::Command;
 use dogwatch::testbed::Process;
 use serde_json::{Value, json};
 
-use crate::{
-    common::{dogwatch, eventually, plane_with_crds, read_shared, shared_data, start_plane},
-    predecessor::{VINTAGES, Vintage, leave_behind},
-    team::*,
-};
+use crate::common::{dogwatch, eventually, plane_with_crds, read_shared, shared_data, start_plane};
+use crate::predecessor::{VINTAGES, Vintage, leave_behind};
+use crate::team::*;
 
 #[tokio::test]
 #[ignore = "needs ../shared, kube-controller-manager and kubectl"]

@@ -5,13 +5,11 @@ use std::time::Duration;
 use dogwatch::testbed::{Requests, Rights};
 use serde_json::{Value, json};
 
-use crate::{
-    common::{afterwards, eventually, plane_with_crds, tool_as},
-    culling::culler,
-    predecessor::{rendered_spec, user_spec},
-    servers::{Answer, Servers},
-    team::*,
-};
+use crate::common::{afterwards, eventually, plane_with_crds, tool_as};
+use crate::culling::culler;
+use crate::predecessor::{rendered_spec, user_spec};
+use crate::servers::{Answer, Servers};
+use crate::team::*;
 
 #[tokio::test]
 async fn kubeflows_controller_finds_nothing_to_restart_and_no_old_activity() {

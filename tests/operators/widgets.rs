@@ -3,10 +3,8 @@
 use std::fmt::Display;
 
 use dogwatch::testbed::{ControlPlane, Job, Workload};
-use kube::{
-    Api,
-    api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams},
-};
+use kube::Api;
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams};
 use serde_json::json;
 
 pub struct Widgets;

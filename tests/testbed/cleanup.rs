@@ -1,14 +1,14 @@
 //! However a test ends, it leaves no process and no file.
 
-use std::{env, fs, path::Path, process::Command};
+use std::path::Path;
+use std::process::Command;
+use std::{env, fs};
 
 use dogwatch::testbed::Process;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::{
-    common::{TIMEOUT, equal, eventually, start_plane},
-    process::{is_alive, shell, stat},
-};
+use crate::common::{TIMEOUT, equal, eventually, start_plane};
+use crate::process::{is_alive, shell, stat};
 
 /// Set in the copy of this test that plays the victim.
 const ENDING: &str = "TESTBED_VICTIM_ENDING";

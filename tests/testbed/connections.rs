@@ -1,21 +1,18 @@
 //! What becomes of the connections through a proxy, in both protocols.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
+use std::time::Duration;
 
 use dogwatch::testbed::{Fault, Proxy, Requests};
 use http::Version;
 use hyper::client::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use kube::{
-    Api,
-    client::{Body, ConfigExt},
-};
+use kube::Api;
+use kube::client::{Body, ConfigExt};
 use tokio::net::TcpStream;
 
-use crate::{
-    common::{equal, eventually, start_plane},
-    fixture::{Fixture, Protocol, assert_silent, get, in_time, names},
-};
+use crate::common::{equal, eventually, start_plane};
+use crate::fixture::{Fixture, Protocol, assert_silent, get, in_time, names};
 
 #[tokio::test]
 async fn connections_behave_as_through_a_load_balancer() {

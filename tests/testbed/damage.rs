@@ -4,16 +4,12 @@ use std::time::{Duration, Instant};
 
 use dogwatch::testbed::{ControlPlane, Requests};
 use k8s_openapi::api::coordination::v1::Lease;
-use kube::{
-    Api, ResourceExt,
-    api::{ApiResource, DynamicObject, GroupVersionKind, PostParams},
-};
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind, PostParams};
+use kube::{Api, ResourceExt};
 use serde_json::json;
 
-use crate::{
-    common::{equal, eventually, start_when_calm},
-    fixture::{Fixture, Protocol, assert_silent, create, get, in_time, names, refusal},
-};
+use crate::common::{equal, eventually, start_when_calm};
+use crate::fixture::{Fixture, Protocol, assert_silent, create, get, in_time, names, refusal};
 
 const SECOND: Duration = Duration::from_secs(1);
 const GADGETS: &str = "

@@ -5,10 +5,8 @@ use std::time::{Duration, Instant};
 use dogwatch::testbed::{Fault, Requests};
 use http_body_util::BodyExt;
 
-use crate::{
-    common::{equal, eventually},
-    fixture::{Fixture, assert_silent, create, get, in_time, names, refusal},
-};
+use crate::common::{equal, eventually};
+use crate::fixture::{Fixture, assert_silent, create, get, in_time, names, refusal};
 
 const DELAY: Duration = Duration::from_millis(700);
 const FOREVER: Duration = Duration::MAX;

@@ -3,22 +3,16 @@
 use std::time::{Duration, Instant};
 
 use dogwatch::testbed::{ControlPlane, Fault, Requests};
-use futures::{
-    FutureExt,
-    future::{LocalBoxFuture, join_all},
-};
+use futures::FutureExt;
+use futures::future::{LocalBoxFuture, join_all};
 use http_body_util::BodyExt;
 use kube::api::DeleteParams;
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::TcpStream,
-};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 
-use crate::{
-    common::{equal, eventually, start_plane},
-    delays,
-    fixture::{Fixture, Protocol, assert_silent, create, get, in_time, names, refusal},
-};
+use crate::common::{equal, eventually, start_plane};
+use crate::delays;
+use crate::fixture::{Fixture, Protocol, assert_silent, create, get, in_time, names, refusal};
 
 #[tokio::test]
 async fn every_fault_does_what_it_says() {

@@ -1,23 +1,23 @@
 //! A proxy, a client that goes through it, and a namespace of ConfigMaps to look at.
 
-use std::{fmt::Debug, path::Path, time::Duration};
+use std::fmt::Debug;
+use std::path::Path;
+use std::time::Duration;
 
 use dogwatch::testbed::{ControlPlane, Proxy, Rights, User};
-use futures::{StreamExt, stream::BoxStream};
+use futures::StreamExt;
+use futures::stream::BoxStream;
 use http::Request;
 use hyper_rustls::HttpsConnector;
-use hyper_util::{
-    client::legacy::{self, connect::HttpConnector},
-    rt::TokioExecutor,
-};
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::client::legacy::{self};
+use hyper_util::rt::TokioExecutor;
 use k8s_openapi::api::core::v1::ConfigMap;
-use kube::{
-    Api, Client, Config, ResourceExt,
-    api::{ListParams, ObjectMeta, PostParams, WatchEvent, WatchParams},
-    client::ConfigExt,
-    config::Kubeconfig,
-    core::Status,
-};
+use kube::api::{ListParams, ObjectMeta, PostParams, WatchEvent, WatchParams};
+use kube::client::ConfigExt;
+use kube::config::Kubeconfig;
+use kube::core::Status;
+use kube::{Api, Client, Config, ResourceExt};
 use tokio::time::timeout;
 use tower::{BoxError, ServiceBuilder};
 

@@ -1,17 +1,14 @@
 //! The control plane, its users and its audit log.
 
 use dogwatch::testbed::{ControlPlane, Requests, Rights};
-use k8s_openapi::api::{coordination::v1::Lease, core::v1::ConfigMap};
-use kube::{
-    Api,
-    api::{DeleteParams, ListParams},
-};
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::Api;
+use kube::api::{DeleteParams, ListParams};
 use serde_json::json;
 
-use crate::{
-    common::{equal, eventually, start_plane, start_when_calm},
-    fixture::{Fixture, Protocol, client, client_from_file, create, in_time, names, refusal},
-};
+use crate::common::{equal, eventually, start_plane, start_when_calm};
+use crate::fixture::{Fixture, Protocol, client, client_from_file, create, in_time, names, refusal};
 
 const WIDGETS: &str = "
 # A kind, and at once an object of that kind.

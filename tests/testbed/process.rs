@@ -1,6 +1,10 @@
 //! Guarded processes and reserved ports.
 
-use std::{fs, net::TcpListener, os::unix::process::ExitStatusExt, process::Command, time::Duration};
+use std::fs;
+use std::net::TcpListener;
+use std::os::unix::process::ExitStatusExt;
+use std::process::Command;
+use std::time::Duration;
 
 use dogwatch::testbed::{Port, Process};
 use tokio::net::TcpSocket;

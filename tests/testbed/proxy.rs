@@ -1,21 +1,22 @@
 //! The proxy apart from its faults: what it passes, whom it admits, and how true its refusals are.
 
-use std::{process::Command, sync::mpsc};
+use std::process::Command;
+use std::sync::mpsc;
 
 use dogwatch::testbed::{ControlPlane, Fault, Port, Proxy, Requests};
 use http::Request;
 use hyper_util::rt::TokioIo;
 use k8s_openapi::api::core::v1::ConfigMap;
-use kube::{Api, Config, client::Body, config::ExecConfig};
+use kube::client::Body;
+use kube::config::ExecConfig;
+use kube::{Api, Config};
 use serde_json::{Value, json};
 use tokio::io::AsyncReadExt;
 use tower::ServiceExt;
 
-use crate::{
-    common::{TIMEOUT, start_plane},
-    example,
-    fixture::{Fixture, assert_silent, client, client_from_file, get, in_time, names, refusal},
-};
+use crate::common::{TIMEOUT, start_plane};
+use crate::example;
+use crate::fixture::{Fixture, assert_silent, client, client_from_file, get, in_time, names, refusal};
 
 #[tokio::test]
 async fn the_proxy_stands_in_for_the_api_server() {

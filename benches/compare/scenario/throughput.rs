@@ -13,7 +13,8 @@ use futures::{FutureExt, stream};
 use http::Method;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ConfigMap;
-use kube::runtime::{reflector::ObjectRef, watcher};
+use kube::runtime::reflector::ObjectRef;
+use kube::runtime::watcher;
 use serde_json::json;
 use tokio::time::sleep;
 

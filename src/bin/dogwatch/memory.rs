@@ -1,9 +1,7 @@
 //! The allocator, and giving freed memory back to the system.
 
-use std::{
-    cell::Cell,
-    time::{Duration, Instant},
-};
+use std::cell::Cell;
+use std::time::{Duration, Instant};
 
 /// With glibc's allocator, a sixth of the operator's processor time goes to allocating.
 #[global_allocator]

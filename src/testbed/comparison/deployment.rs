@@ -1,24 +1,23 @@
 //! The controllers' part: a Deployment's pods and rolling updates, and the endpoints of its Services.
 
-use std::{cell::RefCell, net::SocketAddr, rc::Rc, time::Duration};
+use std::cell::RefCell;
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::time::Duration;
 
-use futures::{StreamExt, stream::FuturesUnordered};
-use k8s_openapi::{
-    api::{apps::v1::DeploymentSpec, core::v1::ServiceSpec},
-    apimachinery::pkg::util::intstr::IntOrString,
-};
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use k8s_openapi::api::apps::v1::DeploymentSpec;
+use k8s_openapi::api::core::v1::ServiceSpec;
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::api::DynamicObject;
 use tokio::time::sleep;
 
-use super::{
-    pod::{Pod, Template},
-    probe::port_number,
-};
-use crate::testbed::{
-    ControlPlane,
-    error::{Context, Error, Result},
-    wait::POLL,
-};
+use super::pod::{Pod, Template};
+use super::probe::port_number;
+use crate::testbed::ControlPlane;
+use crate::testbed::error::{Context, Error, Result};
+use crate::testbed::wait::POLL;
 
 /// What the manifests ask for.
 #[derive(Clone)]

@@ -1,20 +1,23 @@
 //! What an operator might do with its pod's account. The testbed does it in the operator's place, with the
 //! operator's own variables and files, so that these events apply to any operator.
 
-use std::{fs, net::SocketAddr, time::Duration};
+use std::fs;
+use std::net::SocketAddr;
+use std::time::Duration;
 
-use k8s_openapi::api::{authentication::v1::TokenReview, core::v1::ConfigMap};
-use kube::{Api, Client, api::PostParams};
+use k8s_openapi::api::authentication::v1::TokenReview;
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::api::PostParams;
+use kube::{Api, Client};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::{Value, json};
-use tokio::{net::TcpStream, time::timeout};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
 
 use super::pod::Pod;
-use crate::testbed::{
-    ControlPlane,
-    error::{Context, Error, Result},
-    wait::{TIMEOUT, call},
-};
+use crate::testbed::ControlPlane;
+use crate::testbed::error::{Context, Error, Result};
+use crate::testbed::wait::{TIMEOUT, call};
 
 /// Whether another service, which asks the API server, takes the operator's token for that of the pod's account.
 pub(super) async fn present_token(plane: &ControlPlane, pod: &Pod) -> Result<()> {

@@ -7,24 +7,25 @@ mod probe;
 mod run;
 mod table;
 
-use std::{fmt::Display, net::SocketAddr, path::PathBuf, pin::pin, time::Duration};
+use std::fmt::Display;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::pin::pin;
+use std::time::Duration;
 
 use futures::future::{try_join, try_join_all};
 use serde_json::{Value, json};
-use tokio::{
-    process::Command,
-    sync::{Mutex, Semaphore},
-    time::timeout,
-};
+use tokio::process::Command;
+use tokio::sync::{Mutex, Semaphore};
+use tokio::time::timeout;
 
+use self::deployment::Version;
+use self::run::Run;
 pub use self::table::{Event, EventRow, EventTable, Outcome};
-use self::{deployment::Version, run::Run};
-use super::{
-    ControlPlane, Job,
-    error::{Context, Error, Result},
-    guard::Scratch,
-    objects::documents,
-};
+use super::error::{Context, Error, Result};
+use super::guard::Scratch;
+use super::objects::documents;
+use super::{ControlPlane, Job};
 
 /// A control plane and its pods take a core while they start. Runs start one at a time, so that those which are
 /// being timed have the others.

@@ -1,13 +1,11 @@
 //! The kubelet's part: one container as a local process, with its account, probes, restarts and grace period.
 
-use std::{
-    collections::BTreeMap,
-    fs, io,
-    net::{Ipv4Addr, SocketAddr},
-    path::{Path, PathBuf},
-    process::Command,
-    time::Duration,
-};
+use std::collections::BTreeMap;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+use std::{fs, io};
 
 use k8s_openapi::api::core::v1::{Container, EnvVar, PodSpec};
 use parking_lot::Mutex;
@@ -16,11 +14,9 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::probe::{self, Prober};
-use crate::testbed::{
-    ControlPlane, Replica, Rights,
-    error::{Context, Error, Result},
-    wait::POLL,
-};
+use crate::testbed::error::{Context, Error, Result};
+use crate::testbed::wait::POLL;
+use crate::testbed::{ControlPlane, Replica, Rights};
 
 /// Where clients look for the pod's account, below `/var/run`.
 const ACCOUNT: &str = "secrets/kubernetes.io/serviceaccount";
@@ -249,7 +245,8 @@ fn mount_volumes(
 }
 
 fn pem(certificate: &[u8]) -> String {
-    use base64::{Engine, prelude::BASE64_STANDARD};
+    use base64::Engine;
+    use base64::prelude::BASE64_STANDARD;
     let lines: String = certificate.chunks(48).map(|line| BASE64_STANDARD.encode(line) + "\n").collect();
     format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
 }

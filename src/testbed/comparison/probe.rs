@@ -1,21 +1,15 @@
 //! A container's probes, as a kubelet runs them. This shares no code with the probes of `wrap`, which it judges.
 
-use std::{
-    net::{Ipv4Addr, SocketAddr},
-    process::Stdio,
-    sync::LazyLock,
-    time::Duration,
-};
+use std::net::{Ipv4Addr, SocketAddr};
+use std::process::Stdio;
+use std::sync::LazyLock;
+use std::time::Duration;
 
-use k8s_openapi::{
-    api::core::v1::{Container, Probe},
-    apimachinery::pkg::util::intstr::IntOrString,
-};
-use tokio::{
-    net::TcpStream,
-    process::Command,
-    time::{Instant, Interval, MissedTickBehavior, interval_at, timeout},
-};
+use k8s_openapi::api::core::v1::{Container, Probe};
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use tokio::net::TcpStream;
+use tokio::process::Command;
+use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at, timeout};
 
 use crate::testbed::error::{Error, Result};
 

@@ -1,29 +1,23 @@
 //! One event on one side: a steady stream of jobs and calls, the event in its midst, and what came of it.
 
-use std::{
-    cell::{Cell, RefCell},
-    collections::VecDeque,
-    rc::Rc,
-    time::Duration,
-};
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::time::Duration;
 
-use futures::{StreamExt, stream::FuturesUnordered};
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
 use rustix::process::Signal;
 use tokio::time::{Instant, interval, sleep, timeout};
 
-use super::{
-    Event, Outcome, Workload,
-    deployment::{Deployment, Version},
-    identity,
-    pod::Pod,
-    table::{CALL_PERIOD, JOB_PERIOD},
-};
-use crate::testbed::{
-    ControlPlane, Fault, Job, Replica, Requests, Trial,
-    error::{Context, Error, Result},
-    fault_table::refuse,
-    wait::{POLL, TIMEOUT, retry},
-};
+use super::deployment::{Deployment, Version};
+use super::pod::Pod;
+use super::table::{CALL_PERIOD, JOB_PERIOD};
+use super::{Event, Outcome, Workload, identity};
+use crate::testbed::error::{Context, Error, Result};
+use crate::testbed::fault_table::refuse;
+use crate::testbed::wait::{POLL, TIMEOUT, retry};
+use crate::testbed::{ControlPlane, Fault, Job, Replica, Requests, Trial};
 
 pub(super) const NAMESPACE: &str = "team";
 /// How long a broken version is given to replace the working one.

@@ -1,6 +1,7 @@
 //! The events of a comparison, what came of them, and the verdicts.
 
-use std::{fmt, time::Duration};
+use std::fmt;
+use std::time::Duration;
 
 use crate::testbed::Trial;
 

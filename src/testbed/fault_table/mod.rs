@@ -2,19 +2,18 @@
 
 mod table;
 
-use std::{fmt::Display, process::Command, time::Duration};
+use std::fmt::Display;
+use std::process::Command;
+use std::time::Duration;
 
 use futures::future::try_join_all;
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 pub use self::table::{FaultTable, Row, Trial};
-use super::{
-    ControlPlane, Fault, Ledger, Replica, Requests,
-    error::{Context, Error, Result},
-    name_in_shard,
-    wait::{POLL, TIMEOUT},
-};
+use super::error::{Context, Error, Result};
+use super::wait::{POLL, TIMEOUT};
+use super::{ControlPlane, Fault, Ledger, Replica, Requests, name_in_shard};
 use crate::inspect::RingStatus;
 use crate::protocol::UNSHARDED;
 use crate::shard_of;

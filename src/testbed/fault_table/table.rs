@@ -1,6 +1,8 @@
 //! The trials of a fault table, and what came of them.
 
-use std::{fmt, process::ExitStatus, time::Duration};
+use std::fmt;
+use std::process::ExitStatus;
+use std::time::Duration;
 
 /// One fault. It strikes one replica, unless it says otherwise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

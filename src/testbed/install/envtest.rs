@@ -1,13 +1,11 @@
 //! The control plane from the Kubernetes project's envtest archive.
 
-use std::{
-    env::consts::{ARCH, OS},
-    fs::{self, File},
-    io::{self, Seek, Write},
-    os::unix::fs::OpenOptionsExt,
-    path::Path,
-    time::Duration,
-};
+use std::env::consts::{ARCH, OS};
+use std::fs::{self, File};
+use std::io::{self, Seek, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::time::Duration;
 
 use sha2::{Digest, Sha512};
 

@@ -6,14 +6,11 @@ mod packages;
 mod tests;
 mod version;
 
-use std::{
-    env, fmt,
-    fs::{self, File, TryLockError},
-    io,
-    os::unix::fs::PermissionsExt,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::fs::{self, File, TryLockError};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{env, fmt, io};
 
 pub(super) use version::Versions;
 

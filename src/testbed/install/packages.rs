@@ -1,17 +1,13 @@
 //! The control plane from conda-forge, and a current etcd from Debian.
 
-use std::{
-    path::{Path, PathBuf},
-    process::Command,
-    time::{Duration, Instant},
-};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
 
 use super::{Progress, Report, which};
-use crate::testbed::{
-    Process,
-    error::{Error, Result},
-    guard::Scratch,
-};
+use crate::testbed::Process;
+use crate::testbed::error::{Error, Result};
+use crate::testbed::guard::Scratch;
 
 pub(super) const CONDA_DIRECTORY: &str = "conda-kubernetes-1.34.3";
 pub(super) const CONDA_PACKAGES: [&str; 2] = ["kubernetes-server=1.34.3", "etcd"];

@@ -1,10 +1,8 @@
 //! Programs of a chosen version.
 
-use std::{
-    path::{Path, PathBuf},
-    process::Command,
-    slice,
-};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::slice;
 
 use super::{Binaries, Report, Sources, envtest, packages, which};
 use crate::testbed::error::{Error, Result};

@@ -5,15 +5,13 @@ use std::sync::Arc;
 use kube::Client;
 use parking_lot::Mutex;
 
-use super::{ApiServer, ControlPlane, network::Network};
-use crate::testbed::{
-    Port, Progress, audit,
-    error::{Context, Result},
-    guard::Scratch,
-    install::{Sources, Versions},
-    kubeconfig::{Credential, Endpoint, random_token},
-    servers,
-};
+use super::network::Network;
+use super::{ApiServer, ControlPlane};
+use crate::testbed::error::{Context, Result};
+use crate::testbed::guard::Scratch;
+use crate::testbed::install::{Sources, Versions};
+use crate::testbed::kubeconfig::{Credential, Endpoint, random_token};
+use crate::testbed::{Port, Progress, audit, servers};
 
 /// An API server that starts takes all the processor it can get, and several at once would starve the tests
 /// that are running.

@@ -1,15 +1,15 @@
 //! What can go wrong between a control plane and its etcd.
 
-use std::{fs, io, path::Path};
+use std::path::Path;
+use std::{fs, io};
 
-use super::{ControlPlane, network::Network};
-use crate::testbed::{
-    admin::FirstServer,
-    error::{Context, Error, Result},
-    guard::Scratch,
-    servers::ETCD_DATA,
-    wait::retry,
-};
+use super::ControlPlane;
+use super::network::Network;
+use crate::testbed::admin::FirstServer;
+use crate::testbed::error::{Context, Error, Result};
+use crate::testbed::guard::Scratch;
+use crate::testbed::servers::ETCD_DATA;
+use crate::testbed::wait::retry;
 
 /// What etcd held at one moment. Dropping it removes its files.
 #[derive(Debug)]

@@ -4,35 +4,28 @@ mod builder;
 mod damage;
 mod network;
 
-use std::{
-    net::SocketAddr,
-    path::{Path, PathBuf},
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-    time::Duration,
-};
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 pub use builder::ControlPlaneBuilder;
 pub use damage::Snapshot;
 use futures::future::try_join_all;
 use kube::Client;
 use parking_lot::Mutex;
-use tokio::{net::TcpStream, time::timeout};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
 
 use self::network::Network;
-use super::{
-    AuditEntry, Port, Process, Requests, User,
-    admin::{Admin, FirstServer},
-    audit,
-    error::{Context, Result},
-    guard::Scratch,
-    install::Binaries,
-    kubeconfig::Endpoint,
-    servers,
-    wait::retry,
-};
+use super::admin::{Admin, FirstServer};
+use super::error::{Context, Result};
+use super::guard::Scratch;
+use super::install::Binaries;
+use super::kubeconfig::Endpoint;
+use super::wait::retry;
+use super::{AuditEntry, Port, Process, Requests, User, audit, servers};
 
 struct ApiServer {
     process: Mutex<Option<Process>>,

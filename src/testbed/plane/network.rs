@@ -1,17 +1,15 @@
 //! What joins two API servers: a TCP balancer before them, and the first one's way to etcd.
 
-use std::{
-    io,
-    net::{Ipv4Addr, SocketAddr},
-};
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
 
-use tokio::{io::copy_bidirectional, net::TcpStream, sync::watch};
+use tokio::io::copy_bidirectional;
+use tokio::net::TcpStream;
+use tokio::sync::watch;
 
-use crate::testbed::{
-    admin::FirstServer,
-    error::Result,
-    listener::{Listener, bind},
-};
+use crate::testbed::admin::FirstServer;
+use crate::testbed::error::Result;
+use crate::testbed::listener::{Listener, bind};
 
 pub(super) struct Network {
     pub(super) first: watch::Sender<FirstServer>,

@@ -1,6 +1,9 @@
 //! Makes each part of a response late by the latency that was in force when it set out.
 
-use std::{collections::VecDeque, pin::pin, sync::Arc, time::Duration};
+use std::collections::VecDeque;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures::stream;
@@ -8,10 +11,8 @@ use http::Response;
 use http_body_util::BodyExt;
 use tokio::time::{Instant, sleep};
 
-use super::{
-    answers::{self, Body},
-    rules::Exchange,
-};
+use super::answers::{self, Body};
+use super::rules::Exchange;
 
 /// What may be under way in one response. Only beyond this does latency limit throughput.
 const MAX_BYTES_UNDER_WAY: usize = 64 << 20;

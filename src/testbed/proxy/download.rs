@@ -7,12 +7,10 @@ use futures::stream;
 use http::{Response, header};
 use http_body_util::BodyExt;
 
-use super::{
-    Fault,
-    answers::{self, Body},
-    link::{Link, is_stream_reset},
-    rules::{Exchange, Flow},
-};
+use super::Fault;
+use super::answers::{self, Body};
+use super::link::{Link, is_stream_reset};
+use super::rules::{Exchange, Flow};
 
 pub(super) fn pass_on(
     response: Response<Body>,

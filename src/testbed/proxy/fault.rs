@@ -1,9 +1,7 @@
 //! The faults that a proxy can act out, and the handle of one that is injected.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 

@@ -1,12 +1,11 @@
 //! The connection to the API server that belongs to one client connection.
 
-use std::{error::Error, sync::Arc};
+use std::error::Error;
+use std::sync::Arc;
 
 use http::{Request, Response, Uri, Version, header};
-use hyper::{
-    body::Incoming,
-    client::conn::{http1, http2},
-};
+use hyper::body::Incoming;
+use hyper::client::conn::{http1, http2};
 use hyper_util::client::legacy::connect::{Connection, HttpConnector};
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;

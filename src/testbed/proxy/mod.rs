@@ -12,22 +12,20 @@ mod socket;
 mod upload;
 mod upstream;
 
-use std::{
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 pub use fault::{Fault, Rule};
 
-use self::{relay::Relay, rules::Rules, upstream::Upstream};
-use super::{
-    error::{Context, Result},
-    guard::Scratch,
-    kubeconfig::Endpoint,
-    listener::{Listener, bind},
-    servers::MAX_STREAMS,
-};
+use self::relay::Relay;
+use self::rules::Rules;
+use self::upstream::Upstream;
+use super::error::{Context, Result};
+use super::guard::Scratch;
+use super::kubeconfig::Endpoint;
+use super::listener::{Listener, bind};
+use super::servers::MAX_STREAMS;
 
 /// Options for a [`Proxy`].
 #[derive(Debug)]

@@ -5,19 +5,17 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::{Request, Response, StatusCode, Uri, header};
 use http_body_util::BodyExt;
-use hyper::{body::Incoming, upgrade::OnUpgrade};
+use hyper::body::Incoming;
+use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tower::BoxError;
 
-use super::{
-    Fault,
-    answers::{self, Body},
-    delay, download,
-    link::{Link, is_stream_reset},
-    rules::{Connection, Exchange, Flow, Rules},
-    upload::{self, Upload},
-    upstream::Upstream,
-};
+use super::answers::{self, Body};
+use super::link::{Link, is_stream_reset};
+use super::rules::{Connection, Exchange, Flow, Rules};
+use super::upload::{self, Upload};
+use super::upstream::Upstream;
+use super::{Fault, delay, download};
 use crate::testbed::requests::Attributes;
 
 pub(super) struct Relay {

@@ -1,21 +1,18 @@
 //! Serves a client's connection.
 
-use std::{
-    io,
-    pin::{Pin, pin},
-    sync::Arc,
-};
+use std::io;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
 
 use futures::FutureExt;
-use hyper::{
-    server::conn::{http1, http2},
-    service::service_fn,
-};
+use hyper::server::conn::{http1, http2};
+use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsAcceptor;
 
-use super::{relay::Relay, socket::Severable};
+use super::relay::Relay;
+use super::socket::Severable;
 use crate::client::head::{LARGEST_HEAD, MOST_HEADERS};
 
 pub(super) async fn serve(socket: TcpStream, tls: TlsAcceptor, relay: Arc<Relay>) {

@@ -2,23 +2,20 @@
 
 use std::sync::Arc;
 
-use futures::{FutureExt, TryFutureExt, future::BoxFuture};
+use futures::future::BoxFuture;
+use futures::{FutureExt, TryFutureExt};
 use http::{HeaderValue, Request, Response, header};
 use hyper::body::Incoming;
 use hyper_rustls::{DefaultServerNameResolver, FixedServerNameResolver, ResolveServerName};
 use hyper_util::client::legacy::connect::HttpConnector;
-use kube::client::{
-    ConfigExt,
-    middleware::{AuthLayer, BaseUriLayer, ExtraHeadersLayer},
-};
+use kube::client::ConfigExt;
+use kube::client::middleware::{AuthLayer, BaseUriLayer, ExtraHeadersLayer};
 use tower::{BoxError, ServiceBuilder, ServiceExt};
 
 use super::link::{Connector, Link};
 use super::upload::Upload;
-use crate::testbed::{
-    error::{Context, Error, Result},
-    kubeconfig::{Credential, random_token},
-};
+use crate::testbed::error::{Context, Error, Result};
+use crate::testbed::kubeconfig::{Credential, random_token};
 
 pub(super) struct Upstream {
     http1: Connector,

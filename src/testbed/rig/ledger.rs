@@ -1,15 +1,14 @@
 //! Who held which shard and who wrote what, by the API server's record and not the replicas' word.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use jiff::Timestamp;
 
 use crate::inspect::{LeaseClaims, RingName};
 use crate::shard_of;
-use crate::testbed::{AuditEntry, ControlPlane, Requests, error::Result, user};
+use crate::testbed::error::Result;
+use crate::testbed::{AuditEntry, ControlPlane, Requests, user};
 
 /// One stored claim of a shard's holder, or the end of its claims.
 #[derive(Clone, Debug)]

@@ -8,11 +8,9 @@ use std::time::Duration;
 
 pub use self::ledger::{Ledger, Term};
 pub use self::replica::Replica;
-use super::{
-    ControlPlane,
-    error::{Error, Result},
-    wait::{call, retry},
-};
+use super::ControlPlane;
+use super::error::{Error, Result};
+use super::wait::{call, retry};
 use crate::inspect::{self, RingName, RingStatus, Shard};
 use crate::shard_of;
 

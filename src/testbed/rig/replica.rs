@@ -1,13 +1,12 @@
 //! One process of an operator, behind a fault proxy of its own.
 
-use std::{
-    path::PathBuf,
-    process::Command,
-    sync::atomic::{AtomicUsize, Ordering},
-    time::Duration,
-};
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
-use crate::testbed::{ControlPlane, Process, Proxy, Rights, error::Result};
+use crate::testbed::error::Result;
+use crate::testbed::{ControlPlane, Process, Proxy, Rights};
 
 /// A Pod's default `terminationGracePeriodSeconds`.
 const GRACE_PERIOD: Duration = Duration::from_secs(30);

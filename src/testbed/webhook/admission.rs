@@ -1,29 +1,23 @@
 //! A fail-open admission webhook that never answers.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
-use k8s_openapi::api::{admissionregistration::v1::ValidatingWebhookConfiguration, core::v1::ConfigMap};
-use kube::{
-    Api, Client,
-    api::{DeleteParams, ObjectMeta, PostParams},
-};
+use k8s_openapi::api::admissionregistration::v1::ValidatingWebhookConfiguration;
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::api::{DeleteParams, ObjectMeta, PostParams};
+use kube::{Api, Client};
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
 use super::Address;
-use crate::testbed::{
-    ControlPlane,
-    audit::PROBE_NAME,
-    error::{Error, Result},
-    listener::Listener,
-    wait::{call_unless, until},
-};
+use crate::testbed::ControlPlane;
+use crate::testbed::audit::PROBE_NAME;
+use crate::testbed::error::{Error, Result};
+use crate::testbed::listener::Listener;
+use crate::testbed::wait::{call_unless, until};
 
 /// An API server reads webhook configurations from a cache. So each has a second webhook, which refuses
 /// ConfigMaps with this label at once, and a dry run of one tells whether the configuration is in effect.

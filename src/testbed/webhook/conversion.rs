@@ -2,22 +2,19 @@
 
 use std::future::ready;
 
-use futures::{StreamExt, future::try_join_all};
+use futures::StreamExt;
+use futures::future::try_join_all;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
-use kube::{
-    Api,
-    api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams, WatchParams},
-};
+use kube::Api;
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams, WatchParams};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use super::Address;
-use crate::testbed::{
-    ControlPlane,
-    error::{Context, Error, Result},
-    listener::Listener,
-    wait::call,
-};
+use crate::testbed::ControlPlane;
+use crate::testbed::error::{Context, Error, Result};
+use crate::testbed::listener::Listener;
+use crate::testbed::wait::call;
 
 /// Converts between versions that have one schema. Dropping it takes it down.
 pub struct ConversionWebhook {

@@ -3,25 +3,27 @@
 mod admission;
 mod conversion;
 
-use std::{io, sync::Arc};
+use std::io;
+use std::sync::Arc;
 
 pub use admission::HangingWebhook;
-use base64::{Engine, prelude::BASE64_STANDARD};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use bytes::Bytes;
 pub use conversion::ConversionWebhook;
 use http::{Request, Response, header};
 use http_body_util::{BodyExt, Full, Limited};
-use hyper::{body::Incoming, server::conn::http1, service::service_fn};
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
 use tower::BoxError;
 
-use super::{
-    Port,
-    error::Result,
-    kubeconfig::Endpoint,
-    listener::{Listener, bind},
-};
+use super::Port;
+use super::error::Result;
+use super::kubeconfig::Endpoint;
+use super::listener::{Listener, bind};
 
 /// A conversion can carry a whole list.
 const MAX_REVIEW_BYTES: usize = 256 << 20;

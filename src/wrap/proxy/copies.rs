@@ -6,7 +6,8 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 
-use base64::{Engine, prelude::BASE64_STANDARD};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use http::StatusCode;
 use memchr::memmem;
 

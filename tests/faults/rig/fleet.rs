@@ -1,16 +1,12 @@
 //! A control plane, its namespaces and the replicas that serve them.
 
-use std::{
-    cell::{Cell, RefCell},
-    collections::BTreeSet,
-    time::Duration,
-};
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
+use std::time::Duration;
 
-use dogwatch::{
-    inspect::RingStatus,
-    shard_of,
-    testbed::{ControlPlane, ControlPlaneBuilder, Fault, Proxy, Requests, Rig, Rights},
-};
+use dogwatch::inspect::RingStatus;
+use dogwatch::shard_of;
+use dogwatch::testbed::{ControlPlane, ControlPlaneBuilder, Fault, Proxy, Requests, Rig, Rights};
 use futures::future::join_all;
 use jiff::Timestamp;
 use serde_json::Value;

@@ -1,8 +1,10 @@
 //! One fault on one replica, and what must be true of it afterwards.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
+use std::time::Duration;
 
-use dogwatch::{shard_of, testbed::Requests};
+use dogwatch::shard_of;
+use dogwatch::testbed::Requests;
 use jiff::Timestamp;
 use serde_json::Value;
 

@@ -3,10 +3,8 @@
 use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
-use dogwatch::{
-    shard_of,
-    testbed::{self, AuditEntry, ControlPlane, Term},
-};
+use dogwatch::shard_of;
+use dogwatch::testbed::{self, AuditEntry, ControlPlane, Term};
 use jiff::Timestamp;
 
 use super::SHARDS;

@@ -3,10 +3,12 @@
 use dogwatch::testbed::{AuditEntry, Requests};
 use futures::future::join_all;
 use jiff::Timestamp;
-use kube::{Api, api::DynamicObject};
+use kube::Api;
+use kube::api::DynamicObject;
 use serde_json::{Value, json};
 
-use super::{Fleet, ledger::sender};
+use super::Fleet;
+use super::ledger::sender;
 use crate::common::{Namespace, equal, eventually};
 
 /// In every namespace, the Notebook whose children get deleted, and the one that has a pod.

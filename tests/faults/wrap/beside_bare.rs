@@ -6,7 +6,9 @@
 #[path = "../../operators/widgets.rs"]
 mod widgets;
 
-use std::{fs, path::Path, time::Duration};
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
 
 use dogwatch::testbed::{Comparison, Event, EventRow, EventTable, Trial};
 use serde_json::json;

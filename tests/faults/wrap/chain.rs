@@ -5,14 +5,10 @@ use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::api::core::v1::ConfigMap;
 use serde_json::{Value, json};
 
-use super::{
-    crew::{Crew, TEAM},
-    proxy::{IDLE, Watch, client_of, send},
-};
-use crate::{
-    common::{Namespace, eventually},
-    rig::secs,
-};
+use super::crew::{Crew, TEAM};
+use super::proxy::{IDLE, Watch, client_of, send};
+use crate::common::{Namespace, eventually};
+use crate::rig::secs;
 
 #[tokio::test]
 async fn a_list_of_24_mb_takes_few_round_trips() {

@@ -1,15 +1,11 @@
 //! Wrapped replicas of one operator, each behind a fault proxy, and work for them.
 
-use std::{
-    path::Path,
-    sync::atomic::{AtomicUsize, Ordering},
-    time::Duration,
-};
+use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
-use dogwatch::{
-    inspect::{Member, RingStatus},
-    testbed::{AuditEntry, ControlPlane, ControlPlaneBuilder, Requests, Rig},
-};
+use dogwatch::inspect::{Member, RingStatus};
+use dogwatch::testbed::{AuditEntry, ControlPlane, ControlPlaneBuilder, Requests, Rig};
 use jiff::Timestamp;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;

@@ -8,10 +8,8 @@ use serde_json::json;
 use super::crew::{
     Crew, FAILED, Operator, STARTED, TEAM, exists, failure, operator_pid, printed, seconds, signal, times,
 };
-use crate::{
-    common::{eventually, report, throughout, within},
-    rig::{L, first_hit, secs},
-};
+use crate::common::{eventually, report, throughout, within};
+use crate::rig::{L, first_hit, secs};
 
 async fn frozen(operator: Operator) {
     let crew = Crew::start(operator, 2, &["--hang-timeout=7s"]).await;

@@ -8,10 +8,8 @@ use serde_json::json;
 
 use super::crew::{Crew, Operator, STARTED, TEAM, operator_pid, seconds, times};
 use super::proxy::{IDLE, UNREACHABLE, client_of, send};
-use crate::{
-    common::{eventually, report, throughout},
-    rig::secs,
-};
+use crate::common::{eventually, report, throughout};
+use crate::rig::secs;
 
 async fn states(crew: &Crew) -> Vec<String> {
     crew.status().await.members.into_iter().flat_map(|member| member.operator).map(|it| it.state).collect()

@@ -1,9 +1,7 @@
 //! An operator that is told to end in the middle of its work.
 
-use dogwatch::{
-    inspect::set_draining,
-    testbed::{Fault, Requests},
-};
+use dogwatch::inspect::set_draining;
+use dogwatch::testbed::{Fault, Requests};
 use jiff::Timestamp;
 use rustix::process::Signal;
 
@@ -11,10 +9,8 @@ use super::crew::{
     Crew, ENDED, Operator, RING, STARTED, can_write, exists, operator_pid, printed, signal, times,
 };
 use super::proxy::client_of;
-use crate::{
-    common::{LEASE_NAMESPACE, TIMEOUT, eventually, throughout},
-    rig::{L, promptly, secs},
-};
+use crate::common::{LEASE_NAMESPACE, TIMEOUT, eventually, throughout};
+use crate::rig::{L, promptly, secs};
 
 /// Its step is a process of its own. After SIGTERM it waits for the step, and then cleans up until SIGUSR1.
 const THOROUGH: Operator = Operator::Script(

@@ -1,16 +1,16 @@
 //! The operator's account, its other credentials, and the address that it is given.
 
-use std::{
-    fs,
-    os::unix::fs::PermissionsExt,
-    path::{Path, PathBuf},
-};
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 
-use base64::{Engine, prelude::BASE64_STANDARD};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use dogwatch::testbed::{Grant, Requests, Rights, User};
 use kube::{Client, Config};
 use rustix::process::Signal;
-use rustls::pki_types::{CertificateDer, pem::PemObject};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
 use serde_json::{Value, json};
 
 use super::crew::{Crew, Operator, STARTED, TEAM, operator_pid, printed, signal, times};

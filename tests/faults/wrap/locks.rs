@@ -8,10 +8,8 @@ use serde_json::{Value, json};
 
 use super::crew::{Crew, Operator, STARTED, TEAM, operator_pid, printed, signal};
 use super::proxy::{IDLE, client_of, protobuf, send, send_as};
-use crate::{
-    common::{Namespace, eventually, throughout},
-    rig::secs,
-};
+use crate::common::{Namespace, eventually, throughout};
+use crate::rig::secs;
 
 const MAPS: &str = "/api/v1/namespaces/team/configmaps";
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/team/leases";

@@ -6,16 +6,12 @@ use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::{Api, Client};
 
-use super::{
-    crew::{Crew, RING, seconds},
-    problems::{PROBLEM, expect_problem},
-    proxy::{IDLE, Watch, client_of},
-    watching::{MAPS, version_of},
-};
-use crate::{
-    common::{LEASE_NAMESPACE, Replica, equal, eventually, throughout, within},
-    rig::secs,
-};
+use super::crew::{Crew, RING, seconds};
+use super::problems::{PROBLEM, expect_problem};
+use super::proxy::{IDLE, Watch, client_of};
+use super::watching::{MAPS, version_of};
+use crate::common::{LEASE_NAMESPACE, Replica, equal, eventually, throughout, within};
+use crate::rig::secs;
 
 async fn watch_namespaces(client: &Client, count: usize) -> Vec<Watch> {
     let version = version_of(client, MAPS).await;

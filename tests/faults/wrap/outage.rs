@@ -8,10 +8,8 @@ use super::crew::{
 };
 use super::proxy::{IDLE, client_of};
 use super::puppet::PUPPET;
-use crate::{
-    common::{LEASE_NAMESPACE, Replica, TIMEOUT, eventually, install_crds, program, within},
-    rig::{L, promptly, secs},
-};
+use crate::common::{LEASE_NAMESPACE, Replica, TIMEOUT, eventually, install_crds, program, within};
+use crate::rig::{L, promptly, secs};
 
 /// It prints a line whenever it gets to run, and has a helper outside its process group.
 const TICKING: &str = r#"

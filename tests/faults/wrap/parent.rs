@@ -7,10 +7,8 @@ use rustix::process::Signal;
 use super::crew::{
     Crew, ENDED, Operator, STARTED, exists, operator_pid, printed, seconds, signal, state_of, times,
 };
-use crate::{
-    common::{TIMEOUT, dogwatch, eventually, within},
-    rig::{L, promptly},
-};
+use crate::common::{TIMEOUT, dogwatch, eventually, within};
+use crate::rig::{L, promptly};
 
 /// It leaves an orphan that ends, and one in a session of its own that does not.
 const SCRIPT: &str = r#"

@@ -5,10 +5,8 @@ use serde_json::{Value, json};
 
 use super::crew::{Crew, FAILED, STARTED, SUSPENDED, failure, operator_pid, times};
 use super::puppet::{PUPPET, free_port, is_ready};
-use crate::{
-    common::{eventually, throughout},
-    rig::secs,
-};
+use crate::common::{eventually, throughout};
+use crate::rig::secs;
 
 fn flag(kind: &str, mut probe: Value) -> String {
     probe["periodSeconds"] = 1.into();

@@ -5,15 +5,11 @@ use dogwatch::testbed::{Fault, Requests};
 use serde_json::{Value, json};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{
-    crew::{Crew, Operator, TEAM},
-    proxy::{IDLE, Watch, client_of, send},
-    watching::{MAPS, error_of},
-};
-use crate::{
-    common::{LEASE_NAMESPACE, Namespace, Replica, TIMEOUT, dogwatch, eventually, throughout},
-    rig::secs,
-};
+use super::crew::{Crew, Operator, TEAM};
+use super::proxy::{IDLE, Watch, client_of, send};
+use super::watching::{MAPS, error_of};
+use crate::common::{LEASE_NAMESPACE, Namespace, Replica, TIMEOUT, dogwatch, eventually, throughout};
+use crate::rig::secs;
 
 pub const PROBLEM: &str = "the operator has a problem";
 const SHORT_PERIOD: &str = "--lease-duration=12s";

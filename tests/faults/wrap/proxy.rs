@@ -1,11 +1,12 @@
 //! `wrap` as an API server. The test takes the operator's part, with the kubeconfig of a script.
 
-use dogwatch::{
-    shard_of,
-    testbed::{Fault, Requests},
-};
-use futures::{AsyncBufReadExt, StreamExt, stream::BoxStream};
-use kube::{Client, Config, config::Kubeconfig, core::Status};
+use dogwatch::shard_of;
+use dogwatch::testbed::{Fault, Requests};
+use futures::stream::BoxStream;
+use futures::{AsyncBufReadExt, StreamExt};
+use kube::config::Kubeconfig;
+use kube::core::Status;
+use kube::{Client, Config};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 

@@ -1,6 +1,7 @@
 //! Replicas of an operator whose behaviour each test chooses. Each has an address of its own, as in a pod.
 
-use std::{net::TcpListener, time::Duration};
+use std::net::TcpListener;
+use std::time::Duration;
 
 use dogwatch::testbed::Requests;
 use k8s_openapi::api::core::v1::ConfigMap;

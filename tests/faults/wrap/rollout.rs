@@ -12,10 +12,8 @@ use tokio::time::timeout;
 
 use super::crew::{Crew, ENDED, Operator, STARTED, TEAM, failure, operator_pid, signal, times};
 use super::puppet::{PUPPET, answers, free_port, is_ready};
-use crate::{
-    common::{LEASE_NAMESPACE, TIMEOUT, equal, eventually, throughout, with_leeway},
-    rig::{L, secs},
-};
+use crate::common::{LEASE_NAMESPACE, TIMEOUT, equal, eventually, throughout, with_leeway};
+use crate::rig::{L, secs};
 
 async fn two_ready(told: &str, flags: &[&str]) -> Crew {
     let mut crew = Crew::new(PUPPET).await;

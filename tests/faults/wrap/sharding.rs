@@ -2,23 +2,17 @@
 
 use std::time::{Duration, Instant};
 
-use dogwatch::{
-    inspect::set_draining,
-    testbed::{Fault, Requests, name_in_shard},
-};
-use k8s_openapi::api::{
-    apps::v1::ReplicaSet,
-    core::v1::{ConfigMap, Pod},
-};
+use dogwatch::inspect::set_draining;
+use dogwatch::testbed::{Fault, Requests, name_in_shard};
+use k8s_openapi::api::apps::v1::ReplicaSet;
+use k8s_openapi::api::core::v1::{ConfigMap, Pod};
 use kube::Api;
 use serde_json::json;
 
 use super::crew::{Crew, Operator, RING};
 use super::puppet::PUPPET;
-use crate::{
-    common::{LEASE_NAMESPACE, TIMEOUT, eventually, with_leeway},
-    rig::L,
-};
+use crate::common::{LEASE_NAMESPACE, TIMEOUT, eventually, with_leeway};
+use crate::rig::L;
 
 const SHARDS: u16 = 6;
 

@@ -4,10 +4,8 @@ use dogwatch::testbed::{Fault, Requests};
 use jiff::Timestamp;
 
 use super::crew::{ASKED, Crew, ENDED, Operator, STARTED, SUSPENDED, TEAM, let_work, times};
-use crate::{
-    common::{TIMEOUT, equal, eventually, throughout},
-    rig::{L, first_hit, next_request, promptly, secs},
-};
+use crate::common::{TIMEOUT, equal, eventually, throughout};
+use crate::rig::{L, first_hit, next_request, promptly, secs};
 
 /// Returns as a watch has just been opened, so that silence takes longest to notice.
 async fn window_opens(crew: &Crew, replica: usize) {

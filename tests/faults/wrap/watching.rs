@@ -1,24 +1,18 @@
 //! Watches of every form, with every set of rights, get what they would get bare.
 
-use dogwatch::{
-    shard_of,
-    testbed::{ControlPlane, Fault, Requests, Rights},
-};
+use dogwatch::shard_of;
+use dogwatch::testbed::{ControlPlane, Fault, Requests, Rights};
 use futures::{AsyncBufReadExt, SinkExt, StreamExt};
 use jiff::Timestamp;
 use kube::Client;
 use serde_json::{Value, json};
 use tokio_tungstenite::tungstenite::Message;
 
-use super::{
-    crew::{Crew, Operator, STARTED, TEAM, times},
-    problems::expect_problem,
-    proxy::{IDLE, Watch, client_of, send},
-};
-use crate::{
-    common::{Namespace, TIMEOUT, equal, eventually, throughout},
-    rig::{L, secs},
-};
+use super::crew::{Crew, Operator, STARTED, TEAM, times};
+use super::problems::expect_problem;
+use super::proxy::{IDLE, Watch, client_of, send};
+use crate::common::{Namespace, TIMEOUT, equal, eventually, throughout};
+use crate::rig::{L, secs};
 
 pub const MAPS: &str = "/api/v1/namespaces/team/configmaps";
 pub const INFORMER: &str = "watch=true&allowWatchBookmarks=true&timeoutSeconds=400";

@@ -18,7 +18,8 @@ async fn put_issuer(plane: &ControlPlane, common_name: &str) {
 
 /// The certificate in DER, where its names stand as text.
 async fn issued(plane: &ControlPlane, job: &Job) -> Option<String> {
-    use rustls::pki_types::{CertificateDer, pem::PemObject};
+    use rustls::pki_types::CertificateDer;
+    use rustls::pki_types::pem::PemObject;
     let secret = Api::<Secret>::namespaced(plane.client(), &job.namespace).get(&job.name).await.ok()?;
     Some(String::from_utf8_lossy(&CertificateDer::from_pem_slice(&secret.data?["tls.crt"].0).unwrap()).into())
 }

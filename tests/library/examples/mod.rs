@@ -42,7 +42,8 @@ pub trait Example: Sized {
     }
 }
 
-pub use {documents::Documents, tenants::Tenants};
+pub use documents::Documents;
+pub use tenants::Tenants;
 
 pub async fn plane() -> ControlPlane {
     start_plane().await

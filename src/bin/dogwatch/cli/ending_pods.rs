@@ -1,13 +1,15 @@
 //! Which replicas' pods are being deleted. The Leases cannot tell: if a node's kubelet hangs, a replica there
 //! never gets its SIGTERM, and goes on serving with the settings of the release before.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::collections::BTreeSet;
+use std::time::Duration;
 
 use dogwatch::inspect::{Member, PodState, RingStatus};
 use futures::future::try_join_all;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::Pod;
-use kube::{Api, Client, api::ListParams};
+use kube::api::ListParams;
+use kube::{Api, Client};
 
 use super::discovery::ensure_may_list;
 
@@ -82,6 +84,8 @@ pub fn problem(ring: &RingStatus, member: &Member) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     #[test]

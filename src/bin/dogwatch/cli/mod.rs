@@ -11,7 +11,9 @@ mod ring_state;
 mod survey;
 mod table;
 
-use std::{io::ErrorKind, path::PathBuf, process::ExitCode};
+use std::io::ErrorKind;
+use std::path::PathBuf;
+use std::process::ExitCode;
 
 use anyhow::Context;
 use clap::{CommandFactory, Parser, Subcommand};

@@ -1,10 +1,13 @@
 //! What the tools print: styled text and JSON. Colour is dropped unless stdout is a terminal.
 
-use std::{fmt, io::Write, time::Duration};
+use std::fmt;
+use std::io::Write;
+use std::time::Duration;
 
 use anstyle::{AnsiColor, Style};
 use jiff::Timestamp;
-use textwrap::{Options, WordSplitter, core::display_width};
+use textwrap::core::display_width;
+use textwrap::{Options, WordSplitter};
 
 pub const PLAIN: Style = Style::new();
 pub const BOLD: Style = Style::new().bold();

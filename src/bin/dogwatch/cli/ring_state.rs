@@ -1,17 +1,13 @@
 //! What a ring's Leases say of it, in words: its problems, states and moves.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use dogwatch::inspect::{Fault, Member, Move, OperatorWatch, RingStatus, Shard, Standby};
 use jiff::Timestamp;
 
-use super::{
-    ending_pods,
-    output::{BAD, GOOD, Text, WARN, ago, count, list, short, styled},
-};
+use super::ending_pods;
+use super::output::{BAD, GOOD, Text, WARN, ago, count, list, short, styled};
 
 /// Work that has waited for this long is a problem, however slow the API server is.
 const LONGEST_WAIT: Duration = Duration::from_secs(60);

@@ -3,12 +3,11 @@
 use jiff::Timestamp;
 use kube::Client;
 
-use super::{
-    discovery,
-    outcome::describe,
-    output::{BAD, GOOD, PLAIN, Text, WARN, or_dash, short, styled},
-};
-use crate::operator::{SessionKind, text::report::Explanation};
+use super::discovery;
+use super::outcome::describe;
+use super::output::{BAD, GOOD, PLAIN, Text, WARN, or_dash, short, styled};
+use crate::operator::SessionKind;
+use crate::operator::text::report::Explanation;
 
 #[derive(Default)]
 pub struct Survey {

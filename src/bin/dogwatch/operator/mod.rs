@@ -13,15 +13,15 @@ pub mod read;
 pub mod text;
 mod write;
 
-use dogwatch::{Ring, inspect::RingStatus};
+use dogwatch::Ring;
+use dogwatch::inspect::RingStatus;
 use kube::Client;
 
-use kind::{Definition, KindOperator, settings, shared::Shared};
-pub use kind::{
-    hand_back::HandBack,
-    planner::{Planner, SESSIONS_AT_ONCE},
-    settings::Common,
-};
+pub use kind::hand_back::HandBack;
+pub use kind::planner::{Planner, SESSIONS_AT_ONCE};
+pub use kind::settings::Common;
+use kind::shared::Shared;
+use kind::{Definition, KindOperator, settings};
 use policy::pause::PauseSwitch;
 use text::report::{Plan, Right, RunningPredecessor};
 

@@ -2,7 +2,8 @@
 
 use std::str::FromStr;
 
-use tracing::{Level, Metadata, level_filters::LevelFilter};
+use tracing::level_filters::LevelFilter;
+use tracing::{Level, Metadata};
 use tracing_subscriber::filter::Targets;
 
 /// kube logs whole response bodies under this target, and a body can hold a Secret. No setting admits it.

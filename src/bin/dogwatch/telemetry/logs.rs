@@ -10,12 +10,11 @@ use jiff::Timestamp;
 use opentelemetry::trace::TraceContextExt;
 use serde::Serializer;
 use serde_json::Value;
-use tracing::{
-    Event, Level, Subscriber,
-    field::{Field, Visit},
-    span,
-};
-use tracing_subscriber::{Layer, layer::Context, registry::LookupSpan};
+use tracing::field::{Field, Visit};
+use tracing::{Event, Level, Subscriber, span};
+use tracing_subscriber::Layer;
+use tracing_subscriber::layer::Context;
+use tracing_subscriber::registry::LookupSpan;
 
 use super::queue::LogQueue;
 

@@ -9,7 +9,9 @@ use std::time::Duration;
 
 use opentelemetry::trace::TracerProvider;
 use opentelemetry_sdk::trace::SdkTracerProvider;
-use tracing_subscriber::{Layer, filter::filter_fn, layer::SubscriberExt};
+use tracing_subscriber::Layer;
+use tracing_subscriber::filter::filter_fn;
+use tracing_subscriber::layer::SubscriberExt;
 
 use filter::LogFilter;
 use logs::{Format, LogLayer};

@@ -1,15 +1,11 @@
 //! The way of log lines to standard error. When nobody reads a pod's output, a write there blocks, and the
 //! thread that logs may be the one that must renew a Lease or stop an operator. So a thread of its own writes.
 
-use std::{
-    io::{self, Write},
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-        mpsc,
-    },
-    time::{Duration, Instant},
-};
+use std::io::{self, Write};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
 
 /// With this many bytes waiting, further lines are dropped.
 const MOST_WAITING: usize = 4 << 20;

@@ -2,21 +2,16 @@
 //!
 //! The OpenTelemetry crates read most of them. The ones read here are those they ignore or get wrong.
 
-use std::{
-    sync::atomic::{AtomicBool, Ordering},
-    time::Duration,
-};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use opentelemetry::{Key, KeyValue};
-use opentelemetry_otlp::{
-    ExporterBuildError, Protocol, WithExportConfig, WithTonicConfig, tonic_types::transport::ClientTlsConfig,
-};
-use opentelemetry_sdk::{
-    Resource,
-    error::OTelSdkResult,
-    propagation::TraceContextPropagator,
-    trace::{SdkTracerProvider, SpanData, SpanExporter},
-};
+use opentelemetry_otlp::tonic_types::transport::ClientTlsConfig;
+use opentelemetry_otlp::{ExporterBuildError, Protocol, WithExportConfig, WithTonicConfig};
+use opentelemetry_sdk::Resource;
+use opentelemetry_sdk::error::OTelSdkResult;
+use opentelemetry_sdk::propagation::TraceContextPropagator;
+use opentelemetry_sdk::trace::{SdkTracerProvider, SpanData, SpanExporter};
 use tracing::{info, warn};
 
 /// The tracer provider, or `None` when traces are off. A bad setting costs the traces, never the replica.

@@ -7,15 +7,11 @@ use dogwatch::inspect::{self, Member, RingStatus};
 use kube::Client;
 use tokio::time::Instant;
 
-use crate::{
-    cli::{
-        flags::{ToolFlags, status_of},
-        outcome::Outcome,
-        output::{GOOD, list, plain, short, styled},
-        ring_state,
-    },
-    operator::text::values,
-};
+use crate::cli::flags::{ToolFlags, status_of};
+use crate::cli::outcome::Outcome;
+use crate::cli::output::{GOOD, list, plain, short, styled};
+use crate::cli::ring_state;
+use crate::operator::text::values;
 
 const POLL_PERIOD: Duration = Duration::from_millis(250);
 

@@ -5,22 +5,15 @@ use dogwatch::inspect::{RingStatus, Shard};
 use jiff::Timestamp;
 use kube::Client;
 
-use crate::{
-    cli::{
-        discovery,
-        flags::{NamespaceScope, ToolFlags, names},
-        outcome::{Outcome, describe},
-        output::{BAD, GOOD, WARN, ago, or_dash, plain, problem_list, styled},
-        ring_state,
-        survey::{Survey, pending, state, stop, title, until},
-        table::Table,
-    },
-    operator::{
-        SessionKind,
-        policy::pause::{Pause, PauseSwitch},
-        text::report::{Explanation, LOSES_FILES},
-    },
-};
+use crate::cli::flags::{NamespaceScope, ToolFlags, names};
+use crate::cli::outcome::{Outcome, describe};
+use crate::cli::output::{BAD, GOOD, WARN, ago, or_dash, plain, problem_list, styled};
+use crate::cli::survey::{Survey, pending, state, stop, title, until};
+use crate::cli::table::Table;
+use crate::cli::{discovery, ring_state};
+use crate::operator::SessionKind;
+use crate::operator::policy::pause::{Pause, PauseSwitch};
+use crate::operator::text::report::{Explanation, LOSES_FILES};
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]

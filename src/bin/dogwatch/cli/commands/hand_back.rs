@@ -8,18 +8,12 @@ use futures::{StreamExt, stream};
 use kube::Client;
 
 use super::plan;
-use crate::{
-    cli::{
-        flags::names,
-        outcome::{Outcome, describe},
-        output::{BAD, BOLD, GOOD, count, list, plain, problem_list, styled},
-        table::Table,
-    },
-    operator::{
-        HandBack, SESSIONS_AT_ONCE, SessionKind,
-        text::report::{Change, Effect},
-    },
-};
+use crate::cli::flags::names;
+use crate::cli::outcome::{Outcome, describe};
+use crate::cli::output::{BAD, BOLD, GOOD, count, list, plain, problem_list, styled};
+use crate::cli::table::Table;
+use crate::operator::text::report::{Change, Effect};
+use crate::operator::{HandBack, SESSIONS_AT_ONCE, SessionKind};
 
 /// A little more than the longest lease period that a replica accepts.
 const LONGEST_WAIT_SECONDS: u64 = 330;

@@ -2,14 +2,10 @@
 
 use anyhow::Context;
 
-use crate::{
-    cli::{
-        flags::ToolFlags,
-        outcome::Outcome,
-        output::{GOOD, WARN, styled},
-    },
-    operator::policy::pause::{Pause, PauseSwitch},
-};
+use crate::cli::flags::ToolFlags;
+use crate::cli::outcome::Outcome;
+use crate::cli::output::{GOOD, WARN, styled};
+use crate::operator::policy::pause::{Pause, PauseSwitch};
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]

@@ -6,19 +6,13 @@ use anstyle::Style;
 use anyhow::ensure;
 use kube::Client;
 
-use crate::{
-    cli::{
-        discovery,
-        flags::{ClusterFlags, NamespaceScope, typos},
-        outcome::Outcome,
-        output::{BAD, BOLD, GOOD, Output, PLAIN, Text, WARN, count, plain, styled},
-        table::Table,
-    },
-    operator::{
-        self, Operators, Planner,
-        text::report::{Change, Effect, Plan, SessionPlan},
-    },
-};
+use crate::cli::discovery;
+use crate::cli::flags::{ClusterFlags, NamespaceScope, typos};
+use crate::cli::outcome::Outcome;
+use crate::cli::output::{BAD, BOLD, GOOD, Output, PLAIN, Text, WARN, count, plain, styled};
+use crate::cli::table::Table;
+use crate::operator::text::report::{Change, Effect, Plan, SessionPlan};
+use crate::operator::{self, Operators, Planner};
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]

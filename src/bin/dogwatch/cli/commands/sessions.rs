@@ -1,25 +1,21 @@
 //! `dogwatch sessions`: what runs, what is idle, and what will be stopped when.
 
-use std::{cmp::Reverse, time::Duration};
+use std::cmp::Reverse;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use kube::Client;
 
-use crate::{
-    cli::{
-        flags::{ClusterFlags, RingFlags, names},
-        outcome::Outcome,
-        output::{BOLD, Output, WARN, count, list, or_dash, plain, problem_list, short, styled},
-        survey::{Survey, pending, state, stop, title},
-        table::Table,
-    },
-    operator::{
-        SessionKind,
-        policy::pause::{Pause, PauseSwitch},
-        read::requests::{Requests, is_gpu},
-        text::{report::Explanation, values},
-    },
-};
+use crate::cli::flags::{ClusterFlags, RingFlags, names};
+use crate::cli::outcome::Outcome;
+use crate::cli::output::{BOLD, Output, WARN, count, list, or_dash, plain, problem_list, short, styled};
+use crate::cli::survey::{Survey, pending, state, stop, title};
+use crate::cli::table::Table;
+use crate::operator::SessionKind;
+use crate::operator::policy::pause::{Pause, PauseSwitch};
+use crate::operator::read::requests::{Requests, is_gpu};
+use crate::operator::text::report::Explanation;
+use crate::operator::text::values;
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]

@@ -1,10 +1,8 @@
 //! `dogwatch status`: replicas, shards, faults and last moves, from the Leases; and a predecessor that runs.
 
-use std::{
-    collections::BTreeSet,
-    io::{IsTerminal, Write},
-    time::{Duration, Instant},
-};
+use std::collections::BTreeSet;
+use std::io::{IsTerminal, Write};
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use dogwatch::inspect::RingStatus;
@@ -12,20 +10,16 @@ use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use kube::Client;
 
-use crate::cli::{
-    discovery::ensure_may_list,
-    flags::{NamespaceScope, ToolFlags, status_of},
-    outcome::{Outcome, complain, describe},
-    output::{
-        BAD, DIM, Format, GOOD, WARN, ago, count, list, or_dash, plain, print, problem_list, short, styled,
-    },
-    ring_state,
-    table::Table,
+use crate::cli::discovery::ensure_may_list;
+use crate::cli::flags::{NamespaceScope, ToolFlags, status_of};
+use crate::cli::outcome::{Outcome, complain, describe};
+use crate::cli::output::{
+    BAD, DIM, Format, GOOD, WARN, ago, count, list, or_dash, plain, print, problem_list, short, styled,
 };
-use crate::operator::{
-    SessionKind,
-    policy::pause::{Pause, PauseSwitch},
-};
+use crate::cli::ring_state;
+use crate::cli::table::Table;
+use crate::operator::SessionKind;
+use crate::operator::policy::pause::{Pause, PauseSwitch};
 
 const WATCH_PERIOD: Duration = Duration::from_secs(1);
 /// A cluster's Deployments are too many to list every second.

@@ -1,24 +1,19 @@
 //! `dogwatch wrap`: one replica, around an operator that knows nothing of it.
 
-use std::{
-    ffi::{OsStr, OsString},
-    os::unix::{fs::PermissionsExt, process::CommandExt},
-    path::Path,
-};
+use std::ffi::{OsStr, OsString};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
 
 use anyhow::{Context, ensure};
 use dogwatch::wrap::{ACCOUNT_DIR, PodAccount, Probes, SERVICE_NAMES, WrapOptions, Wrapper};
 use sha2::{Digest, Sha256};
 use tracing::{error, info, warn};
 
-use crate::{
-    cli::{
-        flags::{WrapFlags, account_in, names_kopf, typos},
-        open_files,
-        outcome::{Outcome, complain},
-    },
-    telemetry::Telemetry,
-};
+use crate::cli::flags::{WrapFlags, account_in, names_kopf, typos};
+use crate::cli::open_files;
+use crate::cli::outcome::{Outcome, complain};
+use crate::telemetry::Telemetry;
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]

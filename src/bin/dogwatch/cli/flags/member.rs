@@ -1,6 +1,8 @@
 //! The flags by which a replica joins its ring, whatever its work.
 
-use std::{net::SocketAddr, path::PathBuf, time::Duration};
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
 
 use dogwatch::Settings;
 

@@ -3,10 +3,12 @@
 use anyhow::Context;
 use dogwatch::inspect::RingStatus;
 use k8s_openapi::api::core::v1::Namespace;
-use kube::{Api, Client, ResourceExt, api::ListParams};
+use kube::api::ListParams;
+use kube::{Api, Client, ResourceExt};
 
 use super::names;
-use crate::{cli::output::list, operator};
+use crate::cli::output::list;
+use crate::operator;
 
 #[derive(Clone, Debug, PartialEq, clap::Args)]
 #[command(next_help_heading = "Scope")]

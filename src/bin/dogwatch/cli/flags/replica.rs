@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use dogwatch::Settings;
 
-use super::{cluster::ClusterFlags, member::MemberFlags, namespaces::NamespaceScope};
+use super::cluster::ClusterFlags;
+use super::member::MemberFlags;
+use super::namespaces::NamespaceScope;
 use crate::{operator, telemetry};
 
 #[derive(Debug, clap::Args)]

@@ -4,11 +4,10 @@ use anyhow::{Context, bail, ensure};
 use dogwatch::inspect::{self, RingName, RingStatus};
 use kube::Client;
 
-use super::{cluster::ClusterFlags, names};
-use crate::cli::{
-    ending_pods,
-    output::{Output, list},
-};
+use super::cluster::ClusterFlags;
+use super::names;
+use crate::cli::ending_pods;
+use crate::cli::output::{Output, list};
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]

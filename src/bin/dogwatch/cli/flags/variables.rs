@@ -1,11 +1,10 @@
 //! Parsing a command line whose flags can also come from variables.
 
-use std::{ffi::OsString, path::Path};
+use std::ffi::OsString;
+use std::path::Path;
 
-use clap::{
-    Command, CommandFactory, FromArgMatches,
-    error::{ContextKind, ContextValue},
-};
+use clap::error::{ContextKind, ContextValue};
+use clap::{Command, CommandFactory, FromArgMatches};
 
 /// Parses this process's arguments, or exits with status 2 and the reason.
 pub fn parse<T: CommandFactory + FromArgMatches>() -> T {

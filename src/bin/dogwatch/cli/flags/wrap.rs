@@ -1,11 +1,18 @@
 //! The flags of `dogwatch wrap`, which `inject` reads too.
 
-use std::{ffi::OsStr, net::IpAddr, path::PathBuf, time::Duration};
+use std::ffi::OsStr;
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::time::Duration;
 
-use clap::{ArgMatches, Command, parser::ValueSource};
-use dogwatch::{settings::typed, wrap::ContainerProbe};
+use clap::parser::ValueSource;
+use clap::{ArgMatches, Command};
+use dogwatch::settings::typed;
+use dogwatch::wrap::ContainerProbe;
 
-use super::{cluster::ClusterFlags, member::MemberFlags, names};
+use super::cluster::ClusterFlags;
+use super::member::MemberFlags;
+use super::names;
 use crate::telemetry;
 
 #[derive(Debug, clap::Args)]

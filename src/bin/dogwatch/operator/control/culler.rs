@@ -9,22 +9,20 @@ use kube::{Client, Resource, ResourceExt};
 use serde_json::json;
 use tracing::Instrument;
 
-use super::{
-    ending::{Ending, Fate},
-    schedule::Check,
-    writer::Writer,
+use super::ending::{Ending, Fate};
+use super::schedule::Check;
+use super::writer::Writer;
+use crate::operator::idle::{
+    Activity, Cause, Comparison, Decision, Due, History, Lane, Limits, Observation, Prober,
 };
-use crate::operator::{
-    idle::{Activity, Cause, Comparison, Decision, Due, History, Lane, Limits, Observation, Prober},
-    kind::planner::{Planner, SOON},
-    read::{clock, namespaces, pods, resource::Session},
-    text::{
-        redact,
-        report::{Change, Effect, LOSES_FILES, SessionPlan},
-        values::stamp,
-    },
-    write::{children, events::Notice},
-};
+use crate::operator::kind::planner::{Planner, SOON};
+use crate::operator::read::resource::Session;
+use crate::operator::read::{clock, namespaces, pods};
+use crate::operator::text::redact;
+use crate::operator::text::report::{Change, Effect, LOSES_FILES, SessionPlan};
+use crate::operator::text::values::stamp;
+use crate::operator::write::children;
+use crate::operator::write::events::Notice;
 
 /// One run of a session: the time from one start of it to the next stop.
 pub struct Run<K> {

@@ -5,7 +5,8 @@ use std::fmt;
 use kube::ResourceExt;
 
 use super::writer::Writer;
-use crate::operator::{read::resource::Session, write::events::Notice};
+use crate::operator::read::resource::Session;
+use crate::operator::write::events::Notice;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fate {

@@ -8,20 +8,18 @@
 
 use std::time::Duration;
 
-use k8s_openapi::{api::core::v1::Pod, apimachinery::pkg::apis::meta::v1::ObjectMeta};
-use kube::{
-    ResourceExt,
-    api::{DeleteParams, Patch, Preconditions},
-};
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::ResourceExt;
+use kube::api::{DeleteParams, Patch, Preconditions};
 use serde_json::json;
 
-use super::writer::Writer;
-use super::writer::pod_replaced;
-use crate::operator::{
-    policy::edits::RESTART,
-    read::{clock, resource::Session},
-    write::{children, events::Notice},
-};
+use super::writer::{Writer, pod_replaced};
+use crate::operator::policy::edits::RESTART;
+use crate::operator::read::clock;
+use crate::operator::read::resource::Session;
+use crate::operator::write::children;
+use crate::operator::write::events::Notice;
 
 /// Open Data Hub's annotation, then dogwatch's.
 const KEYS: [&str; 2] = ["notebooks.opendatahub.io/notebook-restart", RESTART];

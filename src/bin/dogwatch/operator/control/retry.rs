@@ -1,6 +1,7 @@
 //! Back-off for sessions whose reconcile keeps failing.
 
-use std::{collections::HashMap, time::Duration};
+use std::collections::HashMap;
+use std::time::Duration;
 
 use kube::{Resource, ResourceExt};
 use parking_lot::Mutex;

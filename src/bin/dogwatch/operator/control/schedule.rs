@@ -1,16 +1,16 @@
 //! Checks every session that this replica serves, once a period and at its deadline, off the reconcile path.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
 
 use crate::operator::read::clock;
 use dogwatch::Handle;
 use k8s_openapi::jiff::Timestamp;
 use kube::{Resource, ResourceExt};
-use tokio::{
-    sync::Notify,
-    task::JoinHandle,
-    time::{Instant, MissedTickBehavior, interval},
-};
+use tokio::sync::Notify;
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, MissedTickBehavior, interval};
 
 /// How often the list of sessions is read again, if the period is not shorter still.
 const SWEEP: Duration = Duration::from_secs(2);

@@ -1,24 +1,21 @@
 //! What every kind's controller does around a write for one of its sessions.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
+use std::time::Duration;
 
 use dogwatch::Cache;
-use k8s_openapi::{NamespaceResourceScope, api::core::v1::Pod};
-use kube::{
-    Api, Resource, ResourceExt,
-    api::{ObjectMeta, PropagationPolicy},
-};
+use k8s_openapi::NamespaceResourceScope;
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::{ObjectMeta, PropagationPolicy};
+use kube::{Api, Resource, ResourceExt};
 use serde_json::json;
 
-use crate::operator::{
-    kind::shared::Shared,
-    policy::edits::Apply,
-    read::{namespaces, pods, resource::Session},
-    write::{
-        children,
-        events::{Notice, Recorder},
-    },
-};
+use crate::operator::kind::shared::Shared;
+use crate::operator::policy::edits::Apply;
+use crate::operator::read::resource::Session;
+use crate::operator::read::{namespaces, pods};
+use crate::operator::write::children;
+use crate::operator::write::events::{Notice, Recorder};
 
 pub struct Writer<K: Session> {
     pub shared: Arc<Shared>,

@@ -5,10 +5,8 @@
 
 use k8s_openapi::jiff::Timestamp;
 
-use super::{
-    Activity, Lane, Observation,
-    decision::{SOON, after},
-};
+use super::decision::{SOON, after};
+use super::{Activity, Lane, Observation};
 
 #[derive(Debug, Default)]
 pub struct History {

@@ -3,15 +3,14 @@
 //! A replica can reach the API server and still be cut off from a node's pods, or from DNS. Every notebook there
 //! then looks dead to it, while their users work. So silence counts only if something else bears it out.
 
-use std::{collections::HashMap, time::Duration};
+use std::collections::HashMap;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
 
-use super::{
-    Witness,
-    decision::{FRESH, after},
-};
+use super::Witness;
+use super::decision::{FRESH, after};
 
 /// When each node last gave an answer.
 #[derive(Default)]

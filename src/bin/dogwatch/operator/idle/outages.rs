@@ -67,7 +67,8 @@ impl Outages {
 
 #[cfg(test)]
 mod tests {
-    use super::{super::Unknown, *};
+    use super::super::Unknown;
+    use super::*;
 
     const IDLE: Duration = Duration::from_secs(1000);
     const QUIET: Activity = Activity::Quiet { last: None };

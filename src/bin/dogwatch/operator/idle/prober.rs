@@ -6,19 +6,15 @@
 
 use std::time::Duration;
 
-use reqwest::{
-    Client, Response, Url,
-    header::{HeaderValue, LOCATION},
-    redirect,
-};
+use reqwest::header::{HeaderValue, LOCATION};
+use reqwest::{Client, Response, Url, redirect};
 use serde::de::DeserializeOwned;
-use tokio::{
-    sync::Semaphore,
-    time::{Instant, timeout},
-};
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, timeout};
 use tracing::Instrument;
 
-use super::{Activity, Observation, Unknown, Witness, neighbours::Neighbours};
+use super::neighbours::Neighbours;
+use super::{Activity, Observation, Unknown, Witness};
 
 /// How many requests each lane has in flight. Both lanes together stay well inside the usual limit of 1,024
 /// open files.
@@ -208,7 +204,8 @@ async fn read(mut response: Response) -> Result<Vec<u8>, Unknown> {
 mod tests {
     use std::sync::Arc;
 
-    use axum::{Router, routing::get};
+    use axum::Router;
+    use axum::routing::get;
 
     use super::*;
 

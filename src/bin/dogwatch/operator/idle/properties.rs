@@ -5,7 +5,8 @@ use std::time::Duration;
 use fastrand::Rng;
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 
-use super::{decision::*, *};
+use super::decision::*;
+use super::*;
 
 const NOW: Timestamp = Timestamp::constant(1_800_000_000, 500_000_000);
 

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Pod;
-use kube::{Client, ResourceExt, api::GetParams, core::Request};
+use kube::api::GetParams;
+use kube::core::Request;
+use kube::{Client, ResourceExt};
 use serde::Deserialize;
 
 use super::{Activity, Unknown};

@@ -5,22 +5,22 @@
 //! sessions, and [refuses](check) the later one. That misses two sessions that are built at the same moment,
 //! and those that Amalthea built. `doctor` and `plan` [`find`] these.
 
-use std::{collections::HashMap, path::Path};
+use std::collections::HashMap;
+use std::path::Path;
 
 use dogwatch::{Ring, Watch};
 use jiff::Timestamp;
 use k8s_openapi::api::networking::v1::Ingress;
-use kube::{Client, ResourceExt, api::ListParams, runtime::watcher::Config};
+use kube::api::ListParams;
+use kube::runtime::watcher::Config;
+use kube::{Client, ResourceExt};
 use serde_json::{Value, json};
 
-use super::{
-    problem::{Class, Error, Problem},
-    resource::{CHILD_KEY, JupyterServer, PARENT_NAME, PARENT_UID},
-};
-use crate::operator::{
-    read::{feed::Feed, listing},
-    text::report::Clash,
-};
+use super::problem::{Class, Error, Problem};
+use super::resource::{CHILD_KEY, JupyterServer, PARENT_NAME, PARENT_UID};
+use crate::operator::read::feed::Feed;
+use crate::operator::read::listing;
+use crate::operator::text::report::Clash;
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Route {

@@ -3,12 +3,12 @@
 
 use serde_json::{Value, json};
 
-use super::{
-    problem::{Class, Error, Problem},
-    resource::JupyterServer,
-    settings::Settings,
-};
-use crate::operator::{kind::shared::Shared, policy::account::NOT_ALLOWED, read::pods};
+use super::problem::{Class, Error, Problem};
+use super::resource::JupyterServer;
+use super::settings::Settings;
+use crate::operator::kind::shared::Shared;
+use crate::operator::policy::account::NOT_ALLOWED;
+use crate::operator::read::pods;
 
 const COMPONENT: &str = "app.kubernetes.io/component";
 

@@ -3,34 +3,27 @@
 use std::sync::Arc;
 
 use dogwatch::{Ring, Watch};
-use k8s_openapi::api::{
-    core::v1::{Event, Pod},
-    networking::v1::Ingress,
-};
-use kube::{
-    Api, Resource, ResourceExt,
-    api::{ApiResource, DynamicObject, Patch, PatchParams},
-    runtime::watcher::Config,
-};
+use k8s_openapi::api::core::v1::{Event, Pod};
+use k8s_openapi::api::networking::v1::Ingress;
+use kube::api::{ApiResource, DynamicObject, Patch, PatchParams};
+use kube::runtime::watcher::Config;
+use kube::{Api, Resource, ResourceExt};
 use serde_json::{Value, json};
 
-use super::{
-    clashes, confinement,
-    dependents::{self, Dependents, STATEFULSET_EVENTS},
-    extras::Extras,
-    first_start::FirstStarts,
-    metrics::Metrics,
-    problem::Error,
-    resource::{JupyterServer, MAIN_POD, PARENT_NAME, PARENT_UID, STATEFULSET},
-    settings::Settings,
-    status::Update,
-};
-use crate::operator::{
-    control::{retry::Backoff, writer::Writer},
-    kind::shared::Shared,
-    read::feed::Feed,
-    write::children,
-};
+use super::dependents::{self, Dependents, STATEFULSET_EVENTS};
+use super::extras::Extras;
+use super::first_start::FirstStarts;
+use super::metrics::Metrics;
+use super::problem::Error;
+use super::resource::{JupyterServer, MAIN_POD, PARENT_NAME, PARENT_UID, STATEFULSET};
+use super::settings::Settings;
+use super::status::Update;
+use super::{clashes, confinement};
+use crate::operator::control::retry::Backoff;
+use crate::operator::control::writer::Writer;
+use crate::operator::kind::shared::Shared;
+use crate::operator::read::feed::Feed;
+use crate::operator::write::children;
 
 /// A cluster has many Secrets and pods that are no session's, so every feed but that of the JupyterServers
 /// has a selector.

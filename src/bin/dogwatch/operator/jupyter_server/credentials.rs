@@ -1,9 +1,7 @@
 //! A session's generated secrets: read back from its Secret, and made anew only when access is taken away.
 
-use base64::{
-    Engine,
-    prelude::{BASE64_STANDARD, BASE64_URL_SAFE},
-};
+use base64::Engine;
+use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE};
 use dogwatch::objects::names::hex;
 use serde_json::{Value, json};
 

@@ -1,33 +1,29 @@
 //! The JupyterServer's side of the culler: the two thresholds that hibernate a running session, idleness and age.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
+use std::time::Duration;
 
 use jiff::Timestamp;
 
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{
-    context::Context,
-    dependents::Dependents,
-    pod_status,
-    resource::{
-        HIBERNATION, HIBERNATION_DATE, HIBERNATION_NOTES, JUPYTER_CONTAINER, JupyterServer, LAST_ACTIVITY,
-    },
-    settings::Settings,
-    signals,
-    status::{self, IDLENESS_UNKNOWN, OUTAGES, REPORTED_ACTIVITY, UNREAD_SIGNALS, Update, in_seconds},
+use super::context::Context;
+use super::dependents::Dependents;
+use super::resource::{
+    HIBERNATION, HIBERNATION_DATE, HIBERNATION_NOTES, JUPYTER_CONTAINER, JupyterServer, LAST_ACTIVITY,
 };
-use crate::operator::{
-    control::{
-        culler::{Cullable, Judgement, Probe, Run},
-        ending::Fate,
-        writer::Writer,
-    },
-    idle::{Activity, Cause, Comparison, Decision, Facts, Limits, Observation, Phase, Recorded, decide},
-    read::{clock, pods},
-    text::values::{self, show_limit},
+use super::settings::Settings;
+use super::status::{self, IDLENESS_UNKNOWN, OUTAGES, REPORTED_ACTIVITY, UNREAD_SIGNALS, Update, in_seconds};
+use super::{pod_status, signals};
+use crate::operator::control::culler::{Cullable, Judgement, Probe, Run};
+use crate::operator::control::ending::Fate;
+use crate::operator::control::writer::Writer;
+use crate::operator::idle::{
+    Activity, Cause, Comparison, Decision, Facts, Limits, Observation, Phase, Recorded, decide,
 };
+use crate::operator::read::{clock, pods};
+use crate::operator::text::values::{self, show_limit};
 
 pub fn limits(server: &JupyterServer) -> Limits {
     let limit = |seconds| values::zero_is_off(Duration::from_secs(seconds));
@@ -217,7 +213,8 @@ pub fn hibernation(server: &JupyterServer, now: Timestamp) -> Update {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::operator::{idle::Unknown, jupyter_server::resource::example};
+    use crate::operator::idle::Unknown;
+    use crate::operator::jupyter_server::resource::example;
 
     const QUIET: Activity = Activity::Quiet { last: None };
 

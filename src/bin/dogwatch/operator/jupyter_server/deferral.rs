@@ -1,12 +1,10 @@
 //! Which of a session's edits apply now, and which wait. The reconciler acts on this decision, and `plan`
 //! prints it.
 
-use super::{
-    dependents::Dependents,
-    edits::{self, Record},
-    resource::JupyterServer,
-    workload::{self, Resources},
-};
+use super::dependents::Dependents;
+use super::edits::{self, Record};
+use super::resource::JupyterServer;
+use super::workload::{self, Resources};
 use crate::operator::policy::edits::Apply;
 
 #[derive(Default)]

@@ -1,33 +1,25 @@
 //! What exists of one session: its children, its pod and what was last said about creating that pod.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use jiff::Timestamp;
-use k8s_openapi::api::{
-    apps::v1::StatefulSet,
-    core::v1::{ConfigMap, Event, PersistentVolumeClaim, Pod, Secret, Service},
-    networking::v1::Ingress,
-};
-use kube::{
-    Api, Client, Resource, ResourceExt,
-    api::{ApiResource, DynamicObject},
-};
+use k8s_openapi::api::apps::v1::StatefulSet;
+use k8s_openapi::api::core::v1::{ConfigMap, Event, PersistentVolumeClaim, Pod, Secret, Service};
+use k8s_openapi::api::networking::v1::Ingress;
+use kube::api::{ApiResource, DynamicObject};
+use kube::{Api, Client, Resource, ResourceExt};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
+use super::render::{self, AUTHORIZED_USERS};
+use super::resource::{
+    ADOPTED, CHANGED_UNDER, CHILD_KEY, CONFIGMAP, JupyterServer, KIND, PARENT_NAME, PARENT_UID, STATEFULSET,
+};
+use super::workload;
 use super::workload::{FOUND_ANNOTATION, RESOURCES_ANNOTATION};
-use super::{
-    render::{self, AUTHORIZED_USERS},
-    resource::{
-        ADOPTED, CHANGED_UNDER, CHILD_KEY, CONFIGMAP, JupyterServer, KIND, PARENT_NAME, PARENT_UID,
-        STATEFULSET,
-    },
-    workload,
-};
-use crate::operator::{
-    read::{pods, storage},
-    write::{children, events},
-};
+use crate::operator::read::{pods, storage};
+use crate::operator::write::{children, events};
 
 pub const STATEFULSET_EVENTS: &str = "involvedObject.kind=StatefulSet";
 

@@ -7,13 +7,16 @@ use std::borrow::Cow;
 
 use serde_json::{Value, json};
 
-use super::{dependents::Dependents, render, resource::JupyterServer, settings::Settings, spec::Spec};
-use crate::operator::{
-    control::restart::how_to_apply_edits,
-    policy::edits::{APPLY_EDITS, Apply},
-    read::packed::Packed,
-    write::{children::fingerprint, events::Notice},
-};
+use super::dependents::Dependents;
+use super::render;
+use super::resource::JupyterServer;
+use super::settings::Settings;
+use super::spec::Spec;
+use crate::operator::control::restart::how_to_apply_edits;
+use crate::operator::policy::edits::{APPLY_EDITS, Apply};
+use crate::operator::read::packed::Packed;
+use crate::operator::write::children::fingerprint;
+use crate::operator::write::events::Notice;
 
 pub const BUILT_FROM: &str = "builtFrom";
 pub const PENDING_EDITS: &str = "pendingEdits";

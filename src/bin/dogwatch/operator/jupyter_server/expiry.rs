@@ -1,33 +1,27 @@
 //! The three thresholds that can delete a session, and with it the user's volume.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
+use std::time::Duration;
 
 use jiff::Timestamp;
-use k8s_openapi::api::{apps::v1::StatefulSet, core::v1::Pod};
+use k8s_openapi::api::apps::v1::StatefulSet;
+use k8s_openapi::api::core::v1::Pod;
 use kube::api::{ApiResource, PropagationPolicy};
 
-use super::{
-    context::Context,
-    culling,
-    dependents::{self, Dependents},
-    pod_status,
-    problem::Error,
-    resource::{JupyterServer, STATEFULSET, State},
-    settings::Settings,
-    signals,
-    status::{self, Progress},
-    workload,
-};
-use crate::operator::{
-    control::{
-        ending::{Ending, Fate},
-        restart::AT_ONCE,
-    },
-    idle::{Due, Facts, Outages, Phase, Recorded, decide},
-    read::clock,
-    text::values::show,
-    write::{children, events::Notice},
-};
+use super::context::Context;
+use super::dependents::{self, Dependents};
+use super::problem::Error;
+use super::resource::{JupyterServer, STATEFULSET, State};
+use super::settings::Settings;
+use super::status::{self, Progress};
+use super::{culling, pod_status, signals, workload};
+use crate::operator::control::ending::{Ending, Fate};
+use crate::operator::control::restart::AT_ONCE;
+use crate::operator::idle::{Due, Facts, Outages, Phase, Recorded, decide};
+use crate::operator::read::clock;
+use crate::operator::text::values::show;
+use crate::operator::write::children;
+use crate::operator::write::events::Notice;
 
 /// How soon a threshold that has passed is looked at again, if a pause or the last check has held it back.
 const RECHECK: Duration = Duration::from_secs(10);

@@ -3,28 +3,21 @@
 
 use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::StatefulSet;
-use kube::{Client, api::ApiResource};
+use kube::Client;
+use kube::api::ApiResource;
 use serde_json::Value;
 
-use super::{
-    culling,
-    dependents::Dependents,
-    edits, expiry, pod_status,
-    resource::{JupyterServer, KIND, LAST_ACTIVITY, State},
-    snapshot,
-    status::{IDLENESS_UNKNOWN, UNREAD_SIGNALS},
-};
-use crate::operator::{
-    control::ending::Fate,
-    idle::Recorded,
-    read::{
-        clock,
-        namespaces::{Namespaces, TERMINATING},
-        requests,
-        stuck::{POD_STUCK, StuckPod},
-    },
-    text::{report::Explanation, values::show},
-};
+use super::dependents::Dependents;
+use super::resource::{JupyterServer, KIND, LAST_ACTIVITY, State};
+use super::status::{IDLENESS_UNKNOWN, UNREAD_SIGNALS};
+use super::{culling, edits, expiry, pod_status, snapshot};
+use crate::operator::control::ending::Fate;
+use crate::operator::idle::Recorded;
+use crate::operator::read::namespaces::{Namespaces, TERMINATING};
+use crate::operator::read::stuck::{POD_STUCK, StuckPod};
+use crate::operator::read::{clock, requests};
+use crate::operator::text::report::Explanation;
+use crate::operator::text::values::show;
 
 pub async fn explain(client: &Client, namespaces: &[String]) -> anyhow::Result<Vec<Explanation>> {
     let sessions = snapshot::read(client, namespaces, &[ApiResource::erase::<StatefulSet>(&())]).await?;

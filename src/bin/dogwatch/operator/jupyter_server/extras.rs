@@ -4,24 +4,21 @@
 //! Listed kinds are polled and not watched. Few sessions use them, and a watch that failed, as when a CRD is
 //! removed, would pause every session.
 
-use std::{collections::HashMap, sync::Arc};
+use std::collections::HashMap;
+use std::sync::Arc;
 
-use kube::{
-    Api, Client,
-    api::{ApiResource, DynamicObject},
-    core::GroupVersion,
-    discovery::{self, Scope},
-};
+use kube::api::{ApiResource, DynamicObject};
+use kube::core::GroupVersion;
+use kube::discovery::{self, Scope};
+use kube::{Api, Client};
 use parking_lot::Mutex;
 use serde_json::Value;
 
-use super::{
-    dependents::{Dependents, watched_kind},
-    problem::{Error, Problem},
-    render::{Manifest, is_path_segment},
-    resource::JupyterServer,
-    settings::{ExtraResource, Settings},
-};
+use super::dependents::{Dependents, watched_kind};
+use super::problem::{Error, Problem};
+use super::render::{Manifest, is_path_segment};
+use super::resource::JupyterServer;
+use super::settings::{ExtraResource, Settings};
 
 pub struct Extras {
     client: Client,

@@ -5,13 +5,16 @@
 //! looked at the session every second since before it had a StatefulSet. That is kept in memory, so a
 //! restart, a hand-over, a pause of the process or a broken watch each leave the session in doubt.
 
-use std::{collections::HashMap, time::Duration};
+use std::collections::HashMap;
+use std::time::Duration;
 
 use kube::ResourceExt;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{dependents::Dependents, pod_status, resource::JupyterServer};
+use super::dependents::Dependents;
+use super::pod_status;
+use super::resource::JupyterServer;
 
 pub const PERIOD: Duration = Duration::from_secs(1);
 /// Too short for a pod to be made, get ready and be lost again.
@@ -77,7 +80,8 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::operator::jupyter_server::{dependents, resource::example};
+    use crate::operator::jupyter_server::dependents;
+    use crate::operator::jupyter_server::resource::example;
 
     #[tokio::test(start_paused = true)]
     async fn a_pause_or_a_lost_pod_is_a_gap() {

@@ -9,33 +9,28 @@ use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
-use k8s_openapi::api::{apps::v1::StatefulSet, core::v1::ContainerStatus};
-use kube::{
-    Api, Client,
-    api::{ApiResource, DynamicObject, ObjectMeta},
-};
+use k8s_openapi::api::apps::v1::StatefulSet;
+use k8s_openapi::api::core::v1::ContainerStatus;
+use kube::api::{ApiResource, DynamicObject, ObjectMeta};
+use kube::{Api, Client};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{
-    dependents::{self, Dependents},
-    edits::{self, PENDING_EDITS},
-    pod_status::{self, RestartLimits},
-    resource::{HIBERNATION_DATE, JupyterServer, KOPF_LAST_HANDLED, STATEFULSET, State},
-    settings::Settings,
-    snapshot,
-    status::{self, IDLENESS_UNKNOWN, OUTAGES, QUOTA_EXCEEDED, REPORTED_ACTIVITY, UNREAD_SIGNALS},
-    workload::{self, FOUND_ANNOTATION, RESOURCES_ANNOTATION, Resources},
-};
-use crate::operator::{
-    kind::{
-        hand_back::HandBack,
-        planner::{Planner, SESSIONS_AT_ONCE, SOON},
-    },
-    read::{clock, pods},
-    text::{report::Effect, values::show},
-    write::{children::merge_patch, template},
-};
+use super::dependents::{self, Dependents};
+use super::edits::{self, PENDING_EDITS};
+use super::pod_status::{self, RestartLimits};
+use super::resource::{HIBERNATION_DATE, JupyterServer, KOPF_LAST_HANDLED, STATEFULSET, State};
+use super::settings::Settings;
+use super::snapshot;
+use super::status::{self, IDLENESS_UNKNOWN, OUTAGES, QUOTA_EXCEEDED, REPORTED_ACTIVITY, UNREAD_SIGNALS};
+use super::workload::{self, FOUND_ANNOTATION, RESOURCES_ANNOTATION, Resources};
+use crate::operator::kind::hand_back::HandBack;
+use crate::operator::kind::planner::{Planner, SESSIONS_AT_ONCE, SOON};
+use crate::operator::read::{clock, pods};
+use crate::operator::text::report::Effect;
+use crate::operator::text::values::show;
+use crate::operator::write::children::merge_patch;
+use crate::operator::write::template;
 
 /// The fields of the status that Amalthea would misread, or never bring up to date. `builtFrom` stays: Amalthea
 /// rewrites no child, so it remains true, and tells dogwatch of the waiting edits if it takes over again.

@@ -3,14 +3,11 @@
 
 use serde_json::{Value, json};
 
-use super::{
-    confinement,
-    credentials::Credentials,
-    edits,
-    render::{self, AUTHORIZED_USERS, Manifest, PROXIES, PROXY_VOLUMES, TRAEFIK_CONFIG, USERS_DIR},
-    resource::{CONFIGMAP, JupyterServer, SECRET, STATEFULSET},
-    settings::Settings,
-};
+use super::credentials::Credentials;
+use super::render::{self, AUTHORIZED_USERS, Manifest, PROXIES, PROXY_VOLUMES, TRAEFIK_CONFIG, USERS_DIR};
+use super::resource::{CONFIGMAP, JupyterServer, SECRET, STATEFULSET};
+use super::settings::Settings;
+use super::{confinement, edits};
 
 const POD: &str = "/spec/template/spec";
 const PROBES: [&str; 3] = ["livenessProbe", "readinessProbe", "startupProbe"];

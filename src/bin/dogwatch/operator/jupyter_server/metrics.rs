@@ -3,7 +3,8 @@
 //! A change is counted by the replica that wrote it, so sums over replicas are right and a restart
 //! counts nothing twice.
 
-use std::{collections::HashMap, time::Duration};
+use std::collections::HashMap;
+use std::time::Duration;
 
 use dogwatch::objects::quantity;
 use dogwatch::{Cache, Handle, Tenure};
@@ -11,14 +12,10 @@ use kube::ResourceExt;
 use parking_lot::Mutex;
 use prometheus::{HistogramOpts, HistogramVec, IntCounterVec, Registry};
 
-use super::{
-    resource::{JupyterServer, State},
-    seal,
-};
-use crate::operator::{
-    kind::shared::{counter, registered},
-    read::clock,
-};
+use super::resource::{JupyterServer, State};
+use super::seal;
+use crate::operator::kind::shared::{counter, registered};
+use crate::operator::read::clock;
 
 pub const DELETION_CHECK_PERIOD: Duration = Duration::from_secs(1);
 

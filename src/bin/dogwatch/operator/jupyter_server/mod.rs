@@ -42,24 +42,26 @@ mod workload;
 use std::sync::Arc;
 
 use dogwatch::Ring;
-use k8s_openapi::api::{apps::v1::Deployment, core::v1::Event, networking::v1::Ingress};
-use kube::{ResourceExt, api::DynamicObject, runtime::reflector::ObjectRef};
+use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::core::v1::Event;
+use k8s_openapi::api::networking::v1::Ingress;
+use kube::ResourceExt;
+use kube::api::DynamicObject;
+use kube::runtime::reflector::ObjectRef;
 
+use self::context::Context;
+use self::culling::ServerRun;
+use self::resource::{JupyterServer, KIND, PARENT_NAME};
 pub use self::settings::{Flags, Settings};
-use self::{
-    context::Context,
-    culling::ServerRun,
-    resource::{JupyterServer, KIND, PARENT_NAME},
-    usage::Meter,
-};
-use super::{
-    control::{culler::Culler, schedule},
-    kind::{
-        Definition, KindOperator, PerSession, hand_back::HandBack, planner::Planner,
-        predecessor::Predecessor, shared::Shared,
-    },
-    text::report::{Right, SessionPlan},
-};
+use self::usage::Meter;
+use super::control::culler::Culler;
+use super::control::schedule;
+use super::kind::hand_back::HandBack;
+use super::kind::planner::Planner;
+use super::kind::predecessor::Predecessor;
+use super::kind::shared::Shared;
+use super::kind::{Definition, KindOperator, PerSession};
+use super::text::report::{Right, SessionPlan};
 
 impl KindOperator for Settings {
     fn definition() -> Definition {

@@ -1,26 +1,20 @@
 //! Adopts the children that were made for a session of this name and have no live owner: after a
 //! restore from backup, or a deletion with `--cascade=orphan`. Only their own metadata is written.
 
-use kube::{
-    ResourceExt,
-    api::{ApiResource, DynamicObject},
-};
+use kube::ResourceExt;
+use kube::api::{ApiResource, DynamicObject};
 use serde_json::json;
 
-use super::{
-    context::Context,
-    dependents::{self, Dependents, Unowned},
-    edits,
-    problem::Error,
-    render,
-    resource::{ADOPTED, CHILD_KEY, JupyterServer, KIND, PARENT_NAME, PARENT_UID, STATEFULSET},
-    settings::Settings,
-};
-use crate::operator::{
-    read::clock,
-    text::{redact::Redactor, values::stamp},
-    write::children::{self, Ownership},
-};
+use super::context::Context;
+use super::dependents::{self, Dependents, Unowned};
+use super::problem::Error;
+use super::resource::{ADOPTED, CHILD_KEY, JupyterServer, KIND, PARENT_NAME, PARENT_UID, STATEFULSET};
+use super::settings::Settings;
+use super::{edits, render};
+use crate::operator::read::clock;
+use crate::operator::text::redact::Redactor;
+use crate::operator::text::values::stamp;
+use crate::operator::write::children::{self, Ownership};
 
 pub fn ownership<'a>(
     server: &JupyterServer,

@@ -3,38 +3,29 @@
 use std::collections::HashSet;
 
 use futures::{StreamExt, TryStreamExt, stream};
-use kube::{Api, ResourceExt, api::DynamicObject};
+use kube::api::DynamicObject;
+use kube::{Api, ResourceExt};
 
-use super::{
-    clashes, confinement,
-    credentials::Credentials,
-    culling::ServerRun,
-    deferral,
-    dependents::{self, Dependents},
-    edits::{self, Record},
-    expiry,
-    extras::Extras,
-    orphans,
-    problem::{Class, Error, Problem, set_aside},
-    repair,
-    resource::{CONFIGMAP, JupyterServer, KIND, KOPF_FINALIZER},
-    settings::Settings,
-    snapshot,
-    status::Progress,
-    users,
-    workload::{self, Resources},
-};
-use crate::operator::{
-    control::{
-        culler,
-        ending::Fate,
-        restart::{self, Restart},
-    },
-    kind::planner::{Planner, SESSIONS_AT_ONCE, SOON},
-    policy::account::NOT_ALLOWED,
-    read::{clock, namespaces::TERMINATING, pods, stuck::POD_STUCK},
-    text::report::{Change, Clash, Effect, SessionPlan},
-};
+use super::credentials::Credentials;
+use super::culling::ServerRun;
+use super::dependents::{self, Dependents};
+use super::edits::{self, Record};
+use super::extras::Extras;
+use super::problem::{Class, Error, Problem, set_aside};
+use super::resource::{CONFIGMAP, JupyterServer, KIND, KOPF_FINALIZER};
+use super::settings::Settings;
+use super::status::Progress;
+use super::workload::{self, Resources};
+use super::{clashes, confinement, deferral, expiry, orphans, repair, snapshot, users};
+use crate::operator::control::culler;
+use crate::operator::control::ending::Fate;
+use crate::operator::control::restart::{self, Restart};
+use crate::operator::kind::planner::{Planner, SESSIONS_AT_ONCE, SOON};
+use crate::operator::policy::account::NOT_ALLOWED;
+use crate::operator::read::namespaces::TERMINATING;
+use crate::operator::read::stuck::POD_STUCK;
+use crate::operator::read::{clock, pods};
+use crate::operator::text::report::{Change, Clash, Effect, SessionPlan};
 
 struct Planning<'a> {
     planner: &'a Planner,

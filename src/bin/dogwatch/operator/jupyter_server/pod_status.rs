@@ -6,10 +6,8 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
 use serde_json::{Value, json};
 
-use crate::operator::read::{
-    pods::{self, condition, phase},
-    stuck::TERMINATING_POD,
-};
+use crate::operator::read::pods::{self, condition, phase};
+use crate::operator::read::stuck::TERMINATING_POD;
 
 const IMAGE_ERRORS: [&str; 4] = ["ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"];
 

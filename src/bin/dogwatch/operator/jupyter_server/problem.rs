@@ -1,10 +1,8 @@
 //! The two ways a step goes wrong: a problem for the session's owner, or an error to retry.
 
-use crate::operator::{
-    read::namespaces,
-    text::redact::{self, Redactor},
-    write::children,
-};
+use crate::operator::read::namespaces;
+use crate::operator::text::redact::{self, Redactor};
+use crate::operator::write::children;
 
 /// Goes into `status.error` and a Warning Event, so its message must hold no secret.
 #[derive(Clone, Debug, PartialEq)]

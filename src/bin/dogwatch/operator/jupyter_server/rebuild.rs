@@ -6,26 +6,22 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
-use super::{
-    context::Context,
-    credentials::Credentials,
-    deferral::Decision,
-    dependents::Dependents,
-    edits::{self, BUILT_FROM, OIDC, PATCHES, Record, TOKEN},
-    mend,
-    problem::{Class, Error, Problem},
-    render,
-    repair::{self, Creator},
-    resource::{CONFIGMAP, JupyterServer, SECRET, STATEFULSET},
-    rewrite::{self, Rewrite},
-    status::Update,
-};
-use crate::operator::{
-    policy::account::NOT_ALLOWED,
-    read::clock,
-    text::redact::Redactor,
-    write::{children::merge_patch, events::Notice},
-};
+use super::context::Context;
+use super::credentials::Credentials;
+use super::deferral::Decision;
+use super::dependents::Dependents;
+use super::edits::{self, BUILT_FROM, OIDC, PATCHES, Record, TOKEN};
+use super::problem::{Class, Error, Problem};
+use super::repair::{self, Creator};
+use super::resource::{CONFIGMAP, JupyterServer, SECRET, STATEFULSET};
+use super::rewrite::{self, Rewrite};
+use super::status::Update;
+use super::{mend, render};
+use crate::operator::policy::account::NOT_ALLOWED;
+use crate::operator::read::clock;
+use crate::operator::text::redact::Redactor;
+use crate::operator::write::children::merge_patch;
+use crate::operator::write::events::Notice;
 
 /// On the pod template: when the credentials last changed. A container reads them only as it starts, so
 /// a pod that was starting at that moment may have the old ones. The new template has it replaced.

@@ -1,37 +1,28 @@
 //! One pass over one session: its children, its StatefulSet, its status, then its deadline.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
+use std::time::Duration;
 
 use dogwatch::Action;
 use k8s_openapi::api::apps::v1::StatefulSet;
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
-use super::{
-    context::Context,
-    deferral,
-    dependents::Dependents,
-    edits::{self, Record},
-    expiry,
-    problem::{Class, Error, Problem, set_aside},
-    rebuild, repair,
-    resource::{JupyterServer, KIND, KOPF_FINALIZER, STATEFULSET},
-    status::{self, Progress, Update},
-    users,
-    workload::{self, Resources},
-};
-use crate::operator::{
-    control::{
-        restart::{AT_ONCE, Restart},
-        retry::SHORT_BACKOFF,
-    },
-    read::{
-        clock,
-        stuck::{POD_STUCK, StuckPod},
-    },
-    text::redact::Redactor,
-    write::{children, events::Notice},
-};
+use super::context::Context;
+use super::dependents::Dependents;
+use super::edits::{self, Record};
+use super::problem::{Class, Error, Problem, set_aside};
+use super::resource::{JupyterServer, KIND, KOPF_FINALIZER, STATEFULSET};
+use super::status::{self, Progress, Update};
+use super::workload::{self, Resources};
+use super::{deferral, expiry, rebuild, repair, users};
+use crate::operator::control::restart::{AT_ONCE, Restart};
+use crate::operator::control::retry::SHORT_BACKOFF;
+use crate::operator::read::clock;
+use crate::operator::read::stuck::{POD_STUCK, StuckPod};
+use crate::operator::text::redact::Redactor;
+use crate::operator::write::children;
+use crate::operator::write::events::Notice;
 
 /// How often children of extra kinds are read, since they are not watched.
 const EXTRAS_PERIOD: Duration = Duration::from_secs(60);

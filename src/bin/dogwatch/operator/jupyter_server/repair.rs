@@ -1,28 +1,24 @@
 //! Creates the children that a session lacks. Those that exist are not rewritten here.
 
-use k8s_openapi::api::{apps::v1::StatefulSet, core::v1::Secret};
-use kube::{Api, ResourceExt, api::DynamicObject};
+use k8s_openapi::api::apps::v1::StatefulSet;
+use k8s_openapi::api::core::v1::Secret;
+use kube::api::DynamicObject;
+use kube::{Api, ResourceExt};
 use serde_json::{Map, Value, json};
 
-use super::{
-    context::Context,
-    credentials::Credentials,
-    dependents::{self, Dependents},
-    edits::{self, Record},
-    orphans,
-    problem::{Class, Error, Problem, set_aside},
-    render::{self, Manifest},
-    resource::{CHILD_KEY, JupyterServer, PARENT_UID, SECRET, STATEFULSET},
-    settings::Settings,
-    status::Progress,
-};
-use crate::operator::{
-    text::redact::Redactor,
-    write::{
-        children::{self, Ownership},
-        events::Notice,
-    },
-};
+use super::context::Context;
+use super::credentials::Credentials;
+use super::dependents::{self, Dependents};
+use super::edits::{self, Record};
+use super::orphans;
+use super::problem::{Class, Error, Problem, set_aside};
+use super::render::{self, Manifest};
+use super::resource::{CHILD_KEY, JupyterServer, PARENT_UID, SECRET, STATEFULSET};
+use super::settings::Settings;
+use super::status::Progress;
+use crate::operator::text::redact::Redactor;
+use crate::operator::write::children::{self, Ownership};
+use crate::operator::write::events::Notice;
 
 /// The children to create, in order. Once a session's creation has finished, only the children that it got
 /// then are made again: one that an edit has added since is not missing.

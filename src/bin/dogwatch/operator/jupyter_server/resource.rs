@@ -1,21 +1,20 @@
 //! The `JupyterServer` resource, and the names that Amalthea's clients rely on.
 
-use std::{collections::BTreeMap, fmt};
+use std::collections::BTreeMap;
+use std::fmt;
 
 use dogwatch::objects::metadata::without_writers;
 use jiff::Timestamp;
-use kube::{ResourceExt, api::ObjectMeta};
+use kube::ResourceExt;
+use kube::api::ObjectMeta;
 use serde::{Deserialize, Deserializer, Serialize};
-use serde_json::{Map, Value, json, value::RawValue};
+use serde_json::value::RawValue;
+use serde_json::{Map, Value, json};
 
-use super::{
-    seal,
-    spec::{Routing, Spec},
-};
-use crate::operator::read::{
-    packed::{Packed, count_values},
-    resource::{Session, metadata_accessors, namespaced_resource},
-};
+use super::seal;
+use super::spec::{Routing, Spec};
+use crate::operator::read::packed::{Packed, count_values};
+use crate::operator::read::resource::{Session, metadata_accessors, namespaced_resource};
 
 pub const GROUP: &str = "amalthea.dev";
 pub const VERSION: &str = "v1alpha1";

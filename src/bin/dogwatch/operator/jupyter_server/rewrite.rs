@@ -1,22 +1,18 @@
 //! Patches for children that exist, and sending several of them as one change.
 
-use kube::{
-    ResourceExt,
-    api::{ApiResource, DynamicObject, PatchParams},
-};
+use kube::ResourceExt;
+use kube::api::{ApiResource, DynamicObject, PatchParams};
 use serde_json::{Value, json};
 
-use super::{
-    context::Context,
-    credentials::TOKEN_KEY,
-    dependents::{self, Dependents},
-    edits::INGRESS_ANNOTATIONS,
-    mend,
-    problem::{Error, Problem},
-    render::Manifest,
-    repair::Creator,
-    resource::{JupyterServer, STATEFULSET},
-};
+use super::context::Context;
+use super::credentials::TOKEN_KEY;
+use super::dependents::{self, Dependents};
+use super::edits::INGRESS_ANNOTATIONS;
+use super::mend;
+use super::problem::{Error, Problem};
+use super::render::Manifest;
+use super::repair::Creator;
+use super::resource::{JupyterServer, STATEFULSET};
 use crate::operator::write::children::{self, merge_patch};
 
 /// A merge patch for a child that exists.

@@ -1,9 +1,7 @@
 //! The RBAC rules that serving JupyterServers needs.
 
-use super::{
-    resource::{GROUP, PLURAL},
-    settings::Settings,
-};
+use super::resource::{GROUP, PLURAL};
+use super::settings::Settings;
 use crate::operator::text::report::Right;
 
 pub fn rights(settings: &Settings) -> Vec<Right> {

@@ -1,21 +1,15 @@
 //! The JupyterServer controller's flags, and Amalthea's variables behind them.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::{
-    metrics,
-    pod_status::RestartLimits,
-    resource::{GROUP, KIND, VERSION},
-};
-use crate::operator::{
-    idle::usage,
-    text::values::{self, Error, Setting, Text, show},
-};
+use super::metrics;
+use super::pod_status::RestartLimits;
+use super::resource::{GROUP, KIND, VERSION};
+use crate::operator::idle::usage;
+use crate::operator::text::values::{self, Error, Setting, Text, show};
 
 /// Amalthea's variables for things that dogwatch does not do, and what to know instead.
 const IGNORED: [(&str, &str); 4] = [

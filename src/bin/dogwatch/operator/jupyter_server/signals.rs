@@ -1,27 +1,19 @@
 //! Where a JupyterServer's activity is read: from Jupyter, through its proxy, and from the metrics API.
 
-use std::{
-    net::{IpAddr, SocketAddr},
-    time::Duration,
-};
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{Pod, Secret};
 use kube::Client;
 
-use super::{
-    credentials::{self, TOKEN_KEY},
-    dependents::Dependents,
-    resource::{JupyterServer, PROXY_PORT, SECRET},
-};
-use crate::operator::{
-    control::culler::{Probe, Run},
-    idle::{
-        Activity, Lane, Observation, Prober, Target, Unknown,
-        jupyter::{self, Required},
-        usage::Threshold,
-    },
-    read::clock,
-};
+use super::credentials::{self, TOKEN_KEY};
+use super::dependents::Dependents;
+use super::resource::{JupyterServer, PROXY_PORT, SECRET};
+use crate::operator::control::culler::{Probe, Run};
+use crate::operator::idle::jupyter::{self, Required};
+use crate::operator::idle::usage::Threshold;
+use crate::operator::idle::{Activity, Lane, Observation, Prober, Target, Unknown};
+use crate::operator::read::clock;
 
 pub async fn observe(
     (Run { session: server, pod, limits, .. }, dependents): (&Run<JupyterServer>, &Dependents),

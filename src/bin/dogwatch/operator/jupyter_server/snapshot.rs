@@ -1,17 +1,14 @@
 //! JupyterServers with their dependents, read once, for `plan`, `explain` and `hand-back`.
 
-use std::{collections::HashMap, sync::Arc};
+use std::collections::HashMap;
+use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Pod;
-use kube::{
-    Client, ResourceExt,
-    api::{ApiResource, DynamicObject, ListParams},
-};
+use kube::api::{ApiResource, DynamicObject, ListParams};
+use kube::{Client, ResourceExt};
 
-use super::{
-    dependents::{self, Dependents, STATEFULSET_EVENTS},
-    resource::{JupyterServer, MAIN_POD, PARENT_UID},
-};
+use super::dependents::{self, Dependents, STATEFULSET_EVENTS};
+use super::resource::{JupyterServer, MAIN_POD, PARENT_UID};
 use crate::operator::read::listing;
 
 /// The sessions in `namespaces`, or everywhere if none is named, with their children of `kinds`.

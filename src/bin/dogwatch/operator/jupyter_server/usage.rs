@@ -1,21 +1,24 @@
 //! `status.mainPod.resourceUsage`: CPU and memory from the metrics API, the disk from inside the pod.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
+use std::time::Duration;
 
 use dogwatch::objects::quantity;
 use k8s_openapi::api::core::v1::Pod;
-use kube::{Api, Resource, api::AttachParams};
+use kube::api::AttachParams;
+use kube::{Api, Resource};
 use serde_json::{Value, json};
-use tokio::{io::AsyncReadExt, sync::Semaphore, time::timeout};
+use tokio::io::AsyncReadExt;
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
 
-use super::{
-    context::Context,
-    problem::Error,
-    resource::{JUPYTER_CONTAINER, JupyterServer, State},
-    spec::Storage,
-    status::Update,
-};
-use crate::operator::{control::schedule::Check, idle::usage::PodUsage};
+use super::context::Context;
+use super::problem::Error;
+use super::resource::{JUPYTER_CONTAINER, JupyterServer, State};
+use super::spec::Storage;
+use super::status::Update;
+use crate::operator::control::schedule::Check;
+use crate::operator::idle::usage::PodUsage;
 
 const EXEC_TIMEOUT: Duration = Duration::from_secs(10);
 /// `df` and `du` come from the user's image, and could print for ever.

@@ -5,14 +5,12 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;
 use serde_json::json;
 
-use super::{
-    context::Context,
-    dependents::{self, Dependents},
-    problem::Error,
-    render::{self, AUTHORIZED_USERS},
-    resource::{CHANGED_UNDER, CONFIGMAP, JupyterServer},
-    settings::Settings,
-};
+use super::context::Context;
+use super::dependents::{self, Dependents};
+use super::problem::Error;
+use super::render::{self, AUTHORIZED_USERS};
+use super::resource::{CHANGED_UNDER, CONFIGMAP, JupyterServer};
+use super::settings::Settings;
 use crate::operator::text::redact::Redactor;
 
 /// What the file should hold, if the session has one that holds something else.

@@ -3,13 +3,16 @@
 //! [applies edits](super::rebuild).
 
 use k8s_openapi::api::core::v1::Pod;
-use kube::{ResourceExt, api::DynamicObject};
+use kube::ResourceExt;
+use kube::api::DynamicObject;
 use serde_json::{Value, json};
 
 use dogwatch::objects::quantity;
 
-use super::{pod_status, resource::JupyterServer};
-use crate::operator::{read::pods, write::children::fingerprint};
+use super::pod_status;
+use super::resource::JupyterServer;
+use crate::operator::read::pods;
+use crate::operator::write::children::fingerprint;
 
 /// The fingerprint of the `spec.jupyterServer.resources` that were last acted on. Comparing the spec with
 /// the template instead would undo Renku's direct edits. The session's generation is no help either: with no

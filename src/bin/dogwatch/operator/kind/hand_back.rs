@@ -1,22 +1,16 @@
 //! What `dogwatch hand-back` does to one session, and what the predecessor then does with it.
 
 use anyhow::Context;
-use kube::{
-    Api, Client, Resource,
-    api::{ApiResource, DynamicObject, ObjectMeta, Patch},
-};
+use kube::api::{ApiResource, DynamicObject, ObjectMeta, Patch};
+use kube::{Api, Client, Resource};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::operator::{
-    policy::edits::RESTART,
-    read::resource::Session,
-    text::{
-        redact,
-        report::{Change, Effect},
-    },
-    write::{children, template},
-};
+use crate::operator::policy::edits::RESTART;
+use crate::operator::read::resource::Session;
+use crate::operator::text::redact;
+use crate::operator::text::report::{Change, Effect};
+use crate::operator::write::{children, template};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]

@@ -3,10 +3,13 @@
 use std::time::Duration;
 
 use jiff::SignedDuration;
-use kube::{Client, api::ObjectMeta};
+use kube::Client;
+use kube::api::ObjectMeta;
 
 use super::settings::Common;
-use crate::operator::{idle::Prober, policy::edits::Apply, read::namespaces::Namespaces};
+use crate::operator::idle::Prober;
+use crate::operator::policy::edits::Apply;
+use crate::operator::read::namespaces::Namespaces;
 
 pub const SESSIONS_AT_ONCE: usize = 32;
 /// A limit that runs out within this time of a change of operator is reported with that change.

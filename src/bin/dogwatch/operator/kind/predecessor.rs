@@ -1,12 +1,12 @@
 //! The controller that dogwatch replaces for a kind, and finding it if it still runs.
 
 use k8s_openapi::api::apps::v1::Deployment;
-use kube::{Client, ResourceExt, api::ListParams};
+use kube::api::ListParams;
+use kube::{Client, ResourceExt};
 
-use crate::operator::{
-    read::listing,
-    text::{report::RunningPredecessor, values},
-};
+use crate::operator::read::listing;
+use crate::operator::text::report::RunningPredecessor;
+use crate::operator::text::values;
 
 pub struct Predecessor {
     pub title: &'static str,

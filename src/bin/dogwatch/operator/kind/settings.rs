@@ -4,10 +4,8 @@ use std::time::Duration;
 
 use reqwest::Url;
 
-use crate::operator::{
-    policy::edits::Apply,
-    text::values::{self, Setting, Text},
-};
+use crate::operator::policy::edits::Apply;
+use crate::operator::text::values::{self, Setting, Text};
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]

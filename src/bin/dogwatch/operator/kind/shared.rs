@@ -6,15 +6,18 @@ use dogwatch::{Handle, Ring};
 use k8s_openapi::api::core::v1::Pod;
 use kube::Client;
 use parking_lot::Mutex;
-use prometheus::{IntCounterVec, IntGaugeVec, Opts, Registry, TextEncoder, core::Collector};
+use prometheus::core::Collector;
+use prometheus::{IntCounterVec, IntGaugeVec, Opts, Registry, TextEncoder};
 
 use super::settings::Common;
-use crate::operator::{
-    idle::{Activity, Prober},
-    policy::{account::OwnAccount, pause::PauseSwitch, stops::Stops},
-    read::{clock, namespaces::Namespaces, stuck::StuckPod},
-    text::values::show,
-};
+use crate::operator::idle::{Activity, Prober};
+use crate::operator::policy::account::OwnAccount;
+use crate::operator::policy::pause::PauseSwitch;
+use crate::operator::policy::stops::Stops;
+use crate::operator::read::clock;
+use crate::operator::read::namespaces::Namespaces;
+use crate::operator::read::stuck::StuckPod;
+use crate::operator::text::values::show;
 
 /// Returns the pods of one kind's sessions that are terminating.
 type TerminatingPods = Box<dyn Fn() -> Vec<Pod> + Send>;

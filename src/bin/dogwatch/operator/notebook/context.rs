@@ -5,17 +5,14 @@ use std::sync::Arc;
 use dogwatch::Ring;
 use kube::ResourceExt;
 
-use super::{
-    feeds::Caches,
-    metrics::Metrics,
-    other_writer::OtherWriters,
-    resource::{KIND, Notebook},
-    settings::Settings,
-};
-use crate::operator::{
-    control::{retry::Backoff, writer::Writer},
-    kind::shared::Shared,
-};
+use super::feeds::Caches;
+use super::metrics::Metrics;
+use super::other_writer::OtherWriters;
+use super::resource::{KIND, Notebook};
+use super::settings::Settings;
+use crate::operator::control::retry::Backoff;
+use crate::operator::control::writer::Writer;
+use crate::operator::kind::shared::Shared;
 
 pub struct Context {
     pub shared: Arc<Shared>,

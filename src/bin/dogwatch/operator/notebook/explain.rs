@@ -3,31 +3,20 @@
 //! The culler's forecast is read from its record, so it holds whatever flags the asker has.
 
 use k8s_openapi::api::core::v1::Pod;
-use kube::{
-    Client,
-    api::{DynamicObject, ListParams},
-};
+use kube::Client;
+use kube::api::{DynamicObject, ListParams};
 
-use super::{
-    pod_status,
-    preview::Preview,
-    record::{LAST_ACTIVITY, Record},
-    resource::{KIND, Notebook, STOPPED},
-    route,
-    settings::{RouteApi, Routing},
-    snapshot::{ByName, Snapshot},
-};
-use crate::operator::{
-    idle::Recorded,
-    read::{
-        clock, pods, requests, storage,
-        stuck::{StuckPod, TERMINATING_POD},
-    },
-    text::{
-        report::{Change, Effect, Explanation},
-        values::stamp,
-    },
-};
+use super::preview::Preview;
+use super::record::{LAST_ACTIVITY, Record};
+use super::resource::{KIND, Notebook, STOPPED};
+use super::settings::{RouteApi, Routing};
+use super::snapshot::{ByName, Snapshot};
+use super::{pod_status, route};
+use crate::operator::idle::Recorded;
+use crate::operator::read::stuck::{StuckPod, TERMINATING_POD};
+use crate::operator::read::{clock, pods, requests, storage};
+use crate::operator::text::report::{Change, Effect, Explanation};
+use crate::operator::text::values::stamp;
 
 /// Each way of routing, and its routes if their CRD is installed.
 type Routes = Vec<(Routing, Option<ByName<DynamicObject>>)>;

@@ -1,31 +1,23 @@
 //! What is watched for Notebooks, and how little of it is kept.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering},
-};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use dogwatch::{Ring, Watch};
-use k8s_openapi::{
-    api::core::v1::{ContainerStatus, Event, Pod, PodStatus},
-    apimachinery::pkg::apis::meta::v1::ObjectMeta,
-};
-use kube::{
-    Resource, ResourceExt,
-    api::DynamicObject,
-    runtime::{reflector::ObjectRef, watcher::Config},
-};
+use k8s_openapi::api::core::v1::{ContainerStatus, Event, Pod, PodStatus};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::api::DynamicObject;
+use kube::runtime::reflector::ObjectRef;
+use kube::runtime::watcher::Config;
+use kube::{Resource, ResourceExt};
 
-use super::{
-    mark, orphan, other_writer,
-    resource::{KIND, NAME_LABEL, Notebook, PackedPod, Placement, Service, StatefulSet},
-    route, service,
-    settings::Settings,
-};
-use crate::operator::{
-    read::{feed::Feed, packed::Packed, pods::REVISION_LABEL},
-    write::children::{find_child, is_owned_by, owner_name},
-};
+use super::resource::{KIND, NAME_LABEL, Notebook, PackedPod, Placement, Service, StatefulSet};
+use super::settings::Settings;
+use super::{mark, orphan, other_writer, route, service};
+use crate::operator::read::feed::Feed;
+use crate::operator::read::packed::Packed;
+use crate::operator::read::pods::REVISION_LABEL;
+use crate::operator::write::children::{find_child, is_owned_by, owner_name};
 
 #[derive(Clone)]
 pub struct Caches {

@@ -2,14 +2,13 @@
 
 use std::time::Duration;
 
-use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::{
-    resource::{Notebook, StatefulSet},
-    settings::{Ceiling, Culling},
-};
+use super::resource::{Notebook, StatefulSet};
+use super::settings::{Ceiling, Culling};
 
 pub const NOW: Timestamp = Timestamp::constant(1_800_000_000, 0);
 

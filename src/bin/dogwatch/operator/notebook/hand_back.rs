@@ -7,29 +7,20 @@ use futures::{StreamExt, TryStreamExt, stream};
 use kube::{Client, ResourceExt};
 use serde_json::{Value, json};
 
-use super::{
-    culling::IDLE_TIME,
-    mark::{self, Mark},
-    pending,
-    record::{LAST_ACTIVITY, RECORD, Record},
-    resource::{CHECKED, Notebook, StatefulSet},
-    settings::Settings,
-    snapshot::Snapshot,
-    template,
-    workload::Workload,
-};
-use crate::operator::{
-    kind::{
-        hand_back::HandBack,
-        planner::{Planner, SESSIONS_AT_ONCE},
-    },
-    read::clock,
-    text::report::Effect,
-    write::{
-        children::{Ownership, is_owned_by, merge_patch},
-        template::{is_unfinished, would_change},
-    },
-};
+use super::culling::IDLE_TIME;
+use super::mark::{self, Mark};
+use super::record::{LAST_ACTIVITY, RECORD, Record};
+use super::resource::{CHECKED, Notebook, StatefulSet};
+use super::settings::Settings;
+use super::snapshot::Snapshot;
+use super::workload::Workload;
+use super::{pending, template};
+use crate::operator::kind::hand_back::HandBack;
+use crate::operator::kind::planner::{Planner, SESSIONS_AT_ONCE};
+use crate::operator::read::clock;
+use crate::operator::text::report::Effect;
+use crate::operator::write::children::{Ownership, is_owned_by, merge_patch};
+use crate::operator::write::template::{is_unfinished, would_change};
 
 pub async fn hand_back(planner: &Planner, settings: &Settings) -> anyhow::Result<Vec<HandBack>> {
     let snapshot = Snapshot::read(&planner.client, &planner.scope).await?;

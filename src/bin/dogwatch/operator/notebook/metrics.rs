@@ -5,9 +5,13 @@
 
 use std::collections::HashSet;
 
-use prometheus::{IntCounterVec, IntGaugeVec, Opts, Registry, TextEncoder, core::Collector};
+use prometheus::core::Collector;
+use prometheus::{IntCounterVec, IntGaugeVec, Opts, Registry, TextEncoder};
 
-use super::{feeds::Caches, other_writer::OtherWriters, record::Record, resource::Notebook};
+use super::feeds::Caches;
+use super::other_writer::OtherWriters;
+use super::record::Record;
+use super::resource::Notebook;
 use crate::operator::kind::shared::{counter, registered};
 
 const BY_NAMESPACE: &[&str] = &["namespace"];

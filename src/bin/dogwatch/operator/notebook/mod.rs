@@ -39,21 +39,19 @@ use dogwatch::{Action, Ring};
 use k8s_openapi::api::core::v1::Event;
 use kube::ResourceExt;
 
+use self::context::Context;
+use self::culling::NotebookRun;
+use self::feeds::owner_or_namesake;
+use self::resource::{KIND, Notebook, PackedPod, Service, StatefulSet};
 pub use self::settings::{Flags, Settings};
-use self::{
-    context::Context,
-    culling::NotebookRun,
-    feeds::owner_or_namesake,
-    resource::{KIND, Notebook, PackedPod, Service, StatefulSet},
-};
-use super::{
-    control::{culler::Culler, schedule},
-    kind::{
-        Definition, KindOperator, PerSession, hand_back::HandBack, planner::Planner,
-        predecessor::Predecessor, shared::Shared,
-    },
-    text::report::{Right, SessionPlan},
-};
+use super::control::culler::Culler;
+use super::control::schedule;
+use super::kind::hand_back::HandBack;
+use super::kind::planner::Planner;
+use super::kind::predecessor::Predecessor;
+use super::kind::shared::Shared;
+use super::kind::{Definition, KindOperator, PerSession};
+use super::text::report::{Right, SessionPlan};
 
 impl KindOperator for Settings {
     fn definition() -> Definition {

@@ -4,10 +4,8 @@ use kube::ResourceExt;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{
-    mark,
-    resource::{KIND, NAME_LABEL, Notebook, StatefulSet},
-};
+use super::mark;
+use super::resource::{KIND, NAME_LABEL, Notebook, StatefulSet};
 use crate::operator::write::children::{Ownership, owner_reference};
 
 /// The name of the Notebook that dogwatch made or adopted `statefulset` for.

@@ -5,21 +5,18 @@
 //! the Notebook's status and check time, and it erases dogwatch's mark from the StatefulSet. One such sign
 //! may be a person's edit. After a second, dogwatch leaves that Notebook alone for a while.
 
-use std::{
-    collections::{HashMap, HashSet},
-    time::Duration,
-};
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
 
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{
-    mark,
-    resource::{CHECKED, Notebook, StatefulSet},
-};
-use crate::operator::write::{children::FIELD_MANAGER, events::Notice};
+use super::mark;
+use super::resource::{CHECKED, Notebook, StatefulSet};
+use crate::operator::write::children::FIELD_MANAGER;
+use crate::operator::write::events::Notice;
 
 /// Two signs within this time are taken for a controller.
 const SIGN_WINDOW: Duration = Duration::from_secs(600);
@@ -123,10 +120,8 @@ pub fn keep_controller_writes(notebook: &mut Notebook) {
 mod tests {
     use serde_json::json;
 
-    use super::{
-        super::fixtures::{NOW, notebook},
-        *,
-    };
+    use super::super::fixtures::{NOW, notebook};
+    use super::*;
 
     fn written_by(manager: &str, second: u64) -> Notebook {
         let entry = json!({"manager": manager, "time": NOW + Duration::from_secs(second)});

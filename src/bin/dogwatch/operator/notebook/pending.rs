@@ -4,11 +4,10 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use super::{
-    resource::{Notebook, StatefulSet},
-    template,
-};
-use crate::operator::{control::restart, write::events::Notice};
+use super::resource::{Notebook, StatefulSet};
+use super::template;
+use crate::operator::control::restart;
+use crate::operator::write::events::Notice;
 
 /// The fields that the API server fills in. A template has them although the Notebook does not, and that is
 /// no sign that an edit removed them.

@@ -5,25 +5,18 @@ use std::time::Duration;
 use futures::{StreamExt, TryStreamExt, stream};
 use kube::api::{DynamicObject, ListParams};
 
-use super::{
-    culling::NotebookRun,
-    pod_status,
-    preview::Preview,
-    resource::{KIND, Notebook},
-    route,
-    settings::Settings,
-    snapshot::{ByName, Snapshot},
-};
-use crate::operator::{
-    control::{
-        culler,
-        restart::{self, Restart},
-    },
-    kind::planner::Planner,
-    policy::edits::Apply,
-    read::pods,
-    text::report::{Change, Effect, SessionPlan},
-};
+use super::culling::NotebookRun;
+use super::preview::Preview;
+use super::resource::{KIND, Notebook};
+use super::settings::Settings;
+use super::snapshot::{ByName, Snapshot};
+use super::{pod_status, route};
+use crate::operator::control::culler;
+use crate::operator::control::restart::{self, Restart};
+use crate::operator::kind::planner::Planner;
+use crate::operator::policy::edits::Apply;
+use crate::operator::read::pods;
+use crate::operator::text::report::{Change, Effect, SessionPlan};
 
 const PROBES_AT_ONCE: usize = 64;
 

@@ -2,21 +2,15 @@
 
 use std::time::Duration;
 
-use k8s_openapi::{
-    api::core::v1::{ContainerStatus, Pod},
-    jiff::Timestamp,
-};
+use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
+use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use serde_json::Value;
 
-use super::{
-    mark::Mark,
-    resource::{Notebook, StatefulSet},
-};
-use crate::operator::{
-    read::{pods, storage},
-    write::events::Notice,
-};
+use super::mark::Mark;
+use super::resource::{Notebook, StatefulSet};
+use crate::operator::read::{pods, storage};
+use crate::operator::write::events::Notice;
 
 /// A pod's status keeps its last kill for ever, but the Event that told of it expires. A kill older than this
 /// is not reported, or it would be reported again each time.
@@ -96,13 +90,9 @@ pub fn oom_kills(pod: &Pod, now: Timestamp) -> Vec<Notice> {
 mod tests {
     use serde_json::json;
 
-    use super::{
-        super::{
-            fixtures::{NOW, notebook, pod, statefulset},
-            mark,
-        },
-        *,
-    };
+    use super::super::fixtures::{NOW, notebook, pod, statefulset};
+    use super::super::mark;
+    use super::*;
     use crate::operator::read::pods::REVISION_LABEL;
 
     fn is_replaced(adopted: bool, ready: &str, state: Value) -> bool {

@@ -3,21 +3,16 @@
 use kube::api::DynamicObject;
 use serde_json::json;
 
-use super::{
-    orphan, pending,
-    resource::{KIND, Notebook, StatefulSet},
-    route, service,
-    settings::Routing,
-    snapshot::{ByName, Snapshot},
-    step::Step,
-    template,
-    workload::Workload,
-};
-use crate::operator::{
-    control::restart::Restart,
-    read::{clock, namespaces::TERMINATING},
-    text::report::{Change, Effect},
-};
+use super::resource::{KIND, Notebook, StatefulSet};
+use super::settings::Routing;
+use super::snapshot::{ByName, Snapshot};
+use super::step::Step;
+use super::workload::Workload;
+use super::{orphan, pending, route, service, template};
+use crate::operator::control::restart::Restart;
+use crate::operator::read::clock;
+use crate::operator::read::namespaces::TERMINATING;
+use crate::operator::text::report::{Change, Effect};
 
 pub struct Preview<'a> {
     pub snapshot: &'a Snapshot,

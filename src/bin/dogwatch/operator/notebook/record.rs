@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::resource::{CHECKED, Notebook, STOPPED};
-use crate::operator::{idle::Outages, text::values::stamp};
+use crate::operator::idle::Outages;
+use crate::operator::text::values::stamp;
 
 pub const LAST_ACTIVITY: &str = "notebooks.kubeflow.org/last-activity";
 /// Annotations with `notebook` in their key are never copied to the pod, so writing this one restarts

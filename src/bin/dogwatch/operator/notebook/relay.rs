@@ -2,15 +2,16 @@
 //!
 //! It is a controller of its own, so that a storm of Events queues behind no Notebook's start.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Event;
-use kube::{ResourceExt, runtime::controller::Action};
+use kube::ResourceExt;
+use kube::runtime::controller::Action;
 
-use super::{
-    context::Context,
-    resource::{Notebook, StatefulSet},
-};
+use super::context::Context;
+use super::resource::{Notebook, StatefulSet};
 use crate::operator::write::events::{Notice, last_seen};
 
 const CATCH_UP: Duration = Duration::from_secs(5);

@@ -8,12 +8,9 @@ use kube::api::ObjectMeta;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
-use crate::operator::read::{
-    packed::Packed,
-    pods,
-    resource::{Session, metadata_accessors, namespaced_resource},
-    storage,
-};
+use crate::operator::read::packed::Packed;
+use crate::operator::read::resource::{Session, metadata_accessors, namespaced_resource};
+use crate::operator::read::{pods, storage};
 
 pub const KIND: &str = "Notebook";
 /// Present, with any value, while the Notebook is to be stopped.

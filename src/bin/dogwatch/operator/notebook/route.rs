@@ -5,20 +5,13 @@ use std::collections::BTreeMap;
 use kube::api::{ApiResource, DynamicObject, GroupVersionKind};
 use serde_json::{Value, json};
 
-use super::{
-    orphan,
-    resource::{KIND, Notebook},
-    service,
-    settings::{RouteApi, Routing},
-    step::{Step, child_metadata},
-};
-use crate::operator::{
-    text::report::Effect,
-    write::{
-        children::{Ownership, merge_patch},
-        events::Notice,
-    },
-};
+use super::resource::{KIND, Notebook};
+use super::settings::{RouteApi, Routing};
+use super::step::{Step, child_metadata};
+use super::{orphan, service};
+use crate::operator::text::report::Effect;
+use crate::operator::write::children::{Ownership, merge_patch};
+use crate::operator::write::events::Notice;
 
 const REWRITE: &str = "notebooks.kubeflow.org/http-rewrite-uri";
 const HEADERS: &str = "notebooks.kubeflow.org/http-headers-request-set";

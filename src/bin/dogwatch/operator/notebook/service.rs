@@ -2,16 +2,11 @@
 
 use serde_json::{Value, json};
 
-use super::{
-    orphan,
-    resource::{KIND, Notebook, Service},
-    step::{Step, child_metadata},
-    template,
-};
-use crate::operator::{
-    text::report::Effect,
-    write::children::{self, Ownership, merge_patch},
-};
+use super::resource::{KIND, Notebook, Service};
+use super::step::{Step, child_metadata};
+use super::{orphan, template};
+use crate::operator::text::report::Effect;
+use crate::operator::write::children::{self, Ownership, merge_patch};
 
 pub const PORT: u16 = 80;
 /// What Open Data Hub calls the port, and what fits when `http-<name>` would not.

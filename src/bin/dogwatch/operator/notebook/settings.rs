@@ -2,10 +2,8 @@
 
 use std::time::Duration;
 
-use crate::operator::{
-    idle::usage,
-    text::values::{self, Error, Setting, Text, show, show_limit},
-};
+use crate::operator::idle::usage;
+use crate::operator::text::values::{self, Error, Setting, Text, show, show_limit};
 
 #[derive(Debug, Default, clap::Args)]
 #[group(skip)]

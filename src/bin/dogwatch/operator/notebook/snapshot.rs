@@ -3,19 +3,16 @@
 use std::collections::{HashMap, HashSet};
 
 use k8s_openapi::api::core::v1::{Event, Pod};
-use kube::{Client, ResourceExt, api::ListParams};
+use kube::api::ListParams;
+use kube::{Client, ResourceExt};
 
-use super::{
-    orphan,
-    resource::{NAME_LABEL, Notebook, Service, StatefulSet},
-};
-use crate::operator::{
-    read::{listing, namespaces::Namespaces, resource::Object},
-    write::{
-        children::{find_child, is_owned_by},
-        events::last_seen,
-    },
-};
+use super::orphan;
+use super::resource::{NAME_LABEL, Notebook, Service, StatefulSet};
+use crate::operator::read::listing;
+use crate::operator::read::namespaces::Namespaces;
+use crate::operator::read::resource::Object;
+use crate::operator::write::children::{find_child, is_owned_by};
+use crate::operator::write::events::last_seen;
 
 /// Objects by namespace, then by name.
 #[derive(Default)]

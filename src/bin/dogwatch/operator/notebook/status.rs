@@ -1,20 +1,14 @@
 //! A Notebook's status, which is what the web app shows.
 
-use k8s_openapi::{
-    api::core::v1::{Pod, PodCondition},
-    jiff::Timestamp,
-};
+use k8s_openapi::api::core::v1::{Pod, PodCondition};
+use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::{
-    pod_status,
-    resource::{Notebook, StatefulSet},
-};
-use crate::operator::{
-    read::stuck::{POD_STUCK, StuckPod},
-    text::values::stamp,
-    write::children::merge_patch,
-};
+use super::pod_status;
+use super::resource::{Notebook, StatefulSet};
+use crate::operator::read::stuck::{POD_STUCK, StuckPod};
+use crate::operator::text::values::stamp;
+use crate::operator::write::children::merge_patch;
 
 /// The merge patch that brings the status up to date, if it is not.
 pub fn patch(
@@ -77,10 +71,8 @@ fn mirror(condition: &PodCondition, stored: &Value, now: Timestamp) -> Value {
 mod tests {
     use std::time::Duration;
 
-    use super::{
-        super::fixtures::{NOW, notebook, pod},
-        *,
-    };
+    use super::super::fixtures::{NOW, notebook, pod};
+    use super::*;
 
     #[test]
     fn conditions_are_safe_for_the_web_app_and_written_once() {

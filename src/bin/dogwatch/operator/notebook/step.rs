@@ -3,10 +3,9 @@
 use serde_json::{Value, json};
 
 use super::resource::Notebook;
-use crate::operator::{
-    text::report::Effect,
-    write::{children::owner_reference, events::Notice},
-};
+use crate::operator::text::report::Effect;
+use crate::operator::write::children::owner_reference;
+use crate::operator::write::events::Notice;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Step {

@@ -102,7 +102,8 @@ fn drop_blanks(value: &mut Value) {
 
 #[cfg(test)]
 mod tests {
-    use super::{super::fixtures::notebook, *};
+    use super::super::fixtures::notebook;
+    use super::*;
 
     fn render(spec: Value) -> Value {
         pod_spec(&notebook(json!({})), spec, true)

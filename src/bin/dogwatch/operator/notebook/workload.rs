@@ -4,24 +4,18 @@
 //! Notebook starts, when its spec changes, or when someone else has changed the template's pod spec.
 //! A change of its spec may be deferred until it starts.
 
-use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::{
-    mark::Mark,
-    orphan,
-    resource::{NAME_LABEL, Notebook, STOPPED, StatefulSet},
-    step::{Step, child_metadata},
-    template,
-};
-use crate::operator::{
-    read::pods,
-    text::report::Effect,
-    write::{
-        children::{Ownership, fingerprint, merge_patch, name_problem},
-        events::Notice,
-    },
-};
+use super::mark::Mark;
+use super::resource::{NAME_LABEL, Notebook, STOPPED, StatefulSet};
+use super::step::{Step, child_metadata};
+use super::{orphan, template};
+use crate::operator::read::pods;
+use crate::operator::text::report::Effect;
+use crate::operator::write::children::{Ownership, fingerprint, merge_patch, name_problem};
+use crate::operator::write::events::Notice;
 
 /// A Notebook, and what rendering it depends on.
 pub struct Workload<'a> {
@@ -276,10 +270,8 @@ pub fn correction(sent: &Value, reply: &StatefulSet) -> Option<Value> {
 
 #[cfg(test)]
 mod tests {
-    use super::{
-        super::fixtures::{NOW, notebook, statefulset},
-        *,
-    };
+    use super::super::fixtures::{NOW, notebook, statefulset};
+    use super::*;
 
     /// As release 0.1 wrote it for the fixture's Notebook. Every later release must read it.
     const MARK: &str = r#"{"fsGroup":true,"generation":1,"notebookGeneration":1,"spec":"57b5f76dc06164da"}"#;

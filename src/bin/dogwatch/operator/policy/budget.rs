@@ -1,6 +1,7 @@
 //! A cap on stops, so that a wrong setting is noticed before it has stopped everything.
 
-use std::{collections::VecDeque, time::Duration};
+use std::collections::VecDeque;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::time::Instant;

@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use kube::api::ObjectMeta;
 
-use crate::operator::{read::namespaces::Namespaces, text::values, write::events::Notice};
+use crate::operator::read::namespaces::Namespaces;
+use crate::operator::text::values;
+use crate::operator::write::events::Notice;
 
 /// The annotation that chooses, on a session or a Namespace.
 pub const APPLY_EDITS: &str = "dogwatch.dev/apply-edits";

@@ -8,11 +8,10 @@ use parking_lot::Mutex;
 use prometheus::IntCounterVec;
 use tokio::time::Instant;
 
-use super::{budget::StopBudget, pause::PauseSwitch};
-use crate::operator::{
-    read::clock::{self, Skew},
-    write::events::Notice,
-};
+use super::budget::StopBudget;
+use super::pause::PauseSwitch;
+use crate::operator::read::clock::{self, Skew};
+use crate::operator::write::events::Notice;
 
 /// During a pause every overdue session asks at each check. So a pause that was read is assumed to last this
 /// long. The absence of a pause is read afresh before every stop.

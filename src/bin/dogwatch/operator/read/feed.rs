@@ -4,7 +4,10 @@
 //! The index is filled as objects are decoded, so it may name some that the cache does not hold yet, or no
 //! longer does. A lookup therefore returns only those that the cache has.
 
-use std::{collections::BTreeMap, ops::Deref, sync::Arc, time::Duration};
+use std::collections::BTreeMap;
+use std::ops::Deref;
+use std::sync::Arc;
+use std::time::Duration;
 
 use dogwatch::{Cache, Ring, Watch, Watchable};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;

@@ -5,7 +5,8 @@ use std::collections::HashMap;
 use anyhow::Context;
 use futures::TryStreamExt;
 use k8s_openapi::api::core::v1::Event;
-use kube::{Client, api::ListParams};
+use kube::Client;
+use kube::api::ListParams;
 
 use super::resource::Object;
 

@@ -3,15 +3,16 @@
 //! Namespaces are fetched, not watched: a Role can grant `get` on its own namespace, but no watch.
 //! Everything must also work without that right.
 
-use std::{
-    collections::{BTreeMap, HashMap, HashSet},
-    sync::Once,
-    time::Duration,
-};
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Once;
+use std::time::Duration;
 
 use futures::{StreamExt, stream};
-use k8s_openapi::{api::core::v1::Namespace, apimachinery::pkg::apis::meta::v1::ObjectMeta, jiff::Timestamp};
-use kube::{Api, Client, core::Status};
+use k8s_openapi::api::core::v1::Namespace;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use k8s_openapi::jiff::Timestamp;
+use kube::core::Status;
+use kube::{Api, Client};
 use parking_lot::Mutex;
 use serde_json::json;
 use tokio::time::Instant;

@@ -1,7 +1,8 @@
 //! JSON that is kept as text. A parsed tree of small maps takes a hundred times the memory.
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, value::RawValue};
+use serde_json::Value;
+use serde_json::value::RawValue;
 
 /// The most values that a user's JSON may have and still be made into a tree.
 pub const MOST_VALUES: usize = 20_000;

@@ -67,4 +67,5 @@ macro_rules! metadata_accessors {
     };
 }
 
-pub(in crate::operator) use {metadata_accessors, namespaced_resource};
+pub(in crate::operator) use metadata_accessors;
+pub(in crate::operator) use namespaced_resource;

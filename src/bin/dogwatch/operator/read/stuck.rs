@@ -4,7 +4,8 @@
 //! other. It may still be running and writing to its volume. So dogwatch never forces the deletion, and only
 //! says which node is in the way.
 
-use std::{fmt, time::Duration};
+use std::fmt;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;

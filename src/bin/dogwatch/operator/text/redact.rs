@@ -1,7 +1,8 @@
 //! Makes other people's error text safe to publish. The API server and admission webhooks quote
 //! the objects they refuse, and a session's children hold credentials.
 
-use base64::{Engine, prelude::BASE64_STANDARD};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use kube::core::Status;
 use serde_json::Value;
 

@@ -1,11 +1,10 @@
 //! Reads settings as people type them, or refuses them by name.
 
-use std::{ffi::OsStr, time::Duration};
+use std::ffi::OsStr;
+use std::time::Duration;
 
-use clap::{
-    Arg, Command,
-    builder::{StringValueParser, TypedValueParser, ValueParserFactory},
-};
+use clap::builder::{StringValueParser, TypedValueParser, ValueParserFactory};
+use clap::{Arg, Command};
 use dogwatch::settings::typed::within_reason;
 pub use dogwatch::settings::typed::{duration, read};
 use jiff::Timestamp;

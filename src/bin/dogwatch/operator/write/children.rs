@@ -2,22 +2,19 @@
 //!
 //! Bodies are JSON throughout: a round trip through typed structs would drop fields they don't know.
 
-use std::{borrow::Borrow, time::Duration};
+use std::borrow::Borrow;
+use std::time::Duration;
 
 use dogwatch::objects::names::digest;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference};
-use kube::{
-    Api, Resource, ResourceExt,
-    api::{DeleteParams, ListParams, Patch, PatchParams, PostParams, Preconditions, PropagationPolicy},
-    core::Request,
-};
+use kube::api::{DeleteParams, ListParams, Patch, PatchParams, PostParams, Preconditions, PropagationPolicy};
+use kube::core::Request;
+use kube::{Api, Resource, ResourceExt};
 
 use serde_json::{Map, Value, json};
 
-use crate::operator::read::{
-    clock, namespaces,
-    resource::{Object, Session},
-};
+use crate::operator::read::resource::{Object, Session};
+use crate::operator::read::{clock, namespaces};
 
 /// Our name in `managedFields`, whatever the ring is called.
 pub const FIELD_MANAGER: &str = "dogwatch";

@@ -3,28 +3,24 @@
 //! An Event's name is a digest of its subject and its cause, so the API server itself remembers
 //! what has been said. Once it lets the Event expire, a cause that still holds is reported again.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
 
 pub use dogwatch::objects::event::Notice;
-use k8s_openapi::{
-    api::core::v1::{Event, ObjectReference},
-    apimachinery::pkg::apis::meta::v1::Time,
-    jiff::Timestamp,
-};
-use kube::{
-    Api, Client,
-    api::{Patch, PatchParams, PostParams},
-};
+use k8s_openapi::api::core::v1::{Event, ObjectReference};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{Patch, PatchParams, PostParams};
+use kube::{Api, Client};
 use parking_lot::Mutex;
 use serde_json::json;
 use tokio::time::Instant;
 
 use super::children::fingerprint;
-use crate::operator::read::{
-    clock, make_room,
-    namespaces::{self, Namespaces},
-    resource::Session,
-};
+use crate::operator::read::namespaces::{self, Namespaces};
+use crate::operator::read::resource::Session;
+use crate::operator::read::{clock, make_room};
 
 /// The API server drops an Event after an hour by default. One that was posted is assumed to exist for this
 /// long, and is then looked up again.

@@ -8,18 +8,15 @@
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use k8s_openapi::api::{
-    apps::v1::{StatefulSet, StatefulSetStatus},
-    core::v1::Pod,
-};
-use kube::{
-    Api, Client, ResourceExt,
-    api::{ObjectMeta, Patch},
-};
+use k8s_openapi::api::apps::v1::{StatefulSet, StatefulSetStatus};
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::{ObjectMeta, Patch};
+use kube::{Api, Client, ResourceExt};
 use serde_json::{Value, json};
 
 use super::children::{guarded, is_owned_by, patch_params};
-use crate::operator::{read::pods::REVISION_LABEL, text::redact};
+use crate::operator::read::pods::REVISION_LABEL;
+use crate::operator::text::redact;
 
 /// Holds the StatefulSet's own update strategy while that is switched off, so that a second attempt can
 /// finish what an interrupted one began.

@@ -12,11 +12,9 @@ use kube::Client;
 use serde_json::{Value, json};
 
 use super::{doctor, status};
-use crate::cli::{
-    flags::ToolFlags,
-    outcome::Outcome,
-    output::{GOOD, problem_list, styled},
-};
+use crate::cli::flags::ToolFlags;
+use crate::cli::outcome::Outcome;
+use crate::cli::output::{GOOD, problem_list, styled};
 use archive::Archive;
 
 #[derive(Debug, clap::Args)]

@@ -3,10 +3,8 @@
 use anyhow::{Context, anyhow};
 use dogwatch::inspect::Member;
 use k8s_openapi::api::core::v1::{Container, Pod};
-use kube::{
-    Api, Client, ResourceExt,
-    api::{ListParams, LogParams},
-};
+use kube::api::{ListParams, LogParams};
+use kube::{Api, Client, ResourceExt};
 use serde_json::{Value, json};
 
 use super::archive::Archive;

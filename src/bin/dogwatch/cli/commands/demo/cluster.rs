@@ -1,23 +1,21 @@
 //! The demo's cluster: a control plane, Notebooks, and replicas that each sit behind a fault proxy.
 
-use std::{process::Command, time::Duration};
+use std::process::Command;
+use std::time::Duration;
 
 use anyhow::Context;
-use dogwatch::{
-    inspect::RingStatus,
-    testbed::{ControlPlane, Progress, Replica, Rig},
-};
+use dogwatch::inspect::RingStatus;
+use dogwatch::testbed::{ControlPlane, Progress, Replica, Rig};
 use futures::future::try_join_all;
 use k8s_openapi::api::apps::v1::StatefulSet;
-use kube::{Api, api::ListParams};
+use kube::Api;
+use kube::api::ListParams;
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 
 use super::timeline::POLL_PERIOD;
-use crate::{
-    cli::output::{plain, print},
-    operator::{self, SessionKind},
-};
+use crate::cli::output::{plain, print};
+use crate::operator::{self, SessionKind};
 
 /// The default lease period, within which every takeover is promised.
 pub const LEASE_PERIOD: Duration = Duration::from_secs(15);

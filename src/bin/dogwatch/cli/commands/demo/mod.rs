@@ -5,15 +5,14 @@ mod takeover;
 mod timeline;
 mod webhook;
 
-use dogwatch::{inspect::RingStatus, testbed::Fault};
+use dogwatch::inspect::RingStatus;
+use dogwatch::testbed::Fault;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::cli::{
-    outcome::Outcome,
-    output::{BOLD, DIM, GOOD, list, plain, print, styled},
-    ring_state,
-    table::Table,
-};
+use crate::cli::outcome::Outcome;
+use crate::cli::output::{BOLD, DIM, GOOD, list, plain, print, styled};
+use crate::cli::ring_state;
+use crate::cli::table::Table;
 use cluster::{Cluster, LEASE_PERIOD};
 use timeline::seconds;
 

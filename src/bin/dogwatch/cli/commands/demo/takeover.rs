@@ -1,22 +1,17 @@
 //! Breaks one replica or its watches, and prints what follows, as seen from outside.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
+use std::time::Duration;
 
 use anyhow::Context;
-use dogwatch::{
-    inspect::RingStatus,
-    testbed::{Fault, Replica, Requests},
-};
+use dogwatch::inspect::RingStatus;
+use dogwatch::testbed::{Fault, Replica, Requests};
 use tokio::time::{sleep, timeout};
 
-use super::{
-    cluster::{Cluster, LEASE_PERIOD},
-    timeline::{POLL_PERIOD, Timeline},
-};
-use crate::cli::{
-    output::{GOOD, PLAIN, WARN, count},
-    ring_state,
-};
+use super::cluster::{Cluster, LEASE_PERIOD};
+use super::timeline::{POLL_PERIOD, Timeline};
+use crate::cli::output::{GOOD, PLAIN, WARN, count};
+use crate::cli::ring_state;
 
 /// The time from the fault until others hold the victim's shards and have served work made meanwhile. With no `fault`
 /// for its watches, it is killed.

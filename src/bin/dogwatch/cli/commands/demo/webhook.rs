@@ -6,10 +6,8 @@ use anyhow::{Context, ensure};
 use dogwatch::inspect::RingStatus;
 use tokio::time::{sleep, timeout};
 
-use super::{
-    cluster::{Cluster, LEASE_PERIOD},
-    timeline::{POLL_PERIOD, Timeline},
-};
+use super::cluster::{Cluster, LEASE_PERIOD};
+use super::timeline::{POLL_PERIOD, Timeline};
 use crate::cli::output::{GOOD, PLAIN, WARN, count};
 
 pub const HANG: Duration = Duration::from_secs(3);

@@ -3,10 +3,9 @@
 use kube::Client;
 
 use super::finding::Findings;
-use crate::{
-    cli::discovery::{is_installed, is_served},
-    operator::{self, SessionKind, text::report::Right},
-};
+use crate::cli::discovery::{is_installed, is_served};
+use crate::operator::text::report::Right;
+use crate::operator::{self, SessionKind};
 
 /// Returns the kinds that are both wanted and installed: only those need rights.
 pub async fn check_kinds(

@@ -2,11 +2,9 @@
 
 use serde::Serialize;
 
-use crate::cli::{
-    outcome::describe,
-    output::{BAD, DIM, GOOD, WARN, count, plain, styled},
-    table::Table,
-};
+use crate::cli::outcome::describe;
+use crate::cli::output::{BAD, DIM, GOOD, WARN, count, plain, styled};
+use crate::cli::table::Table;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]

@@ -7,10 +7,10 @@ use k8s_openapi::api::core::v1::Namespace;
 use kube::{Api, Client, ResourceExt};
 
 use super::finding::Findings;
-use crate::{
-    cli::{flags::NamespaceScope, outcome::describe, output::list},
-    operator::SessionKind,
-};
+use crate::cli::flags::NamespaceScope;
+use crate::cli::outcome::describe;
+use crate::cli::output::list;
+use crate::operator::SessionKind;
 
 const ENFORCE: &str = "pod-security.kubernetes.io/enforce";
 const MOST_NAMED: usize = 10;

@@ -10,18 +10,15 @@ mod ring;
 mod wrapped;
 
 use anyhow::Context;
-use dogwatch::{Ring, inspect::RingStatus};
+use dogwatch::Ring;
+use dogwatch::inspect::RingStatus;
 use k8s_openapi::api::core::v1::Namespace;
 use kube::{Api, Client};
 
-use crate::{
-    cli::{
-        flags::{NamespaceScope, ReplicaFlags, RingFlags, ToolFlags, names, typos},
-        outcome::{Outcome, describe},
-        ring_state,
-    },
-    operator::{Operators, SessionKind},
-};
+use crate::cli::flags::{NamespaceScope, ReplicaFlags, RingFlags, ToolFlags, names, typos};
+use crate::cli::outcome::{Outcome, describe};
+use crate::cli::ring_state;
+use crate::operator::{Operators, SessionKind};
 pub use finding::Findings;
 use finding::Severity;
 use replica_pod::ReplicaPod;

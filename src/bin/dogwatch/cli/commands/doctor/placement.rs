@@ -1,18 +1,16 @@
 //! Whether the loss of one node would take every replica with it.
 
 use dogwatch::inspect::RingStatus;
-use k8s_openapi::{
-    api::core::v1::{Node, NodeSelectorRequirement, PodSpec, Taint, Toleration},
-    apimachinery::pkg::apis::meta::v1::LabelSelectorRequirement,
-};
-use kube::{
-    Api, Client, ResourceExt,
-    api::ListParams,
-    core::{Expression, SelectorExt},
-};
+use k8s_openapi::api::core::v1::{Node, NodeSelectorRequirement, PodSpec, Taint, Toleration};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelectorRequirement;
+use kube::api::ListParams;
+use kube::core::{Expression, SelectorExt};
+use kube::{Api, Client, ResourceExt};
 
-use super::{finding::Findings, replica_pod};
-use crate::cli::{outcome::describe, output::count};
+use super::finding::Findings;
+use super::replica_pod;
+use crate::cli::outcome::describe;
+use crate::cli::output::count;
 
 /// One other node is enough to warn of, so a large cluster is not listed to its end.
 const MOST_NODES: u32 = 500;

@@ -6,11 +6,10 @@ use kube::Client;
 use serde_json::json;
 
 use super::finding::Findings;
+use crate::cli::flags::NamespaceScope;
+use crate::cli::output::list;
 use crate::operator::read::access::is_allowed;
-use crate::{
-    cli::{flags::NamespaceScope, output::list},
-    operator::text::report::Right,
-};
+use crate::operator::text::report::Right;
 
 const CONCURRENT_REVIEWS: usize = 8;
 

@@ -5,10 +5,8 @@ use std::collections::BTreeSet;
 use dogwatch::inspect::{Member, RingStatus};
 
 use super::finding::Findings;
-use crate::cli::{
-    output::{count, list},
-    ring_state,
-};
+use crate::cli::output::{count, list};
+use crate::cli::ring_state;
 
 pub fn check(ring: &RingStatus, wanted_shards: Option<u16>, findings: &mut Findings) {
     let live: Vec<_> = ring.members.iter().filter(|member| member.live && !member.is_ending()).collect();

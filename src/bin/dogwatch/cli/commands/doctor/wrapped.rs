@@ -6,13 +6,12 @@ use dogwatch::inspect::{OperatorWatch, RingStatus};
 use kube::Client;
 use serde_json::json;
 
-use super::{
-    finding::Findings,
-    replica_pod,
-    rights::{self, Subject},
-    ring,
-};
-use crate::cli::{flags::NamespaceScope, output::list, ring_state};
+use super::finding::Findings;
+use super::rights::{self, Subject};
+use super::{replica_pod, ring};
+use crate::cli::flags::NamespaceScope;
+use crate::cli::output::list;
+use crate::cli::ring_state;
 use crate::operator::read::access::is_allowed;
 
 /// Each costs two requests and a line of output. A failure of any other shows as a fault of the ring.

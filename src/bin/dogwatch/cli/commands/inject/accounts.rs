@@ -6,11 +6,9 @@ use anyhow::Context;
 use dogwatch::wrap::{ACCOUNT_DIR, SERVICE_NAMES};
 use serde_json::{Value, json};
 
-use super::{
-    fields::{add_volume, entries, items, map_at, memory},
-    launch::{BIN_DIR, BIN_VOLUME, INIT_CONTAINER, REAL_ACCOUNT_DIR},
-    report::Report,
-};
+use super::fields::{add_volume, entries, items, map_at, memory};
+use super::launch::{BIN_DIR, BIN_VOLUME, INIT_CONTAINER, REAL_ACCOUNT_DIR};
+use super::report::Report;
 use crate::cli::flags::WrapFlags;
 
 /// The volume that takes the place of the service account's.

@@ -4,13 +4,11 @@ use anyhow::Context;
 use dogwatch::objects::names::is_label;
 use serde_json::{Value, json};
 
-use super::{
-    fields::items,
-    launch::PORT_NAME,
-    related::{BUDGET, POLICY, selects},
-    scheduling::selector,
-    traffic,
-};
+use super::fields::items;
+use super::launch::PORT_NAME;
+use super::related::{BUDGET, POLICY, selects};
+use super::scheduling::selector;
+use super::traffic;
 
 const ALERTS: &str = include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/charts/dogwatch/files/alerts.yaml"));
 const ANY_JOB: &str = r#"job=~".*dogwatch.*""#;

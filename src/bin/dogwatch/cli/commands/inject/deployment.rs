@@ -3,15 +3,12 @@
 use anyhow::{Context, bail, ensure};
 use serde_json::{Value, json};
 
-use super::{
-    accounts::{self, OPERATOR_ACCOUNT},
-    fields::{add_volume, items, map_at, memory, name_of, put},
-    launch::{self, BIN_DIR, BIN_VOLUME, INIT_CONTAINER, Launch, PORT_NAME, PROGRAM, STATE_DIR},
-    probes,
-    related::Related,
-    report::Report,
-    scheduling, traffic,
-};
+use super::accounts::{self, OPERATOR_ACCOUNT};
+use super::fields::{add_volume, items, map_at, memory, name_of, put};
+use super::launch::{self, BIN_DIR, BIN_VOLUME, INIT_CONTAINER, Launch, PORT_NAME, PROGRAM, STATE_DIR};
+use super::related::Related;
+use super::report::Report;
+use super::{probes, scheduling, traffic};
 use crate::cli::output::list;
 
 pub const COPY_COMMAND: &str = "copy-to";

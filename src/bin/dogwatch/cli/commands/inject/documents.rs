@@ -3,11 +3,9 @@
 //! A parsed document can be a hundred times as large as its text. So only the text is held, and each pass
 //! over the input parses the documents that it needs, one at a time.
 
-use std::{
-    fs::File,
-    io::{IsTerminal, Read, Write},
-    path::{Path, PathBuf},
-};
+use std::fs::File;
+use std::io::{IsTerminal, Read, Write};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, ensure};
 use serde_json::Value;

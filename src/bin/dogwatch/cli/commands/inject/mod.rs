@@ -12,23 +12,24 @@ mod report;
 mod scheduling;
 mod traffic;
 
-use std::{
-    io::BufWriter,
-    path::{Path, PathBuf},
-};
+use std::io::BufWriter;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use clap::{Args as _, Command};
 use serde_json::Value;
 
-use crate::cli::{flags::variables, outcome::Outcome, output::list};
+use crate::cli::flags::variables;
+use crate::cli::outcome::Outcome;
+use crate::cli::output::list;
 use companions::Companions;
+pub use deployment::COPY_COMMAND;
 use deployment::Choices;
 use documents::Input;
 use fields::{name_of, title};
+pub use launch::PORT_NAME;
 use related::Related;
 use report::Report;
-pub use {deployment::COPY_COMMAND, launch::PORT_NAME};
 
 /// Each is compared with every Service of the input, and gets objects of its own.
 const MOST_DEPLOYMENTS: usize = 100;

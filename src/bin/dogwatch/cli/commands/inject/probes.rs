@@ -5,11 +5,9 @@ use anyhow::{Context, anyhow};
 use dogwatch::wrap::ContainerProbe;
 use serde_json::{Value, json};
 
-use super::{
-    fields::{items, put},
-    launch::PORT_NAME,
-    report::Report,
-};
+use super::fields::{items, put};
+use super::launch::PORT_NAME;
+use super::report::Report;
 
 /// If the pod `takes_calls`, it must join and leave its Service as soon as its readiness changes.
 pub fn move_to_wrap(container: &mut Value, takes_calls: bool, report: &mut Report) -> anyhow::Result<()> {

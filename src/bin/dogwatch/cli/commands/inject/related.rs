@@ -2,10 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::{
-    documents::Input,
-    fields::{items, name_of},
-};
+use super::documents::Input;
+use super::fields::{items, name_of};
 
 const SERVICE: &str = "Service";
 pub const BUDGET: &str = "PodDisruptionBudget";

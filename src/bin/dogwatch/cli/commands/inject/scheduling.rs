@@ -4,10 +4,8 @@ use anyhow::Context;
 use dogwatch::objects::quantity;
 use serde_json::{Value, json};
 
-use super::{
-    fields::{entries, items, map_at},
-    report::Report,
-};
+use super::fields::{entries, items, map_at};
+use super::report::Report;
 
 /// On the pods. The Deployment's own selector would not do, since it may match other Deployments' pods too.
 pub const RING_LABEL: &str = "dogwatch.dev/ring";

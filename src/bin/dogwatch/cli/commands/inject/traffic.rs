@@ -4,12 +4,10 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use super::{
-    fields::{items, put, title},
-    launch::{Launch, PORT_NAME},
-    related::{Related, declared, target},
-    report::Report,
-};
+use super::fields::{items, put, title};
+use super::launch::{Launch, PORT_NAME};
+use super::related::{Related, declared, target};
+use super::report::Report;
 
 const PORTS_VARIABLE: &str = "DOGWATCH_SERVICE_PORTS";
 

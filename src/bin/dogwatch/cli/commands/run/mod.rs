@@ -3,15 +3,12 @@
 use dogwatch::Ring;
 use tracing::{error, info, warn};
 
-use crate::{
-    cli::{
-        flags::{ReplicaFlags, typos},
-        open_files,
-        outcome::Outcome,
-    },
-    operator::{SessionKind, policy::pause::PauseSwitch},
-    telemetry,
-};
+use crate::cli::flags::{ReplicaFlags, typos};
+use crate::cli::open_files;
+use crate::cli::outcome::Outcome;
+use crate::operator::SessionKind;
+use crate::operator::policy::pause::PauseSwitch;
+use crate::telemetry;
 
 pub async fn run(mut flags: ReplicaFlags) -> anyhow::Result<Outcome> {
     // Whatever can be refused is tried before the first log line, so that the refusal is the only output.

@@ -5,10 +5,9 @@ use std::collections::BTreeSet;
 use serde_json::{Value, json};
 
 use super::escape::{csv_field, python};
-use crate::operator::{
-    jupyter_server::{resource::JUPYTER_PORT, spec::Spec},
-    write::children::fingerprint,
-};
+use crate::operator::jupyter_server::resource::JUPYTER_PORT;
+use crate::operator::jupyter_server::spec::Spec;
+use crate::operator::write::children::fingerprint;
 
 pub const SERVER_CONFIG: &str = "jupyter_server_config.py";
 pub const NOTEBOOK_CONFIG: &str = "jupyter_notebook_config.py";

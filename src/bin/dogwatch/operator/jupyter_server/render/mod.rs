@@ -13,23 +13,21 @@ use dogwatch::objects::names::digest;
 use kube::ResourceExt;
 use serde_json::{Value, json};
 
-pub use self::{
-    config_files::{AUTHORIZED_USERS, TRAEFIK_CONFIG, USERS_DIR, authorized_users, digest_of_users},
-    manifest::Manifest,
-    pod::{PROXIES, PROXY_VOLUMES, has_frozen_users, is_frozen_users},
-    validate::is_path_segment,
+pub use self::config_files::{
+    AUTHORIZED_USERS, TRAEFIK_CONFIG, USERS_DIR, authorized_users, digest_of_users,
 };
-use super::{
-    confinement,
-    credentials::Credentials,
-    resource::{
-        CHILD_KEY, CONFIGMAP, JupyterServer, MAIN_POD, PARENT_NAME, PARENT_UID, PROXY_PORT, SECRET, SERVICE,
-        STATEFULSET,
-    },
-    settings::Settings,
-    workload,
+pub use self::manifest::Manifest;
+pub use self::pod::{PROXIES, PROXY_VOLUMES, has_frozen_users, is_frozen_users};
+pub use self::validate::is_path_segment;
+use super::credentials::Credentials;
+use super::resource::{
+    CHILD_KEY, CONFIGMAP, JupyterServer, MAIN_POD, PARENT_NAME, PARENT_UID, PROXY_PORT, SECRET, SERVICE,
+    STATEFULSET,
 };
-use crate::operator::{text::redact::Redactor, write::children::owner_reference};
+use super::settings::Settings;
+use super::{confinement, workload};
+use crate::operator::text::redact::Redactor;
+use crate::operator::write::children::owner_reference;
 
 const MAX_CHILDREN: usize = 32;
 

@@ -5,10 +5,8 @@ use json_patch::PatchOperation;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::operator::{
-    jupyter_server::spec::Patch,
-    read::packed::{MOST_VALUES, count_values},
-};
+use crate::operator::jupyter_server::spec::Patch;
+use crate::operator::read::packed::{MOST_VALUES, count_values};
 
 const JSON_PATCH: &str = "application/json-patch+json";
 const MERGE_PATCH: &str = "application/merge-patch+json";

@@ -3,18 +3,15 @@
 
 use serde_json::{Value, json};
 
-use super::{
-    config_files::{
-        AUTHORIZED_USERS, NOTEBOOK_CONFIG, SECRETS_DIR, SERVER_CONFIG, TOKEN_VARIABLE, TRAEFIK_CONFIG,
-        USERS_DIR,
-    },
-    escape::{csv_field, pattern, unexpanded},
+use super::config_files::{
+    AUTHORIZED_USERS, NOTEBOOK_CONFIG, SECRETS_DIR, SERVER_CONFIG, TOKEN_VARIABLE, TRAEFIK_CONFIG, USERS_DIR,
 };
-use crate::operator::jupyter_server::{
-    credentials::{CLIENT_SECRET_KEY, COOKIE_KEY, PROXY_COOKIE_KEY, TOKEN_KEY},
-    resource::{JUPYTER_CONTAINER, JUPYTER_PORT, JupyterServer, PROXY_PORT},
-    settings::Settings,
+use super::escape::{csv_field, pattern, unexpanded};
+use crate::operator::jupyter_server::credentials::{
+    CLIENT_SECRET_KEY, COOKIE_KEY, PROXY_COOKIE_KEY, TOKEN_KEY,
 };
+use crate::operator::jupyter_server::resource::{JUPYTER_CONTAINER, JUPYTER_PORT, JupyterServer, PROXY_PORT};
+use crate::operator::jupyter_server::settings::Settings;
 
 /// The names of the two proxies' containers, and of the volumes with their configuration.
 pub const PROXIES: [&str; 2] = ["oauth2-proxy", "passthrough-proxy"];

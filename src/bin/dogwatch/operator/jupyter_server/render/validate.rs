@@ -1,7 +1,8 @@
 //! Refuses values that cannot be escaped. An error names the field and never its value, which may be a secret.
 
 use super::manifest::Manifest;
-use crate::operator::jupyter_server::{resource::STATEFULSET, spec::Spec};
+use crate::operator::jupyter_server::resource::STATEFULSET;
+use crate::operator::jupyter_server::spec::Spec;
 
 pub fn spec(spec: &Spec) -> Result<(), String> {
     spec.size_problem().map_or(Ok(()), Err)?;

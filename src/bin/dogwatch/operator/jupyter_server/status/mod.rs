@@ -3,23 +3,22 @@
 //! The CRD has no status subresource, so a status write looks like any edit and can bring another reconcile.
 //! Given its own result, [`next`] must therefore change nothing, or the writes would never end.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Event;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::{
-    dependents::Dependents,
-    edits::{BUILT_FROM, PENDING_EDITS, Record},
-    pod_status,
-    problem::{Class, Problem},
-    resource::{HIBERNATION_DATE, HIBERNATION_NOTES, JupyterServer, LAST_ACTIVITY, State},
-    seal,
-    settings::Settings,
-};
-use crate::operator::{idle::Outages, write::events};
+use super::dependents::Dependents;
+use super::edits::{BUILT_FROM, PENDING_EDITS, Record};
+use super::problem::{Class, Problem};
+use super::resource::{HIBERNATION_DATE, HIBERNATION_NOTES, JupyterServer, LAST_ACTIVITY, State};
+use super::settings::Settings;
+use super::{pod_status, seal};
+use crate::operator::idle::Outages;
+use crate::operator::write::events;
 
 /// Renku matches this text.
 pub const QUOTA_EXCEEDED: &str = "The resource quota has been exceeded.";

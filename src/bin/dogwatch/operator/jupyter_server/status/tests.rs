@@ -1,7 +1,8 @@
 use std::sync::Arc;
 
 use super::*;
-use crate::operator::jupyter_server::{dependents, resource::example};
+use crate::operator::jupyter_server::dependents;
+use crate::operator::jupyter_server::resource::example;
 
 const LONG_AGO: &str = "2025-01-01T00:00:00+00:00";
 

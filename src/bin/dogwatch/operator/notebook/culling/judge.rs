@@ -5,18 +5,14 @@ use std::time::Duration;
 
 use k8s_openapi::jiff::Timestamp;
 
-use crate::operator::{
-    control::culler::{Judgement, Run},
-    idle::{Activity, Cause, Facts, Limits, Observation, Phase, Recorded, Witness, decide},
-    notebook::{
-        pod_status,
-        record::{LAST_ACTIVITY, Record},
-        resource::Notebook,
-    },
-    read::pods,
-    text::values::{show, show_limit, stamp},
-    write::events::Notice,
-};
+use crate::operator::control::culler::{Judgement, Run};
+use crate::operator::idle::{Activity, Cause, Facts, Limits, Observation, Phase, Recorded, Witness, decide};
+use crate::operator::notebook::pod_status;
+use crate::operator::notebook::record::{LAST_ACTIVITY, Record};
+use crate::operator::notebook::resource::Notebook;
+use crate::operator::read::pods;
+use crate::operator::text::values::{show, show_limit, stamp};
+use crate::operator::write::events::Notice;
 
 /// A container that crashes sooner than this after each start has not recovered.
 const RECOVERED: Duration = Duration::from_secs(60);
@@ -127,13 +123,9 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::operator::{
-        idle::Unknown,
-        notebook::{
-            fixtures::{NOW, notebook, pod},
-            record::RECORD,
-        },
-    };
+    use crate::operator::idle::Unknown;
+    use crate::operator::notebook::fixtures::{NOW, notebook, pod};
+    use crate::operator::notebook::record::RECORD;
 
     const HOUR: Duration = Duration::from_secs(3600);
     const QUIET: Activity = Activity::Quiet { last: None };

@@ -4,16 +4,13 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::operator::{
-    idle::Limits,
-    notebook::{
-        resource::Notebook,
-        settings::{Ceiling, Culling},
-    },
-    read::{namespaces::Namespaces, requests},
-    text::values::{self, show_limit},
-    write::events::Notice,
-};
+use crate::operator::idle::Limits;
+use crate::operator::notebook::resource::Notebook;
+use crate::operator::notebook::settings::{Ceiling, Culling};
+use crate::operator::read::namespaces::Namespaces;
+use crate::operator::read::requests;
+use crate::operator::text::values::{self, show_limit};
+use crate::operator::write::events::Notice;
 
 /// The annotation that sets an idle limit, on a Notebook or a Namespace.
 pub const IDLE_TIME: &str = "notebooks.dogwatch.dev/idle-time";

@@ -1,29 +1,28 @@
 //! Finds the present run of a Notebook for the culler, stores what it learns, and stops the Notebook.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
+use std::time::Duration;
 
-use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::jiff::Timestamp;
 
-use super::{judge, limits, signals::Signals};
-use crate::operator::{
-    control::{
-        culler::{Cullable, Judgement, Probe, Run},
-        ending::Fate,
-        writer::Writer,
-    },
-    idle::{Cause, Comparison, Limits, Observation},
-    kind::settings::Common,
-    notebook::{
-        context::Context,
-        mark::Mark,
-        record::{LastActivity, Record, Stop},
-        resource::{Notebook, Service, StatefulSet},
-        settings::Culling,
-    },
-    read::{clock, namespaces::Namespaces, pods, storage},
-    text::report::LOSES_FILES,
-    write::{children, events::Notice},
-};
+use super::signals::Signals;
+use super::{judge, limits};
+use crate::operator::control::culler::{Cullable, Judgement, Probe, Run};
+use crate::operator::control::ending::Fate;
+use crate::operator::control::writer::Writer;
+use crate::operator::idle::{Cause, Comparison, Limits, Observation};
+use crate::operator::kind::settings::Common;
+use crate::operator::notebook::context::Context;
+use crate::operator::notebook::mark::Mark;
+use crate::operator::notebook::record::{LastActivity, Record, Stop};
+use crate::operator::notebook::resource::{Notebook, Service, StatefulSet};
+use crate::operator::notebook::settings::Culling;
+use crate::operator::read::namespaces::Namespaces;
+use crate::operator::read::{clock, pods, storage};
+use crate::operator::text::report::LOSES_FILES;
+use crate::operator::write::children;
+use crate::operator::write::events::Notice;
 
 pub struct NotebookRun {
     run: Run<Notebook>,

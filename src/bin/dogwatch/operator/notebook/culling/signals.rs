@@ -2,20 +2,14 @@
 
 use std::time::Duration;
 
-use crate::operator::{
-    control::culler::{Probe, Run},
-    idle::{
-        Activity, Observation, Target, Unknown,
-        jupyter::{self, Required},
-        usage::Threshold,
-    },
-    notebook::{
-        resource::{Notebook, Service},
-        settings::Culling,
-    },
-    read::{clock, pods},
-    write::children::is_owned_by,
-};
+use crate::operator::control::culler::{Probe, Run};
+use crate::operator::idle::jupyter::{self, Required};
+use crate::operator::idle::usage::Threshold;
+use crate::operator::idle::{Activity, Observation, Target, Unknown};
+use crate::operator::notebook::resource::{Notebook, Service};
+use crate::operator::notebook::settings::Culling;
+use crate::operator::read::{clock, pods};
+use crate::operator::write::children::is_owned_by;
 
 /// `jupyter`, or `group-one` and `group-two` for code-server and RStudio.
 const SERVER_TYPE: &str = "notebooks.kubeflow.org/server-type";

@@ -1,9 +1,8 @@
 //! The ways in which a pass ends early. Only refusals and failed requests are errors of the ring.
 
-use crate::operator::{
-    text::redact,
-    write::{children, events::Notice},
-};
+use crate::operator::text::redact;
+use crate::operator::write::children;
+use crate::operator::write::events::Notice;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -2,39 +2,32 @@
 
 mod error;
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
+use std::time::Duration;
 
 use dogwatch::Cache;
-use kube::{Api, Resource, ResourceExt, runtime::controller::Action};
+use kube::runtime::controller::Action;
+use kube::{Api, Resource, ResourceExt};
 use serde_json::{Value, json};
 
 use self::error::Error;
-use super::{
-    context::Context,
-    orphan, pending, pod_status,
-    record::RECORD,
-    resource::{Notebook, StatefulSet},
-    route, service, status,
-    step::Step,
-    workload::{self, Workload},
-};
-use crate::operator::{
-    control::{
-        restart::{AT_ONCE, Restart},
-        retry,
-    },
-    policy::{account::NOT_ALLOWED, edits::Apply},
-    read::{
-        clock, namespaces,
-        resource::Object,
-        stuck::{POD_STUCK, StuckPod},
-    },
-    text::{redact::Redactor, report::Effect},
-    write::{
-        children::{self, Ownership},
-        events::Notice,
-    },
-};
+use super::context::Context;
+use super::record::RECORD;
+use super::resource::{Notebook, StatefulSet};
+use super::step::Step;
+use super::workload::{self, Workload};
+use super::{orphan, pending, pod_status, route, service, status};
+use crate::operator::control::restart::{AT_ONCE, Restart};
+use crate::operator::control::retry;
+use crate::operator::policy::account::NOT_ALLOWED;
+use crate::operator::policy::edits::Apply;
+use crate::operator::read::resource::Object;
+use crate::operator::read::stuck::{POD_STUCK, StuckPod};
+use crate::operator::read::{clock, namespaces};
+use crate::operator::text::redact::Redactor;
+use crate::operator::text::report::Effect;
+use crate::operator::write::children::{self, Ownership};
+use crate::operator::write::events::Notice;
 
 /// How often a Notebook looks whether its route's CRD or watch has come back.
 const ROUTE_RECHECK: Duration = Duration::from_secs(5);
