@@ -70,6 +70,8 @@ pub(super) struct Condition {
     /// It has been sent SIGSTOP, because a tenure has lapsed.
     pub(super) is_suspended: bool,
     pub(super) resumed_at: Option<Moment>,
+    /// When it last renewed the Lease of its election, and for how long. `None` if it has released that.
+    pub(super) term: Option<(Moment, Duration)>,
     /// Why it seems to hang.
     pub(super) suspicion: Option<String>,
     /// Its startup probe has not passed yet.

@@ -70,10 +70,30 @@ pub(super) fn message_of(status: &Bytes) -> Option<String> {
     decode::<Status>(Some(unpack(status).ok()?.raw)).ok().map(|status| status.message)
 }
 
+/// The holder of a Lease that stands alone, and its duration in seconds.
+pub(super) fn term_of(lease: &Bytes) -> Option<(String, i32)> {
+    let LeaseSpec { holder, seconds } = decode::<Lease>(Some(unpack(lease).ok()?.raw)).ok()?.spec?;
+    Some((holder, seconds))
+}
+
 pub(super) fn failure(code: u16, reason: &str, message: &str) -> Bytes {
     Status { status: "Failure".into(), message: message.into(), reason: reason.into(), code: code.into() }
         .encode_to_vec()
         .into()
+}
+
+#[derive(Message)]
+struct Lease {
+    #[prost(message, optional, tag = 2)]
+    spec: Option<LeaseSpec>,
+}
+
+#[derive(Message)]
+struct LeaseSpec {
+    #[prost(string, tag = 1)]
+    holder: String,
+    #[prost(int32, tag = 2)]
+    seconds: i32,
 }
 
 #[derive(Message)]

@@ -26,6 +26,9 @@ use crate::runtime::ring_link::RingLink;
 /// their deadlines, and a sound standby would seem to fail. Their next windows give that proof instead.
 const MOST_RECHECKED: usize = 256;
 
+/// The state of an operator that runs on a standby, behind its election.
+pub(super) const WAITING: &str = "waiting";
+
 /// What to run, and how it elects its leader.
 #[derive(Clone, Debug, Default)]
 pub struct WrapOptions {
@@ -124,6 +127,10 @@ pub(super) struct Calls {
 }
 
 impl State {
+    pub(super) fn has_warm_standby(&self) -> bool {
+        self.peers.iter().any(|it| it.state == WAITING)
+    }
+
     /// Whether the operator must not be started yet.
     pub(super) fn is_pausing(&self, now: Moment) -> bool {
         self.failures.pausing(now).is_some() || now < self.gives_way_until

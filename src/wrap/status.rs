@@ -7,12 +7,9 @@ use parking_lot::Mutex;
 
 use super::failures::Kind;
 use super::readiness::objection;
-use super::shared::{Shared, State};
+use super::shared::{Shared, State, WAITING};
 use crate::observe::{Metrics, Probes, WorkStatus};
 use crate::protocol::{Check, Fault, Moment, Operator, Report, Timing};
-
-/// The operator runs on a standby, behind its election.
-pub(super) const WAITING: &str = "waiting";
 
 const STATES: [&str; 8] =
     ["stopped", "starting", "running", WAITING, "unresponsive", "suspended", "stopping", "failed"];

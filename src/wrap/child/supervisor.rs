@@ -25,9 +25,8 @@ use crate::objects::event::Notice;
 use crate::protocol::{Moment, Shard, millis, secs};
 use crate::runtime::signals::catch;
 use crate::wrap::failures::Kind;
-use crate::wrap::instance::{Instance, Tenures, View};
+use crate::wrap::instance::{Condition, Instance, Tenures, View};
 use crate::wrap::shared::Shared;
-use crate::wrap::status::WAITING;
 use crate::wrap::watchers::Watchers;
 
 const LOOK_EVERY: Duration = millis(200);
@@ -308,7 +307,11 @@ impl Supervisor {
 
     /// Whether the operator has exited by itself, or has hung for too long.
     fn has_ended(&mut self, instance: &Instance) -> bool {
-        let Some((kind, cause)) = self.exit().or_else(|| self.hang(instance)) else { return false };
+        let Some((kind, cause)) =
+            self.exit().or_else(|| self.lapse(instance)).or_else(|| self.hang(instance))
+        else {
+            return false;
+        };
         let is_standby = instance.tenures.get().is_none() && !self.shared.options.runs_on_standbys;
         let (mut state, now) = (self.shared.state.lock(), Moment::now());
         if is_standby && state.standbys.saw_exit(instance.has_written.load(Ordering::Relaxed)) {
@@ -321,7 +324,7 @@ impl Supervisor {
         } else if instance.was_resumed_within(WAKING) {
             tracing::warn!(cause, "the operator has not outlasted its suspension");
             // Bare, a standby would win the election now, and would not need to start first.
-            if state.peers.iter().any(|it| it.state == WAITING) {
+            if state.has_warm_standby() {
                 state.gives_way_until = now + GIVING_WAY;
             }
         } else {
@@ -358,6 +361,16 @@ impl Supervisor {
             }
         }
         may_run || held.is_empty() || Moment::now().since(self.held.1) < RENEWING
+    }
+
+    /// Bare, a leader that freezes loses its own election to a standby, long before a probe or a time-out ends it.
+    /// So it does here, if one is waiting.
+    fn lapse(&self, instance: &Instance) -> Option<(Kind, String)> {
+        let Condition { term, resumed_at, is_suspended, .. } = instance.condition();
+        let (renewed_at, duration) = term.filter(|_| !is_suspended)?;
+        let has_lapsed = Moment::now().since(renewed_at.max(resumed_at.unwrap_or_default())) >= duration;
+        let cause = || format!("it has not renewed the Lease of its election for {} s", duration.as_secs());
+        (has_lapsed && self.shared.state.lock().has_warm_standby()).then(|| (Kind::Frozen, cause()))
     }
 
     /// Reports an operator that seems to hang. Returns the failure once that has lasted too long.

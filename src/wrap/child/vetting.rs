@@ -19,9 +19,6 @@ use crate::wrap::shared::{Shared, State};
 /// this long after it became ready.
 const STAYS_UP: Duration = secs(3);
 
-/// The same where no other revision serves meanwhile, so that calls fail until this one is ready.
-const STAYS_UP_ALONE: Duration = secs(1);
-
 /// How long after that a sharded operator may need to reach the object that crashes it.
 const BEARS_ITS_SHARDS: Duration = secs(10);
 
@@ -125,9 +122,7 @@ impl Vetting {
                 .filter(|_| has_failed)
                 .map(|why| format!("not ready after {} s: {why}", limit.as_secs()));
         };
-        let is_alone = shared.replica.status.is_in_touch() && !rollout.is_on_trial();
-        let stays_up = if is_alone { STAYS_UP_ALONE } else { STAYS_UP };
-        if now.since(since) >= stays_up && !std::mem::replace(&mut instance.condition.lock().has_run, true) {
+        if now.since(since) >= STAYS_UP && !std::mem::replace(&mut instance.condition.lock().has_run, true) {
             // What was only waited out says nothing of how long a start takes.
             rollout.pass(if self.was_waited_out { Duration::ZERO } else { since.since(instance.started) });
             shared.wake_ring();

@@ -22,6 +22,7 @@ use crate::client::{get, request};
 use crate::lease::format;
 use crate::protocol::{LONGEST_REQUEST, Moment, Version, secs};
 use crate::wrap::instance::Instance;
+use crate::wrap::protobuf;
 use crate::wrap::refusal::{Refusal, json_answer};
 use crate::wrap::shared::Shared;
 use crate::wrap::watchers::Client;
@@ -80,7 +81,7 @@ pub(super) async fn lease(
         (&Method::GET, stored) => {
             return Ok(stored.unwrap_or_else(|| json_answer(StatusCode::OK, &held_by("", 1))));
         }
-        // The body may be protobuf. Only its sender reads it again, so it is echoed undecoded.
+        // The body may be protobuf. Only its sender reads it again, so it is echoed as it is.
         (&Method::PUT, _) => {
             let mut echo = Response::new(asked.request.body().clone());
             let own_type = asked.request.headers().get(header::CONTENT_TYPE).cloned();
@@ -100,11 +101,22 @@ pub(super) async fn lease(
         }
         _ => json_answer(StatusCode::OK, &held_by("", 1)),
     };
+    instance.condition.lock().term = term_of(written.body()).map(|span| (Moment::now(), span));
     let mut elections = instance.elections.lock();
     if elections.len() < MOST_ELECTIONS || elections.contains_key(path) {
         elections.insert(path.to_owned(), written.clone());
     }
     Ok(written)
+}
+
+/// For how long a Lease is held, if it is.
+fn term_of(lease: &Bytes) -> Option<Duration> {
+    let of_json = || {
+        let spec = serde_json::from_slice::<Lease>(lease).ok()?.spec?;
+        spec.holder_identity.zip(spec.lease_duration_seconds)
+    };
+    let (holder, seconds) = protobuf::term_of(lease).or_else(of_json)?;
+    (!holder.is_empty() && seconds > 0).then(|| secs(seconds.unsigned_abs().into()))
 }
 
 /// During a migration, a replica that is not wrapped yet may still lead. This follows the real Leases.

@@ -4,9 +4,10 @@ use std::process::Command;
 
 use dogwatch::testbed::{Process, Requests, Rights};
 use jiff::Timestamp;
+use rustix::process::Signal;
 use serde_json::json;
 
-use super::crew::{Crew, Operator, STARTED, TEAM, operator_pid, seconds, times};
+use super::crew::{Crew, Operator, STARTED, TEAM, operator_pid, seconds, signal, times};
 use super::proxy::{IDLE, UNREACHABLE, client_of, send};
 use crate::common::{eventually, report, throughout};
 use crate::rig::secs;
@@ -42,6 +43,22 @@ async fn full_with_webhooks_a_standby_s_operator_runs_and_is_promoted_by_a_drain
         if is_well { Ok(()) } else { Err(findings) }
     })
     .await;
+    crew.assert_one_writer(1);
+}
+
+/// client-go sends its Lease as protobuf, for 15 s.
+#[tokio::test]
+#[ignore = "slow"]
+async fn full_a_frozen_leader_loses_its_election_to_a_warm_standby_as_it_would_bare() {
+    let crew = Crew::start(Operator::ClientGo, 2, &["--webhooks"]).await;
+    let holder = crew.settled().await;
+    eventually("the standby's operator waits", async || states(&crew).await[1 - holder] == "waiting").await;
+    throughout(secs(17), "a leader that renews stays", async || crew.holder().await == holder).await;
+    signal(operator_pid(&crew.replicas[holder]).await, Signal::STOP);
+    let since = Timestamp::now();
+    let write = crew.served(&crew.submit(TEAM).await).await;
+    assert_eq!(write.sender(), Some(crew.replicas[1 - holder].identity()));
+    crew.assert_within("a frozen leader", since, write.answered, secs(19));
     crew.assert_one_writer(1);
 }
 
