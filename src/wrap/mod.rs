@@ -79,7 +79,7 @@ impl Wrapper {
         self.admin_addr
     }
 
-    /// Takes part in the ring until SIGTERM or Ctrl-C. Returns the exit code of the operator that was
+    /// Takes part in the ring until SIGTERM or Ctrl-C, or until its container must be restarted. Returns the exit code of the operator that was
     /// ended then, as a shell would give it, or zero if none ran.
     ///
     /// # Errors
@@ -92,6 +92,7 @@ impl Wrapper {
             tokio::select! {
                 () = signal => {}
                 () = shared.refused_ring.cancelled() => {}
+                () = finished.cancelled() => {}
             }
             // The replica keeps its Leases, and serves the operator's requests, until that has finished.
             leaving.cancel();

@@ -139,12 +139,13 @@ impl State {
     /// Takes in that the operator has failed, and returns the pause before its next start.
     pub(super) fn fail(&mut self, kind: Kind, cause: &str, is_warm: bool, now: Moment) -> Duration {
         let pause = self.failures.note(kind, cause.to_owned(), !self.peers.is_empty(), now);
-        self.rollout.fail(cause, now);
-        // A kubelet answers a first crash with a restart at once. A cold standby would need the same start, and a
-        // hand-over before it.
+        let had_shard = self.instance.as_ref().is_none_or(|it| it.tenures.get().is_some());
+        self.rollout.fail(cause, had_shard, now);
+        // A kubelet answers a first crash with a restart at once. Only a warm standby can do better than that,
+        // by taking the shard.
         let has_run =
             self.instance.as_ref().is_some_and(|it| !it.view.is_sharded() && it.condition().has_run);
-        if kind == Kind::Exited && has_run && !is_warm && self.failures.is_first() {
+        if kind == Kind::Exited && has_run && !(is_warm && had_shard) && self.failures.is_first() {
             self.failures.excuse(now);
             return Duration::ZERO;
         }

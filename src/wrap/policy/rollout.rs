@@ -30,7 +30,7 @@ pub(in crate::wrap) struct Rollout {
     has_run: bool,
     /// The longest that any revision has needed to become ready.
     start: Duration,
-    /// Why the last trial failed, and how many have.
+    /// Why the last trial failed, and how many have that took the shard.
     failure: Option<(String, u32)>,
     ask_from: Moment,
     may_rehearse: bool,
@@ -135,12 +135,21 @@ impl Rollout {
         !self.has_run && self.others.have_run
     }
 
-    pub(in crate::wrap) fn fail(&mut self, cause: &str, now: Moment) {
+    /// A failure that has `disturbed` nobody, because the operator had no shard, puts off no trial.
+    pub(in crate::wrap) fn fail(&mut self, cause: &str, disturbed: bool, now: Moment) {
         if self.is_on_trial() {
             let steps = self.failures();
-            self.failure = Some((cause.to_owned(), steps + 1));
-            (self.ask_from, self.has_rehearsed) = (now + NEXT_TRIAL * 4u32.pow(steps), false);
+            (self.failure, self.has_rehearsed) =
+                (Some((cause.to_owned(), steps + u32::from(disturbed))), false);
+            if disturbed {
+                self.ask_from = now + NEXT_TRIAL * 4u32.pow(steps);
+            }
         }
+    }
+
+    /// Whether trials have cost the old version its shard, which a new process would not know.
+    pub(in crate::wrap) fn has_disturbed(&self) -> bool {
+        !self.has_run && self.failures() > 0
     }
 
     fn failures(&self) -> u32 {
@@ -207,7 +216,7 @@ mod tests {
         new.hear(&old, false, at(0));
         assert_eq!([true, false].map(|is_cold| new.trial(is_cold, at(0))), [Trial::Asking, Trial::Pending]);
         for (failed_at, next) in [(10, 310), (320, 1520)] {
-            new.fail("it ended", at(failed_at));
+            new.fail("it ended", true, at(failed_at));
             new.hear(&old, false, at(failed_at + 1));
             assert_eq!([next - 1, next].map(|now| new.trial(true, at(now))), [Trial::Failed, Trial::Asking]);
             assert!(new.steps_aside(Trial::Failed, true, false));
@@ -225,9 +234,17 @@ mod tests {
             assert_eq!((new.needs_rehearsal(now), new.trial(true, now)), (true, Trial::Pending));
             new.pass_rehearsal();
             assert_eq!((new.is_in_rehearsal(now), new.trial(true, now)), (true, Trial::Asking));
-            new.fail("it ended", now);
+            new.fail("it ended", true, now);
             assert!(!new.is_in_rehearsal(now));
         }
+    }
+
+    #[test]
+    fn a_rehearsal_that_fails_is_repeated_at_once() {
+        let mut new = Rollout::new("new".into()).with_rehearsals(true);
+        new.hear(&[peer("old", Trial::Passed, true)], false, at(0));
+        new.fail("it ended", false, at(1));
+        assert!(new.needs_rehearsal(at(1)) && new.failure().is_some() && !new.has_disturbed());
     }
 
     #[test]
@@ -274,7 +291,7 @@ mod tests {
             [peer("old", Trial::Passed, true), peer("new", Trial::Failed, false)],
         );
         new.hear(&peers[..1], false, at(0));
-        new.fail("it ended", at(0));
+        new.fail("it ended", true, at(0));
         new.hear(&peers, false, at(299));
         assert_eq!(new.trial(true, at(300)), Trial::Asking);
     }

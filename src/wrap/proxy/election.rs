@@ -260,3 +260,18 @@ pub(super) fn take_expected_event(instance: &Instance, asked: &Asked) -> bool {
         peerings.iter_mut().filter(|(path, _)| path.starts_with(&within) && asked.client() == Client::Kopf);
     watched.fold(false, |any, (_, expects_event)| std::mem::take(expects_event) | any)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lease_that_is_released_has_no_term() {
+        let term = |holder| {
+            let lease =
+                json!({"metadata": {}, "spec": {"holderIdentity": holder, "leaseDurationSeconds": 137}});
+            term_of(&lease.to_string().into())
+        };
+        assert_eq!([term("pod"), term("")], [Some(secs(137)), None]);
+    }
+}

@@ -166,7 +166,8 @@ async fn route(
         Purpose::Election => {
             instance.note_election(humantime::parse_duration(&asked.parameter("timeout")).ok()).await
         }
-        Purpose::Write | Purpose::Connect => instance.note_write(),
+        // Any replica may post an Event, so that shows nothing about whether the operator can wait.
+        Purpose::Write | Purpose::Connect if !asked.target.is_event() => instance.note_write(),
         _ => {}
     }
     match purpose {

@@ -25,17 +25,15 @@ async fn two_ready(told: &str, flags: &[&str]) -> Crew {
 }
 
 #[tokio::test]
-async fn a_broken_revision_is_tried_once_and_is_never_ready_and_a_good_one_is() {
+async fn a_broken_revision_disturbs_nothing_and_is_never_ready_and_a_good_one_is() {
     let mut crew = two_ready("", &[]).await;
     let broken = crew.add_puppet("broken", &["--revision=broken", "--pod-uid=1234"]).await;
     let replica = &crew.replicas[broken];
     assert!(!is_ready(replica).await);
     assert_eq!(failure(replica).await, "it ended with exit status: 9");
     assert_eq!((crew.server().await, times(&crew.replicas[0], ENDED)), ("r0".into(), vec![]));
-    throughout(secs(6), "it stays aside", async || {
-        equal((is_ready(replica).await, times(replica, STARTED).len()), (false, 1))
-    })
-    .await;
+    eventually("it is tried again", async || replica.logged("the operator has failed").len() >= 2).await;
+    assert_eq!((is_ready(replica).await, times(&crew.replicas[0], ENDED)), (false, vec![]));
     assert!(replica.get("/readyz").await.1.contains("its revision broken cannot start: it ended with"));
     let events = Api::<Event>::namespaced(crew.plane.client(), LEASE_NAMESPACE)
         .list(&Default::default())
@@ -50,7 +48,7 @@ async fn a_broken_revision_is_tried_once_and_is_never_ready_and_a_good_one_is() 
     assert_eq!(crew.server().await, crew.replicas[good].identity());
     let (started, old_ended) = (times(&crew.replicas[good], STARTED), times(&crew.replicas[0], ENDED)[0]);
     assert!(matches!(started[..], [at] if at + secs(2) < old_ended), "{started:?} and {old_ended}");
-    assert_eq!(times(&crew.replicas[broken], STARTED).len(), 1);
+    assert!(crew.replicas[broken].logged("acquired shard").is_empty());
     crew.assert_one_writer(1);
 }
 
@@ -233,6 +231,29 @@ async fn a_first_crash_is_restarted_in_place_and_a_second_moves_the_shard() {
     assert_eq!((crew.server().await, times(&crew.replicas[1], STARTED)), ("r0".into(), vec![]));
     signal(operator_pid(first).await, Signal::KILL);
     assert_eq!(crew.server().await, "r1");
+}
+
+/// The kubelet then starts it with the Secrets as they are now.
+#[tokio::test]
+#[ignore = "slow"]
+async fn full_in_a_pod_a_second_crash_ends_the_container_unless_that_is_young() {
+    let crew = two_ready("", &["--pod-uid=1234", "--lease-duration=5s"]).await;
+    let crash = async |index: usize| {
+        let replica = &crew.replicas[index];
+        let failures = replica.logged("the operator has failed").len();
+        assert_eq!(crew.server().await, replica.identity());
+        signal(operator_pid(replica).await, Signal::KILL);
+        eventually("it has failed", async || replica.logged("the operator has failed").len() > failures)
+            .await;
+    };
+    crash(0).await;
+    crash(0).await;
+    tokio::time::sleep(secs(40)).await;
+    crash(1).await;
+    crash(1).await;
+    assert_eq!(crew.replicas[1].process.wait(TIMEOUT).await.unwrap().code(), Some(137));
+    assert_eq!(crew.server().await, "r0");
+    crew.assert_one_writer(1);
 }
 
 #[tokio::test]

@@ -1,5 +1,7 @@
 //! Runs the operator while this replica holds shards or is a warm standby, and anew whenever its shards change.
 
+mod failing;
+
 use std::io;
 use std::net::Ipv4Addr;
 use std::process::Command;
@@ -14,18 +16,17 @@ use tokio_util::sync::CancellationToken;
 use tracing::Span;
 
 use super::access::Access;
-use super::deafness::{Deafness, Suspicion};
+use super::deafness::Deafness;
 use super::health::Target;
 use super::ports::Ports;
 use super::process::Parent;
 use super::vetting::Vetting;
 use crate::Error;
 use crate::gate::Tenure;
-use crate::objects::event::Notice;
 use crate::protocol::{Moment, Shard, millis, secs};
 use crate::runtime::signals::catch;
 use crate::wrap::failures::Kind;
-use crate::wrap::instance::{Condition, Instance, Tenures, View};
+use crate::wrap::instance::{Instance, Tenures, View};
 use crate::wrap::shared::Shared;
 use crate::wrap::watchers::Watchers;
 
@@ -45,13 +46,6 @@ const HAND_OVER: Duration = secs(2);
 /// the operator is started anew without that shard.
 const RENEWING: Duration = secs(5);
 
-/// An elector that is resumed may find its own deadline passed, and exit at its next renewal. An exit this soon is
-/// put down to that.
-const WAKING: Duration = secs(5);
-
-/// How long a warm standby then has to take the shard. Its own requests may be backing off from the same outage.
-const GIVING_WAY: Duration = secs(3);
-
 /// Shards that move together are acquired one by one, and each would restart the operator. So it starts
 /// only when the set has stood for this long.
 const SETTLING: Duration = millis(400);
@@ -67,6 +61,9 @@ pub(in crate::wrap) struct Supervisor {
     running: Option<Running>,
     /// The shards that are held, and since when it has been those.
     held: (Vec<Shard>, Moment),
+    began: Moment,
+    /// The operator is not to be started again in this container.
+    needs_new_container: bool,
 }
 
 struct Running {
@@ -89,11 +86,22 @@ impl Supervisor {
         let parent = Parent::new(access.temporary_dir())
             .map_err(|error| Error::Process(format!("cannot become the operator's parent: {error}")))?;
         let ports = Ports::new(Arc::clone(&shared));
-        Ok(Self { shared, access, parent, ports, signals, running: None, held: Default::default() })
+        let (running, held, needs_new_container) = Default::default();
+        Ok(Self {
+            shared,
+            access,
+            parent,
+            ports,
+            signals,
+            running,
+            held,
+            began: Moment::now(),
+            needs_new_container,
+        })
     }
 
     /// Once `leaving`, it lets the operator finish and returns its exit code. Once the ring is `left`, it ends
-    /// the operator at once.
+    /// the operator at once. It also returns when the operator needs a new container.
     pub(in crate::wrap) async fn run(&mut self, leaving: &CancellationToken, left: &CancellationToken) -> u8 {
         while !left.is_cancelled() {
             let (tenures, is_leaving) = (self.tenures(), leaving.is_cancelled());
@@ -103,11 +111,11 @@ impl Supervisor {
                 self.ports.free().await;
             }
             match self.running.as_ref().map(|running| Arc::clone(&running.instance)) {
-                None if is_leaving => break,
+                None if is_leaving || self.needs_new_container => break,
                 None => self.start_if_due(tenures).await,
                 Some(instance) if !self.must_end(&instance, &tenures, is_leaving) => {}
                 Some(_) => match self.end().await {
-                    code if leaving.is_cancelled() => return code,
+                    code if leaving.is_cancelled() || self.needs_new_container => return code,
                     _ => continue,
                 },
             }
@@ -278,10 +286,6 @@ impl Supervisor {
         is_due || !self.shared.replica.gate.held().is_empty()
     }
 
-    fn exit(&mut self) -> Option<(Kind, String)> {
-        self.parent.exit_status().map(|it| (Kind::Exited, format!("it ended with {it}")))
-    }
-
     /// Lets a standby's operator win its election once the shard is held. Returns `false` if it must be ended.
     fn promote_if_due(&self, instance: &Instance, tenures: &Tenures) -> bool {
         if tenures.is_empty() {
@@ -301,35 +305,6 @@ impl Supervisor {
         if self.may_lead(instance, tenures) {
             tracing::info!("the operator may win its leader election");
             instance.promote(tenures);
-        }
-        true
-    }
-
-    /// Whether the operator has exited by itself, or has hung for too long.
-    fn has_ended(&mut self, instance: &Instance) -> bool {
-        let Some((kind, cause)) =
-            self.exit().or_else(|| self.lapse(instance)).or_else(|| self.hang(instance))
-        else {
-            return false;
-        };
-        let is_standby = instance.tenures.get().is_none() && !self.shared.options.runs_on_standbys;
-        let (mut state, now) = (self.shared.state.lock(), Moment::now());
-        if is_standby && state.standbys.saw_exit(instance.has_written.load(Ordering::Relaxed)) {
-            tracing::warn!(cause, "the operator cannot wait on a standby, so only the holder runs it");
-        } else if instance.is_refused_standby() && state.rollout.note_need_to_write() {
-            tracing::warn!(
-                cause,
-                "the operator must write before it is ready, so it is tried with the shard"
-            );
-        } else if instance.was_resumed_within(WAKING) {
-            tracing::warn!(cause, "the operator has not outlasted its suspension");
-            // Bare, a standby would win the election now, and would not need to start first.
-            if state.has_warm_standby() {
-                state.gives_way_until = now + GIVING_WAY;
-            }
-        } else {
-            drop(state);
-            self.fail(kind, cause);
         }
         true
     }
@@ -363,39 +338,6 @@ impl Supervisor {
         may_run || held.is_empty() || Moment::now().since(self.held.1) < RENEWING
     }
 
-    /// Bare, a leader that freezes loses its own election to a standby, long before a probe or a time-out ends it.
-    /// So it does here, if one is waiting.
-    fn lapse(&self, instance: &Instance) -> Option<(Kind, String)> {
-        let Condition { term, resumed_at, is_suspended, .. } = instance.condition();
-        let (renewed_at, duration) = term.filter(|_| !is_suspended)?;
-        let has_lapsed = Moment::now().since(renewed_at.max(resumed_at.unwrap_or_default())) >= duration;
-        let cause = || format!("it has not renewed the Lease of its election for {} s", duration.as_secs());
-        (has_lapsed && self.shared.state.lock().has_warm_standby()).then(|| (Kind::Frozen, cause()))
-    }
-
-    /// Reports an operator that seems to hang. Returns the failure once that has lasted too long.
-    fn hang(&mut self, instance: &Instance) -> Option<(Kind, String)> {
-        let (running, now) = (self.running.as_mut()?, Moment::now());
-        if instance.last_call(now).is_some() {
-            running.starting = Span::none();
-        }
-        if instance.condition.lock().is_suspended {
-            return None;
-        }
-        let suspicion = running.deafness.judge(&self.shared, instance, || self.parent.processor_time());
-        let sign = suspicion.as_ref().map(|it| it.sign.clone());
-        if std::mem::replace(&mut instance.condition.lock().suspicion, sign.clone()) != sign {
-            match sign {
-                Some(sign) => tracing::warn!(sign, "the operator seems to hang"),
-                None => tracing::info!("the operator responds again"),
-            }
-            self.shared.wake_ring();
-        }
-        let timeout = self.shared.state.lock().failures.timeout(self.shared.options.hang_timeout, now);
-        let Suspicion { kind, sign, lasted } = suspicion.filter(|it| it.lasted >= timeout)?;
-        Some((kind, format!("{sign} for {} s", lasted.as_secs())))
-    }
-
     /// Sends SIGTERM to the operator alone, as the kubelet would, so a program that it runs for a step goes on.
     fn ask_to_finish(&mut self, instance: &Instance) {
         let period = self.shared.options.grace_period;
@@ -420,21 +362,6 @@ impl Supervisor {
                 && !chain.report(&watched.0, true, now).is_unproven(now, timing)
         });
         self.are_quiet(tenures) && (!is_behind || now.since(self.held.1) >= timing.stale_after())
-    }
-
-    fn fail(&self, kind: Kind, cause: String) {
-        let (replica, now) = (&self.shared.replica, Moment::now());
-        let mut state = self.shared.state.lock();
-        let is_warm = self.shared.is_warm(&state);
-        let pause = state.fail(kind, &cause, is_warm, now);
-        drop(state);
-        tracing::error!(cause, pause_seconds = pause.as_secs(), "the operator has failed");
-        // The container is not restarted, so nothing else would tell `kubectl describe` why its pod is not ready.
-        if let Some(uid) = &self.shared.options.pod_uid {
-            let notice = Notice::warning("OperatorFailed", format!("The operator has failed: {cause}"));
-            replica.events.post_about_pod(&replica.lease_namespace, uid, &notice);
-        }
-        self.shared.wake_ring();
     }
 
     /// Ends the operator, at the latest when its first tenure runs out, so that it is gone before any of
