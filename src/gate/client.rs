@@ -216,7 +216,10 @@ impl GatedClient {
         let (timing, now) = (self.ring.timing(), Moment::now());
         let queueing = self.queueing.lock().span(timing, now).unwrap_or_default();
         let usual = self.slow_writes.lock().usual(now).min(timing.write_deadline());
-        self.lead() + usual.max(queueing).max(timing.likely_write() + timing.latency.read())
+        // When slowness begins, a write is timed before a read is. A permit that counted on quick reads would be too
+        // short on arrival, and cost another beat.
+        let read = timing.likely_read(now);
+        INVITATION + read + usual.max(queueing).max(timing.likely_write() + read)
     }
 
     fn lead(&self) -> Duration {

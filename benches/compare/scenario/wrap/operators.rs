@@ -39,7 +39,7 @@ pub async fn measure(effort: Effort, samples: &mut Samples) -> Result<()> {
     // The machine's speed drifts by more than is to be measured, so each pair runs back to back.
     // Pairs still differ by a tenth, so the median needs many of them.
     let names = population(0..effort.pick(2000, 100));
-    for pair in 0..effort.pick(25, 1) {
+    for pair in 0..effort.pick(15, 1) {
         for (what, operator) in [(KOPF_START, KOPF), (GO_START, CLIENT_GO)] {
             for of in if pair % 2 == 0 { [BARE, WRAPPED] } else { [WRAPPED, BARE] } {
                 samples.add(what, of, cold_start(operator, of, &names).await?);
