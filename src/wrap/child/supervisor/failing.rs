@@ -62,9 +62,17 @@ impl Supervisor {
     fn lapse(&self, instance: &Instance) -> Option<(Kind, String)> {
         let Condition { term, resumed_at, is_suspended, .. } = instance.condition();
         let (renewed_at, duration) = term.filter(|_| !is_suspended)?;
-        let has_lapsed = Moment::now().since(renewed_at.max(resumed_at.unwrap_or_default())) >= duration;
-        let cause = || format!("it has not renewed the Lease of its election for {} s", duration.as_secs());
-        (has_lapsed && !self.shared.state.lock().peers.is_empty()).then(|| (Kind::Frozen, cause()))
+        let now = Moment::now();
+        let has_lapsed = now.since(renewed_at.max(resumed_at.unwrap_or_default())) >= duration;
+        if !has_lapsed || self.shared.state.lock().peers.is_empty() {
+            return None;
+        }
+        // Woken for a SIGTERM, it could begin a step that its successor would repeat. So it gets no time.
+        instance.condition.lock().finish_by = Some(now);
+        Some((
+            Kind::Frozen,
+            format!("it has not renewed the Lease of its election for {} s", duration.as_secs()),
+        ))
     }
 
     /// Reports an operator that seems to hang. Returns the failure once that has lasted too long.
