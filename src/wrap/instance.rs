@@ -18,9 +18,6 @@ use super::watchers::Watchers;
 use crate::gate::Tenure;
 use crate::protocol::{Moment, Shard, secs, shard_of};
 
-/// Clients that state no time-out have one of 10 s or more.
-const LONGEST_WAIT: Duration = secs(8);
-
 /// All of a resumed operator's timers are due, so its elector has made up its mind after this long.
 const DECIDING: Duration = secs(1);
 
@@ -203,11 +200,10 @@ impl Instance {
     }
 
     /// An elector sleeps for seconds after each lost election, and would learn of its promotion that much later. So
-    /// a standby's request is kept waiting, for nearly as long as its `timeout` allows.
-    pub(super) async fn note_election(&self, timeout: Option<Duration>) {
+    /// a standby's request is kept waiting, for as long as its sender will `wait`.
+    pub(super) async fn note_election(&self, wait: Duration) {
         let _ = self.elects_first.set(true);
         if self.tenures.get().is_none() && self.has_lost_election.load(Ordering::Relaxed) {
-            let wait = timeout.map_or(LONGEST_WAIT, |it| LONGEST_WAIT.min(it - it / 10));
             let _ = tokio::time::timeout(wait, self.promoted.cancelled()).await;
         }
     }

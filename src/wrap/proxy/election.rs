@@ -20,7 +20,7 @@ use super::forward;
 use super::request::Asked;
 use crate::client::{get, request};
 use crate::lease::format;
-use crate::protocol::{LONGEST_REQUEST, Moment, Version, secs};
+use crate::protocol::{LONGEST_REQUEST, Moment, Version, millis, secs};
 use crate::wrap::instance::Instance;
 use crate::wrap::protobuf;
 use crate::wrap::refusal::{Refusal, json_answer};
@@ -36,6 +36,16 @@ const MOST_PEERINGS: usize = 4096;
 const FIRST_ROLLOUT: Duration = secs(600);
 const RENEW_EVERY: Duration = secs(3);
 const REAL_LEASE_SECONDS: i32 = 15;
+const LOOK_EVERY: Duration = millis(250);
+
+/// Clients that state no time-out have one of 10 s or more.
+const LONGEST_WAIT: Duration = secs(8);
+
+/// For how long an elector's request may be kept waiting.
+pub(super) fn longest_wait(asked: &Asked) -> Duration {
+    let timeout = humantime::parse_duration(&asked.parameter("timeout"));
+    timeout.map_or(LONGEST_WAIT, |it| LONGEST_WAIT.min(it - it / 10))
+}
 
 pub(super) async fn lease(
     shared: &Arc<Shared>,
@@ -67,10 +77,15 @@ pub(super) async fn lease(
 
     let stored = instance.elections.lock().get(path).cloned();
     // An elector that judges the Lease by its own wall clock may try to take it too soon, so writes are checked too.
-    if stored.is_none()
+    // Bare, each new pod would be a candidate, and here only the holder is. So its read waits for the Lease to be free.
+    let until = Moment::now() + if method == Method::GET { longest_wait(&asked) } else { Duration::ZERO };
+    while stored.is_none()
         && let Some(held) = unwrapped.leader(shared, instance, claimant, &asked).await?
     {
-        return answer_with(held);
+        if Moment::now() + LOOK_EVERY >= until {
+            return answer_with(held);
+        }
+        tokio::time::sleep(LOOK_EVERY).await;
     }
     if stored.is_none() && method != Method::GET {
         let renewing =

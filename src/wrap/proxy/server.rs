@@ -163,9 +163,7 @@ async fn route(
         instance.uses_a_lease.store(true, Ordering::Relaxed);
     }
     match purpose {
-        Purpose::Election => {
-            instance.note_election(humantime::parse_duration(&asked.parameter("timeout")).ok()).await
-        }
+        Purpose::Election => instance.note_election(election::longest_wait(&asked)).await,
         // Any replica may post an Event, so that shows nothing about whether the operator can wait.
         Purpose::Write | Purpose::Connect if !asked.target.is_event() => instance.note_write(),
         _ => {}

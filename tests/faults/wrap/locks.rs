@@ -113,7 +113,8 @@ async fn a_leader_that_is_not_wrapped_is_judged_by_its_renewals_on_a_node_whose_
     crew.replicas.push(crew.builder(&["--election-lease=leader"]).clock("+15s").spawn().await);
     let (replica, path) = (&crew.replicas[0], format!("{LEASES}/leader"));
     let client = client_of(replica).await;
-    let spec = async |client: &Client| send(client, "GET", &path, Value::Null).await.unwrap()["spec"].take();
+    let read = format!("{path}?timeout=1s");
+    let spec = async |client: &Client| send(client, "GET", &read, Value::Null).await.unwrap()["spec"].take();
     let claim = json!({"metadata": {"name": "leader"}, "spec": record("wrapped", 15)});
     throughout(secs(7), "the old leader is the only one", async || {
         team.patch("Lease", "leader", json!({"spec": record("bare", 6)})).await;
@@ -121,7 +122,8 @@ async fn a_leader_that_is_not_wrapped_is_judged_by_its_renewals_on_a_node_whose_
             && send(&client, "PUT", &path, claim.clone()).await == Err(409)
     })
     .await;
-    eventually("its Lease runs out", async || spec(&client).await["holderIdentity"] == "").await;
+    // A read that may take 8 s waits for the Lease to run out.
+    assert_eq!(send(&client, "GET", &path, Value::Null).await.unwrap()["spec"]["holderIdentity"], "");
     assert_eq!(send(&client, "PUT", &path, claim.clone()).await, Ok(claim));
 
     // The next run does not wait it out again. The Lease looks released, with all that fabric8 insists on.
