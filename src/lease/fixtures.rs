@@ -86,6 +86,7 @@ fn meaning() -> [Record; 2] {
             permit_ms: 2000,
             claims: [0].into(),
             written: Some(written.told(Moment(secs(2)))),
+            succeeds: None,
             is_fenced: false,
         }),
         profile: Arc::new(profile),

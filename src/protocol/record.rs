@@ -203,6 +203,9 @@ pub(crate) struct Beat {
     /// On a beat that releases a shard.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) written: Option<LastWrites>,
+    /// The process that had this Lease before, if its state directory shows that it has ended and is quiet.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) succeeds: Option<Holder>,
     /// Another member has struck out the claims.
     #[serde(default, rename = "fenced", skip_serializing_if = "std::ops::Not::not")]
     pub(crate) is_fenced: bool,

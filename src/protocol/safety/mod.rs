@@ -352,7 +352,9 @@ impl Kernel {
         }
         self.unanswered.insert(number, (clock.now, permit));
 
-        record.beat = Some(Beat { number, permit_ms, claims, written, is_fenced: false });
+        let succeeds =
+            self.view.ended.clone().filter(|&(_, quiet)| quiet <= clock.now).map(|(ended, _)| ended);
+        record.beat = Some(Beat { number, permit_ms, claims, written, succeeds, is_fenced: false });
         record.duration = record.duration.max(whole_seconds(permit));
         (record.holder, record.profile) = (Arc::clone(&self.me), Arc::clone(&self.profile));
         Some(self.write(LeaseId::Member(self.name.clone()), Some(Record::Member(Arc::new(record)))))

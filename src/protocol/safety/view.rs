@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::protocol::{
-    Assignment, CatchUp, Clock, Holder, LeaseId, Map, MemberRecord, Moment, Record, Revision, Seat, Snapshot,
-    Stored, Version,
+    Assignment, Beat, CatchUp, Clock, Holder, LeaseId, Map, MemberRecord, Moment, Record, Revision, Seat,
+    Snapshot, Stored, Version,
 };
 
 #[derive(Clone, Debug)]
@@ -182,10 +182,12 @@ impl View {
                     None => self.released.note_unknown(now),
                 }
                 since = if is_same_beat { known.since } else { now };
-                // Someone writes a backup of the Lease over it. That is neither a release nor a fence.
+                // Someone writes a backup of the Lease over it. That is neither a release nor a fence. A restarted
+                // container puts another holder there too, but names the one that has ended, as no backup can.
+                let is_unexplained = |it: &Beat| it.succeeds.as_ref() != Some(&old.holder);
                 let permit_end = match beat.zip(old.beat.as_ref()) {
                     Some((new, old)) if new.number < old.number => now + self.longest_permit(),
-                    None if new.beat.is_some() => self.permit_end(old, known),
+                    None if new.beat.as_ref().is_some_and(is_unexplained) => self.permit_end(old, known),
                     _ => Moment::default(),
                 };
                 self.trusted_from = self.trusted_from.max(permit_end);

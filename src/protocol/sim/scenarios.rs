@@ -116,3 +116,16 @@ fn without_waiting_for_a_former_process_s_write_there_are_two_writers() {
     let mut world = World::of(script, fastrand::Rng::with_seed(0), Some(Sabotage::WriteInDoubt));
     assert!(judge::run(&mut world).unwrap_err().contains(judge::TWO_WRITERS));
 }
+
+/// As after the kernel has killed a container for its memory. Its peers wait for its last write, which has 5 s, and
+/// not for its permit of 12 s.
+#[test]
+fn a_restarted_container_s_old_permit_is_not_waited_out() {
+    for crashed in onsets(secs(7)) {
+        let plain = Script::plain(2, 2, secs(15));
+        let mut script = Script { on_demand: false, has_state_dir: true, standbys: vec![1; 2], ..plain };
+        script.add(Harm::Crash, Some(0), crashed, secs(1));
+        let acquired = Story::of(&script).times(crashed, &["acquired shard"]);
+        assert!(acquired[0] < crashed + millis(5600), "{acquired:?} after {crashed:?}");
+    }
+}

@@ -242,6 +242,10 @@ impl Relay {
         if let Some(cause) = failure
             && self.would_do_better_by_listing(cause.refused).await
         {
+            // An error would make kopf go deaf or exit. After a 410 it lists, and then comes back here.
+            if self.client == Client::Kopf {
+                return Err(self.demand_list());
+            }
             self.give_up(&cause.text);
             let made_up = || Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, &cause.text);
             self.delivery.refuse(refusal.unwrap_or_else(made_up));
@@ -265,11 +269,8 @@ impl Relay {
 
     /// A bare informer whose watch keeps failing lists again each time, and so stays at work. To hide the error from
     /// it would freeze it. So it gets the error once the ring has found no replica that does better, if a LIST works,
-    /// and if both have been so for longer than a hiccup. kopf would go deaf or exit, so it never does.
+    /// and if both have been so for longer than a hiccup.
     async fn would_do_better_by_listing(&mut self, is_for_lack_of_rights: bool) -> bool {
-        if self.client == Client::Kopf {
-            return false;
-        }
         if self.is_given_up() == Some(true) {
             return true;
         }
@@ -285,8 +286,12 @@ impl Relay {
             self.listable_since = (listed == Ok(true)).then(|| self.listable_since.unwrap_or(now));
         }
         // An error costs an informer only a LIST, but may end another client. So that is spared it for longer.
-        let is_harmless = is_for_lack_of_rights && self.client == Client::Informer;
-        let hiccup = if is_harmless { secs(1) / 2 } else { timing.period / 3 };
+        // kopf lists with no backoff of its own, so this is also its pace.
+        let hiccup = match self.client {
+            Client::Informer if is_for_lack_of_rights => secs(1) / 2,
+            Client::Kopf => timing.period,
+            _ => timing.period / 3,
+        };
         !awaits_verdict && self.listable_since.is_some_and(|since| now.since(since) >= hiccup)
     }
 

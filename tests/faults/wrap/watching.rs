@@ -104,14 +104,15 @@ async fn full_an_informer_that_may_not_watch_serves_by_listing_until_a_replica_c
 
 #[tokio::test]
 #[ignore = "slow"]
-async fn full_old_kopf_is_spared_a_403_on_its_watch_although_it_could_list() {
+async fn full_old_kopf_is_spared_a_403_on_its_watch_and_goes_on_by_listing() {
     let mut crew = Crew::new(Operator::OldKopf).await;
     let forbid = |proxy: &dogwatch::testbed::Proxy| {
         proxy.inject_now(Requests::watches().resource("widgets"), Fault::Forbidden);
     };
     crew.replicas.push(crew.builder(&[]).spawn_with(forbid).await);
     expect_problem(&crew, "watch widgets.example.com: 403 Forbidden").await;
-    tokio::time::sleep(L / 2).await;
+    crew.served(&crew.submit(TEAM).await).await;
+    expect_problem(&crew, "watch widgets.example.com: 403 Forbidden").await;
     let (job, repaired) = (crew.submit(TEAM).await, Timestamp::now());
     crew.replicas[0].proxy.lift_all();
     crew.assert_within(
