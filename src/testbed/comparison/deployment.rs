@@ -62,6 +62,7 @@ impl Version {
                 namespace: deployment.metadata.namespace.clone().unwrap_or_default(),
                 labels: spec.template.metadata.and_then(|it| it.labels).unwrap_or_default(),
                 first: "",
+                variables: Vec::new(),
             },
             ports,
             replicas,
@@ -75,6 +76,11 @@ impl Version {
     /// These pods, in the number and with the strategy of `other`.
     pub(super) fn counted_as(self, other: &Self) -> Self {
         Self { template: self.template, ..other.clone() }
+    }
+
+    pub(super) fn with_variable(mut self, name: &str, value: impl ToString) -> Self {
+        self.template.variables.push((name.into(), value.to_string()));
+        self
     }
 
     pub(super) fn beginning_with(mut self, command: &'static str) -> Self {

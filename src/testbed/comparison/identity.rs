@@ -15,9 +15,11 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::pod::Pod;
-use crate::testbed::ControlPlane;
 use crate::testbed::error::{Context, Error, Result};
 use crate::testbed::wait::{TIMEOUT, call};
+use crate::testbed::{ControlPlane, Fault, Requests};
+
+const MORE_THAN_A_PAGE: usize = 40;
 
 /// Whether another service, which asks the API server, takes the operator's token for that of the pod's account.
 pub(super) async fn present_token(plane: &ControlPlane, pod: &Pod) -> Result<()> {
@@ -56,24 +58,64 @@ pub(super) async fn crowd(pod: &Pod) -> Result<()> {
     timeout(Duration::from_secs(2), write(pod, json!({}))).await.cannot("write within 2 s")?.map(drop)
 }
 
-fn api_addr(pod: &Pod) -> Result<SocketAddr> {
-    let action = "read the operator's environment";
-    let environment =
-        fs::read_to_string(format!("/proc/{}/environ", pod.operator_pid()?.as_raw_pid())).cannot(action)?;
-    let variable = |name| environment.split('\0').find_map(|it| it.strip_prefix(name)).unwrap_or_default();
-    format!("{}:{}", variable("KUBERNETES_SERVICE_HOST="), variable("KUBERNETES_SERVICE_PORT="))
-        .parse()
-        .cannot(action)
+/// Whether the operator still has the kubeconfig that it was given. A pod that has not started must say why.
+pub(super) fn keep_kubeconfig(plane: &ControlPlane, pod: &Pod, has_started: bool) -> Result<()> {
+    let is_well = match has_started {
+        true => *plane.kubeconfig() == variable(pod, "KUBECONFIG")?,
+        false => pod.output().contains("KUBECONFIG"),
+    };
+    is_well.then_some(()).ok_or_else(|| Error::new("it has lost its kubeconfig, or stalls with no reason"))
 }
 
-/// Creates a ConfigMap as an in-cluster client would, and returns the data that was stored.
-async fn write(pod: &Pod, data: Value) -> Result<Value> {
-    let action = "write as the operator";
+/// Creates the empty ConfigMap by which operator-lib makes a pod the leader for its life.
+pub(super) async fn lock_for_life(pod: &Pod) -> Result<()> {
+    let owner = json!({"apiVersion": "v1", "kind": "Pod", "name": pod.name, "uid": pod.name});
+    create(pod, json!({"metadata": {"name": "lock-for-life", "ownerReferences": [owner]}})).await.map(drop)
+}
+
+/// A 410 would make a client list again at once, with no word in its log.
+pub(super) async fn stream_list(pod: &Pod) -> Result<()> {
+    for _ in 0..MORE_THAN_A_PAGE {
+        write(pod, json!({})).await?;
+    }
+    // A request gets the first fault that fits it, and this one changes nothing.
+    let pages = || Requests::lists().resource("configmaps");
+    let rules = [(pages().times(1), Fault::OldRevision(0)), (pages(), Fault::InternalError)]
+        .map(|(requests, fault)| pod.replica.lock().proxy.inject(requests, fault));
+    let query = "watch=1&sendInitialEvents=true&resourceVersionMatch=NotOlderThan&allowWatchBookmarks=true";
+    let request = http::Request::get(format!("/api/v1/configmaps?{query}&timeoutSeconds=2")).body(Vec::new());
+    let events = call("stream a list", client(pod)?.request_text(request.cannot("make a request")?)).await;
+    rules.iter().for_each(|rule| rule.lift());
+    (!events?.contains(r#""code":410"#)).then_some(()).ok_or_else(|| Error::new("it was told 410"))
+}
+
+fn variable(pod: &Pod, name: &str) -> Result<String> {
+    let file = format!("/proc/{}/environ", pod.operator_pid()?.as_raw_pid());
+    let environment = fs::read_to_string(file).cannot("read the operator's environment")?;
+    let value = environment.split('\0').find_map(|it| it.strip_prefix(name)?.strip_prefix('='));
+    Ok(value.unwrap_or_default().to_owned())
+}
+
+fn api_addr(pod: &Pod) -> Result<SocketAddr> {
+    let (host, port) = (variable(pod, "KUBERNETES_SERVICE_HOST")?, variable(pod, "KUBERNETES_SERVICE_PORT")?);
+    format!("{host}:{port}").parse().cannot("read the operator's API server")
+}
+
+/// As an in-cluster client would be set up.
+fn client(pod: &Pod) -> Result<Client> {
+    let action = "act as the operator";
     let mut config = kube::Config::new(format!("https://{}", api_addr(pod)?).parse().cannot(action)?);
     config.root_cert_file = Some(pod.account_file("ca.crt"));
     config.auth_info.token_file = Some(pod.account_file("token").display().to_string());
-    let maps = Api::<ConfigMap>::namespaced(Client::try_from(config).cannot(action)?, "default");
-    let map = serde_json::from_value(json!({"metadata": {"generateName": "copy-"}, "data": data}))
-        .cannot(action)?;
-    Ok(json!(call(action, maps.create(&PostParams::default(), &map)).await?.data))
+    Client::try_from(config).cannot(action)
+}
+
+/// Creates a ConfigMap, and returns the data that was stored.
+async fn write(pod: &Pod, data: Value) -> Result<Value> {
+    Ok(json!(create(pod, json!({"metadata": {"generateName": "copy-"}, "data": data})).await?.data))
+}
+
+async fn create(pod: &Pod, map: Value) -> Result<ConfigMap> {
+    let (action, maps) = ("write as the operator", Api::namespaced(client(pod)?, "default"));
+    call(action, maps.create(&PostParams::default(), &serde_json::from_value(map).cannot(action)?)).await
 }

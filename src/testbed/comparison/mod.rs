@@ -125,6 +125,9 @@ impl Comparison {
             let _place = places.acquire().await;
             let obstacle = match event {
                 Event::Hang if !has_liveness_probe => Some("it has no liveness probe"),
+                Event::FirstRolloutWithClockAhead if !run::faketime().exists() => {
+                    Some("libfaketime is missing")
+                }
                 Event::ServiceCalls if bare.iter().all(|it| it["kind"] != "Service") => {
                     Some("it has no Service")
                 }

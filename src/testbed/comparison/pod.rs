@@ -39,6 +39,8 @@ pub(super) struct Template {
     pub(super) labels: BTreeMap<String, String>,
     /// A shell command that runs before the operator.
     pub(super) first: &'static str,
+    /// Beside those of the container.
+    pub(super) variables: Vec<(String, String)>,
 }
 
 pub(super) struct Pod {
@@ -77,6 +79,7 @@ impl Pod {
             ("PATH".to_owned(), std::env::var("PATH").unwrap_or_default()),
             ("TESTBED_FIRST".to_owned(), template.first.to_owned()),
         ]);
+        env.extend(template.variables.clone());
         // All pods share this machine's network, so `wrap` cannot listen on every address.
         if let Some(port) = probe::named_port(container, "dogwatch") {
             env.insert("DOGWATCH_ADMIN_ADDR".into(), SocketAddr::from((ip, port)).to_string());

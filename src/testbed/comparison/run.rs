@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
+use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -48,7 +49,7 @@ impl<'a, W: Workload> Run<'a, W> {
         version: Version,
     ) -> Self {
         let first = match event {
-            Event::FirstRollout => bare,
+            _ if event.is_first_rollout() => bare,
             Event::SlowStart => version.clone().beginning_with("sleep 65"),
             _ => version.clone(),
         };
@@ -115,6 +116,22 @@ impl<'a, W: Workload> Run<'a, W> {
             Event::Rollout | Event::FirstRollout => {
                 self.deployment.roll_out(self.version.clone().counted_as(&self.deployment.version()));
             }
+            // Go and Java do not get on with libfaketime, so the operator keeps the true time.
+            Event::FirstRolloutWithClockAhead => self.deployment.roll_out(
+                (self.version.clone().counted_as(&self.deployment.version()))
+                    .with_variable("LD_PRELOAD", faketime().display())
+                    .with_variable("FAKETIME", "+15s")
+                    .with_variable("FAKETIME_DONT_FAKE_MONOTONIC", 1)
+                    .beginning_with("unset LD_PRELOAD"),
+            ),
+            Event::SecondKubeconfig => {
+                let kubeconfig = self.deployment.plane.kubeconfig().display();
+                self.deployment.roll_out(self.version.clone().with_variable("KUBECONFIG", kubeconfig));
+            }
+            Event::LockForLife => {
+                identity::lock_for_life(&victim).await?;
+                refuse(&victim.replica.lock(), Requests::watches().except_leases(), Fault::Forbidden);
+            }
             Event::BrokenRollout => self.deployment.roll_out(self.version.clone().beginning_with("exit 1")),
             Event::LongStep(seconds) | Event::DeletedInStep(seconds) => {
                 let job = self.submit(Duration::from_secs(seconds)).await?;
@@ -150,16 +167,31 @@ impl<'a, W: Workload> Run<'a, W> {
         let rolled_out =
             async |limit| timeout(limit, until(|| self.deployment.is_rolled_out())).await.is_ok();
         match (self.event, victim) {
-            (Event::Rollout | Event::FirstRollout, _) if !rolled_out(TIMEOUT).await => {
+            (event, _)
+                if (event == Event::Rollout || event.is_first_rollout()) && !rolled_out(TIMEOUT).await =>
+            {
                 Err(Error::new("the rollout did not finish"))
             }
-            (Event::FirstRollout, _) => {
+            (event, _) if event.is_first_rollout() => {
                 self.deployment.scale(self.version.clone());
                 Ok(())
             }
             (Event::BrokenRollout, _) if rolled_out(STALL).await => {
                 Err(Error::new("the rollout went through"))
             }
+            (Event::SecondKubeconfig, _) => {
+                let has_started = rolled_out(STALL).await;
+                let newest = self.deployment.pods().pop().ok_or_else(|| Error::new("no pod was started"))?;
+                identity::keep_kubeconfig(self.deployment.plane, &newest, has_started)
+            }
+            (Event::LockForLife, Some(first)) => {
+                let has_moved = || self.pod_at_work().is_ok_and(|it| it.name != first.name);
+                match timeout(STALL, until(has_moved)).await {
+                    Ok(()) => identity::lock_for_life(&*self.pod_at_work()?).await,
+                    Err(_no_successor) => Ok(()),
+                }
+            }
+            (Event::LaterPageFails, Some(pod)) => identity::stream_list(pod).await,
             (Event::PresentsToken, Some(pod)) => identity::present_token(self.deployment.plane, pod).await,
             (Event::CopiesAddress, Some(pod)) => identity::copy_address(pod).await,
             (Event::ManyConnections, Some(pod)) => identity::crowd(pod).await,
@@ -261,6 +293,10 @@ impl<'a, W: Workload> Run<'a, W> {
             ..self.outcome.take()
         })
     }
+}
+
+pub(super) fn faketime() -> PathBuf {
+    format!("/usr/lib/{}-linux-gnu/faketime/libfaketimeMT.so.1", std::env::consts::ARCH).into()
 }
 
 async fn until(is_so: impl Fn() -> bool) {

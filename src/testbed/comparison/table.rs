@@ -21,6 +21,10 @@ pub enum Event {
     Rollout,
     /// The bare operator is replaced by this side's, in a rolling update. Further replicas are added after that.
     FirstRollout,
+    /// The same, while the clock of `wrap` is 15 s ahead. It needs Debian's libfaketime.
+    FirstRolloutWithClockAhead,
+    /// A version is rolled out that has `KUBECONFIG` beside its account. It must keep that, or stall with the reason.
+    SecondKubeconfig,
     /// A version that exits at its start is rolled out. The rollout must stall.
     BrokenRollout,
     /// Its pod is deleted during a step of this many seconds.
@@ -39,6 +43,10 @@ pub enum Event {
     PresentsToken,
     /// It copies `KUBERNETES_SERVICE_HOST` and `_PORT` into an object.
     CopiesAddress,
+    /// It opens a streaming list, and any LIST behind that fails after its first page. It must not be told 410.
+    LaterPageFails,
+    /// It holds a lock for the life of its pod, and loses its right to watch. A successor must get the lock.
+    LockForLife,
     /// It opens 1,100 connections to the API server.
     ManyConnections,
     /// A fault of the [fault table](crate::testbed::ControlPlane::fault_table). `Kill` and `Pause` strike all
@@ -47,12 +55,23 @@ pub enum Event {
 }
 
 impl Event {
+    pub(super) fn is_first_rollout(self) -> bool {
+        matches!(self, Self::FirstRollout | Self::FirstRolloutWithClockAhead)
+    }
+
     /// Every event, the slowest first. A later release may add more.
     pub fn all() -> Vec<Self> {
-        let slow = [Self::SlowStart, Self::Hang, Self::ListOnly];
-        let rollouts = [Self::BrokenRollout, Self::Rollout, Self::FirstRollout];
+        let slow = [Self::SlowStart, Self::Hang, Self::ListOnly, Self::LockForLife];
+        let rollouts = [Self::BrokenRollout, Self::SecondKubeconfig, Self::Rollout];
+        let rollouts = rollouts.into_iter().chain([Self::FirstRollout, Self::FirstRolloutWithClockAhead]);
         let steps = [Self::LongStep(20), Self::DeletedInStep(20), Self::DeletedInStep(4), Self::Crash];
-        let quick = [Self::ServiceCalls, Self::PresentsToken, Self::CopiesAddress, Self::ManyConnections];
+        let quick = [
+            Self::ServiceCalls,
+            Self::PresentsToken,
+            Self::CopiesAddress,
+            Self::LaterPageFails,
+            Self::ManyConnections,
+        ];
         let faults = Trial::ALL.iter().copied().map(Self::Fault);
         slow.into_iter().chain(faults).chain(rollouts).chain(steps).chain(quick).collect()
     }
@@ -101,11 +120,8 @@ impl EventRow {
             TOLERANCE.div_duration_f32(CALL_PERIOD) as usize
         };
         // A bare pod works beside its successor until that is ready, and both take each job that comes meanwhile.
-        let spare_effects = if self.event == Event::FirstRollout {
-            TOLERANCE.div_duration_f32(JOB_PERIOD) as usize
-        } else {
-            0
-        };
+        let spare_effects =
+            if self.event.is_first_rollout() { TOLERANCE.div_duration_f32(JOB_PERIOD) as usize } else { 0 };
         let measures = [
             ("wait", bare.wait.is_some_and(|bare| wrapped.wait.is_none_or(|it| it > bare + TOLERANCE))),
             (
