@@ -30,8 +30,10 @@ pub(in crate::wrap) struct Rollout {
     has_run: bool,
     /// The longest that any revision has needed to become ready.
     start: Duration,
-    /// Why the last trial failed, and how many have that took the shard.
-    failure: Option<(String, u32)>,
+    /// Why the last trial failed, until the next has the shard.
+    failure: Option<String>,
+    /// How many have failed that took the shard from the old version.
+    failures: u32,
     ask_from: Moment,
     may_rehearse: bool,
     has_rehearsed: bool,
@@ -105,6 +107,7 @@ impl Rollout {
     /// `holds_any` is whether this replica holds a shard.
     pub(in crate::wrap) fn hear(&mut self, peers: &[Arc<Operator>], holds_any: bool, now: Moment) {
         let mut has_its_turn = holds_any;
+        self.failure.take_if(|_| holds_any && now >= self.ask_from);
         self.others = Others::default();
         for peer in peers {
             let theirs = &peer.experience;
@@ -135,30 +138,26 @@ impl Rollout {
         !self.has_run && self.others.have_run
     }
 
-    /// A failure that has `disturbed` nobody, because the operator had no shard, puts off no trial.
-    pub(in crate::wrap) fn fail(&mut self, cause: &str, disturbed: bool, now: Moment) {
-        if self.is_on_trial() {
-            let steps = self.failures();
-            (self.failure, self.has_rehearsed) =
-                (Some((cause.to_owned(), steps + u32::from(disturbed))), false);
-            if disturbed {
-                self.ask_from = now + NEXT_TRIAL * 4u32.pow(steps);
-            }
+    /// An operator that neither had the shard nor was about to get it has disturbed nobody, and puts off no trial.
+    pub(in crate::wrap) fn fail(&mut self, cause: &str, had_shard: bool, now: Moment) {
+        if !self.is_on_trial() {
+            return;
         }
+        if had_shard || self.has_rehearsed {
+            self.ask_from = now + NEXT_TRIAL * 4u32.pow(self.failures);
+            self.failures = MOST_STEPS.min(self.failures + 1);
+        }
+        (self.failure, self.has_rehearsed) = (Some(cause.to_owned()), false);
     }
 
     /// Whether trials have cost the old version its shard, which a new process would not know.
     pub(in crate::wrap) fn has_disturbed(&self) -> bool {
-        !self.has_run && self.failures() > 0
-    }
-
-    fn failures(&self) -> u32 {
-        self.failure.as_ref().map_or(0, |(_, count)| MOST_STEPS.min(*count))
+        !self.has_run && self.failures > 0
     }
 
     /// How long the operator may take to become ready. A new version may be slower, so each trial gets longer.
     pub(in crate::wrap) fn start_limit(&self, period: Duration) -> Duration {
-        (period * 2).max(self.start * 3) * (1 << self.failures())
+        (period * 2).max(self.start * 3) * (1 << self.failures)
     }
 
     /// `is_cold` is whether this replica runs the operator only while it holds a shard.
@@ -185,7 +184,7 @@ impl Rollout {
 
     /// Why the last trial failed, while the revision has not passed one.
     pub(in crate::wrap) fn failure(&self) -> Option<String> {
-        let (cause, _) = self.failure.as_ref().filter(|_| !self.has_run)?;
+        let cause = self.failure.as_ref().filter(|_| !self.has_run)?;
         Some(format!("its revision {} cannot start: {cause}", self.revision))
     }
 
@@ -240,11 +239,19 @@ mod tests {
     }
 
     #[test]
-    fn a_rehearsal_that_fails_is_repeated_at_once() {
+    fn a_rehearsal_that_fails_is_repeated_at_once_and_the_trial_after_it_keeps_the_shard() {
         let mut new = Rollout::new("new".into()).with_rehearsals(true);
         new.hear(&[peer("old", Trial::Passed, true)], false, at(0));
         new.fail("it ended", false, at(1));
         assert!(new.needs_rehearsal(at(1)) && new.failure().is_some() && !new.has_disturbed());
+        new.pass_rehearsal();
+        for now in [at(5), at(6)] {
+            new.hear(&[peer("old", Trial::Passed, false)], true, now);
+            assert!(!new.steps_aside(new.trial(true, now), true, false));
+        }
+        // It has asked for the shard, so the old version has been told to end.
+        new.fail("it ended", false, at(7));
+        assert!(new.has_disturbed() && !new.needs_rehearsal(at(7)));
     }
 
     #[test]

@@ -111,7 +111,7 @@ pub fn describe(samples: &Samples) -> Result<Section> {
     );
 
     section.at_most("Notebooks not served, in all rows", 0.0, unserved, "");
-    for (row, periods) in [(HOOK_ON_ALL, 1.0), (HOOK_ON_CHILDREN, 3.0), (CUT, 1.0), (RESTORED, 2.0)] {
+    for (row, periods) in [(CUT, 1.0), (RESTORED, 2.0)] {
         section.at_most(
             &format!("{}: worst wait", row.1),
             periods * LEASE_SECONDS,
@@ -119,9 +119,11 @@ pub fn describe(samples: &Samples) -> Result<Section> {
             " s",
         );
     }
-    for row in LATE {
+    for (row, most) in
+        [(HOOK_ON_ALL, 1.5), (HOOK_ON_CHILDREN, 1.5)].into_iter().chain(LATE.map(|it| (it, 2.0)))
+    {
         let ratio = of(WORST, Dogwatch, row)? / of(WORST, ClientGo, row)?;
-        section.at_most(&format!("{}: worst wait, to client-go's", row.1), 2.0, ratio, "×");
+        section.at_most(&format!("{}: worst wait, to client-go's", row.1), most, ratio, "×");
     }
     for what in [REQUESTS, CONNECTIONS] {
         let (healthy, late) = (of(what, Dogwatch, HEALTHY)?, of(what, Dogwatch, LATE[2])?);

@@ -64,9 +64,13 @@ impl Supervisor {
         let (renewed_at, duration) = term.filter(|_| !is_suspended)?;
         let now = Moment::now();
         let has_lapsed = now.since(renewed_at.max(resumed_at.unwrap_or_default())) >= duration;
-        if !has_lapsed || self.shared.state.lock().peers.is_empty() {
+        // One that does not wait on standbys may have held an election for a single step, and be at work without it.
+        let is_silent = instance.last_call(now).is_none_or(|at| now.since(at) >= duration);
+        let state = self.shared.state.lock();
+        if !has_lapsed || state.peers.is_empty() || !(is_silent || state.has_warm_standby()) {
             return None;
         }
+        drop(state);
         // Woken for a SIGTERM, it could begin a step that its successor would repeat. So it gets no time.
         instance.condition.lock().finish_by = Some(now);
         Some((
