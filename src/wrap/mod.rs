@@ -79,8 +79,8 @@ impl Wrapper {
         self.admin_addr
     }
 
-    /// Takes part in the ring until SIGTERM or Ctrl-C, or until its container must be restarted. Returns the exit code of the operator that was
-    /// ended then, as a shell would give it, or zero if none ran.
+    /// Takes part in the ring until SIGTERM or Ctrl-C, or until its container must be restarted. Returns
+    /// the exit code of the operator that was ended then, as a shell would give it, or zero if none ran.
     ///
     /// # Errors
     /// If the ring turns out to be sharded and this replica was not told to be, or to be another operator's.

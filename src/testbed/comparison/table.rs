@@ -62,8 +62,13 @@ impl Event {
     /// Every event, the slowest first. A later release may add more.
     pub fn all() -> Vec<Self> {
         let slow = [Self::SlowStart, Self::Hang, Self::ListOnly, Self::LockForLife];
-        let rollouts = [Self::BrokenRollout, Self::SecondKubeconfig, Self::Rollout];
-        let rollouts = rollouts.into_iter().chain([Self::FirstRollout, Self::FirstRolloutWithClockAhead]);
+        let rollouts = [
+            Self::BrokenRollout,
+            Self::SecondKubeconfig,
+            Self::Rollout,
+            Self::FirstRollout,
+            Self::FirstRolloutWithClockAhead,
+        ];
         let steps = [Self::LongStep(20), Self::DeletedInStep(20), Self::DeletedInStep(4), Self::Crash];
         let quick = [
             Self::ServiceCalls,

@@ -37,10 +37,10 @@ impl Copies {
     }
 
     pub(super) fn check(&self, asked: &Asked) -> Result<(), Refusal> {
-        let is_report = asked.target.is_event() || asked.target.subresource == "status";
-        let Some((what, remedy)) = self.find(asked.request.body()).filter(|_| !is_report) else {
+        if asked.target.is_event() || asked.target.subresource == "status" {
             return Ok(());
-        };
+        }
+        let Some((what, remedy)) = self.find(asked.request.body()) else { return Ok(()) };
         let (resource, namespace) = (asked.target.resource(), &asked.target.namespace);
         tracing::warn!(resource, namespace, "refused a write that has {what}");
         let reason = format!(
